@@ -1,0 +1,1 @@
+//! Benchmarks of unicomm and the comparison with its peers.

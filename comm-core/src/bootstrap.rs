@@ -1,0 +1,35 @@
+//! The seam between the core and whatever started the job.
+
+use crate::Result;
+
+/// Tells a rank who it is, and lets ranks swap a few values before they can reach each other.
+///
+/// Dropping one without [`finalize`](Self::finalize) never waits for a peer.
+pub trait Bootstrap: Send {
+    /// What to call this back end in messages.
+    fn name(&self) -> &'static str;
+
+    /// This process's number, below [`size`](Self::size).
+    fn rank(&self) -> usize;
+
+    /// The number of ranks in the job.
+    fn size(&self) -> usize;
+
+    /// The launcher's name for the job, the same on every rank.
+    fn job_id(&self) -> &str;
+
+    /// Publishes a value of any length under a key of this rank. A key may be put once.
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// Fetches what `rank` put before an earlier fence. A key that nobody put is an error.
+    fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>>;
+
+    /// Waits for every rank. With `collect`, all earlier puts become visible to all ranks.
+    fn fence(&mut self, collect: bool) -> Result<()>;
+
+    /// Asks the launcher to end every rank with `status`. The caller exits if this returns.
+    fn abort(&mut self, status: i32, reason: &str);
+
+    /// Tells the launcher that this rank leaves in good order.
+    fn finalize(self: Box<Self>) -> Result<()>;
+}

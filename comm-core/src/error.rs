@@ -1,0 +1,169 @@
+//! Everything that can go wrong, each with a message that says what to do about it.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The result of a unicomm call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// `Debug` prints the variant and the message, so an error that `main` returns reads well.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A rank that this call needed has died, panicked or left. The team fails fast from here on.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// The lost rank, counted within the team. Where one failure led to others, the first.
+        rank: usize,
+        /// What was waiting, and what became of the rank.
+        detail: String,
+    },
+
+    /// Ranks disagree about a collective. The team fails fast from here on.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// Who called what.
+        detail: String,
+    },
+
+    /// A wait took longer than `UNICOMM_TIMEOUT`.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Timeout {
+        /// How long the call waited.
+        waited: Duration,
+        /// The ranks that it was waiting for, counted within the team.
+        missing: Vec<usize>,
+        /// What was waiting.
+        detail: String,
+    },
+
+    /// A message was longer than the buffer for it. The message is used up and the team is usable.
+    #[error(
+        "the message from rank {from} with tag {tag} has {message_bytes} bytes, but the buffer holds \
+         {buffer_bytes}; pass a longer buffer, or use probe or recv_vec"
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The sender.
+        from: usize,
+        /// The message's tag.
+        tag: u32,
+        /// The length of the message.
+        message_bytes: usize,
+        /// The length of the buffer.
+        buffer_bytes: usize,
+    },
+
+    /// An argument was wrong, or the call is not allowed here. Nothing was changed.
+    #[error("{operation}: {detail}")]
+    #[non_exhaustive]
+    InvalidArgument {
+        /// The call that was refused.
+        operation: &'static str,
+        /// What was found and what is needed.
+        detail: String,
+    },
+
+    /// The team has ended, or an operation was given up halfway and left it or an array unusable.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Unusable {
+        /// What ended it.
+        detail: String,
+    },
+
+    /// An allocation cannot be met. The team is usable.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// What was asked for and what there is.
+        detail: String,
+    },
+
+    /// A setting has a value that it does not accept.
+    #[error("{name}: {detail}")]
+    #[non_exhaustive]
+    Setting {
+        /// The name of its variable.
+        name: String,
+        /// What was found and what it accepts.
+        detail: String,
+    },
+
+    /// The job could not start, or the launcher stopped answering.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Startup {
+        /// The cause and what to do about it.
+        detail: String,
+    },
+
+    /// The operating system refused something.
+    #[error("could not {action}: {cause}")]
+    #[non_exhaustive]
+    System {
+        /// What was attempted.
+        action: String,
+        /// The system's answer.
+        cause: Arc<io::Error>,
+    },
+}
+
+/// Constructors for the other crates of the workspace. Not covered by any promise of stability.
+#[doc(hidden)]
+impl Error {
+    #[cold]
+    pub fn peer_lost(rank: usize, detail: impl Into<String>) -> Self {
+        Self::PeerLost { rank, detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn timeout(waited: Duration, missing: Vec<usize>, detail: impl Into<String>) -> Self {
+        Self::Timeout { waited, missing, detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn invalid(operation: &'static str, detail: impl Into<String>) -> Self {
+        Self::InvalidArgument { operation, detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn setting(name: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self::Setting { name: name.into(), detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn startup(detail: impl Into<String>) -> Self {
+        Self::Startup { detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        Self::System { action: action.into(), cause: Arc::new(cause.into()) }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let variant = match self {
+            Self::PeerLost { .. } => "PeerLost",
+            Self::Mismatch { .. } => "Mismatch",
+            Self::Timeout { .. } => "Timeout",
+            Self::Truncated { .. } => "Truncated",
+            Self::InvalidArgument { .. } => "InvalidArgument",
+            Self::Unusable { .. } => "Unusable",
+            Self::OutOfMemory { .. } => "OutOfMemory",
+            Self::Setting { .. } => "Setting",
+            Self::Startup { .. } => "Startup",
+            Self::System { .. } => "System",
+        };
+        write!(f, "{variant}: {self}")
+    }
+}

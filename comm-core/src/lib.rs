@@ -1,0 +1,14 @@
+//! The teams, messages, collectives and symmetric memory of unicomm.
+//!
+//! Programs depend on the `unicomm` crate, which re-exports this one and chooses the back ends.
+
+mod bootstrap;
+mod error;
+
+pub use error::{Error, Result};
+
+/// What the other crates of the workspace build on. Not covered by any promise of stability.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bootstrap::Bootstrap;
+}

@@ -1,0 +1,1 @@
+//! Start-up of a parallel job under any launcher.

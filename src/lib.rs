@@ -1,0 +1,1 @@
+//! Messages, collectives and one-sided access for parallel jobs.
