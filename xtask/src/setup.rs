@@ -1,0 +1,95 @@
+//! Installs the launchers and MPI libraries for testing, from Debian and conda-forge.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{process, workspace};
+
+/// Open MPI 4, hydra 4, Slurm, PMIx with its header, and what makes nodes out of namespaces.
+const DEBIAN_PACKAGES: &[&str] = &[
+    "iproute2",
+    "libmpich-dev",
+    "libopenmpi-dev",
+    "libpmix-dev",
+    "mpich",
+    "openmpi-bin",
+    "slurm-client",
+    "slurmctld",
+    "slurmd",
+    "util-linux",
+];
+
+/// Each conda environment's name and packages.
+const ENVIRONMENTS: &[(&str, &[&str])] = &[("ompi5", &["openmpi=5", "ucx", "ucc"]), ("mpich5", &["mpich=5"])];
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// Install from this source alone.
+    #[arg(long, value_enum)]
+    only: Option<Source>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Source {
+    /// Open MPI 4, hydra 4 and Slurm. Needs root or sudo.
+    Debian,
+    /// Open MPI 5 and hydra 5, in $XTASK_CACHE (by default ~/.cache/unicomm). Needs micromamba.
+    Conda,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    if arguments.only != Some(Source::Conda) {
+        debian(DEBIAN_PACKAGES)?;
+    }
+    if arguments.only != Some(Source::Debian) {
+        conda()?;
+    }
+    Ok(())
+}
+
+fn debian(packages: &[&str]) -> Result<()> {
+    ensure!(
+        process::find("apt-get").is_some(),
+        "this system has no apt-get; install the equivalents of {} and pass `--only conda`",
+        packages.join(", ")
+    );
+    let missing: Vec<_> = packages.iter().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    process::run(apt_get().arg("update"))?;
+    process::run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing))
+}
+
+fn is_installed(package: &str) -> bool {
+    let query =
+        Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]).output();
+    query.is_ok_and(|output| output.stdout == b"installed")
+}
+
+fn apt_get() -> Command {
+    let mut command = Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command
+}
+
+fn conda() -> Result<()> {
+    for (name, packages) in ENVIRONMENTS {
+        let prefix = workspace::environment(name)?;
+        if prefix.join("bin/mpiexec").exists() {
+            continue;
+        }
+        let installer = ["micromamba", "mamba", "conda"].into_iter().find_map(process::find).context(
+            "none of micromamba, mamba and conda is on PATH; install one, or pass `--only debian`",
+        )?;
+        process::run(
+            Command::new(installer)
+                .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+                .arg("--prefix")
+                .arg(&prefix)
+                .args(*packages),
+        )?;
+    }
+    Ok(())
+}
