@@ -4,11 +4,16 @@
 
 mod bootstrap;
 mod error;
+mod reduce;
 
 pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use reduce::{Indexed, Op, Ordered, Reduce};
 
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::Bootstrap;
+    pub use crate::reduce::Simd;
 }

@@ -1,0 +1,58 @@
+//! The traits of the types that can be reduced.
+
+use std::cmp::Ordering;
+
+use bytemuck::Pod;
+
+use super::kernel::Kernel;
+use super::{Op, Simd};
+
+/// A type with built-in reductions. [`Op`] lists the types and the operators of each.
+///
+/// The trait is sealed. Reduce any other `Pod` type with a function of your own, through `all_reduce_with`
+/// and its relatives.
+pub trait Reduce: Pod + Send + Sync + Arithmetic {}
+
+/// An integer or a real float: a type that [`Indexed`](crate::Indexed) can hold. The trait is sealed.
+pub trait Ordered: Reduce + Order {}
+
+/// The operators of one type. Other crates cannot name this trait, which seals [`Reduce`].
+///
+/// Callers check [`supports`](Self::supports) first: the other functions may panic on any other operator.
+pub trait Arithmetic: Pod {
+    /// Whether the type has the operator.
+    #[doc(hidden)]
+    fn supports(op: Op) -> bool;
+
+    /// One step of a fold. Every kernel gives these same bits.
+    #[doc(hidden)]
+    fn combine(op: Op, left: Self, right: Self) -> Self;
+
+    /// The result of a fold over no ranks.
+    ///
+    /// A fold over some ranks must not start from it: `0.0 + -0.0` loses the sign.
+    #[doc(hidden)]
+    fn identity(op: Op) -> Self;
+
+    /// The loop that combines whole buffers. It may be called only if `simd` is available.
+    #[doc(hidden)]
+    fn kernel(op: Op, simd: Simd) -> Kernel;
+}
+
+/// The order behind `Min` and `Max`. Other crates cannot name this trait, which seals [`Ordered`].
+pub trait Order: Copy {
+    /// Whether this is a NaN.
+    #[doc(hidden)]
+    fn is_unordered(self) -> bool;
+
+    /// Compares two values that are not NaN, with `-0.0` below `0.0`.
+    #[doc(hidden)]
+    fn order(self, other: Self) -> Ordering;
+}
+
+/// Reached only if a caller did not check [`Arithmetic::supports`].
+#[cold]
+#[track_caller]
+pub(super) fn unsupported(op: Op) -> ! {
+    unreachable!("{op} was not checked against the element type")
+}

@@ -1,0 +1,27 @@
+//! The operators of a reduction, the types that have them, and the loops that apply them.
+//!
+//! A result has the same bits whichever loop computes it. Hardware leaves two things open, and both are
+//! pinned down here: which NaN comes out of an operation, and which zero is the smaller.
+
+mod arithmetic;
+mod complex;
+#[allow(dead_code)]
+mod element;
+mod float;
+mod half_kernels;
+mod indexed;
+mod integer;
+mod kernel;
+mod op;
+mod simd;
+
+#[allow(unused_imports)]
+pub(crate) use arithmetic::Arithmetic;
+pub use arithmetic::{Ordered, Reduce};
+#[allow(unused_imports)]
+pub(crate) use element::Element;
+pub use indexed::Indexed;
+#[allow(unused_imports)]
+pub(crate) use kernel::Kernel;
+pub use op::Op;
+pub use simd::Simd;

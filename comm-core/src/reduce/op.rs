@@ -1,0 +1,46 @@
+//! The built-in operators.
+
+use std::fmt;
+
+/// How a reduction combines the ranks' values.
+///
+/// | Types | Operators |
+/// |---|---|
+/// | integers of 8 to 128 bits, `usize`, `isize` | all |
+/// | `f16`, `bf16`, `f32`, `f64` | `Sum`, `Prod`, `Min`, `Max` |
+/// | `Complex<f32>`, `Complex<f64>` | `Sum`, `Prod` |
+/// | [`Indexed`](crate::Indexed) | `Min`, `Max` |
+///
+/// Integers wrap. Floats are rounded to their own type after each step. A NaN on any rank makes the
+/// result a NaN, always the positive quiet one with no payload, and `-0.0` is less than `0.0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum.
+    Sum,
+    /// The product.
+    Prod,
+    /// The least value.
+    Min,
+    /// The greatest value.
+    Max,
+    /// The bits that are set on every rank.
+    And,
+    /// The bits that are set on any rank.
+    Or,
+    /// The bits that are set on an odd number of ranks.
+    Xor,
+}
+
+impl Op {
+    /// Every operator, each at the position that `op as usize` gives.
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::And, Self::Or, Self::Xor];
+}
+
+/// Prints the variant's name, as in `Sum`.
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
