@@ -93,6 +93,9 @@ pub(super) unsafe fn blocks<T: Arithmetic, const OP: usize, const LANES: usize>(
             );
             out.add(at).cast::<[T; LANES]>().write_unaligned(result);
             at += block_bytes;
+            // Emits nothing. Without it the compiler vectorises across blocks, with gathers and scatters,
+            // instead of within each block.
+            std::arch::asm!("", options(nomem, nostack, preserves_flags));
         }
         if !count.is_multiple_of(LANES) {
             scalar::<T, OP>(out.add(end), left.add(end), right.add(end), count % LANES);

@@ -14,6 +14,8 @@ mod integer;
 mod kernel;
 mod op;
 mod simd;
+#[cfg(test)]
+mod tests;
 
 #[allow(unused_imports)]
 pub(crate) use arithmetic::Arithmetic;
