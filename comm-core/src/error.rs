@@ -105,6 +105,42 @@ pub enum Error {
         detail: String,
     },
 
+    /// A rank was asked for a value that it did not put before the last collecting fence.
+    #[error(
+        "rank {rank} has no value under the key {key:?}; it must put one before a fence that collects data"
+    )]
+    #[non_exhaustive]
+    KeyNotFound {
+        /// The rank that was asked.
+        rank: usize,
+        /// The key.
+        key: String,
+    },
+
+    /// An outside library that is needed cannot be loaded, or lacks a symbol.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Library {
+        /// Which library, such as `PMIx`.
+        library: &'static str,
+        /// Each attempt, and why it failed.
+        detail: String,
+    },
+
+    /// An outside library answered with a status of failure.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Backend {
+        /// Which library, such as `PMIx`.
+        library: &'static str,
+        /// What the status means.
+        kind: BackendErrorKind,
+        /// The status as that library numbers it.
+        code: i32,
+        /// The call, its status, and what to do about it.
+        detail: String,
+    },
+
     /// The operating system refused something.
     #[error("could not {action}: {cause}")]
     #[non_exhaustive]
@@ -114,6 +150,32 @@ pub enum Error {
         /// The system's answer.
         cause: Arc<io::Error>,
     },
+}
+
+/// What an outside library's status means, whichever library gave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BackendErrorKind {
+    /// Its server cannot be reached, or has gone.
+    Unreachable,
+    /// Another rank, or the job, has ended.
+    PeerFailed,
+    /// What was asked for does not exist.
+    NotFound,
+    /// It gave up waiting.
+    TimedOut,
+    /// Its server refused this process.
+    PermissionDenied,
+    /// It ran out of memory or of something else.
+    OutOfResources,
+    /// It, or its server, lacks the operation.
+    Unsupported,
+    /// It refused an argument.
+    InvalidArgument,
+    /// It could not make sense of its server's data.
+    Protocol,
+    /// Anything else. A later version may give the same status a kind of its own.
+    Other,
 }
 
 /// Constructors for the other crates of the workspace. Not covered by any promise of stability.
@@ -145,6 +207,26 @@ impl Error {
     }
 
     #[cold]
+    pub fn key_not_found(rank: usize, key: impl Into<String>) -> Self {
+        Self::KeyNotFound { rank, key: key.into() }
+    }
+
+    #[cold]
+    pub fn library(library: &'static str, detail: impl Into<String>) -> Self {
+        Self::Library { library, detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn backend(
+        library: &'static str,
+        kind: BackendErrorKind,
+        code: i32,
+        detail: impl Into<String>,
+    ) -> Self {
+        Self::Backend { library, kind, code, detail: detail.into() }
+    }
+
+    #[cold]
     pub fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::System { action: action.into(), cause: Arc::new(cause.into()) }
     }
@@ -162,6 +244,9 @@ impl fmt::Debug for Error {
             Self::OutOfMemory { .. } => "OutOfMemory",
             Self::Setting { .. } => "Setting",
             Self::Startup { .. } => "Startup",
+            Self::KeyNotFound { .. } => "KeyNotFound",
+            Self::Library { .. } => "Library",
+            Self::Backend { .. } => "Backend",
             Self::System { .. } => "System",
         };
         write!(f, "{variant}: {self}")

@@ -4,9 +4,10 @@
 
 mod bootstrap;
 mod error;
+mod library;
 mod reduce;
 
-pub use error::{Error, Result};
+pub use error::{BackendErrorKind, Error, Result};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use reduce::{Indexed, Op, Ordered, Reduce};
@@ -15,5 +16,6 @@ pub use reduce::{Indexed, Op, Ordered, Reduce};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::Bootstrap;
+    pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::reduce::Simd;
 }
