@@ -27,6 +27,9 @@ pub trait Bootstrap: Send {
     /// Waits for every rank. With `collect`, all earlier puts become visible to all ranks.
     fn fence(&mut self, collect: bool) -> Result<()>;
 
+    /// Tells the launcher that this rank fails because `rank` was lost, so that it can name the first cause.
+    fn blame(&mut self, _rank: usize) {}
+
     /// Asks the launcher to end every rank with `status`. The caller exits if this returns.
     fn abort(&mut self, status: i32, reason: &str);
 

@@ -1,0 +1,50 @@
+//! The one table that defines every setting.
+
+/// Hands the table to the macro `$callback`, so that the struct of settings and the facade's `Config`
+/// are made from the same rows. A row is its help, field, type, variable, default and syntax.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_settings_table {
+    ($callback:ident) => {
+        $callback! {
+            /// With no launcher present, start this many ranks on this machine.
+            ranks: Option<usize>, "UNICOMM_RANKS", "none", RANKS;
+            /// Whether the local launcher gives each rank cores of its own, when the ranks fit.
+            bind: bool, "UNICOMM_BIND", "on", SWITCH;
+            /// Whether the local launcher starts each line of output with its rank.
+            prefix_output: bool, "UNICOMM_PREFIX_OUTPUT", "off", SWITCH;
+            /// How long the local launcher lets ranks report and leave, after a failure or Ctrl-C.
+            grace: Duration, "UNICOMM_GRACE", "5s", TIME;
+            /// How ranks find each other; `local` ignores the variables of outside launchers.
+            bootstrap: BootstrapChoice, "UNICOMM_BOOTSTRAP", "auto", BOOTSTRAP;
+            /// The PMIx client library to load.
+            libpmix: Option<PathBuf>, "UNICOMM_LIBPMIX", "auto", LIBRARY;
+            /// The longest wait for an outside launcher, or for the ranks of a TCP rendezvous, to answer.
+            startup_timeout: Duration, "UNICOMM_STARTUP_TIMEOUT", "2min", POSITIVE_TIME;
+            /// The name or address at which the ranks of a TCP rendezvous reach rank 0.
+            rendezvous_host: Option<String>, "UNICOMM_RENDEZVOUS_HOST", "auto", HOST;
+            /// The port on which rank 0 of a TCP rendezvous listens.
+            rendezvous_port: Option<u16>, "UNICOMM_RENDEZVOUS_PORT", "auto", PORT;
+            /// What a rank must prove that it knows to join a TCP rendezvous.
+            secret: Option<String>, "UNICOMM_SECRET", "", SECRET;
+            /// The longest wait in any operation.
+            timeout: Option<Duration>, "UNICOMM_TIMEOUT", "off", TIME_LIMIT;
+            /// How long a wait lasts before it is reported on stderr.
+            warn_after: Option<Duration>, "UNICOMM_WARN_AFTER", "30s", TIME_LIMIT;
+            /// Whether waits spin before they sleep; `auto` spins only when each rank has a core.
+            spin: Choice, "UNICOMM_SPIN", "auto", CHOICE;
+            /// Whether large transfers read the peer's memory directly, with `process_vm_readv`.
+            single_copy: Choice, "UNICOMM_SINGLE_COPY", "auto", CHOICE;
+            /// Whether large copies use stores that bypass the cache.
+            non_temporal: Choice, "UNICOMM_NON_TEMPORAL", "auto", CHOICE;
+            /// The bytes in each of a rank's rings, rounded up to a power of two; `auto` suits the L2 cache.
+            ring_size: Option<usize>, "UNICOMM_RING_SIZE", "auto", RING_SIZE;
+            /// The vector instructions that reductions use; `auto` takes the best that the CPU has.
+            simd: Option<Simd>, "UNICOMM_SIMD", "auto", SIMD;
+            /// Whether teams count their calls, bytes and time spent waiting.
+            statistics: bool, "UNICOMM_STATISTICS", "off", SWITCH;
+            /// The longest that the ranks of one call of `processes` may run.
+            test_timeout: Option<Duration>, "UNICOMM_TEST_TIMEOUT", "2min", TIME_LIMIT;
+        }
+    };
+}
