@@ -1,0 +1,22 @@
+//! The local launcher, which runs a job on this machine, and the way in for its ranks.
+//!
+//! ```text
+//! launcher      serves the store, forwards output and signals, decides the job's status
+//! └─ keeper     parent of the ranks; kills all that is below it when the launcher says so, or dies
+//!    ├─ ranks   in the launcher's process group, so a terminal treats them as it treats the launcher
+//!    └─ witness also in that group; tells a signal to the group from one to the launcher alone
+//! ```
+
+mod binding;
+mod keeper;
+mod launcher;
+mod lines;
+mod outcome;
+mod output;
+mod rank;
+mod signals;
+mod spawn;
+
+pub use self::launcher::{Launch, relaunch};
+pub use self::outcome::{Ending, Outcome};
+pub use self::rank::{connect, is_rank};

@@ -1,0 +1,105 @@
+//! How a job of the local launcher ended, and which of several failures was the cause.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::signals::name_of;
+use crate::store::{describe_abort, describe_ranks};
+use crate::support::exit_status;
+
+/// What ended a job.
+#[derive(Debug)]
+pub enum Ending {
+    /// Every rank exited with status 0.
+    Success,
+    /// This rank was the first to fail.
+    Failed(usize, ExitStatus),
+    /// This rank called `abort`, with this status and reason.
+    Aborted(usize, i32, String),
+    /// The launcher got this signal, and the ranks died of it or had to be killed.
+    Interrupted(i32),
+    /// The job ran for longer than this limit.
+    TimedOut(Duration),
+    /// The ranks succeeded, but some of their output could not be written.
+    OutputLost(io::Error),
+}
+
+/// The result of a job.
+#[derive(Debug)]
+pub struct Outcome {
+    /// What ended it.
+    pub ending: Ending,
+    /// The ranks that were still running when their time was up, and that the launcher killed.
+    pub killed: Vec<usize>,
+    /// Whether the ranks left stderr in the middle of a line.
+    pub(super) is_mid_line: bool,
+}
+
+impl Ending {
+    fn rank(&self) -> Option<usize> {
+        match self {
+            Self::Failed(rank, _) | Self::Aborted(rank, ..) => Some(*rank),
+            _ => None,
+        }
+    }
+
+    /// The cause among `failures`, which are in the order in which they were seen. That order can mislead:
+    /// a rank that reports the loss of a peer may exit while the peer still unwinds or dumps core.
+    pub(super) fn first_cause(mut failures: Vec<Self>, blamed_by: impl Fn(usize) -> Option<usize>) -> Self {
+        if failures.is_empty() {
+            return Self::Success;
+        }
+        let mut cause = failures.remove(0);
+        while let Some(blamed) = cause.rank().and_then(&blamed_by)
+            && let Some(index) = failures.iter().position(|failure| failure.rank() == Some(blamed))
+        {
+            cause = failures.remove(index);
+        }
+        cause
+    }
+}
+
+impl Outcome {
+    /// The launcher's exit status.
+    pub fn status(&self) -> u8 {
+        match &self.ending {
+            Ending::Success => 0,
+            Ending::Failed(_, status) => status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8,
+            Ending::Aborted(_, status, _) => exit_status(*status),
+            Ending::Interrupted(signal) => 128 + *signal as u8,
+            Ending::TimedOut(_) | Ending::OutputLost(_) => 1,
+        }
+    }
+
+    /// Whether there is something to say. As in a shell, Ctrl-C and a closed pipe speak for themselves.
+    pub(super) fn needs_report(&self) -> bool {
+        let is_plain = match &self.ending {
+            Ending::Success | Ending::Interrupted(_) | Ending::Aborted(_, 0, _) => true,
+            Ending::Failed(_, status) => status.signal() == Some(libc::SIGPIPE),
+            _ => false,
+        };
+        !is_plain || !self.killed.is_empty()
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.ending {
+            Ending::Success => write!(f, "every rank succeeded"),
+            Ending::Failed(rank, status) => match status.signal() {
+                Some(signal) => write!(f, "rank {rank} was killed by {}", name_of(signal)),
+                None => write!(f, "rank {rank} exited with status {}", self.status()),
+            },
+            Ending::Aborted(rank, status, reason) => f.write_str(&describe_abort(*rank, *status, reason)),
+            Ending::Interrupted(signal) => write!(f, "the job got {}", name_of(*signal)),
+            Ending::TimedOut(limit) => write!(f, "the job did not finish in {limit:?}"),
+            Ending::OutputLost(cause) => write!(f, "could not write the output of the ranks: {cause}"),
+        }?;
+        if !self.killed.is_empty() {
+            write!(f, "; the launcher ended {}, still running", describe_ranks(&self.killed))?;
+        }
+        Ok(())
+    }
+}

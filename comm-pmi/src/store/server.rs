@@ -1,0 +1,229 @@
+//! The store's server: it counts ranks into fences and hands their values round.
+//!
+//! It never waits. Its owner polls the descriptors that it names, and calls it when one is ready.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::frame::{Broken, Failure, Message, Reader, send_some};
+use super::values::push_field;
+
+/// A rank's demand that the job end.
+#[derive(Clone, Debug)]
+pub(crate) struct Abort {
+    pub(crate) rank: usize,
+    pub(crate) status: i32,
+    pub(crate) reason: String,
+}
+
+struct Connection {
+    socket: OwnedFd,
+    reader: Reader,
+    /// Encoded messages, shared between all the ranks that get them.
+    outbox: VecDeque<Arc<Vec<u8>>>,
+    /// How much of the first has been sent.
+    sent: usize,
+}
+
+#[derive(Default)]
+struct Seat {
+    connection: Option<Connection>,
+    /// What the rank put, while it waits in a fence.
+    batch: Option<Vec<u8>>,
+    blames: Option<usize>,
+}
+
+pub(crate) struct Server {
+    seats: Vec<Seat>,
+    /// The rank whose process runs this server. It may exit as soon as it hears anything, so it hears last.
+    host: Option<usize>,
+    arrived: usize,
+    has_released: bool,
+    has_named_missing: bool,
+    first_gone: Option<usize>,
+    failure: Option<Failure>,
+    abort: Option<Abort>,
+}
+
+impl Server {
+    pub(crate) fn new(size: usize) -> Self {
+        Self {
+            seats: (0..size).map(|_| Seat::default()).collect(),
+            host: None,
+            arrived: 0,
+            has_released: false,
+            has_named_missing: false,
+            first_gone: None,
+            failure: None,
+            abort: None,
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// Whether every rank has passed a fence.
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_released
+    }
+
+    pub(crate) fn is_connected(&self, rank: usize) -> bool {
+        self.seats.get(rank).is_some_and(|seat| seat.connection.is_some())
+    }
+
+    pub(crate) fn is_deserted(&self) -> bool {
+        self.seats.iter().all(|seat| seat.connection.is_none())
+    }
+
+    /// The rank whose loss made `rank` fail, if it is known to have.
+    pub(crate) fn blamed_by(&self, rank: usize) -> Option<usize> {
+        self.seats[rank].blames
+    }
+
+    pub(crate) fn take_abort(&mut self) -> Option<Abort> {
+        self.abort.take()
+    }
+
+    pub(crate) fn seat(&mut self, rank: usize, socket: OwnedFd, is_host: bool) {
+        let outbox = self.failure.iter().map(|failure| Arc::new(Message::Failed(failure.clone()).encode()));
+        let (outbox, reader) = (outbox.collect(), Reader::new(self.size()));
+        self.seats[rank].connection = Some(Connection { socket, reader, outbox, sent: 0 });
+        if is_host {
+            self.host = Some(rank);
+        }
+    }
+
+    /// Adds what to wait for to `watched`, and returns the rank of each entry.
+    pub(crate) fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Vec<usize> {
+        let mut ranks = Vec::new();
+        for (rank, seat) in self.seats.iter().enumerate() {
+            let Some(connection) = &seat.connection else { continue };
+            let is_sending = !connection.outbox.is_empty() && self.may_send_to(rank);
+            let flags = if is_sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+            watched.push(PollFd::new(&connection.socket, flags));
+            ranks.push(rank);
+        }
+        ranks
+    }
+
+    /// Handles all that `rank` has sent, and sends it what it has room for.
+    pub(crate) fn serve(&mut self, rank: usize) {
+        while let Some(connection) = &mut self.seats[rank].connection {
+            match connection.reader.next(&connection.socket) {
+                Ok(Some(message)) => self.handle(rank, message),
+                Ok(None) => return self.flush(rank),
+                Err(Broken::Closed) => self.disconnect(rank),
+                Err(Broken::Malformed(what)) => self.expel(rank, &what),
+            }
+        }
+    }
+
+    /// Notes that the process of `rank` has ended, even if a child of its holds its socket open.
+    pub(crate) fn lose(&mut self, rank: usize) {
+        self.serve(rank);
+        self.disconnect(rank);
+    }
+
+    /// Fails the present fence and every later one. Only the first failure counts.
+    pub(crate) fn fail(&mut self, failure: Failure) {
+        if self.failure.is_none() {
+            self.broadcast(&Message::Failed(failure.clone()));
+            self.failure = Some(failure);
+        }
+    }
+
+    /// Tells every rank to exit, without waiting for one that is slow to listen.
+    pub(crate) fn pass_on(&mut self, abort: Abort) {
+        self.broadcast(&Message::Abort { status: abort.status, reason: String::new() });
+        if let Some(host) = self.host.take() {
+            self.flush(host);
+        }
+    }
+
+    fn handle(&mut self, rank: usize, message: Message) {
+        match message {
+            Message::Fence(_) if self.failure.is_some() => {}
+            Message::Fence(batch) if self.seats[rank].batch.is_none() => {
+                self.seats[rank].batch = Some(batch);
+                self.arrived += 1;
+                self.advance();
+            }
+            // These two can cross a release on their way.
+            Message::AskWhoIsMissing | Message::GiveUp if self.seats[rank].batch.is_none() => {}
+            Message::AskWhoIsMissing => {
+                let answer = (!mem::replace(&mut self.has_named_missing, true)).then(|| self.missing());
+                if let (Some(missing), Some(connection)) = (answer, &mut self.seats[rank].connection) {
+                    connection.outbox.push_back(Arc::new(Message::Missing(missing).encode()));
+                }
+            }
+            Message::GiveUp => self.fail(Failure::TimedOut(self.missing())),
+            Message::Blame(lost) => _ = self.seats[rank].blames.get_or_insert(lost),
+            Message::Abort { status, reason } => _ = self.abort.get_or_insert(Abort { rank, status, reason }),
+            _ => self.expel(rank, "a message out of turn"),
+        }
+    }
+
+    fn advance(&mut self) {
+        if self.failure.is_some() || self.arrived == 0 {
+            return;
+        }
+        if let Some(gone) = self.first_gone {
+            self.fail(Failure::Lost(gone));
+        } else if self.arrived == self.size() {
+            let mut collected = Vec::new();
+            for seat in &mut self.seats {
+                push_field(&mut collected, &seat.batch.take().unwrap_or_default());
+            }
+            (self.arrived, self.has_released, self.has_named_missing) = (0, true, false);
+            self.broadcast(&Message::Release(collected));
+        }
+    }
+
+    fn missing(&self) -> Vec<usize> {
+        (0..self.size()).filter(|&rank| self.seats[rank].batch.is_none()).collect()
+    }
+
+    fn expel(&mut self, rank: usize, what: &str) {
+        let advice = "check that every rank runs the same build";
+        self.fail(Failure::Refused(format!("rank {rank} sent {what} while ranks met; {advice}")));
+        self.disconnect(rank);
+    }
+
+    fn disconnect(&mut self, rank: usize) {
+        self.seats[rank].connection = None;
+        self.first_gone.get_or_insert(rank);
+        self.advance();
+    }
+
+    fn broadcast(&mut self, message: &Message) {
+        let encoded = Arc::new(message.encode());
+        for connection in self.seats.iter_mut().filter_map(|seat| seat.connection.as_mut()) {
+            connection.outbox.push_back(encoded.clone());
+        }
+        (0..self.size()).for_each(|rank| self.flush(rank));
+    }
+
+    fn may_send_to(&self, rank: usize) -> bool {
+        let is_flushed = |seat: &Seat| seat.connection.as_ref().is_none_or(|other| other.outbox.is_empty());
+        self.host != Some(rank)
+            || self.seats.iter().enumerate().all(|(other, seat)| other == rank || is_flushed(seat))
+    }
+
+    fn flush(&mut self, rank: usize) {
+        let may_send = self.may_send_to(rank);
+        let Some(connection) = self.seats[rank].connection.as_mut().filter(|_| may_send) else { return };
+        while let Some(message) = connection.outbox.front() {
+            match send_some(&connection.socket, &message[connection.sent..]) {
+                Ok(0) => return,
+                Ok(sent) if connection.sent + sent < message.len() => connection.sent += sent,
+                // After an error the socket reads as closed, once what it holds has been handled.
+                _ => (_, connection.sent) = (connection.outbox.pop_front(), 0),
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Small services of the operating system that the local launcher and TCP rendezvous share.
+
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use comm_core::{Error, Result};
+use rustix::event::{PollFd, Timespec};
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Prints a line on stderr in one write. Unlike `eprintln!`, it does not panic if stderr is closed.
+pub fn report(text: &str) {
+    let _ = io::stderr().write_all(format!("unicomm: {text}\n").as_bytes());
+}
+
+/// Waits until a descriptor is ready, and says whether one was before the deadline.
+pub(crate) fn poll_until(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<bool> {
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        match rustix::event::poll(watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+            Err(Errno::INTR) => {}
+            ready => return Ok(ready? > 0),
+        }
+    }
+}
+
+/// The earlier of two deadlines, where `None` is never.
+pub(crate) fn earliest(first: Option<Instant>, second: Option<Instant>) -> Option<Instant> {
+    first.into_iter().chain(second).min()
+}
+
+/// Runs `body` with every signal blocked. A thread or process that it starts keeps them blocked.
+pub(crate) fn without_signals<R>(body: impl FnOnce() -> R) -> R {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initializes `all`, and `pthread_sigmask` initializes `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = body();
+    // SAFETY: `before` was initialized above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn<R: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> R + Send + 'static,
+) -> Result<JoinHandle<R>> {
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
+        .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
+}
+
+/// Makes room for `more` descriptors, raising the soft limit only if it is tight. The error is the
+/// hard limit, which has no room.
+pub(crate) fn reserve_descriptors(more: usize) -> Result<(), u64> {
+    /// Room for those that the process has open besides.
+    const OTHERS: u64 = 24;
+    let (more, limit) = (more as u64, getrlimit(Resource::Nofile));
+    let (soft, hard) = (limit.current.unwrap_or(u64::MAX), limit.maximum.unwrap_or(u64::MAX));
+    if more > soft / 2 || more + OTHERS > soft {
+        let raised = Rlimit { current: Some(soft.saturating_add(more + OTHERS).min(hard)), ..limit };
+        let _ = setrlimit(Resource::Nofile, raised);
+    }
+    if more + OTHERS > hard { Err(hard) } else { Ok(()) }
+}
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    // Requests of up to 256 bytes are never cut short.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
+    Ok(bytes)
+}
+
+/// The status with which a process exits for `abort(status)`. A failure never wraps round to success.
+pub(crate) fn exit_status(status: i32) -> u8 {
+    if status != 0 && status as u8 == 0 { 1 } else { status as u8 }
+}
