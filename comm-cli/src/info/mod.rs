@@ -1,0 +1,52 @@
+//! `unicomm info`: what unicomm sees on this machine, for a bug report.
+
+mod report;
+mod text;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use comm_core::internal::Settings;
+use comm_pmi::Job;
+use comm_pmi::internal::{Launcher, job_over, report};
+
+use self::report::Report;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// Print JSON instead of text.
+    #[arg(long)]
+    json: bool,
+    /// Do not join the launcher's job, for when the other ranks are not running this command.
+    #[arg(long)]
+    alone: bool,
+}
+
+/// Rank 0 reports for its job. The status is 1 if something would keep a program from starting.
+pub(crate) fn run(arguments: &Arguments) -> ExitCode {
+    let (settings, mut problems) = Settings::survey(std::env::vars_os());
+    let launcher = Launcher::detect(&settings).map_err(|error| problems.push(error)).ok();
+    let job =
+        launcher.filter(|&launcher| launcher != Launcher::None && !arguments.alone).and_then(|launcher| {
+            let job = launcher.connect(&settings).and_then(|bootstrap| job_over(bootstrap, &settings));
+            job.map_err(|error| problems.push(error)).ok()
+        });
+
+    let mut failed = !problems.is_empty();
+    if job.as_ref().is_none_or(|job| job.rank() == 0) {
+        let found = Report::gather(&settings, launcher, job.as_ref(), &problems);
+        let page = if arguments.json { found.json() } else { text::render(&found) };
+        if let Err(error) = io::stdout().write_all(page.as_bytes())
+            && error.kind() != io::ErrorKind::BrokenPipe
+        {
+            report(&format!("could not write the report: {error}"));
+            failed = true;
+        }
+    }
+    // This waits for rank 0, so that a failing rank does not end the job before the report is out.
+    if let Some(Err(error)) = job.map(Job::finalize) {
+        report(&error.to_string());
+        failed = true;
+    }
+    if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}

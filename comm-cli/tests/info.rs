@@ -1,0 +1,63 @@
+//! `unicomm info`, as a user runs it.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const UNICOMM: &str = env!("CARGO_BIN_EXE_unicomm");
+
+fn unicomm(arguments: &[&str], variables: &[(&str, &str)]) -> (Option<i32>, String) {
+    let mut command = Command::new(UNICOMM);
+    command.args(arguments).env_clear().env("UNICOMM_TIMEOUT", "60s").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    (output.status.code(), String::from_utf8(output.stdout).unwrap())
+}
+
+fn json(arguments: &[&str], variables: &[(&str, &str)]) -> (Option<i32>, Value) {
+    let (status, text) = unicomm(&[arguments, &["info", "--json"]].concat(), variables);
+    (status, serde_json::from_str(&text).unwrap())
+}
+
+fn setting<'a>(report: &'a Value, name: &str) -> &'a Value {
+    report["settings"].as_array().unwrap().iter().find(|setting| setting["name"] == name).unwrap()
+}
+
+#[test]
+fn it_lists_settings_and_attempts_and_hides_the_secret() {
+    let path = "/nowhere/\"lib\"\n\u{1b}[2Jpmix.so";
+    let variables = [("UNICOMM_LIBPMIX", path), ("UNICOMM_SECRET", "a password that stays private")];
+    let (status, report) = json(&[], &variables);
+    assert_eq!(status, Some(0));
+    assert_eq!(
+        (&report["version"], &report["launcher"], &report["job"]),
+        (&json!(1), &json!("none"), &Value::Null)
+    );
+    assert_eq!(setting(&report, "UNICOMM_LIBPMIX")["origin"], "variable");
+    assert_eq!(setting(&report, "UNICOMM_BOOTSTRAP")["origin"], "default");
+    assert_eq!(report["libraries"][0]["path"], Value::Null);
+    assert_eq!(report["libraries"][0]["attempts"][0]["candidate"], path);
+    assert!(!report["cpu"]["features"].as_array().unwrap().is_empty());
+
+    let (_, text) = unicomm(&["info"], &variables);
+    assert!(text.contains("PMIx: not found\n  tried /nowhere/") && !text.contains('\u{1b}'), "{text}");
+    assert!(!text.contains("password") && !report.to_string().contains("password"));
+}
+
+#[test]
+fn it_still_reports_when_a_program_could_not_start() {
+    let variables = [("UNICOMM_SPIN", "perhaps"), ("UNICOMM_RANK", "2"), ("PMI_FD", "900")];
+    let (status, report) = json(&[], &variables);
+    assert_eq!((status, &report["launcher"]), (Some(1), &json!("pmi")));
+    assert!(report["errors"][0].as_str().unwrap().starts_with("UNICOMM_SPIN"));
+    assert!(report["errors"][1].as_str().unwrap().contains("left over"));
+    assert!(report["warnings"][0].as_str().unwrap().contains("UNICOMM_RANKS"));
+    assert_eq!(unicomm(&["info", "--alone"], &variables[2..]).0, Some(0));
+}
+
+#[test]
+fn under_a_launcher_one_rank_prints_the_layout() {
+    let (status, report) = json(&["run", "-n", "3", UNICOMM], &[]);
+    assert_eq!((status, &report["launcher"]), (Some(0), &json!("local")));
+    assert_eq!(report["job"]["nodes"][0]["ranks"], json!([0, 1, 2]));
+    assert_eq!(report["job"]["nodes"].as_array().unwrap().len(), 1);
+}
