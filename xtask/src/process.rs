@@ -1,10 +1,14 @@
 //! Starts other programs and reports their failures.
 
 use std::env;
+use std::fs::File;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Shows a command, runs it at the top of the checkout unless it has a directory, and needs success.
 pub(crate) fn run(command: &mut Command) -> Result<()> {
@@ -16,6 +20,36 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("could not start `{shown}`"))?;
     ensure!(status.success(), "`{shown}` ended with {status}");
     Ok(())
+}
+
+/// Runs a command with its output in `log`. Gives `None` if it had to be ended, with all that it started.
+pub(crate) fn run_with_deadline(
+    words: &[String],
+    deadline: Duration,
+    log: File,
+) -> Result<Option<ExitStatus>> {
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=5", &deadline.as_secs().to_string()]).args(words);
+    command.current_dir(crate::workspace::root()).stdin(Stdio::null()).stderr(log.try_clone()?).stdout(log);
+    // `timeout` makes a process group that Ctrl-C does not reach, but it passes this signal on.
+    // SAFETY: the hook makes one system call and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    let start = Instant::now();
+    let status = command.status().context("could not start `timeout`, which is part of coreutils")?;
+    Ok((start.elapsed() < deadline).then_some(status))
+}
+
+/// The cargo that is running this task.
+pub(crate) fn cargo<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.args(arguments);
+    // What `cargo run` tells this program would make build scripts that watch those variables run again.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
 }
 
 /// The command as one would type it.

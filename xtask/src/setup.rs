@@ -1,5 +1,6 @@
 //! Installs the launchers and MPI libraries for testing, from Debian and conda-forge.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -7,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{process, workspace};
 
 /// Open MPI 4, hydra 4, Slurm, PMIx with its header, and what makes nodes out of namespaces.
-const DEBIAN_PACKAGES: &[&str] = &[
+pub(crate) const DEBIAN_PACKAGES: &[&str] = &[
     "iproute2",
     "libmpich-dev",
     "libopenmpi-dev",
@@ -31,7 +32,7 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Source {
+pub(crate) enum Source {
     /// Open MPI 4, hydra 4 and Slurm. Needs root or sudo.
     Debian,
     /// Open MPI 5 and hydra 5, in $XTASK_CACHE (by default ~/.cache/unicomm). Needs micromamba.
@@ -48,7 +49,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn debian(packages: &[&str]) -> Result<()> {
+pub(crate) fn debian(packages: &[&str]) -> Result<()> {
     ensure!(
         process::find("apt-get").is_some(),
         "this system has no apt-get; install the equivalents of {} and pass `--only conda`",
@@ -74,13 +75,13 @@ fn apt_get() -> Command {
     command
 }
 
-fn conda() -> Result<()> {
+pub(crate) fn conda() -> Result<()> {
     for (name, packages) in ENVIRONMENTS {
         let prefix = workspace::environment(name)?;
         if prefix.join("bin/mpiexec").exists() {
             continue;
         }
-        let installer = ["micromamba", "mamba", "conda"].into_iter().find_map(process::find).context(
+        let installer = conda_installer().context(
             "none of micromamba, mamba and conda is on PATH; install one, or pass `--only debian`",
         )?;
         process::run(
@@ -92,4 +93,8 @@ fn conda() -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+pub(crate) fn conda_installer() -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"].into_iter().find_map(process::find)
 }

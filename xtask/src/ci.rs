@@ -1,0 +1,158 @@
+//! The checks that every change must pass.
+
+use std::fs;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, cargo};
+use crate::setup::{self, Source};
+use crate::{cluster_test, workspace};
+
+/// What the feature `link-pmix` needs to read the header.
+const PACKAGES_FOR_FULL: &[&str] = &["libclang-dev", "pkg-config"];
+
+const OUTSIDE_PROGRAM: &str = r#"
+fn main() -> unicomm::Result<()> {
+    let world = unicomm::init()?;
+    let mut total = [world.rank() + 1];
+    world.all_reduce(&mut total, unicomm::Op::Sum)?;
+    println!("total {}", total[0]);
+    world.finalize()
+}
+"#;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// Add every cluster test, the other sets of features, the big tests, and use from a git URL.
+    #[arg(long)]
+    full: bool,
+    /// Install what the checks need first. Without --full, conda-forge is left out if it has no installer.
+    #[arg(long)]
+    install: bool,
+}
+
+type Step<'a> = (&'static str, &'a dyn Fn() -> Result<()>);
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let full = arguments.full;
+    let with_conda = full || setup::conda_installer().is_some();
+    if arguments.install {
+        setup::debian(&[setup::DEBIAN_PACKAGES, if full { PACKAGES_FOR_FULL } else { &[] }].concat())?;
+        if with_conda {
+            setup::conda()?;
+        }
+    }
+    let require = if with_conda { vec![Source::Debian, Source::Conda] } else { vec![Source::Debian] };
+    let cluster = cluster_test::Arguments { full, require, ..Default::default() };
+
+    let always: [Step<'_>; 5] = [
+        ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
+        ("tests", &|| process::run(&mut cargo(["test", "--locked", "--workspace", "--no-fail-fast"]))),
+        ("clippy", &|| process::run(&mut clippy(&["--workspace"]))),
+        ("documentation", &|| {
+            process::run(
+                cargo(["doc", "--locked", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
+            )
+        }),
+        ("cluster tests", &|| cluster_test::run(&cluster)),
+    ];
+    let extra: [Step<'_>; 4] = [
+        ("no default features", &|| {
+            process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
+        }),
+        ("link-pmix", &link_pmix),
+        ("big tests", &|| {
+            let only_ignored = ["--", "--ignored", "--test-threads=1"];
+            process::run(
+                cargo(["test", "--locked", "--workspace", "--release", "--tests"]).args(only_ignored),
+            )
+        }),
+        ("use from git", &use_from_git),
+    ];
+
+    // One run shows every failure, not only the first.
+    let mut summary = String::new();
+    let mut all_passed = true;
+    for (name, step) in always.into_iter().chain(extra.into_iter().filter(|_| full)) {
+        let start = Instant::now();
+        let outcome = step();
+        all_passed &= outcome.is_ok();
+        let result = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "passed".to_owned());
+        summary += &format!("{name:<20}{:>5} s  {result}\n", start.elapsed().as_secs());
+    }
+    print!("\n{summary}");
+    ensure!(all_passed, "a check failed");
+    Ok(())
+}
+
+fn clippy(selection: &[&str]) -> Command {
+    let mut command = cargo(["clippy", "--locked", "--all-targets"]);
+    command.args(selection).args(["--", "-D", "warnings"]);
+    command
+}
+
+/// Checks the bindings against the header, then runs a linked build under a real launcher.
+fn link_pmix() -> Result<()> {
+    let directory = |variable| {
+        stdout(Command::new("pkg-config").args(["--variable", variable, "pmix"]))
+            .map(|text| text.trim().to_owned())
+    };
+    let variables = [("PMIX_INCLUDE_DIR", directory("includedir")?), ("PMIX_LIB_DIR", directory("libdir")?)];
+    let selection = ["--package=comm-pmi", "--features=link-pmix"];
+    process::run(clippy(&selection).envs(variables.clone()))?;
+    process::run(cargo(["test", "--locked"]).args(selection).envs(variables.clone()))?;
+
+    let runner =
+        "target.'cfg(unix)'.runner = 'timeout 120 mpirun.openmpi --allow-run-as-root --oversubscribe -n 2'";
+    let mut launched = cargo(["test", "--locked", "--config", runner, "--test=launchers"]);
+    launched.args(selection).args(["--", "--exact", "conformance::launched", "--nocapture"]);
+    let output = stdout(launched.envs(variables).current_dir(workspace::root()))?;
+    ensure!(output.contains("passed: rank 1 of 2"), "the linked build did not run as two ranks:\n{output}");
+    Ok(())
+}
+
+/// Does what a new user does, with the last commit: depends on it, and installs the command from it.
+fn use_from_git() -> Result<()> {
+    let outside = tempfile::tempdir().context("could not make a temporary directory")?;
+    let outside = outside.path();
+    // A bare clone has a branch at HEAD even where the checkout has none.
+    process::run(
+        Command::new("git").args(["clone", "--quiet", "--bare", "."]).arg(outside.join("unicomm.git")),
+    )?;
+    let url = format!("file://{}/unicomm.git", outside.display());
+    let target = outside.join("target");
+    let cargo_in = |directory: &str, arguments: &[&str]| {
+        let mut command = cargo(arguments.iter().copied());
+        process::run(command.current_dir(outside.join(directory)).env("CARGO_TARGET_DIR", &target))
+    };
+    cargo_in("", &["new", "--quiet", "--vcs=none", "app"])?;
+    fs::write(outside.join("app/src/main.rs"), OUTSIDE_PROGRAM)?;
+    cargo_in("app", &["add", "--quiet", "--git", &url, "unicomm"])?;
+    cargo_in("app", &["build", "--quiet"])?;
+    cargo_in("", &["install", "--quiet", "--root=installed", "--git", &url, "comm-cli"])?;
+
+    let bounded = || {
+        let mut command = Command::new("timeout");
+        command.arg("60");
+        command
+    };
+    let (app, unicomm) = (target.join("debug/app"), outside.join("installed/bin/unicomm"));
+    for command in [
+        bounded().arg(&app).env("UNICOMM_RANKS", "3"),
+        bounded().arg(&unicomm).args(["run", "-n", "3"]).arg(&app),
+    ] {
+        let output = stdout(command)?;
+        ensure!(output == "total 6\n".repeat(3), "`{}` printed {output:?}", process::describe(command));
+    }
+    Ok(())
+}
+
+fn stdout(command: &mut Command) -> Result<String> {
+    let shown = process::describe(command);
+    let output = command.output().with_context(|| format!("could not start `{shown}`"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{shown}` ended with {}:\n{complaint}", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
