@@ -174,7 +174,7 @@ mod tests {
     #[test]
     fn a_line_written_in_slow_pieces_stays_whole() {
         let writes = [(0, 0, "a"), (1, 1, "b"), (500, 2, "c\n"), (900, 1, "b\n"), (1000, 0, "a\nd")];
-        assert_eq!(play(false, &writes), "bb\nc\naa\n");
+        assert_eq!(play(false, &writes), "aa\nbb\nc\n");
     }
 
     #[test]

@@ -6,6 +6,8 @@
 mod client;
 mod frame;
 mod server;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::fmt::Write;

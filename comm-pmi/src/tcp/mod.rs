@@ -4,6 +4,8 @@ mod guest;
 mod handshake;
 mod host;
 mod slurm;
+#[cfg(test)]
+mod tests;
 mod torchrun;
 mod unique_id;
 

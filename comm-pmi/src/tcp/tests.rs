@@ -1,0 +1,294 @@
+//! Rendezvous on loopback, with threads as ranks.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::thread::{self, JoinHandle};
+
+use comm_core::internal::Bootstrap;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::*;
+
+/// A port that nothing else can be given while this lives, but on which a host can listen.
+struct Port {
+    number: u16,
+    _holder: OwnedFd,
+}
+
+fn port() -> Port {
+    let holder =
+        rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+            .unwrap();
+    sockopt::set_socket_reuseaddr(&holder, true).unwrap();
+    rustix::net::bind(&holder, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+    let address = SocketAddr::try_from(rustix::net::getsockname(&holder).unwrap()).unwrap();
+    Port { number: address.port(), _holder: holder }
+}
+
+fn settings() -> Settings {
+    let (startup_timeout, rendezvous_host) = (Duration::from_secs(30), Some("127.0.0.1".into()));
+    Settings { startup_timeout, timeout: Some(startup_timeout), rendezvous_host, ..Settings::default() }
+}
+
+fn start(
+    job: &str,
+    rank: usize,
+    size: usize,
+    ports: &[u16],
+    settings: Settings,
+) -> JoinHandle<Result<Client>> {
+    let (job_id, fingerprint, host) = (job.into(), job.into(), "127.0.0.1".into());
+    let meeting = Meeting { rank, size, job_id, fingerprint, host, ports: ports.to_vec() };
+    thread::spawn(move || meeting.attend(&settings))
+}
+
+fn failure(rank: JoinHandle<Result<Client>>) -> Error {
+    rank.join().unwrap().err().expect("the rank got in")
+}
+
+/// Has every rank of a job read every rank's values.
+fn check_exchange<B: Bootstrap>(ranks: impl IntoIterator<Item = JoinHandle<Result<B>>>) {
+    let values = |job: &str, rank: usize| {
+        [
+            ("", Vec::new()),
+            ("a=b c\n", format!("{job}\0 ={rank}\n").into()),
+            ("large", vec![rank as u8; 1 << 20]),
+        ]
+    };
+    let ranks = Vec::from_iter(ranks.into_iter().map(|rank| rank.join().unwrap().unwrap()));
+    thread::scope(|scope| {
+        for mut store in ranks {
+            scope.spawn(move || {
+                for (key, value) in values(store.job_id(), store.rank()) {
+                    store.put(key, &value).unwrap();
+                }
+                store.fence(true).unwrap();
+                for rank in 0..store.size() {
+                    for (key, value) in values(store.job_id(), rank) {
+                        assert!(store.get(rank, key).unwrap() == value);
+                    }
+                }
+            });
+        }
+    });
+}
+
+/// Connects to a host that a thread is about to open.
+fn call(port: u16) -> TcpStream {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        match TcpStream::connect((Ipv4Addr::LOCALHOST, port)) {
+            Ok(socket) => return socket,
+            Err(cause) => assert!(Instant::now() < deadline, "{cause}"),
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn ranks_come_in_any_order_and_the_port_serves_again_at_once() {
+    let port = port();
+    for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
+        check_exchange(order.map(|rank| {
+            thread::sleep(Duration::from_millis(20));
+            start("job", rank, 3, &[port.number], settings())
+        }));
+    }
+}
+
+#[test]
+fn the_deadline_names_the_ranks_that_did_not_come() {
+    let (port, short) = (port(), Settings { startup_timeout: Duration::from_secs(1), ..settings() });
+    let patient = start("job", 0, 6, &[port.number], settings());
+    call(port.number);
+    for error in [failure(start("job", 2, 6, &[port.number], short.clone())), failure(patient)] {
+        assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[1, 3, 4, 5]), "{error}");
+        assert!(error.to_string().contains("ranks 1, 3-5 did not come"), "{error}");
+    }
+    let short = Settings { timeout: Some(Duration::from_millis(50)), ..short };
+    let error = failure(start("job", 1, 2, &[port.number], short));
+    assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[0]), "{error}");
+}
+
+#[test]
+fn two_jobs_that_try_the_same_ports_do_not_mix() {
+    let ports = [port(), port(), port()];
+    let numbers = ports.each_ref().map(|port| port.number);
+    let start = |job, rank| start(job, rank, 2, &numbers, settings());
+    let (first_0, second_1) = (start("first", 0), start("second", 1));
+    call(numbers[0]);
+    thread::sleep(Duration::from_millis(50));
+    check_exchange([start("second", 0), second_1]);
+    check_exchange([first_0, start("first", 1)]);
+}
+
+#[test]
+fn two_processes_that_claim_one_rank_fail_the_job() {
+    for twice in [0, 1] {
+        let ports = [port(), port()];
+        let numbers = ports.each_ref().map(|port| port.number);
+        let first = start("job", 0, 3, &numbers, settings());
+        call(numbers[0]);
+        let others = Vec::from_iter((0..=twice).map(|_| start("job", twice, 3, &numbers, settings())));
+        for error in others.into_iter().chain([first]).map(failure) {
+            assert!(error.to_string().contains(&format!("two processes claim rank {twice}")), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_late_rival_is_refused_and_the_job_goes_on() {
+    let port = port();
+    let ranks = [0, 1].map(|rank| start("job", rank, 2, &[port.number], settings()));
+    let ranks = ranks.map(|rank| rank.join().unwrap());
+    for rank in [0, 1] {
+        assert!(
+            failure(start("job", rank, 2, &[port.number], settings())).to_string().contains("two processes")
+        );
+    }
+    check_exchange(ranks.map(|rank| thread::spawn(|| rank)));
+}
+
+#[test]
+fn ranks_that_disagree_on_the_size_fail() {
+    let port = port();
+    for error in
+        [(0, 2), (1, 3)].map(|(rank, size)| start("job", rank, size, &[port.number], settings())).map(failure)
+    {
+        assert!(error.to_string().contains("the same size"), "{error}");
+    }
+}
+
+#[test]
+fn a_port_in_use_is_named_and_its_holder_is_sent_nothing() {
+    let holder = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let port = holder.local_addr().unwrap().port();
+    let message = failure(start("job", 0, 2, &[port], settings())).to_string();
+    assert!(message.contains(&format!("port {port} ")) && message.contains("in use"), "{message}");
+    assert_eq!(holder.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn strangers_and_wrong_secrets_do_not_disturb_the_job() {
+    let port = port();
+    let with = |secret: Option<&str>| Settings { secret: secret.map(Into::into), ..settings() };
+    let host = start("job", 0, 2, &[port.number], with(Some("right")));
+    let mut strangers = Vec::from_iter((0..300).map(|_| call(port.number)));
+    for (stranger, len) in strangers.iter_mut().rev().zip([1, 56, 57, 58, 5000]) {
+        stranger.write_all(&vec![0xff; len]).unwrap();
+    }
+    drop(call(port.number));
+    for secret in [None, Some("wrong")] {
+        assert!(
+            failure(start("job", 1, 2, &[port.number], with(secret))).to_string().contains("UNICOMM_SECRET")
+        );
+    }
+    check_exchange([host, start("job", 1, 2, &[port.number], with(Some("right")))]);
+}
+
+#[test]
+fn a_proof_serves_only_the_connection_that_it_was_made_for() {
+    let credentials = Credentials::new(b"job", b"key", &settings());
+    let [greeting, later] = [(); 2].map(|()| credentials.greet().unwrap());
+    let mut signed = credentials.sign(&greeting, Claim { rank: 1, size: 4, is_host: false }).unwrap();
+    assert_eq!(credentials.verify(&greeting, &signed).unwrap().rank, 1);
+    assert!(credentials.verify(&later, &signed).is_none());
+    let answer = Credentials::new(b"job", b"other", &settings()).answer(
+        &greeting,
+        &signed,
+        handshake::Verdict::Admitted,
+    );
+    assert!(credentials.read_answer(&greeting, &signed, &answer).is_none());
+    signed[0] = 2;
+    assert!(credentials.verify(&greeting, &signed).is_none());
+}
+
+#[test]
+fn a_rank_that_leaves_is_named_even_if_it_is_the_host() {
+    for leaver in [0, 1] {
+        let port = port();
+        let ranks = [0, 1].map(|rank| start("job", rank, 2, &[port.number], settings()));
+        let mut ranks = Vec::from(ranks.map(|rank| rank.join().unwrap().unwrap()));
+        drop(ranks.remove(leaver));
+        assert!(matches!(ranks[0].fence(true), Err(Error::PeerLost { rank, .. }) if rank == leaver));
+    }
+}
+
+#[test]
+fn an_id_serves_one_job_as_text_or_as_bytes() {
+    let port = port();
+    let id = UniqueId::with_settings(&Settings { rendezvous_port: Some(port.number), ..settings() }).unwrap();
+    let copies =
+        [format!(" {id}\n").parse().unwrap(), UniqueId::from_bytes(&id.to_bytes()).unwrap(), id.clone()];
+    let join =
+        |(rank, id): (usize, UniqueId)| thread::spawn(move || from_unique_id(&id, rank, 3, &settings()));
+    check_exchange(Vec::from_iter(copies.into_iter().enumerate().rev().map(join)));
+
+    let refusal = |rank| from_unique_id(&id, rank, 3, &settings()).err().unwrap().to_string();
+    assert!(refusal(1).contains("another job") && refusal(3).contains("rank < size"));
+    let mut damaged = id.to_bytes();
+    damaged[9] ^= 1;
+    assert!(UniqueId::from_bytes(&damaged).is_err() && UniqueId::from_bytes(&damaged[1..]).is_err());
+    assert!(["", "é", &id.to_string()[2..]].iter().all(|text| text.parse::<UniqueId>().is_err()));
+}
+
+type Reader = fn(Variables<'_>, &Settings) -> Result<Meeting>;
+
+/// Reads `NAME=value` words, of which the last for a name counts.
+fn read(reader: Reader, words: &str) -> Result<Meeting> {
+    let pairs = || words.split(' ').filter_map(|word| word.split_once('='));
+    let variables = |name: &str| {
+        pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.to_owned()).filter(|value| !value.is_empty())
+    };
+    reader(&variables, &Settings::from_variables(pairs()).unwrap())
+}
+
+const TORCHRUN: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500";
+const SLURM: &str =
+    "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[08-11]";
+
+#[test]
+fn variables_say_where_to_meet() {
+    let torchrun = |more| read(torchrun::read, &format!("{TORCHRUN} {more}")).unwrap();
+    assert_eq!((&*torchrun("").host, torchrun("").ports), ("head", vec![29500]));
+    assert_eq!(torchrun("LOCAL_WORLD_SIZE=4").host, "127.0.0.1");
+    assert_eq!(torchrun("UNICOMM_RENDEZVOUS_PORT=5 TORCHELASTIC_USE_AGENT_STORE=True").ports, [5]);
+    assert!(
+        torchrun("TORCHELASTIC_USE_AGENT_STORE=True").ports.iter().all(|port| (20000..29000).contains(port))
+    );
+    assert_ne!(torchrun("TORCHELASTIC_RUN_ID=a").fingerprint, torchrun("TORCHELASTIC_RUN_ID=b").fingerprint);
+
+    let slurm = |more| read(slurm::read, &format!("{SLURM} {more}")).unwrap();
+    assert_eq!((&*slurm("").host, &*slurm("").job_id), ("n08", "7.0"));
+    assert_eq!(slurm("UNICOMM_RENDEZVOUS_HOST=n08-ib").host, "n08-ib");
+    assert_ne!(slurm("").ports, slurm("SLURM_STEP_ID=1").ports);
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    for (reader, good, changes) in [
+        (
+            torchrun::read as Reader,
+            TORCHRUN,
+            "RANK=4 RANK=x WORLD_SIZE=0 WORLD_SIZE=9999999999 MASTER_ADDR= MASTER_PORT=0",
+        ),
+        (slurm::read, SLURM, "SLURM_PROCID=-1 SLURM_JOB_ID= SLURM_STEP_NODELIST=n[1"),
+    ] {
+        for change in changes.split(' ') {
+            let message = read(reader, &format!("{good} {change}")).unwrap_err().to_string();
+            assert!(message.contains(change.split('=').next().unwrap()), "{message}");
+        }
+    }
+}
+
+#[test]
+fn the_first_node_of_a_slurm_list() {
+    for (list, first) in [("a,b", "a"), ("gpu[007-012,20],c1", "gpu007"), ("r[1-2]n[3,5]-ib.x", "r1n3-ib.x")]
+    {
+        assert_eq!(slurm::first_node(list).unwrap(), first);
+    }
+    for list in ["", ",a", "n[", "n[]", "n]", "n[1-]", "n[a]", "n[[1]]", "n[1-2-3]", "é", "a b"] {
+        assert_eq!(slurm::first_node(list), None, "{list}");
+    }
+}
