@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process, kill_process_group};
 use rustix::pty::{self, OpenptFlags};
 
-use crate::job::{Job, UNICOMM, run, shell, this_test};
+use crate::job::{Job, UNICOMM, command, run, shell, this_test};
 
 /// In a rank: says how many times SIGINT came before SIGUSR1, which the launcher passes on behind it.
 fn count_interrupts_if_rank() {
@@ -135,7 +135,9 @@ fn ranks_that_ignore_ctrl_c_are_killed_by_a_second_or_after_the_grace() {
 
 #[test]
 fn a_reader_that_has_stalled_does_not_hold_up_sigterm() {
-    let mut job = Job::start(&mut run(&["-n", "2", "yes"]));
+    // Ranks that must be killed give the launcher something to say, on a stderr that has stalled too.
+    let script = "exec \"$0\" run -n 2 sh -c 'trap \"\" TERM; exec yes' 2>&1";
+    let mut job = Job::start(command("sh").args(["-c", script, UNICOMM]).env("UNICOMM_GRACE", "100ms"));
     job.expect("y", 1);
     let _stalled = job.stdout.take();
     kill_process(job.pid(), Signal::TERM).unwrap();

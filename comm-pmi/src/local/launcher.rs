@@ -66,7 +66,7 @@ impl Launch {
             Signals::catch().and_then(|signals| self.run(&Stream::standard(), Some(&signals), None));
         match outcome {
             Ok(outcome) => {
-                if outcome.needs_report() {
+                if outcome.needs_report() && (!outcome.is_stalled || stderr_has_room()) {
                     let _ = io::stderr().write_all(if outcome.is_mid_line { b"\n" } else { b"" });
                     report(&outcome.to_string());
                 }
@@ -131,11 +131,14 @@ impl Launch {
         let summary = finish(output, signals, interrupted.is_some());
         supervised?;
 
+        let is_stalled = summary.is_none();
+        let unread = || Summary { is_mid_line: false, error: Some(io::ErrorKind::Interrupted.into()) };
+        let summary = summary.unwrap_or_else(unread);
         let ending = match Ending::first_cause(failures, |rank| server.blamed_by(rank)) {
             Ending::Success => summary.error.map_or(Ending::Success, Ending::OutputLost),
             failure => failure,
         };
-        Ok(Outcome { ending, killed, is_mid_line: summary.is_mid_line })
+        Ok(Outcome { ending, killed, is_mid_line: summary.is_mid_line, is_stalled })
     }
 
     fn explain(&self, rank: usize, refusal: Refusal) -> Error {
@@ -267,18 +270,22 @@ fn keeper_lost(owns_process: bool) -> Error {
     )
 }
 
+fn stderr_has_room() -> bool {
+    poll_until(&mut [PollFd::new(&io::stderr(), PollFlags::OUT)], Some(Instant::now())).unwrap_or(false)
+}
+
 /// Waits for the last output to be written, however slow its reader is, unless the user wants out.
-fn finish(output: Output, signals: Option<&Signals>, is_interrupted: bool) -> Summary {
+fn finish(output: Output, signals: Option<&Signals>, is_interrupted: bool) -> Option<Summary> {
     output.wind_up();
     let mut deadline = is_interrupted.then(|| Instant::now() + LAST_WORDS);
     loop {
         let mut watched = vec![PollFd::new(&output.link, PollFlags::IN)];
         watched.extend(signals.map(|signals| PollFd::new(signals, PollFlags::IN)));
         if !poll_until(&mut watched, deadline).unwrap_or(false) {
-            return Summary { is_mid_line: false, error: Some(io::ErrorKind::Interrupted.into()) };
+            return None;
         }
         if !watched[0].revents().is_empty() {
-            return output.join();
+            return Some(output.join());
         }
         if signals.and_then(Signals::next).is_some_and(|signal| ENDING.contains(&signal)) {
             deadline.get_or_insert(Instant::now() + LAST_WORDS);

@@ -35,6 +35,8 @@ pub struct Outcome {
     pub killed: Vec<usize>,
     /// Whether the ranks left stderr in the middle of a line.
     pub(super) is_mid_line: bool,
+    /// Whether the launcher gave up waiting for the reader of its output.
+    pub(super) is_stalled: bool,
 }
 
 impl Ending {

@@ -21,7 +21,11 @@ static PIPE: AtomicI32 = AtomicI32::new(-1);
 
 /// The signals that this process has got, as a readable descriptor. A handler fills it, not a signalfd,
 /// because a program that `init` turns into the launcher may have threads that do not block them.
-pub(super) struct Signals(OwnedFd);
+pub(super) struct Signals {
+    pipe: OwnedFd,
+    /// Put back on drop.
+    earlier: Vec<(c_int, libc::sigaction)>,
+}
 
 impl Signals {
     pub(super) fn catch() -> Result<Self> {
@@ -37,30 +41,41 @@ impl Signals {
             .map_err(|cause| Error::system("make the launcher's pipe for signals", cause))?;
         PIPE.store(writing.into_raw_fd(), Ordering::Relaxed);
         // One that is ignored, as under `nohup`, stays ignored here and in the ranks.
-        for signal in ENDING.into_iter().chain(PASSING).filter(|&signal| handler_of(signal) != SIG_IGN) {
+        let earlier = ENDING.into_iter().chain(PASSING).map(|signal| (signal, action_of(signal)));
+        let earlier = Vec::from_iter(earlier.filter(|(_, action)| action.sa_sigaction != SIG_IGN));
+        for &(signal, _) in &earlier {
             set_handler(signal, note as extern "C" fn(c_int) as sighandler_t);
         }
-        Ok(Self(reading))
+        Ok(Self { pipe: reading, earlier })
     }
 
     pub(super) fn next(&self) -> Option<c_int> {
         let mut signal = [0];
-        (rustix::io::read(&self.0, &mut signal) == Ok(1)).then_some(signal[0].into())
+        (rustix::io::read(&self.pipe, &mut signal) == Ok(1)).then_some(signal[0].into())
     }
 }
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.pipe.as_fd()
     }
 }
 
-fn handler_of(signal: c_int) -> sighandler_t {
+impl Drop for Signals {
+    fn drop(&mut self) {
+        for (signal, action) in &self.earlier {
+            // SAFETY: the program installed this action itself.
+            unsafe { libc::sigaction(*signal, action, ptr::null_mut()) };
+        }
+    }
+}
+
+fn action_of(signal: c_int) -> libc::sigaction {
     // SAFETY: zeros are a valid `sigaction`, and this call changes nothing else.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &mut action);
-        action.sa_sigaction
+        action
     }
 }
 
@@ -85,7 +100,7 @@ fn set_of(signal: c_int) -> libc::sigset_t {
 /// expect, and ignoring SIGCHLD would lose the ranks' statuses.
 pub(super) fn reset_all() {
     for signal in 1..=libc::SIGRTMAX() {
-        let handler = handler_of(signal);
+        let handler = action_of(signal).sa_sigaction;
         if handler != SIG_DFL && (handler != SIG_IGN || [libc::SIGPIPE, libc::SIGCHLD].contains(&signal)) {
             set_handler(signal, SIG_DFL);
         }
