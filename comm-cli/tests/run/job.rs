@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -76,6 +76,7 @@ pub(crate) struct Job {
 #[derive(Debug)]
 pub(crate) struct Ended {
     pub(crate) status: Option<i32>,
+    pub(crate) signal: Option<i32>,
     pub(crate) stdout: String,
     pub(crate) stderr: String,
     pub(crate) took: Duration,
@@ -124,8 +125,10 @@ impl Job {
         let stderr = std::thread::spawn(|| stderr.map(|pipe| std::io::read_to_string(pipe).unwrap()));
         while self.read_more() {}
         assert!(Process::of(&self.child.id().to_string()).ends_within(DEADLINE), "the launcher hangs");
+        let status = self.child.wait().unwrap();
         Ended {
-            status: self.child.wait().unwrap().code(),
+            status: status.code(),
+            signal: status.signal(),
             took: self.started.elapsed(),
             stdout: String::from_utf8_lossy(&self.seen).into_owned(),
             stderr: stderr.join().unwrap().unwrap_or_default(),

@@ -106,6 +106,14 @@ fn rank_0_reads_the_terminal_and_all_ranks_write_to_one() {
 }
 
 #[test]
+fn the_launcher_dies_of_a_typed_ctrl_c_so_that_a_shell_loop_stops() {
+    let mut job = start_on_terminal(&["-n2", "sh", "-c", "echo ready; exec sleep 60"].map(String::from));
+    job.expect("ready", 2);
+    type_in(&job, b"\x03");
+    assert_eq!(job.finish().signal, Some(libc::SIGINT));
+}
+
+#[test]
 fn ranks_that_die_of_a_signal_give_its_status_without_comment() {
     for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143)] {
         let mut job = Job::start(shell(2, "echo ready; exec cat").stdin(Stdio::piped()));

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use super::keeper::{Keeper, News, kill_descendants};
 use super::outcome::{Ending, Outcome};
 use super::output::{Output, Stream, Summary};
-use super::signals::{ENDING, Signals};
+use super::signals::{ENDING, Signals, die_if_typed};
 use super::spawn::{Plan, Refusal};
 use crate::store::Server;
 use crate::support::{earliest, poll_until, report, reserve_descriptors};
@@ -69,6 +69,9 @@ impl Launch {
                 if outcome.needs_report() && (!outcome.is_stalled || stderr_has_room()) {
                     let _ = io::stderr().write_all(if outcome.is_mid_line { b"\n" } else { b"" });
                     report(&outcome.to_string());
+                }
+                if let Ending::Interrupted(libc::SIGINT) = outcome.ending {
+                    die_if_typed();
                 }
                 process::exit(outcome.status().into())
             }

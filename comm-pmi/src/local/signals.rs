@@ -1,10 +1,10 @@
 //! Signals in the launcher and its keeper. A process that stays a rank never comes here.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use comm_core::{Error, Result};
 use libc::{SIG_DFL, SIG_IGN, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, sighandler_t};
@@ -19,6 +19,9 @@ const PASSING: [c_int; 2] = [SIGUSR1, SIGUSR2];
 /// The pipe into which the handler writes. It is stored before the system call that installs the handler.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 
+/// Whether Ctrl-C was typed. It is stored before the write to the pipe, and loaded after the read.
+static WAS_TYPED: AtomicBool = AtomicBool::new(false);
+
 /// The signals that this process has got, as a readable descriptor. A handler fills it, not a signalfd,
 /// because a program that `init` turns into the launcher may have threads that do not block them.
 pub(super) struct Signals {
@@ -29,7 +32,8 @@ pub(super) struct Signals {
 
 impl Signals {
     pub(super) fn catch() -> Result<Self> {
-        extern "C" fn note(signal: c_int) {
+        extern "C" fn note(signal: c_int, details: &libc::siginfo_t, _: *mut c_void) {
+            WAS_TYPED.fetch_or(signal == SIGINT && details.si_code == libc::SI_KERNEL, Ordering::Relaxed);
             // SAFETY: `write` may be called in a handler, and `errno` is this thread's.
             unsafe {
                 let errno = *libc::__errno_location();
@@ -44,7 +48,7 @@ impl Signals {
         let earlier = ENDING.into_iter().chain(PASSING).map(|signal| (signal, action_of(signal)));
         let earlier = Vec::from_iter(earlier.filter(|(_, action)| action.sa_sigaction != SIG_IGN));
         for &(signal, _) in &earlier {
-            set_handler(signal, note as extern "C" fn(c_int) as sighandler_t);
+            set_handler(signal, note as *const () as sighandler_t);
         }
         Ok(Self { pipe: reading, earlier })
     }
@@ -70,6 +74,14 @@ impl Drop for Signals {
     }
 }
 
+/// Dies of Ctrl-C, if it was typed. A shell leaves its loop or script only for a command that did.
+pub(super) fn die_if_typed() {
+    if WAS_TYPED.load(Ordering::Relaxed) {
+        set_handler(SIGINT, SIG_DFL);
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::INT);
+    }
+}
+
 fn action_of(signal: c_int) -> libc::sigaction {
     // SAFETY: zeros are a valid `sigaction`, and this call changes nothing else.
     unsafe {
@@ -80,9 +92,10 @@ fn action_of(signal: c_int) -> libc::sigaction {
 }
 
 fn set_handler(signal: c_int, handler: sighandler_t) {
-    // SAFETY: callers pass `SIG_DFL` or a handler that is safe at any moment.
+    // SAFETY: callers pass `SIG_DFL` or a handler of three arguments that is safe at any moment.
     unsafe {
-        let action = libc::sigaction { sa_sigaction: handler, sa_flags: libc::SA_RESTART, ..mem::zeroed() };
+        let sa_flags = libc::SA_RESTART | libc::SA_SIGINFO;
+        let action = libc::sigaction { sa_sigaction: handler, sa_flags, ..mem::zeroed() };
         libc::sigaction(signal, &action, ptr::null_mut());
     }
 }
