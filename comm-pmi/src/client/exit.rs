@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::Slot;
 
 /// Launchers kill every rank once one has failed. Where this failure follows from another rank's, the
-/// pause lets that rank print the cause first.
+/// pause lets that rank print the cause first, and be the one whose status the launcher takes.
 const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
 
 struct Owner {
@@ -34,11 +34,11 @@ unsafe extern "C" fn settle(status: c_int, owner: *mut c_void) {
     }
     // Another thread may be in a fence, and exiting must not wait for that.
     let Some(mut connected) = owner.slot.try_lock().ok().and_then(|mut slot| slot.take()) else { return };
-    if status & 0xff != 0 {
-        std::thread::sleep(PAUSE_BEFORE_FAILING);
-        connected.client.report_failure(status);
-    } else if connected.failure.is_none() {
+    if status & 0xff == 0 && connected.failure.is_none() {
         _ = connected.client.finalize();
+    } else {
+        std::thread::sleep(PAUSE_BEFORE_FAILING);
+        connected.client.report_failure(if status & 0xff == 0 { 1 } else { status });
     }
     // The connection closes with the process, so that the launcher learns the status at the same time.
     std::mem::forget(connected);

@@ -39,7 +39,7 @@ pub(crate) trait Client: Send {
 
     fn finalize(&mut self) -> Result<()>;
 
-    /// Called as the process exits with a failing status, for a launcher that would not notice.
+    /// Called as a process exits that has failed, for a launcher that would not notice.
     fn report_failure(&mut self, _status: i32) {}
 }
 

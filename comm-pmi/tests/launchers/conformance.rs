@@ -40,9 +40,10 @@ fn run(case: &str) -> Result<()> {
             eprintln!("the last rank fails");
             process::exit(3);
         }
+        // The others ignore the outcome, so that the job's status comes from the last rank alone.
         "abort" | "error" => {
-            job.fence(false)?;
-            eprintln!("a fence passed without the last rank");
+            _ = job.fence(false);
+            return Ok(());
         }
         _ => panic!("there is no case {case:?}"),
     }

@@ -158,13 +158,12 @@ fn two_processes_cannot_be_one_rank() {
 
 #[test]
 fn the_launcher_learns_how_a_rank_left() {
-    for (case, variables, status, last_request) in [
-        ("drop", "", 0, "cmd=finalize"),
-        ("abort", "", 7, "cmd=abort exitcode=7"),
-        ("error", "", 3, "cmd=put"),
-        ("error", "SLURM_STEP_ID=3", 3, "cmd=abort exitcode=3"),
+    for (case, status, last_request) in [
+        ("drop", 0, "cmd=finalize"),
+        ("abort", 7, "cmd=abort exitcode=7"),
+        ("error", 3, "cmd=abort exitcode=3"),
     ] {
-        let (outcome, requests) = &launch(case, &[0], variables, HONEST)[0];
+        let (outcome, requests) = &launch(case, &[0], "", HONEST)[0];
         assert_eq!(outcome.status, Some(status), "{outcome:?}");
         assert!(requests.last().unwrap().starts_with(last_request), "{case}: {requests:?}");
     }

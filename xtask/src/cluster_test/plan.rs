@@ -57,8 +57,9 @@ fn under(launcher: &Launcher, full: bool) -> Vec<Run> {
     add(Interleaved(3), &[values], false);
     if full || !matches!(launcher, Launcher::HydraPort(_) | Launcher::Variable) {
         add(OneNode(3), &ENDINGS, false);
-        add(OneNode(2), &[TwoJobs, Info], false);
-        add(Halves(4), &[Info], false);
+        // `unicomm info` reports UNICOMM_RANKS, and starts no ranks for it.
+        add(OneNode(2), if *launcher == Launcher::Variable { &[TwoJobs] } else { &[TwoJobs, Info] }, false);
+        add(Halves(4), &[Info, Bootstrap("error")], false);
     }
     if launcher.serves_pmix() || launcher.serves_pmi() {
         add(OneNode(2), &[Bootstrap("claim")], false);
@@ -70,7 +71,7 @@ fn under(launcher: &Launcher, full: bool) -> Vec<Run> {
         for ranks in RANK_COUNTS {
             add(OneNode(ranks), if ranks == 3 { &[Body] } else { &[Bootstrap("values"), Body] }, false);
         }
-        add(Halves(4), &[values, Bootstrap("large"), Bootstrap("error"), Bootstrap("abort"), TwoJobs], false);
+        add(Halves(4), &[values, Bootstrap("large"), Bootstrap("abort"), TwoJobs], false);
         if launcher.serves_pmix() {
             add(OneNode(3), &[values, Bootstrap("large"), Heat], true);
             add(OneNode(3), &ENDINGS, true);

@@ -111,6 +111,11 @@ impl Info {
         info.value.data.flag = true;
         info
     }
+
+    /// The pointer and count of a list that holds this directive, or of an empty one.
+    pub(super) fn list_if(&self, wanted: bool) -> (*const Self, usize) {
+        if wanted { (self, 1) } else { (std::ptr::null(), 0) }
+    }
 }
 
 /// The functions that are called. The optional ones are absent from some versions, or only inform.

@@ -2,14 +2,16 @@
 
 mod connection;
 
-use std::env;
 use std::net::{TcpStream, ToSocketAddrs};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use comm_core::internal::Settings;
 use comm_core::{Error, Result};
+use rustix::fs::{FileType, fstat};
+use rustix::stdio::{stderr, stdout};
 
 use self::connection::Connection;
 use super::claim::{self, Claim};
@@ -29,8 +31,6 @@ struct Wire {
     reply: Patience,
     /// The rank, and the mark that this process put under it, until the first fence has checked that.
     mark: Option<(usize, [u8; 12])>,
-    /// Slurm lets the other tasks run on after one has failed.
-    is_slurm: bool,
     _claim: Option<Claim>,
 }
 
@@ -55,9 +55,7 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
         let store = store.ok_or_else(|| connection.malformed(&named, "a kvsname of 1 to 256 bytes"))?;
 
         let mark = support::random().map_err(|error| Error::system("draw random bytes", error))?;
-        let step = env::var("SLURM_STEP_ID").unwrap_or_default();
         let mut wire = Wire {
-            is_slurm: store.split_once('.').is_some_and(|(_, its_step)| its_step == step),
             store: store.to_owned(),
             connection,
             chunk_bytes: characters / 4 * 3,
@@ -116,7 +114,7 @@ fn inherit(settings: &Settings) -> Result<Greeting> {
     // SAFETY: the launcher opened it for this process's PMI client, and `Session::open` admits one.
     let socket = unsafe { OwnedFd::from_raw_fd(number) };
     let inode = rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)
-        .and_then(|()| rustix::fs::fstat(&socket))
+        .and_then(|()| fstat(&socket))
         .map_err(|error| Error::system("take over the descriptor in PMI_FD", error))?
         .st_ino;
     let claim = Some(Claim::take(&format!("PMI socket {inode}"), rank)?);
@@ -151,6 +149,18 @@ fn dial(settings: &Settings) -> Result<Greeting> {
     let (size, rank, _) = (setting("size")?, setting("rank")?, setting("debug")?);
     check_rank(rank, size, "PMI_PORT and PMI_ID")?;
     Ok(Greeting { connection, reply, rank, size, claim: None })
+}
+
+/// After an abort hydra drops whatever output it has not read yet, which is usually the reason.
+fn let_output_drain() {
+    let is_waiting = |stream: BorrowedFd<'_>| {
+        let is_pipe = fstat(stream).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_fifo());
+        is_pipe && rustix::io::ioctl_fionread(stream).is_ok_and(|bytes| bytes > 0)
+    };
+    let start = Instant::now();
+    while (is_waiting(stdout()) || is_waiting(stderr())) && start.elapsed() < Duration::from_secs(2) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 fn mark_name(rank: usize) -> String {
@@ -193,6 +203,7 @@ impl Client for Wire {
     }
 
     fn abort(&mut self, status: i32, _: &str) {
+        let_output_drain();
         // No reply comes: this waits for the launcher to end the process.
         _ = self.connection.ask(&format!("abort exitcode={status}"), "abort", &Patience::for_parting());
     }
@@ -201,11 +212,10 @@ impl Client for Wire {
         self.connection.demand("finalize", "finalize_ack", &self.reply).map(drop)
     }
 
+    /// Slurm lets the other ranks run on after one has failed, and so does hydra on other nodes.
     fn report_failure(&mut self, status: i32) {
-        if self.is_slurm {
-            // SAFETY: a null stream asks for all of them. Slurm's answer is SIGKILL, which flushes none.
-            unsafe { libc::fflush(std::ptr::null_mut()) };
-            self.abort(status, "");
-        }
+        // SAFETY: a null stream asks for all of them. The launcher answers with SIGKILL, which flushes none.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        self.abort(status, "");
     }
 }
