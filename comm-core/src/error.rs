@@ -252,3 +252,15 @@ impl fmt::Debug for Error {
         write!(f, "{variant}: {self}")
     }
 }
+
+/// Names ranks in ascending order for a message: "rank 3", or "ranks 0-2, 7".
+pub(crate) fn list_ranks(ranks: &[usize]) -> String {
+    let runs: Vec<String> = ranks
+        .chunk_by(|before, after| before + 1 == *after)
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        })
+        .collect();
+    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, runs.join(", "))
+}

@@ -3,21 +3,40 @@
 //! Programs depend on the `unicomm` crate, which re-exports this one and chooses the back ends.
 
 mod bootstrap;
+mod collective;
+mod context;
+mod copy;
 mod error;
+mod job;
 mod library;
+mod message;
+mod node;
 mod reduce;
+mod scope;
 mod settings;
+mod statistics;
+mod symmetric;
+mod team;
+mod wait;
 
+pub use context::Context;
 pub use error::{BackendErrorKind, Error, Result};
 pub use half::{bf16, f16};
+pub use message::Status;
 pub use num_complex::Complex;
 pub use reduce::{Indexed, Op, Ordered, Reduce, Simd};
+pub use scope::{Received, Request, Scope};
 pub use settings::{BootstrapChoice, Choice};
+pub use statistics::{Operation, Statistics};
+pub use symmetric::{Atom, Atomics, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal, Symmetric};
+pub use team::{Team, Topology};
 
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::Bootstrap;
+    pub use crate::collective::switch_points;
+    pub use crate::job::{join, threads};
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, MOST_LOCAL_RANKS, Origin, Settings};

@@ -5,7 +5,6 @@
 
 mod arithmetic;
 mod complex;
-#[allow(dead_code)]
 mod element;
 mod float;
 mod half_kernels;
@@ -17,13 +16,9 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-#[allow(unused_imports)]
-pub(crate) use arithmetic::Arithmetic;
 pub use arithmetic::{Ordered, Reduce};
-#[allow(unused_imports)]
 pub(crate) use element::Element;
 pub use indexed::Indexed;
-#[allow(unused_imports)]
 pub(crate) use kernel::Kernel;
 pub use op::Op;
 pub use simd::Simd;

@@ -1,0 +1,59 @@
+//! The small exchanges from which the core builds its own collective calls. None is counted.
+
+use bytemuck::Pod;
+
+use super::folding::{BuiltIn, Fold, Goal};
+use super::moving::{Move, Pattern};
+use super::{Call, Signature};
+use crate::reduce::Op;
+use crate::team::Team;
+use crate::{Error, Result};
+
+impl Team {
+    /// Waits until all ranks have come with the same signature.
+    #[inline]
+    pub(crate) fn meet(&self, signature: Signature) -> Result<()> {
+        self.group().check()?;
+        self.exchange(signature, [0; _], |_| None, |_| {})
+    }
+
+    pub(crate) fn synchronize(&self, call: Call) -> Result<()> {
+        self.meet(Signature::new(call))
+    }
+
+    /// Returns every rank's `value`, in rank order.
+    pub(crate) fn tell_all<T: Pod>(&self, signature: Signature, value: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.size()];
+        self.gather_bytes(signature, bytemuck::bytes_of(&value), bytemuck::must_cast_slice_mut(&mut all))?;
+        Ok(all)
+    }
+
+    pub(super) fn gather_bytes(&self, signature: Signature, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        assert_eq!(all.len(), self.size() * mine.len());
+        self.group().check()?;
+        // SAFETY: `all` has a block for each rank, and both outlive the run.
+        self.run(signature, unsafe {
+            Move::new(self.group(), Pattern::AllGather, mine.len(), mine.as_ptr(), all.as_mut_ptr())
+        })
+    }
+
+    pub(crate) fn sum_all(&self, signature: Signature, data: &mut [u64]) -> Result<()> {
+        let (op, len, data) =
+            (BuiltIn::new::<u64>(Op::Sum, self.group()), size_of_val(data), data.as_mut_ptr().cast());
+        self.group().check()?;
+        // SAFETY: `data` has `len` bytes and outlives the run.
+        self.run(signature, unsafe { Fold::new(self.group(), op, Goal::All, data, data, len) })
+    }
+
+    /// Returns `mine` if every rank got its share of some memory, and an error on all if any did not.
+    pub(crate) fn agree<R>(&self, signature: Signature, mine: Result<R>) -> Result<R> {
+        let failed =
+            self.tell_all(signature, u8::from(mine.is_err()))?.iter().position(|&failed| failed != 0);
+        match (mine, failed) {
+            (Ok(_), Some(rank)) => Err(Error::OutOfMemory {
+                detail: format!("{} failed on rank {rank}; see its own error", signature.name()),
+            }),
+            (mine, _) => mine,
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! The rounds of which every collective is made.
+//!
+//! In a round each rank *posts* a note, a cache line with a header and a few bytes, and with it any
+//! amount of data in its staging ring. Once all have posted, each rank *reads* what it needs. Who
+//! waits for whom never depends on a call's arguments, so ranks that disagree still meet, and find out.
+//!
+//! A rank posts at most [`DEPTH`] rounds ahead of what it has read. So when it posts round `k`, all
+//! have posted round `k - DEPTH`, and all have therefore read round `k - 2 * DEPTH`, whose note and
+//! data can be overwritten. No other acknowledgement is needed.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::signature::{Signature, mismatch};
+use crate::Result;
+use crate::copy::{Copier, Writer};
+use crate::team::Group;
+use crate::team::commons::Ring;
+
+pub(crate) const DEPTH: usize = 4;
+pub(crate) const SLOTS: usize = 2 * DEPTH;
+
+/// The bytes that travel in the note itself.
+pub(crate) const INLINE: usize = 32;
+
+/// Up to this many ranks all read each other's notes, which takes one hop. Beyond it rank 0 reads
+/// them and the rest read its summary: two hops, but traffic in proportion to the ranks.
+const MOST_WITHOUT_LEADER: usize = 16;
+
+/// The most data in one round is this part of the ring, which must hold `SLOTS` rounds and a skip.
+const ROUNDS_IN_RING: usize = 16;
+
+/// The `at` of a note whose data is in its payload.
+const IN_NOTE: u32 = u32::MAX;
+
+/// The `at` of a summary.
+const AGREED: u32 = 0;
+const FOLDED: u32 = 1;
+const DISAGREED: u32 = 2;
+
+/// A round must have room for a table with 48 bytes a rank.
+pub(crate) fn smallest_ring(size: usize) -> usize {
+    (ROUNDS_IN_RING * 64 * (size + 1)).next_power_of_two()
+}
+
+pub(crate) type Payload = [u64; INLINE / 8];
+
+#[repr(C, align(128))]
+pub(crate) struct Note {
+    /// One more than the round that the note was last posted for.
+    sequence: AtomicU32,
+    /// Where in the rank's staging ring the round's data lies.
+    at: UnsafeCell<u32>,
+    signature: UnsafeCell<Signature>,
+    payload: UnsafeCell<Payload>,
+}
+
+impl Note {
+    #[inline]
+    fn is_posted(&self, round: u32) -> bool {
+        // Pairs with the release in `post`. A summary passes on what its leader acquired.
+        self.sequence.load(Acquire) == round.wrapping_add(1)
+    }
+
+    /// # Safety
+    /// The note is the caller's, and nobody reads it any more for an earlier round.
+    #[inline(always)]
+    unsafe fn post(&self, round: u32, at: u32, signature: Signature, payload: Payload) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.at.get().write(at);
+            self.signature.get().write(signature);
+            self.payload.get().write(payload);
+        }
+        self.sequence.store(round.wrapping_add(1), Release);
+    }
+}
+
+/// One rank's place in the sequence of rounds.
+pub(crate) struct Board {
+    posted: u32,
+    read: u32,
+    /// How many ranks, from 0, are known to have posted the round that is read next.
+    arrived: usize,
+    /// Where the next data goes in this rank's staging ring.
+    free: usize,
+    is_warm: bool,
+    pub(crate) copier: Copier,
+    pub(crate) writer: Writer,
+}
+
+/// A note being prepared.
+pub(crate) struct Draft {
+    at: u32,
+    pub(crate) payload: Payload,
+}
+
+impl Draft {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self { at: IN_NOTE, payload: [0; _] }
+    }
+}
+
+/// The most data that a rank can post in one round.
+#[inline]
+pub(crate) fn capacity(group: &Group) -> usize {
+    group.commons.layout.ring_size / ROUNDS_IN_RING
+}
+
+#[inline]
+fn has_leader(group: &Group) -> bool {
+    group.size() > MOST_WITHOUT_LEADER
+}
+
+impl Board {
+    pub(crate) fn new(group: &Group) -> Self {
+        let (copier, writer) = (group.job.copier, group.job.writer());
+        Self { posted: 0, read: 0, arrived: 0, free: 0, is_warm: false, copier, writer }
+    }
+
+    /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the ring.
+    #[inline]
+    pub(crate) fn room(&mut self, group: &Group, draft: &mut Draft, len: usize) -> *mut u8 {
+        if len <= INLINE { draft.payload.as_mut_ptr().cast() } else { self.room_in_ring(group, draft, len) }
+    }
+
+    /// Like [`room`](Self::room), but leaves the draft's payload free for another use.
+    #[inline]
+    pub(crate) fn room_in_ring(&mut self, group: &Group, draft: &mut Draft, len: usize) -> *mut u8 {
+        assert!(len <= capacity(group));
+        if !self.is_warm {
+            self.warm(group);
+        }
+        let at = if self.free + len > group.commons.layout.ring_size { 0 } else { self.free };
+        (draft.at, self.free) = (at as u32, at + len.next_multiple_of(64));
+        // SAFETY: `at + len` is within the ring.
+        unsafe { group.commons.ring(group.rank, Ring::Staging).add(at).as_ptr() }
+    }
+
+    #[cold]
+    fn warm(&mut self, group: &Group) {
+        self.is_warm = true;
+        // This rank's own ring first, so that its pages are near it.
+        let ranks = (0..group.size()).map(|step| (group.rank + step) % group.size());
+        let count =
+            if group.size() <= group.rings_to_warm() { group.size() } else { group.rings_to_warm().min(1) };
+        ranks.take(count).for_each(|rank| group.commons.warm(rank, Ring::Staging));
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(&mut self, group: &Group, signature: Signature, draft: &Draft) {
+        debug_assert!((self.posted.wrapping_sub(self.read) as usize) < DEPTH);
+        // SAFETY: it is this rank's note, and all have read the round `SLOTS` ago, as the module says.
+        unsafe {
+            group.commons.notes(self.posted)[group.rank].post(self.posted, draft.at, signature, draft.payload)
+        };
+        self.posted = self.posted.wrapping_add(1);
+        // Without a leader, whoever posts last sees the round complete and wakes the others.
+        if has_leader(group) {
+            group.commons.member(0).desk.wake();
+        }
+    }
+
+    /// Whether the next round, which this rank has posted, can be read.
+    #[inline(always)]
+    pub(crate) fn is_complete(&mut self, group: &Group) -> bool {
+        let notes = group.commons.notes(self.read);
+        if has_leader(group) && group.rank != 0 {
+            return notes[group.size()].is_posted(self.read);
+        }
+        while self.arrived < group.size() && notes[self.arrived].is_posted(self.read) {
+            self.arrived += 1;
+        }
+        self.arrived == group.size()
+    }
+
+    /// The ranks that the next round waits for.
+    pub(crate) fn missing(&self, group: &Group) -> Vec<usize> {
+        let notes = group.commons.notes(self.read);
+        let missing =
+            (0..group.size()).filter(|&rank| rank != group.rank && !notes[rank].is_posted(self.read));
+        let mut missing: Vec<usize> = missing.collect();
+        // A leader that has gone is missed at once, since it will never pass on the others' notes.
+        if has_leader(group)
+            && group.rank != 0
+            && missing.first() != Some(&0)
+            && (missing.is_empty() || group.departure_of(0).is_some())
+        {
+            missing.insert(0, 0);
+        }
+        missing
+    }
+
+    /// Opens a round for which [`is_complete`](Self::is_complete) has said yes, and checks that all
+    /// ranks posted it for the same call. Its data stays valid until this rank next posts.
+    ///
+    /// Where the team has a leader, it runs `fold` and hands any result to all with its summary.
+    #[inline(always)]
+    pub(crate) fn open<'a>(
+        &mut self,
+        group: &'a Group,
+        signature: Signature,
+        fold: impl FnOnce(&Round<'a>) -> Option<Payload>,
+    ) -> Result<Round<'a>> {
+        let (number, (summary, notes)) =
+            (self.read, group.commons.notes(self.read).split_last().expect("never empty"));
+        (self.read, self.arrived) = (number.wrapping_add(1), 0);
+        let mut round = Round { group, notes, folded: None };
+        // SAFETY: every note of a complete round is posted, and so is the summary if this rank is led.
+        unsafe {
+            let agreed = if has_leader(group) && group.rank != 0 {
+                let verdict = summary.at.get().read();
+                round.folded = (verdict == FOLDED).then(|| summary.payload.get().read());
+                verdict != DISAGREED
+            } else {
+                let agreed = notes.iter().all(|note| note.signature.get().read() == signature);
+                if has_leader(group) {
+                    round.folded = if agreed { fold(&round) } else { None };
+                    let verdict = if !agreed {
+                        DISAGREED
+                    } else if round.folded.is_some() {
+                        FOLDED
+                    } else {
+                        AGREED
+                    };
+                    summary.post(number, verdict, signature, round.folded.unwrap_or_default());
+                }
+                agreed
+            };
+            if !has_leader(group) || group.rank == 0 {
+                group.commons.wake_all();
+            }
+            if agreed {
+                Ok(round)
+            } else {
+                Err(group.fail(mismatch(notes.iter().map(|note| note.signature.get().read()))))
+            }
+        }
+    }
+}
+
+/// What all ranks posted in one round.
+pub(crate) struct Round<'a> {
+    group: &'a Group,
+    notes: &'a [Note],
+    /// The result that the leader has folded for all, if it has.
+    pub(crate) folded: Option<Payload>,
+}
+
+impl Round<'_> {
+    #[inline]
+    pub(crate) fn payload(&self, rank: usize) -> Payload {
+        // SAFETY: the note is posted, and its rank cannot reuse it before this rank posts again.
+        unsafe { self.notes[rank].payload.get().read() }
+    }
+
+    /// The data for which `rank` asked for room.
+    #[inline]
+    pub(crate) fn data(&self, rank: usize) -> *const u8 {
+        let note = &self.notes[rank];
+        // SAFETY: as in `payload`; an offset from `room_in_ring` lies in the ring.
+        unsafe {
+            match note.at.get().read() {
+                IN_NOTE => note.payload.get().cast(),
+                at => self.group.commons.ring(rank, Ring::Staging).add(at as usize).as_ptr(),
+            }
+        }
+    }
+}

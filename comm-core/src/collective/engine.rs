@@ -1,0 +1,277 @@
+//! Runs collectives as state machines over the board's rounds, one after another.
+
+use std::cell::RefMut;
+use std::collections::VecDeque;
+
+use super::board::{Board, DEPTH, Draft, Payload, Round};
+use super::{Call, Signature};
+use crate::copy::SingleCopy;
+use crate::team::{Group, Team};
+use crate::wait::{Awaited, Step};
+use crate::{Error, Result};
+
+/// What a machine works with.
+pub(crate) struct Bench {
+    pub(crate) board: Board,
+    /// For collectives in which all ranks copy at once, and for those with a root.
+    pub(crate) single_copy: [SingleCopy; 2],
+    /// Private memory for partial results.
+    pub(crate) scratch: Vec<u8>,
+}
+
+/// One collective, as what a rank writes and reads in each round.
+///
+/// A machine holds raw pointers to its buffers. Whoever makes one keeps them valid until it has
+/// finished or the team has failed.
+pub(crate) trait Machine {
+    /// The number of rounds, the same on all ranks. Reading a round may raise it.
+    fn rounds(&self) -> usize;
+
+    /// How many rounds may be written and not yet read, from 1 to [`DEPTH`].
+    fn lead(&self) -> usize {
+        DEPTH
+    }
+
+    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft);
+
+    /// Work that no peer waits for, done once a round has been posted.
+    #[inline]
+    fn after_post(&mut self, _index: usize, _bench: &Bench) {}
+
+    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()>;
+}
+
+/// The machine that only meets.
+pub(crate) struct Meeting;
+
+impl Machine for Meeting {
+    fn rounds(&self) -> usize {
+        1
+    }
+
+    fn write(&mut self, _: usize, _: &Group, _: &mut Bench, _: &mut Draft) {}
+
+    fn read(&mut self, _: usize, _: &Group, _: &mut Bench, _: &Round<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A machine and how far it has come.
+struct Run<M: ?Sized> {
+    signature: Signature,
+    written: usize,
+    read: usize,
+    machine: M,
+}
+
+impl<M: Machine + ?Sized> Run<M> {
+    /// Writes a round and reads a round, in turn, for as long as either can be done. An error has
+    /// failed the team.
+    #[inline(always)]
+    fn advance(&mut self, group: &Group, bench: &mut Bench) -> Step<Result<()>> {
+        let mut step = Step::Idle;
+        loop {
+            let can_write = self.written < self.machine.rounds().min(self.read + self.machine.lead());
+            if can_write {
+                let mut draft = Draft::new();
+                self.machine.write(self.written, group, bench, &mut draft);
+                bench.board.post(group, self.signature, &draft);
+                self.machine.after_post(self.written, bench);
+                self.written += 1;
+            }
+            if self.read < self.written && bench.board.is_complete(group) {
+                let round = bench.board.open(group, self.signature, |_| None);
+                if let Err(error) = round.and_then(|round| self.machine.read(self.read, group, bench, &round))
+                {
+                    return Step::Done(Err(group.fail(error)));
+                }
+                self.read += 1;
+                if self.read == self.machine.rounds() {
+                    return Step::Done(Ok(()));
+                }
+            } else if !can_write {
+                return step;
+            }
+            step = Step::Moved;
+        }
+    }
+}
+
+/// One rank's part in all of a team's collectives.
+pub(crate) struct Engine {
+    bench: Bench,
+    /// Collectives that were started and not waited for. The first is running.
+    queue: VecDeque<Box<Run<dyn Machine>>>,
+    /// How many of those have finished, and how often one has advanced.
+    finished: u64,
+    steps: u64,
+}
+
+/// The place of a non-blocking collective in the order of all.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket(u64);
+
+impl Engine {
+    pub(crate) fn new(group: &Group) -> Self {
+        let single_copy = std::array::from_fn(|_| SingleCopy::new(group.job.settings.single_copy));
+        let bench = Bench { board: Board::new(group), single_copy, scratch: Vec::new() };
+        Self { bench, queue: VecDeque::new(), finished: 0, steps: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn progress(&mut self, group: &Group) -> bool {
+        !self.queue.is_empty() && self.advance_queue(group)
+    }
+
+    fn advance_queue(&mut self, group: &Group) -> bool {
+        let before = self.steps;
+        while let Some(run) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
+            let step = run.advance(group, &mut self.bench);
+            self.steps += u64::from(!matches!(step, Step::Idle));
+            if !matches!(step, Step::Done(Ok(()))) {
+                break;
+            }
+            self.queue.pop_front();
+            self.finished += 1;
+        }
+        self.steps != before
+    }
+
+    pub(crate) fn is_finished(&self, ticket: Ticket) -> bool {
+        ticket.0 < self.finished
+    }
+
+    pub(crate) fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    pub(crate) fn awaited(&self, group: &Group) -> Awaited {
+        Awaited::Ranks(self.bench.board.missing(group))
+    }
+}
+
+/// Fails the team if a collective is left early, by an error or by a panic in the user's function.
+struct Unfinished<'a>(&'a Group, &'static str);
+
+impl Drop for Unfinished<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        self.0.abandon(self.1);
+    }
+}
+
+impl Team {
+    /// The engine, for a blocking collective, once all earlier ones have finished.
+    #[inline(always)]
+    fn idle_engine(&self, operation: &'static str) -> Result<RefMut<'_, Engine>> {
+        match self.engine.try_borrow_mut() {
+            Ok(engine) if engine.queue.is_empty() => return Ok(engine),
+            Ok(_) => {}
+            Err(_) => return Err(reentered(operation)),
+        }
+        self.drain(operation).map(|()| self.engine.borrow_mut())
+    }
+
+    #[cold]
+    fn drain(&self, operation: &'static str) -> Result<()> {
+        let last = self.engine.borrow().queue.len() as u64 - 1;
+        let ticket = Ticket(self.engine.borrow().finished + last);
+        self.await_ticket(operation, ticket).inspect_err(|_| drop(self.group().abandon(operation)))
+    }
+
+    pub(crate) fn await_ticket(&self, operation: &'static str, ticket: Ticket) -> Result<()> {
+        let mut seen = self.engine.try_borrow().map_err(|_| reentered(operation))?.steps;
+        let look = || match self.engine.borrow() {
+            engine if engine.is_finished(ticket) => Step::Done(()),
+            engine if std::mem::replace(&mut seen, engine.steps) != seen => Step::Moved,
+            _ => Step::Idle,
+        };
+        self.waiter(operation).drive_until(look, || self.engine.borrow().awaited(self.group()))
+    }
+
+    /// Runs the steps of a collective that has several, and fails the team if they stop short.
+    #[inline(always)]
+    pub(crate) fn all_or_fail<R>(
+        &self,
+        operation: &'static str,
+        steps: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let unfinished = Unfinished(self.group(), operation);
+        let done = steps()?;
+        std::mem::forget(unfinished);
+        Ok(done)
+    }
+
+    /// Runs a machine to its end.
+    #[inline(always)]
+    pub(crate) fn run(&self, signature: Signature, machine: impl Machine) -> Result<()> {
+        let (group, operation) = (self.group(), signature.name());
+        let mut engine = self.idle_engine(operation)?;
+        let mut run = Run { signature, written: 0, read: 0, machine };
+        self.all_or_fail(operation, || {
+            loop {
+                match run.advance(group, &mut engine.bench) {
+                    Step::Done(outcome) => break outcome,
+                    _ => self.await_round(operation, &mut engine.bench.board)?,
+                }
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn await_round(&self, operation: &'static str, board: &mut Board) -> Result<()> {
+        let group = self.group();
+        match self.context.spin(|| board.is_complete(group).then_some(())) {
+            Some(()) => Ok(()),
+            None => self.await_round_slowly(operation, board),
+        }
+    }
+
+    #[inline(never)]
+    fn await_round_slowly(&self, operation: &'static str, board: &mut Board) -> Result<()> {
+        let (group, board) = (self.group(), std::cell::RefCell::new(board));
+        let look = || board.borrow_mut().is_complete(group).then_some(()).into();
+        self.waiter(operation).drive_until(look, || Awaited::Ranks(board.borrow().missing(group)))
+    }
+
+    /// The short path of a collective that is one round with its data in the notes. What it posts is
+    /// what the machine for the same call would, so ranks may mix the two.
+    #[inline(always)]
+    pub(crate) fn exchange(
+        &self,
+        signature: Signature,
+        payload: Payload,
+        fold: impl FnOnce(&Round<'_>) -> Option<Payload>,
+        read: impl FnOnce(&Round<'_>),
+    ) -> Result<()> {
+        let (group, operation) = (self.group(), signature.name());
+        let board = &mut self.idle_engine(operation)?.bench.board;
+        let mut draft = Draft::new();
+        draft.payload = payload;
+        board.post(group, signature, &draft);
+        self.await_round(operation, board).inspect_err(|_| drop(group.abandon(operation)))?;
+        board.open(group, signature, fold).map(|round| read(&round))
+    }
+
+    /// Starts a machine behind those already started.
+    pub(crate) fn enqueue(&self, signature: Signature, machine: impl Machine + 'static) -> Result<Ticket> {
+        let mut engine = self.engine.try_borrow_mut().map_err(|_| reentered(signature.name()))?;
+        let ticket = Ticket(engine.finished + engine.queue.len() as u64);
+        engine.queue.push_back(Box::new(Run { signature, written: 0, read: 0, machine }));
+        engine.progress(self.group());
+        Ok(ticket)
+    }
+
+    /// Turns down a collective's arguments. The rank still takes part in its first round, without
+    /// waiting: if all were turned down the team goes on, and otherwise the rest learn of a mismatch.
+    #[cold]
+    pub(crate) fn refuse(&self, call: Call, detail: String) -> Error {
+        let queued = self.group().check().and_then(|()| self.enqueue(Signature::refused(call), Meeting));
+        queued.err().unwrap_or_else(|| Error::invalid(call.name(), detail))
+    }
+}
+
+#[cold]
+fn reentered(operation: &'static str) -> Error {
+    Error::invalid(operation, "a reduction's own function may not take part in a collective of the same team")
+}

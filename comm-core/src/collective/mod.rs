@@ -1,0 +1,39 @@
+//! Collectives: calls that all ranks of a team make together.
+//!
+//! The [`board`] gives rounds, the [`engine`] runs state machines over them, and three machines
+//! ([`moving`], [`varying`], [`folding`]) cover every call. A [`plan`] checks a call's arguments and
+//! makes its machine, for the blocking calls here and for those of a scope.
+
+mod agreement;
+pub(crate) mod board;
+mod engine;
+pub(crate) mod folding;
+mod moves;
+mod moving;
+mod plan;
+mod reductions;
+mod signature;
+mod varying;
+
+pub(crate) use engine::{Engine, Machine, Ticket};
+pub(crate) use plan::Plan;
+pub(crate) use signature::{Call, Signature};
+
+use crate::copy::{SINGLE_COPY_FROM, piece_size};
+use crate::message::{EAGER, inbox};
+use crate::team::Team;
+
+/// The lengths in bytes, of a message or of one rank's block, at which `team` changes its way of
+/// working. Tests aim at both sides of each.
+pub fn switch_points(team: &Team) -> Vec<usize> {
+    let (size, capacity) = (team.size(), board::capacity(team.group()));
+    let piece = piece_size(usize::MAX).min(capacity);
+    let slice = (capacity / (size + 1)).min(piece);
+    let mut points = vec![board::INLINE, inbox::INLINE, 128, piece_size(0), EAGER, piece, SINGLE_COPY_FROM];
+    points.extend([board::INLINE / size, piece / size.saturating_sub(1).max(1), piece * board::DEPTH]);
+    points.extend([slice, slice * size, 2 * slice * size, capacity / 2, folding::longest_direct(size)]);
+    points.retain(|point| (1..usize::MAX).contains(point));
+    points.sort_unstable();
+    points.dedup();
+    points
+}

@@ -1,0 +1,195 @@
+//! The blocking collectives that move data.
+
+use bytemuck::Pod;
+
+use super::board::{INLINE, Payload};
+use super::varying::{Outgoing, VaryingMove};
+use super::{Call, Signature};
+use crate::statistics::Operation;
+use crate::team::Team;
+use crate::{Result, copy};
+
+/// A payload that starts with `data`, which must fit.
+#[inline(always)]
+pub(super) fn payload_of<T: Pod>(data: &[T]) -> Payload {
+    assert!(size_of_val(data) <= INLINE);
+    let mut payload: Payload = [0; _];
+    // SAFETY: both have that many bytes.
+    unsafe { copy::short(payload.as_mut_ptr().cast(), data.as_ptr().cast(), size_of_val(data)) };
+    payload
+}
+
+/// Fills `data` from the start of `payload`, which must be long enough.
+#[inline(always)]
+pub(super) fn unpack<T: Pod>(payload: &Payload, data: &mut [T]) {
+    assert!(size_of_val(data) <= INLINE);
+    // SAFETY: both have that many bytes, and any bytes are a `T`.
+    unsafe { copy::short(data.as_mut_ptr().cast(), payload.as_ptr().cast(), size_of_val(data)) };
+}
+
+impl Team {
+    /// Waits until every rank has called this. All puts that a rank made through this team before
+    /// the call have then landed.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        self.context.enter(Operation::Barrier, 0)?;
+        self.exchange(Signature::new(Call::Barrier), [0; _], |_| None, |_| {})
+    }
+
+    /// Copies the root's `data` to every other rank's.
+    #[inline]
+    pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        if size_of_val(data) > INLINE || root >= self.size() {
+            return self.broadcast_long(data, root);
+        }
+        self.context.enter(Operation::Broadcast, size_of_val(data))?;
+        let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
+        self.exchange(signature, payload_of(data), |_| None, |round| unpack(&round.payload(root), data))
+    }
+
+    fn broadcast_long<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        self.plan_broadcast(data, root)?.run(self)
+    }
+
+    /// Collects every rank's `mine`, in rank order, in the root's `all`. Other ranks' `all` is not
+    /// used and may be empty.
+    pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
+        self.plan_gather(mine, all, root)?.run(self)
+    }
+
+    /// Deals the root's `all` out in equal blocks, block `r` to rank `r`'s `mine`. Other ranks' `all`
+    /// is not used and may be empty.
+    pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
+        self.plan_scatter(all, mine, root)?.run(self)
+    }
+
+    /// Collects every rank's `mine`, in rank order, in every rank's `all`.
+    pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+        self.plan_all_gather(mine, all)?.run(self)
+    }
+
+    /// Cuts both buffers into a block for each rank, and sends block `j` of rank `i`'s `outgoing` to
+    /// block `i` of rank `j`'s `incoming`.
+    pub fn all_to_all<T: Pod>(&self, outgoing: &[T], incoming: &mut [T]) -> Result<()> {
+        self.plan_all_to_all(outgoing, incoming)?.run(self)
+    }
+
+    /// [`gather`](Self::gather) with `counts[r]` elements from rank `r`, packed one after another.
+    /// Only the root's `all` and `counts` are used.
+    pub fn gather_varying<T: Pod>(
+        &self,
+        mine: &[T],
+        all: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
+        let (call, is_root) = (Call::GatherVarying, root == self.rank());
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+        }
+        self.context.enter(Operation::Gather, size_of_val(mine))?;
+        // SAFETY: the counts were checked where they are used.
+        unsafe {
+            self.move_varying(
+                call,
+                root,
+                (mine, Outgoing::To(root)),
+                (all, &|rank| if is_root { counts[rank] } else { 0 }),
+            )
+        }
+    }
+
+    /// [`scatter`](Self::scatter) with `counts[r]` elements for rank `r`, packed one after another.
+    /// Only the root's `all` and `counts` are used.
+    pub fn scatter_varying<T: Pod>(
+        &self,
+        all: &[T],
+        counts: &[usize],
+        mine: &mut [T],
+        root: usize,
+    ) -> Result<()> {
+        let (call, is_root, len) = (Call::ScatterVarying, root == self.rank(), mine.len());
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+        }
+        self.context.enter(Operation::Scatter, size_of_val(mine))?;
+        let division = if is_root { Outgoing::Counts(counts) } else { Outgoing::Nothing };
+        // SAFETY: the counts were checked where they are used.
+        unsafe {
+            self.move_varying(call, root, (all, division), (mine, &|rank| if rank == root { len } else { 0 }))
+        }
+    }
+
+    /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`, packed one after another.
+    pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
+        let call = Call::AllGatherVarying;
+        self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+        self.context.enter(Operation::AllGather, size_of_val(mine))?;
+        // SAFETY: the counts were checked.
+        unsafe { self.move_varying(call, 0, (mine, Outgoing::ToAll), (all, &|rank| counts[rank])) }
+    }
+
+    /// [`all_to_all`](Self::all_to_all) with `send_counts[r]` elements for rank `r` and
+    /// `recv_counts[r]` from it, packed one after another. An `all_to_all` of the send counts gives
+    /// the receive counts.
+    pub fn all_to_all_varying<T: Pod>(
+        &self,
+        outgoing: &[T],
+        send_counts: &[usize],
+        incoming: &mut [T],
+        recv_counts: &[usize],
+    ) -> Result<()> {
+        let call = Call::AllToAllVarying;
+        self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
+        self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;
+        self.context.enter(Operation::AllToAll, size_of_val(outgoing))?;
+        // SAFETY: the counts were checked.
+        unsafe {
+            self.move_varying(
+                call,
+                0,
+                (outgoing, Outgoing::Counts(send_counts)),
+                (incoming, &|rank| recv_counts[rank]),
+            )
+        }
+    }
+
+    fn check_counts(
+        &self,
+        call: Call,
+        (name, counts): (&str, &[usize]),
+        (buffer, len): (&str, usize),
+    ) -> Result<()> {
+        let (total, size) = (counts.iter().map(|&count| count as u128).sum::<u128>(), self.size());
+        if counts.len() != size {
+            Err(self.refuse(
+                call,
+                format!("`{name}` has {} entries, but needs one for each of {size} ranks", counts.len()),
+            ))
+        } else if total != len as u128 {
+            Err(self.refuse(call, format!("`{name}` adds up to {total}, but `{buffer}` has {len} elements")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// # Safety
+    /// The counts that are used add up to the lengths of their buffers.
+    unsafe fn move_varying<T: Pod>(
+        &self,
+        call: Call,
+        root: usize,
+        (outgoing, division): (&[T], Outgoing<'_>),
+        (incoming, expected): (&mut [T], &dyn Fn(usize) -> usize),
+    ) -> Result<()> {
+        let (outgoing, incoming) =
+            (bytemuck::must_cast_slice::<T, u8>(outgoing), incoming.as_mut_ptr().cast());
+        // SAFETY: the caller's promise, and the buffers outlive the run.
+        let machine = unsafe {
+            VaryingMove::new(self.group(), call, size_of::<T>(), (outgoing, division), (incoming, expected))
+        };
+        self.run(Signature::of::<T>(call, 0).root(root), machine)
+    }
+}

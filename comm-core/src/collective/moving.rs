@@ -1,0 +1,333 @@
+//! The machine for every collective that moves data without combining it.
+//!
+//! Each rank posts a *stream* of bytes, a piece in each round, and takes from each other rank's
+//! stream the *window* that is meant for it. Large blocks can skip the ring: the first round then
+//! carries only addresses, each rank reads its windows through the kernel, and a second round says
+//! whether all could.
+
+use std::time::Instant;
+
+use super::board::{self, DEPTH, Draft, Round};
+use super::engine::{Bench, Machine};
+use crate::copy::{SINGLE_COPY_FROM, Way, piece_size};
+use crate::team::{Departure, Group};
+use crate::{Result, node::Fate};
+
+/// `len` bytes at offset `from` in one place, which belong at offset `to` in another.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Window {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) len: usize,
+}
+
+impl Window {
+    /// The part that lies in the `len` source bytes from `start`, with `from` counted from `start`.
+    #[inline]
+    pub(crate) fn within(self, start: usize, len: usize) -> Option<Self> {
+        let (first, end) = (self.from.max(start), (self.from + self.len).min(start + len));
+        (first < end).then(|| Self {
+            from: first - start,
+            to: self.to + (first - self.from),
+            len: end - first,
+        })
+    }
+}
+
+/// A rank's two buffers, and the part of one that goes straight to the other.
+pub(crate) struct Buffers {
+    pub(crate) outgoing: *const u8,
+    pub(crate) incoming: *mut u8,
+    /// The stream is these two windows of `outgoing`, one after the other.
+    pub(crate) stream: [Window; 2],
+    pub(crate) own: Window,
+}
+
+impl Buffers {
+    /// A stream of the first `len` bytes.
+    #[inline]
+    pub(crate) fn whole(len: usize) -> [Window; 2] {
+        [Window { from: 0, to: 0, len }, Window::default()]
+    }
+
+    /// A stream of all `len` bytes but the rank's own, starting after those. Ranks start at different
+    /// readers that way, so that in each round all have something to read.
+    #[inline]
+    pub(crate) fn around(own: Window, len: usize) -> [Window; 2] {
+        let after = own.from + own.len;
+        [Window { from: 0, to: after, len: len - after }, Window { from: len - after, to: 0, len: own.from }]
+    }
+
+    #[inline]
+    pub(crate) fn stream_len(&self) -> usize {
+        self.stream[0].len + self.stream[1].len
+    }
+
+    /// Copies what the stream has of the `len` bytes from `start` to `room`.
+    ///
+    /// # Safety
+    /// The buffers are valid, and so is `room` for that many bytes.
+    #[inline]
+    pub(crate) unsafe fn post(&self, bench: &Bench, start: usize, len: usize, room: *mut u8) {
+        for part in self.stream.iter().filter_map(|part| part.within(start, len)) {
+            // SAFETY: the caller's promise.
+            unsafe { bench.board.writer.write(room.add(part.from), self.outgoing.add(part.to), part.len) };
+        }
+    }
+
+    /// Copies what `window` wants of a piece that holds the `len` bytes of a stream from `start`.
+    ///
+    /// # Safety
+    /// The buffers are valid, the window lies in `incoming`, and `piece` holds what it overlaps.
+    #[inline]
+    pub(crate) unsafe fn take(
+        &self,
+        bench: &Bench,
+        window: Window,
+        start: usize,
+        len: usize,
+        piece: impl FnOnce() -> *const u8,
+    ) {
+        if let Some(part) = window.within(start, len) {
+            // SAFETY: the caller's promise.
+            unsafe { bench.board.copier.copy(self.incoming.add(part.to), piece().add(part.from), part.len) };
+        }
+    }
+
+    /// Copies the `len` bytes from `start` of the rank's own block.
+    ///
+    /// # Safety
+    /// The buffers are valid.
+    #[inline]
+    pub(crate) unsafe fn keep(&self, bench: &Bench, start: usize, len: usize) {
+        let start = self.own.from + start;
+        // SAFETY: the caller's promise; the own window lies in both buffers.
+        unsafe { self.take(bench, self.own, start, len, || self.outgoing.wrapping_add(start)) }
+    }
+}
+
+/// Who sends which blocks to whom.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pattern {
+    Broadcast { root: usize },
+    Gather { root: usize },
+    Scatter { root: usize },
+    AllGather,
+    AllToAll,
+}
+
+impl Pattern {
+    #[inline]
+    fn is_rooted(self) -> bool {
+        !matches!(self, Self::AllGather | Self::AllToAll)
+    }
+
+    /// Whether a stream has a block for each other rank, rather than one for all.
+    #[inline]
+    fn is_personal(self) -> bool {
+        matches!(self, Self::Scatter { .. } | Self::AllToAll)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// The first round of a large move: addresses, and rank 0's choice.
+    Choosing,
+    /// The round after a single copy: who could not.
+    Confirming,
+    /// Pieces go through the ring, from this round on.
+    Staging(usize),
+}
+
+/// A move of equal blocks.
+pub(crate) struct Move {
+    pattern: Pattern,
+    block: usize,
+    buffers: Buffers,
+    piece: usize,
+    pieces: usize,
+    phase: Phase,
+    /// When the copying began, if rank 0 wants it timed.
+    began: Option<Instant>,
+    refused: bool,
+}
+
+impl Move {
+    /// # Safety
+    /// The buffers have the blocks that the pattern gives this rank, do not overlap except in a
+    /// broadcast, and stay valid while the machine runs.
+    #[inline(always)]
+    pub(crate) unsafe fn new(
+        group: &Group,
+        pattern: Pattern,
+        block: usize,
+        outgoing: *const u8,
+        incoming: *mut u8,
+    ) -> Self {
+        let (me, size) = (group.rank, group.size());
+        let own = |from, to| Window { from: from * block, to: to * block, len: block };
+        let (none, whole) = (Buffers::whole(0), Buffers::whole(block));
+        let (stream, own) = match pattern {
+            Pattern::Broadcast { root } => (if me == root { whole } else { none }, Window::default()),
+            Pattern::Gather { root } if me == root => (none, own(0, me)),
+            Pattern::Gather { .. } => (whole, Window::default()),
+            Pattern::Scatter { root } if me == root => {
+                (Buffers::around(own(me, 0), size * block), own(me, 0))
+            }
+            Pattern::Scatter { .. } => (none, Window::default()),
+            Pattern::AllGather => (whole, own(0, me)),
+            Pattern::AllToAll => (Buffers::around(own(me, me), size * block), own(me, me)),
+        };
+        // Saturating, because a rank that is not the root has no buffer to bound the product.
+        let longest = if size == 1 {
+            0
+        } else if pattern.is_personal() {
+            block.saturating_mul(size - 1)
+        } else {
+            block
+        };
+        // Where all ranks write and read in every round, nobody waits for a first piece.
+        let piece = if pattern.is_rooted() { piece_size(longest) } else { piece_size(usize::MAX) };
+        let piece = piece.min(board::capacity(group));
+        Self {
+            pattern,
+            block,
+            buffers: Buffers { outgoing, incoming, stream: if size == 1 { none } else { stream }, own },
+            piece,
+            pieces: (longest.saturating_sub(1) >> piece.trailing_zeros()) + 1,
+            phase: if size > 1 && block >= SINGLE_COPY_FROM { Phase::Choosing } else { Phase::Staging(0) },
+            began: None,
+            refused: false,
+        }
+    }
+
+    /// Calls `visit` with each rank that has a window of its stream for this one, nearest first.
+    #[inline(always)]
+    fn for_each_source(&self, group: &Group, mut visit: impl FnMut(usize, Window)) {
+        let (me, size, len) = (group.rank, group.size(), self.block);
+        let blocks_before =
+            |source: usize| if me > source { me - source - 1 } else { me + size - source - 1 };
+        let from = |source| if self.pattern.is_personal() { blocks_before(source) * len } else { 0 };
+        match self.pattern {
+            Pattern::Broadcast { root } | Pattern::Scatter { root } if me != root => {
+                visit(root, Window { from: from(root), to: 0, len });
+            }
+            Pattern::Broadcast { .. } | Pattern::Scatter { .. } => {}
+            Pattern::Gather { root } if me != root => {}
+            _ => {
+                for source in (0..me).rev().chain((me + 1..size).rev()) {
+                    visit(source, Window { from: from(source), to: source * len, len });
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn choose(&mut self, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+        let [_, timed, direct, _] = round.payload(0);
+        self.began = (timed != 0 && group.rank == 0).then(Instant::now);
+        if direct == 0 {
+            self.phase = Phase::Staging(1);
+            return Ok(());
+        }
+        let (mut refused, mut gone) = (!bench.single_copy[0].is_allowed(), None);
+        self.for_each_source(group, |source, window| {
+            let offset = if self.pattern.is_personal() { group.rank * self.block } else { 0 };
+            let (address, into) =
+                (round.payload(source)[0] + offset as u64, self.buffers.incoming.wrapping_add(window.to));
+            // SAFETY: the window lies in `incoming`.
+            refused = refused
+                || !unsafe { group.job.node.read_from(group.members[source], address, into, window.len) };
+            gone = gone.or((!group.still_offers(source)).then_some(source));
+        });
+        if let Some(rank) = gone {
+            let departure = group.departure_of(rank).unwrap_or(Departure { rank, fate: Fate::Failed });
+            return Err(group.lose("a collective", departure));
+        }
+        // SAFETY: the promise of `new`.
+        unsafe { self.buffers.keep(bench, 0, self.block) };
+        (self.phase, self.refused) = (Phase::Confirming, refused);
+        Ok(())
+    }
+
+    fn record(&self, bench: &Bench, way: Way) {
+        if let Some(began) = self.began {
+            bench.single_copy[usize::from(self.pattern.is_rooted())].record(way, began, self.block);
+        }
+    }
+}
+
+impl Machine for Move {
+    #[inline]
+    fn rounds(&self) -> usize {
+        match self.phase {
+            Phase::Choosing | Phase::Confirming => 2,
+            Phase::Staging(first) => first + self.pieces,
+        }
+    }
+
+    #[inline]
+    fn lead(&self) -> usize {
+        if matches!(self.phase, Phase::Staging(_)) { DEPTH } else { 1 }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
+        match self.phase {
+            Phase::Choosing => {
+                let way = bench.single_copy[usize::from(self.pattern.is_rooted())].pick(self.block);
+                let address = self.buffers.outgoing.expose_provenance() as u64;
+                draft.payload = [address, way.is_some().into(), (way == Some(Way::Rival)).into(), 0];
+            }
+            Phase::Confirming => draft.payload[0] = self.refused.into(),
+            Phase::Staging(first) => {
+                let start = (index - first) * self.piece;
+                let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
+                let room = bench.board.room(group, draft, len);
+                // SAFETY: the promise of `new`, and the room is for `len` bytes.
+                unsafe { self.buffers.post(bench, start, len, room) };
+            }
+        }
+    }
+
+    /// The own block is copied here, while the others catch up, and piece by piece, while it is in the cache.
+    #[inline(always)]
+    fn after_post(&mut self, index: usize, bench: &Bench) {
+        if let Phase::Staging(first) = self.phase {
+            let is_last = index + 1 == first + self.pieces;
+            // SAFETY: the promise of `new`.
+            unsafe {
+                self.buffers.keep(
+                    bench,
+                    (index - first) * self.piece,
+                    if is_last { self.block } else { self.piece },
+                )
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+        match self.phase {
+            Phase::Choosing => self.choose(group, bench, round)?,
+            Phase::Confirming if (0..group.size()).all(|rank| round.payload(rank)[0] == 0) => {
+                self.record(bench, Way::Rival)
+            }
+            Phase::Confirming => {
+                bench.single_copy.iter_mut().for_each(|choice| choice.give_up());
+                (self.phase, self.began) = (Phase::Staging(2), None);
+            }
+            Phase::Staging(first) => {
+                let start = (index - first) * self.piece;
+                self.for_each_source(group, |source, window| {
+                    // SAFETY: the promise of `new`; the source called the same collective, so it posted this piece.
+                    unsafe { self.buffers.take(bench, window, start, self.piece, || round.data(source)) };
+                });
+                if index + 1 == self.rounds() {
+                    self.record(bench, Way::Usual);
+                }
+            }
+        }
+        Ok(())
+    }
+}

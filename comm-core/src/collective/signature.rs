@@ -1,0 +1,172 @@
+//! What all ranks must agree on in a collective, and the error that says who did not.
+
+use std::fmt::Write;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Error;
+use crate::error::list_ranks;
+use crate::reduce::{Element, Op};
+
+macro_rules! calls {
+    ($($name:ident = $text:literal $shown:literal,)*) => {
+        /// The kinds of collective.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Call { $($name,)* }
+
+        /// Each call's name, and how to show its arguments.
+        const CALLS: &[(&str, &str)] = &[$(($text, $shown)),*];
+    };
+}
+
+calls! {
+    Init = "init" "",
+    Finalize = "finalize" "",
+    Barrier = "barrier" "",
+    Broadcast = "broadcast" " of {len} x {type} from root {root}",
+    Reduce = "reduce" " of {len} x {type} with {op} to root {root}",
+    AllReduce = "all_reduce" " of {len} x {type} with {op}",
+    ReduceScatter = "reduce_scatter" " of {len} x {type} a rank with {op}",
+    Scan = "scan" " of {len} x {type} with {op}",
+    ExclusiveScan = "exclusive_scan" " of {len} x {type} with {op}",
+    Gather = "gather" " of {len} x {type} a rank to root {root}",
+    Scatter = "scatter" " of {len} x {type} a rank from root {root}",
+    AllGather = "all_gather" " of {len} x {type} a rank",
+    AllToAll = "all_to_all" " of {len} x {type} a rank",
+    GatherVarying = "gather_varying" " of {type} to root {root}",
+    ScatterVarying = "scatter_varying" " of {type} from root {root}",
+    AllGatherVarying = "all_gather_varying" " of {type}",
+    AllToAllVarying = "all_to_all_varying" " of {type}",
+    Split = "split" "",
+    Duplicate = "duplicate" "",
+    SplitNode = "split_node" "",
+    SplitStrided = "split_strided" " of {low} ranks from {root} with a stride of {high}",
+    Split2d = "split_2d" " with {len} columns",
+    TotalStatistics = "total_statistics" "",
+    Alloc = "alloc" " of {len} x {type} aligned to {power}",
+    AllocAtomic = "alloc_atomic" " of {len} x {type}",
+    AllocLock = "alloc_lock" "",
+    WithLocal = "with_local" " on array {len}",
+    BroadcastSymmetric = "broadcast_symmetric" " on array {len} from root {root}",
+    AllReduceSymmetric = "all_reduce_symmetric" " on array {len} with {op}",
+    ReduceScatterSymmetric = "reduce_scatter_symmetric" " on array {len} with {op}",
+    AllGatherSymmetric = "all_gather_symmetric" " on array {len}",
+    AllToAllSymmetric = "all_to_all_symmetric" " on array {len}",
+}
+
+impl Call {
+    pub(crate) fn name(self) -> &'static str {
+        CALLS[self as usize].0
+    }
+}
+
+/// In place of an operator: the user's own function.
+const OWN_FUNCTION: u16 = u16::MAX;
+
+/// Which step of a call this is, where that could be confused.
+const CLOSING: u32 = 1;
+const REFUSED: u32 = 2;
+
+/// The header of a collective.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Signature {
+    call: u16,
+    op: u16,
+    step: u32,
+    element: u32,
+    root: u32,
+    len: u64,
+}
+
+impl PartialEq for Signature {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let words = bytemuck::must_cast::<Self, [u64; 3]>;
+        let (a, b) = (words(*self), words(*other));
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) == 0
+    }
+}
+
+impl Signature {
+    #[inline]
+    pub(crate) fn new(call: Call) -> Self {
+        Self { call: call as u16, ..Self::zeroed() }
+    }
+
+    #[inline]
+    pub(crate) fn of<T: Pod>(call: Call, len: usize) -> Self {
+        Self { element: Element::of::<T>().0, ..Self::new(call).len(len) }
+    }
+
+    /// The call of a rank whose arguments were wrong, which agrees only with others like it.
+    pub(crate) fn refused(call: Call) -> Self {
+        Self { step: REFUSED, ..Self::new(call) }
+    }
+
+    #[inline]
+    pub(crate) fn len(self, len: usize) -> Self {
+        Self { len: len as u64, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn root(self, root: usize) -> Self {
+        Self { root: root as u32, ..self }
+    }
+
+    /// `None` is the user's own function.
+    #[inline]
+    pub(crate) fn op(self, op: Option<Op>) -> Self {
+        Self { op: op.map_or(OWN_FUNCTION, |op| op as u16), ..self }
+    }
+
+    /// The step that ends a call, where other collectives may have run since its first.
+    #[inline]
+    pub(crate) fn closing(self) -> Self {
+        Self { step: CLOSING, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn name(self) -> &'static str {
+        CALLS.get(self.call as usize).map_or("an unknown collective", |call| call.0)
+    }
+
+    fn describe(self) -> String {
+        let arguments = CALLS
+            .get(self.call as usize)
+            .map_or("", |call| call.1)
+            .replace("{len}", &self.len.to_string())
+            .replace("{high}", &(self.len >> 32).to_string())
+            .replace("{low}", &(self.len as u32).to_string())
+            .replace("{root}", &self.root.to_string())
+            .replace("{power}", &(1u64 << (self.root % 64)).to_string())
+            .replace("{op}", &Op::ALL.get(self.op as usize).map_or("a function".into(), Op::to_string))
+            .replace("{type}", &Element(self.element).to_string());
+        match self.step {
+            REFUSED => format!("called {} with a bad argument", self.name()),
+            CLOSING => format!("reached the end of {}{arguments}", self.name()),
+            _ => format!("called {}{arguments}", self.name()),
+        }
+    }
+}
+
+/// Says who called what, given every rank's signature in rank order.
+#[cold]
+pub(crate) fn mismatch(signatures: impl Iterator<Item = Signature>) -> Error {
+    const MOST_SHOWN: usize = 8;
+    let mut parties: Vec<(Signature, Vec<usize>)> = Vec::new();
+    for (rank, signature) in signatures.enumerate() {
+        match parties.iter_mut().find(|party| party.0 == signature) {
+            Some(party) => party.1.push(rank),
+            None => parties.push((signature, vec![rank])),
+        }
+    }
+    let mut detail = String::from("the ranks disagree about a collective:");
+    for (signature, ranks) in parties.iter().take(MOST_SHOWN) {
+        let _ = write!(detail, " {} {};", list_ranks(ranks), signature.describe());
+    }
+    if parties.len() > MOST_SHOWN {
+        let _ = write!(detail, " there are {} more variants;", parties.len() - MOST_SHOWN);
+    }
+    Error::Mismatch { detail: detail + " all ranks must make the same calls in the same order" }
+}

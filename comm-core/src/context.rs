@@ -1,0 +1,123 @@
+//! A thread's own handle for one-sided calls.
+
+use std::cell::{Cell, OnceCell};
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::copy::{Copier, Writer};
+use crate::node::now;
+use crate::statistics::{Operation, Tally};
+use crate::team::{COUNTING, Group, Team};
+use crate::wait::Waiter;
+
+/// One-sided calls for one thread, with a [`fence`](Self::fence) and a [`quiet`](Self::quiet) of
+/// their own. Made by [`Team::context`].
+///
+/// A context can move to another thread but not be shared. Once its team has ended, its calls fail.
+pub struct Context {
+    pub(crate) group: Arc<Group>,
+    pub(crate) copier: Copier,
+    /// Whether waits begin in line. When they are timed they cannot.
+    pub(crate) spins_in_line: bool,
+    pub(crate) glanced_at: Cell<u64>,
+    /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
+    writers: OnceCell<Box<[Writer]>>,
+    tally: Arc<Tally>,
+}
+
+const MOST_WRITERS: usize = 256;
+
+impl Team {
+    /// Makes a context, so that another thread can make one-sided calls. Not collective.
+    pub fn context(&self) -> Result<Context> {
+        self.group().check().map(|()| Context::new(self.context.group.clone()))
+    }
+}
+
+impl Context {
+    pub(crate) fn new(group: Arc<Group>) -> Self {
+        let job = &group.job;
+        Self {
+            copier: job.copier,
+            spins_in_line: job.spins && !job.settings.statistics,
+            glanced_at: Cell::new(0),
+            writers: OnceCell::new(),
+            tally: job.ledger.draw(),
+            group,
+        }
+    }
+
+    /// This rank's number in the context's team.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group.rank
+    }
+
+    /// The number of ranks in the context's team.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group.size()
+    }
+
+    #[inline]
+    pub(crate) fn waiter(&self, operation: &'static str) -> Waiter<'_> {
+        Waiter { operation, context: self, group: &self.group, team: None }
+    }
+
+    pub(crate) fn writer_for(&self, rank_in_job: usize) -> &Writer {
+        let writers =
+            self.writers.get_or_init(|| (0..MOST_WRITERS).map(|_| self.group.job.writer()).collect());
+        &writers[rank_in_job % MOST_WRITERS]
+    }
+
+    /// Begins a call: fails if the team has, and counts it.
+    #[inline(always)]
+    pub(crate) fn enter(&self, operation: Operation, bytes: usize) -> Result<()> {
+        if self.group.gate() == 0 { Ok(()) } else { self.enter_slowly(operation, bytes) }
+    }
+
+    #[cold]
+    pub(crate) fn enter_slowly(&self, operation: Operation, bytes: usize) -> Result<()> {
+        self.group.check()?;
+        if self.group.gate() & COUNTING != 0 {
+            self.tally.count(operation, 1, bytes);
+        }
+        Ok(())
+    }
+
+    /// Counts bytes that were not known when the call began.
+    #[inline]
+    pub(crate) fn count_bytes(&self, operation: Operation, bytes: usize) {
+        if self.group.gate() & COUNTING != 0 {
+            self.tally.count(operation, 0, bytes);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn start_timing(&self) -> Option<u64> {
+        (self.group.gate() & COUNTING != 0).then(now)
+    }
+
+    #[inline]
+    pub(crate) fn stop_timing(&self, began: Option<u64>) {
+        if let Some(began) = began {
+            self.tally.count_wait(now() - began);
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.group.job.ledger.give_back(self.tally.clone());
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

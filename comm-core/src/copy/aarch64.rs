@@ -1,0 +1,52 @@
+//! The copy instructions of aarch64, whose cores detect streams of stores by themselves.
+
+use std::arch::asm;
+
+use super::Copier;
+use crate::reduce::Simd;
+
+macro_rules! single_move {
+    ($name:ident, $class:ident, $load:literal, $store:literal) => {
+        /// # Safety
+        /// Both pointers are valid for as many bytes as the name says.
+        #[inline(always)]
+        pub(super) unsafe fn $name(to: *mut u8, from: *const u8) {
+            // SAFETY: the caller's promise; these instructions need no alignment in normal memory.
+            unsafe {
+                asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out($class) _,
+                    options(nostack, preserves_flags));
+            }
+        }
+    };
+}
+
+single_move!(move_1, reg, "ldrb {value:w}, [{from}]", "strb {value:w}, [{to}]");
+single_move!(move_4, reg, "ldr {value:w}, [{from}]", "str {value:w}, [{to}]");
+single_move!(move_8, reg, "ldr {value:x}, [{from}]", "str {value:x}, [{to}]");
+single_move!(move_16, vreg, "ldr {value:q}, [{from}]", "str {value:q}, [{to}]");
+
+/// # Safety
+/// As for `Copier::copy`, with `len` above 128.
+unsafe fn cached(to: *mut u8, from: *const u8, len: usize) {
+    let move_64 = |at: usize| {
+        // SAFETY: the caller's promise, and `at` is at most `len - 64`.
+        unsafe {
+            asm!(
+                "ldp {a:q}, {b:q}, [{from}]",
+                "ldp {c:q}, {d:q}, [{from}, #32]",
+                "stp {a:q}, {b:q}, [{to}]",
+                "stp {c:q}, {d:q}, [{to}, #32]",
+                to = in(reg) to.add(at), from = in(reg) from.add(at),
+                a = out(vreg) _, b = out(vreg) _, c = out(vreg) _, d = out(vreg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    };
+    move_64(0);
+    (64 - to.addr() % 64..len - 64).step_by(64).for_each(move_64);
+    move_64(len - 64);
+}
+
+pub(super) fn copier(_: Simd) -> Copier {
+    Copier { cached, streaming: None }
+}

@@ -1,0 +1,123 @@
+//! Every copy into and out of memory that other ranks can reach.
+//!
+//! # Why a racing copy is sound
+//!
+//! A peer may write symmetric memory while this rank copies it. In Rust that would be a data race
+//! if the copy were made of ordinary or volatile accesses. So each copy here is inline assembly,
+//! whose meaning is that of the machine: every byte is read whole and written whole, as by a relaxed
+//! atomic access, and the compiler may assume nothing about the values. A race therefore yields a
+//! mixture of old and new bytes and nothing worse, and any bytes are a valid `Pod` value. The blocks
+//! are declared to touch memory, so fences and release stores order them like any other access.
+//! Streaming stores escape that order, so each streaming copy ends with a store fence.
+
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod instructions;
+mod race;
+mod single;
+mod writer;
+
+pub(crate) use race::{Race, Way};
+pub(crate) use single::{SINGLE_COPY_FROM, SingleCopy};
+pub(crate) use writer::{STREAM_FROM, Writer};
+
+use crate::reduce::Simd;
+
+/// The longest copy that is made in line.
+const SHORT: usize = 128;
+
+/// Copies more than [`SHORT`] bytes.
+type Bulk = unsafe fn(to: *mut u8, from: *const u8, len: usize);
+
+/// The bytes that go through a ring at a time, of `total`. The reader starts after the first piece,
+/// so pieces should be small; each costs a flag, so they should be few.
+#[inline]
+pub(crate) fn piece_size(total: usize) -> usize {
+    (total / 8).next_power_of_two().clamp(4 << 10, 32 << 10)
+}
+
+/// The copy loops that suit this processor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Copier {
+    cached: Bulk,
+    /// Writes past the caches, where the processor can.
+    streaming: Option<Bulk>,
+}
+
+impl Copier {
+    /// `simd` must be available.
+    pub(crate) fn new(simd: Simd) -> Self {
+        instructions::copier(simd)
+    }
+
+    /// # Safety
+    /// Both ranges are valid for `len` bytes and do not overlap.
+    #[inline(always)]
+    pub(crate) unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's promise, and each branch gets the lengths that it is for.
+        unsafe { if len <= SHORT { short(to, from, len) } else { (self.cached)(to, from, len) } }
+    }
+}
+
+/// Copies a few bytes with no call: a length between two sizes takes two moves that overlap.
+///
+/// # Safety
+/// As for [`Copier::copy`].
+#[inline(always)]
+pub(crate) unsafe fn short(to: *mut u8, from: *const u8, len: usize) {
+    use instructions::{move_1, move_4, move_8, move_16};
+    // SAFETY: every move lies within the first `len` bytes of both ranges.
+    unsafe {
+        if len > 16 {
+            let mut at = 0;
+            while at + 16 < len {
+                move_16(to.add(at), from.add(at));
+                at += 16;
+            }
+            move_16(to.add(len - 16), from.add(len - 16));
+        } else if len >= 8 {
+            move_8(to, from);
+            if len > 8 {
+                move_8(to.add(len - 8), from.add(len - 8));
+            }
+        } else if len >= 4 {
+            move_4(to, from);
+            if len > 4 {
+                move_4(to.add(len - 4), from.add(len - 4));
+            }
+        } else {
+            for at in 0..len {
+                move_1(to.add(at), from.add(at));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_loop_copies_exactly_its_range() {
+        let source: Vec<u8> = (0..6000u32).map(|i| (i % 251) as u8).collect();
+        for simd in [Simd::Scalar, Simd::Neon, Simd::Avx2, Simd::Avx512] {
+            if !simd.is_available() {
+                eprintln!("skipped the {simd} copy: this processor lacks it");
+                continue;
+            }
+            let plain = Copier::new(simd);
+            let streaming = plain.streaming.map(|cached| Copier { cached, streaming: None });
+            for copier in [Some(plain), streaming].into_iter().flatten() {
+                for len in (0..700).chain([4095, 4096, 4097]) {
+                    for (to, from) in [(0, 0), (1, 0), (16, 5), (33, 64), (63, 1)] {
+                        let mut target = vec![255u8; to + len + 70];
+                        // SAFETY: both ranges lie in their vectors.
+                        unsafe { copier.copy(target.as_mut_ptr().add(to), source.as_ptr().add(from), len) };
+                        let expected = [&[255; 70][..to], &source[from..from + len], &[255; 70]].concat();
+                        assert_eq!(target, expected, "{simd}, {len} bytes from {from} to {to}");
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The copy instructions of x86-64.
+//!
+//! libc's `memcpy` will not do even where no race is possible: from a few kilobytes up it uses
+//! `rep movsb`, which on Zen 3 is five times slower for many pairs of addresses.
+
+use std::arch::asm;
+
+use super::Copier;
+use crate::reduce::Simd;
+
+macro_rules! single_move {
+    ($name:ident, $class:ident, $load:literal, $store:literal) => {
+        /// # Safety
+        /// Both pointers are valid for as many bytes as the name says.
+        #[inline(always)]
+        pub(super) unsafe fn $name(to: *mut u8, from: *const u8) {
+            // SAFETY: the caller's promise; these instructions need no alignment.
+            unsafe {
+                asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out($class) _,
+                    options(nostack, preserves_flags));
+            }
+        }
+    };
+}
+
+single_move!(move_1, reg, "movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}");
+single_move!(move_4, reg, "mov {value:e}, [{from}]", "mov [{to}], {value:e}");
+single_move!(move_8, reg, "mov {value}, [{from}]", "mov [{to}], {value}");
+single_move!(move_16, xmm_reg, "movups {value}, [{from}]", "movups [{to}], {value}");
+
+/// A loop that stores whole cache lines, each as `$register`s at the given offsets. The first and
+/// the last 64 bytes are moved apart from it, unless they are whole lines too.
+macro_rules! bulk_copy {
+    ($name:ident, $mov:literal, $store:literal, [$($register:literal at $offset:literal),+], [$($finish:literal),*]) => {
+        /// # Safety
+        /// As for `Copier::copy`, with `len` above 128, on a processor with these registers.
+        unsafe fn $name(to: *mut u8, from: *const u8, len: usize) {
+            // SAFETY: the caller's promise. `rcx` runs over the lines that lie wholly in the range.
+            unsafe {
+                asm!(
+                    "mov rcx, rdi",
+                    "neg rcx",
+                    "and rcx, 63",
+                    "jz 2f",
+                    $(concat!($mov, " ", $register, ", [rsi + ", $offset, "]"),)+
+                    $(concat!($mov, " [rdi + ", $offset, "], ", $register),)+
+                    ".p2align 5",
+                    "2:",
+                    $(concat!($mov, " ", $register, ", [rsi + rcx + ", $offset, "]"),)+
+                    $(concat!($store, " [rdi + rcx + ", $offset, "], ", $register),)+
+                    "add rcx, 64",
+                    "cmp rcx, rdx",
+                    "jbe 2b",
+                    "sub rcx, 64",
+                    "cmp rcx, rdx",
+                    "je 3f",
+                    $(concat!($mov, " ", $register, ", [rsi + rdx + ", $offset, "]"),)+
+                    $(concat!($mov, " [rdi + rdx + ", $offset, "], ", $register),)+
+                    "3:",
+                    $($finish,)*
+                    in("rdi") to, in("rsi") from, in("rdx") len - 64, clobber_abi("C"), options(nostack),
+                );
+            }
+        }
+    };
+}
+
+bulk_copy!(cached_sse, "movups", "movups", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], []);
+bulk_copy!(streaming_sse, "movups", "movntps", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], ["sfence"]);
+bulk_copy!(cached_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], ["vzeroupper"]);
+bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], ["sfence", "vzeroupper"]);
+bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], ["vzeroupper"]);
+bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], ["sfence", "vzeroupper"]);
+
+pub(super) fn copier(simd: Simd) -> Copier {
+    match simd {
+        Simd::Avx512 => Copier { cached: cached_avx512, streaming: Some(streaming_avx512) },
+        Simd::Avx2 => Copier { cached: cached_avx, streaming: Some(streaming_avx) },
+        _ => Copier { cached: cached_sse, streaming: Some(streaming_sse) },
+    }
+}

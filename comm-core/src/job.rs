@@ -1,0 +1,166 @@
+//! One rank's part in a job: how it joins, and what all its teams have in common.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::bootstrap::Bootstrap;
+use crate::copy::{Copier, Writer};
+use crate::node::{self, Fate, MOST_RANKS, Node, Region, machine};
+use crate::reduce::Simd;
+use crate::settings::{Choice, Settings};
+use crate::statistics::Ledger;
+use crate::team::{Group, Layout, Team};
+use crate::{Error, Result};
+
+pub(crate) struct Job {
+    pub(crate) rank: usize,
+    pub(crate) node: Arc<Node>,
+    pub(crate) settings: Settings,
+    pub(crate) simd: Simd,
+    pub(crate) copier: Copier,
+    pub(crate) ring_size: usize,
+    /// Whether a waiting rank may hold on to its core.
+    pub(crate) spins: bool,
+    pub(crate) ledger: Ledger,
+    groups: Mutex<Vec<Weak<Group>>>,
+    bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
+}
+
+/// Locks data that a panic cannot leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
+pub fn join(mut bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let node = node::meet(&mut *bootstrap, ring_size(&settings))?;
+    Job::start(Arc::new(node), rank, size, settings, Some(bootstrap))
+}
+
+/// Runs a job whose ranks are threads of this process, and returns their results in rank order.
+///
+/// If a rank panics, so does this call, once all have ended. Of several errors it returns the one
+/// that led to the others.
+pub fn threads<R: Send>(
+    ranks: usize,
+    settings: Settings,
+    body: impl Fn(Team) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    if !(1..=MOST_RANKS).contains(&ranks) {
+        return Err(Error::invalid("threads", format!("a job has 1 to {MOST_RANKS} ranks, not {ranks}")));
+    }
+    let node = Arc::new(Node::create(ranks, true)?);
+    (0..ranks).try_for_each(|rank| node.sit(rank, ring_size(&settings)))?;
+    let run = |rank: usize| {
+        let start = || Job::start(node.clone(), rank, ranks, settings.clone(), None);
+        let outcome = catch_unwind(AssertUnwindSafe(|| start().and_then(&body)));
+        let fate = match outcome {
+            Ok(Ok(_)) => Fate::Left,
+            Ok(Err(_)) => Fate::Failed,
+            Err(_) => Fate::Panicked,
+        };
+        node.depart(rank, fate);
+        outcome
+    };
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let spawn = |rank| {
+            // Ranks run what would be `main`, so they get a stack as large as its usual one.
+            let thread = std::thread::Builder::new().name(format!("rank {rank}")).stack_size(8 << 20);
+            thread.spawn_scoped(scope, move || run(rank)).inspect_err(|_| node.depart(rank, Fate::Failed))
+        };
+        let spawned: Vec<_> = (0..ranks).map(spawn).collect();
+        let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| match thread {
+            Ok(thread) => thread.join().and_then(|outcome| outcome),
+            Err(cause) => Ok(Err(Error::system("start a thread for each rank", cause))),
+        };
+        spawned.into_iter().map(finish).collect()
+    });
+    let results: Vec<Result<R>> =
+        outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic))).collect();
+    let mut errors = results.iter().filter_map(|result| result.as_ref().err());
+    match errors.find(|error| !matches!(error, Error::PeerLost { .. })) {
+        Some(cause) => Err(cause.clone()),
+        None => results.into_iter().collect(),
+    }
+}
+
+/// A ring that is well above a core's private cache has left its reader's cache by the time it is
+/// written again, which makes the write cheap.
+fn ring_size(settings: &Settings) -> usize {
+    let fitted = || (4 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
+    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
+}
+
+impl Job {
+    fn start(
+        node: Arc<Node>,
+        rank: usize,
+        size: usize,
+        settings: Settings,
+        bootstrap: Option<Box<dyn Bootstrap>>,
+    ) -> Result<Team> {
+        let simd = settings.simd.unwrap_or_else(Simd::best);
+        if !simd.is_available() {
+            return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
+        }
+        let job = Arc::new(Self {
+            rank,
+            simd,
+            copier: Copier::new(simd),
+            ring_size: ring_size(&settings),
+            spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
+            node,
+            settings,
+            ledger: Ledger::default(),
+            groups: Mutex::default(),
+            bootstrap: Mutex::new(bootstrap),
+        });
+        let layout = Layout::new(size, job.ring_size);
+        let region = Region::open_first(&job.node, layout.len())?;
+        let world = Team::new(&job, region, (0..size).collect(), rank, true);
+        // No rank may use or let go of the region before all hold it.
+        world.synchronize(crate::collective::Call::Init).map(|()| world)
+    }
+
+    pub(crate) fn writer(&self) -> Writer {
+        Writer::new(self.copier, self.settings.non_temporal)
+    }
+
+    pub(crate) fn adopt(&self, group: &Arc<Group>) {
+        let mut groups = lock(&self.groups);
+        groups.retain(|group| group.strong_count() > 0);
+        groups.push(Arc::downgrade(group));
+    }
+
+    /// Ends every team of this rank and tells the launcher.
+    pub(crate) fn leave(&self) -> Result<()> {
+        let groups = std::mem::take(&mut *lock(&self.groups));
+        groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(Fate::Left));
+        self.node.depart(self.rank, Fate::Left);
+        lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize)
+    }
+
+    /// Tells the launcher which rank of the job made this one fail.
+    pub(crate) fn blame(&self, rank: usize) {
+        if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
+            bootstrap.blame(rank);
+        }
+    }
+
+    pub(crate) fn abort(&self, status: i32) -> ! {
+        use std::io::Write;
+        let _ = std::io::stdout().flush();
+        if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
+            bootstrap.abort(status, &format!("rank {} called abort with status {status}", self.rank));
+        }
+        std::process::exit(status)
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("rank", &self.rank).finish_non_exhaustive()
+    }
+}

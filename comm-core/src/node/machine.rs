@@ -1,0 +1,23 @@
+//! What this machine's cores and caches are like.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// The words in a mask of cores.
+pub(super) const CORE_WORDS: usize = CpuSet::MAX_CPU / 64;
+
+/// The cores that this thread may run on. If the kernel has too many to tell, all.
+pub(super) fn allowed_cores() -> [u64; CORE_WORDS] {
+    let Ok(allowed) = sched_getaffinity(None) else { return [u64::MAX; CORE_WORDS] };
+    std::array::from_fn(|word| {
+        (0..64).fold(0, |mask, bit| mask | u64::from(allowed.is_set(word * 64 + bit)) << bit)
+    })
+}
+
+/// The size of a core's second-level cache, or a typical one if the kernel does not say.
+pub(crate) fn private_cache_size() -> usize {
+    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
+    text.trim()
+        .strip_suffix('K')
+        .and_then(|kib| kib.parse::<u32>().ok())
+        .map_or(1 << 20, |kib| (kib as usize) << 10)
+}

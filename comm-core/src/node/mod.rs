@@ -1,0 +1,256 @@
+//! The memory that all ranks of one machine share, and what it says about each of them.
+//!
+//! A node has one sparse memory file. It begins with the roster, a seat per rank; everything after
+//! that is handed out as [`Region`]s.
+
+pub(crate) mod handover;
+pub(crate) mod machine;
+mod meeting;
+mod region;
+mod single_copy;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use comm_bytes::internal::{Mapping, MemoryFile};
+use rustix::param::page_size;
+
+pub(crate) use meeting::meet;
+pub(crate) use region::Region;
+
+use crate::{Error, Result};
+
+/// The most ranks that one node can hold. A table with an entry per rank must fit in a staging slot.
+pub(crate) const MOST_RANKS: usize = 4096;
+
+/// How long the kernel's word that a process lives is believed, by all ranks.
+const PROOF_OF_LIFE: Duration = Duration::from_millis(25);
+
+/// How a rank came to be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Left = 1,
+    Failed,
+    Panicked,
+    Died,
+}
+
+impl Fate {
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        [Self::Left, Self::Failed, Self::Panicked, Self::Died].into_iter().find(|&fate| fate as u32 == code)
+    }
+}
+
+#[repr(C, align(128))]
+struct Header {
+    /// The end of the last region. Offsets are never used twice, so a new region reads as zeros.
+    claimed: AtomicU64,
+    reported_at: AtomicU64,
+    /// The bytes of allocations that have passed their check and are not resident yet.
+    promised: AtomicU64,
+}
+
+#[repr(C, align(128))]
+struct Seat {
+    fate: AtomicU32,
+    teams: AtomicU32,
+    alive_at: AtomicU64,
+    /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
+    stuck_since: AtomicU64,
+    /// When it last looked and found nothing to do.
+    stuck_until: AtomicU64,
+    /// The ring size that it was configured with, which is never 0 once it has sat down.
+    ring_size: AtomicU64,
+    cores: [AtomicU64; machine::CORE_WORDS],
+}
+
+/// One process's view of the node.
+#[derive(Debug)]
+pub(crate) struct Node {
+    file: MemoryFile,
+    file_size: u64,
+    roster: Mapping,
+    ranks: usize,
+    /// Whether the ranks are threads of this process, which cannot die one by one.
+    one_process: bool,
+}
+
+/// Memory that an allocation in progress is counting on.
+pub(crate) struct Promise<'a> {
+    /// What the node had already promised.
+    pub(crate) to_others: u64,
+    sum: &'a AtomicU64,
+    bytes: u64,
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.sum.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// Nanoseconds on a clock that all processes of the node share.
+pub(crate) fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl Node {
+    pub(crate) fn create(ranks: usize, one_process: bool) -> Result<Self> {
+        let file = MemoryFile::create("unicomm", MemoryFile::largest())
+            .map_err(|cause| Error::system("create the job's shared memory", cause))?;
+        Self::open(file, ranks, one_process)
+    }
+
+    fn open(file: MemoryFile, ranks: usize, one_process: bool) -> Result<Self> {
+        let failed = |cause| Error::system("map the job's shared memory", cause);
+        let (file_size, len) = (file.size().map_err(failed)?, Self::roster_len(ranks));
+        if file_size < len as u64 {
+            return Err(region::file_size_limit(file_size));
+        }
+        let roster = file.map(0, len, 1).map_err(failed)?;
+        Ok(Self { file, file_size, roster, ranks, one_process })
+    }
+
+    fn roster_len(ranks: usize) -> usize {
+        (size_of::<Header>() + ranks * size_of::<Seat>()).next_multiple_of(page_size())
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the roster begins with a header, which is all atomics and valid as zeros.
+        unsafe { self.roster.start().cast().as_ref() }
+    }
+
+    fn seats(&self) -> &[Seat] {
+        // SAFETY: `ranks` seats follow the header; they are all atomics and valid as zeros.
+        unsafe {
+            std::slice::from_raw_parts(
+                self.roster.start().add(size_of::<Header>()).cast().as_ptr(),
+                self.ranks,
+            )
+        }
+    }
+
+    /// Enters this rank in the roster. Peers may rely on that after the next fence.
+    ///
+    /// The rank holds a record lock on byte `rank` of the file for as long as it lives. The kernel
+    /// drops it however the process ends and children do not inherit it, so peers can ask who lives
+    /// with no descriptor per peer. Closing any descriptor of the file drops it too, so there is one.
+    pub(crate) fn sit(&self, rank: usize, ring_size: usize) -> Result<()> {
+        if !self.one_process {
+            self.record_lock(libc::F_SETLK, rank).map_err(|cause| match cause.raw_os_error() {
+                Some(libc::EAGAIN | libc::EACCES) => Error::startup(format!(
+                    "two processes claim to be rank {rank}; check how the job is launched"
+                )),
+                _ => Error::system("lock this rank's entry in shared memory", cause),
+            })?;
+        }
+        let seat = &self.seats()[rank];
+        for (word, allowed) in seat.cores.iter().zip(machine::allowed_cores()) {
+            word.store(allowed, Relaxed);
+        }
+        // Pairs with the acquire in `ring_size_of`.
+        seat.ring_size.store(ring_size as u64, Release);
+        Ok(())
+    }
+
+    /// The ring size that `rank` sat down with, or `None` if it is not on this node.
+    fn ring_size_of(&self, rank: usize) -> Option<usize> {
+        Some(self.seats()[rank].ring_size.load(Acquire) as usize).filter(|&size| size != 0)
+    }
+
+    /// Whether the ranks outnumber the cores that they may run on.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let in_any_mask =
+            |word: usize| self.seats().iter().fold(0, |all, seat| all | seat.cores[word].load(Relaxed));
+        let cores: u32 = (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones()).sum();
+        self.ranks > cores as usize
+    }
+
+    fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: rank as _,
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: both lock commands take a pointer to a `flock`, and the descriptor is open.
+        match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &raw mut lock) } {
+            0 => Ok(lock),
+            _ => Err(std::io::Error::last_os_error()),
+        }
+    }
+
+    /// The process of another rank, or `None` if it has ended. It is 0 if this process cannot name it.
+    fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
+        if self.one_process {
+            return Some(std::process::id() as libc::pid_t);
+        }
+        match self.record_lock(libc::F_GETLK, rank) {
+            Ok(lock) if lock.l_type == libc::F_UNLCK as libc::c_short => None,
+            Ok(lock) => Some(lock.l_pid.max(0)),
+            Err(_) => Some(0),
+        }
+    }
+
+    /// Records that `rank` is gone from the whole job. The first fate stands.
+    pub(crate) fn depart(&self, rank: usize, fate: Fate) {
+        // Pairs with the acquire in `fate_of`: who sees the fate sees all that the rank sent.
+        let _ = self.seats()[rank].fate.compare_exchange(0, fate as u32, Release, Relaxed);
+    }
+
+    /// What has become of another rank, if it is gone.
+    pub(crate) fn fate_of(&self, rank: usize) -> Option<Fate> {
+        let (seat, time) = (&self.seats()[rank], now());
+        let stale = time.abs_diff(seat.alive_at.load(Relaxed)) > PROOF_OF_LIFE.as_nanos() as u64;
+        if stale && seat.fate.load(Relaxed) == 0 {
+            match self.process_of(rank) {
+                Some(_) => seat.alive_at.store(time, Relaxed),
+                None => self.depart(rank, Fate::Died),
+            }
+        }
+        Fate::from_code(seat.fate.load(Acquire))
+    }
+
+    /// Announces that `bytes` are about to become resident, until the result is dropped.
+    pub(crate) fn promise(&self, bytes: u64) -> Promise<'_> {
+        // A request that no machine can meet is refused by itself, and must not overflow the sum.
+        let (sum, bytes) = (&self.header().promised, if bytes < 1 << 48 { bytes } else { 0 });
+        Promise { to_others: sum.fetch_add(bytes, Relaxed), sum, bytes }
+    }
+
+    pub(crate) fn count_team(&self, rank: usize, change: i32) {
+        self.seats()[rank].teams.fetch_add(change as u32, Relaxed);
+    }
+
+    /// Publishes that `rank` has had nothing to do since the given time, or that it has work again.
+    pub(crate) fn set_stuck(&self, rank: usize, since: Option<u64>) {
+        let seat = &self.seats()[rank];
+        seat.stuck_since.store(since.unwrap_or(0), Relaxed);
+        seat.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
+    }
+
+    /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.
+    pub(crate) fn is_at_standstill(&self, span: Duration) -> bool {
+        let (mut from, mut to) = (0, u64::MAX);
+        for seat in
+            self.seats().iter().filter(|seat| seat.fate.load(Relaxed) == 0 && seat.teams.load(Relaxed) > 0)
+        {
+            match seat.stuck_since.load(Relaxed) {
+                0 => return false,
+                since => (from, to) = (from.max(since), to.min(seat.stuck_until.load(Relaxed))),
+            }
+        }
+        to.saturating_sub(from) >= span.as_nanos() as u64
+    }
+
+    /// Whether the caller should report a long wait: at most one rank does in each `interval`.
+    pub(crate) fn may_report(&self, interval: Duration) -> bool {
+        let time = now();
+        let due = |last: u64| last == 0 || u128::from(time.saturating_sub(last)) >= interval.as_nanos();
+        self.header().reported_at.fetch_update(Relaxed, Relaxed, |last| due(last).then_some(time)).is_ok()
+    }
+}

@@ -1,0 +1,231 @@
+//! The calls that a scope can start.
+
+use std::ptr;
+
+use bytemuck::Pod;
+
+use super::Scope;
+use super::request::{Output, Pending, Request};
+use crate::Result;
+use crate::collective::folding::Goal;
+use crate::collective::{Machine, Plan};
+use crate::message::{Label, element_size};
+use crate::reduce::{Op, Reduce};
+use crate::statistics::Operation;
+use crate::symmetric::Remote;
+
+/// A message that a non-blocking receive has taken.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Received<'a, T> {
+    /// The part of the buffer that the message filled.
+    pub data: &'a mut [T],
+    /// The rank that sent it.
+    pub source: usize,
+    /// Its tag.
+    pub tag: u32,
+}
+
+impl Output<()> {
+    const NOTHING: Self = Self { start: ptr::null_mut(), len: 0, make: |_, _, _| () };
+}
+
+impl<'a, T> Output<&'a mut [T]> {
+    /// `buffer` must come from a `&'a mut [T]`.
+    fn whole(buffer: *mut [T]) -> Self {
+        // SAFETY: the buffer is borrowed for `'a`, and the call that used it is complete.
+        let make = |start: *mut (), len, _| unsafe { std::slice::from_raw_parts_mut(start.cast(), len) };
+        Self { start: buffer.cast(), len: buffer.len(), make }
+    }
+}
+
+impl<'a, T> Output<Received<'a, T>> {
+    /// `buffer` must come from a `&'a mut [T]`.
+    fn message(buffer: *mut [T]) -> Self {
+        let make = |start: *mut (), _, label: Label| {
+            let status = label.status::<T>();
+            // SAFETY: as in `whole`, and a message that does not fit is an error before this.
+            let data = unsafe { std::slice::from_raw_parts_mut(start.cast(), status.len) };
+            Received { data, source: status.source, tag: status.tag }
+        };
+        Self { start: buffer.cast(), len: buffer.len(), make }
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a [`send`](crate::Team::send).
+    pub fn send<T: Pod>(&'scope self, data: &'scope [T], to: usize, tag: u32) -> Result<Request<'scope, ()>> {
+        let (group, data) = (self.team.group(), bytemuck::must_cast_slice::<T, u8>(data));
+        group.check_rank("send", "destination", to)?;
+        self.team.context.enter(Operation::Send, data.len())?;
+        let mut endpoint = self.team.endpoint.borrow_mut();
+        let started = match endpoint.try_send(group, data, to, tag) {
+            true => None,
+            // SAFETY: `data` is borrowed until the scope has finished or cancelled its transfers.
+            false => unsafe { endpoint.start_send(group, data, to, tag, self.owner())? },
+        };
+        Ok(self.request("send", started.map_or(Pending::Nothing, Pending::Transfer), Output::NOTHING))
+    }
+
+    /// Starts a [`recv`](crate::Team::recv). Receives that match the same messages get them in the
+    /// order in which they were started.
+    pub fn recv<'a: 'scope, T: Pod>(
+        &'scope self,
+        into: &'a mut [T],
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Request<'scope, Received<'a, T>>> {
+        let filter = self.team.filter("recv", from.into(), tag.into())?;
+        self.team.context.enter(Operation::Recv, 0)?;
+        let (len, into) = (size_of_val(into), ptr::from_mut(into));
+        let (mut endpoint, bytes) =
+            (self.team.endpoint.borrow_mut(), ptr::slice_from_raw_parts_mut(into.cast(), len));
+        // SAFETY: `into` is borrowed until the scope has finished or cancelled its transfers.
+        let id = unsafe {
+            endpoint.start_recv(self.team.group(), bytes, element_size::<T>(), filter, self.owner())
+        };
+        Ok(self.request("recv", Pending::Transfer(id), Output::message(into)))
+    }
+
+    /// Starts a [`put`](crate::Team::put). It is complete when `data` may be changed.
+    pub fn put<T: Pod>(
+        &'scope self,
+        to: Remote<'scope, T>,
+        data: &'scope [T],
+    ) -> Result<Request<'scope, ()>> {
+        self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING))
+    }
+
+    /// Starts a [`get`](crate::Team::get).
+    pub fn get<'a: 'scope, T: Pod>(
+        &'scope self,
+        from: Remote<'scope, T>,
+        into: &'a mut [T],
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.team.get(from, into).map(|()| self.request("get", Pending::Nothing, Output::whole(into)))
+    }
+
+    /// Starts a [`barrier`](crate::Team::barrier).
+    ///
+    /// Like all collectives of a team, blocking or not, it runs in the order in which they were called.
+    pub fn barrier(&'scope self) -> Result<Request<'scope, ()>> {
+        self.start(self.team.plan_barrier()?, Output::NOTHING)
+    }
+
+    /// Starts a [`broadcast`](crate::Team::broadcast).
+    pub fn broadcast<'a: 'scope, T: Pod>(
+        &'scope self,
+        data: &'a mut [T],
+        root: usize,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(data, |data| self.team.plan_broadcast(data, root))
+    }
+
+    /// Starts a [`reduce`](crate::Team::reduce).
+    pub fn reduce<'a: 'scope, T: Reduce>(
+        &'scope self,
+        data: &'a mut [T],
+        op: Op,
+        root: usize,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(data, |data| self.team.plan_fold(Goal::Root(root), data, op))
+    }
+
+    /// Starts an [`all_reduce`](crate::Team::all_reduce).
+    pub fn all_reduce<'a: 'scope, T: Reduce>(
+        &'scope self,
+        data: &'a mut [T],
+        op: Op,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(data, |data| self.team.plan_fold(Goal::All, data, op))
+    }
+
+    /// Starts a [`reduce_scatter`](crate::Team::reduce_scatter).
+    pub fn reduce_scatter<'a: 'scope, T: Reduce>(
+        &'scope self,
+        all: &'scope [T],
+        mine: &'a mut [T],
+        op: Op,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(mine, |mine| self.team.plan_reduce_scatter(all, mine, op))
+    }
+
+    /// Starts a [`scan`](crate::Team::scan).
+    pub fn scan<'a: 'scope, T: Reduce>(
+        &'scope self,
+        data: &'a mut [T],
+        op: Op,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(data, |data| self.team.plan_fold(Goal::Scan, data, op))
+    }
+
+    /// Starts an [`exclusive_scan`](crate::Team::exclusive_scan).
+    pub fn exclusive_scan<'a: 'scope, T: Reduce>(
+        &'scope self,
+        data: &'a mut [T],
+        op: Op,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(data, |data| self.team.plan_exclusive_scan(data, op))
+    }
+
+    /// Starts a [`gather`](crate::Team::gather).
+    pub fn gather<'a: 'scope, T: Pod>(
+        &'scope self,
+        mine: &'scope [T],
+        all: &'a mut [T],
+        root: usize,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(all, |all| self.team.plan_gather(mine, all, root))
+    }
+
+    /// Starts a [`scatter`](crate::Team::scatter).
+    pub fn scatter<'a: 'scope, T: Pod>(
+        &'scope self,
+        all: &'scope [T],
+        mine: &'a mut [T],
+        root: usize,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(mine, |mine| self.team.plan_scatter(all, mine, root))
+    }
+
+    /// Starts an [`all_gather`](crate::Team::all_gather).
+    pub fn all_gather<'a: 'scope, T: Pod>(
+        &'scope self,
+        mine: &'scope [T],
+        all: &'a mut [T],
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(all, |all| self.team.plan_all_gather(mine, all))
+    }
+
+    /// Starts an [`all_to_all`](crate::Team::all_to_all).
+    pub fn all_to_all<'a: 'scope, T: Pod>(
+        &'scope self,
+        outgoing: &'scope [T],
+        incoming: &'a mut [T],
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        self.start_on(incoming, |incoming| self.team.plan_all_to_all(outgoing, incoming))
+    }
+
+    /// Starts a collective that hands `output` back.
+    fn start_on<'a: 'scope, T: Pod, M: Machine + 'static>(
+        &'scope self,
+        output: &'a mut [T],
+        plan: impl FnOnce(&'scope mut [T]) -> Result<Plan<'scope, M>>,
+    ) -> Result<Request<'scope, &'a mut [T]>> {
+        let output = ptr::from_mut(output);
+        // SAFETY: it came from a reference, and is used again only when the collective is complete.
+        self.start(plan(unsafe { &mut *output })?, Output::whole(output))
+    }
+
+    fn start<O>(
+        &'scope self,
+        plan: Plan<'scope, impl Machine + 'static>,
+        output: Output<O>,
+    ) -> Result<Request<'scope, O>> {
+        let operation = plan.name();
+        // SAFETY: the buffers are borrowed until the scope has seen its last collective finish, or
+        // has failed the team.
+        let ticket = unsafe { plan.start(self.team)? };
+        Ok(self.request(operation, Pending::Collective(ticket), output))
+    }
+}

@@ -1,0 +1,230 @@
+//! The one-sided calls, which a team and a context both have.
+
+use std::slice;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::fence;
+
+use bytemuck::Pod;
+
+use super::flags::Watch;
+use super::transfers::Strides;
+use super::{Atom, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal};
+use crate::Result;
+use crate::context::Context;
+use crate::statistics::Operation;
+use crate::team::Team;
+
+impl Team {
+    #[inline(always)]
+    fn own_context(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Context {
+    #[inline(always)]
+    fn own_context(&self) -> &Self {
+        self
+    }
+}
+
+macro_rules! updates {
+    ($($fetching:ident, $plain:ident: $bound:ident, $what:literal;)*) => {$(
+        #[doc = concat!("Atomically ", $what, ", and returns the word's old value.")]
+        #[inline]
+        pub fn $fetching<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
+            self.own_context().update(stringify!($fetching), at, |cell| T::$plain(cell, value))
+        }
+
+        #[doc = concat!("Atomically ", $what, ". Like a put, it may land after the call returns.")]
+        #[inline]
+        pub fn $plain<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
+            self.own_context().update(stringify!($plain), at, |cell| _ = T::$plain(cell, value))
+        }
+    )*};
+}
+
+macro_rules! one_sided_calls {
+    ($type:ty) => {
+        impl $type {
+            /// Copies `data` into an array on some rank, which takes no part in it.
+            ///
+            /// `data` may be changed on return. The copy is sure to have landed after
+            /// [`quiet`](Self::quiet).
+            #[inline(always)]
+            pub fn put<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
+                self.own_context().put_slice(to, data)
+            }
+
+            /// Fills `into` from an array on some rank, which takes no part in it.
+            #[inline(always)]
+            pub fn get<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
+                self.own_context().get_slice(from, into)
+            }
+
+            /// Puts `count` elements: every `data_stride`th of `data`, to every `stride`th from `to`.
+            pub fn put_strided<T: Pod>(
+                &self,
+                to: Remote<'_, T>,
+                stride: usize,
+                data: &[T],
+                data_stride: usize,
+                count: usize,
+            ) -> Result<()> {
+                self.own_context().put_every(to, data, Strides { remote: stride, local: data_stride, count })
+            }
+
+            /// Gets `count` elements: every `stride`th from `from`, to every `into_stride`th of `into`.
+            pub fn get_strided<T: Pod>(
+                &self,
+                from: Remote<'_, T>,
+                stride: usize,
+                into: &mut [T],
+                into_stride: usize,
+                count: usize,
+            ) -> Result<()> {
+                self.own_context().get_every(
+                    from,
+                    into,
+                    Strides { remote: stride, local: into_stride, count },
+                )
+            }
+
+            /// A [`put`](Self::put), and then a change to `flag`. Whoever sees the change sees the data.
+            #[inline(always)]
+            pub fn put_signal<T: Pod>(
+                &self,
+                to: Remote<'_, T>,
+                data: &[T],
+                flag: RemoteAtomic<'_, u64>,
+                signal: Signal,
+            ) -> Result<()> {
+                self.own_context().put_and_signal(to, data, flag, signal)
+            }
+
+            /// Makes the puts and atomics so far land before later ones to the same rank.
+            #[inline]
+            pub fn fence(&self) -> Result<()> {
+                // Pairs with whatever acquire reads a later store.
+                fence(Release);
+                self.own_context().group.check()
+            }
+
+            /// Returns once the puts and atomics so far have landed.
+            #[inline]
+            pub fn quiet(&self) -> Result<()> {
+                // Pairs with another rank's `quiet`: of two that put, quiet and get, one sees the other's put.
+                fence(SeqCst);
+                self.own_context().group.check()
+            }
+
+            /// Waits until `flag`, which must be on this rank, compares with `value` as `cmp` says.
+            /// Returns the value that it saw.
+            #[inline]
+            pub fn wait_until<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<T> {
+                Watch::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
+                    .wait_any()
+                    .map(|(_, seen)| seen)
+            }
+
+            /// [`wait_until`](Self::wait_until) for any of `flags`. Returns the first such flag's index and value.
+            pub fn wait_until_any<T: Atom>(
+                &self,
+                flags: &[RemoteAtomic<'_, T>],
+                cmp: Cmp,
+                value: T,
+            ) -> Result<(usize, T)> {
+                Watch::new(self.waiter("wait_until_any"), flags, cmp, value)?.wait_any()
+            }
+
+            /// [`wait_until`](Self::wait_until) for each of `flags` in turn.
+            pub fn wait_until_all<T: Atom>(
+                &self,
+                flags: &[RemoteAtomic<'_, T>],
+                cmp: Cmp,
+                value: T,
+            ) -> Result<()> {
+                Watch::new(self.waiter("wait_until_all"), flags, cmp, value)?.wait_all()
+            }
+
+            /// Like [`wait_until`](Self::wait_until), but returns `None` instead of waiting.
+            pub fn test<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<Option<T>> {
+                Ok(Watch::new(self.waiter("test"), slice::from_ref(&flag), cmp, value)?
+                    .test_any()?
+                    .map(|(_, seen)| seen))
+            }
+
+            /// Like [`wait_until_any`](Self::wait_until_any), but returns `None` instead of waiting.
+            pub fn test_any<T: Atom>(
+                &self,
+                flags: &[RemoteAtomic<'_, T>],
+                cmp: Cmp,
+                value: T,
+            ) -> Result<Option<(usize, T)>> {
+                Watch::new(self.waiter("test_any"), flags, cmp, value)?.test_any()
+            }
+
+            /// Whether all of `flags`, which must be on this rank, compare with `value` as `cmp` says.
+            pub fn test_all<T: Atom>(
+                &self,
+                flags: &[RemoteAtomic<'_, T>],
+                cmp: Cmp,
+                value: T,
+            ) -> Result<bool> {
+                Watch::new(self.waiter("test_all"), flags, cmp, value)?.test_all()
+            }
+
+            /// Atomically reads a word on any rank.
+            #[inline]
+            pub fn load<T: Atom>(&self, at: RemoteAtomic<'_, T>) -> Result<T> {
+                at.cell(self.own_context(), ("load", Some(Operation::Atomic))).map(T::atomic_load)
+            }
+
+            /// Atomically writes a word on any rank. Like a put, it may land after the call returns.
+            #[inline]
+            pub fn store<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
+                self.own_context().update("store", at, |cell| T::atomic_store(cell, value))
+            }
+
+            /// Atomically writes a word, and returns its old value.
+            #[inline]
+            pub fn swap<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
+                self.own_context().update("swap", at, |cell| T::atomic_swap(cell, value))
+            }
+
+            /// Atomically writes `new` if the word is `expected`. Returns the old value, so the write
+            /// took place if that is `expected`.
+            #[inline]
+            pub fn compare_exchange<T: IntegerAtom>(
+                &self,
+                at: RemoteAtomic<'_, T>,
+                expected: T,
+                new: T,
+            ) -> Result<T> {
+                self.own_context()
+                    .update("compare_exchange", at, |cell| T::atomic_compare_exchange(cell, expected, new))
+            }
+
+            updates! {
+                fetch_add, atomic_add: Atom, "adds `value` to a word, wrapping if it is an integer";
+                fetch_and, atomic_and: IntegerAtom, "takes a word's bitwise and with `value`";
+                fetch_or, atomic_or: IntegerAtom, "takes a word's bitwise or with `value`";
+                fetch_xor, atomic_xor: IntegerAtom, "takes a word's bitwise exclusive or with `value`";
+                fetch_min, atomic_min: IntegerAtom, "lowers a word to `value` if it is greater";
+                fetch_max, atomic_max: IntegerAtom, "raises a word to `value` if it is less";
+            }
+
+            /// Runs `body` while holding `lock`. The next holder sees all that `body` put through
+            /// this team or context.
+            ///
+            /// The lock is released also if `body` fails or panics. A wait for it that fails, by a
+            /// timeout too, fails the lock's team.
+            pub fn with_lock<R>(&self, lock: &Lock, body: impl FnOnce() -> Result<R>) -> Result<R> {
+                lock.hold(self.waiter("with_lock"), body)
+            }
+        }
+    };
+}
+
+one_sided_calls!(Team);
+one_sided_calls!(Context);

@@ -1,0 +1,187 @@
+//! Collective phases, in which an array is out of every rank's reach and can be used in place.
+//!
+//! A phase begins and ends with a meeting of the allocating team that names the array, and each rank
+//! holds its one handle to it by `&mut` in between. So from the first meeting to the second no rank
+//! has a place in the array, and all earlier accesses happened before. A rank that does not get
+//! through both meetings cannot know who is still inside, so its handle refuses all later access.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::Symmetric;
+use super::segment::Segment;
+use crate::Result;
+use crate::collective::folding::{self, BuiltIn};
+use crate::collective::{Call, Signature};
+use crate::reduce::{Op, Reduce};
+use crate::statistics::Operation;
+use crate::team::Team;
+
+/// The fewest bytes that are worth giving a rank to work on.
+const SMALLEST_SHARE: usize = 256;
+
+impl Team {
+    /// Lends this rank's part of `array` to `body` as a slice. Collective over the team that
+    /// allocated the array.
+    ///
+    /// `body` sees every put that any rank made before the call, and every rank sees what `body`
+    /// wrote once the call returns. It may use the team, other arrays too. If the call fails or
+    /// `body` panics, the array refuses all later access and the team fails.
+    pub fn with_local<T: Pod, R>(
+        &self,
+        array: &mut Symmetric<T>,
+        body: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        let (mine, len) = (array.as_mut_ptr(), array.len());
+        let signature = self.begin(Call::WithLocal, Operation::WithLocal, array)?;
+        // SAFETY: inside the phase each rank reaches only its own part, which holds `len` elements.
+        self.phase(signature, &mut array.segment, |_| {
+            body(unsafe { std::slice::from_raw_parts_mut(mine, len) })
+        })
+    }
+
+    /// [`all_reduce`](Self::all_reduce) on a symmetric array, in place and with no staging, and with
+    /// the same bits. Collective over the team that allocated the array, as are its siblings.
+    pub fn all_reduce_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
+        self.check_op::<T>(Call::AllReduceSymmetric, op)?;
+        let signature = self.begin(Call::AllReduceSymmetric, Operation::AllReduce, data)?.op(Some(op));
+        let (len, op) = (data.len() * size_of::<T>(), BuiltIn::new::<T>(op, self.group()));
+        // Whole cache lines of whole elements, so that no two ranks write the same line.
+        let unit = if size_of::<T>().is_power_of_two() { 64 } else { 64 * size_of::<T>() };
+        let share = len.div_ceil(self.size()).max(SMALLEST_SHARE).next_multiple_of(unit);
+        let mine = len.min(self.rank() * share)..len.min((self.rank() + 1) * share);
+        // SAFETY: inside the phase this rank alone touches its share of every part.
+        self.phase(signature, &mut data.segment, |parts| unsafe { self.fold_parts(parts, op, mine, true) })
+    }
+
+    /// Cuts the array into a block for each rank, and replaces block `r` on rank `r` with the result
+    /// of `op` over all ranks' block `r`. The other blocks stay as they are.
+    pub fn reduce_scatter_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
+        let call = Call::ReduceScatterSymmetric;
+        self.check_op::<T>(call, op)?;
+        let block = self.block_of(call, data)?;
+        let signature = self.begin(call, Operation::ReduceScatter, data)?.op(Some(op));
+        let (op, mine) =
+            (BuiltIn::new::<T>(op, self.group()), self.rank() * block..(self.rank() + 1) * block);
+        // SAFETY: inside the phase this rank alone touches its block of every part.
+        self.phase(signature, &mut data.segment, |parts| unsafe { self.fold_parts(parts, op, mine, false) })
+    }
+
+    /// Copies the root's part of the array to every other rank's.
+    pub fn broadcast_symmetric<T: Pod>(&self, data: &mut Symmetric<T>, root: usize) -> Result<()> {
+        self.check_root(Call::BroadcastSymmetric, root)?;
+        let signature = self.begin(Call::BroadcastSymmetric, Operation::Broadcast, data)?.root(root);
+        let (me, len) = (self.rank(), data.len() * size_of::<T>());
+        self.phase(signature, &mut data.segment, |parts| {
+            if me != root {
+                // SAFETY: inside the phase nobody writes the root's part or touches this rank's.
+                unsafe { self.context.copier.copy(parts.part(me), parts.part(root), len) };
+            }
+        })
+    }
+
+    /// Cuts the array into a block for each rank, and copies block `r` from rank `r` to all others.
+    pub fn all_gather_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
+        let block = self.block_of(Call::AllGatherSymmetric, data)?;
+        let signature = self.begin(Call::AllGatherSymmetric, Operation::AllGather, data)?;
+        self.phase(signature, &mut data.segment, |parts| {
+            for source in self.others() {
+                let at = |rank| parts.part(rank).wrapping_add(source * block);
+                // SAFETY: inside the phase nobody writes a rank's own block or touches its others.
+                unsafe { self.context.copier.copy(at(self.rank()), at(source), block) };
+            }
+        })
+    }
+
+    /// Cuts the array into a block for each rank, and swaps block `j` of rank `i` with block `i` of rank `j`.
+    pub fn all_to_all_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
+        let (me, block) = (self.rank(), self.block_of(Call::AllToAllSymmetric, data)?);
+        let signature = self.begin(Call::AllToAllSymmetric, Operation::AllToAll, data)?;
+        let half = block.min((block / 2).next_multiple_of(64));
+        self.phase(signature, &mut data.segment, |parts| {
+            for peer in self.others() {
+                let (start, len) = if me < peer { (0, half) } else { (half, block - half) };
+                // SAFETY: inside the phase each rank of a pair alone touches its half of their two blocks.
+                unsafe {
+                    std::ptr::swap_nonoverlapping(
+                        parts.part(me).add(peer * block + start),
+                        parts.part(peer).add(me * block + start),
+                        len,
+                    );
+                }
+            }
+        })
+    }
+
+    /// The other ranks, starting after this one, so that all do not turn to the same rank at once.
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank() + 1..self.size()).chain(0..self.rank())
+    }
+
+    /// The bytes in each rank's block.
+    fn block_of<T: Pod>(&self, call: Call, array: &Symmetric<T>) -> Result<usize> {
+        let (len, size) = (array.len(), self.size());
+        if !len.is_multiple_of(size) {
+            return Err(self.refuse(
+                call,
+                format!("the array has {len} elements, which {size} ranks cannot share equally"),
+            ));
+        }
+        Ok(len / size * size_of::<T>())
+    }
+
+    #[inline]
+    fn begin<T: Pod>(&self, call: Call, operation: Operation, array: &Symmetric<T>) -> Result<Signature> {
+        array.segment.check_usable()?;
+        if !Arc::ptr_eq(&array.segment.group, &self.context.group) {
+            return Err(self.refuse(call, "another team allocated the array; call this on that team".into()));
+        }
+        self.context.enter(operation, array.len() * size_of::<T>())?;
+        Ok(Signature::new(call).len(array.segment.number))
+    }
+
+    #[inline]
+    fn phase<R>(
+        &self,
+        signature: Signature,
+        segment: &mut Segment,
+        work: impl FnOnce(&Segment) -> R,
+    ) -> Result<R> {
+        segment.set_refusing(true);
+        let result = self.all_or_fail(signature.name(), || {
+            self.meet(signature)?;
+            let result = work(segment);
+            self.meet(signature.closing()).map(|()| result)
+        })?;
+        segment.set_refusing(false);
+        Ok(result)
+    }
+
+    /// Folds a range of bytes of all parts into this rank's, and then, if `to_all`, into the others.
+    ///
+    /// # Safety
+    /// The range is whole elements within the array, and no other rank touches it in any part.
+    unsafe fn fold_parts(&self, parts: &Segment, op: BuiltIn, range: Range<usize>, to_all: bool) {
+        let (copier, strip) = (&self.context.copier, folding::strip(&op));
+        let mut heap = self.heap.borrow_mut();
+        for at in range.clone().step_by(strip) {
+            let (len, part) = (strip.min(range.end - at), |rank| parts.part(rank).wrapping_add(at));
+            // SAFETY: the caller's promise.
+            unsafe {
+                folding::fold(
+                    &op,
+                    (copier, &mut heap.scratch),
+                    part(self.rank()),
+                    len,
+                    self.size(),
+                    |rank| part(rank).cast_const(),
+                );
+                for peer in self.others().filter(|_| to_all) {
+                    copier.copy(part(peer), part(self.rank()), len);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The layout of a team's shared memory: flags for all, and two rings for each member.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use comm_bytes::internal::HUGE_PAGE;
+use rustix::thread::futex;
+
+use crate::collective::board::{self, Note};
+use crate::message::inbox::{CELLS, Cell};
+use crate::node::Region;
+
+/// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(pub(crate) T);
+
+/// What peers read on every send and a member changes seldom.
+#[repr(C, align(128))]
+pub(crate) struct Desk {
+    /// Why the member is out of the team, or 0; see `Group::departure_of`.
+    pub(crate) departure: AtomicU64,
+    /// How much of its inbox the member has emptied.
+    pub(crate) head: AtomicU64,
+    /// Set by a sender that found the inbox full.
+    pub(crate) wanted: AtomicU32,
+    /// 1 while a thread of the member sleeps on this word.
+    asleep: AtomicU32,
+}
+
+/// A member's flags, followed in memory by a counter for each sender.
+#[repr(C)]
+pub(crate) struct Member {
+    pub(crate) desk: Desk,
+    /// How much of the inbox senders have claimed.
+    pub(crate) tail: Apart<AtomicU64>,
+    pub(crate) cells: [Cell; CELLS],
+}
+
+/// Which of a member's two rings.
+#[derive(Clone, Copy)]
+pub(crate) enum Ring {
+    /// Peers write messages into it.
+    Inbox,
+    /// The member writes its part of collectives into it.
+    Staging,
+}
+
+/// Where things lie in a team's region, which depends only on the team's size and the ring size.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    size: usize,
+    pub(crate) ring_size: usize,
+    members_at: usize,
+    member_stride: usize,
+    rings_at: usize,
+}
+
+const NOTES_AT: usize = size_of::<Apart<AtomicU32>>();
+
+impl Layout {
+    pub(crate) fn new(size: usize, ring_size: usize) -> Self {
+        let ring_size = ring_size.max(board::smallest_ring(size));
+        let members_at = NOTES_AT + board::SLOTS * (size + 1) * size_of::<Note>();
+        let member_stride = (size_of::<Member>() + size * size_of::<AtomicU64>()).next_multiple_of(128);
+        let rings_at = (members_at + size * member_stride).next_multiple_of(ring_size.min(HUGE_PAGE));
+        Self { size, ring_size, members_at, member_stride, rings_at }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rings_at + 2 * self.size * self.ring_size
+    }
+
+    #[inline]
+    fn ring(&self, rank: usize, ring: Ring) -> Range<usize> {
+        let start = self.rings_at + (2 * rank + ring as usize) * self.ring_size;
+        start..start + self.ring_size
+    }
+}
+
+/// A team's region, seen through its layout. Everything in it is valid as zeros.
+#[derive(Debug)]
+pub(crate) struct Commons {
+    pub(crate) region: Region,
+    pub(crate) layout: Layout,
+}
+
+impl Commons {
+    /// # Safety
+    /// The layout has a `T` at `offset`, and `T` can be changed through a shared reference.
+    #[inline]
+    unsafe fn at<T>(&self, offset: usize) -> &T {
+        // SAFETY: the caller's promise; the region stays mapped for as long as `self` lives.
+        unsafe { self.region.start().add(offset).cast().as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn member(&self, rank: usize) -> &Member {
+        assert!(rank < self.layout.size);
+        // SAFETY: members lie `member_stride` apart from `members_at`.
+        unsafe { self.at(self.layout.members_at + rank * self.layout.member_stride) }
+    }
+
+    /// The cost of all messages from `sender` that `receiver` has matched. Only the receiver writes it.
+    #[inline]
+    pub(crate) fn matched(&self, receiver: usize, sender: usize) -> &AtomicU64 {
+        assert!(receiver < self.layout.size && sender < self.layout.size);
+        let counters = self.layout.members_at + receiver * self.layout.member_stride + size_of::<Member>();
+        // SAFETY: a counter for each rank follows each member.
+        unsafe { self.at(counters + sender * size_of::<AtomicU64>()) }
+    }
+
+    /// The notes of one round: one for each rank, then the leader's summary.
+    #[inline]
+    pub(crate) fn notes(&self, round: u32) -> &[Note] {
+        let count = self.layout.size + 1;
+        let offset = NOTES_AT + round as usize % board::SLOTS * count * size_of::<Note>();
+        // SAFETY: `SLOTS` such rows lie at `NOTES_AT`, and a note's fields are atomics and cells.
+        unsafe { std::slice::from_raw_parts(self.region.start().add(offset).cast().as_ptr(), count) }
+    }
+
+    #[inline]
+    pub(crate) fn ring(&self, rank: usize, ring: Ring) -> NonNull<u8> {
+        assert!(rank < self.layout.size);
+        // SAFETY: the offset lies in the region.
+        unsafe { self.region.start().add(self.layout.ring(rank, ring).start) }
+    }
+
+    /// Takes all of a ring's page faults at once, which is far cheaper than one by one.
+    pub(crate) fn warm(&self, rank: usize, ring: Ring) {
+        self.region.warm(self.layout.ring(rank, ring));
+    }
+
+    #[inline]
+    fn sleepers(&self) -> &AtomicU32 {
+        // SAFETY: the region begins with this counter.
+        unsafe { self.at(0) }
+    }
+
+    /// Sleeps until a peer wakes `rank` or `limit` passes, unless `has_work` finds a reason not to.
+    ///
+    /// Those who publish work look for sleepers without a fence, to keep their path short, so a
+    /// wake-up can be lost in a narrow race. The limit bounds what that costs.
+    pub(crate) fn sleep(&self, rank: usize, limit: Duration, has_work: impl FnOnce() -> bool) {
+        let asleep = &self.member(rank).desk.asleep;
+        asleep.store(1, Relaxed);
+        // A full barrier: the announcement is visible before the last look for work.
+        self.sleepers().fetch_add(1, SeqCst);
+        std::sync::atomic::fence(SeqCst);
+        if !has_work() {
+            let limit =
+                futex::Timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+            // Waking early, for a signal or any other reason, is harmless.
+            let _ = futex::wait(asleep, futex::Flags::empty(), 1, Some(&limit));
+        }
+        self.sleepers().fetch_sub(1, Relaxed);
+        asleep.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn wake_all(&self) {
+        if self.sleepers().load(Relaxed) != 0 {
+            self.wake_each();
+        }
+    }
+
+    #[cold]
+    fn wake_each(&self) {
+        (0..self.layout.size).for_each(|rank| self.member(rank).desk.wake());
+    }
+}
+
+impl Desk {
+    #[inline]
+    pub(crate) fn wake(&self) {
+        #[cold]
+        fn ring(asleep: &AtomicU32) {
+            if asleep.swap(0, Relaxed) != 0 {
+                let _ = futex::wake(asleep, futex::Flags::empty(), i32::MAX as u32);
+            }
+        }
+        if self.asleep.load(Relaxed) != 0 {
+            ring(&self.asleep);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What a team shares with its contexts and arrays: who is in it, and whether it still works.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, fence};
+use std::sync::{Arc, OnceLock};
+
+use super::commons::{Commons, Layout};
+use crate::job::Job;
+use crate::node::{Fate, Region};
+use crate::{Error, Result};
+
+/// In the gate: calls are counted.
+pub(crate) const COUNTING: u8 = 1;
+/// In the gate: the team has failed or ended.
+pub(crate) const CLOSED: u8 = 2;
+
+/// Why a member is out of the team: the fate of `rank`, which is that member or the first cause of
+/// its failure.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Departure {
+    pub(crate) rank: usize,
+    pub(crate) fate: Fate,
+}
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    /// Zero while calls can take their shortest path, so that one test covers all reasons not to.
+    gate: AtomicU8,
+    pub(crate) rank: usize,
+    /// The rank in the whole job of each member.
+    pub(crate) members: Box<[usize]>,
+    pub(crate) commons: Commons,
+    pub(crate) job: Arc<Job>,
+    failure: OnceLock<Error>,
+}
+
+impl Group {
+    pub(super) fn new(job: &Arc<Job>, region: Region, members: Box<[usize]>, rank: usize) -> Arc<Self> {
+        let group = Arc::new(Self {
+            gate: AtomicU8::new(if job.settings.statistics { COUNTING } else { 0 }),
+            rank,
+            commons: Commons { region, layout: Layout::new(members.len(), job.ring_size) },
+            members,
+            job: job.clone(),
+            failure: OnceLock::new(),
+        });
+        job.adopt(&group);
+        group
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// How many peers' rings of each kind a rank maps ahead of use. The limit keeps page tables linear
+    /// in the ranks; where ranks share cores, the memory is worth more than the speed.
+    pub(crate) fn rings_to_warm(&self) -> usize {
+        if self.job.spins { 8 } else { 0 }
+    }
+
+    #[inline]
+    pub(crate) fn gate(&self) -> u8 {
+        self.gate.load(Relaxed)
+    }
+
+    /// Fails if the team has. Once it has, nothing may touch the buffers of its pending operations.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.gate() & CLOSED == 0 { Ok(()) } else { Err(self.failure()) }
+    }
+
+    #[cold]
+    pub(crate) fn failure(&self) -> Error {
+        self.failure.wait().clone()
+    }
+
+    #[inline]
+    pub(crate) fn check_rank(&self, operation: &'static str, role: &str, rank: usize) -> Result<()> {
+        if rank < self.size() { Ok(()) } else { Err(self.no_such_rank(operation, role, rank)) }
+    }
+
+    #[cold]
+    pub(crate) fn no_such_rank(&self, operation: &'static str, role: &str, rank: usize) -> Error {
+        let size = self.size();
+        Error::invalid(
+            operation,
+            format!("the {role} is rank {rank}, but the team's ranks are 0 to {}", size - 1),
+        )
+    }
+
+    /// Takes this rank out of the team, and returns the error that every later call will give.
+    #[cold]
+    fn close(&self, error: Error, departure: Departure) -> Error {
+        let first = self.failure.set(error).is_ok();
+        self.gate.fetch_or(CLOSED, Relaxed);
+        if self.commons.region.is_held_here() {
+            let word = (departure.rank as u64) << 32 | departure.fate as u64;
+            // Pairs with the acquire in `departure_of`: who sees this sees all that the rank sent.
+            let _ = self.commons.member(self.rank).desk.departure.compare_exchange(0, word, Release, Relaxed);
+            // Pairs with the fence in `still_offers`: the departure is visible before the caller
+            // changes a buffer that a peer may be reading through the kernel.
+            fence(SeqCst);
+            if first {
+                self.commons.wake_all();
+            }
+        }
+        self.failure()
+    }
+
+    /// Fails the team for a reason of this rank's own.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let fate = if std::thread::panicking() { Fate::Panicked } else { Fate::Failed };
+        self.close(error, Departure { rank: self.rank, fate })
+    }
+
+    /// Fails the team because an operation was given up with peers in the middle of it.
+    pub(crate) fn abandon(&self, what: &str) -> Error {
+        let detail =
+            format!("rank {} gave up {what} halfway, so the team cannot be used any more", self.rank);
+        self.fail(Error::Unusable { detail })
+    }
+
+    /// Fails the team because `operation` needs a member that is gone.
+    pub(crate) fn lose(&self, operation: &str, departure: Departure) -> Error {
+        let Departure { rank, fate } = departure;
+        let what = match fate {
+            Fate::Left => "has left the team; it may have returned early",
+            Fate::Failed => "has failed; see its own error",
+            Fate::Panicked => "has panicked",
+            Fate::Died => "has died",
+        };
+        let in_job = match self.members[rank] {
+            in_job if in_job == rank => String::new(),
+            in_job => format!(" (rank {in_job} of the job)"),
+        };
+        let detail = format!("{operation} on rank {} cannot finish: rank {rank}{in_job} {what}", self.rank);
+        self.job.blame(self.members[rank]);
+        self.close(Error::peer_lost(rank, detail), departure)
+    }
+
+    /// Ends the team on this rank.
+    pub(crate) fn end(&self, fate: Fate) {
+        let detail = "the team has been finalized or dropped, which ends its contexts, arrays and locks";
+        self.close(Error::Unusable { detail: detail.into() }, Departure { rank: self.rank, fate });
+    }
+
+    /// Why another member will do nothing more in this team, if so.
+    pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
+        let in_job = self.job.node.fate_of(self.members[rank]).map(|fate| Departure { rank, fate });
+        let word = self.commons.member(rank).desk.departure.load(Acquire);
+        let in_team =
+            Fate::from_code(word as u32).map(|fate| Departure { rank: (word >> 32) as usize, fate });
+        match (in_team, in_job) {
+            // A thread drops its team before it is known to have returned an error.
+            (Some(Departure { rank: cause, fate: Fate::Left }), Some(job))
+                if cause == rank && job.fate != Fate::Died =>
+            {
+                Some(job)
+            }
+            _ => in_team.or(in_job),
+        }
+    }
+
+    /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that
+    /// it has offered only by leaving the team.
+    pub(crate) fn still_offers(&self, rank: usize) -> bool {
+        // Pairs with the fence in `close`.
+        fence(SeqCst);
+        self.commons.member(rank).desk.departure.load(Relaxed) == 0
+    }
+}

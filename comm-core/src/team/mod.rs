@@ -1,0 +1,129 @@
+//! A set of ranks that communicate, as one of them sees it.
+
+pub(crate) mod commons;
+mod group;
+mod split;
+mod topology;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use commons::Layout;
+pub(crate) use group::{CLOSED, COUNTING, Departure, Group};
+pub use topology::Topology;
+
+use crate::Result;
+use crate::collective::{Call, Engine};
+use crate::context::Context;
+use crate::job::Job;
+use crate::message::Endpoint;
+use crate::node::{Fate, Region};
+use crate::symmetric::Heap;
+
+/// A set of ranks that exchange messages, run collectives and share symmetric memory.
+///
+/// A team can move to another thread but not be shared between threads. For a second thread, make a
+/// [`duplicate`](Self::duplicate) or a [`context`](Self::context).
+///
+/// All ranks of a team must call its collectives in the same order, with arguments that agree;
+/// otherwise all get [`Error::Mismatch`](crate::Error::Mismatch). Dropping a team waits for nobody,
+/// and ranks that still need this one get [`Error::PeerLost`](crate::Error::PeerLost).
+pub struct Team {
+    pub(crate) context: Context,
+    pub(crate) endpoint: RefCell<Endpoint>,
+    pub(crate) engine: RefCell<Engine>,
+    pub(crate) heap: RefCell<Heap>,
+    topology: Topology,
+    is_world: bool,
+}
+
+// SAFETY: the raw pointers in the endpoint and the engine refer to the buffers of pending
+// operations. Those exist only during a call or a scope, which borrows the team and so keeps it on
+// its thread; a team that has failed never follows them again.
+unsafe impl Send for Team {}
+
+impl Team {
+    pub(crate) fn new(
+        job: &Arc<Job>,
+        region: Region,
+        members: Box<[usize]>,
+        rank: usize,
+        is_world: bool,
+    ) -> Self {
+        let group = Group::new(job, region, members, rank);
+        job.node.count_team(job.rank, 1);
+        Self {
+            endpoint: RefCell::new(Endpoint::new(&group)),
+            engine: RefCell::new(Engine::new(&group)),
+            heap: RefCell::default(),
+            topology: Topology::one_node(group.size()),
+            context: Context::new(group),
+            is_world,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &Group {
+        &self.context.group
+    }
+
+    /// This rank's number in the team, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group().rank
+    }
+
+    /// The number of ranks in the team.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group().size()
+    }
+
+    /// How the team's ranks are spread over nodes.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// Ends the team once all its ranks have called this. Finalizing the team of all ranks leaves
+    /// the job, and ends this rank's other teams too.
+    pub fn finalize(self) -> Result<()> {
+        self.synchronize(Call::Finalize)?;
+        if self.is_world { self.group().job.leave() } else { Ok(()) }
+    }
+
+    /// Ends the whole job at once, with `status` as its exit status. No destructors run.
+    ///
+    /// Where the ranks are threads, that ends their process.
+    pub fn abort(&self, status: i32) -> ! {
+        self.group().job.abort(status)
+    }
+
+    /// Moves the team's pending operations along, and says whether any moved. A part that is in use
+    /// further up the stack is left alone.
+    pub(crate) fn progress(&self) -> bool {
+        let group = self.group();
+        if group.gate() & CLOSED != 0 {
+            return false;
+        }
+        let messages = self.endpoint.try_borrow_mut().is_ok_and(|mut endpoint| endpoint.progress(group));
+        let collectives = self.engine.try_borrow_mut().is_ok_and(|mut engine| engine.progress(group));
+        messages | collectives
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        let group = self.group();
+        group.end(if std::thread::panicking() { Fate::Panicked } else { Fate::Left });
+        if group.commons.region.is_held_here() {
+            group.job.node.count_team(group.job.rank, -1);
+        }
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,344 @@
+//! The one way to wait: spin, then yield, then sleep, all the while driving this thread's pending
+//! operations and watching for lost peers.
+
+use std::io::Write;
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::error::list_ranks;
+use crate::message::inbox::CELLS;
+use crate::node::{Fate, now};
+use crate::team::{Departure, Group, Team};
+use crate::{Error, Result, scope};
+
+/// Looks at the awaited flag alone, in line, before the full routine starts.
+const QUICK_SPINS: u32 = 512;
+/// Turns of the full routine before it reads the clock and offers the core.
+const SPINS: u32 = 1024;
+/// How long a rank yields before it sleeps. Waking takes tens of microseconds, which is little after this.
+const YIELD_FOR: Duration = Duration::from_millis(2);
+/// Plain stores wake nobody, so a sleep lasts a small part of the time already waited, up to this.
+const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+const CHECK_EVERY: Duration = Duration::from_millis(10);
+/// How long all remaining ranks must be stuck before a wait for any of them blames one that left.
+const STANDSTILL: Duration = Duration::from_millis(300);
+
+/// What a look at the awaited thing found.
+pub(crate) enum Step<R> {
+    Done(R),
+    /// It is not finished, but it has advanced, so the wait is not a long one.
+    Moved,
+    Idle,
+}
+
+impl<R> From<Option<R>> for Step<R> {
+    #[inline]
+    fn from(found: Option<R>) -> Self {
+        found.map_or(Self::Idle, Self::Done)
+    }
+}
+
+/// Who can end a wait.
+pub(crate) enum Awaited {
+    /// It needs each of these.
+    Ranks(Vec<usize>),
+    /// A message from any other rank would do.
+    AnySender,
+    /// Any rank, or another thread of this one, could write the flag.
+    AnyWriter,
+}
+
+/// One call's waiting.
+#[derive(Clone, Copy)]
+pub(crate) struct Waiter<'a> {
+    pub(crate) operation: &'static str,
+    pub(crate) context: &'a Context,
+    /// The ranks that are waited for: the context's team, or the team that allocated a flag.
+    pub(crate) group: &'a Group,
+    /// The team whose inbox this thread may empty, which a context on its own has not.
+    pub(crate) team: Option<&'a Team>,
+}
+
+impl Team {
+    #[inline]
+    pub(crate) fn waiter(&self, operation: &'static str) -> Waiter<'_> {
+        Waiter { operation, context: &self.context, group: self.group(), team: Some(self) }
+    }
+}
+
+impl Context {
+    /// The first stage of a wait, for callers that have a shorter path if it succeeds.
+    #[inline(always)]
+    pub(crate) fn spin<R>(&self, mut look: impl FnMut() -> Option<R>) -> Option<R> {
+        let mut spins = if self.spins_in_line { QUICK_SPINS } else { 0 };
+        loop {
+            let found = look();
+            if found.is_some() || spins == 0 {
+                return found;
+            }
+            spins -= 1;
+        }
+    }
+}
+
+/// The clocks of a wait that has outlasted its spinning.
+struct Vigil<'a> {
+    group: &'a Group,
+    /// When the awaited thing last advanced, and when anything did.
+    began: u64,
+    idle_since: u64,
+    checked_at: u64,
+    reported: bool,
+    stuck: bool,
+}
+
+impl Vigil<'_> {
+    fn set_stuck(&mut self, stuck: bool) {
+        if stuck || self.stuck {
+            self.group.job.node.set_stuck(self.group.job.rank, stuck.then_some(self.idle_since));
+        }
+        self.stuck = stuck;
+    }
+}
+
+impl Drop for Vigil<'_> {
+    fn drop(&mut self) {
+        self.set_stuck(false);
+    }
+}
+
+impl Waiter<'_> {
+    /// Waits until `look` is done.
+    #[inline(always)]
+    pub(crate) fn until<R>(
+        self,
+        mut look: impl FnMut() -> Step<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<R> {
+        let quick = self.context.spin(|| match look() {
+            Step::Done(found) => Some(found),
+            _ => None,
+        });
+        match quick {
+            Some(found) => Ok(found),
+            None => self.drive_until(look, awaited),
+        }
+    }
+
+    /// Waits for something that only driving this thread's operations can bring about.
+    #[inline(never)]
+    pub(crate) fn drive_until<R>(
+        self,
+        mut look: impl FnMut() -> Step<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<R> {
+        let (mut found, timed) = (None, self.context.start_timing());
+        let mut look = || match look() {
+            Step::Done(done) => {
+                found = Some(done);
+                Step::Done(())
+            }
+            Step::Moved => Step::Moved,
+            Step::Idle => Step::Idle,
+        };
+        let outcome = self.run(&mut look, &awaited);
+        self.context.stop_timing(timed);
+        outcome.map(|()| found.expect("the wait ends only when `look` is done"))
+    }
+
+    /// Drives this thread's operations once, and returns the state of the awaited thing and whether
+    /// anything else moved.
+    fn turn(self, look: &mut dyn FnMut() -> Step<()>) -> (Step<()>, bool) {
+        let moved = self.team.is_some_and(Team::progress) | scope::progress_open_scopes(self.team);
+        (look(), moved)
+    }
+
+    fn run(self, look: &mut dyn FnMut() -> Step<()>, awaited: &dyn Fn() -> Awaited) -> Result<()> {
+        let group = self.group;
+        let spins = if group.job.spins { SPINS } else { 0 };
+        let (mut idle_turns, mut vigil) = (0, None::<Vigil<'_>>);
+        let mut woken = None;
+        loop {
+            match woken.take().unwrap_or_else(|| self.turn(look)) {
+                (Step::Done(()), _) => return Ok(()),
+                (Step::Moved, _) => (idle_turns, vigil) = (0, None),
+                // Unrelated traffic must not hide a lost peer or hold off a timeout.
+                (Step::Idle, moved) => {
+                    idle_turns += 1;
+                    if idle_turns > spins {
+                        let time = now();
+                        let vigil = vigil.get_or_insert_with(|| Vigil {
+                            group,
+                            began: time,
+                            idle_since: time,
+                            checked_at: time,
+                            reported: false,
+                            stuck: false,
+                        });
+                        idle_turns = spins;
+                        woken = self.rest(vigil, time, moved, look, awaited)?;
+                    } else if !moved {
+                        std::hint::spin_loop();
+                    }
+                }
+            }
+            if woken.is_none() {
+                group.check()?;
+                self.context.group.check()?;
+            }
+        }
+    }
+
+    /// Gives up the core for a while. Returns the turn that it took, if one found anything.
+    fn rest(
+        self,
+        vigil: &mut Vigil<'_>,
+        time: u64,
+        moved: bool,
+        look: &mut dyn FnMut() -> Step<()>,
+        awaited: &dyn Fn() -> Awaited,
+    ) -> Result<Option<(Step<()>, bool)>> {
+        let group = vigil.group;
+        let since = |then: u64| Duration::from_nanos(time.saturating_sub(then));
+        let mut eventful_turn = || Some(self.turn(look)).filter(|turn| !matches!(turn, (Step::Idle, false)));
+        if moved {
+            vigil.idle_since = time;
+            vigil.set_stuck(false);
+        }
+        if since(vigil.checked_at) >= CHECK_EVERY {
+            vigil.checked_at = time;
+            vigil.set_stuck(!moved);
+            let awaited = awaited();
+            if let Some(verdict) = self.hopeless(&awaited) {
+                // What a rank sent before it went is visible now, and may end the wait after all.
+                self.catch_up();
+                return match eventful_turn() {
+                    Some(turn @ (Step::Done(()) | Step::Moved, _)) => Ok(Some(turn)),
+                    _ => Err(self.give_up(verdict)),
+                };
+            }
+            self.watch_the_clock(since(vigil.began), &awaited, &mut vigil.reported)?;
+        }
+        let (idle, mut turn) = (since(vigil.idle_since), None);
+        if idle >= YIELD_FOR {
+            group.commons.sleep(group.rank, LONGEST_SLEEP.min(idle / 16), || {
+                turn = eventful_turn();
+                turn.is_some()
+            });
+        } else if !moved {
+            std::thread::yield_now();
+        }
+        Ok(turn)
+    }
+
+    /// One look for a caller that does not wait, but may well be calling in a loop.
+    pub(crate) fn glance<R>(
+        self,
+        mut look: impl FnMut() -> Option<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<Option<R>> {
+        let mut turn = || {
+            self.turn(&mut || Step::Idle);
+            look()
+        };
+        if let Some(found) = turn() {
+            return Ok(Some(found));
+        }
+        let (group, time) = (self.group, now());
+        group.check()?;
+        if Duration::from_nanos(time.saturating_sub(self.context.glanced_at.get())) >= CHECK_EVERY {
+            self.context.glanced_at.set(time);
+            if let Some(verdict @ Verdict::Lost(_)) = self.hopeless(&awaited()) {
+                self.catch_up();
+                return turn().map(Some).ok_or_else(|| self.give_up(verdict));
+            }
+        }
+        if !group.job.spins {
+            std::thread::yield_now();
+        }
+        Ok(None)
+    }
+
+    /// Handles everything that is in the inbox now, however early each turn stops.
+    fn catch_up(self) {
+        let _ = (0..CELLS).all(|_| self.team.is_some_and(Team::progress));
+    }
+
+    /// Why the wait can never end, unless by what has been sent already.
+    fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
+        let group = self.group;
+        let departures = || {
+            (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
+        };
+        let mishap = || departures().find(|departure| departure.fate != Fate::Left);
+        let lost = match awaited {
+            Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
+            Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
+            Awaited::Ranks(ranks) => {
+                let lost = ranks
+                    .iter()
+                    .filter(|&&rank| rank != group.rank)
+                    .find_map(|&rank| group.departure_of(rank));
+                // A sender that died while it wrote to the inbox blocks all that was sent after.
+                let endpoint = self
+                    .team
+                    .filter(|team| std::ptr::eq(team.group(), group))
+                    .and_then(|team| team.endpoint.try_borrow().ok());
+                let blocked = || endpoint.is_some_and(|endpoint| endpoint.is_blocked(group));
+                lost.or_else(|| blocked().then(|| departures().find(|gone| gone.fate == Fate::Died))?)
+            }
+            // Ranks that have finished and left are no reason to fail while others can still act.
+            Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
+                let all_left =
+                    matches!(awaited, Awaited::AnySender) && departures().count() == group.size() - 1;
+                departures().next().filter(|_| all_left || group.job.node.is_at_standstill(STANDSTILL))
+            }),
+        };
+        lost.map(Verdict::Lost)
+    }
+
+    fn give_up(self, verdict: Verdict) -> Error {
+        match verdict {
+            Verdict::Lost(departure) => self.group.lose(self.operation, departure),
+            Verdict::Alone => Error::invalid(
+                self.operation,
+                format!("rank {} waits for a message from itself, and has sent none", self.group.rank),
+            ),
+        }
+    }
+
+    /// Reports a long wait, and ends it if the user has set a limit.
+    fn watch_the_clock(self, waited: Duration, awaited: &Awaited, reported: &mut bool) -> Result<()> {
+        let group = self.group;
+        let settings = &group.job.settings;
+        let describe = || {
+            let whom = match awaited {
+                Awaited::Ranks(ranks) if !ranks.is_empty() => list_ranks(ranks),
+                _ => "any rank".into(),
+            };
+            let (operation, rank, size) = (self.operation, group.rank, group.size());
+            format!("{operation} on rank {rank} of a team of {size} has waited {waited:.1?} for {whom}")
+        };
+        if settings.timeout.is_some_and(|limit| waited >= limit) {
+            let missing = match awaited {
+                Awaited::Ranks(ranks) => ranks.clone(),
+                _ => (0..group.size()).filter(|&rank| rank != group.rank).collect(),
+            };
+            return Err(Error::timeout(waited, missing, describe() + ", longer than UNICOMM_TIMEOUT allows"));
+        }
+        if let Some(interval) = settings.warn_after.filter(|&interval| !*reported && waited >= interval) {
+            *reported = true;
+            if group.job.node.may_report(interval) {
+                let report = format!("unicomm: {}; set UNICOMM_TIMEOUT to make that an error\n", describe());
+                let _ = std::io::stderr().write_all(report.as_bytes());
+            }
+        }
+        Ok(())
+    }
+}
+
+enum Verdict {
+    Lost(Departure),
+    /// Only the waiting thread itself could end the wait.
+    Alone,
+}
