@@ -1,1 +1,106 @@
 //! Messages, collectives and one-sided access for parallel jobs.
+//!
+//! ```
+//! use unicomm::{Op, Result};
+//!
+//! fn main() -> Result<()> {
+//!     let world = unicomm::init()?;
+//!     let mut total = [world.rank() as u64 + 1];
+//!     world.all_reduce(&mut total, Op::Sum)?;
+//!     println!("rank {} of {}: the sum is {}", world.rank(), world.size(), total[0]);
+//!     world.finalize()
+//! }
+//! ```
+//!
+//! One build of that program runs in all of these ways:
+//!
+//! | Command | Ranks |
+//! |---|---|
+//! | `./app` | one |
+//! | `UNICOMM_RANKS=4 ./app` | four on this machine, which [`init`] starts |
+//! | `unicomm run -n 4 ./app` | four on this machine |
+//! | `mpirun -n 4 ./app`, `srun ./app`, `torchrun --no-python ./app` | those that the launcher starts |
+//!
+//! [`Team`] has the operations, and [`Config`] the settings. [`threads`] runs ranks as threads of one
+//! process, and [`processes`] runs them as processes from inside an ordinary `#[test]`.
+
+mod config;
+mod processes;
+
+pub use comm_core::*;
+pub use comm_pmi::UniqueId;
+
+pub use self::config::Config;
+
+/// Aligned, file-backed, shared and pooled buffers.
+pub mod bytes {
+    pub use comm_bytes::*;
+}
+
+/// Joins the job that this process belongs to, and returns the team of all its ranks.
+///
+/// Every rank calls it once; a second call is an error. With no launcher the job has one rank, unless
+/// `UNICOMM_RANKS` asks for more. Then this call never returns: the process starts that many copies of the
+/// program, with the same arguments, and exits with their status. What comes before the call runs in each
+/// copy as well, so call it early, before reading input or changing directory.
+pub fn init() -> Result<Team> {
+    Config::new().init()
+}
+
+/// Runs `body` on `ranks` threads of this process as one job, and returns the results in rank order.
+///
+/// If ranks fail, the error is the one that caused the others, and a rank's panic is raised again here.
+/// It needs no [`init`], and any number of such jobs may run at once.
+///
+/// ```
+/// let sums = unicomm::threads(3, |team| {
+///     let mut sum = [team.rank()];
+///     team.all_reduce(&mut sum, unicomm::Op::Sum)?;
+///     Ok(sum[0])
+/// })?;
+/// assert_eq!(sums, [3, 3, 3]);
+/// # Ok::<(), unicomm::Error>(())
+/// ```
+pub fn threads<R: Send>(ranks: usize, body: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
+    Config::new().threads(ranks, body)
+}
+
+/// Runs `body` in `ranks` processes as one job, from inside an ordinary `#[test]`, with no launcher.
+///
+/// ```
+/// # /*
+/// #[test]
+/// # */
+/// fn ranks_add_up() -> unicomm::Result<()> {
+///     unicomm::processes(3, |team| {
+///         let mut sum = [team.rank()];
+///         team.all_reduce(&mut sum, unicomm::Op::Sum)?;
+///         assert_eq!(sum, [3]);
+///         team.finalize()
+///     })
+/// }
+/// # ranks_add_up().unwrap();
+/// ```
+///
+/// Each rank is the test binary, started again for this test alone. It runs the test from its beginning
+/// up to this call, then `body`, and exits. So the code before the call runs in every rank and must take
+/// the same path each time. Earlier calls of `processes` are not run again: they give what they gave.
+/// Call it on the test's own thread, whose name says which test it is. On a program's main thread, the
+/// ranks are that program with the same arguments.
+///
+/// The ranks' output, each line with its rank, is part of the test's output. They get no input, and are
+/// bound to cores only if the setting `bind` is given.
+///
+/// # Errors
+///
+/// The error of the first rank to fail; [`Error::PeerLost`] if that rank was killed, aborted or exited
+/// with a failing status; [`Error::Timeout`] after `UNICOMM_TEST_TIMEOUT`, by default two minutes; and
+/// [`Error::Startup`] if a rank never came to this call.
+///
+/// # Panics
+///
+/// If a rank panics, with that rank's message.
+#[track_caller]
+pub fn processes(ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<()> {
+    Config::new().processes(ranks, body)
+}

@@ -7,6 +7,7 @@ mod collective;
 mod context;
 mod copy;
 mod error;
+mod error_fields;
 mod job;
 mod library;
 mod message;

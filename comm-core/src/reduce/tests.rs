@@ -8,7 +8,8 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::{Arithmetic, Element, Indexed, Op, Reduce, Simd};
+use super::arithmetic::Arithmetic;
+use super::{Element, Indexed, Op, Reduce, Simd};
 
 /// Calls `$check::<T>($arguments)` for every type that has built-in reductions.
 macro_rules! for_every_type {

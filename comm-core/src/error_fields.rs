@@ -1,0 +1,67 @@
+//! Takes an [`Error`] apart into text and puts it together again, to hand it to another process.
+
+use std::io;
+use std::time::Duration;
+
+use crate::Error;
+
+impl Error {
+    /// The variant, then its fields. Both processes must run the same build.
+    #[doc(hidden)]
+    pub fn to_fields(&self) -> Vec<String> {
+        let text = |fields: &[&dyn ToString]| Vec::from_iter(fields.iter().map(|field| field.to_string()));
+        match self {
+            Self::PeerLost { rank, detail } => text(&[&"PeerLost", rank, detail]),
+            Self::Mismatch { detail } => text(&[&"Mismatch", detail]),
+            Self::Timeout { waited, missing, detail } => {
+                let head = text(&[&"Timeout", &waited.as_nanos(), detail]);
+                head.into_iter().chain(missing.iter().map(usize::to_string)).collect()
+            }
+            Self::Truncated { from, tag, message_bytes, buffer_bytes } => {
+                text(&[&"Truncated", from, tag, message_bytes, buffer_bytes])
+            }
+            Self::InvalidArgument { operation, detail } => text(&[&"InvalidArgument", operation, detail]),
+            Self::Unusable { detail } => text(&[&"Unusable", detail]),
+            Self::OutOfMemory { detail } => text(&[&"OutOfMemory", detail]),
+            Self::Setting { name, detail } => text(&[&"Setting", name, detail]),
+            Self::KeyNotFound { rank, key } => text(&[&"KeyNotFound", rank, key]),
+            Self::System { action, cause } => {
+                text(&[&"System", action, &cause.raw_os_error().unwrap_or(0), cause])
+            }
+            // The rest come from starting a job, and keep their message.
+            _ => text(&[&"Startup", self]),
+        }
+    }
+
+    /// Reverses [`to_fields`](Self::to_fields).
+    #[doc(hidden)]
+    pub fn from_fields(fields: &[String]) -> Option<Self> {
+        let (variant, fields) = fields.split_first()?;
+        Some(match (variant.as_str(), fields) {
+            ("PeerLost", [rank, detail]) => Self::peer_lost(rank.parse().ok()?, detail),
+            ("Mismatch", [detail]) => Self::Mismatch { detail: detail.clone() },
+            ("Timeout", [waited, detail, missing @ ..]) => {
+                let missing = missing.iter().map(|rank| rank.parse().ok()).collect::<Option<_>>()?;
+                Self::timeout(Duration::from_nanos(waited.parse().ok()?), missing, detail)
+            }
+            ("Truncated", [from, tag, message_bytes, buffer_bytes]) => Self::Truncated {
+                from: from.parse().ok()?,
+                tag: tag.parse().ok()?,
+                message_bytes: message_bytes.parse().ok()?,
+                buffer_bytes: buffer_bytes.parse().ok()?,
+            },
+            // The name must be static, and a few bytes for each failed job are no loss.
+            ("InvalidArgument", [operation, detail]) => Self::invalid(operation.clone().leak(), detail),
+            ("Unusable", [detail]) => Self::Unusable { detail: detail.clone() },
+            ("OutOfMemory", [detail]) => Self::OutOfMemory { detail: detail.clone() },
+            ("Setting", [name, detail]) => Self::setting(name, detail),
+            ("KeyNotFound", [rank, key]) => Self::key_not_found(rank.parse().ok()?, key),
+            ("System", [action, code, cause]) => match code.parse().ok()? {
+                0 => Self::system(action, io::Error::other(cause.clone())),
+                code => Self::system(action, io::Error::from_raw_os_error(code)),
+            },
+            ("Startup", [detail]) => Self::startup(detail),
+            _ => return None,
+        })
+    }
+}

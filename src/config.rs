@@ -1,0 +1,137 @@
+//! Settings given in code, and the ways to start a job with them.
+
+use std::path::PathBuf;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use comm_core::internal::{self, Bootstrap, Origin, Settings};
+use comm_pmi::internal::{Launcher, from_unique_id, relaunch, report};
+
+use crate::{BootstrapChoice, Choice, Error, Result, Simd, Team, UniqueId};
+
+/// Settings given in code, which override the `UNICOMM_*` variables.
+///
+/// Values are checked when a job starts, and a bad one gives [`Error::Setting`].
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let world = unicomm::Config::new().timeout(Duration::from_secs(30)).statistics(true).init()?;
+/// world.finalize()?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    code: Settings,
+}
+
+macro_rules! define_setters {
+    ($(#[doc = $help:literal] $field:ident: $type:ty, $name:literal, $default:literal, $syntax:ident;)*) => {
+        impl Config {
+            $(
+                #[doc = $help]
+                #[doc = concat!("\n Overrides `", $name, "`.")]
+                pub fn $field(mut self, value: impl Into<$type>) -> Self {
+                    (self.code.$field, self.code.origins.$field) = (value.into(), Origin::Code);
+                    self
+                }
+            )*
+        }
+    };
+}
+
+impl Config {
+    /// No settings in code: each comes from its variable, or is its default.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a setting as text, written as its variable would be. `name` is that of the variable or of
+    /// the method, so `set("ring_size", "1 MiB")` and `set("UNICOMM_RING_SIZE", "1m")` are the same.
+    pub fn set(mut self, name: &str, value: &str) -> Result<Self> {
+        let name = name.to_ascii_uppercase();
+        let name = format!("UNICOMM_{}", name.strip_prefix("UNICOMM_").unwrap_or(&name));
+        self.code.set(&name, value, Origin::Code)?;
+        Ok(self)
+    }
+
+    /// [`init`](crate::init) with these settings.
+    pub fn init(&self) -> Result<Team> {
+        let settings = self.resolve()?;
+        let launcher = Launcher::detect(&settings)?;
+        begin_once()?;
+        if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
+            return Err(relaunch(ranks, &settings));
+        }
+        join(launcher.connect(&settings)?, settings)
+    }
+
+    /// [`threads`](crate::threads) with these settings.
+    pub fn threads<R: Send>(&self, ranks: usize, body: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
+        let settings = self.resolve()?;
+        warn_once();
+        internal::threads(ranks, settings, body)
+    }
+
+    /// [`processes`](crate::processes()) with these settings.
+    #[track_caller]
+    pub fn processes(&self, ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<()> {
+        crate::processes::run(ranks, self.resolve(), body)
+    }
+
+    /// Opens a rendezvous in this process, for ranks that no launcher connects. The program hands the id
+    /// to each of them in its own way, and each calls [`init_with_id`](Self::init_with_id).
+    ///
+    /// ```
+    /// let config = unicomm::Config::new().set("rendezvous_host", "localhost")?;
+    /// let text = config.unique_id()?.to_string();
+    /// // Each rank, once it has been sent the text:
+    /// let (rank, size) = (0, 1);
+    /// let world = config.init_with_id(&text.parse()?, rank, size)?;
+    /// world.finalize()?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        UniqueId::with_settings(&self.resolve()?)
+    }
+
+    /// Joins the job that `id` names, as `rank` of `size`, and returns the team of all its ranks.
+    ///
+    /// Ranks may come in any order. After `UNICOMM_STARTUP_TIMEOUT`, [`Error::Timeout`] names those that
+    /// have not. An id serves one job. A process may join any number of such jobs, besides that of `init`.
+    pub fn init_with_id(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Team> {
+        let settings = self.resolve()?;
+        join(Box::new(from_unique_id(id, rank, size, &settings)?), settings)
+    }
+
+    fn resolve(&self) -> Result<Settings> {
+        Settings::from_env()?.overridden_by(&self.code)
+    }
+}
+
+comm_core::with_settings_table!(define_setters);
+
+/// A launcher admits each rank once, so even an attempt that failed cannot be repeated.
+pub(crate) fn begin_once() -> Result<()> {
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    if HAS_BEGUN.swap(true, Ordering::Relaxed) {
+        let detail = "this process has already called it; pass the first call's team around, or make another \
+                      from it with duplicate (in tests, use unicomm::threads or unicomm::processes)";
+        return Err(Error::invalid("init", detail));
+    }
+    Ok(())
+}
+
+pub(crate) fn join(bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
+    if bootstrap.rank() == 0 {
+        warn_once();
+    }
+    internal::join(bootstrap, settings)
+}
+
+fn warn_once() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| Settings::warnings().iter().for_each(|warning| report(warning)));
+}
