@@ -1,0 +1,6 @@
+//! The ways to start a job, with real processes.
+
+mod again;
+mod init;
+mod processes;
+mod rendezvous;
