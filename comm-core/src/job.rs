@@ -153,9 +153,10 @@ impl Job {
         use std::io::Write;
         let _ = std::io::stdout().flush();
         if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
-            bootstrap.abort(status, &format!("rank {} called abort with status {status}", self.rank));
+            bootstrap.abort(status, "");
         }
-        std::process::exit(status)
+        // Only the low byte reaches the parent, and a failure must not wrap round to success.
+        std::process::exit(if status != 0 && status as u8 == 0 { 1 } else { status })
     }
 }
 
