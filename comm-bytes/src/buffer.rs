@@ -235,6 +235,16 @@ pub unsafe fn copy_to_pointer(bytes: &Bytes, from: usize, to: *mut u8, len: usiz
     }
 }
 
+/// Has the kernel read all of a window that is not loaded to `to`. Gives `None` for any other buffer.
+///
+/// # Safety
+///
+/// `to` is valid for writes of `bytes.len()` bytes, to which no reference exists.
+pub unsafe fn read_unloaded(bytes: &Bytes, to: *mut u8) -> Option<Result<(), Error>> {
+    // SAFETY: the caller vouches for `to`.
+    bytes.unloaded().map(|window| unsafe { window.file.read_to(window.offset, to, bytes.len) })
+}
+
 #[cold]
 fn unsteady(backing: Backing) -> Error {
     let detail = format!("{backing:?} gave less memory than before; it must give the same on every call");

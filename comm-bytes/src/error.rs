@@ -155,6 +155,14 @@ pub enum Error {
         detail: String,
     },
 
+    /// An error of another process, of which only the message has travelled.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Elsewhere {
+        /// Where it happened, and what.
+        detail: String,
+    },
+
     /// The system refused something that concerns no named file.
     #[error("could not {action}: {cause}")]
     #[non_exhaustive]
@@ -174,6 +182,12 @@ fn describe(len: usize, path: &Option<PathBuf>) -> String {
 }
 
 impl Error {
+    /// For the other crates of the workspace. Not covered by any promise of stability.
+    #[doc(hidden)]
+    pub fn elsewhere(detail: impl Into<String>) -> Self {
+        Self::Elsewhere { detail: detail.into() }
+    }
+
     #[cold]
     pub(crate) fn out_of_memory(len: usize, reason: impl Into<String>) -> Self {
         Self::OutOfMemory { len, reason: reason.into(), path: None }
@@ -207,6 +221,7 @@ impl fmt::Debug for Error {
             Self::OutOfMemory { .. } => "OutOfMemory",
             Self::NotSealed { .. } => "NotSealed",
             Self::InvalidArgument { .. } => "InvalidArgument",
+            Self::Elsewhere { .. } => "Elsewhere",
             Self::System { .. } => "System",
         };
         write!(f, "{variant}: {self}")

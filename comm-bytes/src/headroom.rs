@@ -20,7 +20,7 @@ pub fn headroom() -> Option<u64> {
 }
 
 /// Refuses a length that cannot become resident.
-pub(crate) fn check(len: usize) -> Result<(), Error> {
+pub fn check(len: usize) -> Result<(), Error> {
     match (len >= ASK_FROM).then(headroom).flatten() {
         Some(room) if len as u64 > room => {
             Err(Error::out_of_memory(len, format!("only {room} bytes of memory are available")))

@@ -41,7 +41,8 @@ pub use split::Chunks;
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::buffer::copy_to_pointer;
-    pub use crate::headroom::headroom;
+    pub use crate::buffer::{copy_to_pointer, read_unloaded};
+    pub use crate::headroom::{check as check_headroom, headroom};
     pub use crate::memory_file::{HUGE_PAGE, Mapping, MemoryFile};
+    pub use crate::typed::count_of;
 }

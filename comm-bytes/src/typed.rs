@@ -11,7 +11,7 @@ impl Bytes {
     /// The contents as elements in this machine's byte order, if the length and alignment suit `T`.
     /// Loads as [`read`](Self::read) does.
     pub fn view<T: Pod>(&self) -> Result<&[T], Error> {
-        if self.count::<T>()? == 0 {
+        if count_of::<T>(self)? == 0 {
             return Ok(&[]);
         }
         let contents = self.read()?;
@@ -21,7 +21,7 @@ impl Bytes {
     /// The contents as elements to change, if the length and alignment suit `T`. Makes the buffer
     /// private as [`modify`](Self::modify) does.
     pub fn view_mut<T: Pod>(&mut self) -> Result<&mut [T], Error> {
-        if self.count::<T>()? == 0 {
+        if count_of::<T>(self)? == 0 {
             return Ok(&mut []);
         }
         let contents = self.modify()?;
@@ -35,7 +35,7 @@ impl Bytes {
     /// `Vec<T>` can own it: as when it came from a `Vec` of elements with the alignment of `T`. A window
     /// that is not loaded is read straight into the `Vec`.
     pub fn into_vec<T: Pod>(mut self) -> Result<Vec<T>, Error> {
-        let count = self.count::<T>()?;
+        let count = count_of::<T>(&self)?;
         if self.start == 0
             && let Some(storage) = self.exclusive()
             && let Some(allocation) = (storage as &mut dyn Any).downcast_mut::<Allocation>()
@@ -46,14 +46,15 @@ impl Bytes {
         // The copy has the layout of `count` elements, so it is refused only if they have no size.
         Ok(self.duplicate(align_of::<T>())?.take_vec(count).unwrap_or_default())
     }
+}
 
-    fn count<T>(&self) -> Result<usize, Error> {
-        let (size, len) = (size_of::<T>(), self.len);
-        if !len.is_multiple_of(size) {
-            return Err(Error::ElementSize { element: type_name::<T>(), size, len, path: self.path() });
-        }
-        Ok(len.checked_div(size).unwrap_or(0))
+/// How many elements of `T` the buffer is, if that is a whole number.
+pub fn count_of<T>(bytes: &Bytes) -> Result<usize, Error> {
+    let (size, len) = (size_of::<T>(), bytes.len);
+    if !len.is_multiple_of(size) {
+        return Err(Error::ElementSize { element: type_name::<T>(), size, len, path: bytes.path() });
     }
+    Ok(len.checked_div(size).unwrap_or(0))
 }
 
 #[cold]

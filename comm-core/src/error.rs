@@ -141,6 +141,10 @@ pub enum Error {
         detail: String,
     },
 
+    /// A buffer could not be read or cut, on this rank or on the one that was sending it. The team is usable.
+    #[error(transparent)]
+    Bytes(#[from] comm_bytes::Error),
+
     /// The operating system refused something.
     #[error("could not {action}: {cause}")]
     #[non_exhaustive]
@@ -247,6 +251,7 @@ impl fmt::Debug for Error {
             Self::KeyNotFound { .. } => "KeyNotFound",
             Self::Library { .. } => "Library",
             Self::Backend { .. } => "Backend",
+            Self::Bytes(_) => "Bytes",
             Self::System { .. } => "System",
         };
         write!(f, "{variant}: {self}")

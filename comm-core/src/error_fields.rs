@@ -25,6 +25,7 @@ impl Error {
             Self::OutOfMemory { detail } => text(&[&"OutOfMemory", detail]),
             Self::Setting { name, detail } => text(&[&"Setting", name, detail]),
             Self::KeyNotFound { rank, key } => text(&[&"KeyNotFound", rank, key]),
+            Self::Bytes(error) => text(&[&"Bytes", error]),
             Self::System { action, cause } => {
                 text(&[&"System", action, &cause.raw_os_error().unwrap_or(0), cause])
             }
@@ -60,6 +61,7 @@ impl Error {
                 0 => Self::system(action, io::Error::other(cause.clone())),
                 code => Self::system(action, io::Error::from_raw_os_error(code)),
             },
+            ("Bytes", [detail]) => comm_bytes::Error::elsewhere(detail).into(),
             ("Startup", [detail]) => Self::startup(detail),
             _ => return None,
         })

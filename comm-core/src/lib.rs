@@ -3,6 +3,7 @@
 //! Programs depend on the `unicomm` crate, which re-exports this one and chooses the back ends.
 
 mod bootstrap;
+mod bytes;
 mod collective;
 mod context;
 mod copy;

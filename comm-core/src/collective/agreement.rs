@@ -37,6 +37,25 @@ impl Team {
         })
     }
 
+    /// Copies the root's `data` to every other rank's, which has the same length.
+    pub(crate) fn announce(&self, signature: Signature, data: &mut [u8], root: usize) -> Result<()> {
+        let (pattern, len, data) = (Pattern::Broadcast { root }, data.len(), data.as_mut_ptr());
+        self.group().check()?;
+        // SAFETY: `data` has `len` bytes and outlives the run.
+        self.run(signature, unsafe { Move::new(self.group(), pattern, len, data, data) })
+    }
+
+    /// Returns to each rank its entry of the root's `all`.
+    pub(crate) fn deal<T: Pod>(&self, signature: Signature, all: &[T], root: usize) -> Result<T> {
+        assert!(self.rank() != root || all.len() == self.size());
+        self.group().check()?;
+        let mut mine = T::zeroed();
+        let (pattern, from, into) = (Pattern::Scatter { root }, all.as_ptr().cast(), (&raw mut mine).cast());
+        // SAFETY: the root's `all` has an entry for each rank, and both buffers outlive the run.
+        self.run(signature, unsafe { Move::new(self.group(), pattern, size_of::<T>(), from, into) })?;
+        Ok(mine)
+    }
+
     pub(crate) fn sum_all(&self, signature: Signature, data: &mut [u64]) -> Result<()> {
         let (op, len, data) =
             (BuiltIn::new::<u64>(Op::Sum, self.group()), size_of_val(data), data.as_mut_ptr().cast());

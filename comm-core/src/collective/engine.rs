@@ -24,7 +24,8 @@ pub(crate) struct Bench {
 /// A machine holds raw pointers to its buffers. Whoever makes one keeps them valid until it has
 /// finished or the team has failed.
 pub(crate) trait Machine {
-    /// The number of rounds, the same on all ranks. Reading a round may raise it.
+    /// The number of rounds, the same on all ranks. Reading a round may raise it, or lower it
+    /// to no less than any rank can have written.
     fn rounds(&self) -> usize;
 
     /// How many rounds may be written and not yet read, from 1 to [`DEPTH`].

@@ -52,6 +52,9 @@ calls! {
     ReduceScatterSymmetric = "reduce_scatter_symmetric" " on array {len} with {op}",
     AllGatherSymmetric = "all_gather_symmetric" " on array {len}",
     AllToAllSymmetric = "all_to_all_symmetric" " on array {len}",
+    BroadcastBytes = "broadcast_bytes" " from root {root}",
+    ScatterBytes = "scatter_bytes" " from root {root}",
+    BroadcastShared = "broadcast_shared" " from root {root}",
 }
 
 impl Call {

@@ -135,7 +135,7 @@ impl Endpoint {
                 "rank {} could not read the rest of its message with tag {}; see its own error",
                 label.from, label.tag
             );
-            Err(Error::invalid("recv", detail))
+            Err(comm_bytes::Error::elsewhere(detail).into())
         } else {
             label.check(transfer.limit, transfer.element).map(|()| Some(label))
         }

@@ -68,10 +68,19 @@ impl Invitation {
 
     /// Gets the descriptor from this node's host. If the host ends, so does the wait.
     pub(crate) fn fetch(&self) -> io::Result<OwnedFd> {
+        self.fetch_within(KNOCKING)
+    }
+
+    /// As [`fetch`](Self::fetch), from a host that is known to have listened, so a refusal is final.
+    pub(crate) fn fetch_now(&self) -> io::Result<OwnedFd> {
+        self.fetch_within(Duration::ZERO)
+    }
+
+    fn fetch_within(&self, patience: Duration) -> io::Result<OwnedFd> {
         let (connection, address, began) = (socket(SocketFlags::empty())?, self.address()?, Instant::now());
         loop {
             match retry_on_intr(|| net::connect(&connection, &address)) {
-                Err(Errno::CONNREFUSED) if began.elapsed() < KNOCKING => {
+                Err(Errno::CONNREFUSED) if began.elapsed() < patience => {
                     std::thread::sleep(began.elapsed() / 4)
                 }
                 connected => break connected?,

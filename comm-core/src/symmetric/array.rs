@@ -27,7 +27,7 @@ pub struct Atomics<T> {
 
 /// An element of a [`Symmetric`] array on some rank.
 pub struct Remote<'a, T> {
-    pub(super) place: Place<'a>,
+    pub(crate) place: Place<'a>,
     element: PhantomData<fn(T) -> T>,
 }
 

@@ -95,7 +95,7 @@ impl Place<'_> {
     /// The address of `span` elements from here, if `context` may access them; `bytes` are counted.
     /// `T` must be the segment's element type.
     #[inline(always)]
-    pub(super) fn resolve<T>(
+    pub(crate) fn resolve<T>(
         self,
         context: &Context,
         caller: Caller,

@@ -29,7 +29,7 @@ impl Context {
     /// # Safety
     /// `to` is what `place` resolved to for `data.len()` elements.
     #[inline(always)]
-    unsafe fn write<T: Pod>(&self, place: Place<'_>, to: *mut T, data: &[T]) {
+    pub(crate) unsafe fn write<T: Pod>(&self, place: Place<'_>, to: *mut T, data: &[T]) {
         let (to, from, len) = (to.cast(), data.as_ptr().cast(), size_of_val(data));
         // SAFETY: the caller's promise. No slice of this array exists while a place in it does, so
         // the two do not overlap.

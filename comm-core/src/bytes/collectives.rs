@@ -1,0 +1,106 @@
+//! Broadcast and scatter of `Bytes`, which give each rank memory of its own.
+
+use comm_bytes::Bytes;
+use comm_bytes::internal::check_headroom;
+
+use super::allocate;
+use super::relay::Relay;
+use crate::collective::{Call, Signature};
+use crate::statistics::Operation;
+use crate::team::Team;
+use crate::{Error, Result};
+
+/// What the root will send. Only it knows the lengths, so on other ranks this is empty.
+#[derive(Default)]
+struct Delivery<'a> {
+    /// The stream, in order.
+    parts: Vec<&'a Bytes>,
+    /// Each rank's offset and length in the stream.
+    windows: Vec<[usize; 2]>,
+    /// The root's own result, where that is in memory already and need not travel.
+    kept: Option<&'a Bytes>,
+}
+
+impl Team {
+    /// Gives every rank, the root too, the root's `data` in memory. Other ranks' `data` is not used.
+    ///
+    /// A window that is not loaded is read once, a piece at a time, while the ranks take in the pieces
+    /// before. If the root cannot read it, or any rank lacks the memory, every rank gets an error and
+    /// the team is still usable. [`broadcast_shared`](Self::broadcast_shared) needs the memory only once.
+    pub fn broadcast_bytes(&self, data: &Bytes, root: usize) -> Result<Bytes> {
+        self.check_root(Call::BroadcastBytes, root)?;
+        let mut delivery = Delivery::default();
+        if self.rank() == root {
+            delivery.windows = vec![[0, data.len()]; self.size()];
+            if data.is_loaded() {
+                (delivery.kept, delivery.windows[root]) = (Some(data), [0, 0]);
+            }
+            delivery.parts.push(data);
+        }
+        self.deliver(Call::BroadcastBytes, Operation::Broadcast, delivery, root)
+    }
+
+    /// Gives rank `r` the root's `parts[r]` in memory. The parts may differ in length and in backing;
+    /// [`Bytes::shard`] cuts even ones. Other ranks' `parts` is not used and may be empty.
+    ///
+    /// Windows are read and errors are shared as in [`broadcast_bytes`](Self::broadcast_bytes). No rank
+    /// holds more than its own part.
+    pub fn scatter_bytes(&self, parts: &[Bytes], root: usize) -> Result<Bytes> {
+        let (call, size) = (Call::ScatterBytes, self.size());
+        self.check_root(call, root)?;
+        let mut delivery = Delivery::default();
+        if self.rank() == root {
+            if parts.len() != size {
+                let detail =
+                    format!("`parts` has {} entries, but needs one for each of {size} ranks", parts.len());
+                return Err(self.refuse(call, detail));
+            }
+            let mut offset = 0usize;
+            for (rank, part) in parts.iter().enumerate() {
+                if rank == root && part.is_loaded() {
+                    delivery.kept = Some(part);
+                    delivery.windows.push([0, 0]);
+                } else {
+                    delivery.parts.push(part);
+                    delivery.windows.push([offset, part.len()]);
+                    // A stream that saturates is refused for lack of memory before any of it moves.
+                    offset = offset.saturating_add(part.len());
+                }
+            }
+        }
+        self.deliver(call, Operation::Scatter, delivery, root)
+    }
+
+    fn deliver(
+        &self,
+        call: Call,
+        operation: Operation,
+        delivery: Delivery<'_>,
+        root: usize,
+    ) -> Result<Bytes> {
+        self.context.enter(operation, 0)?;
+        let (signature, Delivery { parts, windows, kept }) = (Signature::new(call).root(root), delivery);
+        let stream_len = windows.iter().map(|&[offset, len]| offset.saturating_add(len)).max().unwrap_or(0);
+        let notices = Vec::from_iter(windows.iter().map(|&[offset, len]| [offset, len, stream_len]));
+        let [offset, len, stream_len] = self.deal(signature, &notices, root)?;
+        let mut mine = self.settle(signature, check_together(&windows).and_then(|()| allocate(len)))?;
+
+        let mut outcome = Ok(());
+        let relay =
+            Relay::new(self.group(), (root, stream_len), &parts, (offset, mine.modify()?), &mut outcome);
+        self.run(signature, relay)?;
+        self.settle(signature, outcome)?;
+
+        let mine = kept.cloned().unwrap_or(mine);
+        self.context.count_bytes(operation, mine.len());
+        Ok(mine)
+    }
+}
+
+/// The ranks share a node's memory. Each alone might be granted what all together cannot touch.
+fn check_together(windows: &[[usize; 2]]) -> Result<()> {
+    let total = windows.iter().fold(0, |total: usize, &[_, len]| total.saturating_add(len));
+    check_headroom(total).map_err(|error| Error::OutOfMemory {
+        detail: format!("for {} ranks together, {error}", windows.len()),
+    })
+}
