@@ -1,0 +1,102 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use comm_cli::timing::Case;
+
+use crate::peers::Peer;
+
+/// The peers' programs count twice this many bytes in a C `int`.
+const LARGEST: usize = 256 << 20;
+
+/// Times unicomm beside the installed MPI and OpenSHMEM libraries, and prints Markdown.
+///
+/// Everything runs on this machine, on two of the allowed cores; choose them with taskset.
+/// UNICOMM_* variables reach unicomm's ranks.
+#[derive(Debug, clap::Parser)]
+#[command(name = "compare", bin_name = "cargo xtask compare")]
+pub(crate) struct Options {
+    /// How many times each program runs, in turn with the others.
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) rounds: u32,
+
+    /// Message sizes, such as 8,1k,64k,1m,16m.
+    #[arg(long, value_delimiter = ',', value_parser = size, default_values_t = Case::SIZES)]
+    pub(crate) sizes: Vec<usize>,
+
+    /// What to measure [default: everything].
+    #[arg(long, value_delimiter = ',')]
+    parts: Vec<Part>,
+
+    /// Run only these peers, and fail if one is missing; with no name, run none [default: those installed].
+    #[arg(long, value_delimiter = ',', num_args = 0..)]
+    pub(crate) peers: Option<Vec<Peer>>,
+
+    /// Look for peers in DIRECTORY/bin before PATH. May be repeated; the first to have a peer wins.
+    #[arg(long = "prefix", value_name = "DIRECTORY", value_parser = prefix)]
+    pub(crate) prefixes: Vec<PathBuf>,
+
+    /// How long one run of one program may take.
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) deadline: u32,
+}
+
+/// Something that can be measured alone.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Part {
+    /// Messages and collectives on two ranks.
+    TwoSided,
+    /// put_signal and allreduce_sym on two ranks.
+    OneSided,
+    /// An 8-byte all-reduce on 8 ranks that share the two cores.
+    Crowded,
+    /// A two-rank job, from start to exit.
+    Start,
+}
+
+impl Options {
+    pub(crate) fn wants(&self, part: Part) -> bool {
+        self.parts.is_empty() || self.parts.contains(&part)
+    }
+
+    /// The cases to time on two ranks.
+    pub(crate) fn cases(&self) -> Vec<Case> {
+        let part = |case: &Case| if case.operation.is_one_sided() { Part::OneSided } else { Part::TwoSided };
+        Case::compared(&self.sizes).into_iter().filter(|case| self.wants(part(case))).collect()
+    }
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match unit.trim() {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        _ => None,
+    };
+    unit.and_then(|unit| digits.parse::<usize>().ok()?.checked_mul(unit))
+        .filter(|bytes| (4..=LARGEST).contains(bytes) && bytes.is_multiple_of(4))
+        .ok_or_else(|| format!("give a multiple of 4 bytes from 4 to {}m, such as 8 or 64k", LARGEST >> 20))
+}
+
+fn prefix(text: &str) -> Result<PathBuf, String> {
+    let prefix = std::path::absolute(text).map_err(|cause| cause.to_string())?;
+    if !prefix.join("bin").is_dir() {
+        return Err("it has no directory `bin`; give the prefix under which the library is installed".into());
+    }
+    Ok(prefix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        assert_eq!(["8", "64k", " 1 MiB"].map(size), [Ok(8), Ok(65_536), Ok(1_048_576)]);
+        for bad in ["", "0", "6", "-8", "1.5k", "257m", "1g", "18446744073709551615k", "é"] {
+            assert!(size(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Builds each library's program and starts jobs of it, on this machine alone.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::options::Options;
+use crate::peers::{Installation, Peer};
+use crate::process::{self, Finished};
+use crate::ranks;
+
+pub(crate) const CROWDED_RANKS: usize = 8;
+
+const SOURCES: [(&str, &str); 3] = [
+    ("harness.h", include_str!("../peers/harness.h")),
+    ("mpi.c", include_str!("../peers/mpi.c")),
+    ("shmem.c", include_str!("../peers/shmem.c")),
+];
+
+/// Keeps every peer's traffic to shared memory and loopback, and lets root run Open MPI.
+const PEER_ENVIRONMENT: [(&str, &str); 7] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_btl", "self,vader"),
+    ("UCX_TLS", "sm,self"),
+    ("FI_SOCKETS_IFACE", "lo"),
+    ("FI_TCP_IFACE", "lo"),
+    // Otherwise hwloc knocks on the ports of ten X displays.
+    ("HWLOC_COMPONENTS", "-gl"),
+];
+
+/// What a job does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Job {
+    Cases,
+    Crowded,
+    Start,
+}
+
+/// One library's program, ready to run.
+#[derive(Debug)]
+pub(crate) struct Program {
+    pub(crate) name: &'static str,
+    pub(crate) description: String,
+    executable: PathBuf,
+    /// The peer and its launcher. unicomm starts its own ranks.
+    peer: Option<(Peer, PathBuf)>,
+}
+
+impl Program {
+    /// This executable, which is also unicomm's program.
+    pub(crate) fn unicomm() -> Result<Self> {
+        let build = if cfg!(debug_assertions) { ", NOT OPTIMISED" } else { "" };
+        let description = format!("unicomm {}{build}", env!("CARGO_PKG_VERSION"));
+        let executable = env::current_exe().context("could not find this executable")?;
+        Ok(Self { name: "unicomm", description, executable, peer: None })
+    }
+
+    /// Compiles a peer's program in `directory`.
+    pub(crate) fn build(peer: Peer, installation: &Installation, directory: &Path) -> Result<Self> {
+        for (name, text) in SOURCES {
+            fs::write(directory.join(name), text).with_context(|| format!("could not write {name}"))?;
+        }
+        let executable = directory.join(peer.name());
+        let source = directory.join(if peer == Peer::Oshmem { "shmem.c" } else { "mpi.c" });
+        let mut command = Command::new(&installation.compiler);
+        command.arg("-O2").arg(source).arg("-o").arg(&executable);
+        // conda's wrappers name a compiler that does not come with them, and its MPICH sets no rpath.
+        let compiler = env::var_os("CC").unwrap_or_else(|| "cc".into());
+        command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|variable| (variable, &compiler)));
+        if let Some(bin) = installation.compiler.parent() {
+            command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(bin.with_file_name("lib"));
+        }
+        process::run(&mut command, Duration::from_secs(120))?;
+        let description = peer.describe(&installation.version);
+        Ok(Self {
+            name: peer.name(),
+            description,
+            executable,
+            peer: Some((peer, installation.launcher.clone())),
+        })
+    }
+
+    /// Whether it has any of the cases that were asked for.
+    pub(crate) fn has_cases(&self, options: &Options) -> bool {
+        let is_mpi = self.peer.as_ref().is_some_and(|(peer, _)| *peer != Peer::Oshmem);
+        options.cases().iter().any(|case| !(is_mpi && case.operation.is_one_sided()))
+    }
+
+    /// Runs one job to its end.
+    pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Finished> {
+        let ranks = if job == Job::Crowded { CROWDED_RANKS } else { 2 };
+        let mut command = self.launch(ranks, options);
+        let page =
+            tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
+        let words: Vec<OsString> = match job {
+            Job::Start => vec!["start".into()],
+            Job::Crowded => vec!["crowded".into()],
+            Job::Cases if self.peer.is_some() => {
+                let sizes = options.sizes.iter().map(|bytes| bytes.to_string().into());
+                ["cases".into(), page.path().into()].into_iter().chain(sizes).collect()
+            }
+            Job::Cases => {
+                let cases = options.cases().into_iter().map(|case| ranks::argument(case).into());
+                ["cases".into()].into_iter().chain(cases).collect()
+            }
+        };
+        let finished = process::run(command.args(words), Duration::from_secs(options.deadline.into()))?;
+        // Under another library's launcher, a program runs as several jobs of one rank, and succeeds.
+        ensure!(
+            finished.output.lines().any(|line| line == format!("ranks {ranks}")),
+            "{command:?} did not make one job of {ranks} ranks; are its launcher and compiler of one library?"
+        );
+        Ok(finished)
+    }
+
+    /// The command that starts `ranks` ranks, free to run on both of this process's cores.
+    fn launch(&self, ranks: usize, options: &Options) -> Command {
+        let Some((peer, launcher)) = &self.peer else {
+            let mut command = Command::new(&self.executable);
+            command.env("UNICOMM_RANKS", ranks.to_string()).arg(ranks::FLAG);
+            return command;
+        };
+        let mut command = Command::new(launcher);
+        command.envs(PEER_ENVIRONMENT).args(["-n", &ranks.to_string()]);
+        let flags = match peer {
+            Peer::Mpich4 | Peer::Mpich5 => "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1",
+            Peer::Ompi4 => "--mca pml ob1 --mca oob_tcp_if_include lo",
+            Peer::Ompi5 => "--mca pml ob1",
+            Peer::Ucx => {
+                "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any \
+                 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+            }
+            Peer::Oshmem => "",
+        };
+        command.args(flags.split_whitespace());
+        if !matches!(peer, Peer::Mpich4 | Peer::Mpich5) {
+            // Told that there are two slots, Open MPI yields when more ranks than that wait.
+            command.args(["--host", "localhost:2", "--bind-to", "none"]);
+            command.args((ranks > 2).then_some("--oversubscribe"));
+        }
+        // The default heap of 256 MiB has to hold the array and a work array of the same size.
+        let largest = options.sizes.iter().max().filter(|&&bytes| bytes > 64 << 20);
+        if let (Peer::Oshmem, Some(bytes)) = (peer, largest) {
+            command.env("SHMEM_SYMMETRIC_SIZE", format!("{}M", 3 * (bytes >> 20)));
+        }
+        command.arg(&self.executable);
+        command
+    }
+}

@@ -1,0 +1,51 @@
+//! Collects the times that the programs report, and reduces them to medians.
+
+use std::collections::BTreeMap;
+
+use comm_cli::timing::{Case, Operation, Placement};
+
+/// With fewer samples than this, a median says too little to be shown.
+pub(crate) const FEWEST: usize = 3;
+
+/// What a time is the time of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Measurement {
+    Pair(Placement, Case),
+    Crowded,
+    Start,
+}
+
+/// Microseconds, by measurement and program.
+#[derive(Debug, Default)]
+pub(crate) struct Samples(BTreeMap<(Measurement, &'static str), Vec<f64>>);
+
+impl Samples {
+    pub(crate) fn add(&mut self, program: &'static str, measurement: Measurement, microseconds: f64) {
+        self.0.entry((measurement, program)).or_default().push(microseconds);
+    }
+
+    /// Takes the batches from a program's output, where a library may have put lines of its own.
+    pub(crate) fn read(&mut self, program: &'static str, output: &str) {
+        for (measurement, microseconds) in output.lines().filter_map(parse) {
+            self.add(program, measurement, microseconds);
+        }
+    }
+
+    pub(crate) fn median(&self, program: &'static str, measurement: Measurement) -> Option<f64> {
+        let mut times = self.0.get(&(measurement, program)).filter(|times| times.len() >= FEWEST)?.clone();
+        times.sort_by(f64::total_cmp);
+        Some(times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]))
+    }
+}
+
+fn parse(line: &str) -> Option<(Measurement, f64)> {
+    let [operation, bytes, placement, time] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let case = Operation::named(operation)?.of(bytes.parse().ok()?);
+    let measurement = match placement {
+        "crowded" => Measurement::Crowded,
+        _ => Measurement::Pair(Placement::named(placement)?, case),
+    };
+    Some((measurement, time.parse().ok()?))
+}

@@ -1,1 +1,0 @@
-//! Benchmarks of unicomm and the comparison with its peers.
