@@ -1,0 +1,100 @@
+//! Runs the examples small, on several numbers of ranks, as a user does.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+
+const RANK_COUNTS: [usize; 5] = [1, 2, 3, 5, 8];
+
+/// Where the examples are. `cargo test` builds them only when no target is named, so they could be stale.
+static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
+    let test = std::env::current_exe().unwrap();
+    let directory = test.ancestors().nth(2).expect("a test is in the profile's `deps`");
+    let profile = directory.file_name().filter(|&name| name != "debug").unwrap_or("test".as_ref());
+    let mut build = Command::new(env!("CARGO"));
+    build.args(["build", "--quiet", "--offline", "--workspace", "--examples", "--profile"]).arg(profile);
+    build.arg("--target-dir").arg(directory.parent().unwrap());
+    assert!(build.status().unwrap().success(), "the examples do not build");
+    directory.join("examples")
+});
+
+fn run(example: &str, ranks: usize, arguments: &[&str], directory: &Path) -> Output {
+    let mut command = Command::new(EXAMPLES.join(example));
+    command.args(arguments).current_dir(directory);
+    command.env("UNICOMM_RANKS", ranks.to_string()).env("UNICOMM_TIMEOUT", "60s").output().unwrap()
+}
+
+/// What an example prints in a run that must pass its own check.
+fn checked(example: &str, ranks: usize, arguments: &[&str], directory: &Path) -> String {
+    let Output { status, stdout, stderr } = run(example, ranks, arguments, directory);
+    let (text, errors) = (String::from_utf8(stdout).unwrap(), String::from_utf8_lossy(&stderr));
+    let passed = status.success() && text.matches("matches a serial run").count() == 1;
+    assert!(passed, "{example} {arguments:?} on {ranks} ranks ended with {status}:\n{text}{errors}");
+    text
+}
+
+#[test]
+fn heat_gives_the_same_residuals_and_picture_on_any_number_of_ranks() {
+    // Seven rows leave ranks with one row, and with none.
+    for size in [7, 41] {
+        let results = RANK_COUNTS.map(|ranks| {
+            let directory = tempfile::tempdir().unwrap();
+            let text = checked("heat", ranks, &[&size.to_string(), "95", "plate.png"], directory.path());
+            let progress: Vec<_> = text.lines().filter(|line| line.contains("residual")).collect();
+            assert!(progress.len() == 10 && progress[9].contains("95 of 95"), "{text}");
+            (progress.join("\n"), fs::read(directory.path().join("plate.png")).unwrap())
+        });
+        assert!(results.iter().all(|result| *result == results[0]), "size {size}");
+
+        let mut picture = png::Decoder::new(std::io::Cursor::new(&results[0].1)).read_info().unwrap();
+        assert_eq!(picture.info().size(), (size, size));
+        let mut pixels = vec![0; picture.output_buffer_size().unwrap()];
+        picture.next_frame(&mut pixels).unwrap();
+        let warmed = pixels.chunks(3).filter(|&pixel| pixel != &pixels[..3]).count();
+        assert!(warmed > pixels.len() / 3 / 4, "heat reached only {warmed} cells of a plate of size {size}");
+    }
+}
+
+#[test]
+fn histogram_counts_every_throw() {
+    for ranks in RANK_COUNTS {
+        for throws in [0, 20_000] {
+            let text = checked("histogram", ranks, &[&throws.to_string()], Path::new("."));
+            let count = |line: &str| line.split_whitespace().nth(1)?.parse::<u32>().ok();
+            assert_eq!(text.lines().filter_map(count).sum::<u32>(), throws, "{text}");
+        }
+    }
+}
+
+#[test]
+fn sample_sort_shares_the_keys_out_evenly() {
+    for ranks in RANK_COUNTS {
+        for few in ["0", "3"] {
+            checked("sample_sort", ranks, &[few], Path::new("."));
+        }
+        let text = checked("sample_sort", ranks, &["24000"], Path::new("."));
+        let held = text.split(['[', ']']).nth(1).unwrap().split(", ").map(|count| count.parse().unwrap());
+        let held: Vec<usize> = held.collect();
+        assert_eq!((held.len(), held.iter().sum()), (ranks, 24_000), "{text}");
+        assert!(held.iter().all(|&count| count < 30_000 / ranks), "{text}");
+    }
+}
+
+#[test]
+fn bad_arguments_are_explained_once_and_nothing_is_written() {
+    let directory = tempfile::tempdir().unwrap();
+    for (example, arguments, complaint) in [
+        ("heat", &["0"][..], "SIZE must be"),
+        ("heat", &["8", "many"], "STEPS must be"),
+        ("heat", &["8", "1", "absent/heat.png"], "PICTURE must be"),
+        ("heat", &["8", "1", "heat.png", "more"], "too many"),
+        ("histogram", &["-1"], "THROWS must be"),
+        ("sample_sort", &["99999999999"], "KEYS must be"),
+    ] {
+        let output = run(example, 3, arguments, directory.path());
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert_eq!((output.status.code(), errors.matches(complaint).count()), (Some(1), 1), "{errors}");
+    }
+    assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+}
