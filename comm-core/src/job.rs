@@ -105,10 +105,12 @@ impl Job {
         if !simd.is_available() {
             return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
         }
+        let uncached_from =
+            if settings.non_temporal == Choice::Off { usize::MAX } else { machine::shared_cache_size() / 2 };
         let job = Arc::new(Self {
             rank,
             simd,
-            copier: Copier::new(simd),
+            copier: Copier::new(simd, uncached_from),
             ring_size: ring_size(&settings),
             spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
             node,

@@ -12,11 +12,12 @@ use crate::team::{Departure, Group, Team};
 use crate::{Error, Result, scope};
 
 /// Looks at the awaited flag alone, in line, before the full routine starts.
-const QUICK_SPINS: u32 = 512;
+const QUICK_SPINS: u32 = 128;
 /// Turns of the full routine before it reads the clock and offers the core.
 const SPINS: u32 = 1024;
-/// How long a rank yields before it sleeps. Waking takes tens of microseconds, which is little after this.
-const YIELD_FOR: Duration = Duration::from_millis(2);
+/// How long a rank yields before it sleeps, if it shares its core and if it does not. A core that has
+/// gone idle comes back slow and with cold caches, so one's own is kept through a peer's long copy.
+const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
 /// Plain stores wake nobody, so a sleep lasts a small part of the time already waited, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 const CHECK_EVERY: Duration = Duration::from_millis(10);
@@ -77,6 +78,7 @@ impl Context {
                 return found;
             }
             spins -= 1;
+            std::hint::spin_loop();
         }
     }
 }
@@ -220,7 +222,7 @@ impl Waiter<'_> {
             self.watch_the_clock(since(vigil.began), &awaited, &mut vigil.reported)?;
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
-        if idle >= YIELD_FOR {
+        if idle >= YIELD_FOR[usize::from(group.job.spins)] {
             group.commons.sleep(group.rank, LONGEST_SLEEP.min(idle / 16), || {
                 turn = eventful_turn();
                 turn.is_some()

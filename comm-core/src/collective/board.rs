@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::signature::{Signature, mismatch};
 use crate::Result;
-use crate::copy::{Copier, Writer};
+use crate::copy::{self, Copier, Writer};
 use crate::team::Group;
 use crate::team::commons::Ring;
 
@@ -157,6 +157,12 @@ impl Board {
             group.commons.notes(self.posted)[group.rank].post(self.posted, draft.at, signature, draft.payload)
         };
         self.posted = self.posted.wrapping_add(1);
+
+        // Programs repeat themselves, so the next round is likely to be as long as this one.
+        if draft.at != IN_NOTE && self.free - (draft.at as usize) < copy::STREAM_FROM {
+            let ring = group.commons.ring(group.rank, Ring::Staging).as_ptr();
+            copy::prepare_to_write(ring.wrapping_add(self.free), self.free - draft.at as usize);
+        }
         // Without a leader, whoever posts last sees the round complete and wakes the others.
         if has_leader(group) {
             group.commons.member(0).desk.wake();
@@ -170,7 +176,10 @@ impl Board {
         if has_leader(group) && group.rank != 0 {
             return notes[group.size()].is_posted(self.read);
         }
-        while self.arrived < group.size() && notes[self.arrived].is_posted(self.read) {
+        // A rank never reads its own note: the peer that read it last may have taken the line away.
+        while self.arrived < group.size()
+            && (self.arrived == group.rank || notes[self.arrived].is_posted(self.read))
+        {
             self.arrived += 1;
         }
         self.arrived == group.size()
@@ -215,7 +224,10 @@ impl Board {
                 round.folded = (verdict == FOLDED).then(|| summary.payload.get().read());
                 verdict != DISAGREED
             } else {
-                let agreed = notes.iter().all(|note| note.signature.get().read() == signature);
+                let agrees = |(rank, note): (usize, &Note)| {
+                    rank == group.rank || note.signature.get().read() == signature
+                };
+                let agreed = notes.iter().enumerate().all(agrees);
                 if has_leader(group) {
                     round.folded = if agreed { fold(&round) } else { None };
                     let verdict = if !agreed {

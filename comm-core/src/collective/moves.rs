@@ -44,7 +44,16 @@ impl Team {
         }
         self.context.enter(Operation::Broadcast, size_of_val(data))?;
         let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
-        self.exchange(signature, payload_of(data), |_| None, |round| unpack(&round.payload(root), data))
+        self.exchange(
+            signature,
+            payload_of(data),
+            |_| None,
+            |round| {
+                if root != self.rank() {
+                    unpack(&round.payload(root), data);
+                }
+            },
+        )
     }
 
     fn broadcast_long<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {

@@ -38,6 +38,7 @@ impl Window {
 pub(crate) struct Buffers {
     pub(crate) outgoing: *const u8,
     pub(crate) incoming: *mut u8,
+    pub(crate) incoming_len: usize,
     /// The stream is these two windows of `outgoing`, one after the other.
     pub(crate) stream: [Window; 2],
     pub(crate) own: Window,
@@ -90,7 +91,13 @@ impl Buffers {
     ) {
         if let Some(part) = window.within(start, len) {
             // SAFETY: the caller's promise.
-            unsafe { bench.board.copier.copy(self.incoming.add(part.to), piece().add(part.from), part.len) };
+            unsafe {
+                bench.board.copier.for_filling(self.incoming_len).copy(
+                    self.incoming.add(part.to),
+                    piece().add(part.from),
+                    part.len,
+                )
+            };
         }
     }
 
@@ -186,13 +193,24 @@ impl Move {
         } else {
             block
         };
+        let incoming_len = if matches!(pattern, Pattern::Broadcast { .. } | Pattern::Scatter { .. }) {
+            block
+        } else {
+            block.saturating_mul(size)
+        };
         // Where all ranks write and read in every round, nobody waits for a first piece.
         let piece = if pattern.is_rooted() { piece_size(longest) } else { piece_size(usize::MAX) };
         let piece = piece.min(board::capacity(group));
         Self {
             pattern,
             block,
-            buffers: Buffers { outgoing, incoming, stream: if size == 1 { none } else { stream }, own },
+            buffers: Buffers {
+                outgoing,
+                incoming,
+                incoming_len,
+                stream: if size == 1 { none } else { stream },
+                own,
+            },
             piece,
             pieces: (longest.saturating_sub(1) >> piece.trailing_zeros()) + 1,
             phase: if size > 1 && block >= SINGLE_COPY_FROM { Phase::Choosing } else { Phase::Staging(0) },

@@ -36,15 +36,23 @@ impl<T: Pod, F: Fn(T, T) -> T> Combine for Function<T, F> {
     }
 }
 
-/// Folds the first `len` elements of every rank's note into `out`.
+/// Folds the first `len` elements of every rank's note into `out`; rank `me` has posted `mine`.
 ///
 /// # Safety
 /// `len` elements fit in a payload, and `out` is valid for them.
 #[inline(always)]
-unsafe fn fold_notes<T: Reduce>(round: &Round<'_>, ranks: usize, op: Op, out: *mut T, len: usize) {
+unsafe fn fold_notes<T: Reduce>(
+    round: &Round<'_>,
+    (me, ranks): (usize, usize),
+    mine: &Payload,
+    op: Op,
+    out: *mut T,
+    len: usize,
+) {
+    let data = |rank| if rank == me { mine.as_ptr().cast() } else { round.data(rank) };
     for index in 0..len {
         // SAFETY: the caller's promise, and any bytes are a `T`.
-        let element = |rank| unsafe { round.data(rank).cast::<T>().add(index).read_unaligned() };
+        let element = |rank| unsafe { data(rank).cast::<T>().add(index).read_unaligned() };
         let folded = (1..ranks).fold(element(0), |folded, rank| T::combine(op, folded, element(rank)));
         // SAFETY: the caller's promise.
         unsafe { out.add(index).write_unaligned(folded) };
@@ -62,18 +70,18 @@ impl Team {
             return self.all_reduce_long(data, op);
         }
         self.context.enter(Operation::AllReduce, size_of_val(data))?;
-        let (size, len) = (self.size(), data.len());
+        let (ranks, mine, len) = ((self.rank(), self.size()), payload_of(data), data.len());
         let fold_for_all = |round: &Round<'_>| {
             let mut folded: Payload = [0; _];
             // SAFETY: the data fits in a payload.
-            unsafe { fold_notes::<T>(round, size, op, folded.as_mut_ptr().cast(), len) };
+            unsafe { fold_notes::<T>(round, ranks, &mine, op, folded.as_mut_ptr().cast(), len) };
             Some(folded)
         };
         let signature = Signature::of::<T>(Call::AllReduce, len).op(Some(op));
-        self.exchange(signature, payload_of(data), fold_for_all, |round| match &round.folded {
+        self.exchange(signature, mine, fold_for_all, |round| match &round.folded {
             Some(folded) => unpack(folded, data),
             // SAFETY: the data fits in a payload.
-            None => unsafe { fold_notes(round, size, op, data.as_mut_ptr(), len) },
+            None => unsafe { fold_notes(round, ranks, &mine, op, data.as_mut_ptr(), len) },
         })
     }
 

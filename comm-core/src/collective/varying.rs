@@ -94,7 +94,8 @@ impl VaryingMove {
             }
         }
         own.len = table[me].sends;
-        let buffers = Buffers { outgoing: outgoing.cast(), incoming, stream, own };
+        let incoming_len = table.iter().map(|entry| entry.expects).sum();
+        let buffers = Buffers { outgoing: outgoing.cast(), incoming, incoming_len, stream, own };
         let piece = piece_size(usize::MAX).min(board::capacity(group) / 2);
         Self { call, element, buffers, table, windows: Vec::new(), piece, rounds: 1 }
     }

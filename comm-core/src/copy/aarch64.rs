@@ -2,7 +2,7 @@
 
 use std::arch::asm;
 
-use super::Copier;
+use super::Bulk;
 use crate::reduce::Simd;
 
 macro_rules! single_move {
@@ -47,6 +47,14 @@ unsafe fn cached(to: *mut u8, from: *const u8, len: usize) {
     move_64(len - 64);
 }
 
-pub(super) fn copier(_: Simd) -> Copier {
-    Copier { cached, streaming: None }
+/// The loop that stores through the caches, and none that streams.
+pub(super) fn loops(_: Simd) -> (Bulk, Option<Bulk>) {
+    (cached, None)
+}
+
+/// Starts taking a line for writing. It cannot fault, whatever the address.
+#[inline(always)]
+pub(super) fn prefetch_for_write(line: *const u8) {
+    // SAFETY: a hint.
+    unsafe { asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }

@@ -36,18 +36,37 @@ pub(crate) fn piece_size(total: usize) -> usize {
     (total / 8).next_power_of_two().clamp(4 << 10, 32 << 10)
 }
 
+/// Starts taking the lines of a range from the caches of those who read them last, so that the next
+/// short write there need not wait for that. The range need not be valid.
+#[inline(always)]
+pub(crate) fn prepare_to_write(start: *const u8, len: usize) {
+    (0..len).step_by(64).for_each(|at| instructions::prefetch_for_write(start.wrapping_add(at)));
+}
+
 /// The copy loops that suit this processor.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Copier {
     cached: Bulk,
     /// Writes past the caches, where the processor can.
     streaming: Option<Bulk>,
+    /// A buffer this long would leave the caches anyway, so reading its lines to overwrite them is waste.
+    uncached_from: usize,
 }
 
 impl Copier {
     /// `simd` must be available.
-    pub(crate) fn new(simd: Simd) -> Self {
-        instructions::copier(simd)
+    pub(crate) fn new(simd: Simd, uncached_from: usize) -> Self {
+        let (cached, streaming) = instructions::loops(simd);
+        Self { cached, streaming, uncached_from }
+    }
+
+    /// The loops for filling a buffer of `len` bytes piece by piece.
+    #[inline]
+    pub(crate) fn for_filling(self, len: usize) -> Self {
+        match self.streaming {
+            Some(cached) if len >= self.uncached_from => Self { cached, ..self },
+            _ => self,
+        }
     }
 
     /// # Safety
@@ -105,9 +124,8 @@ mod tests {
                 eprintln!("skipped the {simd} copy: this processor lacks it");
                 continue;
             }
-            let plain = Copier::new(simd);
-            let streaming = plain.streaming.map(|cached| Copier { cached, streaming: None });
-            for copier in [Some(plain), streaming].into_iter().flatten() {
+            let plain = Copier::new(simd, 1);
+            for copier in [plain, plain.for_filling(1)] {
                 for len in (0..700).chain([4095, 4096, 4097]) {
                     for (to, from) in [(0, 0), (1, 0), (16, 5), (33, 64), (63, 1)] {
                         let mut target = vec![255u8; to + len + 70];

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-/// How many timed turns of the way in use pass between trials of the other, when the two are close.
-const TURNS_BETWEEN_TRIALS: f32 = 16.0;
+/// The most timed turns between two trials of the slower way, when the two are close.
+const TURNS_BETWEEN_TRIALS: f32 = 32.0;
 
 /// One of the two ways.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,7 +27,9 @@ pub(crate) struct Race {
     /// Recent nanoseconds per byte of each way, or 0 before its first turn.
     costs: [Cell<f32>; 2],
     leader: Cell<Way>,
-    turns_to_trial: Cell<u32>,
+    /// The leader's turns since the last trial, and how many it gets before the next.
+    turns: Cell<u32>,
+    patience: Cell<u32>,
 }
 
 impl Race {
@@ -39,8 +41,8 @@ impl Race {
 
     /// The way for a turn that will be [recorded](Self::record).
     pub(crate) fn pick(&self) -> Way {
-        let measured = self.costs[self.leader() as usize].get() > 0.0;
-        if measured && self.turns_to_trial.get() == 0 { self.leader().other() } else { self.leader() }
+        // A way's first turn is slow, with cold caches and page tables, so it always gets a second.
+        if self.turns.get() >= self.patience.get().max(2) { self.leader().other() } else { self.leader() }
     }
 
     /// Notes that `bytes` were moved since `began`. The rival's time counts `handicap` times, for what
@@ -61,15 +63,20 @@ impl Race {
                 known + (cost.min(2.0 * known) - known) / 4.0
             });
             let overtaken = other > 0.0 && own.get() > other;
-            self.turns_to_trial.set(if overtaken { 0 } else { self.turns_to_trial.get().saturating_sub(1) });
+            self.turns.set(if overtaken { u32::MAX } else { self.turns.get().saturating_add(1) });
         } else {
             own.set(cost);
+            self.turns.set(0);
             if cost < other {
+                // One turn proves little, so the old leader soon gets a chance to win its place back.
                 self.leader.set(way);
+                self.patience.set(0);
+            } else {
+                // The further behind the loser is, the more a trial costs, and the rarer it becomes.
+                let gap = (cost / other).min(4.0);
+                self.patience
+                    .set((8 * self.patience.get().max(4)).min((TURNS_BETWEEN_TRIALS * gap * gap) as u32));
             }
-            // The further behind the loser is, the more a trial costs, and the rarer it is.
-            let gap = (cost / other).max(other / cost).min(8.0);
-            self.turns_to_trial.set((TURNS_BETWEEN_TRIALS * gap * gap) as u32);
         }
     }
 }
@@ -94,6 +101,13 @@ mod tests {
         assert!((1..30).contains(&rival_turns(&race, [1.0, 2.0], 1000)));
         assert!(rival_turns(&race, [6.0, 2.0], 1000) > 970, "the usual way became slow");
         assert!(rival_turns(&race, [1.0, 2.0], 1000) < 200, "the usual way became fast again");
+    }
+
+    #[test]
+    fn a_slow_start_is_soon_forgotten() {
+        let race = Race::default();
+        rival_turns(&race, [50.0, 2.0], 3);
+        assert!(rival_turns(&race, [1.0, 2.0], 20) <= 3);
     }
 
     #[test]

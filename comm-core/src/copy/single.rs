@@ -9,7 +9,7 @@ use crate::settings::Choice;
 pub(crate) const SINGLE_COPY_FROM: usize = 256 << 10;
 
 /// A single copy takes the lines of the sender's own buffer, which slows its next write to them.
-const HANDICAP: f32 = 1.15;
+const HANDICAP: f32 = 1.25;
 
 /// A race for each of a few classes of length, each four times the last; [`Way::Rival`] is the single copy.
 #[derive(Debug)]

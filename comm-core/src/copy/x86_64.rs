@@ -5,7 +5,7 @@
 
 use std::arch::asm;
 
-use super::Copier;
+use super::Bulk;
 use crate::reduce::Simd;
 
 macro_rules! single_move {
@@ -72,10 +72,18 @@ bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], ["
 bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], ["vzeroupper"]);
 bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], ["sfence", "vzeroupper"]);
 
-pub(super) fn copier(simd: Simd) -> Copier {
+/// The loop that stores through the caches, and the one that streams.
+pub(super) fn loops(simd: Simd) -> (Bulk, Option<Bulk>) {
     match simd {
-        Simd::Avx512 => Copier { cached: cached_avx512, streaming: Some(streaming_avx512) },
-        Simd::Avx2 => Copier { cached: cached_avx, streaming: Some(streaming_avx) },
-        _ => Copier { cached: cached_sse, streaming: Some(streaming_sse) },
+        Simd::Avx512 => (cached_avx512, Some(streaming_avx512)),
+        Simd::Avx2 => (cached_avx, Some(streaming_avx)),
+        _ => (cached_sse, Some(streaming_sse)),
     }
+}
+
+/// Starts taking a line for writing. It cannot fault, whatever the address.
+#[inline(always)]
+pub(super) fn prefetch_for_write(line: *const u8) {
+    // SAFETY: a hint, which processors that lack it skip.
+    unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }

@@ -103,6 +103,13 @@ pub(crate) unsafe fn post(
     // Pairs with the acquire in `Reader::peek`.
     cell.sequence.store(claim.cells.wrapping_add(1), Release);
     member.desk.wake();
+    // Programs repeat themselves, so the next message is likely to be as long as this one.
+    if (INLINE + 1..copy::STREAM_FROM).contains(&len) {
+        let next = (claim.bytes as usize & (ring_size - 1)) + len.next_multiple_of(LINE);
+        copy::prepare_to_write(group.commons.ring(to, Ring::Inbox).as_ptr().wrapping_add(next), len);
+    }
+    // A claim waits for the stores before it. The next few cells are of no use here: the owner polls them.
+    copy::prepare_to_write(std::ptr::from_ref(&member.cells[(claim.cells as usize + 4) % CELLS]).cast(), 1);
     true
 }
 

@@ -235,7 +235,13 @@ impl Endpoint {
         let transfer = &mut self.transfers[id];
         assert!(chunk.len() <= transfer.limit - transfer.moved, "a chunk overruns its receive");
         // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
-        unsafe { self.copier.copy(transfer.buffer.add(transfer.moved), chunk.as_ptr(), chunk.len()) };
+        unsafe {
+            self.copier.for_filling(transfer.label.bytes).copy(
+                transfer.buffer.add(transfer.moved),
+                chunk.as_ptr(),
+                chunk.len(),
+            )
+        };
         transfer.moved += chunk.len();
         if transfer.moved == transfer.label.bytes {
             if let Stage::Filling(Some(began)) = transfer.stage {

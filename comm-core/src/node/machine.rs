@@ -15,9 +15,17 @@ pub(super) fn allowed_cores() -> [u64; CORE_WORDS] {
 
 /// The size of a core's second-level cache, or a typical one if the kernel does not say.
 pub(crate) fn private_cache_size() -> usize {
-    let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
-    text.trim()
-        .strip_suffix('K')
-        .and_then(|kib| kib.parse::<u32>().ok())
-        .map_or(1 << 20, |kib| (kib as usize) << 10)
+    cache_size(2).unwrap_or(1 << 20)
+}
+
+/// Likewise for the third level, which cores share.
+pub(crate) fn shared_cache_size() -> usize {
+    cache_size(3).unwrap_or(32 << 20)
+}
+
+/// Entries 0 and 1 are the two first-level caches, so from there on the index is the level.
+fn cache_size(level: usize) -> Option<usize> {
+    let text =
+        std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size")).ok()?;
+    text.trim().strip_suffix('K')?.parse::<u32>().ok().filter(|&kib| kib > 0).map(|kib| (kib as usize) << 10)
 }
