@@ -12,6 +12,8 @@ pub(super) enum Case {
     Bootstrap(&'static str),
     /// Two jobs at once, with different values.
     TwoJobs,
+    /// Two programs in turn as each rank. The second must be refused.
+    InTurn,
     /// A case of tests/endings.rs.
     Ending(&'static str),
     /// The whole body of tests/cluster.
@@ -25,6 +27,7 @@ impl Case {
         match self {
             Self::Bootstrap(case) => format!("bootstrap-{case}"),
             Self::TwoJobs => "two-jobs".to_owned(),
+            Self::InTurn => "programs-in-turn".to_owned(),
             Self::Ending(case) => format!("team-{case}"),
             Self::Body => "body".to_owned(),
             Self::Heat => "heat".to_owned(),
@@ -55,6 +58,10 @@ impl Case {
                 Self::Bootstrap("values").words(programs, ranks, job),
             ]
             .concat(),
+            Self::InTurn => {
+                let program = shell_words::join(Self::Bootstrap("join").words(programs, ranks, job));
+                vec!["sh".to_owned(), "-c".to_owned(), format!("env {program} && env {program}")]
+            }
             Self::Ending(case) => test(select(case), &programs.endings, "launched"),
             Self::Body => test(format!("CLUSTER_TEST_RANKS={ranks}"), &programs.body, "launched::every_case"),
             Self::Heat => {
@@ -87,6 +94,7 @@ impl Case {
             Self::Bootstrap("abort") | Self::Ending("abort") => (false, vec![once("the last rank aborts")]),
             Self::Bootstrap("error") | Self::Ending("error") => (false, vec![once("the last rank fails")]),
             Self::Bootstrap(_) | Self::Ending(_) => (true, each_rank(1)),
+            Self::InTurn => (false, vec![once("launch each program separately")]),
             Self::TwoJobs => (true, each_rank(2)),
             Self::Body => (true, vec![once(&format!("every case passed on {ranks} rank"))]),
             Self::Heat => (true, vec![once(&format!("on {ranks} rank")), once("matches a serial run")]),

@@ -1,6 +1,6 @@
 //! Which cases run under which launchers.
 
-use super::case::Case::{self, Body, Bootstrap, Ending, Heat, Info, TwoJobs};
+use super::case::Case::{self, Body, Bootstrap, Ending, Heat, InTurn, Info, TwoJobs};
 use super::launcher::Launcher;
 use super::launcher::Placement::{self, Halves, Interleaved, OneNode};
 use crate::setup::Source::{Conda, Debian};
@@ -66,6 +66,9 @@ fn under(launcher: &Launcher, full: bool) -> Vec<Run> {
     }
     if launcher.serves_pmix() {
         add(Interleaved(3), &[values], true);
+    }
+    if matches!(launcher, Launcher::OpenMpi(Conda) | Launcher::Hydra(_) | Launcher::Slurm("pmi2")) {
+        add(OneNode(2), &[InTurn], false);
     }
     if full {
         for ranks in RANK_COUNTS {

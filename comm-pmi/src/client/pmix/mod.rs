@@ -1,8 +1,4 @@
 //! The PMIx client, for Open MPI's `mpirun` and `srun --mpi=pmix`.
-//!
-//! A get that may ask other nodes waits for ever if nobody put its key. One that may not can miss a key
-//! that was put, because `mpirun` 5 leaves collected values on their own nodes. So with each collecting
-//! fence a rank also puts a list of its new keys. That list always exists, and only keys on it are waited for.
 
 mod bounded;
 mod raw;
@@ -11,36 +7,32 @@ mod server;
 #[cfg_attr(not(feature = "link-pmix"), path = "loaded.rs")]
 mod source;
 mod status;
+mod store;
 mod value;
 
 use std::ffi::{CStr, CString};
-use std::ptr::{self, NonNull};
+use std::ptr;
 
 use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 
-use self::raw::{Api, ByteObject, Data, Info, Process, Status, Value};
+use self::raw::{Api, Info, Process};
 pub(crate) use self::source::report;
-use self::value::Owned;
+use self::store::{Reach, Store, fetch};
 use super::claim::Claim;
 use super::{Client, Identity, Patience, Session, check_rank};
-use crate::{hash, variables};
+use crate::variables;
 
 /// One value of several megabytes aborts `mpirun` 4.
 const CHUNK_BYTES: usize = 256 * 1024;
 
-/// More than any launcher would carry.
-const MOST_LIST_BYTES: usize = 1 << 28;
-
 /// Exists only after `PMIx_Init` has succeeded. The library counts its users, so the one `PMIx_Finalize`
 /// that answers it leaves any other user in this process connected.
 struct Pmix {
-    api: Api,
-    process: Process,
+    store: Store,
     reply: Patience,
     /// The hashes of the names put since the last collecting fence.
     new_names: Vec<[u8; 8]>,
-    collecting_fences: u64,
     _claim: Claim,
 }
 
@@ -64,8 +56,8 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
             Ok(process)
         })?;
         server::keep_descriptors_from_children();
-        let mut pmix =
-            Pmix { api, process, reply, new_names: Vec::new(), collecting_fences: 0, _claim: claim };
+        let store = Store { api, process, commits: 0 };
+        let mut pmix = Pmix { store, reply, new_names: Vec::new(), _claim: claim };
         let identity = pmix.identity().inspect_err(|_| _ = pmix.finalize())?;
         Ok((pmix, identity))
     })
@@ -76,49 +68,6 @@ fn version(api: &Api) -> Option<String> {
     unsafe { api.get_version?().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy().into_owned()) }
 }
 
-/// How far a get may go for its value.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    ThisNode,
-    Anywhere,
-}
-
-fn fetch<'a>(api: &'a Api, process: &Process, key: &CStr, reach: Reach) -> Result<Option<Owned<'a>>> {
-    let immediate = Info::flag(raw::PMIX_IMMEDIATE);
-    let (directives, count) = immediate.list_if(reach == Reach::ThisNode);
-    let mut value = ptr::null_mut();
-    // SAFETY: the arguments outlive the call, which blocks.
-    let status = unsafe { (api.get)(process, key.as_ptr(), directives, count, &mut value) };
-    if status == Status(raw::PMIX_ERR_NOT_FOUND) {
-        return Ok(None);
-    }
-    status.check(api, "PMIx_Get")?;
-    // SAFETY: on success the caller owns the value.
-    Ok(NonNull::new(value).map(|value| unsafe { Owned::new(api, value) }))
-}
-
-/// Whether `owner` put `name` before one of its first `fences` collecting fences.
-fn is_listed(api: &Api, owner: &Process, name: &str, fences: u64) -> Result<bool> {
-    let what = format!("the keys of rank {}", owner.rank);
-    for fence in (0..fences).rev() {
-        let list = fetch(api, owner, &c_string(&list_name(fence)), Reach::Anywhere)?;
-        let list =
-            list.ok_or_else(|| Error::startup(format!("the launcher's PMIx server has lost {what}")))?;
-        if list.bytes(MOST_LIST_BYTES, &what)?.as_chunks().0.contains(&entry(name)) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-fn list_name(fence: u64) -> String {
-    format!("uc-keys-{fence}")
-}
-
-fn entry(name: &str) -> [u8; 8] {
-    hash::narrow(name.as_bytes()).to_le_bytes()
-}
-
 /// Cuts `text` at its first NUL.
 fn c_string(text: &str) -> CString {
     CString::new(text.split('\0').next().unwrap_or_default()).unwrap_or_default()
@@ -126,17 +75,18 @@ fn c_string(text: &str) -> CString {
 
 impl Pmix {
     fn whole_job(&self) -> Process {
-        Process { rank: raw::PMIX_RANK_WILDCARD, ..self.process }
+        Process { rank: raw::PMIX_RANK_WILDCARD, ..self.store.process }
     }
 
     fn identity(&self) -> Result<Identity> {
-        let (api, job) = (self.api, self.whole_job());
+        let (store, job) = (self.store, self.whole_job());
         let size = bounded::call(&self.reply, move || {
-            let size = fetch(&api, &job, raw::PMIX_JOB_SIZE, Reach::ThisNode)?;
+            store.check_unused()?;
+            let size = fetch(&store.api, &job, raw::PMIX_JOB_SIZE, Reach::ThisNode)?;
             size.ok_or_else(|| Error::startup("the launcher's PMIx server does not know the job's size"))?
                 .uint32("the job's size")
         })?;
-        let (rank, size) = (self.process.rank as usize, size as usize);
+        let (rank, size) = (self.store.process.rank as usize, size as usize);
         check_rank(rank, size, "PMIX_RANK and the PMIx server")?;
         // Unlike `pmix.jobid`, the namespace is always there, and differs between the steps of a Slurm job.
         let namespace = CStr::from_bytes_until_nul(&job.namespace)
@@ -151,50 +101,32 @@ impl Client for Pmix {
     }
 
     fn put(&mut self, name: &str, chunk: &[u8]) -> Result<()> {
-        self.new_names.push(entry(name));
-        let (api, name, mut chunk) = (self.api, c_string(name), chunk.to_vec());
-        bounded::call(&self.reply, move || {
-            let mut value = Value { tag: raw::PMIX_BYTE_OBJECT, data: Data { whole: [0; 3] } };
-            value.data.byte_object = ByteObject { bytes: chunk.as_mut_ptr(), size: chunk.len() };
-            // SAFETY: the library copies the name and the bytes before it returns.
-            unsafe { (api.put)(raw::PMIX_GLOBAL, name.as_ptr(), &mut value) }.check(&api, "PMIx_Put")
-        })
+        self.new_names.push(store::entry(name));
+        let (store, name, chunk) = (self.store, name.to_owned(), chunk.to_vec());
+        bounded::call(&self.reply, move || store.put(&name, chunk))
     }
 
     fn get(&mut self, rank: usize, name: &str) -> Result<Option<Vec<u8>>> {
+        let (store, name) = (self.store, name.to_owned());
         // The rank is below the job's size, which is a `u32`.
-        let owner = Process { rank: rank as u32, ..self.process };
-        let (api, name, fences) = (self.api, name.to_owned(), self.collecting_fences);
-        bounded::call(&self.reply, move || {
-            let mut value = fetch(&api, &owner, &c_string(&name), Reach::ThisNode)?;
-            if value.is_none() && is_listed(&api, &owner, &name, fences)? {
-                value = fetch(&api, &owner, &c_string(&name), Reach::Anywhere)?;
-            }
-            value.map(|value| value.bytes(CHUNK_BYTES, &format!("a value of rank {rank}"))).transpose()
-        })
+        bounded::call(&self.reply, move || store.get(rank as u32, &name))
     }
 
     fn fence(&mut self, collect: bool, patience: Patience) -> Result<()> {
-        let (api, job) = (self.api, self.whole_job());
-        if collect {
-            // The list names itself, so that it is never empty.
-            let name = list_name(self.collecting_fences);
-            let list = [self.new_names.as_flattened(), &entry(&name)].concat();
-            self.put(&name, &list)?;
-            self.new_names.clear();
-            self.collecting_fences += 1;
-        }
+        let (store, job) = (self.store, self.whole_job());
+        // Slurm loses what is committed before a fence that does not collect.
+        let new_names = collect.then(|| std::mem::take(&mut self.new_names));
         bounded::call(&patience, move || {
-            // Slurm loses what is committed before a fence that does not collect.
-            if collect {
-                // SAFETY: the library is initialized.
-                unsafe { (api.commit)() }.check(&api, "PMIx_Commit")?;
+            if let Some(new_names) = new_names {
+                store.commit(&new_names)?;
             }
             let directive = Info::flag(raw::PMIX_COLLECT_DATA);
             let (directives, count) = directive.list_if(collect);
             // SAFETY: the arguments outlive the call, which blocks.
-            unsafe { (api.fence)(&job, 1, directives, count) }.check(&api, "PMIx_Fence")
-        })
+            unsafe { (store.api.fence)(&job, 1, directives, count) }.check(&store.api, "PMIx_Fence")
+        })?;
+        self.store.commits += u64::from(collect);
+        Ok(())
     }
 
     fn abort(&mut self, status: i32, reason: &str) {
@@ -203,7 +135,7 @@ impl Client for Pmix {
         if variables::is_set("OMPI_COMM_WORLD_SIZE") && !variables::is_set("OMPI_VERSION") {
             return;
         }
-        let (api, reason) = (self.api, c_string(reason));
+        let (api, reason) = (self.store.api, c_string(reason));
         _ = bounded::call(&Patience::for_parting(), move || {
             // SAFETY: the reason outlives the call, and an empty list means the whole job.
             Ok(unsafe { (api.abort)(status, reason.as_ptr(), ptr::null_mut(), 0) })
@@ -211,7 +143,7 @@ impl Client for Pmix {
     }
 
     fn finalize(&mut self) -> Result<()> {
-        let api = self.api;
+        let api = self.store.api;
         bounded::call(&self.reply, move || {
             // SAFETY: it answers this client's `PMIx_Init`, and the client is not used again.
             unsafe { (api.finalize)(ptr::null(), 0) }.check(&api, "PMIx_Finalize")

@@ -1,0 +1,30 @@
+//! The ways in which a rank can end its job. `cargo xtask cluster-test` runs them under each launcher.
+
+use std::{env, process};
+
+/// `CLUSTER_TEST_CASE` picks the ending. In the plain one every rank leaves without finalizing.
+#[test]
+fn launched() -> unicomm::Result<()> {
+    let case = env::var("CLUSTER_TEST_CASE").unwrap_or_else(|_| "drop".to_owned());
+    let world = unicomm::init()?;
+    let (rank, size) = (world.rank(), world.size());
+    let mut count = [1];
+    world.all_reduce(&mut count, unicomm::Op::Sum)?;
+    assert_eq!(count, [size]);
+
+    match case.as_str() {
+        "drop" => println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count()),
+        "abort" if rank + 1 == size => {
+            eprintln!("the last rank aborts");
+            world.abort(7)
+        }
+        "error" if rank + 1 == size => {
+            eprintln!("the last rank fails");
+            process::exit(3)
+        }
+        // The others swallow their error, so that the job's status comes from the last rank alone.
+        "abort" | "error" => assert!(world.barrier().is_err(), "a barrier passed without the last rank"),
+        _ => panic!("there is no case {case:?}"),
+    }
+    Ok(())
+}
