@@ -1,9 +1,9 @@
 //! What every bootstrap must do, run by each rank of whatever job started this process.
 
 use std::collections::BTreeSet;
-use std::{env, fs, process};
+use std::{env, fs, process, thread};
 
-use comm_pmi::{Error, Job, Result};
+use comm_pmi::{Error, Job, Result, UniqueId};
 
 const MIB: usize = 1 << 20;
 
@@ -20,7 +20,37 @@ fn launched() {
     }
 }
 
+#[test]
+fn ranks_that_share_a_unique_id_conform() {
+    crate::rank::run("unique-id", "UNICOMM_RENDEZVOUS_HOST=127.0.0.1").assert_passed();
+}
+
+#[test]
+fn ranks_of_the_local_launcher_conform() {
+    let outcome = crate::rank::run("values", "UNICOMM_RANKS=3");
+    outcome.assert_passed();
+    assert_eq!(outcome.output.matches(" of 3 on 1 nodes").count(), 3, "{outcome:?}");
+}
+
+/// Three ranks that are threads of this process.
+fn with_unique_id() -> Result<()> {
+    let id = UniqueId::new()?;
+    let rank = |rank| {
+        let mut job = Job::join_with_id(&id, rank, 3)?;
+        values(&mut job)?;
+        layout(&mut job)?;
+        job.finalize().inspect(|()| println!("passed: rank {rank}"))
+    };
+    thread::scope(|scope| {
+        let ranks = [2, 0, 1].map(|number| scope.spawn(move || rank(number)));
+        ranks.into_iter().try_for_each(|rank| rank.join().unwrap())
+    })
+}
+
 fn run(case: &str) -> Result<()> {
+    if case == "unique-id" {
+        return with_unique_id();
+    }
     let before = (inheritable_descriptors(), caught_signals());
     let mut job = Job::join()?;
     let is_last = job.rank() + 1 == job.size();
@@ -157,7 +187,9 @@ fn inheritable_descriptors() -> BTreeSet<String> {
     numbers.filter_map(|number| describe(number.into_string().unwrap())).collect()
 }
 
-fn caught_signals() -> String {
+/// Leaves out signals 32 and 33, which the C library takes when a process starts its first thread.
+fn caught_signals() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find(|line| line.starts_with("SigCgt:")).unwrap().to_owned()
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    u64::from_str_radix(mask.trim(), 16).unwrap() & !(0b11 << 31)
 }
