@@ -96,6 +96,7 @@ impl Team {
         self.check_root(call, root)?;
         if is_root {
             self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+            self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
         }
         self.context.enter(Operation::Gather, size_of_val(mine))?;
         // SAFETY: the counts were checked where they are used.
@@ -122,6 +123,7 @@ impl Team {
         self.check_root(call, root)?;
         if is_root {
             self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+            self.check_own_count(call, ("counts", counts), ("`mine` has", len))?;
         }
         self.context.enter(Operation::Scatter, size_of_val(mine))?;
         let division = if is_root { Outgoing::Counts(counts) } else { Outgoing::Nothing };
@@ -135,6 +137,7 @@ impl Team {
     pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
         let call = Call::AllGatherVarying;
         self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+        self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
         self.context.enter(Operation::AllGather, size_of_val(mine))?;
         // SAFETY: the counts were checked.
         unsafe { self.move_varying(call, 0, (mine, Outgoing::ToAll), (all, &|rank| counts[rank])) }
@@ -153,6 +156,11 @@ impl Team {
         let call = Call::AllToAllVarying;
         self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
         self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;
+        self.check_own_count(
+            call,
+            ("recv_counts", recv_counts),
+            ("`send_counts` gives it", send_counts[self.rank()]),
+        )?;
         self.context.enter(Operation::AllToAll, size_of_val(outgoing))?;
         // SAFETY: the counts were checked.
         unsafe {
@@ -163,6 +171,22 @@ impl Team {
                 (incoming, &|rank| recv_counts[rank]),
             )
         }
+    }
+
+    /// A rank that contradicts itself has made a bad call, which need not cost the team as a mismatch does.
+    fn check_own_count(
+        &self,
+        call: Call,
+        (name, counts): (&str, &[usize]),
+        (other, len): (&str, usize),
+    ) -> Result<()> {
+        let (me, count) = (self.rank(), counts[self.rank()]);
+        if count == len {
+            return Ok(());
+        }
+        let detail =
+            format!("`{name}` gives this rank, {me}, {count} elements, but {other} {len}; make them equal");
+        Err(self.refuse(call, detail))
     }
 
     fn check_counts(
