@@ -104,3 +104,7 @@ pub fn threads<R: Send>(ranks: usize, body: impl Fn(Team) -> Result<R> + Sync) -
 pub fn processes(ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<()> {
     Config::new().processes(ranks, body)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/compile_fail.md")]
+struct MisuseDoesNotCompile;

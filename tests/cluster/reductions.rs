@@ -1,0 +1,341 @@
+//! Every reduction against a serial left fold in rank order, bit for bit.
+
+use std::any::type_name;
+
+use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use unicomm::{Complex, Indexed, Op, Result, Team, bf16, f16};
+
+use crate::support::data::{Buffer, Random, assert_same, long, switch_points, tile};
+use crate::support::run::full;
+use crate::support::serial::{Serial, real};
+
+cases! {
+    every_type_and_operator_matches_a_serial_fold,
+    every_form_matches_a_serial_fold_around_each_switch,
+    a_sum_has_the_same_bits_at_every_length,
+    sums_lie_within_their_error_bound,
+    unsigned_extremes_respect_the_top_bit,
+    a_nan_on_any_rank_propagates,
+    an_index_names_the_lowest_rank_with_the_extreme,
+    a_function_that_does_not_commute_folds_in_rank_order,
+    a_function_can_take_elements_larger_than_a_ring,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Collective {
+    AllReduce,
+    Reduce,
+    Scan,
+    ExclusiveScan,
+    ReduceScatter,
+}
+use Collective::*;
+
+const COLLECTIVES: [Collective; 5] = [AllReduce, Reduce, Scan, ExclusiveScan, ReduceScatter];
+
+/// One call of a reduction.
+#[derive(Clone, Copy, Debug)]
+struct Trial {
+    collective: Collective,
+    op: Op,
+    root: usize,
+    /// The elements in one rank's result.
+    len: usize,
+}
+
+/// Makes the call on `data`. Only `ReduceScatter` puts its result in `part` instead.
+type Call = fn(&Team, Trial, data: &mut [u8], part: &mut [u8]) -> Result<()>;
+
+/// An element type and one form of the calls on it, erased so that the checks are compiled once.
+#[derive(Clone, Copy)]
+struct Subject {
+    name: &'static str,
+    form: &'static str,
+    size: usize,
+    align: usize,
+    operators: &'static [Op],
+    collectives: &'static [Collective],
+    draw: fn(Op, &mut Random, &mut [u8]),
+    apply: fn(Op, &mut [u8], &[u8]),
+    neutral: fn(Op) -> Vec<u8>,
+    call: Call,
+}
+
+fn blocking<T: Serial>() -> Subject {
+    Subject {
+        name: type_name::<T>(),
+        form: "blocking",
+        size: size_of::<T>(),
+        align: align_of::<T>(),
+        operators: T::OPERATORS,
+        collectives: &COLLECTIVES,
+        draw: |op, random, into| into.copy_from_slice(bytes_of(&T::draw(op, random))),
+        apply: |op, left, right| {
+            let result = T::apply(op, pod_read_unaligned(left), pod_read_unaligned(right));
+            left.copy_from_slice(bytes_of(&result));
+        },
+        neutral: |op| bytes_of(&T::neutral(op)).to_vec(),
+        call: |team, Trial { collective, op, root, .. }, data, part| {
+            let data: &mut [T] = cast_slice_mut(data);
+            match collective {
+                AllReduce => team.all_reduce(data, op),
+                Reduce => team.reduce(data, op, root),
+                Scan => team.scan(data, op),
+                ExclusiveScan => team.exclusive_scan(data, op),
+                ReduceScatter => team.reduce_scatter(data, cast_slice_mut(part), op),
+            }
+        },
+    }
+}
+
+fn in_scope<T: Serial>() -> Subject {
+    let call: Call = |team, Trial { collective, op, root, .. }, data, part| {
+        let data: &mut [T] = cast_slice_mut(data);
+        team.scope(|scope| match collective {
+            AllReduce => scope.all_reduce(data, op).map(drop),
+            Reduce => scope.reduce(data, op, root).map(drop),
+            Scan => scope.scan(data, op).map(drop),
+            ExclusiveScan => scope.exclusive_scan(data, op).map(drop),
+            ReduceScatter => scope.reduce_scatter(data, cast_slice_mut(part), op).map(drop),
+        })
+    };
+    Subject { form: "in a scope", call, ..blocking::<T>() }
+}
+
+fn with_function<T: Serial>() -> Subject {
+    let call: Call = |team, Trial { collective, op, root, .. }, data, part| {
+        let data: &mut [T] = cast_slice_mut(data);
+        let function = |left, right| T::apply(op, left, right);
+        match collective {
+            AllReduce => team.all_reduce_with(data, function),
+            Reduce => team.reduce_with(data, function, root),
+            Scan => team.scan_with(data, function),
+            ExclusiveScan => team.exclusive_scan_with(data, T::neutral(op), function),
+            ReduceScatter => team.reduce_scatter_with(data, cast_slice_mut(part), function),
+        }
+    };
+    Subject { form: "with a function", call, ..blocking::<T>() }
+}
+
+fn symmetric<T: Serial>() -> Subject {
+    let call: Call = |team, Trial { collective, op, len, .. }, data, part| {
+        let (me, data) = (team.rank(), cast_slice_mut::<u8, T>(data));
+        let mut array = team.alloc::<T>(data.len())?;
+        team.put(array.at(me, 0), data)?;
+        if collective == AllReduce {
+            team.all_reduce_symmetric(&mut array, op)?;
+            team.get(array.at(me, 0), data)
+        } else {
+            team.reduce_scatter_symmetric(&mut array, op)?;
+            team.get(array.at(me, me * len), cast_slice_mut(part))
+        }
+    };
+    Subject { form: "symmetric", collectives: &[AllReduce, ReduceScatter], call, ..blocking::<T>() }
+}
+
+/// Makes one call on seeded data and compares this rank's result with the serial fold.
+fn check(team: &Team, subject: &Subject, trial: Trial, random: &mut Random) -> Result<()> {
+    let (me, ranks, Trial { collective, op, root, len }) = (team.rank(), team.size(), trial);
+    // Each rank's data repeats after a prime number of elements, so only that many need folding here.
+    let period = if ranks > 8 { 7 } else { random.pick(&[13, 29, 37]) };
+    let key = random.next() as usize;
+    let input_of = |rank: usize| {
+        let (mut input, random) = (vec![0; period * subject.size], &mut Random::new(&[key, rank]));
+        input.chunks_mut(subject.size).for_each(|element| (subject.draw)(op, random, element));
+        input
+    };
+    let folded_ranks = match collective {
+        Reduce if me != root => me..me + 1,
+        Scan => 0..me + 1,
+        ExclusiveScan => 0..me,
+        _ => 0..ranks,
+    };
+    let fold = folded_ranks.map(input_of).reduce(|mut fold, input| {
+        let pairs = fold.chunks_mut(subject.size).zip(input.chunks(subject.size));
+        pairs.for_each(|(left, right)| (subject.apply)(op, left, right));
+        fold
+    });
+    let mut fold = fold.unwrap_or_else(|| (subject.neutral)(op));
+
+    let (bytes, placement) = (len * subject.size, &mut Random::new(&[key, me]));
+    let scatters = collective == ReduceScatter;
+    let input = tile(&input_of(me), if scatters { bytes * ranks } else { bytes });
+    let mut data = Buffer::new(&input, subject.align, placement);
+    let mut part = Buffer::blank(if scatters { bytes } else { 0 }, subject.align, placement);
+    (subject.call)(team, trial, &mut data, &mut part)?;
+
+    if scatters {
+        fold.rotate_left(me * len % period * subject.size);
+    }
+    let what = format_args!("{trial:?} of {}, {}, on rank {me}", subject.name, subject.form);
+    assert_same(if scatters { &part } else { &data }, &tile(&fold, bytes), what);
+    Ok(())
+}
+
+fn every_type_and_operator_matches_a_serial_fold(team: &Team) -> Result<()> {
+    macro_rules! subjects {
+        ($($type:ty),*) => { [$(blocking::<$type>()),*] };
+    }
+    let integers = subjects!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+    let floats = subjects!(f16, bf16, f32, f64, Complex<f32>, Complex<f64>);
+    let indexed = subjects!(Indexed<u8>, Indexed<i64>, Indexed<f16>, Indexed<f64>);
+    let random = &mut Random::new(&[team.size()]);
+    for subject in integers.iter().chain(&floats).chain(&indexed) {
+        for &op in subject.operators {
+            let other = random.pick(&COLLECTIVES[1..]);
+            for collective in COLLECTIVES.into_iter().filter(|&c| full() || c == AllReduce || c == other) {
+                // From what rides with a header to several vector blocks and a tail.
+                let most = random.pick(&[4, 40, 400]);
+                let trial =
+                    Trial { collective, op, root: random.below(team.size()), len: random.below(most) };
+                check(team, subject, trial, random)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -> Result<()> {
+    // Floats show the order of a fold, and elements of 9 and 12 bytes do not divide any chunk.
+    let forms: [&[Subject]; 4] = [
+        &[blocking::<f32>(), blocking::<f64>(), blocking::<Indexed<u8>>(), blocking::<Complex<f64>>()],
+        &[in_scope::<f64>(), in_scope::<i128>(), in_scope::<Indexed<f32>>()],
+        &[with_function::<f64>()],
+        &[symmetric::<f32>(), symmetric::<u64>(), symmetric::<Indexed<u8>>()],
+    ];
+    let (ranks, random) = (team.size(), &mut Random::new(&[team.size()]));
+    let mut points = switch_points(team);
+    points.extend([0, long(team)]);
+    // Unoptimised arithmetic is slow, so the longer a trial is, the less often it is taken.
+    let affordable = if full() && ranks <= 8 { 2 << 20 } else { 128 << 10 };
+    for bytes in points {
+        for (form, subjects) in forms.into_iter().enumerate() {
+            for &collective in subjects[0].collectives {
+                let subject = random.pick(subjects);
+                let whole =
+                    collective == ReduceScatter && (bytes * ranks > affordable || random.below(2) == 0);
+                let at = bytes / subject.size / if whole { ranks } else { 1 };
+                for len in [at.saturating_sub(1), at, at + 1] {
+                    let always = form == 0 && collective == AllReduce && len >= at && ranks <= 8;
+                    if always || random.below(bytes * ranks + ranks.pow(3) + 1) < affordable {
+                        let (op, root) = (random.pick(subject.operators), random.below(ranks));
+                        check(team, &subject, Trial { collective, op, root, len }, random)?;
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The terms cancel, so their sum depends on the order of adding.
+pub(crate) fn a_sum_has_the_same_bits_at_every_length(team: &Team) -> Result<()> {
+    let term = |rank: usize| [1e16, 1.0, -1e16, 3.0, 1e-3][rank % 5] * (1.0 + (rank / 5) as f64 / 7.0);
+    let expected = (1..team.size()).fold(term(0), |sum, rank| sum + term(rank));
+    for bytes in switch_points(team).into_iter().chain([0]) {
+        let mut data = vec![term(team.rank()); bytes / 8 + 1];
+        team.all_reduce(&mut data, Op::Sum)?;
+        assert_same(cast_slice(&data), &tile(bytes_of(&expected), 8 * data.len()), "a sum");
+    }
+    Ok(())
+}
+
+/// A left fold of n terms errs by at most (n - 1)u / (1 - (n - 1)u) times the sum of their magnitudes, where
+/// u is half the type's epsilon.
+fn sums_lie_within_their_error_bound(team: &Team) -> Result<()> {
+    fn check<T: Serial + Into<f64>>(team: &Team, epsilon: T, round: fn(f64) -> T) -> Result<()> {
+        let terms = |rank| {
+            let random = &mut Random::new(&[rank]);
+            [(); 50].map(|()| round(real(Op::Sum, random)))
+        };
+        // Every term is a whole multiple of 2^-60, so these sums are exact.
+        let fixed = |value: T| (value.into() * 2_f64.powi(60)) as i128;
+        let everyones: Vec<_> = (0..team.size()).map(terms).collect();
+        let mut sums = terms(team.rank());
+        team.all_reduce(&mut sums, Op::Sum)?;
+        let slack = (team.size() - 1) as f64 * epsilon.into() / 2.0;
+        for (index, sum) in sums.into_iter().enumerate() {
+            let column = || everyones.iter().map(|terms| fixed(terms[index]));
+            let error = (fixed(sum) - column().sum::<i128>()).abs() as f64;
+            let bound = slack / (1.0 - slack) * column().map(i128::abs).sum::<i128>() as f64;
+            assert!(error <= bound, "a sum of {} errs by {error:e}, above {bound:e}", type_name::<T>());
+        }
+        Ok(())
+    }
+    check(team, f16::EPSILON, f16::from_f64)?;
+    check(team, bf16::EPSILON, bf16::from_f64)?;
+    check(team, f32::EPSILON, |value| value as f32)?;
+    check(team, f64::EPSILON, |value| value)
+}
+
+fn unsigned_extremes_respect_the_top_bit(team: &Team) -> Result<()> {
+    let mine = if team.rank() == 0 { u64::MAX } else { team.rank() as u64 };
+    for len in [1, 100] {
+        let (mut least, mut greatest) = (vec![mine; len], vec![mine; len]);
+        team.all_reduce(&mut least, Op::Min)?;
+        team.all_reduce(&mut greatest, Op::Max)?;
+        assert_eq!(least, vec![if team.size() == 1 { u64::MAX } else { 1 }; len]);
+        assert_eq!(greatest, vec![u64::MAX; len]);
+    }
+    Ok(())
+}
+
+fn a_nan_on_any_rank_propagates(team: &Team) -> Result<()> {
+    for op in [Op::Sum, Op::Prod, Op::Min, Op::Max] {
+        // Element i is a NaN on rank i alone, and the last is one nowhere.
+        let mut data = vec![1.0_f32; team.size() + 1];
+        data[team.rank()] = f32::NAN;
+        team.all_reduce(&mut data, op)?;
+        assert!(!data.pop().unwrap().is_nan());
+        assert!(data.iter().all(|value| value.is_nan()), "{op} gave {data:?}");
+    }
+    Ok(())
+}
+
+fn an_index_names_the_lowest_rank_with_the_extreme(team: &Team) -> Result<()> {
+    let (me, size) = (team.rank(), team.size());
+    let mine = Indexed::new(me.min(size / 2) as f64, me);
+    let (mut least, mut greatest) = ([mine], [mine]);
+    team.all_reduce(&mut least, Op::Min)?;
+    team.all_reduce(&mut greatest, Op::Max)?;
+    assert_eq!(least, [Indexed::new(0.0, 0)]);
+    assert_eq!(greatest, [Indexed::new((size / 2) as f64, size / 2)]);
+    Ok(())
+}
+
+pub(crate) fn a_function_that_does_not_commute_folds_in_rank_order(team: &Team) -> Result<()> {
+    let (me, size) = (team.rank(), team.size());
+    // It does not associate either, so only the left fold gives this answer.
+    let hash = |left: u64, right: u64| left.wrapping_mul(31).wrapping_add(right);
+    let fold = |ranks: usize| (1..=ranks as u64).reduce(hash);
+    for len in [1, 50, 5000] {
+        let fresh = || vec![me as u64 + 1; len];
+        let [mut all, mut rooted, mut scanned, mut before, mut part] = [(); 5].map(|()| fresh());
+        team.all_reduce_with(&mut all, hash)?;
+        team.reduce_with(&mut rooted, hash, size / 2)?;
+        team.scan_with(&mut scanned, hash)?;
+        team.exclusive_scan_with(&mut before, 77, hash)?;
+        team.reduce_scatter_with(&fresh().repeat(size), &mut part, hash)?;
+        assert!(all == vec![fold(size).unwrap(); len] && part == all);
+        assert!(rooted == if me == size / 2 { all } else { fresh() });
+        assert!(scanned == vec![fold(me + 1).unwrap(); len]);
+        assert!(before == vec![fold(me).unwrap_or(77); len]);
+    }
+    Ok(())
+}
+
+fn a_function_can_take_elements_larger_than_a_ring(team: &Team) -> Result<()> {
+    type Large = [[u64; 1024]; 9];
+    let mut data = vec![team.rank() as u64 + 1; 2 * 9 * 1024];
+    team.all_reduce_with(cast_slice_mut::<u64, Large>(&mut data), |mut left, right| {
+        left[0][0] += right[0][0];
+        left[8][1023] = right[8][1023];
+        left
+    })?;
+    let size = team.size() as u64;
+    for element in cast_slice::<u64, Large>(&data) {
+        let found = (element[0][0], element[4][4], element[8][1023]);
+        assert_eq!(found, (size * (size + 1) / 2, 1, size));
+    }
+    Ok(())
+}
