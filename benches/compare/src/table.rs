@@ -108,7 +108,7 @@ impl fmt::Display for Tables<'_> {
 }
 
 fn three_digits(time: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&limit| time < limit).count();
+    let decimals = [99.95, 9.995, 0.9995].iter().filter(|&&limit| time < limit).count();
     format!("{time:.decimals$}")
 }
 
