@@ -62,8 +62,8 @@ unsafe fn fold_notes<T: Reduce>(
 impl Team {
     /// Replaces each element of `data`, on every rank, with the result of `op` over all ranks.
     ///
-    /// Like every reduction it folds from left to right in rank order, `(r0 + r1) + r2` and so on. So
-    /// all ranks get the same bits, in every run and at every length.
+    /// All ranks get the same bits, in every run and at every length: on one node, every reduction
+    /// folds from left to right in rank order, `(r0 + r1) + r2` and so on.
     #[inline]
     pub fn all_reduce<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
         if size_of_val(data) > INLINE || !T::supports(op) {
@@ -112,8 +112,8 @@ impl Team {
 
     /// [`all_reduce`](Self::all_reduce) with a function of your own, the same on all ranks.
     ///
-    /// `combine` gets the result so far and the next rank's element, so it need not commute or
-    /// associate. Any rank may run it for any element. If it panics, the team fails.
+    /// `combine` should be associative, but need not commute: its first argument comes from lower
+    /// ranks than its second. Any rank may run it for any element. If it panics, the team fails.
     pub fn all_reduce_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
         self.fold_with(self.operands(Goal::All, data, None)?, combine)
     }

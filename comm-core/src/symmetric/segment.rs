@@ -98,12 +98,12 @@ impl Place<'_> {
     pub(crate) fn resolve<T>(
         self,
         context: &Context,
-        caller: Caller,
+        (name, operation): Caller,
         span: usize,
         bytes: usize,
     ) -> Result<*mut T> {
         if context.group.gate() | self.segment.group.gate() != 0 || !self.holds(span) {
-            Self::admit(self.segment, self.rank, self.index, context, caller, span, bytes)?;
+            Self::admit(self.segment, self.rank, self.index, context, (name, operation), span, bytes)?;
         }
         Ok(self.address())
     }

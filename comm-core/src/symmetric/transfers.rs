@@ -8,6 +8,7 @@ use super::{Remote, RemoteAtomic, Signal};
 use crate::context::Context;
 use crate::copy::STREAM_FROM;
 use crate::statistics::Operation;
+use crate::team::Group;
 use crate::{Error, Result};
 
 /// `count` elements, so far apart in the array and in the local slice.
@@ -37,9 +38,17 @@ impl Context {
             if len < STREAM_FROM {
                 self.copier.copy(to, from, len);
             } else {
-                self.writer_for(place.segment.group.members[place.rank]).write(to, from, len);
+                self.write_long(&place.segment.group, place.rank, to, from, len);
             }
         }
+    }
+
+    /// # Safety
+    /// As for `Copier::copy`.
+    #[inline(never)]
+    unsafe fn write_long(&self, owners: &Group, rank: usize, to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.writer_for(owners.members[rank]).write(to, from, len) }
     }
 
     #[inline(always)]
@@ -66,7 +75,7 @@ impl Context {
         unsafe { self.write(to.place, address, data) };
         match signal {
             Signal::Set(value) => u64::atomic_store(cell, value),
-            Signal::Add(value) => drop(u64::atomic_add(cell, value)),
+            Signal::Add(value) => _ = u64::atomic_add(cell, value),
         }
         flag.place.wake();
         Ok(())
