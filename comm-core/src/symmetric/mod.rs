@@ -10,6 +10,7 @@ mod heap;
 mod lock;
 mod phase;
 mod segment;
+mod short;
 mod transfers;
 
 pub use array::{Atomics, Remote, RemoteAtomic, Symmetric};
