@@ -184,9 +184,9 @@ impl Endpoint {
             let len = piece_size(label.bytes).min(longest).min(limit - sent);
             let kind = if cut { kind::CUT } else { kind::CHUNK };
             // SAFETY: whoever started the send keeps the bytes from `sent` to `limit` valid.
-            if (len == 0 && !cut)
-                || !unsafe { self.post(group, label.from, kind, receiver, buffer.wrapping_add(sent), len) }
-            {
+            let mut post =
+                || unsafe { self.post(group, label.from, kind, receiver, buffer.wrapping_add(sent), len) };
+            if (len == 0 && !cut) || !post() {
                 return true;
             }
             moved = true;

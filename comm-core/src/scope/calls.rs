@@ -39,8 +39,8 @@ impl<'a, T> Output<&'a mut [T]> {
     }
 }
 
-impl<'a, T> Output<Received<'a, T>> {
-    /// `buffer` must come from a `&'a mut [T]`.
+impl<T> Output<Received<'_, T>> {
+    /// `buffer` must come from a `&mut [T]` that lives as long as the output.
     fn message(buffer: *mut [T]) -> Self {
         let make = |start: *mut (), _, label: Label| {
             let status = label.status::<T>();

@@ -36,8 +36,8 @@ impl Team {
     ) -> Result<R> {
         let (mine, len) = (array.as_mut_ptr(), array.len());
         let signature = self.begin(Call::WithLocal, Operation::WithLocal, array)?;
-        // SAFETY: inside the phase each rank reaches only its own part, which holds `len` elements.
         self.phase(signature, &mut array.segment, |_| {
+            // SAFETY: inside the phase each rank reaches only its own part, which holds `len` elements.
             body(unsafe { std::slice::from_raw_parts_mut(mine, len) })
         })
     }
@@ -48,12 +48,22 @@ impl Team {
         self.check_op::<T>(Call::AllReduceSymmetric, op)?;
         let signature = self.begin(Call::AllReduceSymmetric, Operation::AllReduce, data)?.op(Some(op));
         let (len, op) = (data.len() * size_of::<T>(), BuiltIn::new::<T>(op, self.group()));
-        // Whole cache lines of whole elements, so that no two ranks write the same line.
-        let unit = if size_of::<T>().is_power_of_two() { 64 } else { 64 * size_of::<T>() };
-        let share = len.div_ceil(self.size()).max(SMALLEST_SHARE).next_multiple_of(unit);
-        let mine = len.min(self.rank() * share)..len.min((self.rank() + 1) * share);
-        // SAFETY: inside the phase this rank alone touches its share of every part.
-        self.phase(signature, &mut data.segment, |parts| unsafe { self.fold_parts(parts, op, mine, true) })
+        let segment = &mut data.segment;
+        let touched = segment.close();
+        let settles_at = self.all_or_fail(signature.name(), || {
+            if let Some(settles_at) = self.meet_and_try_to_reduce(signature, segment, touched, op, len)? {
+                return Ok(settles_at);
+            }
+            // Whole cache lines of whole elements, so that no two ranks write the same line.
+            let unit = if size_of::<T>().is_power_of_two() { 64 } else { 64 * size_of::<T>() };
+            let share = len.div_ceil(self.size()).max(SMALLEST_SHARE).next_multiple_of(unit);
+            let mine = len.min(self.rank() * share)..len.min((self.rank() + 1) * share);
+            // SAFETY: inside the phase this rank alone touches its share of every part.
+            unsafe { self.fold_parts(segment, op, mine, true) };
+            self.meet(signature.closing()).map(|()| 0)
+        })?;
+        segment.reopen(settles_at);
+        Ok(())
     }
 
     /// Cuts the array into a block for each rank, and replaces block `r` on rank `r` with the result
@@ -149,13 +159,13 @@ impl Team {
         segment: &mut Segment,
         work: impl FnOnce(&Segment) -> R,
     ) -> Result<R> {
-        segment.set_refusing(true);
+        segment.close();
         let result = self.all_or_fail(signature.name(), || {
             self.meet(signature)?;
             let result = work(segment);
             self.meet(signature.closing()).map(|()| result)
         })?;
-        segment.set_refusing(false);
+        segment.reopen(0);
         Ok(result)
     }
 

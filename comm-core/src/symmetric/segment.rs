@@ -2,11 +2,14 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::context::Context;
 use crate::node::Region;
 use crate::statistics::Operation;
 use crate::team::Group;
+use crate::wait::{Awaited, Waiter};
 use crate::{Error, Result};
 
 /// One rank's handle to an allocation: a part for each rank of the team, `stride` bytes apart.
@@ -18,8 +21,12 @@ pub(crate) struct Segment {
     stride: usize,
     /// The elements in each part.
     pub(super) len: usize,
-    /// The size of the team, or 0 once the handle refuses all access; one test then covers both.
-    reachable: usize,
+    /// The size of the team, or 0 if the next access must take the slow path: the handle refuses all
+    /// access, or has had none since its last collective. One test then covers all three.
+    reachable: AtomicUsize,
+    refusing: bool,
+    /// What every rank's `settled` count must have reached before the next access.
+    settles_at: u64,
     /// Which of the team's allocations this is, counted from 0.
     pub(super) number: usize,
 }
@@ -56,7 +63,17 @@ impl Segment {
     ) -> Self {
         // SAFETY: the caller's promise.
         let base = unsafe { region.start().add(offset) };
-        Self { group: group.clone(), _region: region, base, stride, len, reachable: group.size(), number }
+        Self {
+            group: group.clone(),
+            _region: region,
+            base,
+            stride,
+            len,
+            reachable: AtomicUsize::new(0),
+            refusing: false,
+            settles_at: 0,
+            number,
+        }
     }
 
     /// The start of a rank's part. It may be followed only if the rank is in the team.
@@ -65,10 +82,35 @@ impl Segment {
         self.base.as_ptr().wrapping_add(rank.wrapping_mul(self.stride))
     }
 
-    /// Makes the handle refuse all access, or accept it again.
+    /// Refuses all access until [`reopen`](Self::reopen), and says whether there has been any since the last.
     #[inline]
-    pub(super) fn set_refusing(&mut self, refusing: bool) {
-        self.reachable = if refusing { 0 } else { self.group.size() };
+    pub(super) fn close(&mut self) -> bool {
+        self.refusing = true;
+        std::mem::take(self.reachable.get_mut()) != 0
+    }
+
+    /// Accepts access again, once every rank's `settled` count has reached `settles_at`.
+    #[inline]
+    pub(super) fn reopen(&mut self, settles_at: u64) {
+        (self.refusing, self.settles_at) = (false, settles_at);
+    }
+
+    /// Before the first access after a collective, waits for ranks that are still writing its result.
+    /// They are past its only meeting, so they need nothing more from anybody.
+    fn settle(&self, context: &Context, operation: &'static str) -> Result<()> {
+        let group = &*self.group;
+        let behind = || {
+            (0..group.size())
+                .filter(|&rank| group.commons.member(rank).settled.0.load(Acquire) < self.settles_at)
+        };
+        if self.settles_at > 0 {
+            let look = || behind().next().is_none().then_some(()).into();
+            Waiter { group, ..context.waiter(operation) }
+                .until(look, || Awaited::Ranks(behind().collect()))?;
+        }
+        // Pairs with the acquire in `holds`, so that other threads too see what this one has waited for.
+        self.reachable.store(group.size(), Release);
+        Ok(())
     }
 
     #[inline]
@@ -81,14 +123,14 @@ impl Segment {
                 ),
             }
         }
-        if self.reachable == 0 { Err(refusal(self.number)) } else { self.group.check() }
+        if self.refusing { Err(refusal(self.number)) } else { self.group.check() }
     }
 }
 
 impl Place<'_> {
     #[inline(always)]
     fn holds(self, count: usize) -> bool {
-        self.rank < self.segment.reachable
+        self.rank < self.segment.reachable.load(Acquire)
             && self.index.checked_add(count).is_some_and(|end| end <= self.segment.len)
     }
 
@@ -127,6 +169,9 @@ impl Place<'_> {
         bytes: usize,
     ) -> Result<()> {
         segment.check_usable()?;
+        if segment.reachable.load(Acquire) == 0 {
+            segment.settle(context, name)?;
+        }
         let (size, len) = (segment.group.size(), segment.len);
         if rank >= size {
             let detail = format!("there is no rank {rank} in the team of {size} that allocated the array");

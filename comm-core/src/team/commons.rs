@@ -36,6 +36,8 @@ pub(crate) struct Member {
     pub(crate) desk: Desk,
     /// How much of the inbox senders have claimed.
     pub(crate) tail: Apart<AtomicU64>,
+    /// How many one-round reductions of symmetric arrays the member has finished.
+    pub(crate) settled: Apart<AtomicU64>,
     pub(crate) cells: [Cell; CELLS],
 }
 
