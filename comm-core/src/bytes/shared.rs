@@ -30,25 +30,25 @@ impl Team {
         let offer = self.settle(signature, (self.rank() == root).then(|| Offer::new(data)).transpose())?;
         let mut invitation = offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation);
         self.announce(signature, bytemuck::bytes_of_mut(&mut invitation), root)?;
-        let shared = match offer {
-            Some(offer) => self.hand_out(signature, offer)?,
-            None => self.settle(signature, accept(invitation))?,
+        let (shared, served) = match offer {
+            Some(offer) => self.hand_out(signature, offer),
+            None => (self.settle(signature, accept(invitation)), Ok(())),
         };
+        // If the root could not serve, the others saw only a closed socket, and it knows the cause.
+        let shared = shared.or_else(|error| self.settle(signature, served).and(Err(error)))?;
         self.context.count_bytes(Operation::Broadcast, shared.len());
         Ok(shared)
     }
 
-    /// Serves the memory until every rank has said whether it could map it.
-    fn hand_out(&self, signature: Signature, Offer { memory, host, .. }: Offer) -> Result<Bytes> {
+    /// Serves the memory until every rank has said whether it could map it. Returns what came of that,
+    /// and how the serving went.
+    fn hand_out(&self, signature: Signature, offer: Offer) -> (Result<Bytes>, Result<()>) {
+        let Offer { memory, host, .. } = offer;
+        let settle = || self.settle(signature, memory.map().map_err(Error::from));
         let mut settled = None;
-        let settle = || settled = Some(self.settle(signature, memory.map().map_err(Error::from)));
-        let served = host.serve_during(memory.as_fd(), settle).map_err(handover_failed);
-        match settled {
-            // If serving broke off, that is why the others failed.
-            Some(outcome) => outcome.or_else(|error| served.and(Err(error))),
-            // Serving never began, and the others still wait to hear from this rank.
-            None => self.settle(signature, served.map(|()| Bytes::new())),
-        }
+        let served = host.serve_during(memory.as_fd(), || settled = Some(settle()));
+        // If serving never began, the others still wait to hear from this rank.
+        (settled.unwrap_or_else(settle), served.map_err(handover_failed))
     }
 }
 
