@@ -98,3 +98,46 @@ fn bad_arguments_are_explained_once_and_nothing_is_written() {
     }
     assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn load_weights_reads_each_byte_on_one_rank() {
+    for ranks in RANK_COUNTS {
+        let Output { status, stdout, stderr } = run("load_weights", ranks, &[], Path::new("."));
+        let (text, errors) = (String::from_utf8(stdout).unwrap(), String::from_utf8_lossy(&stderr));
+        assert!(status.success() && text.contains("every shard matches a serial read"), "{text}{errors}");
+        let share = |line: &str| line.split_once(" read ")?.1.split(' ').next()?.parse::<usize>().ok();
+        let shares: Vec<_> = text.lines().filter_map(share).collect();
+        assert_eq!((shares.len(), shares.iter().sum()), (ranks, 282_569), "{text}");
+        assert!(shares.iter().all(|&share| share < 282_569 / ranks + 2000), "{text}");
+    }
+}
+
+#[test]
+fn load_weights_says_what_is_wrong_with_a_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let model = |shape: &str| {
+        let header = format!(r#"{{"w":{{"dtype":"F32","shape":{shape},"data_offsets":[0,12]}}}}"#);
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), b"twelve bytes"].concat()
+    };
+    let load = |contents: &[u8]| {
+        fs::write(directory.path().join("model"), contents).unwrap();
+        run("load_weights", 2, &["model"], directory.path())
+    };
+    let sound = model("[3]");
+    assert!(load(&sound).status.success());
+    for (contents, complaint) in [
+        (&sound[..5], "it has 5 bytes"),
+        (&sound[..20], "inside a header"),
+        (&sound[..sound.len() - 1], "describes 12 bytes of data, and it has 11"),
+        (&model("[4]"), "invalid shape"),
+        (&model("[3"), "header is damaged"),
+        (b"version 1 of some text", "Git LFS pointer"),
+    ] {
+        let Output { status, stderr, .. } = load(contents);
+        let errors = String::from_utf8_lossy(&stderr);
+        assert!(
+            status.code() == Some(1) && errors.contains(complaint) && errors.contains("\"model\""),
+            "{errors}"
+        );
+    }
+}
