@@ -1,5 +1,6 @@
 //! The criterion suite: groups of cases, each case timed on a job of two processes.
 
+mod bytes;
 mod job;
 mod ranks;
 
@@ -26,6 +27,7 @@ fn main() -> Result<()> {
     collectives(&mut criterion)?;
     one_sided(&mut criterion)?;
     statistics(&mut criterion)?;
+    bytes::group(&mut criterion)?;
     criterion.final_summary();
     Ok(())
 }
