@@ -58,9 +58,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         }),
         ("cluster tests", &|| cluster_test::run(&cluster)),
     ];
-    let extra: [Step<'_>; 4] = [
+    let extra: [Step<'_>; 5] = [
         ("no default features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
+        }),
+        ("bytes", &|| {
+            let selection = ["--package=unicomm", "--package=comm-bytes", "--features=unicomm/bytes"];
+            process::run(&mut clippy(&selection))?;
+            process::run(&mut cargo(["test", "--locked", "--package=comm-bytes", "--features=bytes"]))
         }),
         ("link-pmix", &link_pmix),
         ("big tests", &|| {
