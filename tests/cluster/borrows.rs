@@ -100,18 +100,14 @@ fn a_receive_cancelled_halfway_stops_writing(team: &Team) -> Result<()> {
                 assert_fails!(failed, PeerLost { .. } | Unusable { .. });
             }
         }
-        Some((other, false)) => {
-            // Another pair may have failed the team already.
-            if copy.probe::<u8>(other, 0).is_ok() {
-                assert_panics(|| {
-                    copy.scope::<()>(|scope| {
-                        let _ = scope.recv(&mut data, other, 0).and_then(|receive| receive.test());
-                        panic_quietly()
-                    })
-                });
-            }
-        }
-        None => {}
+        // The probe fails if another pair has failed the team already.
+        Some((other, false)) if copy.probe::<u8>(other, 0).is_ok() => assert_panics(|| {
+            copy.scope::<()>(|scope| {
+                let _ = scope.recv(&mut data, other, 0).and_then(|receive| receive.test());
+                panic_quietly()
+            })
+        }),
+        _ => {}
     }
     data.fill(0xee);
     team.barrier()?;

@@ -26,6 +26,7 @@ fn nobody_leaves_a_barrier_before_everyone_came(team: &Team) -> Result<()> {
         team.atomic_add(arrivals.at(0, 0), 1)?;
         match round % 3 {
             0 => team.scope(|scope| scope.barrier()?.wait())?,
+            1 if team.rank().is_multiple_of(2) => team.scope(|scope| scope.barrier().map(drop))?,
             _ => team.barrier()?,
         }
         assert!(team.load(arrivals.at(0, 0))? >= (round * team.size()) as u64);
@@ -54,7 +55,9 @@ fn block_lengths(team: &Team) -> Vec<usize> {
 
 fn trials(team: &Team, lengths: Vec<usize>) -> Vec<Trial> {
     let mut random = Random::new(&[team.size()]);
-    let forms = lengths.into_iter().flat_map(|len| [(len, false), (len, true)]);
+    // A blocking call on one rank may meet a non-blocking one on another.
+    let mixed = |len| Random::new(&[len, team.rank()]).below(3) != 0;
+    let forms = lengths.into_iter().flat_map(|len| [(len, false), (len, mixed(len))]);
     forms.map(|(len, in_scope)| Trial { len, root: random.below(team.size()), in_scope }).collect()
 }
 

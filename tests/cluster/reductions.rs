@@ -2,11 +2,11 @@
 
 use std::any::type_name;
 
-use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
-use unicomm::{Complex, Indexed, Op, Result, Team, bf16, f16};
+use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, pod_read_unaligned};
+use unicomm::{Complex, Indexed, Op, Result, Simd, Team, bf16, f16};
 
-use crate::support::data::{Buffer, Random, assert_same, long, switch_points, tile};
-use crate::support::run::full;
+use crate::support::data::{Buffer, Random, assert_same, long, pattern, switch_points, tile};
+use crate::support::run::{Deadline, Tuning, Way, full, run};
 use crate::support::serial::{Serial, real};
 
 cases! {
@@ -18,7 +18,7 @@ cases! {
     a_nan_on_any_rank_propagates,
     an_index_names_the_lowest_rank_with_the_extreme,
     a_function_that_does_not_commute_folds_in_rank_order,
-    a_function_can_take_elements_larger_than_a_ring,
+    a_function_can_take_elements_of_any_size,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,6 +100,14 @@ fn in_scope<T: Serial>() -> Subject {
         })
     };
     Subject { form: "in a scope", call, ..blocking::<T>() }
+}
+
+fn mixed<T: Serial>() -> Subject {
+    let call: Call = |team, trial, data, part| {
+        let form = Random::new(&[trial.len, team.rank()]).pick(&[blocking::<T>, in_scope::<T>]);
+        (form().call)(team, trial, data, part)
+    };
+    Subject { form: "in a scope on some ranks", call, ..blocking::<T>() }
 }
 
 fn with_function<T: Serial>() -> Subject {
@@ -199,7 +207,7 @@ pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -
     // Floats show the order of a fold, and elements of 9 and 12 bytes do not divide any chunk.
     let forms: [&[Subject]; 4] = [
         &[blocking::<f32>(), blocking::<f64>(), blocking::<Indexed<u8>>(), blocking::<Complex<f64>>()],
-        &[in_scope::<f64>(), in_scope::<i128>(), in_scope::<Indexed<f32>>()],
+        &[in_scope::<f64>(), in_scope::<i128>(), mixed::<f64>(), mixed::<Indexed<f32>>()],
         &[with_function::<f64>()],
         &[symmetric::<f32>(), symmetric::<u64>(), symmetric::<Indexed<u8>>()],
     ];
@@ -324,18 +332,54 @@ pub(crate) fn a_function_that_does_not_commute_folds_in_rank_order(team: &Team) 
     Ok(())
 }
 
-fn a_function_can_take_elements_larger_than_a_ring(team: &Team) -> Result<()> {
-    type Large = [[u64; 1024]; 9];
-    let mut data = vec![team.rank() as u64 + 1; 2 * 9 * 1024];
-    team.all_reduce_with(cast_slice_mut::<u64, Large>(&mut data), |mut left, right| {
-        left[0][0] += right[0][0];
-        left[8][1023] = right[8][1023];
-        left
-    })?;
-    let size = team.size() as u64;
-    for element in cast_slice::<u64, Large>(&data) {
-        let found = (element[0][0], element[4][4], element[8][1023]);
-        assert_eq!(found, (size * (size + 1) / 2, 1, size));
+/// The sizes lie between a note's payload and more than a small ring.
+fn a_function_can_take_elements_of_any_size(team: &Team) -> Result<()> {
+    fn check<T: Pod>(team: &Team) -> Result<()> {
+        let (me, size, element) = (team.rank(), team.size(), size_of::<T>());
+        // The result has the front of the first rank's element and the back of the last one's.
+        let splice = |mut left: T, right: T| {
+            bytes_of_mut(&mut left)[element / 2..].copy_from_slice(&bytes_of(&right)[element / 2..]);
+            left
+        };
+        let input = |rank, len| -> Vec<T> {
+            pattern(&[rank], len * element).chunks(element).map(pod_read_unaligned).collect()
+        };
+        let fold = |last, len| -> Vec<T> {
+            input(0, len).into_iter().zip(input(last, len)).map(|(left, right)| splice(left, right)).collect()
+        };
+        let assert_equal = |found: &[T], expected: &[T], call| {
+            assert_same(cast_slice(found), cast_slice(expected), format_args!("{call} of {element} bytes"));
+        };
+        for len in [0, 1, 2 + 20_000 / element] {
+            let [mut all, mut rooted, mut scanned, mut before, mut part] = [(); 5].map(|()| input(me, len));
+            team.all_reduce_with(&mut all, splice)?;
+            team.reduce_with(&mut rooted, splice, size / 2)?;
+            team.scan_with(&mut scanned, splice)?;
+            team.exclusive_scan_with(&mut before, T::zeroed(), splice)?;
+            team.reduce_scatter_with(&input(me, len * size), &mut part, splice)?;
+            assert_equal(&all, &fold(size - 1, len), "all_reduce_with");
+            assert_equal(&rooted, &if me == size / 2 { all } else { input(me, len) }, "reduce_with");
+            assert_equal(&scanned, &fold(me, len), "scan_with");
+            let expected = if me == 0 { vec![T::zeroed(); len] } else { fold(me - 1, len) };
+            assert_equal(&before, &expected, "exclusive_scan_with");
+            assert_equal(&part, &fold(size - 1, len * size)[me * len..][..len], "reduce_scatter_with");
+        }
+        Ok(())
     }
-    Ok(())
+    let checks = [check::<[u64; 5]>, check::<[[u8; 23]; 17]>, check::<[u64; 128]>, check::<[[u64; 1024]; 9]>];
+    // Unoptimised code keeps many copies of an element on the stack, more than a test's thread has room for.
+    let copy = team.duplicate()?;
+    let check_all = move || checks.into_iter().try_for_each(|check| check(&copy));
+    std::thread::Builder::new().stack_size(32 << 20).spawn(check_all).unwrap().join().unwrap()
+}
+
+/// The other tests use the widest instruction set that the processor has.
+#[test]
+fn scalar_loops_give_the_same_answers() {
+    let _deadline = Deadline::new("scalar loops");
+    run(Way::Threads, 3, Tuning::FORCED.config().simd(Simd::Scalar), &|team| {
+        every_type_and_operator_matches_a_serial_fold(team)?;
+        crate::collectives::broadcast_reaches_everyone(team)?;
+        crate::messages::every_length_arrives_intact(team)
+    });
 }

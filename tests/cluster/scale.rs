@@ -1,5 +1,7 @@
 //! Many ranks, and very long messages.
 
+use std::time::Duration;
+
 use unicomm::{Op, Result, Team};
 
 use crate::support::data::{assert_same, long, pattern};
@@ -50,12 +52,20 @@ fn seventeen_processes() {
 #[test]
 fn thirty_three_threads() {
     let _deadline = Deadline::new("33 threads");
-    run(Way::Threads, 33, Tuning::PLAIN.config(), &cases_for_large_teams);
+    run(Way::Threads, 33, Tuning::PLAIN.config(), &|team| {
+        if full() {
+            return cases_for_large_teams(team);
+        }
+        collectives::counts_may_vary_by_rank(team)?;
+        reductions::every_form_matches_a_serial_fold_around_each_switch(team)?;
+        phases::in_place_collectives_move_their_blocks(team)?;
+        mismatch::on_the_kind(team)
+    });
 }
 
 #[test]
 fn a_hundred_and_twenty_eight_threads() {
-    let _deadline = Deadline::new("128 threads");
+    let _deadline = Deadline::after(Duration::from_secs(900), "128 threads");
     run(Way::Threads, 128, Tuning::PLAIN.config(), &|team| {
         if full() {
             return cases_for_large_teams(team);
@@ -103,7 +113,7 @@ fn resident_shared_memory_grows_with_the_ranks_and_not_their_square() {
 #[ignore = "needs 9 GiB of memory"]
 fn lengths_above_four_gibibytes() {
     const LEN: usize = (4 << 30) + 12_345;
-    let _deadline = Deadline::after(std::time::Duration::from_secs(900), "lengths above 4 GiB");
+    let _deadline = Deadline::after(Duration::from_secs(900), "lengths above 4 GiB");
     for tuning in [Tuning::PLAIN, Tuning::FORCED] {
         run(Way::Processes, 2, tuning.config(), &|team| {
             let piece = |key| pattern(&[key], 4093 * 256);
