@@ -65,7 +65,7 @@ impl Client {
 
     /// Waits for every rank of a job that has no launcher to end it. From here on, a thread ends this
     /// process when any rank aborts.
-    pub(crate) fn meet(&mut self, since: Instant, limit: Duration) -> Result<()> {
+    pub(crate) fn meet(&mut self, since: Instant, limit: Duration, more_advice: &str) -> Result<()> {
         let (relay, relayed) = mpsc::channel();
         let (socket, mut reader) = (self.socket.clone(), Reader::new(self.identity.size));
         self.inbox = Inbox::Relayed(relayed);
@@ -81,8 +81,10 @@ impl Client {
                 }
             }
         })?;
-        let advice = "check that they started and can reach it, or raise UNICOMM_STARTUP_TIMEOUT";
-        self.exchange(&format!("at {}", self.identity.server), since, Some(limit), advice)
+        let advice = format!(
+            "check that they started and can reach it, or raise UNICOMM_STARTUP_TIMEOUT{more_advice}"
+        );
+        self.exchange(&format!("at {}", self.identity.server), since, Some(limit), &advice)
     }
 
     /// One fence. `place` and `advice` go into its messages.

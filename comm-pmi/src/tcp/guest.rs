@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::handshake::{Claim, Credentials, Verdict};
 use super::host::describe_claimed;
-use super::{list_ports, tune};
+use super::{IF_LEFT_OVER, list_ports, tune};
 use crate::support::{poll_until, report};
 
 /// How long an address gets to answer at first. It doubles while the deadline allows.
@@ -112,7 +112,7 @@ impl Visit<'_> {
                 return Err(Error::timeout(
                     waited,
                     vec![0],
-                    format!("{}, but it did not come; {advice}", story()),
+                    format!("{}, but it did not come; {advice}{IF_LEFT_OVER}", story()),
                 ));
             }
             // Every rank sees the same, so one speaks for all.
@@ -182,7 +182,7 @@ impl Visit<'_> {
         }
         tune(&socket);
         let greeting = receive(&mut socket, Instant::now() + patience)?;
-        self.credentials.check_greeting(&greeting).map_err(|found| Miss::Absent(found.into()))?;
+        self.credentials.check_greeting(&greeting, address).map_err(|found| Miss::Absent(found.into()))?;
         let claim = self.credentials.sign(&greeting, self.claim)?;
         socket.write_all(&claim).map_err(|_| Miss::HungUp)?;
         // Hanging up now would count as leaving the job, so this waits as long as it may.

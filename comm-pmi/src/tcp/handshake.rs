@@ -1,15 +1,17 @@
 //! How a rank and the host prove to each other that they belong to one job. The secret never travels.
 //!
 //! ```text
-//! host  greeting  "unicomm", version, the job's name, a nonce
+//! host  greeting  "unicomm", version, the job's name, the address that was called, a nonce
 //! rank  claim     rank, size, whether it is in the host's process, a nonce, proof
 //! host  answer    verdict, the size of the job, proof
 //! ```
 //!
 //! Each has a fixed length. A proof is the HMAC-SHA-256 of everything before it, so none can be replayed.
-//! What follows the handshake is neither encrypted nor signed.
+//! What follows the handshake is neither encrypted nor signed, so a rank signs no greeting that was
+//! passed on from another address: whoever passed it on would keep the connection.
 
 use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use comm_core::internal::Settings;
 use hmac_sha256::{HMAC, Hash};
@@ -19,10 +21,11 @@ use crate::support::random;
 const MAGIC: &[u8; 7] = b"unicomm";
 const VERSION: u8 = 1;
 const NAME: usize = 16;
+const ADDRESS: usize = 18;
 const NONCE: usize = 16;
 const PROOF: usize = 32;
 
-pub(super) type Greeting = [u8; MAGIC.len() + 1 + NAME + NONCE];
+pub(super) type Greeting = [u8; MAGIC.len() + 1 + NAME + ADDRESS + NONCE];
 pub(super) type SignedClaim = [u8; 9 + NONCE + PROOF];
 pub(super) type Answer = [u8; 5 + PROOF];
 
@@ -59,14 +62,21 @@ impl Credentials {
         Self { name: std::array::from_fn(|index| digest[index]), key: HMAC::mac(fingerprint, secret) }
     }
 
-    pub(super) fn greet(&self) -> io::Result<Greeting> {
-        Ok(join(&[MAGIC, &[VERSION], &self.name, &random::<NONCE>()?]))
+    /// For a caller that has reached this host at `address`.
+    pub(super) fn greet(&self, address: SocketAddr) -> io::Result<Greeting> {
+        Ok(join(&[MAGIC, &[VERSION], &self.name, &encode(address), &random::<NONCE>()?]))
     }
 
-    /// Says who sent `greeting`, if it is not this job's host.
-    pub(super) fn check_greeting(&self, greeting: &Greeting) -> Result<(), &'static str> {
+    /// Says who sent `greeting` from the address that was `called`, if it is not this job's host.
+    pub(super) fn check_greeting(&self, greeting: &Greeting, called: SocketAddr) -> Result<(), &'static str> {
+        // Any user of a node can hold a free port or loopback address. Between nodes only the port is
+        // compared, because a network may translate addresses.
+        let compared = if called.ip().to_canonical().is_loopback() { ADDRESS } else { size_of::<u16>() };
         match greeting.strip_prefix(MAGIC) {
-            Some([VERSION, rest @ ..]) if rest.starts_with(&self.name) => Ok(()),
+            Some([VERSION, rest @ ..]) if rest.starts_with(&self.name) => {
+                let is_direct = rest[NAME..].starts_with(&encode(called)[..compared]);
+                is_direct.then_some(()).ok_or("something there forwards to the host, which is not allowed")
+            }
             Some([VERSION, ..]) => Err("another job listens there"),
             Some(_) => Err("another version of unicomm listens there"),
             None => Err("something other than unicomm listens there"),
@@ -116,6 +126,15 @@ impl Credentials {
         let (body, proof) = message.split_last_chunk::<PROOF>()?;
         HMAC::verify([before, body].concat(), self.key, proof).then_some(body)
     }
+}
+
+/// The port, then the IP address.
+fn encode(address: SocketAddr) -> [u8; ADDRESS] {
+    let ip: Ipv6Addr = match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    join(&[&address.port().to_le_bytes(), &ip.octets()])
 }
 
 fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {

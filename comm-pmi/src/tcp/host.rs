@@ -174,7 +174,9 @@ impl Desk {
                     Err(_) => return,
                 };
             tune(&socket);
-            let Ok(greeting) = self.credentials.greet() else { continue };
+            let Ok(greeting) = socket.local_addr().and_then(|at| self.credentials.greet(at)) else {
+                continue;
+            };
             if say(&socket, &greeting) {
                 let (claim, deadline) = ([0; size_of::<SignedClaim>()], Instant::now() + PROOF_TIME);
                 self.callers.push_back(Caller { socket, greeting, claim, received: 0, deadline });

@@ -25,6 +25,10 @@ use crate::store::{Client, Identity};
 /// Bounds what a claim can make the host allocate.
 const MOST_RANKS: usize = 1 << 20;
 
+/// A shell that is itself a rank, as under `srun --pty`, hands its programs the variables of a whole job.
+const IF_LEFT_OVER: &str = ". If the launcher's variables are left over from an outer job, such as an \
+                            interactive shell's, set UNICOMM_BOOTSTRAP=local";
+
 /// The variables of a process, by name. An empty one is absent.
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -107,7 +111,7 @@ impl Meeting {
         let server = format!("the rendezvous on {}, port {port}", self.host);
         let Self { rank, size, job_id, .. } = self;
         let identity = Identity { name: "tcp", rank, size, job_id, server, server_rank: Some(0) };
-        meet(socket, identity, host, since, settings)
+        meet(socket, identity, host, since, settings, IF_LEFT_OVER)
     }
 
     /// Listens on the first port that is free.
@@ -144,17 +148,19 @@ fn list_ports(ports: &[u16]) -> String {
     Vec::from_iter(ports.iter().map(u16::to_string)).join(" or ")
 }
 
-/// Waits, on a connection that has been admitted, until every rank is there.
+/// Waits, on a connection that has been admitted, until every rank is there. `more_advice` ends the
+/// error if some never come.
 fn meet(
     socket: TcpStream,
     who: Identity,
     host: Option<Host>,
     since: Instant,
     settings: &Settings,
+    more_advice: &str,
 ) -> Result<Client> {
     let mut client = Client::new(socket.into(), who, settings);
     client.attachment = Some(Box::new(host));
-    client.meet(since, settings.startup_limit())?;
+    client.meet(since, settings.startup_limit(), more_advice)?;
     Ok(client)
 }
 

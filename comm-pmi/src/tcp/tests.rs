@@ -105,10 +105,12 @@ fn the_deadline_names_the_ranks_that_did_not_come() {
     for error in [failure(start("job", 2, 6, &[port.number], short.clone())), failure(patient)] {
         assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[1, 3, 4, 5]), "{error}");
         assert!(error.to_string().contains("ranks 1, 3-5 did not come"), "{error}");
+        assert!(error.to_string().ends_with("UNICOMM_BOOTSTRAP=local"), "{error}");
     }
     let short = Settings { timeout: Some(Duration::from_millis(50)), ..short };
     let error = failure(start("job", 1, 2, &[port.number], short));
     assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[0]), "{error}");
+    assert!(error.to_string().ends_with("UNICOMM_BOOTSTRAP=local"), "{error}");
 }
 
 #[test]
@@ -190,7 +192,7 @@ fn strangers_and_wrong_secrets_do_not_disturb_the_job() {
 #[test]
 fn a_proof_serves_only_the_connection_that_it_was_made_for() {
     let credentials = Credentials::new(b"job", b"key", &settings());
-    let [greeting, later] = [(); 2].map(|()| credentials.greet().unwrap());
+    let [greeting, later] = [(); 2].map(|()| credentials.greet((Ipv4Addr::LOCALHOST, 1).into()).unwrap());
     let mut signed = credentials.sign(&greeting, Claim { rank: 1, size: 4, is_host: false }).unwrap();
     assert_eq!(credentials.verify(&greeting, &signed).unwrap().rank, 1);
     assert!(credentials.verify(&later, &signed).is_none());
@@ -202,6 +204,37 @@ fn a_proof_serves_only_the_connection_that_it_was_made_for() {
     assert!(credentials.read_answer(&greeting, &signed, &answer).is_none());
     signed[0] = 2;
     assert!(credentials.verify(&greeting, &signed).is_none());
+}
+
+#[test]
+fn a_rank_gives_no_proof_to_a_port_that_forwards_to_the_host() {
+    let (forwarder, port) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), port());
+    let host = start("job", 0, 2, &[port.number], settings());
+    let mut greeting = [0; size_of::<handshake::Greeting>()];
+    let mut onward = call(port.number);
+    onward.read_exact(&mut greeting).unwrap();
+
+    let guest = start("job", 1, 2, &[forwarder.local_addr().unwrap().port(), port.number], settings());
+    let mut caller = forwarder.accept().unwrap().0;
+    caller.write_all(&greeting).unwrap();
+    assert_eq!(caller.read(&mut [0]).unwrap(), 0);
+    check_exchange([host, guest]);
+}
+
+#[test]
+fn only_between_nodes_may_an_address_be_translated() {
+    let credentials = Credentials::new(b"job", b"", &settings());
+    for (called, reached, is_accepted) in [
+        ("127.0.0.1:7", "[::ffff:127.0.0.1]:7", true),
+        ("[::1]:7", "127.0.0.1:7", false),
+        ("127.0.0.1:7", "192.0.2.1:7", false),
+        ("192.0.2.9:7", "192.0.2.1:7", true),
+        ("192.0.2.1:8", "192.0.2.1:7", false),
+    ] {
+        let greeting = credentials.greet(reached.parse().unwrap()).unwrap();
+        let verdict = credentials.check_greeting(&greeting, called.parse().unwrap());
+        assert_eq!(verdict.is_ok(), is_accepted, "{called} and {reached}");
+    }
 }
 
 #[test]

@@ -169,7 +169,7 @@ pub fn from_unique_id(
     let address = socket.peer_addr().map_err(|cause| Error::system("reach the rendezvous", cause))?;
     let server = format!("the rendezvous on {address}");
     let identity = Identity { name: "tcp", rank, size, job_id: id.job_id(), server, server_rank: None };
-    meet(socket, identity, host, since, settings)
+    meet(socket, identity, host, since, settings, "")
 }
 
 /// Loopback, which serves the ranks of this node and fails at once on others, then the addresses of the
