@@ -65,7 +65,17 @@ impl Config {
         if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
             return Err(relaunch(ranks, &settings));
         }
-        join(launcher.connect(&settings)?, settings)
+        let bootstrap = launcher.connect(&settings)?;
+        // A shell under `srun --pty` can be such a job without its user knowing.
+        if let (1, Some(ranks @ 2..), Origin::Variable) =
+            (bootstrap.size(), settings.ranks, settings.origins.ranks)
+        {
+            report(&format!(
+                "UNICOMM_RANKS={ranks} is ignored: a launcher ({launcher}) started this process as a job of one \
+                 rank; to start the ranks here instead, set UNICOMM_BOOTSTRAP=local"
+            ));
+        }
+        join(bootstrap, settings)
     }
 
     /// [`threads`](crate::threads) with these settings.

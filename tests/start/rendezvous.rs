@@ -1,6 +1,7 @@
 //! Jobs of separate processes that meet over TCP, on loopback.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{env, process, thread};
 
@@ -9,16 +10,20 @@ use unicomm::Config;
 
 use crate::again::{Ended, is_again, print_sum, start};
 
-/// Runs the calling test as three ranks, with the variables of torchrun and then with those of srun.
-fn under_each_launcher(check: impl Fn(usize, Ended)) {
-    // While this is bound, the port goes to nobody else, but rank 0 can listen on it.
+/// A port, and a socket that keeps it from everybody else but lets rank 0 listen on it.
+fn reserve_port() -> (String, OwnedFd) {
     let holder =
         rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
             .unwrap();
     rustix::net::sockopt::set_socket_reuseaddr(&holder, true).unwrap();
     rustix::net::bind(&holder, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
-    let port = SocketAddr::try_from(rustix::net::getsockname(&holder).unwrap()).unwrap().port().to_string();
+    let port = SocketAddr::try_from(rustix::net::getsockname(&holder).unwrap()).unwrap().port();
+    (port.to_string(), holder)
+}
 
+/// Runs the calling test as three ranks, with the variables of torchrun and then with those of srun.
+fn under_each_launcher(check: impl Fn(usize, Ended)) {
+    let (port, _holder) = reserve_port();
     let torchrun = [("WORLD_SIZE", "3"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
     let srun = [
         ("SLURM_STEP_NUM_TASKS", "3"),
@@ -39,6 +44,20 @@ fn a_launchers_variables_make_one_job() {
         return unicomm::init().and_then(print_sum).unwrap();
     }
     under_each_launcher(|_, ended| ended.check(0, &[("sum=6;", 1)]));
+}
+
+#[test]
+fn a_launchers_job_of_one_says_that_it_overrules_the_number_of_ranks() {
+    if is_again() {
+        return unicomm::init().and_then(print_sum).unwrap();
+    }
+    let (port, _holder) = reserve_port();
+    let outer = [("TORCHELASTIC_RUN_ID", "a"), ("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_PORT", &port)];
+    let with = |more: &[(&str, &str)]| start(&[&outer, more].concat()).finish();
+    with(&[]).check(0, &[("sum=1;", 1), ("unicomm:", 0)]);
+    with(&[("UNICOMM_RANKS", "2")]).check(0, &[("sum=1;", 1), ("UNICOMM_RANKS=2 is ignored", 1)]);
+    with(&[("UNICOMM_RANKS", "2"), ("UNICOMM_BOOTSTRAP", "local")])
+        .check(0, &[("sum=3;", 2), ("unicomm:", 0)]);
 }
 
 #[test]
