@@ -163,6 +163,15 @@ fn ranks_that_disagree_on_the_size_fail() {
 }
 
 #[test]
+fn a_job_on_one_node_listens_on_one_loopback_address() {
+    let port = port();
+    let host = start("job", 0, 2, &[port.number], settings());
+    call(port.number);
+    assert!(TcpStream::connect((Ipv4Addr::new(127, 0, 0, 2), port.number)).is_err());
+    check_exchange([host, start("job", 1, 2, &[port.number], settings())]);
+}
+
+#[test]
 fn a_port_in_use_is_named_and_its_holder_is_sent_nothing() {
     let holder = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let port = holder.local_addr().unwrap().port();

@@ -210,3 +210,21 @@ fn own_addresses() -> Vec<IpAddr> {
     let others = found.into_iter().map(|(.., address)| address).filter(|address| !is_local(address));
     [Ipv4Addr::LOCALHOST.into()].into_iter().chain(others).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::net::{AddressFamily, SocketType, bind, socket};
+
+    use super::*;
+
+    /// Only an address of this machine can be bound. Nothing listens and nothing is sent.
+    #[test]
+    fn the_addresses_in_an_id_are_this_machines() {
+        let addresses = own_addresses();
+        assert!(addresses[0].is_loopback() && !addresses[1..].iter().any(IpAddr::is_loopback));
+        for address in addresses.into_iter().filter(IpAddr::is_ipv4) {
+            let socket = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+            assert_eq!(bind(socket, &SocketAddr::new(address, 0)), Ok(()), "{address}");
+        }
+    }
+}
