@@ -8,7 +8,7 @@ use comm_core::{Error, Result};
 
 use crate::detect::Launcher;
 use crate::layout::Layout;
-use crate::{UniqueId, hash, tcp};
+use crate::{UniqueId, hash, support, tcp};
 
 /// A rank's membership of a job, and the store through which ranks swap values.
 ///
@@ -29,13 +29,20 @@ impl Job {
         if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
             return Err(crate::internal::relaunch(ranks, &settings));
         }
-        over(launcher.connect(&settings)?, &settings)
+        over(launcher.connect(&settings)?, &settings).inspect(Self::warn)
     }
 
     /// Joins as `rank` of `size` with no launcher. Every rank passes the `id` that one of them made.
     pub fn join_with_id(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
         let settings = Settings::from_env()?;
-        over(Box::new(tcp::from_unique_id(id, rank, size, &settings)?), &settings)
+        over(Box::new(tcp::from_unique_id(id, rank, size, &settings)?), &settings).inspect(Self::warn)
+    }
+
+    /// One rank speaks for the job about misspelt settings.
+    fn warn(&self) {
+        if self.rank() == 0 {
+            Settings::warnings().iter().for_each(|warning| support::report(warning));
+        }
     }
 
     /// This process's number, below [`size`](Self::size).

@@ -27,7 +27,8 @@ fn ranks_that_share_a_unique_id_conform() {
 
 #[test]
 fn ranks_of_the_local_launcher_conform() {
-    let outcome = crate::rank::run("values", "UNICOMM_RANKS=3");
+    let outcome = crate::rank::run("values", "UNICOMM_RANKS=3 UNICOMM_TIMEOTU=9s");
+    assert_eq!(outcome.output.matches("UNICOMM_TIMEOTU is ignored").count(), 1, "{outcome:?}");
     outcome.assert_passed();
     assert_eq!(outcome.output.matches(" of 3 on 1 nodes").count(), 3, "{outcome:?}");
 }

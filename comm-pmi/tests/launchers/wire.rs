@@ -107,12 +107,13 @@ fn start_up_makes_no_more_requests_in_a_larger_job() {
 
 #[test]
 fn a_bad_server_is_named() {
-    let cases: [(Tamper, &str); 9] = [
+    let cases: [(Tamper, &str); 10] = [
         (|_, _| None, "has gone"),
         (|request, reply| (request != "cmd=barrier_in").then_some(reply), "has gone"),
         (|_, _| Some("\u{1b}[2J no fields\n".to_owned()), "malformed reply: expected cmd=response_to_init"),
         (|_, _| Some("x".repeat(1 << 20)), "oversized reply"),
         (|_, reply| Some(reply.replace("rc=0", "rc=-1")), "refused cmd=init"),
+        (|_, reply| Some(reply.replace("rc=0 msg=success", "rc=-1 msg=full")), "refused cmd=put"),
         (|_, reply| Some(reply.replace("=1024", "=many")), "a number in vallen_max"),
         (|_, reply| Some(reply.replace("=1024", "=0")), "room for keys"),
         (|_, reply| Some(reply.replace("value=", "value=%")), "malformed reply: expected the value"),

@@ -64,10 +64,7 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
             _claim: claim,
         };
         // The server never learns PMI_RANK, so only the store can show that two processes have the same.
-        let request = wire.put_request(&mark_name(rank), &mark);
-        if !wire.connection.ask(&request, "put_result", &wire.reply)?.is_success() {
-            return Err(claim::taken(rank));
-        }
+        wire.put(&mark_name(rank), &mark)?;
         let job_id = wire.store.clone();
         Ok((wire, Identity { rank, size, job_id }))
     })
@@ -167,19 +164,15 @@ fn mark_name(rank: usize) -> String {
     format!("uc-{rank:x}-mark")
 }
 
-impl Wire {
-    fn put_request(&self, name: &str, chunk: &[u8]) -> String {
-        format!("put kvsname={} key={name} value={}", self.store, URL_SAFE_NO_PAD.encode(chunk))
-    }
-}
-
 impl Client for Wire {
     fn chunk_bytes(&self) -> usize {
         self.chunk_bytes
     }
 
     fn put(&mut self, name: &str, chunk: &[u8]) -> Result<()> {
-        self.connection.demand(&self.put_request(name, chunk), "put_result", &self.reply).map(drop)
+        let request =
+            format!("put kvsname={} key={name} value={}", self.store, URL_SAFE_NO_PAD.encode(chunk));
+        self.connection.demand(&request, "put_result", &self.reply).map(drop)
     }
 
     fn get(&mut self, _: usize, name: &str) -> Result<Option<Vec<u8>>> {
