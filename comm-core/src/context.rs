@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
 use crate::copy::{Copier, Writer};
@@ -20,7 +21,10 @@ pub struct Context {
     pub(crate) copier: Copier,
     /// Whether waits begin in line. When they are timed they cannot.
     pub(crate) spins_in_line: bool,
-    pub(crate) glanced_at: Cell<u64>,
+    /// Since when tests and probes have been looking for what a rank that has left would have to do.
+    pub(crate) hopeless_since: Cell<Option<u64>>,
+    /// Whether the user holds it, and not a team.
+    is_lent: bool,
     /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
     writers: OnceCell<Box<[Writer]>>,
     tally: Arc<Tally>,
@@ -31,7 +35,11 @@ const MOST_WRITERS: usize = 256;
 impl Team {
     /// Makes a context, so that another thread can make one-sided calls. Not collective.
     pub fn context(&self) -> Result<Context> {
-        self.group().check().map(|()| Context::new(self.context.group.clone()))
+        self.group().check()?;
+        let mut context = Context::new(self.context.group.clone());
+        context.is_lent = true;
+        self.group().job.contexts.fetch_add(1, Relaxed);
+        Ok(context)
     }
 }
 
@@ -41,7 +49,8 @@ impl Context {
         Self {
             copier: job.copier,
             spins_in_line: job.spins && !job.settings.statistics,
-            glanced_at: Cell::new(0),
+            hopeless_since: Cell::new(None),
+            is_lent: false,
             writers: OnceCell::new(),
             tally: job.ledger.draw(),
             group,
@@ -109,6 +118,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.group.job.contexts.fetch_sub(self.is_lent.into(), Relaxed);
         self.group.job.ledger.give_back(self.tally.clone());
     }
 }

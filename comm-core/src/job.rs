@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::bootstrap::Bootstrap;
@@ -23,8 +25,19 @@ pub(crate) struct Job {
     /// Whether a waiting rank may hold on to its core.
     pub(crate) spins: bool,
     pub(crate) ledger: Ledger,
+    /// The contexts that the user holds.
+    pub(crate) contexts: AtomicUsize,
+    /// The thread that joined the job, or 0 once another has been seen to use it.
+    only_thread: AtomicUsize,
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
+}
+
+/// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
+#[inline]
+fn this_thread() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
 }
 
 /// Locks data that a panic cannot leave half changed.
@@ -36,7 +49,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn join(mut bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let node = node::meet(&mut *bootstrap, ring_size(&settings))?;
-    Job::start(Arc::new(node), rank, size, settings, Some(bootstrap))
+    Job::start(node, rank, size, settings, Some(bootstrap))
 }
 
 /// Runs a job whose ranks are threads of this process, and returns their results in rank order.
@@ -51,17 +64,23 @@ pub fn threads<R: Send>(
     if !(1..=MOST_RANKS).contains(&ranks) {
         return Err(Error::invalid("threads", format!("a job has 1 to {MOST_RANKS} ranks, not {ranks}")));
     }
-    let node = Arc::new(Node::create(ranks, true)?);
+    let node = Arc::new(Node::create(ranks)?);
     (0..ranks).try_for_each(|rank| node.sit(rank, ring_size(&settings)))?;
     let run = |rank: usize| {
-        let start = || Job::start(node.clone(), rank, ranks, settings.clone(), None);
-        let outcome = catch_unwind(AssertUnwindSafe(|| start().and_then(&body)));
+        let mut job = None;
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let world = Job::start(node.clone(), rank, ranks, settings.clone(), None)?;
+            job = Some(world.group().job.clone());
+            body(world)
+        }));
         let fate = match outcome {
             Ok(Ok(_)) => Fate::Left,
             Ok(Err(_)) => Fate::Failed,
             Err(_) => Fate::Panicked,
         };
         node.depart(rank, fate);
+        // Teams that the body has returned or leaked end with it.
+        job.inspect(|job| job.end_teams(fate));
         outcome
     };
     let outcomes: Vec<_> = std::thread::scope(|scope| {
@@ -116,6 +135,8 @@ impl Job {
             node,
             settings,
             ledger: Ledger::default(),
+            contexts: AtomicUsize::new(0),
+            only_thread: AtomicUsize::new(this_thread()),
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
         });
@@ -124,6 +145,18 @@ impl Job {
         let world = Team::new(&job, region, (0..size).collect(), rank, true);
         // No rank may use or let go of the region before all hold it.
         world.synchronize(crate::collective::Call::Init).map(|()| world)
+    }
+
+    #[inline]
+    pub(crate) fn note_thread(&self) {
+        if ![0, this_thread()].contains(&self.only_thread.load(Relaxed)) {
+            self.only_thread.store(0, Relaxed);
+        }
+    }
+
+    /// Whether, as far as can be told, the rank does nothing else while one thread waits.
+    pub(crate) fn has_one_thread(&self) -> bool {
+        self.only_thread.load(Relaxed) != 0 && self.contexts.load(Relaxed) == 0
     }
 
     pub(crate) fn writer(&self) -> Writer {
@@ -136,10 +169,14 @@ impl Job {
         groups.push(Arc::downgrade(group));
     }
 
+    fn end_teams(&self, fate: Fate) {
+        let groups = std::mem::take(&mut *lock(&self.groups));
+        groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(fate));
+    }
+
     /// Ends every team of this rank and tells the launcher.
     pub(crate) fn leave(&self) -> Result<()> {
-        let groups = std::mem::take(&mut *lock(&self.groups));
-        groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(Fate::Left));
+        self.end_teams(Fate::Left);
         self.node.depart(self.rank, Fate::Left);
         lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize)
     }

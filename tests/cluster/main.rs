@@ -29,3 +29,4 @@ mod scopes;
 mod slow_ranks;
 mod statistics;
 mod teams;
+mod verdicts;

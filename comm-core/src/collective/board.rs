@@ -38,6 +38,8 @@ const IN_NOTE: u32 = u32::MAX;
 const AGREED: u32 = 0;
 const FOLDED: u32 = 1;
 const DISAGREED: u32 = 2;
+/// The leader's own call was refused, so it may not come back to judge: each rank does that itself.
+const UNJUDGED: u32 = 3;
 
 /// A round must have room for a table with 48 bytes a rank.
 pub(crate) fn smallest_ring(size: usize) -> usize {
@@ -156,6 +158,12 @@ impl Board {
         unsafe {
             group.commons.notes(self.posted)[group.rank].post(self.posted, draft.at, signature, draft.payload)
         };
+        if has_leader(group) && group.rank == 0 && signature.is_refused() {
+            // SAFETY: likewise for the summary, which is the leader's.
+            unsafe {
+                group.commons.notes(self.posted)[group.size()].post(self.posted, UNJUDGED, signature, [0; _])
+            };
+        }
         self.posted = self.posted.wrapping_add(1);
 
         // Programs repeat themselves, so the next round is likely to be as long as this one.
@@ -174,7 +182,14 @@ impl Board {
     pub(crate) fn is_complete(&mut self, group: &Group) -> bool {
         let notes = group.commons.notes(self.read);
         if has_leader(group) && group.rank != 0 {
-            return notes[group.size()].is_posted(self.read);
+            let summary = &notes[group.size()];
+            if !summary.is_posted(self.read) {
+                return false;
+            }
+            // SAFETY: the summary is posted.
+            if unsafe { summary.at.get().read() } != UNJUDGED {
+                return true;
+            }
         }
         // A rank never reads its own note: the peer that read it last may have taken the line away.
         while self.arrived < group.size()
@@ -219,7 +234,7 @@ impl Board {
         let mut round = Round { group, notes, folded: None };
         // SAFETY: every note of a complete round is posted, and so is the summary if this rank is led.
         unsafe {
-            let agreed = if has_leader(group) && group.rank != 0 {
+            let agreed = if has_leader(group) && group.rank != 0 && summary.at.get().read() != UNJUDGED {
                 let verdict = summary.at.get().read();
                 round.folded = (verdict == FOLDED).then(|| summary.payload.get().read());
                 verdict != DISAGREED
@@ -228,7 +243,7 @@ impl Board {
                     rank == group.rank || note.signature.get().read() == signature
                 };
                 let agreed = notes.iter().enumerate().all(agrees);
-                if has_leader(group) {
+                if has_leader(group) && group.rank == 0 && !signature.is_refused() {
                     round.folded = if agreed { fold(&round) } else { None };
                     let verdict = if !agreed {
                         DISAGREED

@@ -273,6 +273,6 @@ impl Team {
 }
 
 #[cold]
-fn reentered(operation: &'static str) -> Error {
+pub(crate) fn reentered(operation: &'static str) -> Error {
     Error::invalid(operation, "a reduction's own function may not take part in a collective of the same team")
 }

@@ -15,7 +15,7 @@ mod reductions;
 mod signature;
 mod varying;
 
-pub(crate) use engine::{Bench, Engine, Machine, Ticket};
+pub(crate) use engine::{Bench, Engine, Machine, Ticket, reentered};
 pub(crate) use moving::Window;
 pub(crate) use plan::Plan;
 pub(crate) use signature::{Call, Signature};

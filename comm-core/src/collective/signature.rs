@@ -108,6 +108,11 @@ impl Signature {
     }
 
     #[inline]
+    pub(crate) fn is_refused(self) -> bool {
+        self.step == REFUSED
+    }
+
+    #[inline]
     pub(crate) fn len(self, len: usize) -> Self {
         Self { len: len as u64, ..self }
     }

@@ -8,7 +8,7 @@
 //! atomic access, and the compiler may assume nothing about the values. A race therefore yields a
 //! mixture of old and new bytes and nothing worse, and any bytes are a valid `Pod` value. The blocks
 //! are declared to touch memory, so fences and release stores order them like any other access.
-//! Streaming stores escape that order, so each streaming copy ends with a store fence.
+//! Streaming stores escape that order, so each streaming copy lies between two store fences.
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]

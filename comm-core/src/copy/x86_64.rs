@@ -31,13 +31,14 @@ single_move!(move_16, xmm_reg, "movups {value}, [{from}]", "movups [{to}], {valu
 /// A loop that stores whole cache lines, each as `$register`s at the given offsets. The first and
 /// the last 64 bytes are moved apart from it, unless they are whole lines too.
 macro_rules! bulk_copy {
-    ($name:ident, $mov:literal, $store:literal, [$($register:literal at $offset:literal),+], [$($finish:literal),*]) => {
+    ($name:ident, $mov:literal, $store:literal, [$($register:literal at $offset:literal),+], [$($fence:literal)?], [$($finish:literal)?]) => {
         /// # Safety
         /// As for `Copier::copy`, with `len` above 128, on a processor with these registers.
         unsafe fn $name(to: *mut u8, from: *const u8, len: usize) {
             // SAFETY: the caller's promise. `rcx` runs over the lines that lie wholly in the range.
             unsafe {
                 asm!(
+                    $($fence,)?
                     "mov rcx, rdi",
                     "neg rcx",
                     "and rcx, 63",
@@ -57,7 +58,8 @@ macro_rules! bulk_copy {
                     $(concat!($mov, " ", $register, ", [rsi + rdx + ", $offset, "]"),)+
                     $(concat!($mov, " [rdi + rdx + ", $offset, "], ", $register),)+
                     "3:",
-                    $($finish,)*
+                    $($fence,)?
+                    $($finish,)?
                     in("rdi") to, in("rsi") from, in("rdx") len - 64, clobber_abi("C"), options(nostack),
                 );
             }
@@ -65,12 +67,12 @@ macro_rules! bulk_copy {
     };
 }
 
-bulk_copy!(cached_sse, "movups", "movups", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], []);
-bulk_copy!(streaming_sse, "movups", "movntps", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], ["sfence"]);
-bulk_copy!(cached_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], ["vzeroupper"]);
-bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], ["sfence", "vzeroupper"]);
-bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], ["vzeroupper"]);
-bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], ["sfence", "vzeroupper"]);
+bulk_copy!(cached_sse, "movups", "movups", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], [], []);
+bulk_copy!(streaming_sse, "movups", "movntps", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], ["sfence"], []);
+bulk_copy!(cached_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], [], ["vzeroupper"]);
+bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], ["sfence"], ["vzeroupper"]);
+bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], [], ["vzeroupper"]);
+bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], ["sfence"], ["vzeroupper"]);
 
 /// The loop that stores through the caches, and the one that streams.
 pub(super) fn loops(simd: Simd) -> (Bulk, Option<Bulk>) {

@@ -9,6 +9,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 use crate::copy::{self, Writer};
 use crate::team::Group;
@@ -154,6 +155,8 @@ pub(crate) struct Arrival {
 pub(crate) struct Reader {
     head: Position,
     published: Position,
+    /// The front cell, if it was found claimed and not filled, and when.
+    blocked: std::cell::Cell<Option<(u32, Instant)>>,
 }
 
 impl Reader {
@@ -205,9 +208,20 @@ impl Reader {
         }
     }
 
-    /// Whether the front cell has been claimed and not filled.
-    pub(crate) fn is_blocked(&self, group: &Group) -> bool {
-        let tail = Position::unpack(group.commons.member(group.rank).tail.0.load(Relaxed));
-        tail.cells != self.head.cells && self.peek(group).is_none()
+    /// The end of what has been sent so far, for [`is_past`](Self::is_past).
+    pub(crate) fn mark(&self, group: &Group) -> u32 {
+        Position::unpack(group.commons.member(group.rank).tail.0.load(Relaxed)).cells
+    }
+
+    pub(crate) fn is_past(&self, mark: u32) -> bool {
+        self.head.cells.wrapping_sub(mark).cast_signed() >= 0
+    }
+
+    /// How long callers of this have found the front cell claimed and not filled.
+    pub(crate) fn blocked_for(&self, group: &Group) -> Duration {
+        let is_blocked = !self.is_past(self.mark(group)) && self.peek(group).is_none();
+        let known = self.blocked.get().filter(|&(cell, _)| cell == self.head.cells);
+        self.blocked.set(is_blocked.then(|| known.unwrap_or((self.head.cells, Instant::now()))));
+        self.blocked.get().map_or(Duration::ZERO, |(_, since)| since.elapsed())
     }
 }

@@ -116,8 +116,8 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn is_blocked(&self, group: &Group) -> bool {
-        self.reader.is_blocked(group)
+    pub(crate) fn inbox(&self) -> &inbox::Reader {
+        &self.reader
     }
 
     pub(crate) fn next_owned_by(&self, owner: usize, start: TransferId) -> Option<TransferId> {

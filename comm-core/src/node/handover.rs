@@ -20,7 +20,7 @@ const KNOCKING: Duration = Duration::from_secs(10);
 const MOST_UNPROVEN: usize = 256;
 
 /// Where to ask, and the secret to show. Anyone can list the names of sockets, so the two are unrelated.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Invitation {
     name: [u8; 16],

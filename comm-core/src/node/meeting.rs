@@ -1,11 +1,14 @@
 //! How the processes of a node find each other and come to share its memory, in two fences.
 
+use std::io;
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
 
-use super::handover::Invitation;
+use super::handover::{Host, Invitation};
 use super::{MOST_RANKS, Node};
 use crate::bootstrap::Bootstrap;
 use crate::error::list_ranks;
+use crate::job::lock;
 use crate::{Error, Result};
 
 const KEY: &str = "unicomm-invitation";
@@ -15,7 +18,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
 /// reaches that socket is on it, whatever the launcher believes.
-pub(crate) fn meet(bootstrap: &mut dyn Bootstrap, ring_size: usize) -> Result<Node> {
+pub(crate) fn meet(bootstrap: &mut dyn Bootstrap, ring_size: usize) -> Result<Arc<Node>> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     if rank >= size || size > MOST_RANKS {
         return Err(Error::startup(format!(
@@ -25,26 +28,43 @@ pub(crate) fn meet(bootstrap: &mut dyn Bootstrap, ring_size: usize) -> Result<No
         )));
     }
     if size == 1 {
-        let node = Node::create(1, true)?;
+        let node = Arc::new(Node::create(1)?);
         return node.sit(0, ring_size).map(|()| node);
     }
 
     let invitation = invite(bootstrap)?;
-    let mut sit_and_fence = |node: &Node| node.sit(rank, ring_size).and_then(|()| bootstrap.fence(false));
     let failed = |cause| Error::system(format!("share memory between rank {rank} and the others"), cause);
-    let node = match invitation.host().map_err(failed)? {
-        Some(host) => {
-            let node = Node::create(size, false)?;
-            host.serve_during(node.file.as_fd(), || sit_and_fence(&node)).map_err(failed)??;
-            node
-        }
-        None => {
-            let node = Node::open(invitation.fetch().map_err(failed)?.into(), size, false)?;
-            sit_and_fence(&node)?;
-            node
-        }
-    };
+    let (node, host) = open_once(invitation, size, failed)?;
+    let mut sit_and_fence = || node.sit(rank, ring_size).and_then(|()| bootstrap.fence(false));
+    match host {
+        Some(host) => host.serve_during(node.file.as_fd(), sit_and_fence).map_err(failed)??,
+        None => sit_and_fence()?,
+    }
     check_roster(&node, rank, ring_size).map(|()| node)
+}
+
+/// This process's one view of the job's node, and the socket to serve if this call has made it.
+/// Ranks that are threads of one process share it, since a second descriptor would cost them their locks.
+fn open_once(
+    invitation: Invitation,
+    size: usize,
+    failed: impl Fn(io::Error) -> Error,
+) -> Result<(Arc<Node>, Option<Host>)> {
+    static OPEN: Mutex<Vec<(Invitation, Weak<Node>)>> = Mutex::new(Vec::new());
+    let mut open = lock(&OPEN);
+    open.retain(|(_, node)| node.strong_count() > 0);
+    if let Some(node) =
+        open.iter().filter(|(known, _)| *known == invitation).find_map(|(_, node)| node.upgrade())
+    {
+        return Ok((node, None));
+    }
+    let host = invitation.host().map_err(&failed)?;
+    let node = Arc::new(match host {
+        Some(_) => Node::create(size)?,
+        None => Node::open(invitation.fetch().map_err(&failed)?.into(), size)?,
+    });
+    open.push((invitation, Arc::downgrade(&node)));
+    Ok((node, host))
 }
 
 fn invite(bootstrap: &mut dyn Bootstrap) -> Result<Invitation> {

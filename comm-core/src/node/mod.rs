@@ -11,7 +11,7 @@ mod single_copy;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use comm_bytes::internal::{Mapping, MemoryFile};
@@ -73,8 +73,9 @@ pub(crate) struct Node {
     file_size: u64,
     roster: Mapping,
     ranks: usize,
-    /// Whether the ranks are threads of this process, which cannot die one by one.
-    one_process: bool,
+    /// Which ranks are threads of this process. They cannot die on their own, and the kernel does not
+    /// tell a process of its own record locks.
+    is_here: Box<[AtomicBool]>,
 }
 
 /// Memory that an allocation in progress is counting on.
@@ -98,20 +99,26 @@ pub(crate) fn now() -> u64 {
 }
 
 impl Node {
-    pub(crate) fn create(ranks: usize, one_process: bool) -> Result<Self> {
+    pub(crate) fn create(ranks: usize) -> Result<Self> {
         let file = MemoryFile::create("unicomm", MemoryFile::largest())
             .map_err(|cause| Error::system("create the job's shared memory", cause))?;
-        Self::open(file, ranks, one_process)
+        Self::open(file, ranks)
     }
 
-    fn open(file: MemoryFile, ranks: usize, one_process: bool) -> Result<Self> {
+    fn open(file: MemoryFile, ranks: usize) -> Result<Self> {
         let failed = |cause| Error::system("map the job's shared memory", cause);
         let (file_size, len) = (file.size().map_err(failed)?, Self::roster_len(ranks));
         if file_size < len as u64 {
             return Err(region::file_size_limit(file_size));
         }
         let roster = file.map(0, len, 1).map_err(failed)?;
-        Ok(Self { file, file_size, roster, ranks, one_process })
+        Ok(Self {
+            file,
+            file_size,
+            roster,
+            ranks,
+            is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
+        })
     }
 
     fn roster_len(ranks: usize) -> usize {
@@ -139,14 +146,15 @@ impl Node {
     /// drops it however the process ends and children do not inherit it, so peers can ask who lives
     /// with no descriptor per peer. Closing any descriptor of the file drops it too, so there is one.
     pub(crate) fn sit(&self, rank: usize, ring_size: usize) -> Result<()> {
-        if !self.one_process {
-            self.record_lock(libc::F_SETLK, rank).map_err(|cause| match cause.raw_os_error() {
-                Some(libc::EAGAIN | libc::EACCES) => Error::startup(format!(
-                    "two processes claim to be rank {rank}; check how the job is launched"
-                )),
-                _ => Error::system("lock this rank's entry in shared memory", cause),
-            })?;
+        let taken =
+            || Error::startup(format!("rank {rank} was claimed twice; check how the job is launched"));
+        if self.is_here[rank].swap(true, Relaxed) {
+            return Err(taken());
         }
+        self.record_lock(libc::F_SETLK, rank).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EAGAIN | libc::EACCES) => taken(),
+            _ => Error::system("lock this rank's entry in shared memory", cause),
+        })?;
         let seat = &self.seats()[rank];
         for (word, allowed) in seat.cores.iter().zip(machine::allowed_cores()) {
             word.store(allowed, Relaxed);
@@ -186,7 +194,7 @@ impl Node {
 
     /// The process of another rank, or `None` if it has ended. It is 0 if this process cannot name it.
     fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
-        if self.one_process {
+        if self.is_here[rank].load(Relaxed) {
             return Some(std::process::id() as libc::pid_t);
         }
         match self.record_lock(libc::F_GETLK, rank) {
@@ -234,11 +242,12 @@ impl Node {
     }
 
     /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.
-    pub(crate) fn is_at_standstill(&self, span: Duration) -> bool {
+    pub(crate) fn is_at_standstill(&self, me: usize, span: Duration) -> bool {
         let (mut from, mut to) = (0, u64::MAX);
-        for seat in
-            self.seats().iter().filter(|seat| seat.fate.load(Relaxed) == 0 && seat.teams.load(Relaxed) > 0)
-        {
+        let remains = |&(rank, seat): &(usize, &Seat)| {
+            seat.teams.load(Relaxed) > 0 && (rank == me || self.fate_of(rank).is_none())
+        };
+        for (_, seat) in self.seats().iter().enumerate().filter(remains) {
             match seat.stuck_since.load(Relaxed) {
                 0 => return false,
                 since => (from, to) = (from.max(since), to.min(seat.stuck_until.load(Relaxed))),

@@ -30,10 +30,10 @@ impl Output<()> {
     const NOTHING: Self = Self { start: ptr::null_mut(), len: 0, make: |_, _, _| () };
 }
 
-impl<'a, T> Output<&'a mut [T]> {
-    /// `buffer` must come from a `&'a mut [T]`.
+impl<T> Output<&mut [T]> {
+    /// `buffer` must come from a `&mut [T]` that lives as long as the output.
     fn whole(buffer: *mut [T]) -> Self {
-        // SAFETY: the buffer is borrowed for `'a`, and the call that used it is complete.
+        // SAFETY: the buffer is borrowed for that long, and the call that used it is complete.
         let make = |start: *mut (), len, _| unsafe { std::slice::from_raw_parts_mut(start.cast(), len) };
         Self { start: buffer.cast(), len: buffer.len(), make }
     }

@@ -5,11 +5,11 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::Scope;
-use crate::Result;
-use crate::collective::Ticket;
+use crate::collective::{Ticket, reentered};
 use crate::message::{Label, TransferId};
 use crate::team::Team;
 use crate::wait::{Awaited, Step};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Pending {
@@ -58,8 +58,16 @@ impl<O> Request<'_, O> {
 
     /// Moves pending calls along, and says whether [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> Result<bool> {
+        self.check_reachable()?;
         let look = || self.is_done().then_some(());
         Ok(self.is_done() || self.team.waiter(self.operation).glance(look, || self.awaited())?.is_some())
+    }
+
+    /// A collective cannot advance while a reduction's function, further up the stack, holds the engine.
+    fn check_reachable(&self) -> Result<()> {
+        let is_held =
+            matches!(self.pending, Pending::Collective(_)) && self.team.engine.try_borrow().is_err();
+        if is_held { Err(reentered(self.operation)) } else { Ok(()) }
     }
 
     fn is_done(&self) -> bool {
@@ -118,29 +126,32 @@ impl<'scope> Scope<'scope, '_> {
         if requests.is_empty() {
             return Ok(None);
         }
+        if !requests.iter().all(|request| std::ptr::eq(request.team, self.team)) {
+            return Err(Error::invalid(
+                "wait_any",
+                "a request belongs to another team; wait for it in that team's scope",
+            ));
+        }
+        requests.iter().try_for_each(Request::check_reachable)?;
         let mut seen = 0;
         let look = || {
             let advance = requests.iter().fold(0u64, |sum, request| sum.wrapping_add(request.advance()));
-            match requests
-                .iter()
-                .position(|request| request.is_done() || request.team.group().check().is_err())
-            {
+            match requests.iter().position(Request::is_done) {
                 Some(index) => Step::Done(index),
                 None if std::mem::replace(&mut seen, advance) != advance => Step::Moved,
                 None => Step::Idle,
             }
         };
-        let index = self.team.waiter("wait_any").drive_until(look, || self.awaited_by_any(requests))?;
+        let index = self.team.waiter("wait_any").drive_until(look, || Self::awaited_by_any(requests))?;
         requests.remove(index).wait().map(|output| Some((index, output)))
     }
 
     /// A lost rank fails the wait if any of the requests needs it, as it would fail the scope later.
-    fn awaited_by_any<O>(&self, requests: &[Request<'_, O>]) -> Awaited {
+    fn awaited_by_any<O>(requests: &[Request<'_, O>]) -> Awaited {
         let mut ranks = Vec::new();
         for request in requests {
             match request.awaited() {
-                Awaited::Ranks(needed) if std::ptr::eq(request.team, self.team) => ranks.extend(needed),
-                Awaited::Ranks(_) => return Awaited::AnyWriter,
+                Awaited::Ranks(needed) => ranks.extend(needed),
                 anyone => return anyone,
             }
         }

@@ -44,12 +44,14 @@ impl Team {
         self.alloc_aligned(len, 1)
     }
 
-    /// Like [`alloc`](Self::alloc), with each part at a multiple of `align` bytes, a power of two.
+    /// Like [`alloc`](Self::alloc), with each part at a multiple of `align` bytes, a power of two
+    /// up to 1 GiB.
     pub fn alloc_aligned<T: Pod>(&self, len: usize, align: usize) -> Result<Symmetric<T>> {
-        if !align.is_power_of_two() {
-            return Err(
-                self.refuse(Call::Alloc, format!("the alignment must be a power of two, not {align}"))
-            );
+        if !align.is_power_of_two() || align > 1 << 30 {
+            return Err(self.refuse(
+                Call::Alloc,
+                format!("the alignment must be a power of two up to 1 GiB, not {align}"),
+            ));
         }
         self.allocate::<T>(Call::Alloc, len, align).map(Symmetric::new)
     }
@@ -129,12 +131,14 @@ impl Team {
         };
         let (offset, len) = self.agree(signature, claimed)?;
         let offset = self.tell_all(signature, offset)?[0];
-        let region = Region::open(node, offset, len, align).and_then(|region| {
+        let region = Region::open(node, offset, len, align).map(Arc::new);
+        // The region is held until all have opened it, or letting go could discard a peer's hold.
+        let committed = region.clone().and_then(|region| {
             // Each rank touches its own part first, which puts the pages in the memory nearest to it.
             let part = me * stride..me * stride + bytes;
             region.warm(part.clone());
-            region.commit(part).map(|()| region)
+            region.commit(part)
         });
-        self.agree(signature, region).map(Arc::new)
+        self.agree(signature, committed).and(region)
     }
 }

@@ -1,14 +1,16 @@
 //! The one way to wait: spin, then yield, then sleep, all the while driving this thread's pending
 //! operations and watching for lost peers.
 
+mod verdict;
+
 use std::io::Write;
 use std::time::Duration;
 
+use self::verdict::{STANDSTILL, Verdict};
 use crate::context::Context;
 use crate::error::list_ranks;
-use crate::message::inbox::CELLS;
 use crate::node::{Fate, now};
-use crate::team::{Departure, Group, Team};
+use crate::team::{Group, Team};
 use crate::{Error, Result, scope};
 
 /// Looks at the awaited flag alone, in line, before the full routine starts.
@@ -21,8 +23,6 @@ const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_milli
 /// Plain stores wake nobody, so a sleep lasts a small part of the time already waited, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 const CHECK_EVERY: Duration = Duration::from_millis(10);
-/// How long all remaining ranks must be stuck before a wait for any of them blames one that left.
-const STANDSTILL: Duration = Duration::from_millis(300);
 
 /// What a look at the awaited thing found.
 pub(crate) enum Step<R> {
@@ -160,6 +160,7 @@ impl Waiter<'_> {
         let spins = if group.job.spins { SPINS } else { 0 };
         let (mut idle_turns, mut vigil) = (0, None::<Vigil<'_>>);
         let mut woken = None;
+        group.job.note_thread();
         loop {
             match woken.take().unwrap_or_else(|| self.turn(look)) {
                 (Step::Done(()), _) => return Ok(()),
@@ -209,11 +210,11 @@ impl Waiter<'_> {
         }
         if since(vigil.checked_at) >= CHECK_EVERY {
             vigil.checked_at = time;
-            vigil.set_stuck(!moved);
+            vigil.set_stuck(!moved && group.job.has_one_thread());
             let awaited = awaited();
-            if let Some(verdict) = self.hopeless(&awaited) {
-                // What a rank sent before it went is visible now, and may end the wait after all.
-                self.catch_up();
+            if let Some(verdict) = self.hopeless(&awaited)
+                && self.catch_up()
+            {
                 return match eventful_turn() {
                     Some(turn @ (Step::Done(()) | Step::Moved, _)) => Ok(Some(turn)),
                     _ => Err(self.give_up(verdict)),
@@ -243,15 +244,20 @@ impl Waiter<'_> {
             self.turn(&mut || Step::Idle);
             look()
         };
+        self.group.job.note_thread();
         if let Some(found) = turn() {
+            self.context.hopeless_since.set(None);
             return Ok(Some(found));
         }
-        let (group, time) = (self.group, now());
+        let group = self.group;
         group.check()?;
-        if Duration::from_nanos(time.saturating_sub(self.context.glanced_at.get())) >= CHECK_EVERY {
-            self.context.glanced_at.set(time);
-            if let Some(verdict @ Verdict::Lost(_)) = self.hopeless(&awaited()) {
-                self.catch_up();
+        if let Some(verdict @ Verdict::Lost(departure)) = self.hopeless(&awaited()) {
+            // One look after a rank has left in good order is no error; looking again and again is a wait.
+            let time = now();
+            let since = *self.context.hopeless_since.get().get_or_insert(time);
+            self.context.hopeless_since.set(Some(since));
+            let is_due = departure.fate != Fate::Left || Duration::from_nanos(time - since) >= STANDSTILL;
+            if is_due && self.catch_up() {
                 return turn().map(Some).ok_or_else(|| self.give_up(verdict));
             }
         }
@@ -259,54 +265,6 @@ impl Waiter<'_> {
             std::thread::yield_now();
         }
         Ok(None)
-    }
-
-    /// Handles everything that is in the inbox now, however early each turn stops.
-    fn catch_up(self) {
-        let _ = (0..CELLS).all(|_| self.team.is_some_and(Team::progress));
-    }
-
-    /// Why the wait can never end, unless by what has been sent already.
-    fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
-        let group = self.group;
-        let departures = || {
-            (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
-        };
-        let mishap = || departures().find(|departure| departure.fate != Fate::Left);
-        let lost = match awaited {
-            Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
-            Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
-            Awaited::Ranks(ranks) => {
-                let lost = ranks
-                    .iter()
-                    .filter(|&&rank| rank != group.rank)
-                    .find_map(|&rank| group.departure_of(rank));
-                // A sender that died while it wrote to the inbox blocks all that was sent after.
-                let endpoint = self
-                    .team
-                    .filter(|team| std::ptr::eq(team.group(), group))
-                    .and_then(|team| team.endpoint.try_borrow().ok());
-                let blocked = || endpoint.is_some_and(|endpoint| endpoint.is_blocked(group));
-                lost.or_else(|| blocked().then(|| departures().find(|gone| gone.fate == Fate::Died))?)
-            }
-            // Ranks that have finished and left are no reason to fail while others can still act.
-            Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
-                let all_left =
-                    matches!(awaited, Awaited::AnySender) && departures().count() == group.size() - 1;
-                departures().next().filter(|_| all_left || group.job.node.is_at_standstill(STANDSTILL))
-            }),
-        };
-        lost.map(Verdict::Lost)
-    }
-
-    fn give_up(self, verdict: Verdict) -> Error {
-        match verdict {
-            Verdict::Lost(departure) => self.group.lose(self.operation, departure),
-            Verdict::Alone => Error::invalid(
-                self.operation,
-                format!("rank {} waits for a message from itself, and has sent none", self.group.rank),
-            ),
-        }
     }
 
     /// Reports a long wait, and ends it if the user has set a limit.
@@ -337,10 +295,4 @@ impl Waiter<'_> {
         }
         Ok(())
     }
-}
-
-enum Verdict {
-    Lost(Departure),
-    /// Only the waiting thread itself could end the wait.
-    Alone,
 }

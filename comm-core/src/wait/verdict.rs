@@ -1,0 +1,81 @@
+//! Deciding that a wait can never end, and whom to blame.
+
+use std::cell::Ref;
+use std::time::Duration;
+
+use super::{Awaited, Waiter};
+use crate::Error;
+use crate::message::Endpoint;
+use crate::message::inbox::CELLS;
+use crate::node::Fate;
+use crate::team::{Departure, Team};
+
+/// How long nothing may happen before a rank that is gone is blamed for it, where that is not certain.
+pub(super) const STANDSTILL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy)]
+pub(super) enum Verdict {
+    Lost(Departure),
+    /// Only the waiting thread itself could end the wait.
+    Alone,
+}
+
+impl<'a> Waiter<'a> {
+    /// Why the wait can never end, unless by what has been sent already.
+    pub(super) fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
+        let group = self.group;
+        let mishap = || self.departures().find(|departure| departure.fate != Fate::Left);
+        let lost = match awaited {
+            Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
+            Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
+            Awaited::Ranks(ranks) => {
+                let mut others = ranks.iter().filter(|&&rank| rank != group.rank);
+                others.find_map(|&rank| group.departure_of(rank)).or_else(|| self.blocker())
+            }
+            // Ranks that have finished and left are no reason to fail while others can still act.
+            Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
+                let all_left =
+                    || matches!(awaited, Awaited::AnySender) && self.departures().count() == group.size() - 1;
+                let standstill = || group.job.node.is_at_standstill(group.job.rank, STANDSTILL);
+                self.departures().next().filter(|_| all_left() || standstill())
+            }),
+        };
+        lost.map(Verdict::Lost)
+    }
+
+    /// Handles all that was in the inbox when a verdict was reached, since that may end the wait after
+    /// all. Returns false if some of it is behind a cell that a live rank has yet to fill.
+    pub(super) fn catch_up(self) -> bool {
+        let Some(mark) = self.endpoint().map(|endpoint| endpoint.inbox().mark(self.group)) else {
+            return true;
+        };
+        let is_past = || self.endpoint().is_none_or(|endpoint| endpoint.inbox().is_past(mark));
+        let _ = (0..CELLS).all(|_| !is_past() && self.team.is_some_and(Team::progress));
+        is_past() || self.blocker().is_some()
+    }
+
+    pub(super) fn give_up(self, verdict: Verdict) -> Error {
+        match verdict {
+            Verdict::Lost(departure) => self.group.lose(self.operation, departure),
+            Verdict::Alone => Error::invalid(
+                self.operation,
+                format!("rank {} waits for a message from itself, and has sent none", self.group.rank),
+            ),
+        }
+    }
+
+    fn departures(self) -> impl Iterator<Item = Departure> + use<'a> {
+        let group = self.group;
+        (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
+    }
+
+    /// A rank that seems to have died while it wrote to the inbox, which blocks all that was sent after.
+    fn blocker(self) -> Option<Departure> {
+        let blocked = self.endpoint()?.inbox().blocked_for(self.group) >= STANDSTILL;
+        blocked.then(|| self.departures().find(|departure| departure.fate == Fate::Died))?
+    }
+
+    fn endpoint(self) -> Option<Ref<'a, Endpoint>> {
+        self.team.filter(|team| std::ptr::eq(team.group(), self.group))?.endpoint.try_borrow().ok()
+    }
+}
