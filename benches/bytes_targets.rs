@@ -1,8 +1,10 @@
-//! Measures the memory that four ranks need to scatter and to broadcast a file of 1 GiB.
+//! Measures `Bytes` against its targets: the memory that four ranks need to scatter and to broadcast
+//! a file of 1 GiB, and the time of a load and of a split, each as a ratio.
 //!
-//! Run it as `cargo bench -p benches --bench bytes_memory`. It fails if a target is missed.
+//! Run it as `cargo bench -p benches --bench bytes_targets`. It fails if a target for memory is missed.
 
 use std::fs;
+use std::hint::black_box;
 use std::io::Write;
 use std::time::Instant;
 
@@ -40,8 +42,52 @@ fn main() -> Result<()> {
         println!("broadcast_bytes   {private_seconds:.2} s  {private:.3} copies on the node");
         ensure!(beyond < MOST_BEYOND_SHARD, "the scatter must stay under {} MiB", MOST_BEYOND_SHARD / MIB);
         ensure!(shared < MOST_SHARED_COPIES, "the shared broadcast must hold one copy");
+        println!("\nMedian ratios of times:");
+        loads()?;
+        splits(&file)?;
     }
     Ok(())
+}
+
+/// Each side opens the file, reads it from the page cache into new memory, and frees both.
+fn loads() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    for (len, turns) in [(4 << 10, 5001), (256 << 10, 2001), (2 * MIB, 501), (16 * MIB, 101), (256 * MIB, 7)]
+    {
+        fs::write(&file, vec![1; len])?;
+        file.as_file().sync_all()?;
+        let ours = || Ok(black_box(Bytes::from_file(&file, 0, len as u64)?.read()?).len());
+        let ratio = median_ratio(turns, ours, || Ok(black_box(fs::read(&file)?).len()))?;
+        println!("load of {:6} KiB / std::fs::read        {ratio:.2}", len >> 10);
+    }
+    Ok(())
+}
+
+fn splits(file: &Bytes) -> Result<()> {
+    let split = |bytes: &Bytes| {
+        for _ in 0..1000 {
+            black_box(black_box(bytes).clone().split_at(bytes.len() / 2)?);
+        }
+        Ok(())
+    };
+    let heap = (Bytes::zeroed(FILE_LEN)?, Bytes::zeroed(1 << 10)?);
+    for (kind, (large, small)) in [("window", (file.clone(), file.slice(..1 << 10)?)), ("heap", heap)] {
+        let ratio = median_ratio(501, || split(&large), || split(&small))?;
+        println!("split of 1 GiB / split of 1 KiB, {kind:6}  {ratio:.2}");
+    }
+    Ok(())
+}
+
+/// The two take turns, because a machine's speed drifts by more than they differ.
+fn median_ratio<R>(turns: usize, ours: impl Fn() -> Result<R>, peer: impl Fn() -> Result<R>) -> Result<f64> {
+    let seconds = |work: &dyn Fn() -> Result<R>| {
+        let started = Instant::now();
+        work().map(|_| started.elapsed().as_secs_f64())
+    };
+    let ratios = (0..turns).map(|_| Ok(seconds(&ours)? / seconds(&peer)?));
+    let mut ratios = ratios.collect::<Result<Vec<_>>>()?;
+    ratios.sort_by(f64::total_cmp);
+    Ok(ratios[turns / 2])
 }
 
 /// The highest peak of resident memory on any rank, less its shard. The program itself counts too.
