@@ -10,6 +10,7 @@ cases! {
     with_local_can_nest_and_communicate,
     in_place_collectives_move_their_blocks,
     an_in_place_collective_is_ordered_with_puts_around_it,
+    short_reductions_in_a_row_are_ordered_with_any_access_between_them,
 }
 
 pub(crate) fn with_local_sees_earlier_puts_and_no_later_ones(team: &Team) -> Result<()> {
@@ -92,6 +93,33 @@ pub(crate) fn an_in_place_collective_is_ordered_with_puts_around_it(team: &Team)
             team.get(array.at(right, 0), &mut found)?;
             assert!(found == vec![round * size as u64; len], "round {round} of {len} elements");
         }
+    }
+    Ok(())
+}
+
+/// With no access in between, a short reduction has no closing meeting; one access by one rank brings it back.
+fn short_reductions_in_a_row_are_ordered_with_any_access_between_them(team: &Team) -> Result<()> {
+    let (me, size) = (team.rank(), team.size());
+    for len in [1, 3, 4, 256, 257] {
+        let mut array = team.alloc::<u64>(len)?;
+        team.with_local(&mut array, |mine| mine.fill(1))?;
+        let (mut expected, mut seen) = (1_u64, vec![0; len]);
+        for round in 0..60 {
+            team.all_reduce_symmetric(&mut array, Op::Sum)?;
+            expected = expected.wrapping_mul(size as u64);
+            let (is_my_turn, target) = (round / 6 % size == me, (me + 1) % size);
+            if round % 6 == 2 && is_my_turn {
+                team.get(array.at(target, 0), &mut seen)?;
+                assert_eq!(seen, vec![expected; len], "a get overtook the reduction");
+            } else if round % 6 == 4 {
+                if is_my_turn {
+                    team.put(array.at(target, 0), &vec![expected.wrapping_add(7); len])?;
+                }
+                team.all_reduce_symmetric(&mut array, Op::Sum)?;
+                expected = expected.wrapping_mul(size as u64).wrapping_add(7);
+            }
+        }
+        team.with_local(&mut array, |mine| assert_eq!(mine, vec![expected; len]))?;
     }
     Ok(())
 }
