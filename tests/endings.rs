@@ -16,7 +16,8 @@ fn launched() -> unicomm::Result<()> {
         "drop" => println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count()),
         "abort" if rank + 1 == size => {
             eprintln!("the last rank aborts");
-            world.abort(7)
+            // Its low byte is zero, which must not pass for success.
+            world.abort(256)
         }
         "error" if rank + 1 == size => {
             eprintln!("the last rank fails");

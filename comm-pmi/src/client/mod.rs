@@ -179,7 +179,8 @@ impl Bootstrap for Session {
         // Most launchers drop the reason.
         support::report(&store::describe_abort(self.rank(), status, reason));
         if let Some(mut connected) = self.slot.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            connected.client.abort(status, reason);
+            // The launcher exits with this status, of which only the low byte survives.
+            connected.client.abort(support::exit_status(status).into(), reason);
         }
     }
 
