@@ -130,10 +130,11 @@ impl Evidence<'_> {
         let torch_has_peers =
             self.has("RANK") && self.has("WORLD_SIZE") && !self.is_alone("RANK", "WORLD_SIZE");
         let has_agent = self.has("TORCHELASTIC_RUN_ID");
+        let has_pmix = (self.has("PMIX_NAMESPACE") || self.has("PMIX_RANK")) && !self.has_outer_steps_pmix();
         let candidates = [
             (Launcher::Torchrun, has_agent && torch_has_peers),
             (Launcher::Pmi, self.has_pmi_descriptor || self.has("PMI_PORT") && self.has("PMI_ID")),
-            (Launcher::Pmix, self.has("PMIX_NAMESPACE") || self.has("PMIX_RANK")),
+            (Launcher::Pmix, has_pmix),
         ];
         let candidates: Vec<_> =
             candidates.into_iter().filter(|found| found.1).map(|found| found.0).collect();
@@ -172,6 +173,17 @@ impl Evidence<'_> {
             None if has_agent && self.has("RANK") => Ok(Launcher::Torchrun),
             None => Ok(Launcher::None),
         }
+    }
+
+    /// `srun` passes its caller's variables on, so a step without PMIx has those of the step that started
+    /// it, such as an interactive shell. Slurm names a namespace after its job and step.
+    fn has_outer_steps_pmix(&self) -> bool {
+        let names = ["PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"];
+        let [Some(namespace), Some(job), Some(step), Some(_)] = names.map(|name| self.get(name)) else {
+            return false;
+        };
+        // Another job's id proves nothing: the parts of a heterogeneous job share the first's namespace.
+        namespace.strip_prefix(&format!("slurm.pmix.{job}.")).is_some_and(|owner| owner != step)
     }
 
     /// A launcher does not itself have the variables that it gives its ranks. So, going upwards, the
