@@ -61,3 +61,10 @@ fn under_a_launcher_one_rank_prints_the_layout() {
     assert_eq!(report["job"]["nodes"][0]["ranks"], json!([0, 1, 2]));
     assert_eq!(report["job"]["nodes"].as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn a_problem_on_another_rank_is_reported_too() {
+    let script = "[ $UNICOMM_JOB_RANK = 0 ] || export UNICOMM_SPIN=perhaps; exec \"$0\" info 2>&1";
+    let (status, text) = unicomm(&["run", "-n", "2", "/bin/sh", "-c", script, UNICOMM], &[]);
+    assert!(status == Some(1) && text.contains("on rank 1: UNICOMM_SPIN"), "{text}");
+}

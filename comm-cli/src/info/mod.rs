@@ -42,6 +42,8 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
             report(&format!("could not write the report: {error}"));
             failed = true;
         }
+    } else if let Some(job) = &job {
+        problems.iter().for_each(|problem| report(&format!("on rank {}: {problem}", job.rank())));
     }
     // This waits for rank 0, so that a failing rank does not end the job before the report is out.
     if let Some(Err(error)) = job.map(Job::finalize) {
