@@ -222,7 +222,8 @@ mod tests {
 
     #[test]
     fn a_loaded_copy_comes_before_a_better_soname() {
-        let loaded = &Wanted { sonames: &["libresolv.so.2", "libc.so.6"], required: &[c"getpid"], ..MATHS };
+        let loaded =
+            &Wanted { sonames: &["libunicomm-absent.so.9", "libc.so.6"], required: &[c"getpid"], ..MATHS };
         let search = loaded.search(None);
         assert!(search.found.is_some() && search.attempts.is_empty(), "{search:?}");
     }

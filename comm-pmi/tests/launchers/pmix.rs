@@ -44,6 +44,13 @@ fn it_frees_each_value_and_finalizes_once_after_success() {
 }
 
 #[test]
+fn a_library_without_the_destructor_of_values_works() {
+    let directory = tempfile::tempdir().unwrap();
+    build_library(directory.path(), &["--cfg=old"]);
+    run(directory.path(), "values", "").assert_passed();
+}
+
+#[test]
 fn a_bad_library_or_server_is_named() {
     let directory = tempfile::tempdir().unwrap();
     build_library(directory.path(), &[]);
