@@ -12,7 +12,8 @@ use std::fmt;
 /// | [`Indexed`](crate::Indexed) | `Min`, `Max` |
 ///
 /// Integers wrap. Floats are rounded to their own type after each step. A NaN on any rank makes the
-/// result a NaN, always the positive quiet one with no payload, and `-0.0` is less than `0.0`.
+/// result a NaN, and `-0.0` is less than `0.0`. Any step that gives a NaN gives the positive quiet one with
+/// no payload; a fold of one rank has no step, and leaves its bits alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {

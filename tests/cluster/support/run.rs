@@ -59,6 +59,8 @@ impl Tuning {
     pub(crate) fn config(self) -> Config {
         // A wait that would hang fails instead, with the ranks that it misses.
         let config = Config::new().timeout(Duration::from_secs(60));
+        // Each test has a `Deadline` that suits it.
+        let config = config.test_timeout(None);
         match self {
             Self::Default => config,
             Self::SmallRings { single_copy, non_temporal } => {
