@@ -94,7 +94,7 @@ impl Bytes {
     /// As [`from_file`](Self::from_file), for the whole length that the file has now.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = OpenFile::open(path.as_ref())?;
-        let len = file.len() as usize;
+        let len = file.whole_len()? as usize;
         Ok(Self::from_window(Arc::new(file), 0, len))
     }
 

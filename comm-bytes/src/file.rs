@@ -47,9 +47,16 @@ impl OpenFile {
         &self.path
     }
 
-    /// The length that the file had when it was opened.
-    pub(crate) fn len(&self) -> u64 {
-        self.len
+    /// The length that the file had when it was opened, if that covers its contents. Files that are
+    /// made up as they are read, like those of `/proc`, claim to be empty.
+    pub(crate) fn whole_len(&self) -> Result<u64, Error> {
+        let has_contents = || retry_on_intr(|| rustix::io::pread(self, &mut [0], 0)) == Ok(1);
+        // An ordinary file may have been written since it was opened.
+        let claims_none = || rustix::fs::fstat(self).is_ok_and(|status| status.st_size == 0);
+        if self.len == 0 && has_contents() && claims_none() {
+            return Err(Error::NotAFile { path: self.path.clone(), found: "a stream of unknown length" });
+        }
+        Ok(self.len)
     }
 
     pub(crate) fn check_window(&self, offset: u64, len: u64) -> Result<(), Error> {

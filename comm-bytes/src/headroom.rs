@@ -16,7 +16,8 @@ const ASK_FROM: usize = 64 << 20;
 pub fn headroom() -> Option<u64> {
     let machine = read_to_string("/proc/meminfo").ok()?;
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    estimate(&machine, &groups, Path::new("/sys/fs/cgroup"))
+    let zfs = read_to_string("/proc/spl/kstat/zfs/arcstats").unwrap_or_default();
+    estimate(&machine, &zfs, &groups, Path::new("/sys/fs/cgroup"))
 }
 
 /// Refuses a length that cannot become resident.
@@ -29,9 +30,11 @@ pub fn check(len: usize) -> Result<(), Error> {
     }
 }
 
-fn estimate(machine: &str, groups: &str, mount: &Path) -> Option<u64> {
+fn estimate(machine: &str, zfs: &str, groups: &str, mount: &Path) -> Option<u64> {
     let swap = field(machine, "SwapFree:").unwrap_or(0) * 1024;
-    let mut room = field(machine, "MemAvailable:")? * 1024;
+    // ZFS gives its cache back on demand, down to a floor, but the kernel does not count it as available.
+    let zfs_cache = field(zfs, "size").unwrap_or(0).saturating_sub(field(zfs, "c_min").unwrap_or(0));
+    let mut room = field(machine, "MemAvailable:")? * 1024 + zfs_cache;
     for line in groups.lines() {
         let mut parts = line.splitn(3, ':').skip(1);
         // Of what a group uses, only anonymous and shared memory count: the kernel drops cached files.
@@ -53,10 +56,11 @@ fn estimate(machine: &str, groups: &str, mount: &Path) -> Option<u64> {
     Some(room + swap)
 }
 
+/// The last number on the line that begins with `name`.
 fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
+        (words.next()? == name).then(|| words.rev().find_map(|word| word.parse().ok()))?
     })
 }
 
@@ -67,6 +71,12 @@ mod tests {
     use super::estimate;
 
     const MACHINE: &str = "MemTotal: 4000 kB\nMemAvailable:    1000 kB\nSwapFree: 0 kB\n";
+
+    #[test]
+    fn what_zfs_would_give_back_is_available() {
+        let zfs = "name type data\nc_min    4    2000\nsize    4    9000\nhdr_size    4    5\n";
+        assert_eq!(estimate(MACHINE, zfs, "", "/absent".as_ref()), Some(1_031_000));
+    }
 
     #[test]
     fn the_tightest_enclosing_group_decides() {
@@ -82,9 +92,9 @@ mod tests {
         write("memory/job/memory.limit_in_bytes", "300000\n");
         write("memory/job/memory.stat", "total_rss 1000\ntotal_shmem 2000\n");
 
-        assert_eq!(estimate(MACHINE, "0::/elsewhere\n", mount.path()), Some(1_024_000));
-        assert_eq!(estimate(MACHINE, "0::/job/step\n", mount.path()), Some(350_000));
-        assert_eq!(estimate(MACHINE, "5:cpu:/job\n4:memory:/job\n", mount.path()), Some(297_000));
-        assert_eq!(estimate("", "0::/job\n", mount.path()), None);
+        assert_eq!(estimate(MACHINE, "", "0::/elsewhere\n", mount.path()), Some(1_024_000));
+        assert_eq!(estimate(MACHINE, "", "0::/job/step\n", mount.path()), Some(350_000));
+        assert_eq!(estimate(MACHINE, "", "5:cpu:/job\n4:memory:/job\n", mount.path()), Some(297_000));
+        assert_eq!(estimate("", "", "0::/job\n", mount.path()), None);
     }
 }

@@ -54,6 +54,11 @@ fn a_directory_a_pipe_a_socket_and_a_device() {
 }
 
 #[test]
+fn a_file_that_does_not_know_its_length() {
+    assert_names(&Bytes::open("/proc/self/status").unwrap_err(), &["/proc/self/status", "unknown length"]);
+}
+
+#[test]
 fn a_window_past_the_end_or_one_that_overflows() {
     let file = file_of(&pattern(1234));
     for (offset, len) in [(0, 1235), (1200, 35), (1235, 0), (1 << 63, 1), (u64::MAX, 2), (7, u64::MAX)] {
