@@ -25,6 +25,8 @@ fn main() -> unicomm::Result<()> {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
+    /// Run only the checks with these names, such as `clippy`.
+    checks: Vec<String>,
     /// Add every cluster test, the other sets of features, the big tests, and use from a git URL.
     #[arg(long)]
     full: bool,
@@ -56,10 +58,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
                 cargo(["doc", "--locked", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
             )
         }),
-        ("cluster tests", &|| cluster_test::run(&cluster)),
+        ("cluster-test", &|| cluster_test::run(&cluster)),
     ];
     let extra: [Step<'_>; 5] = [
-        ("no default features", &|| {
+        ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
         ("bytes", &|| {
@@ -68,19 +70,32 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             process::run(&mut cargo(["test", "--locked", "--package=comm-bytes", "--features=bytes"]))
         }),
         ("link-pmix", &link_pmix),
-        ("big tests", &|| {
+        ("big-tests", &|| {
             let only_ignored = ["--", "--ignored", "--test-threads=1"];
             process::run(
                 cargo(["test", "--locked", "--workspace", "--release", "--tests"]).args(only_ignored),
             )
         }),
-        ("use from git", &use_from_git),
+        ("use-from-git", &use_from_git),
     ];
+
+    let steps: Vec<_> = always.into_iter().chain(extra.into_iter().filter(|_| full)).collect();
+    let names: Vec<_> = steps.iter().map(|step| step.0).collect();
+    for check in &arguments.checks {
+        let more = if full { "" } else { ", and more with --full" };
+        ensure!(
+            names.contains(&check.as_str()),
+            "there is no check {check:?}; there are {}{more}",
+            names.join(", ")
+        );
+    }
+    let is_chosen =
+        |step: &Step<'_>| arguments.checks.is_empty() || arguments.checks.iter().any(|check| check == step.0);
 
     // One run shows every failure, not only the first.
     let mut summary = String::new();
     let mut all_passed = true;
-    for (name, step) in always.into_iter().chain(extra.into_iter().filter(|_| full)) {
+    for (name, step) in steps.into_iter().filter(is_chosen) {
         let start = Instant::now();
         let outcome = step();
         all_passed &= outcome.is_ok();
