@@ -13,7 +13,7 @@ pub(crate) const STREAM_FROM: usize = 4 << 10;
 const BYTES_BETWEEN_TIMINGS: usize = 64 << 10;
 
 /// Streamed bytes cost the reader more too, since it finds them in memory and not in a cache.
-const STREAMING_HANDICAP: f32 = 1.25;
+const STREAMING_HANDICAP: f32 = 1.8;
 
 /// Copies for one reader or one group of readers.
 ///
