@@ -60,6 +60,10 @@ impl Config {
     /// [`init`](crate::init) with these settings.
     pub fn init(&self) -> Result<Team> {
         let settings = self.resolve()?;
+        #[cfg(feature = "mpi")]
+        if crate::mpi::is_chosen(&settings)? {
+            return crate::mpi::init(settings);
+        }
         let launcher = Launcher::detect(&settings)?;
         begin_once()?;
         if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
@@ -116,7 +120,7 @@ impl Config {
         join(Box::new(from_unique_id(id, rank, size, &settings)?), settings)
     }
 
-    fn resolve(&self) -> Result<Settings> {
+    pub(crate) fn resolve(&self) -> Result<Settings> {
         Settings::from_env()?.overridden_by(&self.code)
     }
 }

@@ -25,6 +25,8 @@
 //! process, and [`processes`] runs them as processes from inside an ordinary `#[test]`.
 
 mod config;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 mod processes;
 
 pub use comm_core::*;

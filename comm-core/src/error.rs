@@ -191,6 +191,21 @@ impl Error {
     }
 
     #[cold]
+    pub fn mismatch(detail: impl Into<String>) -> Self {
+        Self::Mismatch { detail: detail.into() }
+    }
+
+    #[cold]
+    pub fn truncated(from: usize, tag: u32, message_bytes: usize, buffer_bytes: usize) -> Self {
+        Self::Truncated { from, tag, message_bytes, buffer_bytes }
+    }
+
+    #[cold]
+    pub fn unusable(detail: impl Into<String>) -> Self {
+        Self::Unusable { detail: detail.into() }
+    }
+
+    #[cold]
     pub fn timeout(waited: Duration, missing: Vec<usize>, detail: impl Into<String>) -> Self {
         Self::Timeout { waited, missing, detail: detail.into() }
     }

@@ -1,11 +1,13 @@
 //! `unicomm info`: what unicomm sees on this machine, for a bug report.
 
+mod mpi;
 mod report;
 mod text;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use comm_core::BootstrapChoice;
 use comm_core::internal::Settings;
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, job_over, report};
@@ -20,21 +22,38 @@ pub(crate) struct Arguments {
     /// Do not join the launcher's job, for when the other ranks are not running this command.
     #[arg(long)]
     alone: bool,
+    /// Only look for the MPI library, on behalf of the report.
+    #[arg(long, hide = true)]
+    find_mpi: bool,
 }
 
 /// Rank 0 reports for its job. The status is 1 if something would keep a program from starting.
 pub(crate) fn run(arguments: &Arguments) -> ExitCode {
     let (settings, mut problems) = Settings::survey(std::env::vars_os());
-    let launcher = Launcher::detect(&settings).map_err(|error| problems.push(error)).ok();
-    let job =
+    if arguments.find_mpi {
+        return mpi::find(&settings);
+    }
+    let through_mpi = settings.bootstrap == BootstrapChoice::Mpi;
+    let launcher = (!through_mpi).then(|| Launcher::detect(&settings));
+    let launcher = launcher.and_then(|launcher| launcher.map_err(|error| problems.push(error)).ok());
+    let mut job =
         launcher.filter(|&launcher| launcher != Launcher::None && !arguments.alone).and_then(|launcher| {
             let job = launcher.connect(&settings).and_then(|bootstrap| job_over(bootstrap, &settings));
             job.map_err(|error| problems.push(error)).ok()
         });
+    if through_mpi && !arguments.alone {
+        let joined =
+            comm_mpi::internal::connect(&settings).and_then(|bootstrap| job_over(bootstrap, &settings));
+        job = joined.map_err(|error| problems.push(error)).ok();
+    }
 
     let mut failed = !problems.is_empty();
     if job.as_ref().is_none_or(|job| job.rank() == 0) {
-        let found = Report::gather(&settings, launcher, job.as_ref(), &problems);
+        let mut found = Report::gather(&settings, launcher, job.as_ref(), &problems);
+        found.libraries.push(mpi::library());
+        if through_mpi {
+            found.launcher = Some("mpi".to_owned());
+        }
         let page = if arguments.json { found.json() } else { text::render(&found) };
         if let Err(error) = io::stdout().write_all(page.as_bytes())
             && error.kind() != io::ErrorKind::BrokenPipe

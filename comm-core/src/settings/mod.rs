@@ -46,6 +46,8 @@ pub enum BootstrapChoice {
     Pmi,
     /// By TCP rendezvous.
     Tcp,
+    /// Through the MPI library.
+    Mpi,
 }
 
 /// Where a setting's value came from. Each overrides the ones before it.

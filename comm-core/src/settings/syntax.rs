@@ -48,11 +48,12 @@ const BOOTSTRAPS: &[(&str, BootstrapChoice)] = &[
     ("local", BootstrapChoice::Local),
     ("pmix", BootstrapChoice::Pmix),
     ("pmi", BootstrapChoice::Pmi),
+    ("mpi", BootstrapChoice::Mpi),
     ("tcp", BootstrapChoice::Tcp),
 ];
 
 pub(super) const BOOTSTRAP: Syntax<BootstrapChoice> = Syntax {
-    accepts: "auto, local, pmix, pmi or tcp",
+    accepts: "auto, local, pmix, pmi, mpi or tcp",
     read: |text| read_word(BOOTSTRAPS, text),
     show: |choice| show_word(BOOTSTRAPS, choice),
 };

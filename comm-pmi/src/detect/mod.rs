@@ -113,6 +113,10 @@ impl Evidence<'_> {
                 "UNICOMM_BOOTSTRAP",
                 "it asks for an outside launcher, but unicomm's own started this rank; unset it, or set `local`",
             )),
+            BootstrapChoice::Mpi => Err(Error::setting(
+                "UNICOMM_BOOTSTRAP",
+                "`mpi` needs a program that is built on the crate unicomm with its feature `mpi`; unset it",
+            )),
             BootstrapChoice::Pmix => Ok(Launcher::Pmix),
             BootstrapChoice::Pmi => Ok(Launcher::Pmi),
             BootstrapChoice::Tcp if self.has("RANK") && self.has("WORLD_SIZE") => Ok(Launcher::Torchrun),

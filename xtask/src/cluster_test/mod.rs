@@ -2,6 +2,7 @@
 
 mod case;
 mod launcher;
+mod mpi;
 mod plan;
 mod programs;
 mod table;
@@ -77,6 +78,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         let case = run.case.name() + if run.pmix5 { "-pmix5" } else { "" };
         let label = [run.launcher.name(), run.placement.label(), case];
         row(label, index == 0 && arguments.launcher.is_some(), &mut |label| tester.launched(run, label));
+    }
+    for run in mpi::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
+        row(run.label(), false, &mut |label| tester.with_mpi(run, label));
     }
     table.finish()
 }

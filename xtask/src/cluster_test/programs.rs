@@ -9,10 +9,12 @@ use serde_json::Value;
 use crate::{process, workspace};
 
 pub(super) struct Programs {
+    pub(super) beside_mpi: PathBuf,
     pub(super) body: PathBuf,
     pub(super) conformance: PathBuf,
     pub(super) endings: PathBuf,
     pub(super) heat: PathBuf,
+    pub(super) typed_mpi: PathBuf,
     pub(super) unicomm: PathBuf,
     /// A directory for logs and pictures, beside the programs so that every node can reach it.
     pub(super) scratch: PathBuf,
@@ -51,10 +53,12 @@ impl Programs {
         let scratch = unicomm.with_file_name("cluster-test");
         std::fs::create_dir_all(&scratch).with_context(|| format!("could not make {}", scratch.display()))?;
         Ok(Self {
+            beside_mpi: find("test", "mpi")?,
             body: find("test", "cluster")?,
             conformance: find("test", "launchers")?,
             endings: find("test", "endings")?,
             heat: find("example", "heat")?,
+            typed_mpi: find("test", "libraries")?,
             unicomm,
             scratch,
         })

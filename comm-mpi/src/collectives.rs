@@ -1,0 +1,259 @@
+//! The collectives. Each begins with the ranks comparing their arguments, because MPI leaves a
+//! disagreement undefined, and a library may then write past a buffer.
+
+use std::ffi::{c_int, c_void};
+use std::{fmt, ptr};
+
+use bytemuck::Pod;
+use comm_core::{Error, Op, Result};
+
+use crate::Communicator;
+use crate::extent::{BLOCK_BYTES, Extent};
+use crate::number::{self, Number};
+use crate::raw::Handle;
+use crate::runtime::Access;
+use crate::transfer::Transfer;
+
+/// The most that is reduced in one call, which also bounds the copies that a reduction makes.
+const FOLD_BYTES: usize = 64 << 20;
+
+/// What all ranks must pass alike.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    name: &'static str,
+    len: usize,
+    element_bytes: usize,
+    root: Option<usize>,
+    reduction: Option<(&'static str, Op)>,
+}
+
+impl Call {
+    pub(crate) fn bare(name: &'static str) -> Self {
+        Self { name, len: 0, element_bytes: 0, root: None, reduction: None }
+    }
+
+    fn of<T>(name: &'static str, data: &[T], root: Option<usize>) -> Self {
+        Self { name, len: data.len(), element_bytes: size_of::<T>(), root, reduction: None }
+    }
+
+    /// The numbers as they are, and the few possible names by their FNV-1a hash.
+    fn words(&self) -> [i64; 5] {
+        let (element, op) = self.reduction.map_or(("", -1), |(element, op)| (element, op as i64));
+        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let names = self.name.bytes().chain(element.bytes()).fold(0xcbf2_9ce4_8422_2325, step);
+        [names as i64, self.len as i64, self.element_bytes as i64, self.root.unwrap_or(0) as i64, op]
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        match self.reduction {
+            Some((element, op)) => write!(f, " with {op} of {} {element}", self.len)?,
+            None if self.element_bytes > 0 => {
+                write!(f, " of {} elements of {} bytes", self.len, self.element_bytes)?
+            }
+            None => {}
+        }
+        self.root.iter().try_for_each(|root| write!(f, " and root {root}"))
+    }
+}
+
+impl Communicator {
+    /// Waits for every rank.
+    ///
+    /// This and every other collective gives [`Error::Mismatch`] on all ranks if they disagree on its kind,
+    /// length, element size, operator or root. No buffer has changed, and the communicator stays usable.
+    pub fn barrier(&self) -> Result<()> {
+        // No rank has the result of the comparison before every rank has begun it.
+        self.agree(Call::bare("barrier"), Ok(())).map(drop)
+    }
+
+    /// Copies the `data` of `root` to every rank.
+    pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        let mpi = self.agree(Call::of("broadcast", data, Some(root)), Ok(()))?;
+        bytemuck::must_cast_slice_mut::<T, u8>(data).chunks_mut(BLOCK_BYTES).try_for_each(|block| {
+            let (data, count) = (block.as_mut_ptr().cast(), block.len() as c_int);
+            // SAFETY: the block has this many bytes on every rank.
+            let code =
+                unsafe { mpi.functions.bcast(data, count, mpi.constants.byte, root as c_int, self.handle) };
+            mpi.check("MPI_Bcast", code)
+        })
+    }
+
+    /// Combines the ranks' `data`, element by element, into that of `root`. The others' is unchanged.
+    pub fn reduce<T: Number>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
+        self.fold("reduce", data, op, Some(root))
+    }
+
+    /// Combines the ranks' `data`, element by element, and gives every rank the result.
+    pub fn all_reduce<T: Number>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.fold("all_reduce", data, op, None)
+    }
+
+    /// Lays every rank's `mine` end to end in the `all` of `root`. Elsewhere `all` is ignored.
+    pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
+        let Some(mpi) = self.agree_on_parts("gather", mine, all, Some(root))? else { return Ok(()) };
+        let extent = Extent::of(&mpi, size_of_val(mine))?;
+        let (count, datatype) = (extent.count, extent.datatype);
+        let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+        // SAFETY: every rank has this extent, and the root has room for it from each.
+        mpi.check("MPI_Gather", unsafe {
+            mpi.functions.gather(mine, count, datatype, all, count, datatype, root as c_int, self.handle)
+        })
+    }
+
+    /// Deals the `all` of `root` out in equal parts, in rank order. Elsewhere `all` is ignored.
+    pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
+        let Some(mpi) = self.agree_on_parts("scatter", mine, all, Some(root))? else { return Ok(()) };
+        let extent = Extent::of(&mpi, size_of_val(mine))?;
+        let (count, datatype) = (extent.count, extent.datatype);
+        let (all, mine) = (all.as_ptr().cast(), mine.as_mut_ptr().cast());
+        // SAFETY: every rank has this extent, and the root has that much for each.
+        mpi.check("MPI_Scatter", unsafe {
+            mpi.functions.scatter(all, count, datatype, mine, count, datatype, root as c_int, self.handle)
+        })
+    }
+
+    /// Lays every rank's `mine` end to end in every rank's `all`.
+    pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+        let Some(mpi) = self.agree_on_parts("all_gather", mine, all, None)? else { return Ok(()) };
+        let extent = Extent::of(&mpi, size_of_val(mine))?;
+        let (count, datatype) = (extent.count, extent.datatype);
+        let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+        // SAFETY: every rank has this extent, and room for it from each.
+        mpi.check("MPI_Allgather", unsafe {
+            mpi.functions.allgather(mine, count, datatype, all, count, datatype, self.handle)
+        })
+    }
+
+    fn fold<T: Number>(&self, name: &'static str, data: &mut [T], op: Op, root: Option<usize>) -> Result<()> {
+        let call = Call { reduction: Some((T::NAME, op)), ..Call::of(name, data, root) };
+        let predefined =
+            number::predefined(&self.user.runtime().api.constants, op).filter(|_| T::supports(op));
+        let predefined = predefined.ok_or_else(|| Error::invalid(name, format!("{} has no {op}", T::NAME)));
+        let mpi = self.agree(call, predefined.clone().map(drop))?;
+
+        let (mut operator, replacement) = (predefined?, T::replacement(op));
+        if let Some(function) = replacement {
+            // SAFETY: the function is for `T`, and is used with `T` alone.
+            mpi.check("MPI_Op_create", unsafe { mpi.functions.op_create(function, 1, &mut operator) })?;
+        }
+        let mut blocks = data.chunks_mut(FOLD_BYTES / size_of::<T>());
+        let outcome = blocks.try_for_each(|block| self.fold_block(&mpi, block, operator, root));
+        if replacement.is_some() {
+            // SAFETY: it was made above, and its calls are over.
+            _ = unsafe { mpi.functions.op_free(&mut operator) };
+        }
+        outcome
+    }
+
+    fn fold_block<T: Number>(
+        &self,
+        mpi: &Access,
+        block: &mut [T],
+        op: Handle,
+        root: Option<usize>,
+    ) -> Result<()> {
+        let (count, datatype) = (block.len() as c_int, T::datatype(&mpi.constants));
+        let (in_place, data) = (mpi.constants.in_place as *const c_void, block.as_mut_ptr().cast::<c_void>());
+        let Some(root) = root else {
+            // SAFETY: the block has this many elements of this type on every rank.
+            let code = unsafe { mpi.functions.allreduce(in_place, data, count, datatype, op, self.handle) };
+            return mpi.check("MPI_Allreduce", code);
+        };
+        // MPICH 4.0 crashes on `MPI_IN_PLACE` at a root other than 0.
+        let copy = (root == self.rank()).then(|| block.to_vec());
+        let data = block.as_mut_ptr().cast::<c_void>();
+        let (mine, result) =
+            copy.as_ref().map_or((data.cast_const(), ptr::null_mut()), |copy| (copy.as_ptr().cast(), data));
+        // SAFETY: likewise.
+        mpi.check("MPI_Reduce", unsafe {
+            mpi.functions.reduce(mine, result, count, datatype, op, root as c_int, self.handle)
+        })
+    }
+
+    /// Agrees on a call in which `all` has a part like `mine` for each rank. Gives `None` if the parts are
+    /// empty: an empty slice of bytes has the address 1, which some libraries take for `MPI_IN_PLACE`.
+    fn agree_on_parts<T>(
+        &self,
+        name: &'static str,
+        mine: &[T],
+        all: &[T],
+        root: Option<usize>,
+    ) -> Result<Option<Access>> {
+        let call = Call::of(name, mine, root);
+        let mpi = self.agree(call, self.check_whole(call, all.len()))?;
+        Ok((size_of_val(mine) > 0).then_some(mpi))
+    }
+
+    /// Checks the buffer that has a part for each rank, on the ranks that use it.
+    fn check_whole(&self, call: Call, len: usize) -> Result<()> {
+        if call.root.is_some_and(|root| root != self.rank()) || call.len.checked_mul(self.size()) == Some(len)
+        {
+            return Ok(());
+        }
+        let detail =
+            format!("`all` has {len} elements, and needs {} for each of {} ranks", call.len, self.size());
+        Err(Error::invalid(call.name, detail))
+    }
+
+    /// Succeeds on every rank or on none. `verdict` is what this rank makes of its own arguments.
+    pub(crate) fn agree(&self, call: Call, verdict: Result<()>) -> Result<Access> {
+        let mpi = self.enter(call.name)?;
+        let verdict = call.root.map_or(Ok(0), |root| self.checked_rank(call.name, root)).and(verdict);
+        // The greatest of a word and of its complement give both ends of its range.
+        let words = call.words();
+        let refuser = if verdict.is_err() { self.rank() as i64 } else { -1 };
+        let mut greatest = [words, words.map(|word| !word), [refuser; 5]];
+        let (count, mut request) = (greatest.as_flattened().len() as c_int, Handle::default());
+        let (known, data) = (&mpi.constants, greatest.as_mut_ptr().cast());
+        // It does not block, because a peer may need one of this thread's receives before it can get here.
+        // SAFETY: every rank passes this many words, which last until the transfer is over.
+        let transfer = unsafe {
+            let in_place = known.in_place as *const c_void;
+            let code = mpi.functions.iallreduce(
+                in_place,
+                data,
+                count,
+                known.i64,
+                known.max,
+                self.handle,
+                &mut request,
+            );
+            mpi.check("MPI_Iallreduce", code).map(|()| Transfer::of(request))?
+        };
+        drop(mpi);
+        transfer.finish(self).transpose()?;
+        verdict?;
+        let mpi = self.enter(call.name)?;
+        let me = self.rank();
+        match greatest {
+            [.., [refuser, ..]] if refuser >= 0 => Err(Error::mismatch(format!(
+                "rank {me} called {call}, but rank {refuser} passed a bad argument; see that rank's error"
+            ))),
+            [most, least, _] if most != least.map(|word| !word) => Err(self.disagreement(&mpi, call)),
+            _ => Ok(mpi),
+        }
+    }
+
+    /// Every rank gets here together, so they can tell each other what they called.
+    #[cold]
+    fn disagreement(&self, mpi: &Access, call: Call) -> Error {
+        const LINE: usize = 128;
+        let mut mine = call.to_string().into_bytes();
+        mine.resize(LINE, b' ');
+        let mut all = vec![b' '; LINE * self.size()];
+        let (from, into, count, byte) =
+            (mine.as_ptr().cast(), all.as_mut_ptr().cast(), LINE as c_int, mpi.constants.byte);
+        // SAFETY: every rank passes one line, and has room for one from each.
+        _ = unsafe { mpi.functions.allgather(from, count, byte, into, count, byte, self.handle) };
+        let (other, theirs) =
+            all.chunks(LINE).enumerate().find(|(_, line)| *line != mine).unwrap_or_default();
+        Error::mismatch(format!(
+            "rank {} called {call}, but rank {other} called {}; every rank must make the same call",
+            self.rank(),
+            String::from_utf8_lossy(theirs).trim_end()
+        ))
+    }
+}

@@ -1,0 +1,12 @@
+//! Tests against real MPI installations. `cargo xtask cluster-test mpi` runs them with each.
+
+mod cases;
+mod headers;
+mod launched;
+
+use std::io::Write;
+
+/// Goes past the harness, which hides what a passing test prints.
+fn skip(reason: &str) {
+    _ = writeln!(std::io::stderr(), "skipped: {reason}");
+}

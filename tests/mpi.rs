@@ -1,0 +1,146 @@
+//! Teams that start through MPI. `cargo xtask cluster-test mpi` runs `launched` with each real library.
+#![cfg(feature = "mpi")]
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::io::Write;
+use std::process::Command;
+use std::{env, fs, ptr};
+
+use comm_core::internal::Settings;
+use unicomm::mpi::{Abi, Communicator, ThreadLevel};
+use unicomm::{BootstrapChoice, Config, Error, Op, Result, Team};
+
+/// MPI as a C program has it, with no help from unicomm.
+struct Program(*mut c_void);
+
+impl Program {
+    fn initialize() -> Self {
+        let path = CString::new(env::var("CLUSTER_TEST_LIBMPI").unwrap()).unwrap();
+        // SAFETY: it is an MPI library, in which `MPI_Init` has this type.
+        unsafe {
+            let program = Self(libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL));
+            assert!(!program.0.is_null(), "{path:?} does not load");
+            let init = program.symbol::<extern "C" fn(*mut c_int, *mut c_void) -> c_int>(c"MPI_Init");
+            assert_eq!(init(ptr::null_mut(), ptr::null_mut()), 0);
+            program
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `T` is the symbol's type, or `usize` for its address.
+    unsafe fn symbol<T>(&self, name: &CStr) -> T {
+        // SAFETY: the caller vouches for the type.
+        unsafe { std::mem::transmute_copy(&libc::dlsym(self.0, name.as_ptr())) }
+    }
+
+    /// `MPI_COMM_WORLD`, `MPI_COMM_SELF` and `MPI_COMM_NULL`.
+    fn handles(&self, abi: Abi) -> [usize; 3] {
+        let globals = [c"ompi_mpi_comm_world", c"ompi_mpi_comm_self", c"ompi_mpi_comm_null"];
+        match abi {
+            // SAFETY: only the addresses are taken.
+            Abi::OpenMpi => globals.map(|name| unsafe { self.symbol(name) }),
+            Abi::Mpich => [0x4400_0000, 0x4400_0001, 0x0400_0000],
+            _ => [0x101, 0x102, 0x100],
+        }
+    }
+
+    fn finalize(&self) {
+        let mut is_finalized = 0;
+        // SAFETY: the functions have these types.
+        unsafe {
+            self.symbol::<extern "C" fn(*mut c_int) -> c_int>(c"MPI_Finalized")(&mut is_finalized);
+            assert_eq!(is_finalized, 0, "unicomm finalized an MPI that the program initialized");
+            assert_eq!(self.symbol::<extern "C" fn() -> c_int>(c"MPI_Finalize")(), 0);
+        }
+    }
+}
+
+fn count(team: &Team) -> Result<usize> {
+    let mut count = [1];
+    team.all_reduce(&mut count, Op::Sum).map(|()| count[0])
+}
+
+#[test]
+fn launched() -> Result<()> {
+    if env::var_os("CLUSTER_TEST_LIBMPI").is_none() {
+        _ = writeln!(std::io::stderr(), "skipped: it needs MPI; run `cargo xtask cluster-test mpi`");
+        return Ok(());
+    }
+    let program = Program::initialize();
+    let refused = Config::new().bootstrap(BootstrapChoice::Pmix).init();
+    assert!(matches!(refused, Err(Error::Setting { .. })), "{refused:?}");
+    let other = Settings { libmpi: Some("/nowhere/libmpi.so".into()), ..Settings::default() };
+    let refused = comm_mpi::internal::connect(&other).err().unwrap();
+    assert!(refused.to_string().contains("has already loaded"), "{refused}");
+
+    let world = unicomm::init()?;
+    let (rank, size) = (world.rank(), world.size());
+    assert_eq!(count(&world)?, size);
+
+    let typed = Communicator::world()?;
+    assert_eq!((typed.rank(), typed.thread_level()), (rank, ThreadLevel::Single));
+    // SAFETY: the handles are predefined, and no other thread calls MPI.
+    let [all, alone, null] = program.handles(typed.abi()).map(|raw| unsafe { Communicator::from_raw(raw) });
+    assert!(matches!(null, Err(Error::InvalidArgument { .. })));
+    let (all, alone) = (all?, alone?);
+    let half = all.split(rank % 2, size - rank)?;
+    for (communicator, ranks) in [(&all, size), (&alone, 1), (&half, (size + 1 - rank % 2) / 2)] {
+        let team = Config::new().init_with_mpi(communicator)?;
+        assert_eq!((team.rank(), count(&team)?), (communicator.rank(), ranks));
+        team.finalize()?;
+    }
+
+    // The program's communicators abort on an error, and the duplicates must not.
+    let (long, mut short) = ([0u8; 8], [0u8; 4]);
+    let truncated = all.scope(|scope| {
+        scope.send(&long, (rank + 1) % size, 0)?;
+        scope.recv(&mut short, None, 0)?.wait()
+    });
+    assert!(matches!(truncated, Err(Error::Truncated { .. })), "{truncated:?}");
+
+    let survivor = Config::new().init_with_mpi(&all)?;
+    let line = format!("passed: rank {rank} of {size} with the {} ABI", typed.abi());
+    world.finalize()?;
+    [typed, alone, half].into_iter().try_for_each(Communicator::finalize)?;
+    program.finalize();
+    assert!(matches!(all.barrier(), Err(Error::Unusable { .. })));
+    assert_eq!(count(&survivor)?, size);
+    survivor.finalize()?;
+    println!("\n{line}");
+    Ok(())
+}
+
+/// Runs in a process of its own, with the variables that the tests below give it.
+#[test]
+fn alone() {
+    if env::var_os("CLUSTER_TEST_ALONE").is_some() {
+        let outcome = unicomm::init().map(|world| world.size());
+        println!(
+            "{outcome:?}, loaded: {}",
+            fs::read_to_string("/proc/self/maps").unwrap().contains("/libmpi")
+        );
+    } else if !cfg!(feature = "rsmpi") {
+        assert!(run_alone(&[]).contains("Ok(1), loaded: false"));
+        // SAFETY: zero is refused whatever the library.
+        let error = unsafe { Communicator::from_raw(0) }.unwrap_err();
+        assert!(error.to_string().contains("MPI_Init"), "{error}");
+    }
+}
+
+fn run_alone(variables: &[(&str, &str)]) -> String {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", "alone", "--nocapture"]).env_clear().env("CLUSTER_TEST_ALONE", "1");
+    String::from_utf8(command.envs(variables.iter().copied()).output().unwrap().stdout).unwrap()
+}
+
+#[test]
+#[cfg(not(feature = "rsmpi"))]
+fn a_library_that_was_asked_for_has_no_fallback() {
+    for (choice, reason) in [("/nowhere/libmpi.so", "cannot open"), ("libc.so.6", "it lacks MPI_Init_thread")]
+    {
+        let output = run_alone(&[("UNICOMM_BOOTSTRAP", "mpi"), ("UNICOMM_LIBMPI", choice)]);
+        let expected = ["Err(Library", choice, reason, "UNICOMM_LIBMPI", "loaded: false"];
+        assert!(expected.iter().all(|part| output.contains(part)), "{output}");
+    }
+}
