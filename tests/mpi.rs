@@ -1,4 +1,4 @@
-//! Teams that start through MPI. `cargo xtask cluster-test mpi` runs `launched` with each real library.
+//! Teams that start through MPI. `cargo xtask cluster-test libmpi` runs `launched` with each real library.
 #![cfg(feature = "mpi")]
 
 use std::ffi::{CStr, CString, c_int, c_void};
@@ -64,7 +64,7 @@ fn count(team: &Team) -> Result<usize> {
 #[test]
 fn launched() -> Result<()> {
     if env::var_os("CLUSTER_TEST_LIBMPI").is_none() {
-        _ = writeln!(std::io::stderr(), "skipped: it needs MPI; run `cargo xtask cluster-test mpi`");
+        _ = writeln!(std::io::stderr(), "skipped: it needs MPI; run `cargo xtask cluster-test libmpi`");
         return Ok(());
     }
     let program = Program::initialize();

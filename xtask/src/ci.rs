@@ -60,7 +60,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         }),
         ("cluster-test", &|| cluster_test::run(&cluster)),
     ];
-    let extra: [Step<'_>; 5] = [
+    let extra: [Step<'_>; 6] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -70,6 +70,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             process::run(&mut cargo(["test", "--locked", "--package=comm-bytes", "--features=bytes"]))
         }),
         ("link-pmix", &link_pmix),
+        ("rsmpi", &rsmpi),
         ("big-tests", &|| {
             let only_ignored = ["--", "--ignored", "--test-threads=1"];
             process::run(
@@ -130,6 +131,19 @@ fn link_pmix() -> Result<()> {
     launched.args(selection).args(["--", "--exact", "conformance::launched", "--nocapture"]);
     let output = stdout(launched.envs(variables).current_dir(workspace::root()))?;
     ensure!(output.contains("passed: rank 1 of 2"), "the linked build did not run as two ranks:\n{output}");
+    Ok(())
+}
+
+/// Runs the example that links Open MPI through the `mpi` crate.
+fn rsmpi() -> Result<()> {
+    let selection = ["--package=unicomm", "--features=rsmpi"];
+    process::run(clippy(&selection).env("MPICC", "mpicc.openmpi"))?;
+    let runner =
+        "target.'cfg(unix)'.runner = 'timeout 120 mpirun.openmpi --allow-run-as-root --oversubscribe -n 3'";
+    let mut launched = cargo(["run", "--locked", "--config", runner, "--example=beside_mpi"]);
+    let output =
+        stdout(launched.args(selection).env("MPICC", "mpicc.openmpi").current_dir(workspace::root()))?;
+    ensure!(output.contains("3 ranks add up to 6"), "the example did not run as three ranks:\n{output}");
     Ok(())
 }
 

@@ -262,6 +262,11 @@ pub(crate) fn counts_above_31_bits(world: &Communicator) -> Result<()> {
         mark(data, 0);
     };
     let (mut mine, mut all) = (vec![0; LEN], vec![0; 2 * LEN]);
+    for buffer in [&mut mine, &mut all] {
+        let start = buffer.as_mut_ptr().map_addr(|address| address & !4095);
+        // SAFETY: the advice changes no contents. It spares the test a million page faults.
+        unsafe { libc::madvise(start.cast(), buffer.len(), libc::MADV_HUGEPAGE) };
+    }
     mark(&mut mine, 1 << me);
 
     let status =

@@ -11,7 +11,7 @@ use crate::cases;
 #[test]
 fn rank() -> Result<()> {
     let Ok(case) = env::var("CLUSTER_TEST_CASE") else {
-        crate::skip("the typed API needs a launcher and its library; run `cargo xtask cluster-test mpi`");
+        crate::skip("the typed API needs a launcher and its library; run `cargo xtask cluster-test libmpi`");
         return Ok(());
     };
     let handlers = fault_handlers();

@@ -1,4 +1,4 @@
-//! Tests against real MPI installations. `cargo xtask cluster-test mpi` runs them with each.
+//! Tests against real MPI installations. `cargo xtask cluster-test libmpi` runs them with each.
 
 mod cases;
 mod headers;
