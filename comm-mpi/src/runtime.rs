@@ -198,10 +198,11 @@ impl Runtime {
 
     /// Asks the library to end the whole job. It returns if this thread cannot.
     pub(crate) fn abort(&'static self, status: i32) {
-        if let Ok(mpi) = self.enter("abort") {
+        // The access is not kept: the library may call `exit`, and a handler there `MPI_Finalize`.
+        if self.enter("abort").is_ok() {
             exit::disarm();
             // SAFETY: this thread may call MPI.
-            _ = unsafe { mpi.functions.abort(mpi.constants.world, status) };
+            _ = unsafe { self.api.functions.abort(self.api.constants.world, status) };
         }
     }
 }
@@ -227,11 +228,12 @@ fn thread_level(api: &Api) -> ThreadLevel {
 }
 
 fn check_thread(api: &Api, level: ThreadLevel, operation: &'static str) -> Result<()> {
-    let mut is_main = 0;
-    // SAFETY: any thread may ask while MPI is running.
-    if level == ThreadLevel::Multiple
-        || unsafe { api.functions.is_thread_main(&mut is_main) }.0 == 0 && is_main != 0
-    {
+    let mut is_main = c_int::from(level == ThreadLevel::Multiple);
+    if is_main == 0 {
+        // SAFETY: any thread may ask while MPI is running.
+        _ = unsafe { api.functions.is_thread_main(&mut is_main) };
+    }
+    if is_main != 0 {
         return Ok(());
     }
     let detail = format!(
