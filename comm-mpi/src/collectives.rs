@@ -4,18 +4,17 @@
 use std::ffi::{c_int, c_void};
 use std::{fmt, ptr};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
 use comm_core::{Error, Op, Result};
 
 use crate::Communicator;
-use crate::extent::{BLOCK_BYTES, Extent};
 use crate::number::{self, Number};
 use crate::raw::Handle;
 use crate::runtime::Access;
 use crate::transfer::Transfer;
 
-/// The most that is reduced in one call, which also bounds the copies that a reduction makes.
-const FOLD_BYTES: usize = 64 << 20;
+/// The most that a collective in rounds passes in one call, which also bounds the copies that it makes.
+const ROUND_BYTES: usize = 64 << 20;
 
 /// What all ranks must pass alike.
 #[derive(Clone, Copy)]
@@ -72,7 +71,7 @@ impl Communicator {
     /// Copies the `data` of `root` to every rank.
     pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
         let mpi = self.agree(Call::of("broadcast", data, Some(root)), Ok(()))?;
-        bytemuck::must_cast_slice_mut::<T, u8>(data).chunks_mut(BLOCK_BYTES).try_for_each(|block| {
+        must_cast_slice_mut::<T, u8>(data).chunks_mut(ROUND_BYTES).try_for_each(|block| {
             let (data, count) = (block.as_mut_ptr().cast(), block.len() as c_int);
             // SAFETY: the block has this many bytes on every rank.
             let code =
@@ -93,38 +92,82 @@ impl Communicator {
 
     /// Lays every rank's `mine` end to end in the `all` of `root`. Elsewhere `all` is ignored.
     pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
-        let Some(mpi) = self.agree_on_parts("gather", mine, all, Some(root))? else { return Ok(()) };
-        let extent = Extent::of(&mpi, size_of_val(mine))?;
-        let (count, datatype) = (extent.count, extent.datatype);
-        let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
-        // SAFETY: every rank has this extent, and the root has room for it from each.
-        mpi.check("MPI_Gather", unsafe {
-            mpi.functions.gather(mine, count, datatype, all, count, datatype, root as c_int, self.handle)
-        })
+        self.collect("gather", mine, all, Some(root))
     }
 
     /// Deals the `all` of `root` out in equal parts, in rank order. Elsewhere `all` is ignored.
     pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
         let Some(mpi) = self.agree_on_parts("scatter", mine, all, Some(root))? else { return Ok(()) };
-        let extent = Extent::of(&mpi, size_of_val(mine))?;
-        let (count, datatype) = (extent.count, extent.datatype);
-        let (all, mine) = (all.as_ptr().cast(), mine.as_mut_ptr().cast());
-        // SAFETY: every rank has this extent, and the root has that much for each.
-        mpi.check("MPI_Scatter", unsafe {
-            mpi.functions.scatter(all, count, datatype, mine, count, datatype, root as c_int, self.handle)
+        let deal = |all: &[u8], mine: &mut [u8]| {
+            let (count, byte) = (mine.len() as c_int, mpi.constants.byte);
+            let (all, mine) = (all.as_ptr().cast(), mine.as_mut_ptr().cast());
+            // SAFETY: every rank has room for this many bytes, and the root has as many for each.
+            let code = unsafe {
+                mpi.functions.scatter(all, count, byte, mine, count, byte, root as c_int, self.handle)
+            };
+            mpi.check("MPI_Scatter", code)
+        };
+        let all: &[u8] = if root == self.rank() { must_cast_slice(all) } else { &[] };
+        let (part_bytes, mine) = (size_of_val(mine), must_cast_slice_mut::<T, u8>(mine));
+        let Some(step) = self.step(part_bytes) else { return deal(all, mine) };
+        let mut staging = Vec::new();
+        mine.chunks_mut(step).enumerate().try_for_each(|(round, piece)| {
+            staging.clear();
+            all.chunks(part_bytes)
+                .for_each(|part| staging.extend_from_slice(&part[round * step..][..piece.len()]));
+            deal(&staging, piece)
         })
     }
 
     /// Lays every rank's `mine` end to end in every rank's `all`.
     pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
-        let Some(mpi) = self.agree_on_parts("all_gather", mine, all, None)? else { return Ok(()) };
-        let extent = Extent::of(&mpi, size_of_val(mine))?;
-        let (count, datatype) = (extent.count, extent.datatype);
-        let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
-        // SAFETY: every rank has this extent, and room for it from each.
-        mpi.check("MPI_Allgather", unsafe {
-            mpi.functions.allgather(mine, count, datatype, all, count, datatype, self.handle)
+        self.collect("all_gather", mine, all, None)
+    }
+
+    fn collect<T: Pod>(
+        &self,
+        name: &'static str,
+        mine: &[T],
+        all: &mut [T],
+        root: Option<usize>,
+    ) -> Result<()> {
+        let Some(mpi) = self.agree_on_parts(name, mine, all, root)? else { return Ok(()) };
+        let collect = |mine: &[u8], all: &mut [u8]| {
+            let (count, byte, comm) = (mine.len() as c_int, mpi.constants.byte, self.handle);
+            let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
+            // SAFETY: every rank has this many bytes, and each that receives has room for them from all.
+            unsafe {
+                match root.map(|root| root as c_int) {
+                    Some(root) => mpi.check(
+                        "MPI_Gather",
+                        mpi.functions.gather(mine, count, byte, all, count, byte, root, comm),
+                    ),
+                    None => mpi.check(
+                        "MPI_Allgather",
+                        mpi.functions.allgather(mine, count, byte, all, count, byte, comm),
+                    ),
+                }
+            }
+        };
+        let receives = root.is_none_or(|root| root == self.rank());
+        let all: &mut [u8] = if receives { must_cast_slice_mut(all) } else { &mut [] };
+        let mine: &[u8] = must_cast_slice(mine);
+        let Some(step) = self.step(mine.len()) else { return collect(mine, all) };
+        let mut staging = vec![0; step * self.size()];
+        mine.chunks(step).enumerate().try_for_each(|(round, piece)| {
+            collect(piece, &mut staging)?;
+            for (part, arrived) in all.chunks_mut(mine.len()).zip(staging.chunks(piece.len())) {
+                part[round * step..][..piece.len()].copy_from_slice(arrived);
+            }
+            Ok(())
         })
+    }
+
+    /// How much of each rank's part moves in a round, if the whole is too long for one call. A long
+    /// datatype would not do: MPICH 4.0 crashes in collectives on them.
+    fn step(&self, part_bytes: usize) -> Option<usize> {
+        (part_bytes.saturating_mul(self.size()) > c_int::MAX as usize)
+            .then(|| ROUND_BYTES.div_ceil(self.size()))
     }
 
     fn fold<T: Number>(&self, name: &'static str, data: &mut [T], op: Op, root: Option<usize>) -> Result<()> {
@@ -139,7 +182,7 @@ impl Communicator {
             // SAFETY: the function is for `T`, and is used with `T` alone.
             mpi.check("MPI_Op_create", unsafe { mpi.functions.op_create(function, 1, &mut operator) })?;
         }
-        let mut blocks = data.chunks_mut(FOLD_BYTES / size_of::<T>());
+        let mut blocks = data.chunks_mut(ROUND_BYTES / size_of::<T>());
         let outcome = blocks.try_for_each(|block| self.fold_block(&mpi, block, operator, root));
         if replacement.is_some() {
             // SAFETY: it was made above, and its calls are over.

@@ -7,8 +7,8 @@ use comm_core::Result;
 use crate::raw::Handle;
 use crate::runtime::Access;
 
-/// The unit of a long buffer, and the most that a broadcast passes in one call.
-pub(crate) const BLOCK_BYTES: usize = 1 << 30;
+/// The unit of a long message.
+const BLOCK_BYTES: usize = 1 << 30;
 
 /// A count and a datatype. A long buffer is one element of a type made for it, which needs none of
 /// MPI 4's large-count calls and matches plain bytes at the other end.
