@@ -69,6 +69,10 @@ impl Config {
         if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
             return Err(relaunch(ranks, &settings));
         }
+        #[cfg(feature = "mpi")]
+        if matches!(launcher, Launcher::Pmix | Launcher::Pmi) {
+            comm_mpi::internal::note_launcher_is_taken();
+        }
         let bootstrap = launcher.connect(&settings)?;
         // A shell under `srun --pty` can be such a job without its user knowing.
         if let (1, Some(ranks @ 2..), Origin::Variable) =

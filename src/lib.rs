@@ -108,5 +108,9 @@ pub fn processes(ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<
 }
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeRuns;
+
+#[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]
 struct MisuseDoesNotCompile;

@@ -1,6 +1,7 @@
 //! A thread's own handle for one-sided calls.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,8 +22,8 @@ pub struct Context {
     pub(crate) copier: Copier,
     /// Whether waits begin in line. When they are timed they cannot.
     pub(crate) spins_in_line: bool,
-    /// Since when tests and probes have been looking for what a rank that has left would have to do.
-    pub(crate) hopeless_since: Cell<Option<u64>>,
+    /// For each rank of the job that has left, when a test or probe first looked to it in vain.
+    pub(crate) missed_since: RefCell<BTreeMap<usize, u64>>,
     /// Whether the user holds it, and not a team.
     is_lent: bool,
     /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
@@ -49,7 +50,7 @@ impl Context {
         Self {
             copier: job.copier,
             spins_in_line: job.spins && !job.settings.statistics,
-            hopeless_since: Cell::new(None),
+            missed_since: RefCell::default(),
             is_lent: false,
             writers: OnceCell::new(),
             tally: job.ledger.draw(),

@@ -12,7 +12,7 @@ use crate::node::{self, Fate, MOST_RANKS, Node, Region, machine};
 use crate::reduce::Simd;
 use crate::settings::{Choice, Settings};
 use crate::statistics::Ledger;
-use crate::team::{Group, Layout, Team};
+use crate::team::{CLOSED, Group, Layout, Team};
 use crate::{Error, Result};
 
 pub(crate) struct Job {
@@ -27,15 +27,14 @@ pub(crate) struct Job {
     pub(crate) ledger: Ledger,
     /// The contexts that the user holds.
     pub(crate) contexts: AtomicUsize,
-    /// The thread that joined the job, or 0 once another has been seen to use it.
-    only_thread: AtomicUsize,
+
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
 }
 
 /// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
 #[inline]
-fn this_thread() -> usize {
+pub(crate) fn this_thread() -> usize {
     thread_local!(static ANCHOR: u8 = const { 0 });
     ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
 }
@@ -136,7 +135,7 @@ impl Job {
             settings,
             ledger: Ledger::default(),
             contexts: AtomicUsize::new(0),
-            only_thread: AtomicUsize::new(this_thread()),
+
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
         });
@@ -147,16 +146,11 @@ impl Job {
         world.synchronize(crate::collective::Call::Init).map(|()| world)
     }
 
-    #[inline]
-    pub(crate) fn note_thread(&self) {
-        if ![0, this_thread()].contains(&self.only_thread.load(Relaxed)) {
-            self.only_thread.store(0, Relaxed);
-        }
-    }
-
-    /// Whether, as far as can be told, the rank does nothing else while one thread waits.
+    /// Whether, as far as can be told, the rank does nothing else while the calling thread waits.
     pub(crate) fn has_one_thread(&self) -> bool {
-        self.only_thread.load(Relaxed) != 0 && self.contexts.load(Relaxed) == 0
+        let is_here =
+            |group: Arc<Group>| group.gate() & CLOSED != 0 || group.thread.load(Relaxed) == this_thread();
+        self.contexts.load(Relaxed) == 0 && lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here)
     }
 
     pub(crate) fn writer(&self) -> Writer {

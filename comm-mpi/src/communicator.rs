@@ -45,6 +45,9 @@ impl Communicator {
     pub(crate) fn world_from(settings: &Settings, level: ThreadLevel) -> Result<Self> {
         let user = User::start(settings, Some(level))?;
         let world = user.runtime().api.constants.world;
+        // MPI forbids two collectives at once on one communicator, at any thread level.
+        static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _turn = COPYING.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         // SAFETY: the handle is predefined.
         unsafe { Self::copy(user, world, settings.timeout, "world") }
     }

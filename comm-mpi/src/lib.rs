@@ -45,4 +45,5 @@ pub mod internal {
     pub use crate::bootstrap::{connect, over};
     pub use crate::find::{Survey, is_running, survey};
     pub use crate::raw::{PROTOTYPES, Value, expectations};
+    pub use crate::runtime::note_launcher_is_taken;
 }

@@ -3,6 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use comm_core::internal::Settings;
@@ -55,6 +57,13 @@ static USERS: Mutex<usize> = Mutex::new(0);
 /// Whether MPI may still be called. Each call holds this for reading.
 static OPEN: RwLock<bool> = RwLock::new(true);
 
+static LAUNCHER_IS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Notes that another back end speaks PMIx or PMI to the launcher, after which `MPI_Init` would abort.
+pub fn note_launcher_is_taken() {
+    LAUNCHER_IS_TAKEN.store(true, Relaxed);
+}
+
 fn users() -> MutexGuard<'static, usize> {
     USERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -76,6 +85,10 @@ impl User {
                 let level = match api.progress() {
                     (_, true) => return Err(finalized()),
                     (true, _) => None,
+                    (false, _) if LAUNCHER_IS_TAKEN.load(Relaxed) => {
+                        let detail = "`init` has taken this process's one connection to the launcher, so MPI cannot start; initialize MPI first, or set `mpi`";
+                        return Err(Error::setting("UNICOMM_BOOTSTRAP", detail));
+                    }
                     (false, _) => launcher.admit(&api).map(|()| level)?,
                 };
                 // The program may be calling MPI, so a refused thread must not get as far as `begin`.

@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::io::Write;
+use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use comm_core::{Error, Result};
@@ -21,7 +22,9 @@ const POLLS_BEFORE_YIELDING: u32 = 64;
 
 thread_local! {
     /// In the order in which they were started. A scope keeps its communicator on one thread.
-    static UNMATCHED: RefCell<Vec<(Receive, Transfer)>> = const { RefCell::new(Vec::new()) };
+    /// It has no destructor, so that calls from other destructors still find it.
+    static UNMATCHED: RefCell<ManuallyDrop<Vec<(Receive, Transfer)>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 #[derive(Clone, Debug)]

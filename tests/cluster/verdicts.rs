@@ -174,3 +174,32 @@ fn a_team_ends_with_the_thread_that_was_its_rank() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_loop_of_tests_ends_when_no_writer_is_left_even_if_another_test_succeeds() -> Result<()> {
+    let job = config().threads(2, |team| {
+        let flag = team.alloc_atomic::<u64>(1)?;
+        let test = |_| {
+            sleep(Duration::from_millis(15));
+            team.test(flag.at(0, 0), Cmp::Eq, 0).and(team.test(flag.at(0, 0), Cmp::Eq, 1)).map(drop)
+        };
+        if team.rank() == 0 {
+            assert_fails!((0..2000).try_for_each(test), PeerLost { rank: 1, .. });
+        }
+        Ok(())
+    });
+    job.map(drop)
+}
+
+#[test]
+fn a_team_that_has_moved_to_another_thread_still_learns_that_no_writer_is_left() -> Result<()> {
+    let job = config().threads(3, |team| {
+        let flag = team.alloc_atomic::<u64>(1)?;
+        if team.rank() < 2 {
+            let wait = move || team.wait_until(flag.at(team.rank(), 0), Cmp::Eq, 1);
+            assert_fails!(std::thread::spawn(wait).join().unwrap(), PeerLost { rank: 2, .. });
+        }
+        Ok(())
+    });
+    job.map(drop)
+}

@@ -210,6 +210,7 @@ impl Board {
         if has_leader(group)
             && group.rank != 0
             && missing.first() != Some(&0)
+            && !notes[group.size()].is_posted(self.read)
             && (missing.is_empty() || group.departure_of(0).is_some())
         {
             missing.insert(0, 0);

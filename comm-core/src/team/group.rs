@@ -1,11 +1,11 @@
 //! What a team shares with its contexts and arrays: who is in it, and whether it still works.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, fence};
+use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 
 use super::commons::{Commons, Layout};
-use crate::job::Job;
+use crate::job::{Job, this_thread};
 use crate::node::{Fate, Region};
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ pub(crate) const CLOSED: u8 = 2;
 
 /// Why a member is out of the team: the fate of `rank`, which is that member or the first cause of
 /// its failure.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Departure {
     pub(crate) rank: usize,
     pub(crate) fate: Fate,
@@ -31,6 +31,8 @@ pub(crate) struct Group {
     pub(crate) members: Box<[usize]>,
     pub(crate) commons: Commons,
     pub(crate) job: Arc<Job>,
+    /// The thread that made the team or last waited in it.
+    pub(crate) thread: AtomicUsize,
     failure: OnceLock<Error>,
 }
 
@@ -42,6 +44,7 @@ impl Group {
             commons: Commons { region, layout: Layout::new(members.len(), job.ring_size) },
             members,
             job: job.clone(),
+            thread: AtomicUsize::new(this_thread()),
             failure: OnceLock::new(),
         });
         job.adopt(&group);

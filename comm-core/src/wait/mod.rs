@@ -4,11 +4,13 @@
 mod verdict;
 
 use std::io::Write;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use self::verdict::{STANDSTILL, Verdict};
 use crate::context::Context;
 use crate::error::list_ranks;
+use crate::job::this_thread;
 use crate::node::{Fate, now};
 use crate::team::{Group, Team};
 use crate::{Error, Result, scope};
@@ -160,7 +162,7 @@ impl Waiter<'_> {
         let spins = if group.job.spins { SPINS } else { 0 };
         let (mut idle_turns, mut vigil) = (0, None::<Vigil<'_>>);
         let mut woken = None;
-        group.job.note_thread();
+        self.note_thread();
         loop {
             match woken.take().unwrap_or_else(|| self.turn(look)) {
                 (Step::Done(()), _) => return Ok(()),
@@ -211,16 +213,18 @@ impl Waiter<'_> {
         if since(vigil.checked_at) >= CHECK_EVERY {
             vigil.checked_at = time;
             vigil.set_stuck(!moved && group.job.has_one_thread());
-            let awaited = awaited();
-            if let Some(verdict) = self.hopeless(&awaited)
+            let missing = awaited();
+            if let Some(verdict) = self.hopeless(&missing)
                 && self.catch_up()
+// A rank may have done its part and left since the list was made.
+&& self.hopeless(&awaited()) == Some(verdict)
             {
                 return match eventful_turn() {
                     Some(turn @ (Step::Done(()) | Step::Moved, _)) => Ok(Some(turn)),
                     _ => Err(self.give_up(verdict)),
                 };
             }
-            self.watch_the_clock(since(vigil.began), &awaited, &mut vigil.reported)?;
+            self.watch_the_clock(since(vigil.began), &missing, &mut vigil.reported)?;
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
         if idle >= YIELD_FOR[usize::from(group.job.spins)] {
@@ -244,9 +248,8 @@ impl Waiter<'_> {
             self.turn(&mut || Step::Idle);
             look()
         };
-        self.group.job.note_thread();
+        self.note_thread();
         if let Some(found) = turn() {
-            self.context.hopeless_since.set(None);
             return Ok(Some(found));
         }
         let group = self.group;
@@ -254,8 +257,8 @@ impl Waiter<'_> {
         if let Some(verdict @ Verdict::Lost(departure)) = self.hopeless(&awaited()) {
             // One look after a rank has left in good order is no error; looking again and again is a wait.
             let time = now();
-            let since = *self.context.hopeless_since.get().get_or_insert(time);
-            self.context.hopeless_since.set(Some(since));
+            let since =
+                *self.context.missed_since.borrow_mut().entry(group.members[departure.rank]).or_insert(time);
             let is_due = departure.fate != Fate::Left || Duration::from_nanos(time - since) >= STANDSTILL;
             if is_due && self.catch_up() {
                 return turn().map(Some).ok_or_else(|| self.give_up(verdict));
@@ -265,6 +268,13 @@ impl Waiter<'_> {
             std::thread::yield_now();
         }
         Ok(None)
+    }
+
+    #[inline]
+    fn note_thread(self) {
+        if let Some(team) = self.team {
+            team.group().thread.store(this_thread(), Relaxed);
+        }
     }
 
     /// Reports a long wait, and ends it if the user has set a limit.

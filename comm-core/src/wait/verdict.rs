@@ -13,7 +13,7 @@ use crate::team::{Departure, Team};
 /// How long nothing may happen before a rank that is gone is blamed for it, where that is not certain.
 pub(super) const STANDSTILL: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verdict {
     Lost(Departure),
     /// Only the waiting thread itself could end the wait.
@@ -34,8 +34,10 @@ impl<'a> Waiter<'a> {
             }
             // Ranks that have finished and left are no reason to fail while others can still act.
             Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
-                let all_left =
-                    || matches!(awaited, Awaited::AnySender) && self.departures().count() == group.size() - 1;
+                let all_left = || {
+                    self.departures().count() == group.size() - 1
+                        && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread())
+                };
                 let standstill = || group.job.node.is_at_standstill(group.job.rank, STANDSTILL);
                 self.departures().next().filter(|_| all_left() || standstill())
             }),
