@@ -12,6 +12,14 @@ fn launched() -> unicomm::Result<()> {
     world.all_reduce(&mut count, unicomm::Op::Sum)?;
     assert_eq!(count, [size]);
 
+    // A launcher serves a process once, so starting MPI now would abort.
+    #[cfg(feature = "mpi")]
+    if env::var_os("UNICOMM_BOOTSTRAP").is_none()
+        && ["PMIX_RANK", "PMI_FD"].iter().any(|name| env::var_os(name).is_some())
+    {
+        assert!(matches!(unicomm::mpi::Communicator::world(), Err(unicomm::Error::Setting { .. })));
+    }
+
     match case.as_str() {
         "drop" => println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count()),
         "abort" if rank + 1 == size => {

@@ -81,14 +81,15 @@ impl User {
                     let detail = "no shared MPI library in this process is between MPI_Init and MPI_Finalize";
                     return Err(Error::invalid("from_raw", detail));
                 }
+                if LAUNCHER_IS_TAKEN.load(Relaxed) && !find::is_running() {
+                    let detail = "`init` holds this process's one connection to the launcher, so MPI cannot \
+                                  start; initialize MPI first, or set `mpi`";
+                    return Err(Error::setting("UNICOMM_BOOTSTRAP", detail));
+                }
                 let api = find::library(settings, &launcher)?;
                 let level = match api.progress() {
                     (_, true) => return Err(finalized()),
                     (true, _) => None,
-                    (false, _) if LAUNCHER_IS_TAKEN.load(Relaxed) => {
-                        let detail = "`init` has taken this process's one connection to the launcher, so MPI cannot start; initialize MPI first, or set `mpi`";
-                        return Err(Error::setting("UNICOMM_BOOTSTRAP", detail));
-                    }
                     (false, _) => launcher.admit(&api).map(|()| level)?,
                 };
                 // The program may be calling MPI, so a refused thread must not get as far as `begin`.

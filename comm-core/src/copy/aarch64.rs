@@ -5,21 +5,6 @@ use std::arch::asm;
 use super::Bulk;
 use crate::reduce::Simd;
 
-macro_rules! single_move {
-    ($name:ident, $class:ident, $load:literal, $store:literal) => {
-        /// # Safety
-        /// Both pointers are valid for as many bytes as the name says.
-        #[inline(always)]
-        pub(super) unsafe fn $name(to: *mut u8, from: *const u8) {
-            // SAFETY: the caller's promise; these instructions need no alignment in normal memory.
-            unsafe {
-                asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out($class) _,
-                    options(nostack, preserves_flags));
-            }
-        }
-    };
-}
-
 single_move!(move_1, reg, "ldrb {value:w}, [{from}]", "strb {value:w}, [{to}]");
 single_move!(move_4, reg, "ldr {value:w}, [{from}]", "str {value:w}, [{to}]");
 single_move!(move_8, reg, "ldr {value:x}, [{from}]", "str {value:x}, [{to}]");

@@ -10,6 +10,22 @@
 //! are declared to touch memory, so fences and release stores order them like any other access.
 //! Streaming stores escape that order, so each streaming copy lies between two store fences.
 
+/// Defines a function that moves a few bytes through one register.
+macro_rules! single_move {
+    ($name:ident, $class:ident, $load:literal, $store:literal) => {
+        /// # Safety
+        /// Both pointers are valid for as many bytes as the name says.
+        #[inline(always)]
+        pub(super) unsafe fn $name(to: *mut u8, from: *const u8) {
+            // SAFETY: the caller's promise; these instructions need no alignment in normal memory.
+            unsafe {
+                asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out($class) _,
+                    options(nostack, preserves_flags));
+            }
+        }
+    };
+}
+
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod instructions;

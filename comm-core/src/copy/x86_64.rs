@@ -8,21 +8,6 @@ use std::arch::asm;
 use super::Bulk;
 use crate::reduce::Simd;
 
-macro_rules! single_move {
-    ($name:ident, $class:ident, $load:literal, $store:literal) => {
-        /// # Safety
-        /// Both pointers are valid for as many bytes as the name says.
-        #[inline(always)]
-        pub(super) unsafe fn $name(to: *mut u8, from: *const u8) {
-            // SAFETY: the caller's promise; these instructions need no alignment.
-            unsafe {
-                asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out($class) _,
-                    options(nostack, preserves_flags));
-            }
-        }
-    };
-}
-
 single_move!(move_1, reg, "movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}");
 single_move!(move_4, reg, "mov {value:e}, [{from}]", "mov [{to}], {value:e}");
 single_move!(move_8, reg, "mov {value}, [{from}]", "mov [{to}], {value}");
