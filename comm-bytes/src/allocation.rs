@@ -84,9 +84,16 @@ impl Allocation {
             // Page faults cost more than the copy that causes them, and huge pages take 512 times fewer.
             let skip = block.addr().get().wrapping_neg() % HUGE_PAGE;
             let whole = (len - skip) / HUGE_PAGE * HUGE_PAGE;
-            // SAFETY: the range lies in the block, and this advice does not change its contents.
-            let _ =
-                unsafe { rustix::mm::madvise(block.add(skip).as_ptr().cast(), whole, Advice::LinuxHugepage) };
+            let (start, mut residency) = (block.as_ptr().wrapping_add(skip), 0);
+            // SAFETY: the ranges lie in the block, `mincore` writes one byte for its one page, and
+            // this advice does not change the block's contents.
+            unsafe {
+                // Memory that the allocator reuses takes no faults, so there the advice only costs.
+                libc::mincore(start.add(whole - HUGE_PAGE).cast(), 1, &raw mut residency);
+                if residency & 1 == 0 {
+                    let _ = rustix::mm::madvise(start.cast(), whole, Advice::LinuxHugepage);
+                }
+            }
         }
         Ok(Self { block, layout, lead: 0, len: 0, alignment, backing: Backing::Heap })
     }
