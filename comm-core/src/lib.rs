@@ -11,6 +11,7 @@ mod error;
 mod error_fields;
 mod job;
 mod library;
+mod link;
 mod message;
 mod node;
 mod reduce;
@@ -28,7 +29,7 @@ pub use message::Status;
 pub use num_complex::Complex;
 pub use reduce::{Indexed, Op, Ordered, Reduce, Simd};
 pub use scope::{Received, Request, Scope};
-pub use settings::{BootstrapChoice, Choice};
+pub use settings::{BootstrapChoice, Choice, LinkChoice};
 pub use statistics::{Operation, Statistics};
 pub use symmetric::{Atom, Atomics, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal, Symmetric};
 pub use team::{Team, Topology};
@@ -40,6 +41,7 @@ pub mod internal {
     pub use crate::collective::switch_points;
     pub use crate::job::{join, threads};
     pub use crate::library::{Attempt, Library, Search, Wanted};
+    pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, MOST_LOCAL_RANKS, Origin, Settings};
 }

@@ -50,6 +50,20 @@ pub enum BootstrapChoice {
     Mpi,
 }
 
+/// What carries data between the nodes of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkChoice {
+    /// UCX where every node has a fast device for it, and otherwise TCP.
+    Auto,
+    /// unicomm's own TCP connections.
+    Tcp,
+    /// The MPI library, through which the job then also starts.
+    Mpi,
+    /// The UCX library.
+    Ucx,
+}
+
 /// Where a setting's value came from. Each overrides the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

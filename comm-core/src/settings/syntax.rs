@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BootstrapChoice, Choice};
+use super::{BootstrapChoice, Choice, LinkChoice};
 use crate::reduce::Simd;
 use crate::{Error, Result};
 
@@ -56,6 +56,19 @@ pub(super) const BOOTSTRAP: Syntax<BootstrapChoice> = Syntax {
     accepts: "auto, local, pmix, pmi, mpi or tcp",
     read: |text| read_word(BOOTSTRAPS, text),
     show: |choice| show_word(BOOTSTRAPS, choice),
+};
+
+const LINKS: &[(&str, LinkChoice)] = &[
+    ("auto", LinkChoice::Auto),
+    ("tcp", LinkChoice::Tcp),
+    ("mpi", LinkChoice::Mpi),
+    ("ucx", LinkChoice::Ucx),
+];
+
+pub(super) const LINK: Syntax<LinkChoice> = Syntax {
+    accepts: "auto, tcp, mpi or ucx",
+    read: |text| read_word(LINKS, text),
+    show: |choice| show_word(LINKS, choice),
 };
 
 const SIMDS: &[(&str, Option<Simd>)] = &[

@@ -17,6 +17,8 @@ macro_rules! with_settings_table {
             grace: Duration, "UNICOMM_GRACE", "5s", TIME;
             /// How ranks find each other; `local` ignores the variables of outside launchers.
             bootstrap: BootstrapChoice, "UNICOMM_BOOTSTRAP", "auto", BOOTSTRAP;
+            /// What carries data between nodes; `auto` takes UCX where that has a fast device, else TCP.
+            link: LinkChoice, "UNICOMM_LINK", "auto", LINK;
             /// The PMIx client library to load.
             libpmix: Option<PathBuf>, "UNICOMM_LIBPMIX", "auto", LIBRARY;
             /// The MPI library to load.

@@ -1,0 +1,1 @@
+//! The links that carry frames between nodes: TCP, and UCX found at run time.
