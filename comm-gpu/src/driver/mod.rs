@@ -1,0 +1,121 @@
+//! The seam below which CUDA and HIP differ.
+
+mod types;
+
+use std::ffi::{CStr, c_void};
+use std::fmt;
+use std::path::Path;
+
+use comm_core::Result;
+
+pub use self::types::*;
+
+/// A vendor's driver, initialized and with at least one device. It stays loaded.
+///
+/// A method that takes no device acts on the one that is current on this thread. A status of failure is
+/// `Error::Backend`, of the kind `OutOfResources` if memory ran out.
+///
+/// # Safety
+///
+/// The unsafe methods share one contract. Each handle is alive and belongs to the current device. Each
+/// range of addresses lies in one allocation or mapping, until the work queued on it is done. What is
+/// freed, closed or destroyed is not used again.
+#[expect(clippy::missing_safety_doc, reason = "the trait states one contract for all its methods")]
+pub trait Driver: fmt::Debug + Send + Sync {
+    /// Whose driver it is.
+    fn vendor(&self) -> Vendor;
+    /// Its version, such as `12.4`.
+    fn version(&self) -> String;
+    /// The file that was loaded.
+    fn path(&self) -> &Path;
+    /// The devices that this process can see, in the order of their numbers.
+    fn devices(&self) -> &[DeviceInfo];
+    /// Whether kernels on `device` can load, store and do atomics in the memory of `peer`.
+    fn can_reach(&self, device: usize, peer: usize) -> Result<bool>;
+
+    /// Keeps the primary context of `device` alive until `release`.
+    fn retain(&self, device: usize) -> Result<RawContext>;
+    /// Undoes one `retain`.
+    unsafe fn release(&self, device: usize) -> Result<()>;
+    /// Makes `context` current on this thread. Returns the one to put back, if another was current.
+    unsafe fn make_current(&self, context: RawContext) -> Result<Option<RawContext>>;
+    /// Lets the current device reach the memory of `peer`, a context of this process. May be repeated.
+    unsafe fn enable_peer(&self, peer: RawContext) -> Result<()>;
+    /// Waits for all work on the current device.
+    fn synchronize_device(&self) -> Result<()>;
+    /// The register to which a peer or the host writes 1, so that writes that came over PCIe become
+    /// visible to the device, if it needs that.
+    fn flush_register(&self, device: usize) -> Result<Option<Address>>;
+
+    /// Allocates `bytes`, which is not zero, aligned to 256 and with any contents.
+    fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address>;
+    /// Frees an allocation of that kind, which no other process has open.
+    unsafe fn free(&self, base: Address, memory: Memory) -> Result<()>;
+    /// The device whose memory holds all of a range, or `None` if it is not in one allocation of device memory.
+    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>>;
+    /// Names an allocation of device memory for other processes.
+    unsafe fn export(&self, base: Address) -> Result<IpcHandle>;
+    /// Maps an allocation of another process.
+    unsafe fn import(&self, handle: &IpcHandle) -> Result<Address>;
+    /// Undoes `import`.
+    unsafe fn close(&self, base: Address) -> Result<()>;
+
+    /// Makes a stream that does not wait for the default one. An urgent one has the highest priority.
+    fn create_stream(&self, is_urgent: bool) -> Result<RawStream>;
+    /// Destroys a stream once its work is done, without waiting for that.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// Whether a live stream of any device belongs to `context`.
+    unsafe fn stream_is_of(&self, stream: RawStream, context: RawContext) -> Result<bool>;
+    /// Whether all work on a stream is done.
+    unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool>;
+    /// Waits for all work on a stream.
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+
+    /// Makes an event, which can be timed only if that is asked for.
+    fn create_event(&self, is_timed: bool) -> Result<RawEvent>;
+    /// Destroys an event, without waiting for it.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    /// Makes `event` stand for the work that is on `stream` now.
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Whether that work is done.
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
+    /// Makes later work on `stream` wait for that work.
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// The milliseconds between two timed events that are done.
+    unsafe fn elapsed(&self, from: RawEvent, to: RawEvent) -> Result<f32>;
+
+    /// Queues a copy between ranges that do not overlap, in any memory: host, device or mapped.
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: RawStream) -> Result<()>;
+    /// Likewise for `rows` rows of `width` bytes. Neither is zero, and no pitch is less than `width`.
+    unsafe fn copy_2d(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        stream: RawStream,
+    ) -> Result<()>;
+    /// Queues the setting of every byte of a range of device memory.
+    unsafe fn fill(&self, to: Address, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;
+    /// Queues a store to a `u64` that is visible everywhere only after the stream's earlier writes.
+    unsafe fn write_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()>;
+    /// Holds `stream`, with no kernel running, until a `u64` in pinned or fine-grained memory qualifies.
+    unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()>;
+
+    /// Loads PTX, which ends with a zero byte, or a code object.
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule>;
+    /// Loads this crate's own kernels, built for `device`, which is the current one.
+    fn load_kernels(&self, device: usize) -> Result<RawModule>;
+    /// Unloads a module whose kernels are not running.
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
+    /// Finds a kernel, which lives as long as its module.
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction>;
+    /// Queues a kernel. `arguments` points to each of its parameters, which are copied at once.
+    unsafe fn launch(
+        &self,
+        function: RawFunction,
+        launch: Launch,
+        arguments: &[*const c_void],
+        stream: RawStream,
+    ) -> Result<()>;
+}

@@ -1,0 +1,135 @@
+//! Owns every handle that a vendor's library gives out, counts them, and frees each once.
+//!
+//! Ownership gives the order: a handle holds its device and whatever else it needs, and lets go of
+//! them only after it has been freed.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use comm_core::Result;
+
+use crate::Device;
+use crate::driver::Driver;
+
+/// A handle of a vendor's library that has not been freed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LiveHandle {
+    /// What it is, such as `stream` or `IPC mapping`.
+    pub kind: &'static str,
+    /// The number of its device, if it has one.
+    pub device: Option<usize>,
+    /// The call that made it.
+    pub made_at: &'static Location<'static>,
+}
+
+impl fmt::Display for LiveHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.device {
+            Some(device) => write!(f, "{} on device {device}, made at {}", self.kind, self.made_at),
+            None => write!(f, "{} made at {}", self.kind, self.made_at),
+        }
+    }
+}
+
+struct Register {
+    alive: BTreeMap<u64, LiveHandle>,
+    next: u64,
+}
+
+fn register() -> MutexGuard<'static, Register> {
+    static REGISTER: Mutex<Register> = Mutex::new(Register { alive: BTreeMap::new(), next: 0 });
+    lock(&REGISTER)
+}
+
+/// No invariant in this crate spans a panic, so poison means nothing.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The allocations, mappings, streams, events, modules and library handles that this process holds
+/// through unicomm, oldest first. What is left when a program has dropped everything is a leak.
+pub fn live_handles() -> Vec<LiveHandle> {
+    register().alive.values().cloned().collect()
+}
+
+type Free<H> = Box<dyn FnOnce(H) -> Result<()> + Send + Sync>;
+
+/// The one owner of a handle.
+pub struct Tracked<H: Copy> {
+    raw: H,
+    id: u64,
+    free: Option<Free<H>>,
+    needs: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+impl<H: Copy> Tracked<H> {
+    /// Takes over a handle of `device`. `free` runs once, with that device current.
+    #[track_caller]
+    pub fn new(
+        device: &Device,
+        kind: &'static str,
+        raw: H,
+        free: impl FnOnce(&dyn Driver, H) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (number, device) = (device.number(), device.clone());
+        Self::enrol(kind, Some(number), raw, Box::new(move |raw| free(&*device.enter()?, raw)))
+    }
+
+    /// Takes over a handle that belongs to no device. `free` runs once.
+    #[track_caller]
+    pub fn on_host(
+        kind: &'static str,
+        raw: H,
+        free: impl FnOnce(H) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::enrol(kind, None, raw, Box::new(free))
+    }
+
+    #[track_caller]
+    fn enrol(kind: &'static str, device: Option<usize>, raw: H, free: Free<H>) -> Self {
+        let mut register = register();
+        let id = register.next;
+        register.next += 1;
+        register.alive.insert(id, LiveHandle { kind, device, made_at: Location::caller() });
+        Self { raw, id, free: Some(free), needs: Vec::new() }
+    }
+
+    /// Keeps `other` until this handle has been freed.
+    pub fn needs(&mut self, other: impl Any + Send + Sync) {
+        self.needs.push(Box::new(other));
+    }
+
+    /// The handle, which is valid while `self` lives.
+    #[inline]
+    pub fn raw(&self) -> H {
+        self.raw
+    }
+
+    /// Frees it now, to learn whether that worked. A handle that could not be freed stays counted.
+    pub fn free(mut self) -> Result<()> {
+        self.free_once()
+    }
+
+    fn free_once(&mut self) -> Result<()> {
+        let Some(free) = self.free.take() else { return Ok(()) };
+        free(self.raw)?;
+        register().alive.remove(&self.id);
+        Ok(())
+    }
+}
+
+impl<H: Copy> Drop for Tracked<H> {
+    fn drop(&mut self) {
+        _ = self.free_once();
+    }
+}
+
+impl<H: Copy + fmt::Debug> fmt::Debug for Tracked<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(f)
+    }
+}
