@@ -146,7 +146,7 @@ pub(crate) fn join(bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<
     if bootstrap.rank() == 0 {
         warn_once();
     }
-    internal::join(bootstrap, settings)
+    internal::join(bootstrap, settings, crate::link::open)
 }
 
 fn warn_once() {

@@ -25,6 +25,7 @@
 //! process, and [`processes`] runs them as processes from inside an ordinary `#[test]`.
 
 mod config;
+mod link;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod processes;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::bootstrap::Bootstrap;
 use crate::copy::{Copier, Writer};
+use crate::link::{Enrolment, Link};
 use crate::node::{self, Fate, MOST_RANKS, Node, Region, machine};
 use crate::reduce::Simd;
 use crate::settings::{Choice, Settings};
@@ -45,7 +46,14 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
-pub fn join(mut bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
+///
+/// In a job on several nodes every rank calls `open`, with the same choice of link. It must make the
+/// same number of fences on each, also where it fails.
+pub fn join(
+    mut bootstrap: Box<dyn Bootstrap>,
+    settings: Settings,
+    _open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let node = node::meet(&mut *bootstrap, ring_size(&settings))?;
     Job::start(node, rank, size, settings, Some(bootstrap))

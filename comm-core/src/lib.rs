@@ -2,6 +2,7 @@
 //!
 //! Programs depend on the `unicomm` crate, which re-exports this one and chooses the back ends.
 
+mod background;
 mod bootstrap;
 mod bytes;
 mod collective;
@@ -37,6 +38,7 @@ pub use team::{Team, Topology};
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::background::{spawn, without_signals};
     pub use crate::bootstrap::Bootstrap;
     pub use crate::collective::switch_points;
     pub use crate::job::{join, threads};

@@ -1,12 +1,9 @@
 //! Small services of the operating system that the local launcher and TCP rendezvous share.
 
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
-use std::ptr;
-use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use comm_core::{Error, Result};
+pub(crate) use comm_core::internal::{spawn, without_signals};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -30,29 +27,6 @@ pub(crate) fn poll_until(watched: &mut [PollFd<'_>], deadline: Option<Instant>) 
 /// The earlier of two deadlines, where `None` is never.
 pub(crate) fn earliest(first: Option<Instant>, second: Option<Instant>) -> Option<Instant> {
     first.into_iter().chain(second).min()
-}
-
-/// Runs `body` with every signal blocked. A thread or process that it starts keeps them blocked.
-pub(crate) fn without_signals<R>(body: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initializes `all`, and `pthread_sigmask` initializes `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = body();
-    // SAFETY: `before` was initialized above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    result
-}
-
-/// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn<R: Send + 'static>(
-    name: &str,
-    body: impl FnOnce() -> R + Send + 'static,
-) -> Result<JoinHandle<R>> {
-    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
-        .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
 }
 
 /// Makes room for `more` descriptors, raising the soft limit only if it is tight. The error is the
