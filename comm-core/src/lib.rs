@@ -10,6 +10,7 @@ mod context;
 mod copy;
 mod error;
 mod error_fields;
+mod handshake;
 mod job;
 mod library;
 mod link;
@@ -20,6 +21,7 @@ mod scope;
 mod settings;
 mod statistics;
 mod symmetric;
+mod system;
 mod team;
 mod wait;
 
@@ -41,9 +43,12 @@ pub mod internal {
     pub use crate::background::{spawn, without_signals};
     pub use crate::bootstrap::Bootstrap;
     pub use crate::collective::switch_points;
+    pub use crate::copy::Copier;
+    pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::job::{join, threads};
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::reduce::Simd;
-    pub use crate::settings::{Entry, MOST_LOCAL_RANKS, Origin, Settings};
+    pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
+    pub use crate::system::{random, reserve_descriptors};
 }

@@ -3,10 +3,9 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-pub(crate) use comm_core::internal::{spawn, without_signals};
+pub(crate) use comm_core::internal::{random, reserve_descriptors, spawn, without_signals};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Prints a line on stderr in one write. Unlike `eprintln!`, it does not panic if stderr is closed.
 pub fn report(text: &str) {
@@ -29,26 +28,6 @@ pub(crate) fn earliest(first: Option<Instant>, second: Option<Instant>) -> Optio
     first.into_iter().chain(second).min()
 }
 
-/// Makes room for `more` descriptors, raising the soft limit only if it is tight. The error is the
-/// hard limit, which has no room.
-pub(crate) fn reserve_descriptors(more: usize) -> Result<(), u64> {
-    /// Room for those that the process has open besides.
-    const OTHERS: u64 = 24;
-    let (more, limit) = (more as u64, getrlimit(Resource::Nofile));
-    let (soft, hard) = (limit.current.unwrap_or(u64::MAX), limit.maximum.unwrap_or(u64::MAX));
-    if more > soft / 2 || more + OTHERS > soft {
-        let raised = Rlimit { current: Some(soft.saturating_add(more + OTHERS).min(hard)), ..limit };
-        let _ = setrlimit(Resource::Nofile, raised);
-    }
-    if more + OTHERS > hard { Err(hard) } else { Ok(()) }
-}
-
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    // Requests of up to 256 bytes are never cut short.
-    const { assert!(N <= 256) };
-    let mut bytes = [0; N];
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
-    Ok(bytes)
 }
 
 /// The status with which a process exits for `abort(status)`. A failure never wraps round to success.

@@ -61,7 +61,7 @@ pub(crate) fn prepare_to_write(start: *const u8, len: usize) {
 
 /// The copy loops that suit this processor.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Copier {
+pub struct Copier {
     cached: Bulk,
     /// Writes past the caches, where the processor can.
     streaming: Option<Bulk>,
@@ -76,6 +76,11 @@ impl Copier {
         Self { cached, streaming, uncached_from }
     }
 
+    /// The best loops that write through the caches.
+    pub fn cached() -> Self {
+        Self::new(Simd::best(), usize::MAX)
+    }
+
     /// The loops for filling a buffer of `len` bytes piece by piece.
     #[inline]
     pub(crate) fn for_filling(self, len: usize) -> Self {
@@ -85,10 +90,12 @@ impl Copier {
         }
     }
 
+    /// Copies bytes that others may be writing.
+    ///
     /// # Safety
     /// Both ranges are valid for `len` bytes and do not overlap.
     #[inline(always)]
-    pub(crate) unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) {
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) {
         // SAFETY: the caller's promise, and each branch gets the lengths that it is for.
         unsafe { if len <= SHORT { short(to, from, len) } else { (self.cached)(to, from, len) } }
     }

@@ -1,5 +1,6 @@
 //! The settings of a job: their values, and where each came from.
 
+mod interface;
 mod syntax;
 mod table;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::interface::InterfacePattern;
 pub use self::syntax::MOST_LOCAL_RANKS;
 use crate::reduce::Simd;
 use crate::{Error, Result};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BootstrapChoice, Choice, LinkChoice};
+use super::{BootstrapChoice, Choice, InterfacePattern, LinkChoice};
 use crate::reduce::Simd;
 use crate::{Error, Result};
 
@@ -112,6 +112,12 @@ pub(super) const HOST: Syntax<Option<String>> = Syntax {
     show: |host| host.clone().unwrap_or("auto".into()),
 };
 
+pub(super) const INTERFACES: Syntax<Option<String>> = Syntax {
+    accepts: "auto, or interfaces and subnets such as ib0,eth*,10.1.0.0/16",
+    read: |text| unless("auto", text, InterfacePattern::list(text).map(|_| text.into())),
+    show: HOST.show,
+};
+
 pub(super) const LIBRARY: Syntax<Option<PathBuf>> = Syntax {
     accepts: "auto, or the path or file name of a library",
     read: |text| unless("auto", text, (!text.is_empty()).then(|| text.into())),
@@ -148,6 +154,13 @@ pub(super) const TIME_LIMIT: Syntax<Option<Duration>> = Syntax {
         _ => unless("none", text, None).or(unless("never", text, None)),
     },
     show: |limit| limit.map_or("off".into(), show_time),
+};
+
+/// The kernel probes a quiet connection at most once a second.
+pub(super) const SILENCE: Syntax<Option<Duration>> = Syntax {
+    accepts: "off, or a time of at least 2s",
+    read: |text| (TIME_LIMIT.read)(text).filter(|limit| limit.is_none_or(|time| time.as_secs() >= 2)),
+    show: TIME_LIMIT.show,
 };
 
 /// An optional value, for which `word` stands for no value.

@@ -19,6 +19,10 @@ macro_rules! with_settings_table {
             bootstrap: BootstrapChoice, "UNICOMM_BOOTSTRAP", "auto", BOOTSTRAP;
             /// What carries data between nodes; `auto` takes UCX where that has a fast device, else TCP.
             link: LinkChoice, "UNICOMM_LINK", "auto", LINK;
+            /// The network interfaces on which the TCP link listens, best first.
+            interface: Option<String>, "UNICOMM_INTERFACE", "auto", INTERFACES;
+            /// How long the network to another node may be silent before its ranks count as lost.
+            link_timeout: Option<Duration>, "UNICOMM_LINK_TIMEOUT", "1min", SILENCE;
             /// The PMIx client library to load.
             libpmix: Option<PathBuf>, "UNICOMM_LIBPMIX", "auto", LIBRARY;
             /// The MPI library to load.

@@ -43,6 +43,8 @@ fn a_bad_value_names_the_variable_and_what_it_accepts() {
         ("UNICOMM_STARTUP_TIMEOUT", &["0"], "above zero"),
         ("UNICOMM_RING_SIZE", &["1k", "1 GiB", "1e300"], "64 KiB to 64 MiB"),
         ("UNICOMM_BOOTSTRAP", &["smoke"], "pmix"),
+        ("UNICOMM_INTERFACE", &["10.0.0.0/33", "eth0,,eth1", "eth0/8", "10.0.0", "e*0"], "subnets"),
+        ("UNICOMM_LINK_TIMEOUT", &["1s", "soon"], "at least 2s"),
         ("UNICOMM_RENDEZVOUS_PORT", &["0", "65536"], "65535"),
         ("UNICOMM_RENDEZVOUS_HOST", &["node:80", "a b"], "no port"),
     ] {

@@ -6,10 +6,10 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use comm_core::internal::{Claim, Credentials, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::handshake::{Claim, Credentials, Verdict};
 use super::host::describe_claimed;
 use super::{IF_LEFT_OVER, list_ports, tune};
 use crate::support::{poll_until, report};

@@ -6,12 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use comm_core::internal::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
-use super::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
 use super::{MOST_RANKS, tune};
 use crate::store::{Failure, Server};
 use crate::support::{poll_until, reserve_descriptors, spawn};

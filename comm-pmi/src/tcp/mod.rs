@@ -1,7 +1,6 @@
 //! TCP rendezvous: ranks that no launcher connects meet at a store that one process serves.
 
 mod guest;
-mod handshake;
 mod host;
 mod slurm;
 #[cfg(test)]
@@ -13,14 +12,18 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::Settings;
+use comm_core::internal::{Claim, Credentials, Settings};
 use comm_core::{Error, Result};
 
 use self::guest::{Miss, Visit};
-use self::handshake::{Claim, Credentials};
 use self::host::Host;
 pub use self::unique_id::{UniqueId, from_unique_id};
 use crate::store::{Client, Identity};
+
+/// `key` is a secret that the ranks share besides the user's.
+fn credentials(fingerprint: &[u8], key: &[u8], settings: &Settings) -> Credentials {
+    Credentials::new(fingerprint, &[key, settings.secret.as_deref().unwrap_or_default().as_bytes()].concat())
+}
 
 /// Bounds what a claim can make the host allocate.
 const MOST_RANKS: usize = 1 << 20;
@@ -97,7 +100,7 @@ struct Meeting {
 impl Meeting {
     fn attend(self, settings: &Settings) -> Result<Client> {
         let (since, limit) = (Instant::now(), settings.startup_limit());
-        let credentials = Credentials::new(self.fingerprint.as_bytes(), &[], settings);
+        let credentials = credentials(self.fingerprint.as_bytes(), &[], settings);
         let claim = Claim { rank: self.rank, size: self.size, is_host: self.rank == 0 };
         let visit = Visit { credentials: &credentials, claim, since, limit };
         let (host, socket) = if self.rank == 0 {

@@ -200,15 +200,15 @@ fn strangers_and_wrong_secrets_do_not_disturb_the_job() {
 
 #[test]
 fn a_proof_serves_only_the_connection_that_it_was_made_for() {
-    let credentials = Credentials::new(b"job", b"key", &settings());
+    let credentials = super::credentials(b"job", b"key", &settings());
     let [greeting, later] = [(); 2].map(|()| credentials.greet((Ipv4Addr::LOCALHOST, 1).into()).unwrap());
     let mut signed = credentials.sign(&greeting, Claim { rank: 1, size: 4, is_host: false }).unwrap();
     assert_eq!(credentials.verify(&greeting, &signed).unwrap().rank, 1);
     assert!(credentials.verify(&later, &signed).is_none());
-    let answer = Credentials::new(b"job", b"other", &settings()).answer(
+    let answer = super::credentials(b"job", b"other", &settings()).answer(
         &greeting,
         &signed,
-        handshake::Verdict::Admitted,
+        comm_core::internal::Verdict::Admitted,
     );
     assert!(credentials.read_answer(&greeting, &signed, &answer).is_none());
     signed[0] = 2;
@@ -219,7 +219,7 @@ fn a_proof_serves_only_the_connection_that_it_was_made_for() {
 fn a_rank_gives_no_proof_to_a_port_that_forwards_to_the_host() {
     let (forwarder, port) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), port());
     let host = start("job", 0, 2, &[port.number], settings());
-    let mut greeting = [0; size_of::<handshake::Greeting>()];
+    let mut greeting = [0; size_of::<comm_core::internal::Greeting>()];
     let mut onward = call(port.number);
     onward.read_exact(&mut greeting).unwrap();
 
@@ -232,7 +232,7 @@ fn a_rank_gives_no_proof_to_a_port_that_forwards_to_the_host() {
 
 #[test]
 fn only_between_nodes_may_an_address_be_translated() {
-    let credentials = Credentials::new(b"job", b"", &settings());
+    let credentials = super::credentials(b"job", b"", &settings());
     for (called, reached, is_accepted) in [
         ("127.0.0.1:7", "[::ffff:127.0.0.1]:7", true),
         ("[::1]:7", "127.0.0.1:7", false),

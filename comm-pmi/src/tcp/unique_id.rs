@@ -6,12 +6,11 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 use std::{fmt, ptr};
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Claim, Credentials, Settings};
 use comm_core::{Error, Result};
 use hmac_sha256::Hash;
 
 use super::guest::Visit;
-use super::handshake::{Claim, Credentials};
 use super::host::{self, Host};
 use super::{MOST_RANKS, meet};
 use crate::store::Identity;
@@ -104,7 +103,7 @@ impl UniqueId {
     }
 
     fn credentials(&self, settings: &Settings) -> Credentials {
-        Credentials::new(&self.0, &self.0[KEY], settings)
+        super::credentials(&self.0, &self.0[KEY], settings)
     }
 
     /// A name that gives nothing away.

@@ -1,4 +1,5 @@
-//! How a rank and the host prove to each other that they belong to one job. The secret never travels.
+//! How a rank and the host that it has called over TCP prove to each other that they belong to one job.
+//! The secret never travels. The host is that of a rendezvous, or the rank at the far end of a link.
 //!
 //! ```text
 //! host  greeting  "unicomm", version, the job's name, the address that was called, a nonce
@@ -13,10 +14,9 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use comm_core::internal::Settings;
 use hmac_sha256::{HMAC, Hash};
 
-use crate::support::random;
+use crate::system::random;
 
 const MAGIC: &[u8; 7] = b"unicomm";
 const VERSION: u8 = 1;
@@ -25,21 +25,30 @@ const ADDRESS: usize = 18;
 const NONCE: usize = 16;
 const PROOF: usize = 32;
 
-pub(super) type Greeting = [u8; MAGIC.len() + 1 + NAME + ADDRESS + NONCE];
-pub(super) type SignedClaim = [u8; 9 + NONCE + PROOF];
-pub(super) type Answer = [u8; 5 + PROOF];
+/// What the host says first.
+pub type Greeting = [u8; MAGIC.len() + 1 + NAME + ADDRESS + NONCE];
+/// What the rank replies.
+pub type SignedClaim = [u8; 9 + NONCE + PROOF];
+/// What the host says last.
+pub type Answer = [u8; 5 + PROOF];
 
+/// Who a caller says that it is.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Claim {
-    pub(super) rank: usize,
-    pub(super) size: usize,
-    pub(super) is_host: bool,
+pub struct Claim {
+    /// Its number in the job.
+    pub rank: usize,
+    /// The size of the job, as it has it.
+    pub size: usize,
+    /// Whether it is in the host's process.
+    pub is_host: bool,
 }
 
+/// What the host makes of a claim.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Verdict {
+pub enum Verdict {
+    /// The connection goes on.
     Admitted,
-    /// Another process is that rank.
+    /// Another connection speaks for that rank.
     Claimed,
     /// The job has this other size.
     OtherSize(usize),
@@ -47,28 +56,34 @@ pub(super) enum Verdict {
     Over,
 }
 
+/// What both ends need in order to prove themselves.
 #[derive(Clone)]
-pub(super) struct Credentials {
+pub struct Credentials {
     /// Public, so that a rank can tell another job from a wrong secret.
     name: [u8; NAME],
     key: [u8; 32],
 }
 
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Credentials").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
 impl Credentials {
-    /// `key` is a secret that the ranks share besides the user's.
-    pub(super) fn new(fingerprint: &[u8], key: &[u8], settings: &Settings) -> Self {
-        let secret = [key, settings.secret.as_deref().unwrap_or_default().as_bytes()].concat();
+    /// `fingerprint` tells this host from all others, and need not be secret.
+    pub fn new(fingerprint: &[u8], secret: &[u8]) -> Self {
         let digest = Hash::hash(fingerprint);
         Self { name: std::array::from_fn(|index| digest[index]), key: HMAC::mac(fingerprint, secret) }
     }
 
     /// For a caller that has reached this host at `address`.
-    pub(super) fn greet(&self, address: SocketAddr) -> io::Result<Greeting> {
+    pub fn greet(&self, address: SocketAddr) -> io::Result<Greeting> {
         Ok(join(&[MAGIC, &[VERSION], &self.name, &encode(address), &random::<NONCE>()?]))
     }
 
     /// Says who sent `greeting` from the address that was `called`, if it is not this job's host.
-    pub(super) fn check_greeting(&self, greeting: &Greeting, called: SocketAddr) -> Result<(), &'static str> {
+    pub fn check_greeting(&self, greeting: &Greeting, called: SocketAddr) -> Result<(), &'static str> {
         // Any user of a node can hold a free port or loopback address. Between nodes only the port is
         // compared, because a network may translate addresses.
         let compared = if called.ip().to_canonical().is_loopback() { ADDRESS } else { size_of::<u16>() };
@@ -83,18 +98,26 @@ impl Credentials {
         }
     }
 
-    pub(super) fn sign(&self, greeting: &Greeting, claim: Claim) -> io::Result<SignedClaim> {
+    /// Whether `greeting` was made for the very address that was `called`, and not only for its port.
+    pub fn is_from(greeting: &Greeting, called: SocketAddr) -> bool {
+        greeting[MAGIC.len() + 1 + NAME..].starts_with(&encode(called))
+    }
+
+    /// The reply to a greeting that was checked.
+    pub fn sign(&self, greeting: &Greeting, claim: Claim) -> io::Result<SignedClaim> {
         let [rank, size] = [claim.rank, claim.size].map(|number| (number as u32).to_le_bytes());
         let body = [&rank[..], &size, &[claim.is_host.into()], &random::<NONCE>()?].concat();
         Ok(join(&[&body, &HMAC::mac([greeting, &body[..]].concat(), self.key)]))
     }
 
-    pub(super) fn verify(&self, greeting: &Greeting, signed: &SignedClaim) -> Option<Claim> {
+    /// `None` if the caller's secret is not the host's.
+    pub fn verify(&self, greeting: &Greeting, signed: &SignedClaim) -> Option<Claim> {
         let body = self.proven(greeting, signed)?;
         Some(Claim { rank: number(body)?, size: number(&body[4..])?, is_host: body[8] != 0 })
     }
 
-    pub(super) fn answer(&self, greeting: &Greeting, signed: &SignedClaim, verdict: Verdict) -> Answer {
+    /// The reply to a claim.
+    pub fn answer(&self, greeting: &Greeting, signed: &SignedClaim, verdict: Verdict) -> Answer {
         let (code, size) = match verdict {
             Verdict::Admitted => (1, 0),
             Verdict::Claimed => (2, 0),
@@ -106,12 +129,7 @@ impl Credentials {
     }
 
     /// `None` if the host's secret is not this rank's.
-    pub(super) fn read_answer(
-        &self,
-        greeting: &Greeting,
-        signed: &SignedClaim,
-        answer: &Answer,
-    ) -> Option<Verdict> {
+    pub fn read_answer(&self, greeting: &Greeting, signed: &SignedClaim, answer: &Answer) -> Option<Verdict> {
         let body = self.proven(&[&greeting[..], signed].concat(), answer)?;
         match body[0] {
             1 => Some(Verdict::Admitted),

@@ -1,0 +1,86 @@
+//! Ends a link without losing what was sent.
+//!
+//! A socket that is closed while the peer still writes is reset, which throws away all that it has not
+//! delivered. So each stays open, and is read, until the peer's kernel has acknowledged everything.
+
+use std::collections::BTreeSet;
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Head, LONGEST_BODY, Link, Loss, Sink};
+use comm_core::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{self, Shutdown};
+
+use super::{Peer, Tcp};
+
+/// How long peers may take nothing, where `UNICOMM_LINK_TIMEOUT` is off.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// An acknowledgement wakes nobody.
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+
+/// Throws frames away, and remembers a connection that failed.
+struct Drain {
+    /// Never read, so all peers write over each other. Pages that no frame reaches cost nothing.
+    waste: Vec<u8>,
+    broken: Vec<(usize, String)>,
+}
+
+impl Sink for Drain {
+    fn place(&mut self, _: usize, _: &Head, _: usize) -> Option<NonNull<u8>> {
+        NonNull::new(self.waste.as_mut_ptr())
+    }
+
+    fn landed(&mut self, _: usize) {}
+
+    fn done(&mut self, _: u64) {}
+
+    fn lost(&mut self, peer: usize, loss: Loss) {
+        // A peer that has closed, or no longer listens, has no use for what is left.
+        if let Loss::Broken(how) = loss {
+            self.broken.push((peer, how));
+        }
+    }
+}
+
+pub(super) fn close(link: &mut Tcp) -> Result<()> {
+    let patience = link.timeout.unwrap_or(PATIENCE);
+    let mut drain = Drain { waste: Vec::with_capacity(LONGEST_BODY), broken: Vec::new() };
+    let (mut ended, mut least, mut since) = (BTreeSet::new(), usize::MAX, Instant::now());
+    (0..link.peers.len()).for_each(|peer| _ = link.divert(peer));
+    loop {
+        let (mut owed, mut missing) = (0, Vec::new());
+        for (rank, peer) in link.peers.iter().enumerate() {
+            let left = match peer {
+                Peer::Meeting(meeting) => meeting.1.bytes_left(),
+                Peer::Open(connection) if connection.outbox.is_empty() => {
+                    if ended.insert(rank) {
+                        let _ = net::shutdown(&connection.socket.watched, Shutdown::Write);
+                    }
+                    connection.socket.unacknowledged().saturating_sub(1)
+                }
+                Peer::Open(connection) => connection.outbox.bytes_left() + connection.socket.unacknowledged(),
+                Peer::Idle | Peer::Lost => 0,
+            };
+            owed += left;
+            missing.extend((left > 0).then_some(rank));
+        }
+        if let Some((peer, how)) = drain.broken.pop() {
+            return Err(Error::peer_lost(peer, format!("rank {peer} was lost as the job ended: {how}")));
+        } else if missing.is_empty() {
+            return Ok(());
+        } else if owed < least {
+            (least, since) = (owed, Instant::now());
+        } else if since.elapsed() > patience {
+            let detail = format!(
+                "the TCP link closed with {owed} bytes undelivered, since the ranks {missing:?} took nothing \
+                 for {patience:?}"
+            );
+            return Err(Error::timeout(patience, missing, detail));
+        }
+        if !link.poll_all(&mut drain)? {
+            let _ = rustix::event::poll(&mut [PollFd::new(&link.events, PollFlags::IN)], Some(&NAP));
+        }
+    }
+}

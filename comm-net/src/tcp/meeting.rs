@@ -1,0 +1,190 @@
+//! How two ranks come to have exactly one connection, whichever of them calls and on however many addresses.
+//!
+//! No frame travels before both ends know that a connection is the one. The lower rank decides: it
+//! takes the first that passes the handshake. If it was called, its answer says so. If it called, it
+//! sends one more byte. Until then the higher rank holds on to every connection that has passed.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Answer, Claim, Credentials, Greeting, Loss, SignedClaim, Verdict};
+
+use super::card::Ways;
+use super::events::Events;
+use super::socket::{self, Partial, Socket};
+
+/// The head start of each address over the next, as in RFC 8305.
+const STAGGER: Duration = Duration::from_millis(250);
+
+/// The same once something has picked up, which is most likely the peer, with other things to do.
+const STAGGER_WHEN_CONNECTED: Duration = Duration::from_secs(2);
+
+/// How often a peer may hang up in the handshake, as it does on a caller that is slow in a crowd.
+const MOST_REDIALS: u32 = 20;
+
+const CHOSEN: [u8; 1] = [1];
+
+enum Stage {
+    Greeting(Partial<{ size_of::<Greeting>() }>),
+    Answer(Greeting, SignedClaim, Partial<{ size_of::<Answer>() }>),
+    /// The peer called, and has yet to say whether this is the one.
+    Choice,
+}
+
+struct Attempt {
+    socket: Socket,
+    address: SocketAddr,
+    stage: Stage,
+}
+
+/// Why an attempt has ended.
+struct Miss {
+    why: String,
+    is_worth_repeating: bool,
+}
+
+impl<T: Into<String>> From<T> for Miss {
+    fn from(why: T) -> Self {
+        Self { why: why.into(), is_worth_repeating: false }
+    }
+}
+
+pub(super) struct Meeting {
+    me: Claim,
+    peer: usize,
+    credentials: Credentials,
+    /// The seconds between keepalive probes, if any.
+    pub(super) beat: Option<u16>,
+    untried: VecDeque<SocketAddr>,
+    attempts: Vec<Attempt>,
+    misses: Vec<(SocketAddr, String)>,
+    last_dial: Instant,
+    redials: u32,
+}
+
+impl Meeting {
+    pub(super) fn new(
+        me: Claim,
+        peer: usize,
+        credentials: Credentials,
+        ways: Ways,
+        beat: Option<u16>,
+    ) -> Self {
+        let (untried, misses, last_dial) = (ways.to_try.into(), ways.hopeless, Instant::now());
+        Self { me, peer, credentials, beat, untried, attempts: Vec::new(), misses, last_dial, redials: 0 }
+    }
+
+    /// Holds a call from a lower rank that was admitted.
+    pub(super) fn await_choice(&mut self, socket: Socket) {
+        if let Some(address) = socket.far_end() {
+            self.add(socket, address, Stage::Choice);
+        }
+    }
+
+    fn add(&mut self, socket: Socket, address: SocketAddr, stage: Stage) {
+        self.beat.inspect(|&beat| socket.keep_alive(beat));
+        self.attempts.push(Attempt { socket, address, stage });
+    }
+
+    /// Reads what has come, and gives the connection once there is one.
+    pub(super) fn hear(&mut self) -> Option<Socket> {
+        let mut index = 0;
+        while let Some(attempt) = self.attempts.get_mut(index) {
+            match attempt.advance(&self.credentials, self.me, self.peer) {
+                Ok(false) => index += 1,
+                Ok(true) => return Some(self.attempts.remove(index).socket),
+                Err(miss) => self.give_up(index, miss),
+            }
+        }
+        None
+    }
+
+    fn give_up(&mut self, index: usize, miss: Miss) {
+        let Attempt { address, stage, .. } = self.attempts.remove(index);
+        if miss.is_worth_repeating && self.redials < MOST_REDIALS {
+            self.redials += 1;
+            self.untried.push_front(address);
+        } else if !matches!(stage, Stage::Choice) {
+            self.misses.push((address, miss.why));
+        }
+    }
+
+    /// Ends the attempts from which nothing has come for `timeout`.
+    pub(super) fn look(&mut self, timeout: Duration) {
+        for index in (0..self.attempts.len()).rev() {
+            if self.attempts[index].socket.is_silent() {
+                self.give_up(index, format!("no answer within {timeout:?}").into());
+            }
+        }
+    }
+
+    /// Calls the next address if its turn has come. The error is that nothing is left to hope for.
+    pub(super) fn dial(&mut self, events: &Events) -> Result<(), Loss> {
+        let is_called = self.attempts.iter().any(|attempt| matches!(attempt.stage, Stage::Choice));
+        while let (Some(&address), false) = (self.untried.front(), is_called) {
+            let (now, is_connected) =
+                (Instant::now(), |attempt: &Attempt| attempt.socket.far_end().is_some());
+            let stagger = self.attempts.last().map_or(Duration::ZERO, |latest| {
+                if is_connected(latest) { STAGGER_WHEN_CONNECTED } else { STAGGER }
+            });
+            if now < self.last_dial + stagger {
+                events.wake_at(self.last_dial + stagger);
+                break;
+            }
+            self.untried.pop_front();
+            match Socket::dial(address, events, self.peer) {
+                Ok(socket) => {
+                    self.add(socket, address, Stage::Greeting(Partial::new()));
+                    self.last_dial = now;
+                }
+                Err(error) => self.misses.push((address, socket::explain(&error))),
+            }
+        }
+        if !self.attempts.is_empty() {
+            return Ok(());
+        }
+        let tried: Vec<_> = self.misses.iter().map(|(address, why)| format!("{address}: {why}")).collect();
+        Err(Loss::Unreachable(format!(
+            "no TCP address led to it ({}); if it is running, check the firewall, or name a network that \
+             joins the nodes in UNICOMM_INTERFACE",
+            tried.join("; ")
+        )))
+    }
+}
+
+impl Attempt {
+    /// Says whether this is now the connection.
+    fn advance(&mut self, credentials: &Credentials, me: Claim, peer: usize) -> Result<bool, Miss> {
+        let failed = |error: io::Error| Miss::from(error.to_string());
+        let hung_up = |error: io::Error| Miss { why: error.to_string(), is_worth_repeating: true };
+        match &mut self.stage {
+            Stage::Greeting(partial) => {
+                let Some(greeting) = partial.read(&self.socket).map_err(failed)? else { return Ok(false) };
+                credentials.check_greeting(&greeting, self.address)?;
+                if !Credentials::is_from(&greeting, self.address) {
+                    return Err("something there forwards to another address, which is not allowed".into());
+                }
+                let signed = credentials.sign(&greeting, me).map_err(failed)?;
+                self.socket.say(&signed).map_err(hung_up)?;
+                self.stage = Stage::Answer(greeting, signed, Partial::new());
+                Ok(false)
+            }
+            Stage::Answer(greeting, signed, partial) => {
+                let Some(answer) = partial.read(&self.socket).map_err(hung_up)? else { return Ok(false) };
+                match credentials.read_answer(greeting, signed, &answer) {
+                    Some(Verdict::Admitted) if me.rank < peer => {
+                        self.socket.say(&CHOSEN).map(|()| true).map_err(hung_up)
+                    }
+                    Some(Verdict::Admitted) => Ok(true),
+                    Some(Verdict::Claimed) => Err("it has another connection to this rank".into()),
+                    Some(Verdict::OtherSize(size)) => Err(format!("its job has {size} ranks").into()),
+                    Some(Verdict::Over) => Err("it has given this rank up".into()),
+                    None => Err("what listens there has another secret".into()),
+                }
+            }
+            Stage::Choice => Ok(Partial::new().read(&self.socket).map_err(failed)? == Some(CHOSEN)),
+        }
+    }
+}

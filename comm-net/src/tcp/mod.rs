@@ -1,0 +1,257 @@
+//! The TCP link: one connection for each pair of ranks that talk, made when they first do.
+
+mod card;
+mod closing;
+mod connection;
+mod door;
+mod events;
+mod frame;
+mod interfaces;
+mod meeting;
+mod opening;
+mod receiving;
+mod sending;
+mod socket;
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Head, Link, Loss, Sink, Verdict};
+use comm_core::{Error, Result};
+use rustix::event::epoll::{self, EventFlags};
+use rustix::io::Errno;
+
+use self::connection::Connection;
+use self::door::{Caller, Door};
+use self::events::{Events, NO_TIME, Source};
+use self::meeting::Meeting;
+use self::opening::Directory;
+pub use self::opening::open_tcp;
+use self::receiving::Stage;
+use self::sending::Outbox;
+use self::socket::{LOOKS, Socket};
+
+/// While one peer does all the talking, its socket is read directly, which saves a system call for each
+/// frame. The others are asked after once in this many polls.
+const DIRECT_POLLS: u32 = 8;
+
+/// Everything that is due makes the descriptor readable, so a sleep needs no limit.
+const LONG_SLEEP: Duration = Duration::from_secs(3600);
+
+enum Peer {
+    Idle,
+    /// With the frames that wait for the connection. The peer is called only if there are any.
+    Meeting(Box<(Meeting, Outbox)>),
+    Open(Box<Connection>),
+    Lost,
+}
+
+struct Tcp {
+    /// By rank.
+    peers: Vec<Peer>,
+    stage: Stage,
+    /// The peer that was heard last, and whether it was also the one before.
+    last_heard: (usize, bool),
+    direct_polls_left: u32,
+    events: Events,
+    door: Door,
+    directory: Directory,
+    timeout: Option<Duration>,
+    next_look: Instant,
+}
+
+impl Tcp {
+    fn poll_all(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let mut ready = [const { MaybeUninit::uninit() }; 64];
+        let ready = match epoll::wait(&self.events, &mut ready, Some(&NO_TIME)) {
+            Ok((ready, _)) => ready,
+            Err(Errno::INTR) => return Ok(false),
+            Err(errno) => return Err(self.fail(Error::system("poll the sockets of the TCP link", errno))),
+        };
+        for event in &*ready {
+            match Source::decode(event.data) {
+                Source::Peer(rank) => _ = self.serve(rank, event.flags, sink),
+                Source::Listener => self.door.accept(&self.events),
+                Source::Stranger(number) => {
+                    if let Some(caller) = self.door.hear(number) {
+                        self.admit(caller).map_err(|error| self.fail(error))?;
+                    }
+                }
+                Source::Alarm => self.tick(sink),
+            }
+        }
+        Ok(!ready.is_empty())
+    }
+
+    #[inline]
+    fn serve(&mut self, rank: usize, ready: EventFlags, sink: &mut dyn Sink) -> bool {
+        let Peer::Open(connection) = &mut self.peers[rank] else {
+            self.meet(rank, sink);
+            return true;
+        };
+        match connection.serve(ready, &mut self.stage, sink) {
+            Ok(false) => return false,
+            Ok(true) => self.last_heard = (rank, self.last_heard.0 == rank && ready == EventFlags::IN),
+            Err(loss) => self.lose(rank, loss, sink),
+        }
+        true
+    }
+
+    /// Takes the meeting with `rank` as far as it goes now, if there is one.
+    #[cold]
+    fn meet(&mut self, rank: usize, sink: &mut dyn Sink) {
+        let Peer::Meeting(waiting) = &mut self.peers[rank] else { return };
+        let (meeting, outbox) = &mut **waiting;
+        if let Some(socket) = meeting.hear() {
+            self.connect(rank, socket);
+        } else if !outbox.is_empty()
+            && let Err(loss) = meeting.dial(&self.events)
+        {
+            self.lose(rank, loss, sink);
+        }
+    }
+
+    /// The meeting with `rank`, which begins now if need be. `None` if it is over.
+    fn meeting(&mut self, rank: usize) -> Option<&mut (Meeting, Outbox)> {
+        if let Peer::Idle = self.peers[rank] {
+            self.peers[rank] = Peer::Meeting(Box::new((self.directory.meeting(rank), Outbox::default())));
+        }
+        if let Peer::Meeting(waiting) = &mut self.peers[rank] { Some(waiting) } else { None }
+    }
+
+    fn connect(&mut self, rank: usize, socket: Socket) {
+        if let Some((meeting, outbox)) = self.meeting(rank) {
+            meeting.beat.inspect(|&beat| socket.keep_alive(beat));
+            self.peers[rank] = Peer::Open(Box::new(Connection::new(socket, rank, mem::take(outbox))));
+        }
+    }
+
+    #[cold]
+    fn admit(&mut self, caller: Caller) -> Result<()> {
+        let (me, rank) = (self.directory.me, caller.claim.rank);
+        let verdict = match self.peers.get(rank).filter(|_| caller.claim.size == me.size) {
+            Some(Peer::Idle | Peer::Meeting(_)) if rank != me.rank => Verdict::Admitted,
+            Some(Peer::Lost) => Verdict::Over,
+            Some(_) => Verdict::Claimed,
+            None => Verdict::OtherSize(me.size),
+        };
+        let Some(socket) = self.door.answer(caller, verdict, &self.events)? else { return Ok(()) };
+        if me.rank < rank {
+            self.connect(rank, socket);
+        } else if let Some((meeting, _)) = self.meeting(rank) {
+            meeting.await_choice(socket);
+        }
+        Ok(())
+    }
+
+    /// Does what is due, and asks to be woken for the rest.
+    #[cold]
+    fn tick(&mut self, sink: &mut dyn Sink) {
+        let now = Instant::now();
+        self.events.silence_alarm();
+        self.door.tick(now, &self.events);
+        let look = self.timeout.filter(|_| self.next_look <= now);
+        for rank in 0..self.peers.len() {
+            match (&mut self.peers[rank], look) {
+                (Peer::Meeting(waiting), _) => {
+                    look.inspect(|&timeout| waiting.0.look(timeout));
+                    self.meet(rank, sink);
+                }
+                (Peer::Open(connection), Some(timeout)) => {
+                    connection.look(timeout).unwrap_or_else(|loss| self.lose(rank, loss, sink));
+                }
+                _ => {}
+            }
+        }
+        if let Some(timeout) = look {
+            self.next_look = now + timeout / LOOKS;
+        }
+        self.timeout.inspect(|_| self.events.wake_at(self.next_look));
+    }
+
+    #[cold]
+    fn lose(&mut self, rank: usize, loss: Loss, sink: &mut dyn Sink) {
+        (self.peers[rank], self.last_heard.1) = (Peer::Lost, false);
+        sink.lost(rank, loss);
+    }
+
+    /// Lets go of every peer, and so of all lent memory.
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        self.peers.fill_with(|| Peer::Lost);
+        self.last_heard.1 = false;
+        error
+    }
+}
+
+impl Link for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn card(&self) -> Vec<u8> {
+        self.directory.card.encode()
+    }
+
+    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
+        self.directory.learn(&cards)?;
+        self.timeout.inspect(|_| self.events.wake_at(self.next_look));
+        Ok(())
+    }
+
+    unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
+        let header = frame::encode(head, body.len());
+        if let Peer::Open(connection) = &mut self.peers[to] {
+            // SAFETY: the caller's promise.
+            return unsafe { connection.send(header, body, token, &self.stage.copier) };
+        }
+        if let Some((_, outbox)) = self.meeting(to) {
+            // SAFETY: the caller's promise.
+            unsafe { outbox.push(header, body, 0, token) };
+            // The call is made by the next poll, which has a sink to report to.
+            self.events.wake_at(Instant::now());
+            self.direct_polls_left = 0;
+        }
+        false
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        if let ((rank, true), 1..) = (self.last_heard, self.direct_polls_left) {
+            self.direct_polls_left -= 1;
+            return Ok(self.serve(rank, EventFlags::IN, sink));
+        }
+        self.direct_polls_left = DIRECT_POLLS;
+        self.poll_all(sink)
+    }
+
+    fn recall(&mut self, to: usize, token: u64) -> bool {
+        match &mut self.peers[to] {
+            Peer::Meeting(waiting) => waiting.1.recall(token, &self.stage.copier),
+            Peer::Open(connection) => connection.outbox.recall(token, &self.stage.copier),
+            Peer::Idle | Peer::Lost => true,
+        }
+    }
+
+    fn divert(&mut self, from: usize) -> bool {
+        if let Peer::Open(connection) = &mut self.peers[from] {
+            connection.inbox.divert();
+        }
+        true
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.events.as_fd())
+    }
+
+    fn rest(&mut self) -> Duration {
+        // Whatever ends the sleep may come from any peer.
+        self.direct_polls_left = 0;
+        LONG_SLEEP
+    }
+
+    fn close(mut self: Box<Self>) -> Result<()> {
+        closing::close(&mut self)
+    }
+}

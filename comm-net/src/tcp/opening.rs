@@ -1,0 +1,95 @@
+//! Opens the link, and keeps what it knows of this rank and the others.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Claim, Enrolment, Link, random, reserve_descriptors};
+use comm_core::{Error, Result};
+
+use super::card::{Card, MOST_ADDRESSES};
+use super::door::{self, Door, MOST_STRANGERS};
+use super::events::Events;
+use super::interfaces::{self, Interface, Standing};
+use super::meeting::Meeting;
+use super::receiving::Stage;
+use super::socket::{LOOKS, explain};
+use super::{Peer, Tcp};
+
+/// Opens the TCP link. It listens from now on, and connects to a peer when it first has a frame for it.
+pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
+    let Enrolment { rank, size, secret, settings } = *enrolment;
+    let failed =
+        |cause: io::Error| Error::system("open the TCP link", io::Error::new(cause.kind(), explain(&cause)));
+    // A hard limit that is too low for all peers may still do, since few ranks talk to all.
+    let _ = reserve_descriptors(size + MOST_STRANGERS);
+
+    let own = interfaces::all().map_err(failed)?;
+    let mut chosen = interfaces::choose(&own, settings.interface.as_deref())?;
+    chosen.truncate(MOST_ADDRESSES);
+    let is_named = settings.interface.is_some();
+    let events = Events::new().map_err(failed)?;
+    let listen = if is_named { door::listen_on } else { door::listen_everywhere };
+    let (listeners, addresses) = listen(&chosen, &events).map_err(failed)?;
+
+    let timeout = settings.link_timeout;
+    let beat = timeout.map_or(0, beat_for);
+    let card =
+        Card { name: random().map_err(failed)?, stack: interfaces::stack(), beat, is_named, addresses };
+    let door = Door::new(listeners, card.credentials(secret), &events).map_err(failed)?;
+    let is_offered = |one: &&Interface| !is_named || chosen.iter().any(|chosen| chosen.name == one.name);
+    let link_local = own.iter().filter(|one| one.standing() == Standing::LinkLocal).filter(is_offered);
+    let scopes = link_local.map(|one| one.scope).take(MOST_ADDRESSES).collect();
+    let me = Claim { rank, size, is_host: false };
+    Ok(Box::new(Tcp {
+        peers: (0..size).map(|_| Peer::Idle).collect(),
+        stage: Stage::new(),
+        last_heard: (rank, false),
+        direct_polls_left: 0,
+        events,
+        door,
+        directory: Directory { me, card, secret: *secret, own, scopes, cards: Vec::new() },
+        timeout,
+        next_look: Instant::now(),
+    }))
+}
+
+/// The seconds between keepalive probes, within what the kernel accepts.
+fn beat_for(timeout: Duration) -> u16 {
+    (timeout / LOOKS).as_secs().clamp(1, i16::MAX as u64) as u16
+}
+
+pub(super) struct Directory {
+    pub(super) me: Claim,
+    pub(super) card: Card,
+    secret: [u8; 32],
+    /// Every address of this node.
+    own: Vec<Interface>,
+    /// The interfaces on which a link-local address may be.
+    scopes: Vec<u32>,
+    /// By rank.
+    cards: Vec<Card>,
+}
+
+impl Directory {
+    pub(super) fn learn(&mut self, cards: &[Vec<u8>]) -> Result<()> {
+        let read = |rank: usize| {
+            cards.get(rank).and_then(|card| Card::decode(card)).ok_or_else(|| {
+                Error::startup(format!(
+                    "rank {rank} gave no TCP address that rank {} can read; all ranks need the same \
+                     UNICOMM_LINK and the same version of unicomm",
+                    self.me.rank
+                ))
+            })
+        };
+        self.cards = (0..self.me.size).map(read).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    pub(super) fn meeting(&self, peer: usize) -> Meeting {
+        let card = &self.cards[peer];
+        let ways = card.ways(self.card.stack, &self.own, &self.scopes);
+        // This end's probes are also what the other end listens for.
+        let beat = [self.card.beat, card.beat].into_iter().filter(|&beat| beat != 0).min();
+        Meeting::new(self.me, peer, card.credentials(&self.secret), ways, beat)
+    }
+}

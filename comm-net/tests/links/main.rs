@@ -1,0 +1,6 @@
+//! The links, driven as the core drives them, with all ranks in one process.
+
+#[macro_use]
+mod conformance;
+mod rig;
+mod tcp;
