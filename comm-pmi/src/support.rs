@@ -28,8 +28,6 @@ pub(crate) fn earliest(first: Option<Instant>, second: Option<Instant>) -> Optio
     first.into_iter().chain(second).min()
 }
 
-}
-
 /// The status with which a process exits for `abort(status)`. A failure never wraps round to success.
 pub(crate) fn exit_status(status: i32) -> u8 {
     if status != 0 && status as u8 == 0 { 1 } else { status as u8 }
