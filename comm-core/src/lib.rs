@@ -11,6 +11,7 @@ mod copy;
 mod error;
 mod error_fields;
 mod handshake;
+mod exit;
 mod job;
 mod library;
 mod link;
@@ -45,6 +46,7 @@ pub mod internal {
     pub use crate::collective::switch_points;
     pub use crate::copy::Copier;
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
+    pub use crate::exit::{PAUSE_BEFORE_FAILING, at_exit};
     pub use crate::job::{join, threads};
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};

@@ -6,7 +6,7 @@ use std::io::Write;
 use comm_core::internal::{Bootstrap, Settings};
 use comm_core::{Error, Result};
 
-use crate::{Communicator, ThreadLevel};
+use crate::{Communicator, ThreadLevel, find};
 
 struct Session {
     communicator: Communicator,
@@ -18,8 +18,13 @@ struct Session {
 
 /// Joins all the ranks of the job, and initializes MPI unless the program has.
 pub fn connect(settings: &Settings) -> Result<Box<dyn Bootstrap>> {
+    Session::open(world(settings)?)
+}
+
+/// A communicator of all the ranks of the job. It initializes MPI unless the program has.
+pub fn world(settings: &Settings) -> Result<Communicator> {
     // A team may end on another thread than it began on.
-    let world = Communicator::world_from(settings, ThreadLevel::Multiple)?;
+    let world = Communicator::world_from(settings, ThreadLevel::Multiple, Ok(()))?;
     if let (1, Some(ranks @ 2..)) = (world.size(), settings.ranks) {
         let detail = format!(
             "it asks for {ranks} ranks, but this job starts through MPI, which has one; start the ranks with \
@@ -27,7 +32,21 @@ pub fn connect(settings: &Settings) -> Result<Box<dyn Bootstrap>> {
         );
         return Err(Error::setting("UNICOMM_RANKS", detail));
     }
-    Session::open(world)
+    Ok(world)
+}
+
+/// Stands in for [`world`] on a rank whose settings are bad, so that the others fail too and do not wait.
+/// Before MPI runs, that is left to the launcher.
+pub fn refuse(error: Error) -> Error {
+    if find::is_running() {
+        _ = Communicator::world_from(&Settings::default(), ThreadLevel::Multiple, Err(error.clone()));
+    }
+    error
+}
+
+/// Frees a communicator without waiting for its other ranks.
+pub fn release(communicator: Communicator) -> Result<()> {
+    communicator.release()
 }
 
 /// Joins the ranks of `communicator`, on a duplicate of it.

@@ -273,7 +273,7 @@ impl Communicator {
         let me = self.rank();
         match greatest {
             [.., [refuser, ..]] if refuser >= 0 => Err(Error::mismatch(format!(
-                "rank {me} called {call}, but rank {refuser} passed a bad argument; see that rank's error"
+                "rank {me} called {call}, but rank {refuser} passed a bad argument or setting; see that rank's error"
             ))),
             [most, least, _] if most != least.map(|word| !word) => Err(self.disagreement(&mpi, call)),
             _ => Ok(mpi),

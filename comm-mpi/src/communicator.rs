@@ -10,6 +10,7 @@ use std::time::Duration;
 use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 
+use crate::bootstrap::refuse;
 use crate::collectives::Call;
 use crate::raw::{Abi, Handle};
 use crate::runtime::{Access, ThreadLevel, User};
@@ -39,17 +40,18 @@ impl Communicator {
 
     /// [`world`](Self::world), asking for `level`. [`thread_level`](Self::thread_level) says what was given.
     pub fn world_with(level: ThreadLevel) -> Result<Self> {
-        Self::world_from(&Settings::from_env()?, level)
+        Self::world_from(&Settings::from_env().map_err(refuse)?, level, Ok(()))
     }
 
-    pub(crate) fn world_from(settings: &Settings, level: ThreadLevel) -> Result<Self> {
+    /// If the `verdict` of any rank is an error, so is the result on all.
+    pub(crate) fn world_from(settings: &Settings, level: ThreadLevel, verdict: Result<()>) -> Result<Self> {
         let user = User::start(settings, Some(level))?;
         let world = user.runtime().api.constants.world;
         // MPI forbids two collectives at once on one communicator, at any thread level.
         static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let _turn = COPYING.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         // SAFETY: the handle is predefined.
-        unsafe { Self::copy(user, world, settings.timeout, "world") }
+        unsafe { Self::copy(user, world, settings.timeout, "world") }?.unless(verdict)
     }
 
     /// Duplicates an `MPI_Comm` of the program, given as `comm as usize`. Collective over it.
@@ -63,7 +65,8 @@ impl Communicator {
     /// other thread frees it, runs a collective on it or finalizes MPI. Below `MPI_THREAD_MULTIPLE`, no
     /// other thread is in MPI during this call or any on the result.
     pub unsafe fn from_raw(raw: usize) -> Result<Self> {
-        let settings = Settings::from_env()?;
+        let outcome = Settings::from_env();
+        let settings = outcome.clone().unwrap_or_default();
         let user = User::start(&settings, None)?;
         let handle = user.runtime().api.handle(raw);
         if raw == 0 || handle == user.runtime().api.constants.no_communicator {
@@ -73,7 +76,7 @@ impl Communicator {
             ));
         }
         // SAFETY: the caller vouches for the handle.
-        unsafe { Self::copy(user, handle, settings.timeout, "from_raw") }
+        unsafe { Self::copy(user, handle, settings.timeout, "from_raw") }?.unless(outcome.map(drop))
     }
 
     /// Duplicates a communicator of the `mpi` crate, as [`from_raw`](Self::from_raw) does. Collective over it.
@@ -162,6 +165,13 @@ impl Communicator {
         mpi.check("MPI_Comm_free", unsafe { mpi.functions.comm_free(&mut self.handle) })?;
         drop(mpi);
         self.user.finish()
+    }
+
+    /// Gives a new communicator up on every rank if the `verdict` of any is an error.
+    fn unless(self, verdict: Result<()>) -> Result<Self> {
+        // A rank may get here through `world` while another comes through `from_raw`.
+        drop(self.agree(Call::bare("a communicator's constructor"), verdict)?);
+        Ok(self)
     }
 
     pub(crate) fn enter(&self, operation: &'static str) -> Result<Access> {

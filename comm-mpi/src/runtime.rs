@@ -10,9 +10,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuar
 use comm_core::internal::Settings;
 use comm_core::{BootstrapChoice, Error, Result};
 
-use crate::exit;
 use crate::find::{self, Launcher};
 use crate::raw::{Api, Handle};
+use crate::{exit, link};
 
 /// How threads may use MPI.
 ///
@@ -159,8 +159,8 @@ impl Runtime {
                     api.check("MPI_Comm_set_errhandler", code)?;
                 }
             }
-            exit::settle_at_exit();
         }
+        exit::settle_at_exit(initialize.is_some());
 
         let (mut size, mut key, mut found, mut limit) = (0, 0, 0, ptr::null::<c_int>());
         let (copy, delete) = match functions.has_narrow_handles {
@@ -203,6 +203,8 @@ impl Runtime {
         if !OPEN.try_write().is_ok_and(|mut open| std::mem::replace(&mut *open, false)) {
             return Ok(());
         }
+        // MPICH 4.0 stops locking before it deletes attributes, so `close` would come too late for it.
+        link::end_all();
         // SAFETY: this thread may call MPI, and no call of this crate is under way or will begin.
         match unsafe { self.api.functions.finalize() }.0 {
             0 => Ok(()),
@@ -262,9 +264,10 @@ fn finalized() -> Error {
 }
 
 /// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`. So whoever calls it waits here
-/// for this crate's calls on other threads, and later ones are refused.
+/// for this crate's calls on other threads, later ones are refused, and the links end.
 extern "C" fn close<H>(_: H, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     *OPEN.write().unwrap_or_else(PoisonError::into_inner) = false;
+    link::end_all();
     0
 }
 

@@ -142,7 +142,8 @@ fn abandon(communicator: &Communicator, transfers: &[Transfer]) {
     while !transfers.iter().all(|transfer| transfer.poll(communicator)) {
         if start.elapsed() > patience {
             give_up(
-                communicator,
+                communicator.user.runtime(),
+                communicator.rank(),
                 &format!("its scope failed, and the peer has not answered in {patience:?}"),
             );
         }

@@ -14,7 +14,7 @@ use comm_core::{Error, Result};
 
 use crate::extent::Extent;
 use crate::raw::{Handle, RawStatus};
-use crate::runtime::Access;
+use crate::runtime::{Access, Runtime};
 use crate::{Communicator, Status};
 
 /// The polls after which a wait starts to offer its core to other ranks.
@@ -94,7 +94,7 @@ impl Transfer {
                 self.0.replace(State::Done(Err(error)));
                 return true;
             }
-            Err(error) => give_up(communicator, &error.to_string()),
+            Err(error) => give_up(communicator.user.runtime(), communicator.rank(), &error.to_string()),
         };
         match_receives(&mpi);
         let state = &mut *self.0.borrow_mut();
@@ -106,7 +106,7 @@ impl Transfer {
             (Ok(()), false) => return false,
             (Err(error), false) => {
                 drop(mpi);
-                give_up(communicator, &error.to_string())
+                give_up(communicator.user.runtime(), communicator.rank(), &error.to_string())
             }
         }
         true
@@ -136,11 +136,12 @@ impl Transfer {
 }
 
 /// Returning would hand a buffer back while the library can still touch it.
-pub(crate) fn give_up(communicator: &Communicator, reason: &str) -> ! {
-    let rank = communicator.rank();
+pub(crate) fn give_up(runtime: &'static Runtime, rank: usize, reason: &str) -> ! {
     let text = format!("unicomm: rank {rank} aborts, because MPI still holds a message's buffer: {reason}\n");
     _ = std::io::stderr().write_all(text.as_bytes());
-    communicator.abort(1)
+    _ = std::io::stdout().flush();
+    runtime.abort(1);
+    std::process::exit(1)
 }
 
 fn match_receives(mpi: &Access) {

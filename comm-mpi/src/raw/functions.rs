@@ -118,12 +118,19 @@ functions! {
     c"MPI_Isend" isend(
         data: *const c_void, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm,
         request: *mut Request);
+    c"MPI_Issend" issend(
+        data: *const c_void, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm,
+        request: *mut Request);
     c"MPI_Irecv" irecv(
         data: *mut c_void, count: c_int, datatype: Datatype, from: c_int, tag: c_int, comm: Comm,
         request: *mut Request);
     c"MPI_Test" test(request: *mut Request, flag: *mut c_int, status: *mut Status);
+    c"MPI_Testsome" testsome(
+        count: c_int, requests: *mut Request, completed: *mut c_int, indices: *mut c_int, statuses: *mut Status);
+    c"MPI_Cancel" cancel(request: *mut Request);
     c"MPI_Get_elements_x" get_elements(status: *const Status, datatype: Datatype, count: *mut Count);
 
+    c"MPI_Ibarrier" ibarrier(comm: Comm, request: *mut Request);
     c"MPI_Bcast" bcast(data: *mut c_void, count: c_int, datatype: Datatype, root: c_int, comm: Comm);
     c"MPI_Reduce" reduce(
         mine: *const c_void, result: *mut c_void, count: c_int, datatype: Datatype, op: Op, root: c_int,

@@ -1,5 +1,6 @@
 //! The C interface of libmpi, in each of its ABIs.
 
+mod batch;
 mod constants;
 mod functions;
 
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use comm_core::internal::Library;
 use comm_core::{BackendErrorKind, Error, Result};
 
+pub(crate) use self::batch::Batch;
 pub(crate) use self::constants::Constants;
 pub use self::constants::{Value, expectations};
 pub use self::functions::PROTOTYPES;

@@ -5,7 +5,7 @@ use std::{env, thread};
 
 use comm_mpi::{Communicator, Error, Op, Result, ThreadLevel};
 
-use crate::cases;
+use crate::{cases, link};
 
 /// `CLUSTER_TEST_CASE` picks the case. cluster-test sets the deadline.
 #[test]
@@ -18,11 +18,16 @@ fn rank() -> Result<()> {
     let level = if case == "funneled" { ThreadLevel::Funneled } else { ThreadLevel::Multiple };
     let world = Communicator::world_with(level)?;
     assert_eq!((world.thread_level(), fault_handlers()), (level, handlers));
+    let mut busy = None;
     match case.as_str() {
         "api" => cases::ALL.iter().try_for_each(|case| case(&world))?,
         "large" => cases::counts_above_31_bits(&world)?,
         "funneled" => other_threads_are_refused(&world)?,
         "stuck" => a_send_that_cannot_be_taken_back_aborts(&world),
+        "link" => {
+            link::keeps_its_contract(&world)?;
+            busy = Some(link::keep_busy(&world)?);
+        }
         _ => panic!("there is no case {case:?}"),
     }
     let line = format!("passed: rank {} of {} with the {} ABI", world.rank(), world.size(), world.abi());
@@ -33,6 +38,8 @@ fn rank() -> Result<()> {
     last.barrier()?;
     last.finalize()?;
     assert!(matches!(Communicator::world(), Err(Error::Unusable { .. })));
+    // Finalizing has ended the link under its thread.
+    busy.into_iter().for_each(|thread| assert!(matches!(thread.join().unwrap(), Error::Unusable { .. })));
     println!("\n{line}");
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod cases;
 mod headers;
 mod launched;
+mod link;
 
 use std::io::Write;
 

@@ -70,6 +70,9 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
         if full || library == Library::Standard {
             add(OneNode(2), &[Check::Typed("api")]);
         }
+        if full || library == Library::Mpich(Conda) {
+            add(OneNode(3), &[Check::Typed("link")]);
+        }
         if full {
             add(OneNode(2), &["funneled", "stuck", "large"].map(Check::Typed));
             add(OneNode(3), &[Check::Typed("api")]);

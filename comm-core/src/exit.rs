@@ -1,0 +1,39 @@
+//! Lets a back end settle with the launcher when a process exits without finalizing.
+
+use std::ffi::{c_int, c_void};
+use std::time::Duration;
+
+/// Launchers kill every rank once one has failed. Where a failure follows from another rank's, this
+/// pause lets that rank print the cause first, and be the one whose status the launcher takes.
+pub const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
+
+/// Calls `settle` with the low byte of the exit status, before the handlers of libraries that have
+/// started by now. A forked child does not, and so leaves its parent's connections alone.
+///
+/// Only glibc tells a handler the status. With another C library, or with no room for a handler,
+/// nothing is called, and the launcher sees a rank that left without finalizing.
+pub fn at_exit<F: FnOnce(i32) + Send + 'static>(settle: F) {
+    unsafe extern "C" fn call<F: FnOnce(i32)>(status: c_int, entry: *mut c_void) {
+        let entry = entry.cast::<(u32, F)>();
+        // SAFETY: `at_exit` leaked it for this one call.
+        unsafe {
+            if (*entry).0 == std::process::id() {
+                Box::from_raw(entry).1(status & 0xff);
+            }
+        }
+    }
+    let entry = Box::into_raw(Box::new((std::process::id(), settle)));
+    // SAFETY: the handler takes such an entry.
+    unsafe { register(call::<F>, entry.cast()) };
+}
+
+type Handler = unsafe extern "C" fn(c_int, *mut c_void);
+
+#[cfg(target_env = "gnu")]
+unsafe extern "C" {
+    #[link_name = "on_exit"]
+    fn register(handler: Handler, argument: *mut c_void) -> c_int;
+}
+
+#[cfg(not(target_env = "gnu"))]
+unsafe fn register(_: Handler, _: *mut c_void) {}

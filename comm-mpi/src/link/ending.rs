@@ -1,0 +1,196 @@
+//! How a link ends: closed, dropped, or overtaken by `MPI_Finalize` or the end of the process.
+//!
+//! The first three go one way. A rank exchanges farewells with each peer that it has met, and then enters
+//! a barrier, throwing away what comes in. Once that is passed no message is under way, so none can be left
+//! for a later communicator to receive, and no peer is left with a send that it cannot take back.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Head, Loss, Sink};
+use comm_core::{Error, Result};
+
+use super::channel::{Channel, test};
+use super::nap;
+use crate::raw::Handle;
+
+/// How long an exit waits for a thread that is in a link. That may be the exiting thread itself.
+const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
+
+/// The links that still use MPI.
+static LINKS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
+
+/// Whether the process is exiting. Each link's lock orders this with the calls that it has to stop.
+static IS_HALTED: AtomicBool = AtomicBool::new(false);
+
+/// A link's state. Whoever holds the lock may call MPI, unless the stage is `Over`.
+pub(super) struct Shared(Mutex<State>);
+
+pub(super) struct State {
+    /// It is dropped only when the library is known to have none of its buffers.
+    pub(super) channel: ManuallyDrop<Channel>,
+    pub(super) stage: Stage,
+}
+
+pub(super) enum Stage {
+    Open,
+    Parting,
+    Barrier(Handle),
+    /// It holds the failure, if that is how the link ended.
+    Over(Result<()>),
+}
+
+/// Refuses every frame, which makes the channel part from its sender.
+struct Nobody;
+
+impl Sink for Nobody {
+    fn place(&mut self, _: usize, _: &Head, _: usize) -> Option<NonNull<u8>> {
+        None
+    }
+
+    fn landed(&mut self, _: usize) {}
+
+    fn done(&mut self, _: u64) {}
+
+    fn lost(&mut self, _: usize, _: Loss) {}
+}
+
+fn links() -> MutexGuard<'static, Vec<Arc<Shared>>> {
+    LINKS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn is_halted() -> bool {
+    IS_HALTED.load(Relaxed)
+}
+
+impl Shared {
+    /// The caller keeps MPI from being finalized meanwhile.
+    pub(super) fn register(channel: Channel) -> Arc<Self> {
+        let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open };
+        let shared = Arc::new(Self(Mutex::new(state)));
+        links().push(shared.clone());
+        shared
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes steps towards the end until `is_enough` says so, or the link is over.
+    pub(super) fn wind_down(&self, mut is_enough: impl FnMut(&State) -> bool) {
+        let mut since = Instant::now();
+        loop {
+            let mut state = self.lock();
+            if is_halted() {
+                return;
+            }
+            let has_moved = state.step();
+            if state.is_over() {
+                drop(state);
+                return links().retain(|other| !std::ptr::eq(&**other, self));
+            } else if !has_moved && is_enough(&state) {
+                return;
+            }
+            drop(state);
+            if has_moved { since = Instant::now() } else { std::thread::sleep(nap(since.elapsed())) }
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if matches!(self.stage, Stage::Over(Ok(()))) {
+            // SAFETY: this is its last use, and it ended with no request pending.
+            unsafe { ManuallyDrop::drop(&mut self.channel) };
+        }
+    }
+}
+
+impl State {
+    pub(super) fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Over(_))
+    }
+
+    /// Passes on what the channel gave, or ends the link with its error.
+    pub(super) fn settle(&mut self, outcome: Result<bool>) -> bool {
+        outcome.unwrap_or_else(|error| {
+            self.stage = Stage::Over(Err(error));
+            false
+        })
+    }
+
+    /// Why a link that is not open cannot be used.
+    pub(super) fn failure(&self) -> Error {
+        match &self.stage {
+            Stage::Over(Err(error)) => error.clone(),
+            _ => Error::unusable(
+                "MPI was finalized while it carried this team's data between nodes; finalize the team first",
+            ),
+        }
+    }
+
+    fn step(&mut self) -> bool {
+        let outcome = if self.is_over() { Ok(false) } else { self.advance() };
+        self.settle(outcome)
+    }
+
+    fn advance(&mut self) -> Result<bool> {
+        let (api, channel) = (self.channel.api, &mut *self.channel);
+        if matches!(self.stage, Stage::Open) {
+            self.stage = Stage::Parting;
+            channel.met.clone().into_iter().try_for_each(|peer| channel.part(peer, Loss::Closed))?;
+        }
+        let has_moved = channel.poll(&mut Nobody)?;
+        if has_moved || !channel.has_parted() {
+            return Ok(has_moved);
+        }
+        // SAFETY: the communicator and the requests are this link's, and its lock is held.
+        unsafe {
+            let Stage::Barrier(request) = &mut self.stage else {
+                let mut request = Handle::default();
+                api.check("MPI_Ibarrier", api.functions.ibarrier(channel.communicator, &mut request))?;
+                self.stage = Stage::Barrier(request);
+                return Ok(true);
+            };
+            if !test(api, request)? {
+                return Ok(false);
+            }
+            // A rank that sends to this one waits for its farewell, so none has anything under way.
+            api.check("MPI_Cancel", api.functions.cancel(&mut channel.posted))?;
+            while !test(api, &mut channel.posted)? {}
+            api.check("MPI_Comm_free", api.functions.comm_free(&mut channel.communicator))?;
+        }
+        self.stage = Stage::Over(Ok(()));
+        Ok(true)
+    }
+}
+
+/// Ends every link, at the start of `MPI_Finalize`. Like that, it waits for the other ranks.
+pub(crate) fn end_all() {
+    let (mut remaining, mut since) = (std::mem::take(&mut *links()), Instant::now());
+    // Ranks may have opened their links in different orders, so all move together.
+    while !remaining.is_empty() {
+        let mut has_moved = false;
+        remaining.retain(|shared| {
+            let mut state = shared.lock();
+            has_moved |= state.step();
+            !state.is_over()
+        });
+        if has_moved { since = Instant::now() } else { std::thread::sleep(nap(since.elapsed())) }
+    }
+}
+
+/// Keeps every link out of MPI from now on, except through [`end_all`].
+pub(crate) fn halt_all() {
+    IS_HALTED.store(true, Relaxed);
+    let start = Instant::now();
+    for shared in links().clone() {
+        while matches!(shared.0.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE_AT_EXIT {
+            std::thread::yield_now();
+        }
+    }
+}

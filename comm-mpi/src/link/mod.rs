@@ -1,0 +1,211 @@
+//! A [`Link`] over a communicator of its own.
+
+mod channel;
+mod ending;
+mod wire;
+
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Head, Link, Settings, Sink};
+use comm_core::{Error, LinkChoice, Op, Result};
+
+use self::channel::Channel;
+pub(crate) use self::ending::{end_all, halt_all};
+use self::ending::{Shared, Stage, is_halted};
+use crate::collectives::Call;
+use crate::runtime::Runtime;
+use crate::transfer::give_up;
+use crate::{Communicator, ThreadLevel};
+
+/// The library moves a long message only while it is polled, and shows no sign of that until the end.
+/// So a link with one under way does not rest for this long.
+const HURRY: Duration = Duration::from_millis(10);
+
+/// How long a link that is dropped with memory lent tries to avoid aborting the job.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+/// How often a dropped link attends to its peers. Seldom, because `MPI_Finalize` often comes next, and
+/// MPICH 4.0 aborts if that begins while another thread is in a call.
+const AFTERMATH: Duration = Duration::from_millis(50);
+
+struct MpiLink {
+    shared: Arc<Shared>,
+    runtime: &'static Runtime,
+    rank: usize,
+    /// The longest that `close` waits.
+    patience: Duration,
+    /// Whether anything has moved since `rest` last read the clock, which polls never do.
+    has_moved: bool,
+    quiet_since: Instant,
+}
+
+/// Says whether a team of `communicator` uses the MPI link between nodes. Collective: if a rank has bad
+/// settings, or forces the link where it cannot be had, that is an error on every rank.
+pub fn admit(communicator: &Communicator, settings: Result<&Settings, &Error>) -> Result<bool> {
+    let level = communicator.thread_level();
+    let verdict = settings.map_err(Error::clone).and_then(|settings| match settings.link {
+        LinkChoice::Mpi if level < ThreadLevel::Multiple => Err(Error::setting(
+            "UNICOMM_LINK",
+            format!(
+                "the MPI link calls MPI from a thread of its own, but MPI has the thread level {level:?}; \
+                 initialize it with MPI_THREAD_MULTIPLE, or unset this to have MPI only start the job"
+            ),
+        )),
+        link => Ok(matches!(link, LinkChoice::Mpi | LinkChoice::Auto) && level == ThreadLevel::Multiple),
+    });
+    let mut is_chosen = [i32::from(matches!(verdict, Ok(true)))];
+    drop(communicator.agree(Call::bare("init"), verdict.map(drop))?);
+    communicator.all_reduce(&mut is_chosen, Op::Min)?;
+    Ok(is_chosen == [1])
+}
+
+/// Opens a link between the ranks of `communicator`, on a duplicate of it. Collective.
+pub fn open(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn Link>> {
+    if communicator.thread_level() < ThreadLevel::Multiple {
+        return Err(Error::invalid("init", "the MPI link needs MPI_THREAD_MULTIPLE"));
+    }
+    // The link makes no claim on MPI: if that is finalized first, it ends the link.
+    let own = communicator.duplicate()?;
+    let (runtime, rank) = (own.user.runtime(), own.rank());
+    let _running = own.enter("init")?;
+    // SAFETY: the duplicate is new, and dropping `own` leaves its handle alive.
+    let channel = unsafe { Channel::new(&runtime.api, own.handle, rank, own.size()) };
+    Ok(Box::new(MpiLink {
+        shared: Shared::register(channel),
+        runtime,
+        rank,
+        patience: settings.timeout.unwrap_or(settings.startup_timeout),
+        has_moved: false,
+        quiet_since: Instant::now(),
+    }))
+}
+
+/// How long to sleep when nothing has moved for `quiet`. MPI has nothing to sleep on, so this trades a
+/// sixteenth more waiting for few wakes.
+fn nap(quiet: Duration) -> Duration {
+    (quiet / 16).clamp(Duration::from_micros(20), Duration::from_millis(2))
+}
+
+impl MpiLink {
+    /// What a poll gives once the link is no longer open.
+    #[cold]
+    fn refuse(&self) -> Result<bool> {
+        let state = self.shared.lock();
+        let (is_lent, is_over, error) = (state.channel.holds_lent_memory(None), state.is_over(), state.failure());
+        drop(state);
+        match (is_lent, is_over) {
+            _ if is_halted() => Ok(false),
+            // `MPI_Finalize` is completing the requests on another thread.
+            (true, false) => Ok(false),
+            (true, true) => give_up(self.runtime, self.rank, &error.to_string()),
+            (false, _) => Err(error),
+        }
+    }
+}
+
+impl Link for MpiLink {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
+    fn card(&self) -> Vec<u8> {
+        wire::card()
+    }
+
+    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
+        let mine = wire::card();
+        cards.iter().position(|card| *card != mine).map_or(Ok(()), |other| {
+            let rank = self.rank;
+            Err(Error::mismatch(format!(
+                "ranks {rank} and {other} lay out the MPI link's messages differently; build every rank with \
+                 the same version of unicomm"
+            )))
+        })
+    }
+
+    unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
+        let mut state = self.shared.lock();
+        if !matches!(state.stage, Stage::Open) || is_halted() {
+            return false;
+        }
+        self.has_moved = true;
+        // SAFETY: the contract is the same.
+        let outcome = unsafe { state.channel.send(to, head, body, token) };
+        state.settle(outcome)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let mut state = self.shared.lock();
+        if matches!(state.stage, Stage::Open) && !is_halted() {
+            match state.channel.poll(sink) {
+                Ok(has_moved) => {
+                    self.has_moved |= has_moved;
+                    return Ok(has_moved);
+                }
+                failure => _ = state.settle(failure),
+            }
+        }
+        drop(state);
+        self.refuse()
+    }
+
+    fn recall(&mut self, _: usize, token: u64) -> bool {
+        !self.shared.lock().channel.holds_lent_memory(Some(token))
+    }
+
+    fn divert(&mut self, from: usize) -> bool {
+        !self.shared.lock().channel.is_landing(from)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn rest(&mut self) -> Duration {
+        if std::mem::take(&mut self.has_moved) {
+            self.quiet_since = Instant::now();
+        }
+        match self.quiet_since.elapsed() {
+            quiet if self.shared.lock().channel.flights.is_empty() => nap(quiet),
+            quiet if quiet < HURRY => Duration::ZERO,
+            quiet => nap(quiet / 4),
+        }
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        let start = Instant::now();
+        self.shared.wind_down(|_| start.elapsed() > self.patience);
+        match &self.shared.lock().stage {
+            Stage::Over(outcome) => outcome.clone(),
+            _ if is_halted() => Ok(()),
+            _ => Err(Error::timeout(start.elapsed(), Vec::new(), "not every rank has closed the MPI link")),
+        }
+    }
+}
+
+impl Drop for MpiLink {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        self.shared.wind_down(|state| !state.channel.holds_lent_memory(None) || start.elapsed() > LAST_CHANCE);
+        let state = self.shared.lock();
+        let (is_lent, is_over) = (state.channel.holds_lent_memory(None), state.is_over());
+        drop(state);
+        if is_lent {
+            give_up(self.runtime, self.rank, "the link between nodes ended while a message was under way");
+        }
+        if !is_over {
+            // Without the thread, peers wait until `MPI_Finalize` does the same.
+            let (shared, thread) = (self.shared.clone(), std::thread::Builder::new().name("unicomm mpi".to_owned()));
+            _ = thread.spawn(move || {
+                while !is_halted() && !shared.lock().is_over() {
+                    std::thread::sleep(AFTERMATH);
+                    let start = Instant::now();
+                    shared.wind_down(|state| !state.channel.is_discarding() || start.elapsed() > AFTERMATH);
+                }
+            });
+        }
+    }
+}
