@@ -3,8 +3,10 @@
  * usage: program start                  join the job and leave it
  *        program crowded                time a small all-reduce on more ranks than cores
  *        program cases PAGE BYTES...    time two ranks, which meet through the empty file PAGE
+ *        program across PAGE BYTES...   the same on two nodes of one machine, for pingpong and allreduce
  *
- * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds. */
+ * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds.
+ * If COMPARE_SENT_BYTES names a network card's counter, it also prints what one round adds to that. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
@@ -16,7 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCHES = 5, WINDOW = 64, LINE = 64, BOUNCES = 500, FAR_NANOSECONDS = 140, PAGE = 4096 };
+enum { BATCHES = 5, WINDOW = 64, LINE = 64, BOUNCES = 500, FAR_NANOSECONDS = 140, PAGE = 4096, COUNTED_ROUNDS = 16 };
 static const double SHORTEST_BATCH = 0.002, SHORTEST_CROWDED_BATCH = 0.05;
 
 /* Each program defines these for its library. */
@@ -28,7 +30,7 @@ static double slowest(double seconds);
 
 typedef struct { _Alignas(128) atomic_long count; } Flag;
 static struct { Flag arrived[2], ball[2]; double elapsed; int core[2]; } *control;
-static int me;
+static int me, is_across;
 
 static void fail(const char *action) { perror(action), exit(2); }
 
@@ -86,6 +88,14 @@ static double batch(void (*operation)(int), int bytes, int rounds) {
 
 static int is_far(void) { return batch(bounce, 0, BOUNCES) / (2 * BOUNCES) > FAR_NANOSECONDS * 1e-9; }
 
+static long count_in(const char *path) {
+    long count;
+    FILE *file = fopen(path, "r");
+    if (!file || fscanf(file, "%ld", &count) != 1) fail(path);
+    fclose(file);
+    return count;
+}
+
 static void report(const char *name, void (*operation)(int), int bytes, int per_round) {
     int rounds = 2;
     batch(operation, bytes, rounds);
@@ -95,6 +105,11 @@ static void report(const char *name, void (*operation)(int), int bytes, int per_
         double each = batch(operation, bytes, rounds) / rounds / per_round;
         if (is_far() == far && me == 0) printf("%s %d %s %.4f\n", name, bytes, far ? "far" : "near", each * 1e6);
     }
+    const char *counter = getenv("COMPARE_SENT_BYTES");
+    if (!counter) return;
+    long before = count_in(counter);
+    batch(operation, bytes, COUNTED_ROUNDS);
+    if (me == 0) printf("sent %s %d %ld\n", name, bytes, (count_in(counter) - before) / COUNTED_ROUNDS);
 }
 
 static double crowded_batch(int rounds) {
@@ -138,12 +153,12 @@ static void pin(void) {
 
 static void run(int rank, int ranks, int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
-    me = rank;
+    me = rank, is_across = !strcmp(mode, "across");
     if (me == 0) printf("ranks %d\n", ranks);
     if (!strcmp(mode, "crowded")) {
         prepare(PAGE);
         report_crowded();
-    } else if (!strcmp(mode, "cases") && argc > 3 && ranks == 2) {
+    } else if ((is_across || !strcmp(mode, "cases")) && argc > 3 && ranks == 2) {
         /* Buffers are never smaller than this, so that they lie alike whichever sizes are timed. */
         int size_count = argc - 3, sizes[size_count], largest = 16 << 20;
         for (int i = 0; i < size_count; i++) {

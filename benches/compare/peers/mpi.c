@@ -60,11 +60,12 @@ static void alltoall(int bytes) {
 }
 
 static void time_cases(int size_count, const int *sizes) {
-    report("barrier", barrier, 0, 1);
-    report("stream", stream, 8, WINDOW);
+    if (is_across) barrier(0); /* connects the ranks */
+    else report("barrier", barrier, 0, 1), report("stream", stream, 8, WINDOW);
     for (int i = 0; i < size_count; i++) {
         report("pingpong", pingpong, sizes[i], 2);
         report("allreduce", allreduce, sizes[i], 1);
+        if (is_across) continue;
         report("broadcast", broadcast, sizes[i], 1);
         report("allgather", allgather, sizes[i], 1);
         report("alltoall", alltoall, sizes[i], 1);

@@ -1,8 +1,10 @@
 //! The command line.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use comm_cli::timing::Case;
+use comm_cli::timing::Operation::{AllReduce, PingPong};
 
 use crate::peers::Peer;
 
@@ -20,9 +22,17 @@ pub(crate) struct Options {
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,
 
-    /// Message sizes, such as 8,1k,64k,1m,16m.
-    #[arg(long, value_delimiter = ',', value_parser = size, default_values_t = Case::SIZES)]
-    pub(crate) sizes: Vec<usize>,
+    /// With 2, each rank is on a node made of namespaces, and all traffic is TCP.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=2))]
+    pub(crate) nodes: u32,
+
+    /// unicomm's links to time on two nodes.
+    #[arg(long, value_delimiter = ',', default_value = "tcp,ucx,mpi")]
+    pub(crate) links: Vec<Link>,
+
+    /// Message sizes [default: 8,1k,64k,1m,16m, and on two nodes 8,64k,1m].
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    sizes: Vec<usize>,
 
     /// What to measure [default: everything].
     #[arg(long, value_delimiter = ',')]
@@ -52,6 +62,17 @@ pub(crate) enum Part {
     Crowded,
     /// A two-rank job, from start to exit.
     Start,
+    /// The processor time of an idle rank, on two nodes.
+    Idle,
+}
+
+/// What carries unicomm's data between two nodes.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Link {
+    Tcp,
+    Ucx,
+    /// The library of each peer.
+    Mpi,
 }
 
 impl Options {
@@ -59,10 +80,18 @@ impl Options {
         self.parts.is_empty() || self.parts.contains(&part)
     }
 
+    /// In ascending order.
+    pub(crate) fn sizes(&self) -> Vec<usize> {
+        let usual: &[usize] = if self.nodes == 1 { &Case::SIZES } else { &[8, 64 << 10, 1 << 20] };
+        let sizes = if self.sizes.is_empty() { usual } else { &self.sizes };
+        sizes.iter().copied().collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     /// The cases to time on two ranks.
     pub(crate) fn cases(&self) -> Vec<Case> {
+        let runs = |case: &Case| self.nodes == 1 || matches!(case.operation, PingPong | AllReduce);
         let part = |case: &Case| if case.operation.is_one_sided() { Part::OneSided } else { Part::TwoSided };
-        Case::compared(&self.sizes).into_iter().filter(|case| self.wants(part(case))).collect()
+        Case::compared(&self.sizes()).into_iter().filter(|case| runs(case) && self.wants(part(case))).collect()
     }
 }
 

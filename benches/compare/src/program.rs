@@ -46,9 +46,26 @@ pub(crate) enum Job {
 pub(crate) struct Program {
     pub(crate) name: &'static str,
     pub(crate) description: String,
-    executable: PathBuf,
+    pub(crate) executable: PathBuf,
     /// The peer and its launcher. unicomm starts its own ranks.
     peer: Option<(Peer, PathBuf)>,
+}
+
+/// Compiles a peer's program, with the sources put beside it.
+pub(crate) fn compile(peer: Peer, installation: &Installation, executable: &Path) -> Result<()> {
+        for (name, text) in SOURCES {
+            fs::write(executable.with_file_name(name), text).with_context(|| format!("could not write {name}"))?;
+        }
+        let source = executable.with_file_name(if peer == Peer::Oshmem { "shmem.c" } else { "mpi.c" });
+        let mut command = Command::new(&installation.compiler);
+        command.arg("-O2").arg(source).arg("-o").arg(executable);
+        // conda's wrappers name a compiler that does not come with them, and its MPICH sets no rpath.
+        let compiler = env::var_os("CC").unwrap_or_else(|| "cc".into());
+        command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|variable| (variable, &compiler)));
+        if let Some(bin) = installation.compiler.parent() {
+            command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(bin.with_file_name("lib"));
+        }
+        process::run(&mut command, Duration::from_secs(120)).map(drop)
 }
 
 impl Program {
@@ -62,20 +79,8 @@ impl Program {
 
     /// Compiles a peer's program in `directory`.
     pub(crate) fn build(peer: Peer, installation: &Installation, directory: &Path) -> Result<Self> {
-        for (name, text) in SOURCES {
-            fs::write(directory.join(name), text).with_context(|| format!("could not write {name}"))?;
-        }
         let executable = directory.join(peer.name());
-        let source = directory.join(if peer == Peer::Oshmem { "shmem.c" } else { "mpi.c" });
-        let mut command = Command::new(&installation.compiler);
-        command.arg("-O2").arg(source).arg("-o").arg(&executable);
-        // conda's wrappers name a compiler that does not come with them, and its MPICH sets no rpath.
-        let compiler = env::var_os("CC").unwrap_or_else(|| "cc".into());
-        command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|variable| (variable, &compiler)));
-        if let Some(bin) = installation.compiler.parent() {
-            command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(bin.with_file_name("lib"));
-        }
-        process::run(&mut command, Duration::from_secs(120))?;
+        compile(peer, installation, &executable)?;
         let description = peer.describe(&installation.version);
         Ok(Self {
             name: peer.name(),
@@ -101,7 +106,7 @@ impl Program {
             Job::Start => vec!["start".into()],
             Job::Crowded => vec!["crowded".into()],
             Job::Cases if self.peer.is_some() => {
-                let sizes = options.sizes.iter().map(|bytes| bytes.to_string().into());
+                let sizes = options.sizes().into_iter().map(|bytes| bytes.to_string().into());
                 ["cases".into(), page.path().into()].into_iter().chain(sizes).collect()
             }
             Job::Cases => {
@@ -144,7 +149,7 @@ impl Program {
             command.args((ranks > 2).then_some("--oversubscribe"));
         }
         // The default heap of 256 MiB has to hold the array and a work array of the same size.
-        let largest = options.sizes.iter().max().filter(|&&bytes| bytes > 64 << 20);
+        let largest = options.sizes().pop().filter(|&bytes| bytes > 64 << 20);
         if let (Peer::Oshmem, Some(bytes)) = (peer, largest) {
             command.env("SHMEM_SYMMETRIC_SIZE", format!("{}M", 3 * (bytes >> 20)));
         }

@@ -13,6 +13,8 @@ pub(crate) enum Measurement {
     Pair(Placement, Case),
     Crowded,
     Start,
+    /// No time, but the percent of a core that a rank uses.
+    Idle { is_waiting: bool },
 }
 
 /// Microseconds, by measurement and program.
@@ -39,6 +41,9 @@ impl Samples {
 }
 
 fn parse(line: &str) -> Option<(Measurement, f64)> {
+    if let Some((state, percent)) = line.strip_prefix("idle ").and_then(|rest| rest.split_once(' ')) {
+        return Some((Measurement::Idle { is_waiting: state == "waiting" }, percent.parse().ok()?));
+    }
     let [operation, bytes, placement, time] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };

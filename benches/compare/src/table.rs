@@ -64,8 +64,7 @@ impl Tables<'_> {
                 let Some((worst, lowest)) = ratios.iter().min_by(|a, b| a.1.total_cmp(&b.1)) else {
                     continue;
                 };
-                let mean =
-                    (ratios.iter().map(|(_, ratio)| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+                let mean = geometric_mean(ratios.iter().map(|(_, ratio)| *ratio).collect());
                 table.0.push(vec![
                     group.into(),
                     placement.name().into(),
@@ -107,13 +106,17 @@ impl fmt::Display for Tables<'_> {
     }
 }
 
-fn three_digits(time: f64) -> String {
+pub(crate) fn geometric_mean(ratios: Vec<f64>) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+}
+
+pub(crate) fn three_digits(time: f64) -> String {
     let decimals = [99.95, 9.995, 0.9995].iter().filter(|&&limit| time < limit).count();
     format!("{time:.decimals$}")
 }
 
 /// Rows of cells, the heads first. Columns are padded, so that the Markdown also reads as plain text.
-struct Table(Vec<Vec<String>>);
+pub(crate) struct Table(pub(crate) Vec<Vec<String>>);
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -73,13 +74,23 @@ pub struct Harness {
 impl Harness {
     /// Pins the calling thread to a core of its own, for good. The team must be two ranks on one node.
     pub fn start(team: &Team) -> Result<Self> {
-        if team.size() != 2 || team.topology().node_count() != 1 {
-            let (ranks, nodes) = (team.size(), team.topology().node_count());
-            let detail = format!("the team has {ranks} ranks on {nodes} nodes; start two ranks on one node");
+        Self::on(team, 1, Path::new("/dev/shm"))
+    }
+
+    /// [`start`](Self::start) for ranks on two nodes that are namespaces of one machine, and share `directory`.
+    pub fn across(team: &Team, directory: &Path) -> Result<Self> {
+        Self::on(team, 2, directory)
+    }
+
+    fn on(team: &Team, wanted_nodes: usize, directory: &Path) -> Result<Self> {
+        let (ranks, nodes) = (team.size(), team.topology().node_count());
+        if (ranks, nodes) != (2, wanted_nodes) {
+            let wanted = if wanted_nodes == 1 { "one node" } else { "two nodes" };
+            let detail = format!("the team has {ranks} ranks on {nodes} nodes; start two ranks on {wanted}");
             return Err(Error::invalid("timing", detail));
         }
         pin(team)?;
-        Ok(Self { page: share_page(team)?, me: team.rank(), meetings: 0, bounces: 0 })
+        Ok(Self { page: share_page(team, directory)?, me: team.rank(), meetings: 0, bounces: 0 })
     }
 
     /// Warms up, chooses the number of rounds, and times a few batches of that many.
@@ -204,11 +215,11 @@ fn pin(team: &Team) -> Result<()> {
 }
 
 /// Maps one zeroed page on both ranks, through a file that is gone again when this returns.
-fn share_page(team: &Team) -> Result<Mapping> {
-    let failed = |cause| Error::system("share a page through /dev/shm", cause);
+fn share_page(team: &Team, directory: &Path) -> Result<Mapping> {
+    let failed = |cause| Error::system(format!("share a page through {}", directory.display()), cause);
     let len = size_of::<Control>();
     let file = if team.rank() == 0 {
-        let named = tempfile::NamedTempFile::new_in("/dev/shm").map_err(failed)?;
+        let named = tempfile::NamedTempFile::new_in(directory).map_err(failed)?;
         named.as_file().set_len(len as u64).map_err(failed)?;
         team.send(named.path().as_os_str().as_bytes(), 1, 0)?;
         team.barrier()?;
