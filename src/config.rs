@@ -5,7 +5,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use comm_core::internal::{self, Bootstrap, Origin, Settings};
+use comm_core::internal::{self, Bootstrap, Enrolment, Link, Origin, Settings};
 use comm_pmi::internal::{Launcher, from_unique_id, relaunch, report};
 
 use crate::{BootstrapChoice, Choice, Error, LinkChoice, Result, Simd, Team, UniqueId};
@@ -59,11 +59,13 @@ impl Config {
 
     /// [`init`](crate::init) with these settings.
     pub fn init(&self) -> Result<Team> {
+        #[cfg(not(feature = "mpi"))]
         let settings = self.resolve()?;
         #[cfg(feature = "mpi")]
-        if crate::mpi::is_chosen(&settings)? {
-            return crate::mpi::init(settings);
-        }
+        let settings = match crate::mpi::init(self.resolve())? {
+            std::ops::ControlFlow::Break(world) => return Ok(world),
+            std::ops::ControlFlow::Continue(settings) => settings,
+        };
         let launcher = Launcher::detect(&settings)?;
         begin_once()?;
         if let (Launcher::None, Some(ranks @ 2..)) = (launcher, settings.ranks) {
@@ -143,10 +145,18 @@ pub(crate) fn begin_once() -> Result<()> {
 }
 
 pub(crate) fn join(bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
+    join_with(bootstrap, settings, crate::link::open)
+}
+
+pub(crate) fn join_with(
+    bootstrap: Box<dyn Bootstrap>,
+    settings: Settings,
+    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+) -> Result<Team> {
     if bootstrap.rank() == 0 {
         warn_once();
     }
-    internal::join(bootstrap, settings, crate::link::open)
+    internal::join(bootstrap, settings, open)
 }
 
 fn warn_once() {

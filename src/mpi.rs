@@ -13,12 +13,14 @@
 //! # Ok::<(), unicomm::Error>(())
 //! ```
 
+use std::ops::ControlFlow;
+
 use comm_core::internal::Settings;
 use comm_mpi::internal;
 pub use comm_mpi::{Abi, Communicator, Number, Request, Scope, Status, ThreadLevel};
 
-use crate::config::{begin_once, join};
-use crate::{BootstrapChoice, Config, Error, Result, Team};
+use crate::config::{begin_once, join_with};
+use crate::{Config, Result, Team};
 
 impl Config {
     /// Makes a team of the ranks of `communicator`, in the same order. Collective over it.
@@ -26,26 +28,29 @@ impl Config {
     /// The team has a duplicate of its own. A process may make any number of such teams, besides that of
     /// `init`, and finalizing one leaves the others and the program's MPI running.
     pub fn init_with_mpi(&self, communicator: &Communicator) -> Result<Team> {
-        let settings = self.resolve()?;
-        join(internal::over(communicator)?, settings)
+        start(communicator, self.resolve())
     }
 }
 
-/// A launcher serves a process once, so a program that has initialized MPI must start through that.
-pub(crate) fn is_chosen(settings: &Settings) -> Result<bool> {
-    match settings.bootstrap {
-        BootstrapChoice::Mpi => Ok(true),
-        BootstrapChoice::Auto => Ok(internal::is_running()),
-        BootstrapChoice::Pmix | BootstrapChoice::Pmi if internal::is_running() => Err(Error::setting(
-            "UNICOMM_BOOTSTRAP",
-            "this program has initialized MPI, which holds the connection to the launcher; unset it, or set `mpi`",
-        )),
-        _ => Ok(false),
-    }
-}
-
-pub(crate) fn init(settings: Settings) -> Result<Team> {
+/// `init` for a job that starts through MPI, or else gives the settings back.
+pub(crate) fn init(settings: Result<Settings>) -> Result<ControlFlow<Team, Settings>> {
+    let choice = settings.and_then(|settings| Ok((internal::is_chosen(&settings)?, settings)));
+    let settings = match choice {
+        Ok((true, settings)) => settings,
+        Ok((false, settings)) => return Ok(ControlFlow::Continue(settings)),
+        Err(error) => return Err(internal::refuse(error)),
+    };
     // A second call must be refused before it waits for ranks that are not making one.
     begin_once()?;
-    join(internal::connect(&settings)?, settings)
+    let world = internal::world(&settings)?;
+    let team = start(&world, Ok(settings))?;
+    internal::release(world).map(|()| ControlFlow::Break(team))
+}
+
+fn start(communicator: &Communicator, settings: Result<Settings>) -> Result<Team> {
+    let has_mpi_link = internal::admit(communicator, settings.as_ref())?;
+    join_with(internal::over(communicator)?, settings?, |enrolment, bootstrap| match has_mpi_link {
+        true => internal::open(communicator, enrolment.settings),
+        false => crate::link::open(enrolment, bootstrap),
+    })
 }

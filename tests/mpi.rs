@@ -8,20 +8,24 @@ use std::{env, fs, ptr};
 
 use comm_core::internal::Settings;
 use unicomm::mpi::{Abi, Communicator, ThreadLevel};
-use unicomm::{BootstrapChoice, Config, Error, Op, Result, Team};
+use unicomm::{BootstrapChoice, Config, Error, LinkChoice, Op, Result, Team};
 
 /// MPI as a C program has it, with no help from unicomm.
 struct Program(*mut c_void);
 
 impl Program {
-    fn initialize() -> Self {
+    /// Above `MPI_THREAD_SINGLE` only if `is_threaded`.
+    fn initialize(is_threaded: bool) -> Self {
         let path = CString::new(env::var("CLUSTER_TEST_LIBMPI").unwrap()).unwrap();
-        // SAFETY: it is an MPI library, in which `MPI_Init` has this type.
+        // SAFETY: it is an MPI library, in which `MPI_Init_thread` has this type.
         unsafe {
             let program = Self(libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL));
             assert!(!program.0.is_null(), "{path:?} does not load");
-            let init = program.symbol::<extern "C" fn(*mut c_int, *mut c_void) -> c_int>(c"MPI_Init");
-            assert_eq!(init(ptr::null_mut(), ptr::null_mut()), 0);
+            let multiple = if path.to_string_lossy().contains("libmpi_abi") { 4096 } else { 3 };
+            type Init = extern "C" fn(*mut c_int, *mut c_void, c_int, &mut c_int) -> c_int;
+            let (init, level) =
+                (program.symbol::<Init>(c"MPI_Init_thread"), multiple * c_int::from(is_threaded));
+            assert_eq!(init(ptr::null_mut(), ptr::null_mut(), level, &mut 0), 0);
             program
         }
     }
@@ -67,7 +71,7 @@ fn launched() -> Result<()> {
         _ = writeln!(std::io::stderr(), "skipped: it needs MPI; run `cargo xtask cluster-test libmpi`");
         return Ok(());
     }
-    let program = Program::initialize();
+    let program = Program::initialize(false);
     let refused = Config::new().bootstrap(BootstrapChoice::Pmix).init();
     assert!(matches!(refused, Err(Error::Setting { .. })), "{refused:?}");
     let other = Settings { libmpi: Some("/nowhere/libmpi.so".into()), ..Settings::default() };
@@ -91,6 +95,15 @@ fn launched() -> Result<()> {
         team.finalize()?;
     }
 
+    // One rank's bad setting is an error on all, and so is the link that this thread level rules out.
+    let config = if rank == 1 { Config::new().ring_size(1) } else { Config::new() };
+    match config.init_with_mpi(&all).unwrap_err() {
+        Error::Setting { .. } if rank == 1 => {}
+        error => assert!(error.to_string().contains("rank 1 passed a bad argument or setting"), "{error}"),
+    }
+    let refused = Config::new().link(LinkChoice::Mpi).init_with_mpi(&all).unwrap_err();
+    assert!(refused.to_string().contains("MPI_THREAD_MULTIPLE"), "{refused}");
+
     // The program's communicators abort on an error, and the duplicates must not.
     let (long, mut short) = ([0u8; 8], [0u8; 4]);
     let truncated = all.scope(|scope| {
@@ -107,6 +120,58 @@ fn launched() -> Result<()> {
     assert!(matches!(all.barrier(), Err(Error::Unusable { .. })));
     assert_eq!(count(&survivor)?, size);
     survivor.finalize()?;
+    println!("\n{line}");
+    Ok(())
+}
+
+/// A program on two nodes that owns MPI. `CLUSTER_TEST_CASE` says how it uses that.
+#[test]
+fn across() -> Result<()> {
+    let Ok(case) = env::var("CLUSTER_TEST_CASE") else {
+        _ = writeln!(std::io::stderr(), "skipped: it needs MPI; run `cargo xtask cluster-test across`");
+        return Ok(());
+    };
+    let program = Program::initialize(case != "single");
+    let (world, typed) = (unicomm::init()?, Communicator::world()?);
+    let line = format!(
+        "passed: rank {} of {} on {} nodes",
+        world.rank(),
+        world.size(),
+        world.topology().node_count()
+    );
+    assert_eq!(count(&world)?, world.size());
+    match case.as_str() {
+        "single" => {
+            let refused = Config::new().link(LinkChoice::Mpi).init_with_mpi(&typed).unwrap_err();
+            assert!(refused.to_string().contains("MPI_THREAD_MULTIPLE"), "{refused}");
+            world.finalize()?;
+        }
+        "threads" => {
+            let (size, second) = (world.size(), Config::new().init_with_mpi(&typed)?);
+            let own_calls = std::thread::spawn(move || (0..50).try_for_each(|_| typed.barrier()));
+            for _ in 0..25 {
+                assert_eq!((count(&world)?, count(&second)?), (size, size));
+            }
+            own_calls.join().unwrap()?;
+            second.finalize()?;
+            world.finalize()?;
+        }
+        "finalize-first" => {
+            typed.barrier()?;
+            program.finalize();
+            let outcome = count(&world);
+            assert!(matches!(outcome, Err(Error::Unusable { .. } | Error::PeerLost { .. })), "{outcome:?}");
+            println!("\n{line}");
+            return Ok(());
+        }
+        "exit-first" => {
+            println!("\n{line}");
+            typed.barrier()?;
+            std::process::exit(0)
+        }
+        _ => panic!("there is no case {case:?}"),
+    }
+    program.finalize();
     println!("\n{line}");
     Ok(())
 }
@@ -132,6 +197,12 @@ fn run_alone(variables: &[(&str, &str)]) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", "alone", "--nocapture"]).env_clear().env("CLUSTER_TEST_ALONE", "1");
     String::from_utf8(command.envs(variables.iter().copied()).output().unwrap().stdout).unwrap()
+}
+
+#[test]
+fn the_mpi_link_needs_a_start_through_mpi() {
+    let output = run_alone(&[("UNICOMM_LINK", "mpi"), ("UNICOMM_BOOTSTRAP", "local")]);
+    assert!(output.contains("Err(Setting") && output.contains("UNICOMM_LINK asks for MPI"), "{output}");
 }
 
 #[test]

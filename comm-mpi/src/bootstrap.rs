@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 
 use comm_core::internal::{Bootstrap, Settings};
-use comm_core::{Error, Result};
+use comm_core::{BootstrapChoice, Error, LinkChoice, Result};
 
 use crate::{Communicator, ThreadLevel, find};
 
@@ -14,6 +14,20 @@ struct Session {
     known: HashMap<(usize, Vec<u8>), Vec<u8>>,
     /// The keys and values since the last collecting fence, each after its length.
     unsent: Vec<u8>,
+}
+
+/// Whether the job starts through MPI. A launcher serves a process once, so one that uses MPI has to.
+pub fn is_chosen(settings: &Settings) -> Result<bool> {
+    let reason = match settings.bootstrap {
+        BootstrapChoice::Mpi => return Ok(true),
+        BootstrapChoice::Auto => return Ok(settings.link == LinkChoice::Mpi || find::is_running()),
+        _ if settings.link == LinkChoice::Mpi => "UNICOMM_LINK asks for MPI, which also has to start the job",
+        BootstrapChoice::Pmix | BootstrapChoice::Pmi if find::is_running() => {
+            "this program has initialized MPI, which holds the connection to the launcher"
+        }
+        _ => return Ok(false),
+    };
+    Err(Error::setting("UNICOMM_BOOTSTRAP", format!("{reason}; unset it, or set `mpi`")))
 }
 
 /// Joins all the ranks of the job, and initializes MPI unless the program has.

@@ -43,8 +43,8 @@ pub use scope::{Request, Scope};
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::bootstrap::{connect, over, refuse, release, world};
-    pub use crate::find::{Survey, is_running, survey};
+    pub use crate::bootstrap::{connect, is_chosen, over, refuse, release, world};
+    pub use crate::find::{Survey, survey};
     pub use crate::link::{admit, open};
     pub use crate::raw::{PROTOTYPES, Value, expectations};
     pub use crate::runtime::note_launcher_is_taken;

@@ -91,7 +91,10 @@ impl Options {
     pub(crate) fn cases(&self) -> Vec<Case> {
         let runs = |case: &Case| self.nodes == 1 || matches!(case.operation, PingPong | AllReduce);
         let part = |case: &Case| if case.operation.is_one_sided() { Part::OneSided } else { Part::TwoSided };
-        Case::compared(&self.sizes()).into_iter().filter(|case| runs(case) && self.wants(part(case))).collect()
+        Case::compared(&self.sizes())
+            .into_iter()
+            .filter(|case| runs(case) && self.wants(part(case)))
+            .collect()
     }
 }
 

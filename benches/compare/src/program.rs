@@ -53,19 +53,20 @@ pub(crate) struct Program {
 
 /// Compiles a peer's program, with the sources put beside it.
 pub(crate) fn compile(peer: Peer, installation: &Installation, executable: &Path) -> Result<()> {
-        for (name, text) in SOURCES {
-            fs::write(executable.with_file_name(name), text).with_context(|| format!("could not write {name}"))?;
-        }
-        let source = executable.with_file_name(if peer == Peer::Oshmem { "shmem.c" } else { "mpi.c" });
-        let mut command = Command::new(&installation.compiler);
-        command.arg("-O2").arg(source).arg("-o").arg(executable);
-        // conda's wrappers name a compiler that does not come with them, and its MPICH sets no rpath.
-        let compiler = env::var_os("CC").unwrap_or_else(|| "cc".into());
-        command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|variable| (variable, &compiler)));
-        if let Some(bin) = installation.compiler.parent() {
-            command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(bin.with_file_name("lib"));
-        }
-        process::run(&mut command, Duration::from_secs(120)).map(drop)
+    for (name, text) in SOURCES {
+        fs::write(executable.with_file_name(name), text)
+            .with_context(|| format!("could not write {name}"))?;
+    }
+    let source = executable.with_file_name(if peer == Peer::Oshmem { "shmem.c" } else { "mpi.c" });
+    let mut command = Command::new(&installation.compiler);
+    command.arg("-O2").arg(source).arg("-o").arg(executable);
+    // conda's wrappers name a compiler that does not come with them, and its MPICH sets no rpath.
+    let compiler = env::var_os("CC").unwrap_or_else(|| "cc".into());
+    command.envs(["OMPI_CC", "OSHMEM_CC", "MPICH_CC"].map(|variable| (variable, &compiler)));
+    if let Some(bin) = installation.compiler.parent() {
+        command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(bin.with_file_name("lib"));
+    }
+    process::run(&mut command, Duration::from_secs(120)).map(drop)
 }
 
 impl Program {

@@ -43,11 +43,15 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
             lines.extend(batches.iter().map(|seconds| format!("allreduce 8 crowded {:.4}", seconds * 1e6)));
         }
         [mode] if mode == "idle" => lines.extend(idle(&world)?),
-        [mode, cases @ ..] if mode == "cases" => lines.extend(time_cases(&world, Harness::start(&world)?, cases)?),
+        [mode, cases @ ..] if mode == "cases" => {
+            lines.extend(time_cases(&world, Harness::start(&world)?, cases)?)
+        }
         [mode, directory, cases @ ..] if mode == "across" => {
             lines.extend(time_cases(&world, Harness::across(&world, directory.as_ref())?, cases)?);
         }
-        _ => bail!("{FLAG} takes `start`, `crowded`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."),
+        _ => bail!(
+            "{FLAG} takes `start`, `crowded`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."
+        ),
     }
     // Printed last, as the peers' buffered output is, so that the launcher never wakes during a batch.
     if world.rank() == 0 {
@@ -68,7 +72,12 @@ fn time_cases(world: &Team, mut harness: Harness, cases: &[String]) -> Result<Ve
             let read = || anyhow::Ok(fs::read_to_string(&counter)?.trim().parse::<u64>()?);
             let before = read()?;
             harness.batch(&mut work, COUNTED_ROUNDS)?;
-            lines.push(format!("sent {} {} {}", case.operation.name(), case.bytes, (read()? - before) / COUNTED_ROUNDS));
+            lines.push(format!(
+                "sent {} {} {}",
+                case.operation.name(),
+                case.bytes,
+                (read()? - before) / COUNTED_ROUNDS
+            ));
         }
         for batch in batches {
             let operations = batch.rounds as f64 * case.operation.per_round() as f64;
@@ -102,6 +111,8 @@ fn idle(world: &Team) -> Result<Vec<String>> {
     }
     let mut both = [[0.0; FEWEST]; 2];
     world.all_gather(&[watcher.join().expect("the watcher does not panic")], &mut both)?;
-    let lines = |(state, shares): (&'static str, [f64; FEWEST])| shares.map(|share| format!("idle {state} {share:.3}"));
+    let lines = |(state, shares): (&'static str, [f64; FEWEST])| {
+        shares.map(|share| format!("idle {state} {share:.3}"))
+    };
     Ok(["outside", "waiting"].into_iter().zip(both).flat_map(lines).collect())
 }

@@ -14,7 +14,9 @@ pub(crate) enum Measurement {
     Crowded,
     Start,
     /// No time, but the percent of a core that a rank uses.
-    Idle { is_waiting: bool },
+    Idle {
+        is_waiting: bool,
+    },
 }
 
 /// Microseconds, by measurement and program.

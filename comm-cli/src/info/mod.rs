@@ -7,7 +7,6 @@ mod text;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use comm_core::BootstrapChoice;
 use comm_core::internal::Settings;
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, job_over, report};
@@ -33,7 +32,8 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
     if arguments.find_mpi {
         return mpi::find(&settings);
     }
-    let through_mpi = settings.bootstrap == BootstrapChoice::Mpi;
+    let through_mpi =
+        comm_mpi::internal::is_chosen(&settings).map_err(|error| problems.push(error)) == Ok(true);
     let launcher = (!through_mpi).then(|| Launcher::detect(&settings));
     let launcher = launcher.and_then(|launcher| launcher.map_err(|error| problems.push(error)).ok());
     let mut job =

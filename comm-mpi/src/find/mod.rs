@@ -69,7 +69,7 @@ pub fn survey(settings: &Settings) -> Survey {
 }
 
 /// Whether this process has initialized MPI and not finalized it. It loads nothing.
-pub fn is_running() -> bool {
+pub(crate) fn is_running() -> bool {
     loaded().is_some_and(|library| progress(&library) == (true, false))
 }
 

@@ -81,7 +81,13 @@ impl Channel {
     /// # Safety
     ///
     /// As for `Link::send`.
-    pub(super) unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> Result<bool> {
+    pub(super) unsafe fn send(
+        &mut self,
+        to: usize,
+        head: &Head,
+        body: NonNull<[u8]>,
+        token: u64,
+    ) -> Result<bool> {
         assert!(body.len() <= LONGEST_BODY, "a body is too long for a link");
         if self.meet(to).loss.is_some() {
             return Ok(false);
@@ -91,7 +97,8 @@ impl Channel {
         let (start, lead) = (body.cast::<u8>().as_ptr(), label.lead());
         let index = self.launch(to, &label, Purpose::Send { token });
         let Flight { requests, buffer, .. } = &mut self.flights[index];
-        let parts = [(buffer.as_mut_ptr(), LABEL_BYTES + lead), (start.wrapping_add(lead), body.len() - lead)];
+        let parts =
+            [(buffer.as_mut_ptr(), LABEL_BYTES + lead), (start.wrapping_add(lead), body.len() - lead)];
         // SAFETY: the buffer has room for an opening, and is the flight's until its requests complete. The
         // caller keeps the body readable for as long.
         unsafe {
@@ -99,7 +106,15 @@ impl Channel {
             for ((request, (data, len)), tag) in requests.iter_mut().zip(parts).zip([OPENING_TAG, REST_TAG]) {
                 if len > 0 {
                     let (len, to) = (len as c_int, to as c_int);
-                    let code = functions.isend(data.cast(), len, constants.byte, to, tag, self.communicator, request);
+                    let code = functions.isend(
+                        data.cast(),
+                        len,
+                        constants.byte,
+                        to,
+                        tag,
+                        self.communicator,
+                        request,
+                    );
                     self.api.check("MPI_Isend", code)?;
                 }
             }
@@ -118,7 +133,15 @@ impl Channel {
             let (len, from) = (OPENING_BYTES as c_int, known.any_source);
             // SAFETY: no opening is longer than the inbox, which is left alone until the request completes.
             let code = unsafe {
-                api.functions.irecv(data, len, known.byte, from, OPENING_TAG, self.communicator, &mut self.posted)
+                api.functions.irecv(
+                    data,
+                    len,
+                    known.byte,
+                    from,
+                    OPENING_TAG,
+                    self.communicator,
+                    &mut self.posted,
+                )
             };
             api.check("MPI_Irecv", code)?;
         }
@@ -230,7 +253,9 @@ impl Channel {
             if len > lead {
                 let mut buffer = Vec::with_capacity(len - lead);
                 // SAFETY: the flight owns the room.
-                unsafe { self.receive_rest(from, buffer.as_mut_ptr(), len - lead, buffer, Purpose::Discard)? };
+                unsafe {
+                    self.receive_rest(from, buffer.as_mut_ptr(), len - lead, buffer, Purpose::Discard)?
+                };
             }
             return Ok(true);
         };
@@ -264,8 +289,9 @@ impl Channel {
         self.flights.push(Flight { peer: from, requests: [constants.no_request; 2], buffer, purpose });
         let (request, len, from) = (&mut self.flights[index].requests[1], len as c_int, from as c_int);
         // SAFETY: the caller vouches for the room.
-        let code =
-            unsafe { functions.irecv(data.cast(), len, constants.byte, from, REST_TAG, self.communicator, request) };
+        let code = unsafe {
+            functions.irecv(data.cast(), len, constants.byte, from, REST_TAG, self.communicator, request)
+        };
         self.api.check("MPI_Irecv", code)
     }
 

@@ -189,7 +189,9 @@ pub(crate) fn halt_all() {
     IS_HALTED.store(true, Relaxed);
     let start = Instant::now();
     for shared in links().clone() {
-        while matches!(shared.0.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE_AT_EXIT {
+        while matches!(shared.0.try_lock(), Err(TryLockError::WouldBlock))
+            && start.elapsed() < PATIENCE_AT_EXIT
+        {
             std::thread::yield_now();
         }
     }

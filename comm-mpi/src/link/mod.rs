@@ -13,8 +13,8 @@ use comm_core::internal::{Head, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
-pub(crate) use self::ending::{end_all, halt_all};
 use self::ending::{Shared, Stage, is_halted};
+pub(crate) use self::ending::{end_all, halt_all};
 use crate::collectives::Call;
 use crate::runtime::Runtime;
 use crate::transfer::give_up;
@@ -94,7 +94,8 @@ impl MpiLink {
     #[cold]
     fn refuse(&self) -> Result<bool> {
         let state = self.shared.lock();
-        let (is_lent, is_over, error) = (state.channel.holds_lent_memory(None), state.is_over(), state.failure());
+        let (is_lent, is_over, error) =
+            (state.channel.holds_lent_memory(None), state.is_over(), state.failure());
         drop(state);
         match (is_lent, is_over) {
             _ if is_halted() => Ok(false),
@@ -189,7 +190,8 @@ impl Link for MpiLink {
 impl Drop for MpiLink {
     fn drop(&mut self) {
         let start = Instant::now();
-        self.shared.wind_down(|state| !state.channel.holds_lent_memory(None) || start.elapsed() > LAST_CHANCE);
+        self.shared
+            .wind_down(|state| !state.channel.holds_lent_memory(None) || start.elapsed() > LAST_CHANCE);
         let state = self.shared.lock();
         let (is_lent, is_over) = (state.channel.holds_lent_memory(None), state.is_over());
         drop(state);
@@ -198,7 +200,8 @@ impl Drop for MpiLink {
         }
         if !is_over {
             // Without the thread, peers wait until `MPI_Finalize` does the same.
-            let (shared, thread) = (self.shared.clone(), std::thread::Builder::new().name("unicomm mpi".to_owned()));
+            let (shared, thread) =
+                (self.shared.clone(), std::thread::Builder::new().name("unicomm mpi".to_owned()));
             _ = thread.spawn(move || {
                 while !is_halted() && !shared.lock().is_over() {
                     std::thread::sleep(AFTERMATH);

@@ -121,7 +121,9 @@ pub(super) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contend
                 absent.push(way.names[0]);
                 continue;
             }
-            variables.push(format!("UNICOMM_LIBMPI={}", installation.compiler.with_file_name(library).display()).into());
+            variables.push(
+                format!("UNICOMM_LIBMPI={}", installation.compiler.with_file_name(library).display()).into(),
+            );
         }
         let (executable, launcher) = (directory.join(way.names[0]), launcher(way.peer, &installation));
         program::compile(way.peer, &installation, &executable)?;
@@ -149,7 +151,9 @@ pub(super) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contend
 fn launcher(peer: Peer, installation: &Installation) -> Vec<OsString> {
     let agent = if peer == Peer::Ompi4 { "--mca plm_rsh_agent" } else { "--prtemca plm_ssh_agent" };
     let flags = match peer {
-        Peer::Mpich4 | Peer::Mpich5 => format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -hosts n1,n2 -n 2"),
+        Peer::Mpich4 | Peer::Mpich5 => {
+            format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -hosts n1,n2 -n 2")
+        }
         _ => format!("--allow-run-as-root --bind-to none {agent} {REMOTE_SHELL} -H n1,n2 -n 2"),
     };
     std::iter::once(installation.launcher.clone().into()).chain(flags.split(' ').map(Into::into)).collect()

@@ -24,7 +24,12 @@ impl Report<'_> {
     }
 
     /// In each case, the time of the fastest peer that `is_rival` divided by that of `name`.
-    fn ratios(&self, name: &'static str, placement: Placement, is_rival: impl Fn(&str) -> bool) -> Vec<Option<f64>> {
+    fn ratios(
+        &self,
+        name: &'static str,
+        placement: Placement,
+        is_rival: impl Fn(&str) -> bool,
+    ) -> Vec<Option<f64>> {
         let rivals = self.contenders.iter().filter(|rival| rival.role == Role::Peer && is_rival(rival.name));
         let theirs: Vec<_> = rivals.map(|rival| self.times(rival.name, placement)).collect();
         let best = |index: usize| theirs.iter().filter_map(|times| times[index]).min_by(f64::total_cmp);
@@ -51,7 +56,9 @@ impl Report<'_> {
                 let whole: Option<Vec<_>> = values.iter().copied().collect();
                 values.extend(mean.then(|| whole.map(geometric_mean)));
                 let labels = [contender.name, placement.name()].map(String::from);
-                table.0.push(labels.into_iter().chain(values.into_iter().map(|value| cell(value, &show))).collect());
+                table.0.push(
+                    labels.into_iter().chain(values.into_iter().map(|value| cell(value, &show))).collect(),
+                );
             }
         }
         table
@@ -60,7 +67,8 @@ impl Report<'_> {
     fn idle(&self) -> Table {
         let mut table = Table(vec![["program", "in a wait", "outside unicomm"].map(String::from).into()]);
         for &Contender { name, .. } in self.contenders {
-            let shares = [true, false].map(|is_waiting| self.samples.median(name, Measurement::Idle { is_waiting }));
+            let shares =
+                [true, false].map(|is_waiting| self.samples.median(name, Measurement::Idle { is_waiting }));
             if shares.iter().any(Option::is_some) {
                 let cells = shares.map(|share| cell(share, |percent| format!("{percent:.2}")));
                 table.0.push([name.to_owned()].into_iter().chain(cells).collect());
@@ -119,7 +127,8 @@ mod tests {
             ("b", Role::Peer, [30.0, 10.0]),
         ];
         let contenders = entries.map(|(name, role, [pingpong, allreduce])| {
-            samples.read(name, &format!("pingpong 8 near {pingpong}\nallreduce 8 near {allreduce}\n").repeat(3));
+            samples
+                .read(name, &format!("pingpong 8 near {pingpong}\nallreduce 8 near {allreduce}\n").repeat(3));
             let (launcher, variables) = Default::default();
             Contender { name, description: String::new(), role, launcher, variables, executable: "".into() }
         });
@@ -127,7 +136,11 @@ mod tests {
         let cases = [PingPong.of(8), AllReduce.of(8)];
         let text = Report { samples: &samples, contenders: &contenders, cases: &cases }.to_string();
         let squeezed = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        for row in ["| tcp | near | 2.00 | 0.50 | 1.00 |", "| link/a | near | +20 | +20 | +20 |", "| tcp | 1.50 | 0.25 |"] {
+        for row in [
+            "| tcp | near | 2.00 | 0.50 | 1.00 |",
+            "| link/a | near | +20 | +20 | +20 |",
+            "| tcp | 1.50 | 0.25 |",
+        ] {
             assert!(squeezed.contains(row), "no {row} in\n{text}");
         }
     }
