@@ -4,6 +4,7 @@
 
 mod device;
 mod driver;
+mod kernels;
 mod tracker;
 
 pub use device::Device;
@@ -19,4 +20,9 @@ pub mod internal {
         RawStream, Until,
     };
     pub use crate::tracker::Tracked;
+
+    /// The kernels and what they take.
+    pub mod kernels {
+        pub use crate::kernels::*;
+    }
 }

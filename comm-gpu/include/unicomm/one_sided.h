@@ -1,0 +1,262 @@
+// Contexts, puts, gets, signals, waits and atomics.
+
+namespace unicomm {
+
+// Whether a signal replaces the flag or adds to it.
+enum class Signal : u32 { Set, Add };
+
+// A stream of one-sided calls with its own fence and quiet. A `Team` converts to its default context,
+// which any number of threads share. The fields may change.
+struct Context {
+    static constexpr u32 DEFAULT = ~0u, INVALID = ~1u;
+
+    UNICOMM_DEVICE Context(const Team& team, u32 slot = DEFAULT) : team(team), slot(slot) {}
+
+    Team team;
+    u32 slot;
+};
+
+namespace detail {
+
+struct alignas(16) Vector {
+    u64 low, high;
+};
+
+// Copies the whole units, and gives the bytes in them.
+template <class Unit, class Group>
+UNICOMM_INLINE u64 copy_units(Group group, u64 to, u64 from, u64 bytes) {
+    u64 units = bytes / sizeof(Unit);
+    UNICOMM_ROLLED
+    for (u64 unit = member(group); unit < units; unit += members(group)) {
+        reinterpret_cast<Unit*>(to)[unit] = reinterpret_cast<const Unit*>(from)[unit];
+    }
+    return units * sizeof(Unit);
+}
+
+// Copies in the widest units that the addresses allow. The caller joins the group before and after.
+template <class Group>
+UNICOMM_INLINE void copy(Group group, void* target, const void* source, u64 bytes) {
+    u64 to = reinterpret_cast<u64>(target), from = reinterpret_cast<u64>(source), done = 0;
+    if ((to | from) % 16 == 0) done = copy_units<Vector>(group, to, from, bytes);
+    if ((to | from) % 8 == 0) done += copy_units<u64>(group, to + done, from + done, bytes - done);
+    if ((to | from) % 4 == 0) done += copy_units<u32>(group, to + done, from + done, bytes - done);
+    copy_units<u8>(group, to + done, from + done, bytes - done);
+}
+
+template <class T>
+UNICOMM_INLINE Fetched<T*> resolve_in(const Context& context, const Remote<T>& at, u64 count) {
+    if (context.slot == Context::INVALID) return {{report(context.team, Fault::BadContext, at.rank)}, nullptr};
+    return resolve(context.team, at, count);
+}
+
+// Notes that the context's next fence must flush this rank.
+UNICOMM_INLINE void touch(const Context& context, u32 rank) {
+    if (HAS_HOST_DATA_PATH && context.slot < CONTEXTS && peer(context.team, rank).flush != 0) {
+        or_word(&own(context.team)->touched[context.slot], u64(1) << rank % 64);
+    }
+}
+
+// Raises a flag after the caller's earlier stores, unless a wait that gave up may have spoilt them.
+UNICOMM_INLINE bool raise(bool failed, u64 flush, u64* flag, Signal how, u64 value) {
+    if (failed) return false;
+    release(flush);
+    if (how == Signal::Add) {
+        add_word(flag, value);
+    } else {
+        store_word(flag, value);
+    }
+    return true;
+}
+
+template <int bytes> struct Unsigned;
+template <> struct Unsigned<4> { using Type = u32; };
+template <> struct Unsigned<8> { using Type = u64; };
+template <class T>
+using Word = typename Unsigned<sizeof(T)>::Type;
+
+// Applies an atomic operation to the bits of an element.
+template <class T, class Operation>
+UNICOMM_INLINE Fetched<T> update(const Context& context, const Remote<T>& at, Operation operation) {
+    Fetched<T*> place = resolve_in(context, at, 1);
+    if (!place) return {{place.fault}, T()};
+    touch(context, at.rank);
+    return {{Fault::None}, bit_cast<T>(operation(reinterpret_cast<Word<T>*>(place.value)))};
+}
+
+}  // namespace detail
+
+// Takes a context from this rank's free list. It lasts until it is destroyed, even in a later kernel.
+template <class Group>
+UNICOMM_INLINE Fetched<Context> create_context(Group group, const Team& team) {
+    u32 slot = Context::INVALID;
+    if (detail::member(group) == 0) {
+        // Blocks start at different places, so that they seldom race for a bit.
+        for (u64 tried = 0; tried < detail::CONTEXTS && slot == Context::INVALID; tried++) {
+            u32 candidate = u32((block_in_grid() + thread_in_block() + tried) % detail::CONTEXTS);
+            u64 *word = &detail::own(team)->taken[candidate / 64], bit = u64(1) << candidate % 64;
+            if (!(detail::load_word(word) & bit) && !(detail::or_word(word, bit) & bit)) slot = candidate;
+        }
+        // Pairs with the fence of the last owner's `destroy_context`.
+        detail::fence_system();
+    }
+    slot = u32(detail::share(group, slot));
+    return {{slot == Context::INVALID ? Fault::NoContext : Fault::None}, Context(team, slot)};
+}
+
+// The group's earlier puts, atomics and plain stores have landed when this returns. Only the default
+// context covers plain stores through a peer pointer.
+template <class Group>
+UNICOMM_INLINE Result quiet(Group group, const Context& context) {
+    const Team& team = context.team;
+    if (context.slot == Context::INVALID) return {detail::report(team, Fault::BadContext, team.rank)};
+    detail::join_stores(group);
+    if (detail::member(group) == 0) {
+        detail::fence_system();
+        if (detail::HAS_HOST_DATA_PATH) {
+            bool is_default = context.slot == Context::DEFAULT;
+            u64 touched = is_default ? ~u64(0) : detail::swap_word(&detail::own(team)->touched[context.slot], 0);
+            for (u32 rank = 0; rank < team.size; rank++) {
+                if (touched >> rank % 64 & 1) detail::flush_host_data_path(detail::peer(team, rank).flush);
+            }
+        }
+    }
+    detail::join(group);
+    return {Fault::None};
+}
+
+// Orders the group's earlier puts and atomics before its later ones. With mapped peers that is a `quiet`.
+template <class Group>
+UNICOMM_INLINE Result fence(Group group, const Context& context) {
+    return quiet(group, context);
+}
+
+// Completes a created context's calls and gives it back.
+template <class Group>
+UNICOMM_INLINE Result destroy_context(Group group, Context& context) {
+    const Team& team = context.team;
+    if (context.slot >= detail::CONTEXTS) return {detail::report(team, Fault::BadContext, team.rank)};
+    quiet(group, context);
+    Fault fault = Fault::None;
+    if (detail::member(group) == 0) {
+        u64 *word = &detail::own(team)->taken[context.slot / 64], bit = u64(1) << context.slot % 64;
+        detail::fence_system();
+        if (!(detail::and_word(word, ~bit) & bit)) fault = detail::report(team, Fault::BadContext, team.rank);
+    }
+    fault = detail::agree(group, fault);
+    context.slot = Context::INVALID;
+    return {fault};
+}
+
+// Copies `count` elements to a rank. `data` may be in any memory, and is reusable on return.
+template <class Group, class T>
+UNICOMM_INLINE Result put(Group group, const Context& context, const Remote<T>& to,
+                          const detail::Same<T>* data, u64 count) {
+    Fetched<T*> target = detail::resolve_in(context, to, count);
+    if (!target) return {target.fault};
+    detail::join(group);
+    detail::copy(group, target.value, data, count * sizeof(T));
+    if (detail::member(group) == 0) detail::touch(context, to.rank);
+    detail::join(group);
+    return {Fault::None};
+}
+
+// Copies `count` elements from a rank.
+template <class Group, class T>
+UNICOMM_INLINE Result get(Group group, const Context& context, const Remote<T>& from, detail::Same<T>* into,
+                          u64 count) {
+    Fetched<T*> source = detail::resolve_in(context, from, count);
+    if (!source) return {source.fault};
+    detail::join(group);
+    detail::copy(group, into, source.value, count * sizeof(T));
+    detail::join(group);
+    return {Fault::None};
+}
+
+// Changes a flag once, after all that the group has written to the flag's rank.
+template <class Group>
+UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u64>& flag, Signal how, u64 value) {
+    const Team& team = context.team;
+    Fetched<u64*> target = detail::resolve_in(context, flag, 1);
+    if (!target) return {target.fault};
+    detail::join_stores(group);
+    Fault fault = Fault::None;
+    if (detail::member(group) == 0) {
+        u64 flush = detail::peer(team, flag.rank).flush;
+        bool raised = detail::raise(detail::has_failed(team), flush, target.value, how, value);
+        if (!raised) fault = detail::report(team, Fault::Aborted, flag.rank);
+        detail::touch(context, flag.rank);
+    }
+    return {Fault(detail::share(group, u64(fault)))};
+}
+
+// A put, and then a signal that never overtakes it. After a bad argument neither happens.
+template <class Group, class T>
+UNICOMM_INLINE Result put_signal(Group group, const Context& context, const Remote<T>& to,
+                                 const detail::Same<T>* data, u64 count, const Remote<u64>& flag, Signal how,
+                                 u64 value) {
+    Result result = detail::resolve_in(context, flag, 1);
+    if (result) result = put(group, context, to, data, count);
+    if (result && to.rank != flag.rank) result = quiet(group, context);
+    return result ? signal(group, context, flag, how, value) : result;
+}
+
+// Waits for a flag of this rank, and gives the value that it saw. The group then sees what the signal covered.
+template <class Group, class T>
+UNICOMM_INLINE Fetched<T> wait_until(Group group, const Team& team, const Remote<T>& flag, Cmp cmp,
+                                     detail::Same<T> value) {
+    using Word = detail::Word<T>;
+    if (flag.rank != team.rank) return {{detail::report(team, Fault::BadArgument, flag.rank)}, T()};
+    Fetched<T*> place = detail::resolve(team, flag, 1);
+    if (!place) return {{place.fault}, T()};
+    Word seen = 0;
+    Fault fault = Fault::None;
+    if (detail::member(group) == 0) {
+        fault = detail::spin(team, team.rank, [&] {
+            seen = detail::load_acquire(reinterpret_cast<const Word*>(place.value));
+            return detail::holds(detail::bit_cast<T>(seen), cmp, value);
+        });
+    }
+    fault = Fault(detail::share(group, u64(fault)));
+    return {{fault}, detail::bit_cast<T>(Word(detail::share(group, seen)))};
+}
+
+// The atomics are calls of one thread on elements of 32 or 64 bits. They give the old value, and order
+// nothing else: use `fence` for that.
+
+#define UNICOMM_ATOMIC(name, primitive, takes_floats)                                                    \
+    template <class T>                                                                                   \
+    UNICOMM_INLINE Fetched<T> name(const Context& context, const Remote<T>& at, detail::Same<T> value) { \
+        static_assert(takes_floats || !detail::Format<T>::IS_FLOAT, #name " is for integers");           \
+        auto bits = detail::bit_cast<detail::Word<T>>(value);                                            \
+        return detail::update(context, at, [&](auto* word) { return detail::primitive(word, bits); });   \
+    }
+UNICOMM_ATOMIC(fetch_add, add_word, false)
+UNICOMM_ATOMIC(fetch_and, and_word, false)
+UNICOMM_ATOMIC(fetch_or, or_word, false)
+UNICOMM_ATOMIC(fetch_xor, xor_word, false)
+UNICOMM_ATOMIC(swap, swap_word, true)
+#undef UNICOMM_ATOMIC
+
+// Stores `value` if the element has the bits of `expected`.
+template <class T>
+UNICOMM_INLINE Fetched<T> compare_exchange(const Context& context, const Remote<T>& at, detail::Same<T> expected,
+                                           detail::Same<T> value) {
+    auto old = detail::bit_cast<detail::Word<T>>(expected), bits = detail::bit_cast<detail::Word<T>>(value);
+    return detail::update(context, at, [&](auto* word) { return detail::compare_swap_word(word, old, bits); });
+}
+
+template <class T>
+UNICOMM_INLINE Fetched<T> load(const Context& context, const Remote<T>& at) {
+    return detail::update(context, at, [](auto* word) { return detail::load_word(word); });
+}
+
+template <class T>
+UNICOMM_INLINE Result store(const Context& context, const Remote<T>& at, detail::Same<T> value) {
+    auto bits = detail::bit_cast<detail::Word<T>>(value);
+    return detail::update(context, at, [&](auto* word) {
+        detail::store_word(word, bits);
+        return bits;
+    });
+}
+
+}  // namespace unicomm

@@ -1,0 +1,115 @@
+// The library's kernels, for both vendors. Every reduction is the left fold of the ranks in rank order.
+// After a change here or in the header, run `cargo xtask gpu-check --update` to renew kernels.ptx.
+
+#if !defined(UNICOMM_ONE_FILE)
+#include "unicomm.h"
+
+#include "arguments.h"
+#include "vector.h"
+#endif
+
+namespace unicomm::detail {
+
+// A packet is one atomic word: 4 bytes of data below a flag, so the data needs no fence. The two packets
+// of a word of data are this far apart, which makes each of a warp's accesses contiguous.
+constexpr u64 SECOND_PACKET = ONE_SHOT_BYTES / 8;
+constexpr u64 DATA_BITS = 0xffffffff;
+
+UNICOMM_INLINE u64* packets(u64 work, const OneShot& call, u32 sender) {
+    return reinterpret_cast<u64*>(work + slot_offset(call.team.size, call.epoch % 2, sender));
+}
+
+// A rank can be one call ahead of another but not two, since it needs that one's packets to finish. So
+// two halves suffice. The receiver clears what it has read, so no old packet can pass for a new one,
+// however often the flag wraps.
+UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
+    const Team& team = call.team;
+    u64 thread = block_in_grid() * threads_in_block() + thread_in_block();
+    u64 threads = blocks_in_grid() * threads_in_block();
+    u64 flag = (call.epoch | u64(1) << 31) << 32;
+    if (has_failed(team)) {
+        report(team, Fault::Aborted, team.rank);
+        return;
+    }
+
+    for (u64 at = thread; at * 8 < call.bytes; at += threads) {
+        u64 word = read_word(call.input + at * 8, call.bytes - at * 8);
+        UNICOMM_ROLLED
+        for (u32 rank = 0; rank < team.size; rank++) {
+            u64* packet = packets(peer(team, rank).work, call, team.rank) + at;
+            store_word(packet, flag | (word & DATA_BITS));
+            store_word(packet + SECOND_PACKET, flag | word >> 32);
+        }
+    }
+
+    for (u64 at = thread; at * 8 < call.bytes; at += threads) {
+        u64 total = 0;
+        UNICOMM_ROLLED
+        for (u32 rank = 0; rank < team.size; rank++) {
+            u64 *packet = packets(team.work, call, rank) + at, low, high;
+            Fault fault = spin(team, rank, [&] {
+                low = load_word(packet);
+                high = load_word(packet + SECOND_PACKET);
+                return ((low ^ flag) | (high ^ flag)) <= DATA_BITS;
+            });
+            if (fault != Fault::None) return;
+            store_word(packet, 0);
+            store_word(packet + SECOND_PACKET, 0);
+            u64 word = (low & DATA_BITS) | high << 32;
+            total = rank == 0 ? word : combine_words(call.element, call.op, total, word);
+        }
+        write_word(call.output + at * 8, call.bytes - at * 8, total);
+    }
+}
+
+// A block meets only the blocks of its own number. That any block of a peer has started shows that the
+// peer's input is ready; and once all blocks here have met theirs again, all of every peer's are done.
+UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
+    const Team& team = call.team;
+    if (meet(Block{}, team, block_in_grid(), 2 * call.epoch - 1) != Fault::None) return;
+
+    u64 slice = (call.bytes / team.size + 512) / 512 * 512;
+    u64 start = call.scatter ? 0 : slice * team.rank;
+    u64 stop = call.scatter || start + slice > call.bytes ? call.bytes : start + slice;
+    u64 skipped = call.scatter ? call.bytes * team.rank : 0;
+    auto input = [&](u32 rank) { return reinterpret_cast<u64>(part_of(call.input, rank)) + skipped; };
+    auto output = [&](u32 step) {
+        // Each rank starts with itself, which spreads the load over the links.
+        u32 rank = team.rank + step;
+        return reinterpret_cast<u64>(part_of(call.output, rank < team.size ? rank : rank - team.size));
+    };
+    fold(call.element, call.op, buffers(team.size, input), buffers(call.scatter ? 1 : team.size, output), start,
+         stop);
+
+    meet(Block{}, team, block_in_grid(), 2 * call.epoch);
+}
+
+UNICOMM_KERNEL void unicomm_barrier(const Barrier call) { meet(Block{}, call.team, 0, 2 * call.epoch); }
+
+UNICOMM_KERNEL void unicomm_fold(const Fold call) {
+    auto input = [&](u32 index) { return call.inputs[index]; };
+    auto output = [&](u32) { return call.output; };
+    fold(call.element, call.op, buffers(u32(call.count), input), buffers(1, output), 0, call.bytes);
+}
+
+UNICOMM_KERNEL void unicomm_put_signal(const PutSignal call) {
+    // Read first, so that its latency hides behind the data's.
+    bool failed = has_failed(call.team);
+    copy(Block{}, reinterpret_cast<void*>(call.to), reinterpret_cast<const void*>(call.from), call.bytes);
+    join_stores(Block{});
+    if (thread_in_block() != 0) return;
+    if (call.flag != 0) {
+        raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), call.add ? Signal::Add : Signal::Set, call.value);
+    } else if (call.flush != 0) {
+        release(call.flush);
+    }
+}
+
+UNICOMM_KERNEL void unicomm_wait(const Wait call) {
+    const u64* flag = reinterpret_cast<const u64*>(call.flag);
+    spin(call.team, call.team.rank, [&] { return holds(load_acquire(flag), Cmp(call.cmp), call.value); });
+}
+
+UNICOMM_KERNEL void unicomm_empty(u64) {}
+
+}  // namespace unicomm::detail

@@ -1,0 +1,53 @@
+//! The host's structures and numbers against their twins in device code.
+
+use comm_core::{Cmp, Op};
+use comm_gpu::internal::kernels::*;
+
+#[test]
+fn the_twins_agree() {
+    let mut conditions = layouts();
+    let constants = [
+        ("ONE_SHOT_BYTES", ONE_SHOT_BYTES),
+        ("MOST_BLOCKS", MOST_BLOCKS),
+        ("FOLD_INPUTS", FOLD_INPUTS),
+        ("CONTEXTS", CONTEXTS),
+    ];
+    conditions.extend(constants.map(|(name, value)| format!("{name} == {value}")));
+    conditions
+        .extend([1, 3, 8, 72].map(|ranks| format!("slot_offset({ranks}, 2, 0) == {}", work_bytes(ranks))));
+
+    let operators = [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
+    conditions.extend(operators.map(|op| format!("u32(Op::{op:?}) == {}", operator(op).unwrap())));
+    let comparisons = [Cmp::Eq, Cmp::Ne, Cmp::Lt, Cmp::Le, Cmp::Gt, Cmp::Ge];
+    conditions.extend(comparisons.map(|cmp| format!("u32(Cmp::{cmp:?}) == {}", comparison(cmp).unwrap())));
+    let faults = (0..32).filter_map(|code| Fault::decode(code << 32));
+    conditions.extend(faults.map(|(fault, _)| format!("u32(Fault::{fault:?}) == {}", fault as u32)));
+    // The one fault that the host never sees comes after all that it knows.
+    conditions.push(format!("u32(Fault::NoContext) == {}", Fault::Mismatch as u32 + 1));
+
+    let checks: String =
+        conditions.iter().map(|condition| format!("static_assert({condition});\n")).collect();
+    let arguments = include_str!("../../kernels/arguments.h");
+    crate::cpu::build(&format!("{arguments}namespace unicomm::detail {{\n{checks}}}\n"));
+}
+
+#[test]
+fn the_joined_header_has_every_part_in_order() {
+    let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/include");
+    let included = include_str!("../../include/unicomm.h").lines().filter_map(|line| line.split('"').nth(1));
+    let parts: String =
+        included.map(|part| std::fs::read_to_string(format!("{directory}/{part}")).unwrap()).collect();
+    assert!(parts.len() > 10_000 && HEADER.contains(&parts));
+}
+
+#[test]
+fn every_shape_is_within_the_limits() {
+    for kernel in Kernel::ALL {
+        assert!(PTX.contains(&format!(".entry {}(", kernel.name().to_str().unwrap())), "{kernel:?}");
+        for bytes in [0, 1, 8, 4097, ONE_SHOT_BYTES, 1 << 40] {
+            let (blocks, threads) = kernel.shape(bytes);
+            assert!(blocks >= 1 && (1..=MOST_THREADS).contains(&(threads as usize)));
+            assert!(kernel != Kernel::TwoShot || blocks as usize <= MOST_BLOCKS);
+        }
+    }
+}
