@@ -41,7 +41,7 @@ pub use team::{Team, Topology};
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::background::{spawn, without_signals};
+    pub use crate::background::{keeping_signals, spawn, without_signals};
     pub use crate::bootstrap::Bootstrap;
     pub use crate::collective::switch_points;
     pub use crate::copy::Copier;

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use comm_core::internal::Settings;
+use comm_core::internal::keeping_signals;
 use comm_core::{BootstrapChoice, Error, Result};
 
 use crate::find::{self, Launcher};
@@ -149,7 +150,7 @@ impl Runtime {
             unsafe {
                 let init = || functions.init_thread(ptr::null_mut(), ptr::null_mut(), wanted, &mut 0);
                 // Before it has started, a library may abort when asked to explain a code.
-                let code = find::keeping_signals(init).0;
+                let code = keeping_signals(init).0;
                 if code != 0 {
                     return Err(Error::startup(format!("MPI_Init_thread failed with code {code} in {api}")));
                 }

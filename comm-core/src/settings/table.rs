@@ -27,6 +27,8 @@ macro_rules! with_settings_table {
             libpmix: Option<PathBuf>, "UNICOMM_LIBPMIX", "auto", LIBRARY;
             /// The MPI library to load.
             libmpi: Option<PathBuf>, "UNICOMM_LIBMPI", "auto", LIBRARY;
+            /// The UCX library to load.
+            libucp: Option<PathBuf>, "UNICOMM_LIBUCP", "auto", LIBRARY;
             /// The longest wait for an outside launcher, or for the ranks of a TCP rendezvous, to answer.
             startup_timeout: Duration, "UNICOMM_STARTUP_TIMEOUT", "2min", POSITIVE_TIME;
             /// The name or address at which the ranks of a TCP rendezvous reach rank 0.

@@ -3,12 +3,10 @@
 mod launcher;
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::ptr;
 
-use comm_core::internal::{Attempt, Library, Search, Settings, Wanted};
+use comm_core::internal::{Attempt, Library, Search, Settings, Wanted, keeping_signals};
 use comm_core::{Error, Result};
 
 pub(crate) use self::launcher::Launcher;
@@ -89,23 +87,6 @@ pub(crate) fn library(settings: &Settings, launcher: &Launcher) -> Result<Api> {
         )),
         _ => Api::probe(&library),
     }
-}
-
-/// Runs `body`, and then undoes the handlers that libmpi and UCX set for signals that are the program's.
-pub(crate) fn keeping_signals<R>(body: impl FnOnce() -> R) -> R {
-    let signals = [libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP, libc::SIGILL, libc::SIGSEGV];
-    let before = signals.map(|signal| {
-        let mut action = MaybeUninit::zeroed();
-        // SAFETY: this only reads the action of a valid signal.
-        unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
-        (signal, action)
-    });
-    let result = body();
-    for (signal, action) in before {
-        // SAFETY: it is the action that this signal had.
-        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
-    }
-    result
 }
 
 /// The launcher's own directories come before the loader's. Nothing is unloaded, and a wrong copy would

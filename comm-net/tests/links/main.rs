@@ -4,3 +4,5 @@
 mod conformance;
 mod rig;
 mod tcp;
+#[cfg(feature = "ucx")]
+mod ucx;

@@ -15,7 +15,7 @@ pub(crate) const UNWRITTEN: u8 = 0xff;
 /// A sink refuses the frames whose head begins with this.
 pub(crate) const REFUSED: u64 = u64::MAX;
 
-type Opener = fn(&Enrolment<'_>) -> Result<Box<dyn Link>>;
+pub(crate) type Opener = fn(&Enrolment<'_>) -> Result<Box<dyn Link>>;
 
 /// A link, and the settings to open it with.
 #[derive(Clone)]

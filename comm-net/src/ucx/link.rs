@@ -1,0 +1,183 @@
+//! The core's view of the engine.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::time::Duration;
+
+use comm_core::internal::{Enrolment, Head, Link, Native, Sink};
+use comm_core::{Error, Result};
+
+use super::engine::Engine;
+use super::peer::{Local, Peer, Window, Work, payload};
+use super::safe::{Context, Worker};
+use super::wire::Wire;
+
+/// How long `close` waits for peers to confirm that they have everything.
+const CLOSING: Duration = Duration::from_secs(5);
+/// How long a link that is dropped lets the network card finish sending.
+const DROPPING: Duration = Duration::from_millis(2);
+
+pub(super) struct UcxLink {
+    /// Gone once the link has failed, since only the worker's end lets go of all memory.
+    engine: Result<Engine>,
+    /// A copy of the worker's, so that it outlives the engine.
+    descriptor: OwnedFd,
+    card: Vec<u8>,
+    size: usize,
+}
+
+// SAFETY: the worker is in serialized mode, so any one thread at a time may call it. Every `Rc` and raw
+// pointer that leads to it or to its context is inside this link, and they move together.
+unsafe impl Send for UcxLink {}
+
+impl UcxLink {
+    /// `context` has no other owner.
+    pub(super) fn new(context: Rc<Context>, enrolment: &Enrolment<'_>) -> Result<Self> {
+        let rank = u32::try_from(enrolment.rank)
+            .map_err(|_| Error::startup("the job has too many ranks for UCX"))?;
+        let (worker, address) = Worker::new(&context)?;
+        let descriptor = (worker.descriptor().try_clone_to_owned())
+            .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
+        let wire = Wire::new(enrolment.secret, rank);
+        let card = wire.seal(None, &address);
+        let local = Local { worker, wire, resources: context.resources().join(", "), leaving: None };
+        Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size })
+    }
+
+    fn engine(&mut self) -> Result<&mut Engine> {
+        self.engine.as_mut().map_err(|error| error.clone())
+    }
+
+    /// It has the contract of `Engine::submit`.
+    #[inline]
+    unsafe fn submit(&mut self, to: usize, token: u64, work: Work) -> bool {
+        // SAFETY: the caller vouches for the memory.
+        self.engine.as_mut().is_ok_and(|engine| unsafe { engine.submit(to, token, work) })
+    }
+}
+
+impl Link for UcxLink {
+    fn name(&self) -> &'static str {
+        "ucx"
+    }
+
+    fn card(&self) -> Vec<u8> {
+        self.card.clone()
+    }
+
+    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
+        if cards.len() != self.size {
+            return Err(Error::startup(format!(
+                "{} UCX addresses came for {} ranks",
+                cards.len(),
+                self.size
+            )));
+        }
+        let engine = self.engine()?;
+        let peer = |(rank, card): (usize, &Vec<u8>)| match engine.local.wire.unseal(rank, None, card) {
+            Some(address) => Ok(Peer::new(rank, address.to_vec())),
+            None => {
+                Err(Error::startup(format!("the UCX address of rank {rank} is damaged, or not of this job")))
+            }
+        };
+        engine.peers = cards.iter().enumerate().map(peer).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
+        // SAFETY: it is this method's own contract.
+        unsafe { self.submit(to, token, Work::Frame(*head, payload(body))) }
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let moved = self.engine()?.poll(sink);
+        moved.inspect_err(|error| self.engine = Err(error.clone()))
+    }
+
+    fn recall(&mut self, to: usize, token: u64) -> bool {
+        let Ok(engine) = &mut self.engine else { return true };
+        let is_recalled = engine.peers[to].recall(&engine.local, token);
+        engine.note_work(to, false);
+        is_recalled
+    }
+
+    fn divert(&mut self, from: usize) -> bool {
+        // UCX cannot cancel a rendezvous. Any other body lands within the poll that places it.
+        !self.engine.as_ref().is_ok_and(|engine| engine.peers[from].is_landing())
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.descriptor.as_fd())
+    }
+
+    fn rest(&mut self) -> Duration {
+        self.engine.as_mut().map_or(Duration::ZERO, Engine::rest)
+    }
+
+    fn native(&mut self) -> Option<&mut dyn Native> {
+        Some(self)
+    }
+
+    fn close(mut self: Box<Self>) -> Result<()> {
+        let silent = self.engine()?.leave(true, CLOSING)?;
+        let Some(first) = silent.first() else { return Ok(()) };
+        let others = if silent.len() > 1 { format!(" and {} more", silent.len() - 1) } else { String::new() };
+        let detail =
+            format!("rank {first}{others} did not confirm within {CLOSING:?} that this rank's data arrived");
+        Err(Error::timeout(CLOSING, silent, detail))
+    }
+}
+
+impl Native for UcxLink {
+    unsafe fn expose(&mut self, window: u64, memory: NonNull<[u8]>) -> Result<Vec<u8>> {
+        let engine = self.engine()?;
+        // SAFETY: the memory stays mapped until `conceal` or the link's end, which drop the registration.
+        let (registration, packed) = unsafe { engine.context.register(memory) }?;
+        engine.windows.insert(window, registration);
+        let base = memory.as_ptr().cast::<u8>().expose_provenance() as u64;
+        Ok(engine.local.wire.seal(Some(window), &[&base.to_le_bytes()[..], &packed].concat()))
+    }
+
+    fn conceal(&mut self, window: u64) {
+        if let Ok(engine) = &mut self.engine {
+            engine.windows.remove(&window);
+            engine.peers.iter_mut().for_each(|peer| peer.forget(window));
+        }
+    }
+
+    fn learn(&mut self, peer: usize, window: u64, key: &[u8]) -> Result<()> {
+        let engine = self.engine()?;
+        let Some((base, packed)) =
+            engine.local.wire.unseal(peer, Some(window), key).and_then(<[u8]>::split_first_chunk)
+        else {
+            return Err(Error::mismatch(format!(
+                "the UCX key of rank {peer} is damaged, or is to another array"
+            )));
+        };
+        // SAFETY: the seal shows that the peer's `expose` made these bytes.
+        engine.peers[peer].learn(window, unsafe { Window::new(u64::from_le_bytes(*base), packed) });
+        Ok(())
+    }
+
+    unsafe fn put(&mut self, to: usize, window: u64, offset: usize, data: NonNull<[u8]>, token: u64) {
+        // SAFETY: it is this method's own contract.
+        unsafe { self.submit(to, token, Work::Put { window, offset, data: payload(data) }) };
+    }
+
+    unsafe fn get(&mut self, from: usize, window: u64, offset: usize, into: NonNull<[u8]>, token: u64) {
+        // SAFETY: it is this method's own contract.
+        unsafe { self.submit(from, token, Work::Get { window, offset, into }) };
+    }
+}
+
+impl Drop for UcxLink {
+    fn drop(&mut self) {
+        // Without a farewell, peers on RDMA would notice only at their next keep-alive check.
+        if let Ok(engine) = &mut self.engine
+            && engine.local.leaving.is_none()
+        {
+            _ = engine.leave(false, DROPPING);
+        }
+    }
+}

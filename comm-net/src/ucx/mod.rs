@@ -1,0 +1,76 @@
+//! The link over UCX, which is found at run time.
+//!
+//! A frame is one active message, and UCX picks its protocol. A long one goes by rendezvous, straight into
+//! the memory that the core names. Since a short one can overtake it, frames are numbered and put in order.
+
+mod engine;
+mod link;
+mod peer;
+mod raw;
+mod safe;
+mod wire;
+
+use std::path::PathBuf;
+
+use comm_core::Result;
+use comm_core::internal::{Attempt, Enrolment, Link, Search, Settings};
+
+use self::link::UcxLink;
+use self::safe::{Api, Context};
+
+/// Opens the UCX link, on whatever devices UCX finds.
+pub fn open_ucx(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
+    open_ucx_with(enrolment, &[])
+}
+
+/// [`open_ucx`] with `options` that override UCX's variables, and are named like them without `UCX_`.
+pub fn open_ucx_with(enrolment: &Enrolment<'_>, options: &[(&str, &str)]) -> Result<Box<dyn Link>> {
+    let context = Context::new(load(enrolment.settings, ASKED)?, enrolment.size, options)?;
+    Ok(Box::new(UcxLink::new(context, enrolment)?))
+}
+
+/// What `unicomm info` says about UCX.
+#[derive(Debug)]
+pub struct UcxSurvey {
+    /// The library that a program would use.
+    pub path: Option<PathBuf>,
+    /// Its version.
+    pub version: Option<String>,
+    /// What was tried without success.
+    pub attempts: Vec<Attempt>,
+}
+
+/// Loads the library that a program would use, and does not start it.
+pub fn survey_ucx(settings: &Settings) -> UcxSurvey {
+    let Search { found, mut attempts, .. } = Api::search(settings);
+    let api = found.and_then(|library| {
+        let candidate = library.path().display().to_string();
+        Api::bind(&library)
+            .map_err(|error| attempts.push(Attempt { candidate, reason: error.to_string() }))
+            .ok()
+    });
+    let version = api.as_ref().map(|api| api.version.map(|number| number.to_string()).join("."));
+    UcxSurvey { path: api.map(|api| api.path), version, attempts }
+}
+
+const ASKED: &str = "UNICOMM_LINK asks for ucx";
+
+/// Fails unless there is a usable library. It opens no device and no port.
+pub fn require_ucx(settings: &Settings) -> Result<()> {
+    load(settings, ASKED).map(drop)
+}
+
+/// Opens the link if `accept` takes UCX's resources: each transport with its device, as in `rc_mlx5/mlx5_0:1`.
+pub(crate) fn open_if<T>(
+    enrolment: &Enrolment<'_>,
+    options: &[(&str, &str)],
+    accept: impl FnOnce(&[String]) -> Result<T>,
+) -> Result<(Box<dyn Link>, T)> {
+    let context = Context::new(load(enrolment.settings, "using it takes UCX")?, enrolment.size, options)?;
+    let accepted = accept(&context.resources())?;
+    Ok((Box::new(UcxLink::new(context, enrolment)?), accepted))
+}
+
+fn load(settings: &Settings, reason: &str) -> Result<Api> {
+    Api::bind(&Api::search(settings).require(reason)?)
+}

@@ -1,0 +1,206 @@
+//! All that the link knows about one peer, from the first frame to its loss.
+
+mod incoming;
+mod outgoing;
+
+use std::time::{Duration, Instant};
+
+use comm_core::internal::{Loss, Sink};
+
+use self::incoming::Incoming;
+use self::outgoing::Outgoing;
+pub(super) use self::outgoing::{Window, Work, payload};
+use super::safe::{Endpoint, Failure, Purpose, Ticket, Worker};
+use super::wire::Wire;
+
+/// How long frames are still taken from a peer that has failed, if UCX never runs out of work.
+const DRAINING: Duration = Duration::from_millis(100);
+/// How long the answer to a farewell gets to arrive.
+const ANSWERING: Duration = Duration::from_secs(1);
+/// How long UCX gets to end the operations of an endpoint that was cut.
+const RELEASING: Duration = Duration::from_secs(5);
+
+/// What a peer needs of the link.
+pub(super) struct Local {
+    pub(super) worker: Worker,
+    pub(super) wire: Wire,
+    /// The transports and devices, for messages.
+    pub(super) resources: String,
+    /// Set once the link is ending, to whether it waits for answers.
+    pub(super) leaving: Option<bool>,
+}
+
+pub(super) struct Peer {
+    rank: usize,
+    address: Vec<u8>,
+    stage: Stage,
+    incoming: Incoming,
+    outgoing: Outgoing,
+    endpoint: Option<Endpoint>,
+    /// Operations whose events have not been seen.
+    outstanding: usize,
+    /// Whether the engine will call [`attend`](Self::attend).
+    pub(super) is_listed: bool,
+}
+
+/// A peer only moves down this list. Each instant is when its stage ends at the latest.
+enum Stage {
+    Open,
+    /// It has said farewell, and this rank's is on its way.
+    Answering(Instant),
+    /// It has failed, but UCX may still have frames from it.
+    Draining(Loss, Instant),
+    /// The endpoint has gone, but its operations may still use lent memory.
+    Releasing(Loss, Instant),
+    Lost,
+}
+
+/// UCX has kept lent memory, which only the end of the worker can now take back.
+pub(super) struct Stuck;
+
+impl Peer {
+    /// `address` is that of the peer's worker.
+    pub(super) fn new(rank: usize, address: Vec<u8>) -> Self {
+        let (incoming, outgoing) = (Incoming::default(), Outgoing::default());
+        Self {
+            rank,
+            address,
+            stage: Stage::Open,
+            incoming,
+            outgoing,
+            endpoint: None,
+            outstanding: 0,
+            is_listed: false,
+        }
+    }
+
+    /// Whether there is a connection, or what is left of one.
+    pub(super) fn is_active(&self) -> bool {
+        match self.stage {
+            Stage::Open => self.endpoint.is_some(),
+            Stage::Lost => false,
+            _ => true,
+        }
+    }
+
+    /// Whether it is on its way to being lost.
+    pub(super) fn is_ending(&self) -> bool {
+        !matches!(self.stage, Stage::Open | Stage::Lost)
+    }
+
+    /// Does what events and messages have left to do. `is_drained` says that UCX has nothing more to hand
+    /// over. Returns whether anything happened.
+    pub(super) fn attend(
+        &mut self,
+        local: &Local,
+        sink: &mut dyn Sink,
+        is_drained: bool,
+    ) -> Result<bool, Stuck> {
+        let mut moved = self.deliver_early(local, sink);
+        if matches!(self.stage, Stage::Open) {
+            // UCX reports a failure only on an endpoint, so one that only receives needs one too.
+            self.connect(local);
+            self.flush_puts(local);
+            if let Some(wants_answer) = local.leaving {
+                self.say_farewell(local, wants_answer);
+            }
+        }
+        match &self.stage {
+            Stage::Answering(until) if self.outgoing.has_left() || Instant::now() > *until => {
+                self.cut(Loss::Closed)
+            }
+            Stage::Draining(loss, until) if is_drained || Instant::now() > *until => self.cut(loss.clone()),
+            _ => {}
+        }
+        if let Stage::Releasing(loss, until) = &self.stage {
+            moved |= self.endpoint.is_some();
+            (self.incoming, self.outgoing) = Default::default();
+            self.endpoint = None;
+            if self.outstanding == 0 {
+                sink.lost(self.rank, loss.clone());
+                (self.stage, moved) = (Stage::Lost, true);
+            } else if Instant::now() > *until {
+                return Err(Stuck);
+            }
+        }
+        Ok(moved)
+    }
+
+    pub(super) fn on_ended(
+        &mut self,
+        local: &Local,
+        sink: &mut dyn Sink,
+        purpose: Purpose,
+        outcome: Result<(), Failure>,
+    ) {
+        self.outstanding -= 1;
+        self.outgoing.give_back(purpose);
+        match (outcome, purpose) {
+            (Err(failure), _) => self.on_failure(local, &failure),
+            (Ok(()), Purpose::Receive) => self.incoming.finish_landing(self.rank, sink),
+            (Ok(()), purpose) => self.follow_up(local, sink, purpose),
+        }
+    }
+
+    pub(super) fn on_failure(&mut self, local: &Local, failure: &Failure) {
+        let loss = match self.stage {
+            Stage::Answering(_) => Loss::Closed,
+            Stage::Open if !self.outgoing.is_connected && !self.incoming.has_begun => {
+                Loss::Unreachable(format!("UCX tried {}: {failure}", local.resources))
+            }
+            Stage::Open if failure.is_reset() => Loss::Closed,
+            // Some transports give the same status for a process that has ended as for a cut cable.
+            Stage::Open => {
+                Loss::Broken(format!("its process has ended or its network has failed; UCX says: {failure}"))
+            }
+            _ => return,
+        };
+        self.stage = Stage::Draining(loss, Instant::now() + DRAINING);
+    }
+
+    /// Everything before its farewell has been delivered.
+    fn on_farewell(&mut self, local: &Local, wants_answer: bool) {
+        if wants_answer && matches!(self.stage, Stage::Open) {
+            self.connect(local);
+            self.answer_farewell(local);
+            self.stage = Stage::Answering(Instant::now() + ANSWERING);
+        } else {
+            self.cut(Loss::Closed);
+        }
+    }
+
+    /// It may be called from inside UCX, so it leaves the endpoint to `attend`.
+    fn cut(&mut self, loss: Loss) {
+        if !matches!(self.stage, Stage::Releasing(..) | Stage::Lost) {
+            self.stage = Stage::Releasing(loss, Instant::now() + RELEASING);
+        }
+    }
+
+    fn connect(&mut self, local: &Local) {
+        if self.endpoint.is_some() {
+            return;
+        }
+        // SAFETY: the address came under the peer's seal.
+        match unsafe { Endpoint::new(&local.worker, self.rank, &self.address) } {
+            Ok(endpoint) => {
+                self.endpoint = Some(endpoint);
+                self.flush(local, Purpose::Connect);
+            }
+            Err(failure) => self.on_failure(local, &failure),
+        }
+    }
+
+    fn flush(&mut self, local: &Local, purpose: Purpose) {
+        if let Some(has_ended) = self.endpoint.as_ref().map(|endpoint| endpoint.flush(purpose)) {
+            self.track(local, purpose, has_ended);
+        }
+    }
+
+    /// Counts an operation that was started, and sees to it that it has an event.
+    fn track(&mut self, local: &Local, purpose: Purpose, has_ended: bool) {
+        self.outstanding += 1;
+        if has_ended {
+            local.worker.report_success(Ticket { peer: self.rank, purpose });
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What this link adds to the bytes that it sends, and checks when they arrive.
+
+use comm_core::internal::Head;
+use hmac_sha256::HMAC;
+
+use super::safe::Header;
+
+/// The number of a pair's first message. Only 32 bits travel, and starting here makes them wrap early.
+pub(super) const FIRST_NUMBER: u64 = u32::MAX as u64 - 20;
+
+const SEAL_LEN: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Label {
+    Frame(Head),
+    /// The sender's last message. An answer tells it that all the others have arrived.
+    Farewell {
+        wants_answer: bool,
+    },
+}
+
+/// Tells this job's messages, cards and keys from any others.
+pub(super) struct Wire {
+    secret: [u8; 32],
+    stamp: u64,
+    rank: u32,
+}
+
+impl Wire {
+    pub(super) fn new(secret: &[u8; 32], rank: u32) -> Self {
+        let digest = HMAC::mac(b"unicomm ucx stamp", secret);
+        Self { secret: *secret, stamp: u64::from_le_bytes(std::array::from_fn(|at| digest[at])), rank }
+    }
+
+    /// A header and how many of its words count.
+    #[inline]
+    pub(super) fn header(&self, number: u64, label: &Label) -> (Header, usize) {
+        let (stamp, origin) = (self.stamp, u64::from(self.rank) << 32 | u64::from(number as u32));
+        match *label {
+            Label::Frame([a, b, c, d, e, f]) => ([stamp, origin, a, b, c, d, e, f].map(u64::to_le), 8),
+            Label::Farewell { wants_answer } => {
+                ([stamp, origin, wants_answer.into(), 0, 0, 0, 0, 0].map(u64::to_le), 3)
+            }
+        }
+    }
+
+    /// The sender, the low bits of the message's number, and its label. `None` if it is not this job's.
+    #[inline]
+    pub(super) fn read(&self, header: &[u8]) -> Option<(usize, u32, Label)> {
+        let ([stamp, origin, rest @ ..], []) = header.as_chunks::<8>() else { return None };
+        let label = match rest {
+            [wants_answer] => Label::Farewell { wants_answer: *wants_answer != [0; 8] },
+            head => Label::Frame(<[[u8; 8]; 6]>::try_from(head).ok()?.map(u64::from_le_bytes)),
+        };
+        let origin = u64::from_le_bytes(*origin);
+        (u64::from_le_bytes(*stamp) == self.stamp).then_some(((origin >> 32) as usize, origin as u32, label))
+    }
+
+    /// UCX parses addresses and keys with no regard to their lengths, so they travel under a seal that says
+    /// who made them, and for which `window`, if any.
+    pub(super) fn seal(&self, window: Option<u64>, contents: &[u8]) -> Vec<u8> {
+        [&self.digest(self.rank as usize, window, contents), contents].concat()
+    }
+
+    pub(super) fn unseal<'a>(&self, maker: usize, window: Option<u64>, sealed: &'a [u8]) -> Option<&'a [u8]> {
+        let (seal, contents) = sealed.split_first_chunk()?;
+        (*seal == self.digest(maker, window, contents)).then_some(contents)
+    }
+
+    fn digest(&self, maker: usize, window: Option<u64>, contents: &[u8]) -> [u8; SEAL_LEN] {
+        let mut hash = HMAC::new(self.secret);
+        hash.update(format!("unicomm ucx seal {maker} {window:?};"));
+        hash.update(contents);
+        let digest = hash.finalize();
+        std::array::from_fn(|at| digest[at])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_header_of_this_job_is_read() {
+        let (wire, stranger) = (Wire::new(&[1; 32], 5), Wire::new(&[2; 32], 5));
+        for label in [Label::Frame([1, 2, 3, 4, 5, u64::MAX]), Label::Farewell { wants_answer: true }] {
+            let (header, words) = wire.header(1 << 32 | 9, &label);
+            let bytes: &[u8] = bytemuck::cast_slice(&header[..words]);
+            assert_eq!((wire.read(bytes), stranger.read(bytes)), (Some((5, 9, label)), None));
+            for len in [0, 8, 16, bytes.len() - 1] {
+                assert_eq!(wire.read(&bytes[..len]), None);
+            }
+            assert_eq!(wire.read(&[bytes, &[0; 8]].concat()), None);
+        }
+    }
+}
