@@ -92,6 +92,7 @@ impl Config {
     pub fn threads<R: Send>(&self, ranks: usize, body: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
         let settings = self.resolve()?;
         warn_once();
+        crate::link::require(&settings)?;
         internal::threads(ranks, settings, body)
     }
 
@@ -156,7 +157,9 @@ pub(crate) fn join_with(
     if bootstrap.rank() == 0 {
         warn_once();
     }
-    internal::join(bootstrap, settings, open)
+    // On several nodes `open` fails first, which the core makes a failure on every rank.
+    let present = crate::link::require(&settings);
+    internal::join(bootstrap, settings, open).and_then(|world| present.map(|()| world))
 }
 
 fn warn_once() {

@@ -1,9 +1,37 @@
-//! The choice of the link between nodes.
+//! The choice of the link between nodes, for a job that does not take MPI's.
 
-use comm_core::internal::{Bootstrap, Enrolment, Link};
+use comm_core::internal::{Bootstrap, Enrolment, Link, Settings};
+use comm_pmi::internal::report;
 
-use crate::{Error, Result};
+use crate::{Error, LinkChoice, Result};
 
-pub(crate) fn open(_: &Enrolment<'_>, _: &mut dyn Bootstrap) -> Result<Box<dyn Link>> {
-    Err(Error::startup("this build has no link between nodes"))
+pub(crate) fn open(enrolment: &Enrolment<'_>, bootstrap: &mut dyn Bootstrap) -> Result<Box<dyn Link>> {
+    match enrolment.settings.link {
+        LinkChoice::Tcp => comm_net::open_tcp(enrolment),
+        LinkChoice::Ucx => comm_net::open_ucx(enrolment),
+        LinkChoice::Mpi => require(enrolment.settings).and(Err(Error::setting(
+            "UNICOMM_LINK",
+            "the MPI link needs a job that starts through MPI, by `init` or `init_with_mpi`; choose another link",
+        ))),
+        _ => {
+            let (link, decision) = comm_net::open_best(enrolment, bootstrap)?;
+            if let (0, Some(warning)) = (enrolment.rank, decision.warning) {
+                report(&warning);
+            }
+            Ok(link)
+        }
+    }
+}
+
+/// Fails if the link that is asked for is absent. A job on one node opens none, but should not pass for a
+/// trial of settings that would fail on two.
+pub(crate) fn require(settings: &Settings) -> Result<()> {
+    match settings.link {
+        LinkChoice::Ucx => comm_net::require_ucx(settings),
+        LinkChoice::Mpi if cfg!(not(feature = "mpi")) => Err(Error::library(
+            "MPI",
+            "UNICOMM_LINK asks for mpi, but this program was built without unicomm's feature `mpi`; turn that on",
+        )),
+        _ => Ok(()),
+    }
 }

@@ -68,3 +68,23 @@ fn a_problem_on_another_rank_is_reported_too() {
     let (status, text) = unicomm(&["run", "-n", "2", "/bin/sh", "-c", script, UNICOMM], &[]);
     assert!(status == Some(1) && text.contains("on rank 1: UNICOMM_SPIN"), "{text}");
 }
+
+#[test]
+fn it_says_which_link_a_job_would_take_and_why() {
+    let (status, report) = json(&["run", "-n", "2", UNICOMM], &[("UNICOMM_LIBUCP", "/nowhere/libucp.so")]);
+    let link = &report["link"];
+    assert_eq!((status, &link["name"], &link["needed"]), (Some(0), &json!("tcp"), &json!(false)));
+    let reason = link["reason"].as_str().unwrap();
+    assert!(reason.starts_with("no rank has a fast network card") || reason.starts_with("rank 0 cannot use"));
+
+    let (status, text) =
+        unicomm(&["info"], &[("UNICOMM_LINK", "ucx"), ("UNICOMM_LIBUCP", "/nowhere/libucp.so")]);
+    assert_eq!(status, Some(1));
+    for part in [
+        "Link: ucx, if a job spans nodes\n  UNICOMM_LINK asks for it\n",
+        "UCX: not found\n  tried /nowhere/libucp.so",
+        "Errors\n  UNICOMM_LINK asks for ucx, but no usable UCX library was found",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
+}

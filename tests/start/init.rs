@@ -29,6 +29,21 @@ fn code_overrides_the_variable() {
 }
 
 #[test]
+fn an_absent_link_is_an_error_on_one_node_too() {
+    if is_again() {
+        return unicomm::init().and_then(print_sum).unwrap();
+    }
+    let (link, library) = (("UNICOMM_LINK", "ucx"), ("UNICOMM_LIBUCP", "/nowhere/libucp.so"));
+    let cause = if cfg!(feature = "ucx") { "/nowhere/libucp.so: cannot open" } else { "feature `ucx`" };
+    start(&[link, library, ("UNICOMM_RANKS", "2")]).finish().check(101, &[(cause, 2), ("sum=", 0)]);
+    start(&[library, ("UNICOMM_RANKS", "2")]).finish().check(0, &[("sum=3;", 2)]);
+
+    let config = Config::new().set(link.0, link.1).and_then(|config| config.set(library.0, library.1));
+    let error = config.unwrap().threads(2, |_| Ok(())).unwrap_err();
+    assert!(matches!(error, Error::Library { .. }) && error.to_string().contains(cause), "{error}");
+}
+
+#[test]
 fn a_second_init_is_an_error_and_harms_nothing() {
     if is_again() {
         assert!(matches!(Config::new().ranks(0).init(), Err(Error::Setting { .. })));

@@ -1,5 +1,6 @@
 //! `unicomm info`: what unicomm sees on this machine, for a bug report.
 
+mod link;
 mod mpi;
 mod report;
 mod text;
@@ -47,10 +48,14 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
         job = joined.map_err(|error| problems.push(error)).ok();
     }
 
+    let (link, warning) = link::choose(&settings, through_mpi, job.as_mut(), &mut problems);
+
     let mut failed = !problems.is_empty();
     if job.as_ref().is_none_or(|job| job.rank() == 0) {
-        let mut found = Report::gather(&settings, launcher, job.as_ref(), &problems);
+        let mut found = Report::gather(&settings, launcher, job.as_ref(), link, &problems);
         found.libraries.push(mpi::library());
+        found.libraries.push(link::library(&settings));
+        found.warnings.extend(warning);
         if through_mpi {
             found.launcher = Some("mpi".to_owned());
         }

@@ -45,6 +45,7 @@ pub(super) struct Report {
     pub(super) launcher: Option<String>,
     pub(super) launcher_variables: Vec<Variable>,
     pub(super) job: Option<Layout>,
+    pub(super) link: Link,
     pub(super) libraries: Vec<Library>,
     pub(super) cpu: Cpu,
     pub(super) settings: Vec<Setting>,
@@ -69,6 +70,15 @@ pub(super) struct Layout {
 pub(super) struct Node {
     pub(super) host: String,
     pub(super) ranks: Vec<usize>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Link {
+    /// As `UNICOMM_LINK` spells it.
+    pub(super) name: &'static str,
+    pub(super) reason: String,
+    /// Whether there is a job on several nodes. Otherwise it is what such a job would take.
+    pub(super) needed: bool,
 }
 
 #[derive(Serialize)]
@@ -107,6 +117,7 @@ impl Report {
         settings: &Settings,
         launcher: Option<Launcher>,
         job: Option<&Job>,
+        link: Link,
         errors: &[Error],
     ) -> Self {
         let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
@@ -127,6 +138,7 @@ impl Report {
             launcher: launcher.map(|launcher| launcher.to_string()),
             launcher_variables: LAUNCHER_VARIABLES.iter().filter_map(variable).collect(),
             job: job.map(Layout::of),
+            link,
             libraries: libraries.collect(),
             cpu: Cpu::this(),
             settings: (settings.entries())

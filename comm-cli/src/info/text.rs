@@ -20,6 +20,10 @@ pub(super) fn render(report: &Report) -> String {
         section(&mut lines, format!("Job {}: {ranks} on {nodes}", job.id), rows);
     }
 
+    let link = &report.link;
+    let title = format!("Link: {}{}", link.name, if link.needed { "" } else { ", if a job spans nodes" });
+    section(&mut lines, title, link.reason.lines().map(str::to_owned));
+
     for library in &report.libraries {
         let version = library.version.iter().map(|version| format!("version: {version}"));
         let attempts =
