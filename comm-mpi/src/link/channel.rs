@@ -1,80 +1,58 @@
 //! The requests of one link: what it sends and receives, and how they complete.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
 use comm_core::internal::{Head, LONGEST_BODY, Loss, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 
-use super::wire::{FAREWELL, LABEL_BYTES, Label, OPENING_BYTES, OPENING_TAG, REST_TAG};
-use crate::raw::{Api, Batch, Handle, RawStatus};
+use super::flights::{Flights, Purpose};
+use super::wire::{FAREWELL, KNOCK_TAG, LABEL_BYTES, Label, Layout, OPENING_TAG, REST_TAG};
+use crate::raw::{Api, Handle, RawStatus};
 
-/// The most buffers of openings that are kept for later.
-const SPARE_BUFFERS: usize = 16;
+/// One poll in this many probes for knocks and tests every request. Each call may cost a system call.
+const POLLS_PER_SWEEP: u32 = 16;
 
-/// Every method needs MPI to be running with `MPI_THREAD_MULTIPLE`. After an error none may be called,
+/// Every method needs MPI to be running with `MPI_THREAD_MULTIPLE`. After an error none may call it,
 /// and the channel must be leaked, because the library may still use its buffers.
 pub(super) struct Channel {
     pub(super) api: &'static Api,
     pub(super) communicator: Handle,
-    pub(super) rank: usize,
-    /// The receive of the next opening from anybody. It is posted by the poll after the last one came,
-    /// which keeps that off the path of a reply.
-    pub(super) posted: Handle,
-    inbox: Vec<u8>,
-    pub(super) peers: Vec<Peer>,
-    /// The peers that a message has gone to or come from, and whose loss is still to be reported.
-    pub(super) met: Vec<usize>,
-    pub(super) flights: Vec<Flight>,
-    spare: Vec<Vec<u8>>,
-    batch: Batch,
+    pub(super) flights: Flights,
+    layout: Layout,
+    peers: Vec<Peer>,
+    /// The peers whose next opening needs a receive. The next poll posts it, off the path of a reply.
+    unheard: Vec<usize>,
+    /// The peers that have been sent their farewell, and whose loss is still to be reported.
+    leaving: Vec<(usize, Loss)>,
+    polls_until_sweep: u32,
 }
 
 #[derive(Default)]
-pub(super) struct Peer {
-    is_met: bool,
-    /// It is set with the farewell to this peer, after which nothing is sent to it.
-    loss: Option<Loss>,
+struct Peer {
+    /// Where its openings arrive. It is empty until the two have met.
+    inbox: Vec<u8>,
+    was_knocked: bool,
+    has_knocked: bool,
+    /// Nothing is sent to it after its farewell, and its frames are thrown away.
+    was_dismissed: bool,
     has_left: bool,
-    is_landing: bool,
-    /// The openings that came while a rest was landing.
-    held: VecDeque<Vec<u8>>,
-}
-
-/// A frame that the library is still moving.
-pub(super) struct Flight {
-    peer: usize,
-    requests: [Handle; 2],
-    /// An opening on its way out, or room for a rest that nobody wants.
-    buffer: Vec<u8>,
-    purpose: Purpose,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    Send { token: u64 },
-    Farewell,
-    Land,
-    Discard,
 }
 
 impl Channel {
     /// # Safety
     ///
     /// The communicator is live, has `size` ranks, and is used by nothing but their channels.
-    pub(super) unsafe fn new(api: &'static Api, communicator: Handle, rank: usize, size: usize) -> Self {
+    pub(super) unsafe fn new(api: &'static Api, communicator: Handle, size: usize) -> Self {
         Self {
             api,
             communicator,
-            rank,
-            posted: api.constants.no_request,
-            inbox: vec![0; OPENING_BYTES],
+            flights: Flights::new(api),
+            layout: Layout::of(api),
             peers: (0..size).map(|_| Peer::default()).collect(),
-            met: Vec::new(),
-            flights: Vec::new(),
-            spare: Vec::new(),
-            batch: Batch::default(),
+            unheard: Vec::new(),
+            leaving: Vec::new(),
+            polls_until_sweep: 0,
         }
     }
 
@@ -88,261 +66,205 @@ impl Channel {
         body: NonNull<[u8]>,
         token: u64,
     ) -> Result<bool> {
-        assert!(body.len() <= LONGEST_BODY, "a body is too long for a link");
-        if self.meet(to).loss.is_some() {
+        let (start, len, lead) = (body.cast::<u8>().as_ptr(), body.len(), self.layout.lead(body.len()));
+        assert!(len <= LONGEST_BODY, "a body is too long for a link");
+        if self.peers[to].was_dismissed {
             return Ok(false);
         }
-        let Api { functions, constants, .. } = self.api;
-        let label = Label { head: *head, from: self.rank as u32, len: body.len() as u32 };
-        let (start, lead) = (body.cast::<u8>().as_ptr(), label.lead());
-        let index = self.launch(to, &label, Purpose::Send { token });
-        let Flight { requests, buffer, .. } = &mut self.flights[index];
+        self.knock(to)?;
+        let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
+        let flight = self.flights.add(to, Purpose::Send { token }, LABEL_BYTES + lead);
+        flight.buffer.extend_from_slice(bytemuck::bytes_of(&Label { head: *head, len }));
+        let opening = flight.buffer.as_mut_ptr();
         let parts =
-            [(buffer.as_mut_ptr(), LABEL_BYTES + lead), (start.wrapping_add(lead), body.len() - lead)];
-        // SAFETY: the buffer has room for an opening, and is the flight's until its requests complete. The
+            [(opening, LABEL_BYTES + lead, OPENING_TAG), (start.wrapping_add(lead), len - lead, REST_TAG)];
+        // SAFETY: the buffer has room for the opening, and is the flight's until its requests complete. The
         // caller keeps the body readable for as long.
         unsafe {
-            ptr::copy_nonoverlapping(start, parts[0].0.add(LABEL_BYTES), lead);
-            for ((request, (data, len)), tag) in requests.iter_mut().zip(parts).zip([OPENING_TAG, REST_TAG]) {
-                if len > 0 {
-                    let (len, to) = (len as c_int, to as c_int);
-                    let code = functions.isend(
-                        data.cast(),
-                        len,
-                        constants.byte,
-                        to,
-                        tag,
-                        self.communicator,
-                        request,
-                    );
-                    self.api.check("MPI_Isend", code)?;
-                }
-            }
-            if !(test(self.api, &mut requests[0])? && test(self.api, &mut requests[1])?) {
-                return Ok(false);
+            ptr::copy_nonoverlapping(start, opening.add(LABEL_BYTES), lead);
+            for (request, (data, len, tag)) in
+                flight.requests.iter_mut().zip(parts).filter(|part| part.1.1 > 0)
+            {
+                let code = functions.isend(
+                    data.cast(),
+                    len as c_int,
+                    constants.byte,
+                    to as c_int,
+                    tag,
+                    comm,
+                    request,
+                );
+                self.api.check("MPI_Isend", code)?;
             }
         }
-        self.retire(index);
-        Ok(true)
+        self.flights.take_newest_if_over()
+    }
+
+    /// Makes the next poll look at everything.
+    pub(super) fn sweep_next(&mut self) {
+        self.polls_until_sweep = 0;
     }
 
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let (api, over) = (self.api, self.api.constants.no_request);
-        if self.posted == over {
-            let (data, known) = (self.inbox.as_mut_ptr().cast(), &api.constants);
-            let (len, from) = (OPENING_BYTES as c_int, known.any_source);
-            // SAFETY: no opening is longer than the inbox, which is left alone until the request completes.
-            let code = unsafe {
-                api.functions.irecv(
-                    data,
-                    len,
-                    known.byte,
-                    from,
-                    OPENING_TAG,
-                    self.communicator,
-                    &mut self.posted,
-                )
-            };
-            api.check("MPI_Irecv", code)?;
+        let is_sweep = self.polls_until_sweep == 0;
+        self.polls_until_sweep = if is_sweep { POLLS_PER_SWEEP } else { self.polls_until_sweep } - 1;
+        let was_knocked = is_sweep && self.answer_knock()?;
+        while let Some(from) = self.unheard.pop() {
+            let inbox = &mut self.peers[from].inbox;
+            let (data, len) = (inbox.as_mut_ptr(), inbox.len());
+            // SAFETY: no opening is longer than the inbox, which is left alone until the flight is over.
+            unsafe { self.receive(from, OPENING_TAG, Some(data), len, Purpose::Listen)? };
         }
-        // Each test may cost a system call, so one covers all requests.
-        // SAFETY: the requests are this channel's.
-        let has_moved = unsafe {
-            if self.flights.is_empty() {
-                test(api, &mut self.posted)?
-            } else {
-                let flying = self.flights.iter_mut().flat_map(|flight| &mut flight.requests);
-                self.batch.test(api, flying.chain([&mut self.posted]))?
-            }
-        };
-        if !has_moved {
-            return Ok(false);
+        if !self.flights.test(is_sweep)? {
+            return Ok(was_knocked);
         }
-        let mut is_parting = false;
-        while let Some(index) = self.flights.iter().position(|flight| flight.requests == [over; 2]) {
-            let (from, purpose) = self.retire(index);
+        let mut position = 0;
+        while let Some((peer, purpose)) = self.flights.take_finished(&mut position) {
             match purpose {
                 Purpose::Send { token } => sink.done(token),
-                Purpose::Farewell => {}
-                Purpose::Land | Purpose::Discard => {
-                    if purpose == Purpose::Land {
-                        sink.landed(from);
-                    }
-                    self.peers[from].is_landing = false;
-                    while !self.peers[from].is_landing
-                        && let Some(opening) = self.peers[from].held.pop_front()
-                    {
-                        self.take(&opening, sink)?;
-                    }
+                Purpose::Courtesy => {}
+                Purpose::Listen => self.take_opening(peer, sink)?,
+                Purpose::Land => {
+                    sink.landed(peer);
+                    self.unheard.push(peer);
                 }
+                Purpose::Discard => self.unheard.push(peer),
             }
-            is_parting |= self.peers[from].loss.is_some();
         }
-        if self.posted == over {
-            let inbox = std::mem::take(&mut self.inbox);
-            is_parting |= self.take(&inbox, sink)?;
-            self.inbox = inbox;
-        }
-        if is_parting {
-            self.report_losses(sink);
-        }
+        // MPI cannot take back a request, so a loss waits for the peer's flights. A link that has ended
+        // goes on taking messages for that reason.
+        let due = self.leaving.extract_if(.., |(peer, _)| !self.flights.owe_a_report(*peer));
+        due.for_each(|(peer, loss)| sink.lost(peer, loss));
         Ok(true)
     }
 
-    /// Whether the library has any memory of the core's, or that of the send `token`.
-    pub(super) fn holds_lent_memory(&self, only: Option<u64>) -> bool {
-        self.flights.iter().any(|flight| match flight.purpose {
-            Purpose::Send { token } if only.is_none_or(|only| only == token) => {
-                flight.requests[1] != self.api.constants.no_request
-            }
-            purpose => purpose == Purpose::Land && only.is_none(),
+    /// Sends every peer that was met its farewell.
+    pub(super) fn dismiss_all(&mut self) -> Result<()> {
+        (0..self.peers.len()).try_for_each(|peer| match self.peers[peer].inbox.is_empty() {
+            true => Ok(()),
+            false => self.dismiss(peer, Loss::Closed),
         })
-    }
-
-    pub(super) fn is_landing(&self, from: usize) -> bool {
-        self.flights.iter().any(|flight| flight.peer == from && flight.purpose == Purpose::Land)
-    }
-
-    pub(super) fn is_discarding(&self) -> bool {
-        self.flights.iter().any(|flight| flight.purpose == Purpose::Discard)
     }
 
     /// Whether every peer that was met has taken all that was sent to it, and will send no more.
     pub(super) fn has_parted(&self) -> bool {
-        self.flights.is_empty() && self.peers.iter().all(|peer| peer.has_left || !peer.is_met)
+        self.flights.is_empty()
+            && self.peers.iter().all(|peer| peer.inbox.is_empty() || peer.has_knocked && peer.has_left)
     }
 
-    /// Sends `peer` its last message, unless that has been done.
-    pub(super) fn part(&mut self, peer: usize, loss: Loss) -> Result<()> {
-        if self.peers[peer].loss.is_some() {
+    fn dismiss(&mut self, peer: usize, loss: Loss) -> Result<()> {
+        if std::mem::replace(&mut self.peers[peer].was_dismissed, true) {
             return Ok(());
         }
-        self.peers[peer].loss = Some(loss);
-        let label = Label { head: Head::default(), from: self.rank as u32, len: FAREWELL };
-        let index = self.launch(peer, &label, Purpose::Farewell);
-        let (Flight { requests: [request, _], buffer, .. }, api) = (&mut self.flights[index], self.api);
-        let (data, len, to) = (buffer.as_ptr().cast(), LABEL_BYTES as c_int, peer as c_int);
-        // Synchronous, so that its completion shows that the peer has taken every opening.
-        // SAFETY: the buffer is the flight's until the request completes.
-        let code = unsafe {
-            api.functions.issend(data, len, api.constants.byte, to, OPENING_TAG, self.communicator, request)
-        };
-        api.check("MPI_Issend", code)
+        self.leaving.push((peer, loss));
+        self.knock(peer)?;
+        self.send_courtesy(
+            peer,
+            OPENING_TAG,
+            bytemuck::bytes_of(&Label { head: Head::default(), len: FAREWELL }),
+        )
     }
 
-    /// Deals with an opening, and says whether its sender is being parted from.
-    fn take(&mut self, opening: &[u8], sink: &mut dyn Sink) -> Result<bool> {
-        let label = Label::of(opening);
-        let (from, len, lead) = (label.from as usize, label.len as usize, label.lead());
-        if from >= self.peers.len() || len > LONGEST_BODY && label.len != FAREWELL {
+    fn knock(&mut self, peer: usize) -> Result<()> {
+        if std::mem::replace(&mut self.peers[peer].was_knocked, true) {
+            return Ok(());
+        }
+        self.meet(peer);
+        self.send_courtesy(peer, KNOCK_TAG, &[])
+    }
+
+    /// The send is synchronous, so that its completion shows that the peer has taken it.
+    #[cold]
+    fn send_courtesy(&mut self, to: usize, tag: c_int, bytes: &[u8]) -> Result<()> {
+        let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
+        let flight = self.flights.add(to, Purpose::Courtesy, LABEL_BYTES);
+        flight.buffer.extend_from_slice(bytes);
+        let (data, len, request) =
+            (flight.buffer.as_ptr().cast(), bytes.len() as c_int, &mut flight.requests[0]);
+        // SAFETY: the buffer is the flight's until the request completes.
+        let code = unsafe { functions.issend(data, len, constants.byte, to as c_int, tag, comm, request) };
+        self.api.check("MPI_Issend", code)
+    }
+
+    fn answer_knock(&mut self) -> Result<bool> {
+        let Api { functions, constants, .. } = self.api;
+        let (mut is_there, mut status) = (0, RawStatus::default());
+        // SAFETY: the communicator is live.
+        let code = unsafe {
+            functions.iprobe(constants.any_source, KNOCK_TAG, self.communicator, &mut is_there, &mut status)
+        };
+        self.api.check("MPI_Iprobe", code)?;
+        if is_there == 0 {
+            return Ok(false);
+        }
+        let from = status.0[constants.source_index] as usize;
+        self.peers[from].has_knocked = true;
+        self.meet(from);
+        self.sweep_next();
+        // SAFETY: a knock is empty.
+        unsafe { self.receive(from, KNOCK_TAG, None, 0, Purpose::Courtesy) }.map(|()| true)
+    }
+
+    fn meet(&mut self, peer: usize) {
+        if self.peers[peer].inbox.is_empty() {
+            self.peers[peer].inbox = vec![0; self.layout.opening_bytes];
+            self.unheard.push(peer);
+        }
+    }
+
+    fn take_opening(&mut self, from: usize, sink: &mut dyn Sink) -> Result<()> {
+        let peer = &mut self.peers[from];
+        let Label { head, len } = bytemuck::pod_read_unaligned(&peer.inbox[..LABEL_BYTES]);
+        if len == FAREWELL {
+            peer.has_left = true;
+            return self.dismiss(from, Loss::Closed);
+        } else if len > LONGEST_BODY {
             let detail = format!("the link got a frame of {len} bytes from rank {from}, which no rank sends");
             return Err(Error::backend("MPI", BackendErrorKind::Other, 0, detail));
         }
-        let peer = self.meet(from);
-        if peer.is_landing {
-            peer.held.push_back(opening[..LABEL_BYTES + lead].to_vec());
-            return Ok(false);
-        }
-        if label.len == FAREWELL {
-            peer.has_left = true;
-            return self.part(from, Loss::Closed).map(|()| true);
-        }
-        let Some(place) = peer.loss.is_none().then(|| sink.place(from, &label.head, len)).flatten() else {
-            self.part(from, Loss::Broken(format!("it sent a frame of {len} bytes that was refused")))?;
-            // The sender cannot have its memory back until the rest is taken.
-            if len > lead {
-                let mut buffer = Vec::with_capacity(len - lead);
-                // SAFETY: the flight owns the room.
-                unsafe {
-                    self.receive_rest(from, buffer.as_mut_ptr(), len - lead, buffer, Purpose::Discard)?
-                };
+        let lead = self.layout.lead(len);
+        let place = if peer.was_dismissed { None } else { sink.place(from, &head, len) };
+        match place {
+            // SAFETY: the sink has lent `len` bytes until it is told that they have landed.
+            Some(place) => unsafe {
+                ptr::copy_nonoverlapping(peer.inbox[LABEL_BYTES..].as_ptr(), place.as_ptr(), lead)
+            },
+            None => {
+                self.dismiss(from, Loss::Broken(format!("it sent a frame of {len} bytes that was refused")))?
             }
-            return Ok(true);
-        };
-        // SAFETY: the sink has lent `len` bytes until it is told that they have landed.
-        unsafe {
-            if len > lead {
-                self.receive_rest(from, place.as_ptr().add(lead), len - lead, Vec::new(), Purpose::Land)?;
-            }
-            ptr::copy_nonoverlapping(opening[LABEL_BYTES..][..lead].as_ptr(), place.as_ptr(), lead);
         }
         if len == lead {
-            sink.landed(from);
+            place.inspect(|_| sink.landed(from));
+            self.unheard.push(from);
+            return Ok(());
         }
-        Ok(false)
+        // Even a rest that nobody wants is taken, so that its sender gets its memory back.
+        let purpose = if place.is_some() { Purpose::Land } else { Purpose::Discard };
+        // SAFETY: as above, and the label gives the length of the next rest.
+        unsafe {
+            self.receive(from, REST_TAG, place.map(|place| place.as_ptr().add(lead)), len - lead, purpose)
+        }
     }
 
+    /// Receives into `data`, or else into a buffer of the flight's own.
+    ///
     /// # Safety
     ///
-    /// The next rest from `from` has `len` bytes, which `data` has room for until the flight is over.
-    unsafe fn receive_rest(
+    /// The message has at most `len` bytes, which `data` has room for until the flight is over.
+    unsafe fn receive(
         &mut self,
         from: usize,
-        data: *mut u8,
+        tag: c_int,
+        data: Option<*mut u8>,
         len: usize,
-        buffer: Vec<u8>,
         purpose: Purpose,
     ) -> Result<()> {
-        let Api { functions, constants, .. } = self.api;
-        self.peers[from].is_landing = true;
-        let index = self.flights.len();
-        self.flights.push(Flight { peer: from, requests: [constants.no_request; 2], buffer, purpose });
-        let (request, len, from) = (&mut self.flights[index].requests[1], len as c_int, from as c_int);
-        // SAFETY: the caller vouches for the room.
-        let code = unsafe {
-            functions.irecv(data.cast(), len, constants.byte, from, REST_TAG, self.communicator, request)
-        };
+        let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
+        let flight = self.flights.add(from, purpose, if data.is_some() { 0 } else { len });
+        let (data, request) = (data.unwrap_or(flight.buffer.as_mut_ptr()).cast(), &mut flight.requests[1]);
+        // SAFETY: the caller vouches for the length and the room.
+        let code =
+            unsafe { functions.irecv(data, len as c_int, constants.byte, from as c_int, tag, comm, request) };
         self.api.check("MPI_Irecv", code)
     }
-
-    /// MPI cannot take back a request, so a loss waits for the peer's flights. A link that has ended
-    /// goes on taking messages for that reason.
-    fn report_losses(&mut self, sink: &mut dyn Sink) {
-        self.met.retain(|&peer| {
-            let is_due = |flight: &Flight| {
-                flight.peer == peer && matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
-            };
-            let loss = self.peers[peer].loss.clone().filter(|_| !self.flights.iter().any(is_due));
-            loss.map(|loss| sink.lost(peer, loss)).is_none()
-        });
-    }
-
-    fn meet(&mut self, rank: usize) -> &mut Peer {
-        let peer = &mut self.peers[rank];
-        if !std::mem::replace(&mut peer.is_met, true) {
-            self.met.push(rank);
-        }
-        peer
-    }
-
-    /// Adds a flight whose buffer begins with `label`, and has room for the rest of its opening.
-    fn launch(&mut self, peer: usize, label: &Label, purpose: Purpose) -> usize {
-        let mut buffer = self.spare.pop().unwrap_or_default();
-        buffer.clear();
-        buffer.reserve(LABEL_BYTES + label.lead());
-        buffer.extend_from_slice(bytemuck::bytes_of(label));
-        self.flights.push(Flight { peer, requests: [self.api.constants.no_request; 2], buffer, purpose });
-        self.flights.len() - 1
-    }
-
-    fn retire(&mut self, index: usize) -> (usize, Purpose) {
-        let Flight { peer, buffer, purpose, .. } = self.flights.swap_remove(index);
-        if matches!(purpose, Purpose::Send { .. }) && self.spare.len() < SPARE_BUFFERS {
-            self.spare.push(buffer);
-        }
-        (peer, purpose)
-    }
-}
-
-/// Whether the request is over, in which case it is null afterwards.
-///
-/// # Safety
-///
-/// It is null, or pending and the caller's alone.
-pub(super) unsafe fn test(api: &Api, request: &mut Handle) -> Result<bool> {
-    if *request != api.constants.no_request {
-        // SAFETY: the caller vouches for the request.
-        api.check("MPI_Test", unsafe { api.functions.test(request, &mut 0, &mut RawStatus::default()) })?;
-    }
-    Ok(*request == api.constants.no_request)
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use comm_core::internal::{Head, Loss, Sink};
 use comm_core::{Error, Result};
 
-use super::channel::{Channel, test};
+use super::channel::Channel;
 use super::nap;
 use crate::raw::Handle;
 
@@ -115,6 +115,10 @@ impl State {
         matches!(self.stage, Stage::Over(_))
     }
 
+    pub(super) fn holds_lent_memory(&self) -> bool {
+        self.channel.flights.borrowers().next().is_some()
+    }
+
     /// Passes on what the channel gave, or ends the link with its error.
     pub(super) fn settle(&mut self, outcome: Result<bool>) -> bool {
         outcome.unwrap_or_else(|error| {
@@ -142,8 +146,9 @@ impl State {
         let (api, channel) = (self.channel.api, &mut *self.channel);
         if matches!(self.stage, Stage::Open) {
             self.stage = Stage::Parting;
-            channel.met.clone().into_iter().try_for_each(|peer| channel.part(peer, Loss::Closed))?;
+            channel.dismiss_all()?;
         }
+        channel.sweep_next();
         let has_moved = channel.poll(&mut Nobody)?;
         if has_moved || !channel.has_parted() {
             return Ok(has_moved);
@@ -156,12 +161,10 @@ impl State {
                 self.stage = Stage::Barrier(request);
                 return Ok(true);
             };
-            if !test(api, request)? {
+            if !api.test(request)? {
                 return Ok(false);
             }
             // A rank that sends to this one waits for its farewell, so none has anything under way.
-            api.check("MPI_Cancel", api.functions.cancel(&mut channel.posted))?;
-            while !test(api, &mut channel.posted)? {}
             api.check("MPI_Comm_free", api.functions.comm_free(&mut channel.communicator))?;
         }
         self.stage = Stage::Over(Ok(()));

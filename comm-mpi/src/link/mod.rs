@@ -2,6 +2,7 @@
 
 mod channel;
 mod ending;
+mod flights;
 mod wire;
 
 use std::os::fd::BorrowedFd;
@@ -15,6 +16,8 @@ use comm_core::{Error, LinkChoice, Op, Result};
 use self::channel::Channel;
 use self::ending::{Shared, Stage, is_halted};
 pub(crate) use self::ending::{end_all, halt_all};
+use self::flights::Purpose;
+use self::wire::Layout;
 use crate::collectives::Call;
 use crate::runtime::Runtime;
 use crate::transfer::give_up;
@@ -72,7 +75,7 @@ pub fn open(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn 
     let (runtime, rank) = (own.user.runtime(), own.rank());
     let _running = own.enter("init")?;
     // SAFETY: the duplicate is new, and dropping `own` leaves its handle alive.
-    let channel = unsafe { Channel::new(&runtime.api, own.handle, rank, own.size()) };
+    let channel = unsafe { Channel::new(&runtime.api, own.handle, own.size()) };
     Ok(Box::new(MpiLink {
         shared: Shared::register(channel),
         runtime,
@@ -94,8 +97,7 @@ impl MpiLink {
     #[cold]
     fn refuse(&self) -> Result<bool> {
         let state = self.shared.lock();
-        let (is_lent, is_over, error) =
-            (state.channel.holds_lent_memory(None), state.is_over(), state.failure());
+        let (is_lent, is_over, error) = (state.holds_lent_memory(), state.is_over(), state.failure());
         drop(state);
         match (is_lent, is_over) {
             _ if is_halted() => Ok(false),
@@ -113,11 +115,11 @@ impl Link for MpiLink {
     }
 
     fn card(&self) -> Vec<u8> {
-        wire::card()
+        Layout::of(&self.runtime.api).card()
     }
 
     fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        let mine = wire::card();
+        let mine = self.card();
         cards.iter().position(|card| *card != mine).map_or(Ok(()), |other| {
             let rank = self.rank;
             Err(Error::mismatch(format!(
@@ -153,12 +155,12 @@ impl Link for MpiLink {
         self.refuse()
     }
 
-    fn recall(&mut self, _: usize, token: u64) -> bool {
-        !self.shared.lock().channel.holds_lent_memory(Some(token))
+    fn recall(&mut self, to: usize, token: u64) -> bool {
+        self.shared.lock().channel.flights.borrowers().all(|flight| flight != (to, Purpose::Send { token }))
     }
 
     fn divert(&mut self, from: usize) -> bool {
-        !self.shared.lock().channel.is_landing(from)
+        self.shared.lock().channel.flights.borrowers().all(|flight| flight != (from, Purpose::Land))
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -169,8 +171,10 @@ impl Link for MpiLink {
         if std::mem::take(&mut self.has_moved) {
             self.quiet_since = Instant::now();
         }
+        let channel = &mut self.shared.lock().channel;
+        channel.sweep_next();
         match self.quiet_since.elapsed() {
-            quiet if self.shared.lock().channel.flights.is_empty() => nap(quiet),
+            quiet if !channel.flights.any(|purpose| purpose != Purpose::Listen) => nap(quiet),
             quiet if quiet < HURRY => Duration::ZERO,
             quiet => nap(quiet / 4),
         }
@@ -190,10 +194,9 @@ impl Link for MpiLink {
 impl Drop for MpiLink {
     fn drop(&mut self) {
         let start = Instant::now();
-        self.shared
-            .wind_down(|state| !state.channel.holds_lent_memory(None) || start.elapsed() > LAST_CHANCE);
+        self.shared.wind_down(|state| !state.holds_lent_memory() || start.elapsed() > LAST_CHANCE);
         let state = self.shared.lock();
-        let (is_lent, is_over) = (state.channel.holds_lent_memory(None), state.is_over());
+        let (is_lent, is_over) = (state.holds_lent_memory(), state.is_over());
         drop(state);
         if is_lent {
             give_up(self.runtime, self.rank, "the link between nodes ended while a message was under way");
@@ -206,7 +209,10 @@ impl Drop for MpiLink {
                 while !is_halted() && !shared.lock().is_over() {
                     std::thread::sleep(AFTERMATH);
                     let start = Instant::now();
-                    shared.wind_down(|state| !state.channel.is_discarding() || start.elapsed() > AFTERMATH);
+                    shared.wind_down(|state| {
+                        !state.channel.flights.any(|purpose| purpose == Purpose::Discard)
+                            || start.elapsed() > AFTERMATH
+                    });
                 }
             });
         }

@@ -18,6 +18,19 @@ pub(crate) struct Batch {
 // SAFETY: the pointers are only used within the call that stores them.
 unsafe impl Send for Batch {}
 
+impl Api {
+    /// Whether the request is over, in which case it is null afterwards.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Batch::test`].
+    pub(crate) unsafe fn test(&self, request: &mut Handle) -> Result<bool> {
+        // SAFETY: the caller vouches for the request.
+        self.check("MPI_Test", unsafe { self.functions.test(request, &mut 0, &mut RawStatus::default()) })?;
+        Ok(*request == self.constants.no_request)
+    }
+}
+
 impl Batch {
     /// Makes null the requests that have completed, and says whether any has.
     ///
@@ -33,6 +46,12 @@ impl Batch {
         self.homes.clear();
         self.homes.extend(requests.filter(|request| **request != over).map(std::ptr::from_mut));
         let (count, mut completed) = (self.homes.len(), 0);
+        match self.homes[..] {
+            [] => return Ok(false),
+            // SAFETY: the home is borrowed for this call, and the caller vouches for the rest.
+            [only] => return unsafe { api.test(&mut *only) },
+            _ => {}
+        }
         self.handles.resize(count, 0);
         self.indices.resize(count, 0);
         self.statuses.resize_with(count, RawStatus::default);
@@ -48,8 +67,7 @@ impl Batch {
             let statuses = self.statuses.as_mut_ptr();
             let code = api.functions.testsome(count as c_int, handles, &mut completed, indices, statuses);
             api.check("MPI_Testsome", code)?;
-            // The count is negative, `MPI_UNDEFINED`, if there was no request.
-            for &index in &self.indices[..completed.max(0) as usize] {
+            for &index in &self.indices[..completed as usize] {
                 *self.homes[index as usize] = over;
             }
         }

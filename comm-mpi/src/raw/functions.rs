@@ -127,7 +127,6 @@ functions! {
     c"MPI_Test" test(request: *mut Request, flag: *mut c_int, status: *mut Status);
     c"MPI_Testsome" testsome(
         count: c_int, requests: *mut Request, completed: *mut c_int, indices: *mut c_int, statuses: *mut Status);
-    c"MPI_Cancel" cancel(request: *mut Request);
     c"MPI_Get_elements_x" get_elements(status: *const Status, datatype: Datatype, count: *mut Count);
 
     c"MPI_Ibarrier" ibarrier(comm: Comm, request: *mut Request);

@@ -8,7 +8,8 @@ use comm_core::internal::{Head, LONGEST_BODY, Link, Loss, Settings, Sink};
 use comm_mpi::{Communicator, Error, Result};
 
 /// Both sides of each length at which the link or a library changes its ways.
-const LENGTHS: [usize; 12] = [0, 8, 1024, 16328, 16329, 0, 65536, 1, 1 << 20, 70_001, LONGEST_BODY, 3];
+const LENGTHS: [usize; 14] =
+    [0, 8, 4096, 61384, 61385, 98248, 98249, 0, 65536, 1, 1 << 20, 70_001, LONGEST_BODY, 3];
 
 /// A frame with this in its head is refused.
 const UNWANTED: u64 = u64::MAX;

@@ -1,0 +1,109 @@
+//! The messages that the library is still moving for a link, and the buffers that they use.
+
+use comm_core::Result;
+
+use crate::raw::{Api, Batch, Handle};
+
+/// A poll that is no sweep tests only this many, the newest, so that its cost does not grow with the peers.
+const RECENT: usize = 16;
+
+/// The most buffers of openings that are kept for later.
+const SPARE_BUFFERS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// A frame on its way out.
+    Send { token: u64 },
+    /// A knock or a farewell.
+    Courtesy,
+    /// The receive of a peer's next opening.
+    Listen,
+    /// The receive of a rest into its place.
+    Land,
+    /// The receive of a rest that nobody wants.
+    Discard,
+}
+
+pub(super) struct Flight {
+    peer: usize,
+    purpose: Purpose,
+    /// Each is null, or pending and this flight's alone. Only the second may have lent memory.
+    pub(super) requests: [Handle; 2],
+    pub(super) buffer: Vec<u8>,
+}
+
+pub(super) struct Flights {
+    api: &'static Api,
+    /// The oldest first.
+    all: Vec<Flight>,
+    spare: Vec<Vec<u8>>,
+    batch: Batch,
+}
+
+impl Flights {
+    pub(super) fn new(api: &'static Api) -> Self {
+        Self { api, all: Vec::new(), spare: Vec::new(), batch: Batch::default() }
+    }
+
+    /// A flight with null requests, and an empty buffer that has `room` bytes of capacity.
+    pub(super) fn add(&mut self, peer: usize, purpose: Purpose, room: usize) -> &mut Flight {
+        let is_send = matches!(purpose, Purpose::Send { .. });
+        let mut buffer = is_send.then(|| self.spare.pop()).flatten().unwrap_or_default();
+        buffer.reserve(room);
+        let index = self.all.len();
+        self.all.push(Flight { peer, purpose, requests: [self.api.constants.no_request; 2], buffer });
+        &mut self.all[index]
+    }
+
+    /// Says whether any request has completed, among all or only the recent ones.
+    pub(super) fn test(&mut self, tests_all: bool) -> Result<bool> {
+        let first = if tests_all { 0 } else { self.all.len().saturating_sub(RECENT) };
+        // SAFETY: the requests are the flights', and the channel may call MPI.
+        unsafe {
+            self.batch.test(self.api, self.all[first..].iter_mut().flat_map(|flight| &mut flight.requests))
+        }
+    }
+
+    pub(super) fn take_newest_if_over(&mut self) -> Result<bool> {
+        let mut newest = self.all.len() - 1;
+        // SAFETY: as in `test`.
+        unsafe { self.batch.test(self.api, self.all[newest].requests.iter_mut())? };
+        Ok(self.take_finished(&mut newest).is_some())
+    }
+
+    /// Removes the first flight from `position` on that is over, and moves `position` there.
+    pub(super) fn take_finished(&mut self, position: &mut usize) -> Option<(usize, Purpose)> {
+        let over = [self.api.constants.no_request; 2];
+        *position += self.all[*position..].iter().position(|flight| flight.requests == over)?;
+        let Flight { peer, purpose, mut buffer, .. } = self.all.remove(*position);
+        if matches!(purpose, Purpose::Send { .. }) && self.spare.len() < SPARE_BUFFERS {
+            buffer.clear();
+            self.spare.push(buffer);
+        }
+        Some((peer, purpose))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn any(&self, is_wanted: impl Fn(Purpose) -> bool) -> bool {
+        self.all.iter().any(|flight| is_wanted(flight.purpose))
+    }
+
+    /// Whether the sink is still to hear of a frame to or from `peer`.
+    pub(super) fn owe_a_report(&self, peer: usize) -> bool {
+        self.all.iter().any(|flight| {
+            flight.peer == peer && matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
+        })
+    }
+
+    /// The peer and purpose of each flight for which the library has memory of the core's.
+    pub(super) fn borrowers(&self) -> impl Iterator<Item = (usize, Purpose)> {
+        let borrows = |flight: &&Flight| {
+            matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
+                && flight.requests[1] != self.api.constants.no_request
+        };
+        self.all.iter().filter(borrows).map(|flight| (flight.peer, flight.purpose))
+    }
+}
