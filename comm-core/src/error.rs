@@ -206,6 +206,11 @@ impl Error {
     }
 
     #[cold]
+    pub fn out_of_memory(detail: impl Into<String>) -> Self {
+        Self::OutOfMemory { detail: detail.into() }
+    }
+
+    #[cold]
     pub fn timeout(waited: Duration, missing: Vec<usize>, detail: impl Into<String>) -> Self {
         Self::Timeout { waited, missing, detail: detail.into() }
     }

@@ -25,6 +25,7 @@ mod symmetric;
 mod system;
 mod team;
 mod wait;
+mod watch;
 
 pub use context::Context;
 pub use error::{BackendErrorKind, Error, Result};
@@ -33,7 +34,7 @@ pub use message::Status;
 pub use num_complex::Complex;
 pub use reduce::{Indexed, Op, Ordered, Reduce, Simd};
 pub use scope::{Received, Request, Scope};
-pub use settings::{BootstrapChoice, Choice, LinkChoice};
+pub use settings::{BootstrapChoice, Choice, GpuChoice, LinkChoice};
 pub use statistics::{Operation, Statistics};
 pub use symmetric::{Atom, Atomics, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal, Symmetric};
 pub use team::{Team, Topology};
@@ -53,4 +54,5 @@ pub mod internal {
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
     pub use crate::system::{random, reserve_descriptors};
+    pub use crate::watch::Watch;
 }

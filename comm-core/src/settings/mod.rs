@@ -66,6 +66,18 @@ pub enum LinkChoice {
     Ucx,
 }
 
+/// Whose GPUs a job uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuChoice {
+    /// Those of the first driver that has a device: CUDA, then HIP.
+    Auto,
+    /// NVIDIA's.
+    Cuda,
+    /// AMD's.
+    Hip,
+}
+
 /// Where a setting's value came from. Each overrides the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

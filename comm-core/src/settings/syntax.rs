@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BootstrapChoice, Choice, InterfacePattern, LinkChoice};
+use super::{BootstrapChoice, Choice, GpuChoice, InterfacePattern, LinkChoice};
 use crate::reduce::Simd;
 use crate::{Error, Result};
 
@@ -69,6 +69,21 @@ pub(super) const LINK: Syntax<LinkChoice> = Syntax {
     accepts: "auto, tcp, mpi or ucx",
     read: |text| read_word(LINKS, text),
     show: |choice| show_word(LINKS, choice),
+};
+
+const GPUS: &[(&str, GpuChoice)] =
+    &[("auto", GpuChoice::Auto), ("cuda", GpuChoice::Cuda), ("hip", GpuChoice::Hip)];
+
+pub(super) const GPU: Syntax<GpuChoice> = Syntax {
+    accepts: "auto, cuda or hip",
+    read: |text| read_word(GPUS, text),
+    show: |choice| show_word(GPUS, choice),
+};
+
+pub(super) const DEVICE: Syntax<Option<usize>> = Syntax {
+    accepts: "auto, or a device's number from 0",
+    read: |text| unless("auto", text, text.parse().ok()),
+    show: |device| device.map_or("auto".into(), |device| device.to_string()),
 };
 
 const SIMDS: &[(&str, Option<Simd>)] = &[

@@ -51,6 +51,18 @@ macro_rules! with_settings_table {
             ring_size: Option<usize>, "UNICOMM_RING_SIZE", "auto", RING_SIZE;
             /// The vector instructions that reductions use; `auto` takes the best that the CPU has.
             simd: Option<Simd>, "UNICOMM_SIMD", "auto", SIMD;
+            /// Whose GPUs to use.
+            gpu: GpuChoice, "UNICOMM_GPU", "auto", GPU;
+            /// This rank's GPU; `auto` deals the visible ones out to the ranks of a node in turn.
+            gpu_device: Option<usize>, "UNICOMM_GPU_DEVICE", "auto", DEVICE;
+            /// Whether ranks of a node map each other's GPU memory; `auto` does where atomics are known to work.
+            gpu_map: Choice, "UNICOMM_GPU_MAP", "auto", CHOICE;
+            /// Whether GPUs wait for each other in kernels; `auto` does unless ranks share a GPU.
+            gpu_spin: Choice, "UNICOMM_GPU_SPIN", "auto", CHOICE;
+            /// The CUDA driver library to load.
+            libcuda: Option<PathBuf>, "UNICOMM_LIBCUDA", "auto", LIBRARY;
+            /// The HIP runtime library to load.
+            libhip: Option<PathBuf>, "UNICOMM_LIBHIP", "auto", LIBRARY;
             /// Whether teams count their calls, bytes and time spent waiting.
             statistics: bool, "UNICOMM_STATISTICS", "off", SWITCH;
             /// The longest that the ranks of one call of `processes` may run.

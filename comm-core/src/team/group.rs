@@ -67,6 +67,10 @@ impl Group {
         self.gate.load(Relaxed)
     }
 
+    pub(crate) fn stop_counting(&self) {
+        self.gate.fetch_and(!COUNTING, Relaxed);
+    }
+
     /// Fails if the team has. Once it has, nothing may touch the buffers of its pending operations.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {

@@ -102,10 +102,8 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// Holds `stream`, with no kernel running, until a `u64` in pinned or fine-grained memory qualifies.
     unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()>;
 
-    /// Loads PTX, which ends with a zero byte, or a code object.
-    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule>;
-    /// Loads this crate's own kernels, built for `device`, which is the current one.
-    fn load_kernels(&self, device: usize) -> Result<RawModule>;
+    /// Loads kernels on `device`, the current one. CUDA takes the PTX, and HIP compiles the source.
+    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<RawModule>;
     /// Unloads a module whose kernels are not running.
     unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
     /// Finds a kernel, which lives as long as its module.

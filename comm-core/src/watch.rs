@@ -1,0 +1,87 @@
+//! A team as the threads of a back end see it, when they wait for its ranks by other means.
+
+use std::sync::Arc;
+
+use crate::node::Fate;
+use crate::settings::Settings;
+use crate::statistics::{Operation, Tally};
+use crate::team::{Departure, Group, Team};
+use crate::{Error, Result};
+
+/// Tells any thread whether a team's ranks are still there, and lets it fail the team.
+#[derive(Debug)]
+pub struct Watch {
+    group: Arc<Group>,
+    tally: Arc<Tally>,
+}
+
+impl Watch {
+    /// Watches a team that a back end has made for itself. From here on the team's calls are not
+    /// counted, since they are not the program's.
+    pub fn new(team: &Team) -> Self {
+        let group = team.context.group.clone();
+        group.stop_counting();
+        Self { tally: group.job.ledger.draw(), group }
+    }
+
+    /// The job's settings.
+    pub fn settings(&self) -> &Settings {
+        &self.group.job.settings
+    }
+
+    /// This rank's number among all of the job's ranks on its node.
+    pub fn place_on_node(&self) -> usize {
+        self.group.job.rank
+    }
+
+    /// Fails if the team has failed or ended.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.group.check()
+    }
+
+    /// Fails the team if a member has died, panicked or failed. Otherwise says whether one has left.
+    pub fn has_anyone_left(&self, operation: &str) -> Result<bool> {
+        self.departures().try_fold(false, |_, departure| match departure.fate {
+            Fate::Left => Ok(true),
+            _ => Err(self.group.lose(operation, departure)),
+        })
+    }
+
+    /// Fails the team if a member is gone, for whatever reason.
+    pub fn require_everyone(&self, operation: &str) -> Result<()> {
+        self.has_anyone_left(operation)?;
+        self.departures().next().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
+    }
+
+    /// Fails the team, and returns its first failure.
+    pub fn fail(&self, error: Error) -> Error {
+        self.group.fail(error)
+    }
+
+    /// Counts a call in the rank's statistics. Only one thread at a time may.
+    #[inline]
+    pub fn count(&self, operation: Operation, bytes: usize) {
+        if self.settings().statistics {
+            self.tally.count(operation, 1, bytes);
+        }
+    }
+
+    /// Counts time spent waiting, likewise.
+    pub fn count_wait(&self, waited: std::time::Duration) {
+        if self.settings().statistics {
+            self.tally.count_wait(waited.as_nanos() as u64);
+        }
+    }
+
+    fn departures(&self) -> impl Iterator<Item = Departure> {
+        let group = &self.group;
+        (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.group.job.ledger.give_back(self.tally.clone());
+    }
+}
