@@ -1,21 +1,37 @@
 //! `unicomm run`, which starts a job under the local launcher.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::ExitCode;
 
 use comm_core::internal::{MOST_LOCAL_RANKS, Settings};
 use comm_core::{Error, Result};
-use comm_pmi::internal::{Launch, report};
+use comm_pmi::internal::{Hosts, Launch, report, serve_as_agent};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Rank 0 gets the standard input. The exit status is that of the first rank to fail, or 128 plus the signal
 that killed it. Each rank finds its number in UNICOMM_JOB_RANK, and the count in UNICOMM_JOB_SIZE.")]
 pub(crate) struct Arguments {
-    /// How many ranks to start [default: UNICOMM_RANKS]
+    /// How many ranks to start [default: the slots of --hosts, or UNICOMM_RANKS]
     #[arg(short = 'n', long, value_name = "N", value_parser = read_ranks, allow_negative_numbers = true)]
     ranks: Option<usize>,
+
+    /// Run the ranks on these hosts, such as a,b or a:4,b:2, where a number is a host's ranks
+    #[arg(short = 'H', long, value_name = "HOST[:SLOTS],...")]
+    hosts: Option<String>,
+
+    /// What runs a command on a host, given the host and then the command [default: ssh]
+    #[arg(long, visible_alias = "rsh", value_name = "COMMAND", requires = "hosts")]
+    remote_shell: Option<OsString>,
+
+    /// Give the ranks this variable, with the launcher's value if none is given
+    #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
+    variables: Vec<OsString>,
 
     /// Start each line of output with its rank, like UNICOMM_PREFIX_OUTPUT=on
     #[arg(short, long)]
@@ -52,11 +68,54 @@ pub(crate) fn run(arguments: Arguments) -> ExitCode {
     ExitCode::from(status)
 }
 
-fn prepare(Arguments { ranks, prefix, no_bind, command }: Arguments) -> Result<Launch> {
+fn prepare(arguments: Arguments) -> Result<Launch> {
+    let Arguments { ranks, hosts, remote_shell, variables, prefix, no_bind, command } = arguments;
     let mut settings = Settings::from_env()?;
     settings.prefix_output |= prefix;
     settings.bind &= !no_bind;
-    let ranks = (ranks.or(settings.ranks))
+    let shell = remote_shell.map(read_shell).transpose()?;
+    let hosts = hosts.map(|list| Hosts::new(&list, ranks, shell)).transpose()?;
+    let ranks = (hosts.as_ref().map(Hosts::ranks).or(ranks).or(settings.ranks))
         .ok_or_else(|| Error::invalid("run", "say how many ranks to start, with -n N or UNICOMM_RANKS"))?;
-    Ok(Launch { program: command[0].clone(), arguments: command, ranks, variables: Vec::new(), settings })
+    // The last value for a name counts.
+    let variables = variables.iter().map(|text| read_variable(text)).collect::<Result<BTreeMap<_, _>>>()?;
+    let variables = variables.into_iter().collect();
+    Ok(Launch { program: command[0].clone(), arguments: command, ranks, variables, settings, hosts })
+}
+
+/// The path of a program, or a command with a shell's quoting and nothing else of a shell.
+fn read_shell(text: OsString) -> Result<Vec<OsString>> {
+    if text.as_bytes().contains(&b'/') && Path::new(&text).is_file() {
+        return Ok(vec![text]);
+    }
+    let words =
+        text.to_str().and_then(|text| shell_words::split(text).ok()).filter(|words| !words.is_empty());
+    words.map(|words| words.into_iter().map(OsString::from).collect()).ok_or_else(|| {
+        Error::invalid(
+            "--remote-shell",
+            format!("found {text:?}, but it accepts a command such as \"ssh -p 2222\""),
+        )
+    })
+}
+
+fn read_variable(text: &OsStr) -> Result<(OsString, OsString)> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let name = parts.next().filter(|name| !name.is_empty() && !name.as_bytes().starts_with(b"UNICOMM_JOB_"));
+    let name =
+        name.ok_or_else(|| Error::invalid("--env", format!("{text:?} names no variable that can be set")))?;
+    let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
+    let unset = || Error::invalid("--env", format!("{name:?} is not set here; set it, or write NAME=VALUE"));
+    Ok((name.into(), value.ok_or_else(unset)?))
+}
+
+/// The part of `unicomm run --hosts` that runs on each host.
+pub(crate) fn agent() -> ExitCode {
+    // SAFETY: `main` has started no thread.
+    match unsafe { serve_as_agent() } {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            report(&error.to_string());
+            ExitCode::FAILURE
+        }
+    }
 }

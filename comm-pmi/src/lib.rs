@@ -45,7 +45,9 @@ pub mod internal {
     pub use crate::job::over as job_over;
     pub use crate::layout::ranges;
     pub use crate::libraries::{LibraryReport, libraries};
-    pub use crate::local::{Ending, Launch, Outcome, connect as connect_locally, is_rank, relaunch};
+    pub use crate::local::{
+        Ending, Hosts, Launch, Outcome, connect as connect_locally, is_rank, relaunch, serve_as_agent,
+    };
     pub use crate::support::report;
     pub use crate::tcp::from_unique_id;
 }

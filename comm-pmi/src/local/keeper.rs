@@ -23,6 +23,7 @@ use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use super::signals;
 use super::spawn::{Plan, Refusal, last_errno, send_with, socket_pair};
+use super::supervisor::Crew;
 use crate::support::{poll_until, without_signals};
 
 // The keeper's messages are three words: one of these, a rank, and a number.
@@ -32,10 +33,14 @@ const EXEC_REFUSED: i32 = 2;
 const SYSTEM_REFUSED: i32 = 3;
 
 pub(super) enum News {
-    /// With its connection, then one descriptor for each stream.
-    Started(usize, Vec<OwnedFd>),
+    /// The next rank, with its connection, then one descriptor for each stream.
+    Started(Vec<OwnedFd>),
     Exited(usize, ExitStatus),
     Refused(usize, Refusal),
+    /// This host can no longer be reached, with these ranks still running, for this reason.
+    HostLost(String, Vec<usize>, String),
+    /// The job cannot go on.
+    Failed(Error),
     /// The keeper has exited, which in good order is after every process below it.
     Gone,
 }
@@ -68,9 +73,10 @@ impl Keeper {
         });
         Ok(Self { pid: pid.map_err(refuse)?, socket, witness })
     }
+}
 
-    /// Waits for the keeper's next message.
-    pub(super) fn news(&self) -> News {
+impl Crew for Keeper {
+    fn news(&self) -> News {
         let mut words = [0i32; 3];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -90,7 +96,7 @@ impl Keeper {
         let ([kind, _, number], rank) = (words, words[1] as usize);
         match kind {
             _ if received == 0 => News::Gone,
-            STARTED if descriptors.len() == number as usize => News::Started(rank, descriptors),
+            STARTED if descriptors.len() == number as usize => News::Started(descriptors),
             STARTED => News::Refused(rank, Refusal::System(Errno::MFILE)),
             EXITED => News::Exited(rank, ExitStatus::from_raw(number)),
             EXEC_REFUSED => News::Refused(rank, Refusal::Exec(Errno::from_raw_os_error(number))),
@@ -98,8 +104,7 @@ impl Keeper {
         }
     }
 
-    /// Passes on a signal that the launcher got, to each rank that did not get it too.
-    pub(super) fn forward(&self, signal: c_int) {
+    fn forward(&self, signal: c_int) {
         let mut reached_group = [0];
         if let Some(witness) = &self.witness
             && send_with(witness, &[signal as u8], &[]).is_ok()
@@ -111,8 +116,7 @@ impl Keeper {
         let _ = send_with(&self.socket, &[signal as u8, reached_group[0]], &[]);
     }
 
-    /// Has every process of the job killed. News of them still comes.
-    pub(super) fn end_job(&self) {
+    fn end_job(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
     }
 }

@@ -1,11 +1,9 @@
-//! The launcher's own work: start the ranks, serve them, and decide when the job is over.
+//! The launcher's own work: start the ranks, see the job through, and say how it ended.
 
-use std::ffi::{OsString, c_int};
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use std::{env, process};
 
@@ -17,18 +15,16 @@ use rustix::io::Errno;
 use super::keeper::{Keeper, News, kill_descendants};
 use super::outcome::{Ending, Outcome};
 use super::output::{Output, Stream, Summary};
+use super::remote::{Hosts, Relay};
 use super::signals::{ENDING, Signals, die_if_typed};
-use super::spawn::{Plan, Refusal};
-use crate::store::Server;
-use crate::support::{earliest, poll_until, report, reserve_descriptors};
-
-/// Ending signals closer together than this are one request: `timeout` signals a process, then its group.
-const ONE_REQUEST: Duration = Duration::from_millis(250);
+use super::spawn::{Plan, Refusal, Share};
+use super::supervisor::{Crew, Job};
+use crate::support::{poll_until, report, reserve_descriptors};
 
 /// How long an interrupted launcher waits for a stalled reader to take the last output.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-/// A job to run on this machine.
+/// A job to run.
 #[derive(Debug)]
 pub struct Launch {
     /// The file to run. A name with no slash is looked for in `PATH`.
@@ -41,6 +37,8 @@ pub struct Launch {
     pub variables: Vec<(OsString, OsString)>,
     /// Of these, `bind`, `prefix_output` and `grace` matter here.
     pub settings: Settings,
+    /// Where to run them, if not on this machine. These must have `ranks` ranks.
+    pub hosts: Option<Hosts>,
 }
 
 /// Makes this process the launcher of `ranks` copies of itself. It returns only if they cannot start.
@@ -54,7 +52,14 @@ impl Launch {
         // The path gives the ranks their usual name in `ps`. The link serves if a build has replaced it.
         let program = env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
         let arguments = env::args_os().collect();
-        Self { program: program.into(), arguments, ranks, variables: Vec::new(), settings: settings.clone() }
+        Self {
+            program: program.into(),
+            arguments,
+            ranks,
+            variables: Vec::new(),
+            settings: settings.clone(),
+            hosts: None,
+        }
     }
 
     /// Gives this process over to the job, with its streams and signals, and exits with the job's status.
@@ -91,46 +96,37 @@ impl Launch {
             let detail = format!("a job needs from 1 to {MOST_LOCAL_RANKS} ranks, not {ranks}");
             return Err(Error::invalid("launch", detail));
         }
-        // The plan comes first, so that the ranks get the limit on descriptors that the user set.
-        let plan = Plan::new(self, streams, signals.is_some())?;
-        let needed = ranks * (1 + streams.len());
-        reserve_descriptors(needed).map_err(|limit| {
-            Error::startup(format!(
-                "{ranks} ranks need more than {needed} descriptors in the launcher, but its hard limit is \
-                 {limit}; raise that (ulimit -Hn) or start fewer ranks"
-            ))
-        })?;
-        if signals.is_some() {
-            // Should the keeper be killed, what is left of the job falls to this process.
-            let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
-        }
-
-        let mut job = Job {
-            keeper: Keeper::start(plan, ranks, signals.is_some())?,
-            server: Server::new(ranks),
-            is_running: vec![true; ranks],
-            failures: Vec::new(),
-            killed: Vec::new(),
-            grace: self.settings.grace,
-            grace_ends: None,
-            interrupted: None,
-            is_ending: false,
-        };
-        let mut sources = Vec::from_iter(streams.iter().map(|_| Vec::<OwnedFd>::new()));
-        for _ in 0..ranks {
-            match job.keeper.news() {
-                News::Started(rank, mut descriptors) => {
-                    job.server.seat(rank, descriptors.remove(0), false);
-                    sources.iter_mut().zip(descriptors).for_each(|(stream, source)| stream.push(source));
-                }
-                News::Refused(rank, refusal) => return Err(self.explain(rank, refusal)),
-                News::Exited(..) | News::Gone => return Err(keeper_lost(signals.is_some())),
+        let (crew, descriptors): (Box<dyn Crew>, _) = match &self.hosts {
+            None => {
+                let (keeper, descriptors) = self.start_here(Share::all(ranks), streams, signals.is_some())?;
+                (Box::new(keeper), descriptors)
             }
+            Some(hosts) => {
+                // Each descriptor of a rank has a far end here too, and a host has no more than its ranks.
+                reserve(ranks, ranks * (4 + 2 * streams.len()))?;
+                match Relay::start(self, hosts, streams, signals)? {
+                    Ok((relay, descriptors)) => (Box::new(relay), descriptors),
+                    Err(signal) => {
+                        let (ending, killed) = (Ending::Interrupted(signal), Vec::new());
+                        return Ok(Outcome { ending, killed, is_mid_line: false, is_stalled: false });
+                    }
+                }
+            }
+        };
+        let mut job = Job::new(crew, ranks, self.settings.grace);
+        let mut sources = Vec::from_iter(streams.iter().map(|_| Vec::<OwnedFd>::new()));
+        for (rank, mut descriptors) in descriptors.into_iter().enumerate() {
+            job.server.seat(rank, descriptors.remove(0), false);
+            sources.iter_mut().zip(descriptors).for_each(|(stream, source)| stream.push(source));
         }
         let output = Output::start(streams, sources, self.settings.prefix_output)?;
         let supervised = job.supervise(signals, limit);
-        let Job { keeper, server, failures, killed, interrupted, .. } = job;
-        drop(keeper);
+        let Job { crew, server, failures, killed, interrupted, .. } = job;
+        drop(crew);
+        // The relay closes the streams of other hosts itself, when it has written all.
+        if self.hosts.is_none() {
+            output.wind_up();
+        }
         let summary = finish(output, signals, interrupted.is_some());
         supervised?;
 
@@ -142,6 +138,30 @@ impl Launch {
             failure => failure,
         };
         Ok(Outcome { ending, killed, is_mid_line: summary.is_mid_line, is_stalled })
+    }
+
+    /// Starts the ranks of `share` on this machine. Gives the connection and then the streams of each.
+    pub(super) fn start_here(
+        &self,
+        share: Share,
+        streams: &[Stream],
+        owns_process: bool,
+    ) -> Result<(Keeper, Vec<Vec<OwnedFd>>)> {
+        // The plan comes first, so that the ranks get the limit on descriptors that the user set.
+        let (plan, count) = (Plan::new(self, &share, streams, owns_process)?, share.ranks.len());
+        reserve(count, count * (1 + streams.len()))?;
+        if owns_process {
+            // Should the keeper be killed, what is left of the job falls to this process.
+            let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+        }
+        let keeper = Keeper::start(plan, count, owns_process)?;
+        let started = (0..count).map(|_| match keeper.news() {
+            News::Started(descriptors) => Ok(descriptors),
+            News::Refused(index, refusal) => Err(self.explain(share.ranks[index], refusal)),
+            _ => Err(keeper_lost(owns_process)),
+        });
+        let descriptors = started.collect::<Result<_>>()?;
+        Ok((keeper, descriptors))
     }
 
     fn explain(&self, rank: usize, refusal: Refusal) -> Error {
@@ -166,105 +186,17 @@ impl Launch {
     }
 }
 
-struct Job {
-    keeper: Keeper,
-    server: Server,
-    is_running: Vec<bool>,
-    /// In the order in which they were seen.
-    failures: Vec<Ending>,
-    killed: Vec<usize>,
-    grace: Duration,
-    grace_ends: Option<Instant>,
-    /// The first ending signal, and when it came.
-    interrupted: Option<(c_int, Instant)>,
-    /// Whether the keeper has been told to kill the ranks.
-    is_ending: bool,
-}
-
-impl Job {
-    /// Returns when no process of the job is left.
-    fn supervise(&mut self, signals: Option<&Signals>, limit: Option<Duration>) -> Result<()> {
-        let time_is_up = limit.map(|limit| Instant::now() + limit);
-        loop {
-            let mut watched = vec![PollFd::new(&self.keeper, PollFlags::IN)];
-            let ranks = self.server.watch(&mut watched);
-            watched.extend(signals.map(|signals| PollFd::new(signals, PollFlags::IN)));
-            let deadline = earliest(self.grace_ends, time_is_up).filter(|_| !self.is_ending);
-            poll_until(&mut watched, deadline).map_err(|cause| Error::system("wait for the ranks", cause))?;
-            let ready = Vec::from_iter(watched.into_iter().map(|entry| !entry.revents().is_empty()));
-
-            // Signals come first, so that a rank that died of Ctrl-C is not taken for a failure.
-            while let Some(signal) = signals.and_then(Signals::next) {
-                self.on_signal(signal);
-            }
-            for (&rank, _) in ranks.iter().zip(&ready[1..]).filter(|(_, is_ready)| **is_ready) {
-                self.server.serve(rank);
-            }
-            self.check_for_abort();
-            match ready[0].then(|| self.keeper.news()) {
-                Some(News::Exited(rank, status)) => self.on_exit(rank, status),
-                Some(_) if self.is_ending || !self.is_running.contains(&true) => return Ok(()),
-                Some(_) => return Err(keeper_lost(signals.is_some())),
-                None => {}
-            }
-            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                self.failures.extend(limit.filter(|_| deadline == time_is_up).map(Ending::TimedOut));
-                self.kill_the_rest();
-            }
-        }
-    }
-
-    fn on_signal(&mut self, signal: c_int) {
-        match self.interrupted {
-            _ if !ENDING.contains(&signal) => {}
-            None => {
-                self.interrupted = Some((signal, Instant::now()));
-                self.start_grace();
-            }
-            Some((_, first_at)) if first_at.elapsed() >= ONE_REQUEST => return self.kill_the_rest(),
-            Some(_) => {}
-        }
-        self.keeper.forward(signal);
-    }
-
-    fn on_exit(&mut self, rank: usize, status: ExitStatus) {
-        self.is_running[rank] = false;
-        self.server.lose(rank);
-        self.check_for_abort();
-        if status.success() || (self.is_ending && status.signal() == Some(libc::SIGKILL)) {
-            return;
-        }
-        self.failures.push(match self.interrupted {
-            Some((signal, _)) if status.signal() == Some(signal) => Ending::Interrupted(signal),
-            _ => Ending::Failed(rank, status),
-        });
-        self.start_grace();
-    }
-
-    fn check_for_abort(&mut self) {
-        if let Some(abort) = self.server.take_abort() {
-            self.failures.push(Ending::Aborted(abort.rank, abort.status, abort.reason));
-            self.is_ending = true;
-            self.keeper.end_job();
-        }
-    }
-
-    fn start_grace(&mut self) {
-        self.grace_ends.get_or_insert(Instant::now() + self.grace);
-    }
-
-    fn kill_the_rest(&mut self) {
-        if !std::mem::replace(&mut self.is_ending, true) {
-            self.killed = (0..self.is_running.len()).filter(|&rank| self.is_running[rank]).collect();
-            let interrupted = self.interrupted.filter(|_| !self.killed.is_empty());
-            self.failures.extend(interrupted.map(|(signal, _)| Ending::Interrupted(signal)));
-            self.keeper.end_job();
-        }
-    }
+fn reserve(ranks: usize, needed: usize) -> Result<()> {
+    reserve_descriptors(needed).map_err(|limit| {
+        Error::startup(format!(
+            "{ranks} ranks need more than {needed} descriptors in the launcher, but its hard limit is \
+             {limit}; raise that (ulimit -Hn) or start fewer ranks"
+        ))
+    })
 }
 
 /// The ranks have died with the keeper, by their death signal. Their own children have not.
-fn keeper_lost(owns_process: bool) -> Error {
+pub(super) fn keeper_lost(owns_process: bool) -> Error {
     if owns_process {
         kill_descendants();
     }
@@ -279,7 +211,6 @@ fn stderr_has_room() -> bool {
 
 /// Waits for the last output to be written, however slow its reader is, unless the user wants out.
 fn finish(output: Output, signals: Option<&Signals>, is_interrupted: bool) -> Option<Summary> {
-    output.wind_up();
     let mut deadline = is_interrupted.then(|| Instant::now() + LAST_WORDS);
     loop {
         let mut watched = vec![PollFd::new(&output.link, PollFlags::IN)];

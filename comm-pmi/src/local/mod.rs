@@ -1,4 +1,4 @@
-//! The local launcher, which runs a job on this machine, and the way in for its ranks.
+//! The local launcher, which runs a job on this machine or on [`remote`] hosts, and the way in for its ranks.
 //!
 //! ```text
 //! launcher      serves the store, forwards output and signals, decides the job's status
@@ -14,9 +14,12 @@ mod lines;
 mod outcome;
 mod output;
 mod rank;
+mod remote;
 mod signals;
 mod spawn;
+mod supervisor;
 
 pub use self::launcher::{Launch, relaunch};
 pub use self::outcome::{Ending, Outcome};
 pub use self::rank::{connect, is_rank};
+pub use self::remote::{Hosts, serve_as_agent};

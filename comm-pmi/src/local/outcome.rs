@@ -20,6 +20,8 @@ pub enum Ending {
     Aborted(usize, i32, String),
     /// The launcher got this signal, and the ranks died of it or had to be killed.
     Interrupted(i32),
+    /// This host could no longer be reached, with these ranks running, for this reason.
+    HostLost(String, Vec<usize>, String),
     /// The job ran for longer than this limit.
     TimedOut(Duration),
     /// The ranks succeeded, but some of their output could not be written.
@@ -47,6 +49,10 @@ impl Ending {
         }
     }
 
+    fn is_about(&self, rank: usize) -> bool {
+        self.rank() == Some(rank) || matches!(self, Self::HostLost(_, ranks, _) if ranks.contains(&rank))
+    }
+
     /// The cause among `failures`, which are in the order in which they were seen. That order can mislead:
     /// a rank that reports the loss of a peer may exit while the peer still unwinds or dumps core.
     pub(super) fn first_cause(mut failures: Vec<Self>, blamed_by: impl Fn(usize) -> Option<usize>) -> Self {
@@ -55,7 +61,7 @@ impl Ending {
         }
         let mut cause = failures.remove(0);
         while let Some(blamed) = cause.rank().and_then(&blamed_by)
-            && let Some(index) = failures.iter().position(|failure| failure.rank() == Some(blamed))
+            && let Some(index) = failures.iter().position(|failure| failure.is_about(blamed))
         {
             cause = failures.remove(index);
         }
@@ -71,7 +77,7 @@ impl Outcome {
             Ending::Failed(_, status) => status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8,
             Ending::Aborted(_, status, _) => exit_status(*status),
             Ending::Interrupted(signal) => 128 + *signal as u8,
-            Ending::TimedOut(_) | Ending::OutputLost(_) => 1,
+            Ending::HostLost(..) | Ending::TimedOut(_) | Ending::OutputLost(_) => 1,
         }
     }
 
@@ -86,19 +92,28 @@ impl Outcome {
     }
 }
 
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Success => write!(f, "every rank succeeded"),
+            Self::Failed(rank, status) => match status.signal() {
+                Some(signal) => write!(f, "rank {rank} was killed by {}", name_of(signal)),
+                None => write!(f, "rank {rank} exited with status {}", status.code().unwrap_or(0)),
+            },
+            Self::Aborted(rank, status, reason) => f.write_str(&describe_abort(*rank, *status, reason)),
+            Self::Interrupted(signal) => write!(f, "the job got {}", name_of(*signal)),
+            Self::HostLost(host, ranks, reason) => {
+                write!(f, "lost {host}, which ran {}: {reason}", describe_ranks(ranks))
+            }
+            Self::TimedOut(limit) => write!(f, "the job did not finish in {limit:?}"),
+            Self::OutputLost(cause) => write!(f, "could not write the output of the ranks: {cause}"),
+        }
+    }
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.ending {
-            Ending::Success => write!(f, "every rank succeeded"),
-            Ending::Failed(rank, status) => match status.signal() {
-                Some(signal) => write!(f, "rank {rank} was killed by {}", name_of(signal)),
-                None => write!(f, "rank {rank} exited with status {}", self.status()),
-            },
-            Ending::Aborted(rank, status, reason) => f.write_str(&describe_abort(*rank, *status, reason)),
-            Ending::Interrupted(signal) => write!(f, "the job got {}", name_of(*signal)),
-            Ending::TimedOut(limit) => write!(f, "the job did not finish in {limit:?}"),
-            Ending::OutputLost(cause) => write!(f, "could not write the output of the ranks: {cause}"),
-        }?;
+        self.ending.fmt(f)?;
         if !self.killed.is_empty() {
             write!(f, "; the launcher ended {}, still running", describe_ranks(&self.killed))?;
         }

@@ -17,11 +17,19 @@ use super::lines::Lines;
 use super::spawn::socket_pair;
 use crate::support::{earliest, poll_until, spawn};
 
+/// The rows and columns of a terminal.
+pub(super) type Size = [u16; 2];
+
 /// Where output ends up.
 #[derive(Clone, Copy)]
 pub(super) enum Stream {
-    Descriptor { descriptor: BorrowedFd<'static>, is_terminal: bool },
+    Descriptor {
+        descriptor: BorrowedFd<'static>,
+        is_terminal: bool,
+    },
     Function(fn(&[u8])),
+    /// With a launcher on another host, perhaps on a terminal. This process never writes it.
+    Elsewhere(Option<Size>),
 }
 
 impl Stream {
@@ -37,9 +45,12 @@ impl Stream {
         both[..if out == err { 1 } else { 2 }].iter().map(stream).collect()
     }
 
-    pub(super) fn terminal(self) -> Option<BorrowedFd<'static>> {
+    pub(super) fn terminal(self) -> Option<Size> {
         match self {
-            Self::Descriptor { descriptor, is_terminal: true } => Some(descriptor),
+            Self::Descriptor { descriptor, is_terminal: true } => Some(
+                rustix::termios::tcgetwinsize(descriptor).map_or([0; 2], |size| [size.ws_row, size.ws_col]),
+            ),
+            Self::Elsewhere(terminal) => terminal,
             _ => None,
         }
     }
@@ -51,6 +62,7 @@ impl Stream {
                 function(bytes);
                 return Ok(());
             }
+            Self::Elsewhere(_) => return Err(io::ErrorKind::Unsupported.into()),
         };
         while !bytes.is_empty() {
             match rustix::io::write(descriptor, bytes) {

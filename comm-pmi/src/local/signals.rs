@@ -74,9 +74,13 @@ impl Drop for Signals {
     }
 }
 
+pub(super) fn was_typed() -> bool {
+    WAS_TYPED.load(Ordering::Relaxed)
+}
+
 /// Dies of Ctrl-C, if it was typed. A shell leaves its loop or script only for a command that did.
 pub(super) fn die_if_typed() {
-    if WAS_TYPED.load(Ordering::Relaxed) {
+    if was_typed() {
         set_handler(SIGINT, SIG_DFL);
         let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::INT);
     }

@@ -21,14 +21,30 @@ use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
-use super::output::Stream;
+use super::output::{Size, Stream};
 use super::rank::{DOOR_VARIABLE, ID_VARIABLE, RANK_VARIABLE, SIZE_VARIABLE, VERSION};
 use super::{Launch, binding};
 
 /// Above the descriptors that shell scripts redirect by number.
 const LOWEST_DOOR: c_int = 32;
 
+/// The part of a job that runs on one machine.
+#[derive(Clone)]
+pub(super) struct Share {
+    /// Ascending. The keeper knows each by its index here.
+    pub(super) ranks: Vec<usize>,
+    pub(super) size: usize,
+    pub(super) job_id: u32,
+}
+
+impl Share {
+    pub(super) fn all(size: usize) -> Self {
+        Self { ranks: (0..size).collect(), size, job_id: std::process::id() }
+    }
+}
+
 pub(super) struct Plan {
+    ranks: Vec<usize>,
     program: CString,
     /// Null-terminated, and pointing into `_strings`.
     arguments: Vec<*const c_char>,
@@ -65,7 +81,7 @@ impl From<Errno> for Refusal {
 /// What a rank needs between `clone` and `exec`, while it shares the keeper's memory.
 struct Birth<'a> {
     plan: &'a Plan,
-    rank: usize,
+    index: usize,
     keeper: Pid,
     stdout: BorrowedFd<'a>,
     stderr: BorrowedFd<'a>,
@@ -74,14 +90,19 @@ struct Birth<'a> {
 }
 
 impl Plan {
-    pub(super) fn new(launch: &Launch, streams: &[Stream], shares_stdin: bool) -> Result<Self> {
+    pub(super) fn new(
+        launch: &Launch,
+        share: &Share,
+        streams: &[Stream],
+        shares_stdin: bool,
+    ) -> Result<Self> {
         let to_c = |text: &OsStr| {
             let refuse = |_| Error::invalid("launch", format!("{text:?} contains a NUL byte; remove it"));
             CString::new(text.as_bytes()).map_err(refuse)
         };
         let mut given = launch.variables.clone();
-        given.push((SIZE_VARIABLE.into(), launch.ranks.to_string().into()));
-        given.push((ID_VARIABLE.into(), std::process::id().to_string().into()));
+        given.push((SIZE_VARIABLE.into(), share.size.to_string().into()));
+        given.push((ID_VARIABLE.into(), share.job_id.to_string().into()));
         // With `UNICOMM_RANKS`, a program that a rank runs would launch a whole job of its own.
         let is_replaced = |name: &OsString| {
             ["UNICOMM_RANKS", RANK_VARIABLE, DOOR_VARIABLE].iter().any(|ours| name == ours)
@@ -96,34 +117,35 @@ impl Plan {
             std::iter::repeat_n(ptr::null(), skip).chain(strings).chain([ptr::null()]).collect()
         };
         Ok(Self {
+            ranks: share.ranks.clone(),
             program: to_c(&launch.program)?,
             arguments: pointers(0, &arguments),
             environment: pointers(2, &variables),
             // `execvpe` copies the argument list onto the stack to run a script that has no `#!`.
             stack: Vec::with_capacity((256 << 10) / 16 + arguments.len()),
             _strings: [arguments, variables],
-            cpus: if launch.settings.bind { binding::plan(launch.ranks) } else { Vec::new() },
+            cpus: if launch.settings.bind { binding::plan(share.ranks.len()) } else { Vec::new() },
             descriptor_limit: rustix::process::getrlimit(Resource::Nofile),
             streams: streams.to_vec(),
             shares_stdin,
         })
     }
 
-    pub(super) fn start(&mut self, rank: usize) -> Result<Started, Refusal> {
+    pub(super) fn start(&mut self, index: usize) -> Result<Started, Refusal> {
         let (connection, door) = connection_behind_door()?;
         let (stdout, rank_stdout) = open_stream(self.streams[0])?;
         let (stderr, rank_stderr) = self.streams.get(1).copied().map(open_stream).transpose()?.unzip();
 
         let (mut rank_text, mut door_text) = ([0u8; 96], [0u8; 96]);
         let inode = rustix::fs::fstat(&door)?.st_ino;
-        let _ = write!(&mut rank_text[..], "{RANK_VARIABLE}={rank}");
+        let _ = write!(&mut rank_text[..], "{RANK_VARIABLE}={}", self.ranks[index]);
         let _ = write!(&mut door_text[..], "{DOOR_VARIABLE}={VERSION}:{}:{inode}", door.as_raw_fd());
         self.environment[..2].copy_from_slice(&[rank_text.as_ptr().cast(), door_text.as_ptr().cast()]);
 
         let top = self.stack.spare_capacity_mut().as_mut_ptr_range().end;
         let mut birth = Birth {
             plan: self,
-            rank,
+            index,
             keeper: rustix::process::getpid(),
             stdout: rank_stdout.as_fd(),
             stderr: rank_stderr.as_ref().unwrap_or(&rank_stdout).as_fd(),
@@ -153,7 +175,7 @@ impl Birth<'_> {
         if rustix::process::getppid() != Some(self.keeper) {
             return Err(Errno::SRCH.into());
         }
-        if self.rank != 0 || !plan.shares_stdin {
+        if plan.ranks[self.index] != 0 || !plan.shares_stdin {
             let nothing = rustix::fs::open(c"/dev/null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
             rustix::stdio::dup2_stdin(nothing)?;
         }
@@ -161,7 +183,7 @@ impl Birth<'_> {
         rustix::stdio::dup2_stderr(self.stderr)?;
         rustix::io::fcntl_setfd(self.door, FdFlags::empty())?;
         rustix::process::setrlimit(Resource::Nofile, plan.descriptor_limit)?;
-        if let Some(cpus) = plan.cpus.get(self.rank) {
+        if let Some(cpus) = plan.cpus.get(self.index) {
             // Only speed depends on it, and some sandboxes refuse it.
             let _ = rustix::thread::sched_setaffinity(None, cpus);
         }
@@ -215,8 +237,8 @@ fn open_stream(stream: Stream) -> Result<(OwnedFd, OwnedFd), Errno> {
     terminal.map_or_else(|| rustix::pipe::pipe_with(PipeFlags::CLOEXEC), Ok)
 }
 
-fn open_terminal(like: BorrowedFd<'_>) -> Option<(OwnedFd, OwnedFd)> {
-    use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
+fn open_terminal([ws_row, ws_col]: Size) -> Option<(OwnedFd, OwnedFd)> {
+    use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let master = rustix::fs::open(c"/dev/ptmx", flags, Mode::empty()).ok()?;
     rustix::pty::unlockpt(&master).ok()?;
@@ -228,6 +250,6 @@ fn open_terminal(like: BorrowedFd<'_>) -> Option<(OwnedFd, OwnedFd)> {
     let mut modes = tcgetattr(&peer).ok()?;
     modes.make_raw();
     tcsetattr(&peer, OptionalActions::Now, &modes).ok()?;
-    let _ = tcgetwinsize(like).and_then(|size| tcsetwinsize(&peer, size));
+    let _ = tcsetwinsize(&peer, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
     Some((master, peer))
 }

@@ -1,0 +1,151 @@
+//! The host's side: runs some ranks under a keeper, and joins them to the launcher at the end of a shell.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::{env, fs};
+
+use comm_core::internal::Settings;
+use comm_core::{Error, Result};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process;
+
+use super::order::Order;
+use super::tunnel::{INPUT, Tunnel, lane_of, ready_among};
+use super::wire::{GREETING, Kind, VERSION, Wire};
+use crate::local::Launch;
+use crate::local::keeper::{Keeper, News};
+use crate::local::launcher::keeper_lost;
+use crate::local::output::Stream;
+use crate::local::signals::Signals;
+use crate::local::supervisor::Crew;
+use crate::support::poll_until;
+
+/// Serves the launcher that is at the other end of the standard input and output, until the job is over.
+///
+/// # Safety
+///
+/// The process has no other thread, since this changes its environment.
+pub unsafe fn serve_as_agent() -> Result<()> {
+    let mut wire = take_streams().map_err(|cause| Error::system("talk to the launcher", cause))?;
+    let order = loop {
+        if let Some(message) = wire.next() {
+            let order = Order::decode(&message.body).filter(|_| message.kind == Kind::Order);
+            break order
+                .ok_or_else(|| Error::startup("the agent is only for `unicomm run --hosts` to start"))?;
+        } else if wire.has_ended {
+            return Ok(());
+        }
+        wait_for(&mut wire);
+    };
+    // Its own `PATH` is where the program is sought.
+    for (name, value) in order.variables.iter().chain([&("PWD".into(), order.directory.clone())]) {
+        // SAFETY: the caller's promise.
+        unsafe { env::set_var(name, value) };
+    }
+
+    let mut tunnel = Tunnel::new(wire);
+    if let Err(error) = run(order, &mut tunnel) {
+        let (errno, reason) = match &error {
+            Error::System { action, cause, .. } if action.starts_with("run ") => {
+                let errno = if cause.kind() == ErrorKind::NotFound { libc::ENOENT } else { libc::ENOEXEC };
+                (errno as u32, cause.to_string())
+            }
+            _ => (0, error.to_string()),
+        };
+        tunnel.wire.send(Kind::Refused, errno, reason.as_bytes());
+    }
+    tunnel.empty_all();
+    tunnel.wire.send(Kind::Done, 0, &[]);
+    while !tunnel.wire.is_flushed() && !tunnel.wire.has_ended {
+        wait_for(&mut tunnel.wire);
+    }
+    Ok(())
+}
+
+/// Moves the standard input and output to where no rank inherits them.
+fn take_streams() -> io::Result<Wire> {
+    let (input, output) =
+        (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    let nothing = fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&nothing)?;
+    rustix::stdio::dup2_stdout(&nothing)?;
+    Wire::new(input, output, format!("{GREETING}{VERSION}\n").as_bytes())
+}
+
+fn wait_for(wire: &mut Wire) {
+    let mut watched = Vec::new();
+    wire.watch(&mut watched);
+    let _ = poll_until(&mut watched, None);
+    wire.pump();
+}
+
+/// Returns when no process of the job is left on this host.
+fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
+    let Order { share, binds, terminals, directory, program, arguments, .. } = order;
+    env::set_current_dir(&directory).map_err(|cause| {
+        let directory = directory.display();
+        Error::startup(format!(
+            "could not enter {directory}: {cause}; start from a directory that all hosts have"
+        ))
+    })?;
+    let refuse = |cause| Error::system("set up the streams of the ranks", cause);
+    if share.ranks[0] == 0 {
+        let (reading, writing) = io::pipe().map_err(refuse)?;
+        rustix::stdio::dup2_stdin(reading).map_err(|cause| refuse(cause.into()))?;
+        tunnel.open(INPUT, writing.into(), false).map_err(refuse)?;
+    }
+    // The ranks join this group, which must not hold the shell as well.
+    let _ = process::setpgid(None, None);
+    let signals = Signals::catch()?;
+    let (mut settings, mut running) = (Settings::default(), share.ranks.len());
+    settings.bind = binds;
+    let launch =
+        Launch { program, arguments, ranks: share.size, variables: Vec::new(), settings, hosts: None };
+    let streams = Vec::from_iter(terminals.into_iter().map(Stream::Elsewhere));
+    let (keeper, descriptors) = launch.start_here(share, &streams, true)?;
+    for (index, descriptors) in descriptors.into_iter().enumerate() {
+        for (which, descriptor) in descriptors.into_iter().enumerate() {
+            tunnel.open(lane_of(index, which), descriptor, true).map_err(refuse)?;
+        }
+    }
+
+    // Messages may have come with the order.
+    let mut is_keeper_ready = false;
+    let mut ready = Vec::new();
+    loop {
+        tunnel.pump(&ready).iter().for_each(|message| obey(message.kind, message.number as i32, &keeper));
+        if tunnel.wire.has_ended {
+            return Ok(());
+        }
+        while let Some(signal) = signals.next() {
+            keeper.forward(signal);
+        }
+        match is_keeper_ready.then(|| keeper.news()) {
+            Some(News::Exited(index, status)) => {
+                running -= 1;
+                tunnel.empty(lane_of(index, 0));
+                tunnel.wire.send(Kind::Exited, index as u32, &status.into_raw().to_le_bytes());
+            }
+            Some(_) if running == 0 => return Ok(()),
+            Some(_) => return Err(keeper_lost(true)),
+            None => {}
+        }
+        let mut watched = vec![PollFd::new(&keeper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+        tunnel.watch(&mut watched);
+        poll_until(&mut watched, None).map_err(|cause| Error::system("wait for the ranks", cause))?;
+        is_keeper_ready = !watched[0].revents().is_empty();
+        ready = ready_among(watched);
+    }
+}
+
+fn obey(kind: Kind, signal: i32, keeper: &Keeper) {
+    match kind {
+        Kind::Signal => keeper.forward(signal),
+        // SAFETY: this takes plain numbers. The agent catches the signal, and passes it on to any rank that
+        // has left the group.
+        Kind::GroupSignal => _ = unsafe { libc::kill(0, signal) },
+        Kind::End => keeper.end_job(),
+        _ => {}
+    }
+}

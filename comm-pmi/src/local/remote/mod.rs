@@ -1,0 +1,24 @@
+//! Runs the ranks of the local launcher on other hosts.
+//!
+//! ```text
+//! launcher           serves the store, forwards output and signals, decides the job's status, as ever
+//! └─ remote shell    one for each host, in a session of its own
+//!    └─ agent        `unicomm agent`: ends the host's ranks when its input ends
+//!       └─ keeper    and ranks, as on one machine
+//! ```
+//!
+//! All that passes between the launcher and a host goes through the shell's input and output: the program
+//! and its arguments, the store and so the job's secret, the ranks' streams, signals and statuses. So no
+//! port is opened, and the only command that a shell ever reads is a constant.
+
+mod agent;
+mod hosts;
+mod order;
+mod relay;
+mod shell;
+mod tunnel;
+mod wire;
+
+pub use self::agent::serve_as_agent;
+pub use self::hosts::Hosts;
+pub(super) use self::relay::Relay;
