@@ -8,7 +8,7 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 use crate::job::{Job, Process, finish, run, shell};
 
 /// Each rank prints its own id, a child's, and that of a grandchild in another session.
-const FAMILY: &str = "echo $$; sleep 60 & echo $!; (setsid sh -c 'echo $$; exec sleep 60' &);";
+pub(crate) const FAMILY: &str = "echo $$; sleep 60 & echo $!; (setsid sh -c 'echo $$; exec sleep 60' &);";
 
 #[test]
 fn the_first_failure_gives_the_status_and_the_others_get_five_seconds() {

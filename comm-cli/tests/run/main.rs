@@ -1,6 +1,7 @@
 //! `unicomm run`, with real processes as its ranks.
 
 mod endings;
+mod hosts;
 mod job;
 mod placement;
 mod signals;

@@ -53,7 +53,7 @@ fn check_interrupted_once(mut job: Job, reaches_group: bool, interrupt: impl Fn(
 }
 
 /// Runs `unicomm run` in a session of its own, with a new terminal for all three streams.
-fn start_on_terminal(arguments: &[String]) -> Job {
+pub(crate) fn start_on_terminal(arguments: &[String]) -> Job {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags).unwrap();
     pty::unlockpt(&master).unwrap();
@@ -73,7 +73,7 @@ fn start_on_terminal(arguments: &[String]) -> Job {
     job
 }
 
-fn type_in(job: &Job, keys: &[u8]) {
+pub(crate) fn type_in(job: &Job, keys: &[u8]) {
     job.stdout.as_ref().unwrap().write_all(keys).unwrap();
 }
 

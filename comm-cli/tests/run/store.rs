@@ -8,6 +8,7 @@ use comm_core::Error;
 use comm_core::internal::{Bootstrap, Settings};
 use comm_pmi::internal::{connect_locally, is_rank};
 
+use crate::hosts::STAND_IN;
 use crate::job::{finish, run, this_test};
 
 /// In a rank, runs `body` and exits. Otherwise returns the command for such a job.
@@ -21,13 +22,20 @@ fn job(ranks: usize, body: impl FnOnce(&mut dyn Bootstrap)) -> Command {
     command
 }
 
+/// The same job on this machine, and with its ranks on two hosts.
+fn here_and_there(here: Command) -> [Command; 2] {
+    let mut there = run(&["--remote-shell", STAND_IN, "--hosts", "a,b"]);
+    there.args(here.get_args().skip(1));
+    [here, there]
+}
+
 #[test]
 fn values_come_back_whole() {
     let values = |rank: usize| {
         let large = (0..1 << 20).map(|at: usize| (at % 251 + rank) as u8).collect();
         [("", Vec::new()), ("a=b c\n", format!("\0 ={rank}\n").into_bytes()), ("large", large)]
     };
-    let ended = finish(&mut job(3, |store| {
+    let command = job(3, |store| {
         for (key, value) in values(store.rank()) {
             store.put(key, &value).unwrap();
             assert!(matches!(store.put(key, b"again"), Err(Error::InvalidArgument { .. })));
@@ -39,21 +47,25 @@ fn values_come_back_whole() {
         }
         assert!(matches!(store.get(3, "large"), Err(Error::InvalidArgument { .. })));
         println!("checked");
-    }));
-    assert_eq!((ended.status, ended.stdout.matches("checked").count()), (Some(0), 3), "{ended:?}");
+    });
+    for ended in here_and_there(command).iter_mut().map(finish) {
+        assert_eq!((ended.status, ended.stdout.matches("checked").count()), (Some(0), 3), "{ended:?}");
+    }
 }
 
 #[test]
 fn a_fence_names_the_rank_that_exited_before_it() {
-    let ended = finish(&mut job(3, |store| {
+    let command = job(3, |store| {
         if store.rank() != 1 {
             for _ in 0..2 {
                 assert!(matches!(store.fence(false), Err(Error::PeerLost { rank: 1, .. })));
             }
             println!("named");
         }
-    }));
-    assert_eq!((ended.status, ended.stdout.matches("named").count()), (Some(0), 2), "{ended:?}");
+    });
+    for ended in here_and_there(command).iter_mut().map(finish) {
+        assert_eq!((ended.status, ended.stdout.matches("named").count()), (Some(0), 2), "{ended:?}");
+    }
 }
 
 #[test]
@@ -73,7 +85,7 @@ fn a_slow_rank_is_reported_once_and_named_at_the_timeout() {
 
 #[test]
 fn a_survivor_that_exits_first_is_not_taken_for_the_cause() {
-    let ended = finish(&mut job(3, |store| {
+    let command = job(3, |store| {
         // Each rank fails because of the next, and exits before it.
         let rank = store.rank();
         if rank < 2 {
@@ -82,20 +94,24 @@ fn a_survivor_that_exits_first_is_not_taken_for_the_cause() {
         store.fence(false).unwrap();
         sleep(Duration::from_millis(100) * rank as u32);
         exit(10 + rank as i32);
-    }));
-    assert_eq!((ended.status, &*ended.stderr), (Some(12), "unicomm: rank 2 exited with status 12\n"));
+    });
+    for ended in here_and_there(command).iter_mut().map(finish) {
+        assert_eq!((ended.status, &*ended.stderr), (Some(12), "unicomm: rank 2 exited with status 12\n"));
+    }
 }
 
 #[test]
 fn abort_ends_the_job_at_once_with_its_status() {
-    let mut command = job(3, |store| {
+    let command = job(3, |store| {
         if store.rank() == 1 {
-            store.abort(std::env::var("STATUS").unwrap().parse().unwrap(), "no input");
+            store.abort(std::env::var("UNICOMM_TEST_STATUS").unwrap().parse().unwrap(), "no input");
         }
         sleep(Duration::from_secs(600));
     });
-    for (given, status) in [(42, 42), (0, 0), (256, 1), (-1, 255)] {
-        let ended = finish(command.env("STATUS", given.to_string()).env("UNICOMM_GRACE", "1h"));
+    let mut commands = here_and_there(command);
+    for (place, given, status) in [(0, 42, 42), (0, 0, 0), (0, 256, 1), (0, -1, 255), (1, 42, 42)] {
+        let command = &mut commands[place];
+        let ended = finish(command.env("UNICOMM_TEST_STATUS", given.to_string()).env("UNICOMM_GRACE", "1h"));
         let message = format!("unicomm: rank 1 aborted the job with status {given}: no input\n");
         assert_eq!((ended.status, &*ended.stderr), (Some(status), if given == 0 { "" } else { &message }));
     }
