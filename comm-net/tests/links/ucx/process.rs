@@ -128,16 +128,15 @@ fn signal_state() -> Vec<usize> {
     }
 }
 
+/// It leaves out the harness's main thread, which blocks them all while it starts this one.
 fn threads_that_take_signals() -> usize {
     let takes = |status: &String| {
         let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
         u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (libc::SIGUSR1 - 1) == 0
     };
-    let tasks = fs::read_dir("/proc/self/task").unwrap();
-    tasks
-        .filter_map(|task| fs::read_to_string(task.unwrap().path().join("status")).ok())
-        .filter(takes)
-        .count()
+    let tasks = fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
+    let tasks = tasks.filter(|task| task.file_name() != *std::process::id().to_string());
+    tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok()).filter(takes).count()
 }
 
 fn inheritable() -> Vec<i32> {
