@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{process, workspace};
 
-/// Open MPI 4, hydra 4, Slurm, PMIx with its header, and what makes nodes out of namespaces.
+/// Open MPI 4, hydra 4, Slurm, PMIx and UCX with their headers, and what makes nodes out of namespaces.
 pub(crate) const DEBIAN_PACKAGES: &[&str] = &[
     "iproute2",
     "libmpich-dev",
     "libopenmpi-dev",
     "libpmix-dev",
+    "libucx-dev",
     "mpich",
     "openmpi-bin",
     "slurm-client",

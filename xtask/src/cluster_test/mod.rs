@@ -6,6 +6,7 @@ mod mpi;
 mod plan;
 mod programs;
 mod table;
+mod ucx;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -82,6 +83,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     for run in mpi::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
         row(run.label(), false, &mut |label| tester.with_mpi(run, label));
     }
+    for run in ucx::plan(arguments.full).into_iter().filter(|_| arguments.launcher.is_none()) {
+        row(run.label(), false, &mut |label| tester.with_ucx(run, label));
+    }
     table.finish()
 }
 
@@ -101,7 +105,12 @@ impl Tester<'_> {
         let mut words = vec!["env".to_owned()];
         words.extend(self.arguments.full.then(|| "CLUSTER_TEST_FULL=1".to_owned()));
         words.extend([self.programs.body.to_string_lossy().into_owned(), format!("::{way}")]);
-        self.observe(&words, Case::Body.deadline(), label, |status, output| match status.success() {
+        self.run_tests(&words, Case::Body.deadline(), label)
+    }
+
+    /// Runs a test program, whose filter must match something.
+    fn run_tests(&self, words: &[String], deadline: Duration, label: &Label) -> Result<Verdict> {
+        self.observe(words, deadline, label, |status, output| match status.success() {
             true if output.contains("running 0 tests") => Err("no test has that name".to_owned()),
             true => Ok(()),
             false => Err(format!("it ended with {status}")),

@@ -14,6 +14,8 @@ pub(super) struct Programs {
     pub(super) conformance: PathBuf,
     pub(super) endings: PathBuf,
     pub(super) heat: PathBuf,
+    pub(super) links: PathBuf,
+    pub(super) net_units: PathBuf,
     pub(super) typed_mpi: PathBuf,
     pub(super) unicomm: PathBuf,
     /// A directory for logs and pictures, beside the programs so that every node can reach it.
@@ -44,7 +46,7 @@ impl Programs {
                 let target = &message["target"];
                 target["kind"][0] == kind
                     && target["name"] == name
-                    && message["profile"]["test"] == (kind == "test")
+                    && message["profile"]["test"] == matches!(kind, "test" | "lib")
             };
             let path = messages.iter().filter(is_wanted).find_map(|message| message["executable"].as_str());
             path.map(PathBuf::from).with_context(|| format!("cargo built no {kind} named {name}"))
@@ -58,6 +60,8 @@ impl Programs {
             conformance: find("test", "launchers")?,
             endings: find("test", "endings")?,
             heat: find("example", "heat")?,
+            links: find("test", "links")?,
+            net_units: find("lib", "comm_net")?,
             typed_mpi: find("test", "libraries")?,
             unicomm,
             scratch,
