@@ -24,6 +24,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("RESOLVE_REMOTE_EP_ID", "on"),
     // Otherwise making an endpoint waits for the peer's machine.
     ("TCP_CONN_NB", "y"),
+    // As much as the default receive segment holds. With 8 KiB, 64 KiB to 1 MiB take twice as long in 1.22.
+    ("TCP_TX_SEG_SIZE", "64k"),
 ];
 
 pub(crate) struct Context {
