@@ -40,6 +40,27 @@ pub mod bytes {
     pub use comm_bytes::*;
 }
 
+/// Symmetric arrays in GPU memory, and the verbs of a team on them, in the order of streams.
+///
+/// ```no_run
+/// use unicomm::{Op, gpu::Gpu};
+///
+/// let world = unicomm::init()?;
+/// let gpu = Gpu::new(&world)?;
+/// let (stream, data) = (gpu.device().stream()?, gpu.alloc::<f32>(1024)?);
+/// stream.upload(&data, &[world.rank() as f32; 1024])?;
+/// gpu.all_reduce(&data, Op::Sum, &stream)?;
+/// let mut sums = [0.0; 1024];
+/// stream.download(&data, &mut sums)?;
+/// gpu.finalize()?;
+/// world.finalize()?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub mod gpu {
+    pub use comm_gpu::*;
+}
+
 /// Joins the job that this process belongs to, and returns the team of all its ranks.
 ///
 /// Every rank calls it once; a second call is an error. With no launcher the job has one rank, unless

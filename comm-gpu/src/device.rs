@@ -5,9 +5,10 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 
-use crate::driver::{DeviceInfo, Driver, RawContext, Vendor};
+use crate::driver::{DeviceInfo, Driver, RawContext, Vendor, choose};
 
 /// One GPU, through the primary context that the vendor's runtime and libraries use too.
 ///
@@ -21,7 +22,17 @@ struct Retained {
     context: RawContext,
 }
 
+/// The GPUs that this process can see, in the order of their numbers. The error says why there is none.
+pub fn devices() -> Result<&'static [DeviceInfo]> {
+    Ok(choose(&Settings::from_env()?)?.devices())
+}
+
 impl Device {
+    /// Opens a GPU for work that needs no team. A [`Gpu`](crate::Gpu) opens its own.
+    pub fn open(number: usize) -> Result<Self> {
+        Self::on(choose(&Settings::from_env()?)?, number)
+    }
+
     /// Opens the device that `driver` knows as `number`.
     #[doc(hidden)]
     pub fn on(driver: &'static dyn Driver, number: usize) -> Result<Self> {

@@ -2,13 +2,24 @@
 //!
 //! Programs use it as `unicomm::gpu`.
 
+mod collective;
 mod device;
 mod driver;
+mod heap;
 mod kernels;
+mod local;
+mod pause;
+mod staging;
+mod team;
 mod tracker;
 
-pub use device::Device;
+pub use collective::Number;
+pub use device::{Device, devices};
 pub use driver::{DeviceInfo, Vendor};
+pub use heap::{DeviceArray, Flags, Remote, RemoteFlag, Symmetric};
+pub use kernels::HEADER;
+pub use local::{Array, Slice, Stream};
+pub use team::{DeviceTeam, Gpu, Module};
 pub use tracker::{LiveHandle, live_handles};
 
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
@@ -17,12 +28,17 @@ pub mod internal {
     pub use crate::device::Current;
     pub use crate::driver::{
         Address, Driver, IpcHandle, Launch, Memory, Pitched, RawContext, RawEvent, RawFunction, RawModule,
-        RawStream, Until,
+        RawStream, Until, VENDORS, choose, driver,
     };
+    pub use crate::local::{Allocation, Event, Loaded, Span, retire};
     pub use crate::tracker::Tracked;
 
     /// The kernels and what they take.
     pub mod kernels {
         pub use crate::kernels::*;
     }
+
+    /// Every symbol that is bound in the CUDA driver.
+    #[cfg(feature = "cuda")]
+    pub const CUDA_SYMBOLS: &[&std::ffi::CStr] = crate::driver::cuda::SYMBOLS;
 }

@@ -53,6 +53,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The allocations, mappings, streams, events, modules and library handles that this process holds
 /// through unicomm, oldest first. What is left when a program has dropped everything is a leak.
 pub fn live_handles() -> Vec<LiveHandle> {
+    crate::local::sweep();
     register().alive.values().cloned().collect()
 }
 

@@ -1,5 +1,8 @@
 //! The seam below which CUDA and HIP differ.
 
+mod choice;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod types;
 
 use std::ffi::{CStr, c_void};
@@ -8,6 +11,7 @@ use std::path::Path;
 
 use comm_core::Result;
 
+pub use self::choice::{VENDORS, choose, driver};
 pub use self::types::*;
 
 /// A vendor's driver, initialized and with at least one device. It stays loaded.

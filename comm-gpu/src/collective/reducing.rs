@@ -1,0 +1,115 @@
+//! Reductions among ranks that have all mapped each other. Each folds from left to right in rank order.
+
+use comm_core::{Error, Op, Result};
+
+use super::mapped::{Round, SHORT};
+use super::{Agreed, Number};
+use crate::heap::Location;
+use crate::kernels::{self, FOLD_INPUTS, Fold, Kernel, ONE_SHOT_BYTES, OneShot, TwoShot};
+use crate::local::Span;
+
+/// A type and an operator, as kernels number them.
+#[derive(Clone, Copy)]
+pub(super) struct Arithmetic {
+    element: u32,
+    op: u32,
+}
+
+impl Arithmetic {
+    pub(super) fn of<T: Number>(operation: &'static str, op: Op) -> Result<Self> {
+        match kernels::operator(op).filter(|_| T::supports(op)) {
+            Some(op) => Ok(Self { element: T::ELEMENT as u32, op }),
+            None => Err(Error::invalid(
+                operation,
+                format!("{op} does not apply to {}", std::any::type_name::<T>()),
+            )),
+        }
+    }
+}
+
+impl Agreed<'_> {
+    pub(super) fn reduce_scatter(&self, how: Arithmetic) -> Result<()> {
+        self.rounds(self.is_direct(), |round| {
+            self.fold(how, self.target(round, 0), |rank| round.source(rank, self.gpu.rank()))
+        })
+    }
+
+    pub(super) fn all_reduce(&self, how: Arithmetic) -> Result<()> {
+        let (gpu, data) = (self.gpu, self.buffers.input);
+        let shared =
+            self.calls[0].input().filter(|&first| self.calls.iter().all(|call| call.input() == Some(first)));
+        match (gpu.size(), gpu.peers.spins, shared) {
+            (1, ..) => Ok(()),
+            (_, true, _) if data.bytes <= ONE_SHOT_BYTES => self.one_shot(how),
+            (_, true, Some(location)) => self.two_shot(how, location, data.bytes),
+            (_, true, None) => self.bounced(|round, location| {
+                self.two_shot(how, location, round.bytes)?;
+                self.copy(self.target(round, 0), round.source(gpu.rank(), 0))
+            }),
+            _ if data.bytes <= SHORT => self
+                .rounds(false, |round| self.fold(how, self.target(round, 0), |rank| round.source(rank, 0))),
+            // A fold of several launches would overwrite an operand in place before it has read it.
+            _ => {
+                self.rounds(self.is_direct() && gpu.size() <= FOLD_INPUTS, |round| self.by_slices(how, round))
+            }
+        }
+    }
+
+    /// Each rank folds one slice, and then reads the others'.
+    fn by_slices(&self, how: Arithmetic, round: &Round) -> Result<()> {
+        let (me, output) = (self.gpu.rank(), self.target(round, 0));
+        let width = round.bytes.div_ceil(self.gpu.size()).next_multiple_of(256);
+        let slice = |whole: Span, rank: usize| whole.part((rank * width).min(round.bytes), width);
+        self.fold(how, slice(output, me), |rank| slice(round.source(rank, 0), me))?;
+        self.copy(slice(round.source(me, 0), me), slice(output, me))?;
+        self.meet()?;
+        self.ranks()
+            .skip(1)
+            .try_for_each(|rank| self.copy(slice(output, rank), slice(round.source(rank, 0), rank)))
+    }
+
+    fn fold(
+        &self,
+        Arithmetic { element, op }: Arithmetic,
+        output: Span,
+        operand: impl Fn(usize) -> Span,
+    ) -> Result<()> {
+        let mut operands = (0..self.gpu.size()).map(|rank| operand(rank).start).peekable();
+        let mut so_far = None;
+        while output.bytes > 0 && operands.peek().is_some() {
+            let mut fold =
+                Fold { output: output.start, bytes: output.bytes as u64, element, op, ..Fold::default() };
+            for start in so_far.into_iter().chain(operands.by_ref()).take(FOLD_INPUTS) {
+                fold.inputs[fold.count as usize] = start;
+                fold.count += 1;
+            }
+            // SAFETY: the operands are mapped, and as long as the output.
+            unsafe { self.gpu.kernels.run(Kernel::Fold, output.bytes, &fold, self.stream) }?;
+            so_far = Some(output.start);
+        }
+        Ok(())
+    }
+
+    fn one_shot(&self, Arithmetic { element, op }: Arithmetic) -> Result<()> {
+        let (gpu, Span { start, bytes }) = (self.gpu, self.buffers.input);
+        let (team, epoch) = (gpu.kernels.team, gpu.pool.one_shots.next());
+        let call = OneShot { team, epoch, input: start, output: start, bytes: bytes as u64, element, op };
+        // SAFETY: every rank is mapped and makes the same call, and the data is short enough.
+        unsafe { gpu.kernels.run(Kernel::OneShot, bytes, &call, self.stream) }
+    }
+
+    fn two_shot(
+        &self,
+        Arithmetic { element, op }: Arithmetic,
+        location: Location,
+        bytes: usize,
+    ) -> Result<()> {
+        let gpu = self.gpu;
+        let data = gpu.heap.borrow().directory().view(location, bytes).expect("this rank has data there");
+        let (team, epoch) = (gpu.kernels.team, gpu.pool.meetings.next());
+        let call =
+            TwoShot { team, epoch, input: data, output: data, bytes: bytes as u64, scatter: 0, element, op };
+        // SAFETY: every rank is mapped and makes the same call, with its data at that location.
+        unsafe { gpu.kernels.run(Kernel::TwoShot, bytes, &call, self.stream) }
+    }
+}

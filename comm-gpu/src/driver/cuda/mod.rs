@@ -1,0 +1,307 @@
+//! The driver seam on CUDA.
+
+mod load;
+mod raw;
+
+use std::ffi::{CStr, CString, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr::{null, null_mut};
+
+use comm_core::internal::Library;
+use comm_core::{Error, Result};
+use cudarc::driver::sys::CUdevice_P2PAttribute::*;
+use cudarc::driver::sys::CUpointer_attribute::*;
+use cudarc::driver::sys::{self, CUdevice, CUmemorytype, CUresult};
+
+pub(crate) use self::load::load;
+pub(crate) use self::raw::SYMBOLS;
+use self::raw::{Calls, Status, call};
+use super::*;
+
+#[derive(Debug)]
+pub(crate) struct Cuda {
+    calls: Calls,
+    library: Library,
+    version: c_int,
+    numbers: Vec<CUdevice>,
+    devices: Vec<DeviceInfo>,
+}
+
+impl Cuda {
+    #[inline]
+    fn is_done(&self, call: &str, status: Status) -> Result<bool> {
+        if status.is(CUresult::CUDA_ERROR_NOT_READY) {
+            return Ok(false);
+        }
+        self.calls.check(call, status).map(|()| true)
+    }
+}
+
+#[expect(unsafe_op_in_unsafe_fn, reason = "each unsafe method is a call that has the trait's contract")]
+impl Driver for Cuda {
+    fn vendor(&self) -> Vendor {
+        Vendor::Cuda
+    }
+
+    fn version(&self) -> String {
+        format!("{}.{}", self.version / 1000, self.version % 1000 / 10)
+    }
+
+    fn path(&self) -> &Path {
+        self.library.path()
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.devices
+    }
+
+    fn can_reach(&self, device: usize, peer: usize) -> Result<bool> {
+        let has = |which| {
+            let (mut value, from, to) = (0, self.numbers[device], self.numbers[peer]);
+            // SAFETY: it writes one integer.
+            unsafe { call!(self.calls, cuDeviceGetP2PAttribute(&mut value, which, from, to)) }
+                .map(|()| value != 0)
+        };
+        Ok(device == peer
+            || has(CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)?
+                && has(CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)?)
+    }
+
+    fn retain(&self, device: usize) -> Result<RawContext> {
+        let mut context = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { call!(self.calls, cuDevicePrimaryCtxRetain(&mut context, self.numbers[device])) }?;
+        Ok(RawContext(context as usize))
+    }
+
+    unsafe fn release(&self, device: usize) -> Result<()> {
+        call!(self.calls, cuDevicePrimaryCtxRelease_v2(self.numbers[device]))
+    }
+
+    unsafe fn make_current(&self, context: RawContext) -> Result<Option<RawContext>> {
+        let mut current = null_mut();
+        call!(self.calls, cuCtxGetCurrent(&mut current))?;
+        if current as usize == context.0 {
+            return Ok(None);
+        }
+        call!(self.calls, cuCtxSetCurrent(context.0 as _))?;
+        Ok((!current.is_null()).then_some(RawContext(current as usize)))
+    }
+
+    unsafe fn enable_peer(&self, peer: RawContext) -> Result<()> {
+        match (self.calls.cuCtxEnablePeerAccess)(peer.0 as _, 0) {
+            status if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
+            status => self.calls.check("cuCtxEnablePeerAccess", status),
+        }
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        // SAFETY: it has no arguments.
+        unsafe { call!(self.calls, cuCtxSynchronize()) }
+    }
+
+    fn flush_register(&self, _: usize) -> Result<Option<Address>> {
+        Ok(None)
+    }
+
+    fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address> {
+        const EVERYWHERE: c_uint = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let (mut host, mut device) = (null_mut(), 0);
+        // SAFETY: each writes one address.
+        unsafe {
+            match memory {
+                Memory::Pinned => {
+                    call!(self.calls, cuMemHostAlloc(&mut host, bytes, EVERYWHERE)).map(|()| host as _)
+                }
+                _ => call!(self.calls, cuMemAlloc_v2(&mut device, bytes)).map(|()| device),
+            }
+        }
+    }
+
+    unsafe fn free(&self, base: Address, memory: Memory) -> Result<()> {
+        match memory {
+            Memory::Pinned => call!(self.calls, cuMemFreeHost(base as _)),
+            _ => call!(self.calls, cuMemFree_v2(base)),
+        }
+    }
+
+    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
+        let (mut kind, mut device, mut base, mut size) = (0 as c_uint, -1 as c_int, 0 as Address, 0usize);
+        let mut which = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut answers: [*mut c_void; 4] = [
+            (&raw mut kind).cast(),
+            (&raw mut device).cast(),
+            (&raw mut base).cast(),
+            (&raw mut size).cast(),
+        ];
+        // SAFETY: each answer has the type of its attribute, and the address is not followed.
+        unsafe {
+            call!(self.calls, cuPointerGetAttributes(4, which.as_mut_ptr(), answers.as_mut_ptr(), start))
+        }?;
+        let fits = start.checked_add(bytes as u64).is_some_and(|end| end <= base + size as u64);
+        Ok((kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint && fits).then_some(device as usize))
+    }
+
+    unsafe fn export(&self, base: Address) -> Result<IpcHandle> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        call!(self.calls, cuIpcGetMemHandle(&mut handle, base))?;
+        Ok(bytemuck::cast(handle.reserved))
+    }
+
+    unsafe fn import(&self, handle: &IpcHandle) -> Result<Address> {
+        let (mut base, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) });
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
+        call!(self.calls, cuIpcOpenMemHandle_v2(&mut base, handle, flags)).map(|()| base)
+    }
+
+    unsafe fn close(&self, base: Address) -> Result<()> {
+        call!(self.calls, cuIpcCloseMemHandle(base))
+    }
+
+    fn create_stream(&self, is_urgent: bool) -> Result<RawStream> {
+        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
+        // SAFETY: they write two integers and a handle.
+        unsafe {
+            call!(self.calls, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            call!(
+                self.calls,
+                cuStreamCreateWithPriority(&mut stream, flags, if is_urgent { greatest } else { 0 })
+            )?;
+        }
+        Ok(RawStream(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.calls, cuStreamDestroy_v2(stream.0 as _))
+    }
+
+    unsafe fn stream_is_of(&self, stream: RawStream, context: RawContext) -> Result<bool> {
+        let mut found = null_mut();
+        call!(self.calls, cuStreamGetCtx(stream.0 as _, &mut found)).map(|()| found as usize == context.0)
+    }
+
+    unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool> {
+        self.is_done("cuStreamQuery", (self.calls.cuStreamQuery)(stream.0 as _))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.calls, cuStreamSynchronize(stream.0 as _))
+    }
+
+    fn create_event(&self, is_timed: bool) -> Result<RawEvent> {
+        let mut event = null_mut();
+        let flags = if is_timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint };
+        // SAFETY: it writes one handle.
+        unsafe { call!(self.calls, cuEventCreate(&mut event, flags)) }.map(|()| RawEvent(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.calls, cuEventDestroy_v2(event.0 as _))
+    }
+
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.calls, cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
+        self.is_done("cuEventQuery", (self.calls.cuEventQuery)(event.0 as _))
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(self.calls, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn elapsed(&self, from: RawEvent, to: RawEvent) -> Result<f32> {
+        let mut time = 0.0;
+        call!(self.calls, cuEventElapsedTime(&mut time, from.0 as _, to.0 as _)).map(|()| time)
+    }
+
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: RawStream) -> Result<()> {
+        call!(self.calls, cuMemcpyAsync(to, from, bytes, stream.0 as _))
+    }
+
+    unsafe fn copy_2d(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: null(),
+            srcDevice: from.start,
+            srcArray: null_mut(),
+            srcPitch: from.pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: null_mut(),
+            dstDevice: to.start,
+            dstArray: null_mut(),
+            dstPitch: to.pitch,
+            WidthInBytes: width,
+            Height: rows,
+        };
+        call!(self.calls, cuMemcpy2DAsync_v2(&copy, stream.0 as _))
+    }
+
+    unsafe fn fill(&self, to: Address, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {
+        call!(self.calls, cuMemsetD8Async(to, byte, bytes, stream.0 as _))
+    }
+
+    unsafe fn write_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()> {
+        // Without flags, a system-wide fence comes before the store.
+        call!(self.calls, cuStreamWriteValue64_v2(stream.0 as _, at, value, 0))
+    }
+
+    unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()> {
+        let flags = match until {
+            Until::AtLeast => sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ,
+            Until::Equal => sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ,
+        };
+        call!(self.calls, cuStreamWaitValue64_v2(stream.0 as _, at, value, flags as c_uint))
+    }
+
+    fn load_module(&self, _: usize, ptx: &str, _: &str) -> Result<RawModule> {
+        let ptx = CString::new(ptx).map_err(|_| Error::invalid("load", "the PTX holds a zero byte"))?;
+        let mut module = null_mut();
+        // SAFETY: the text ends with a zero, and the call writes one handle.
+        unsafe { call!(self.calls, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+        Ok(RawModule(module as usize))
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        call!(self.calls, cuModuleUnload(module.0 as _))
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction> {
+        let mut function = null_mut();
+        call!(self.calls, cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
+        Ok(RawFunction(function as usize))
+    }
+
+    unsafe fn launch(
+        &self,
+        function: RawFunction,
+        launch: Launch,
+        arguments: &[*const c_void],
+        stream: RawStream,
+    ) -> Result<()> {
+        let Launch { grid: [x, y, z], block: [u, v, w], shared_bytes } = launch;
+        let (function, stream, arguments) = (function.0 as _, stream.0 as _, arguments.as_ptr() as _);
+        call!(
+            self.calls,
+            cuLaunchKernel(function, x, y, z, u, v, w, shared_bytes, stream, arguments, null_mut())
+        )
+    }
+}

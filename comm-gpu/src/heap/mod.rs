@@ -1,0 +1,280 @@
+//! The symmetric heap: segments that grow in number, and blocks at the same place in every rank's.
+//!
+//! All ranks make the same decisions in the same order, so each keeps its own copy of the books.
+
+mod array;
+mod segment;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use comm_core::{Error, Op, Result, Team};
+
+pub(crate) use self::array::Place;
+pub use self::array::{DeviceArray, Flags, Remote, RemoteFlag, Symmetric};
+use self::segment::Segment;
+use crate::driver::{Address, Memory};
+use crate::local::{Horizon, Span, is_idle};
+use crate::team::agreement::{agree, on_all};
+use crate::team::peers::{Peers, Route};
+use crate::tracker::lock;
+use crate::{Stream, kernels};
+
+const ALIGNMENT: usize = 256;
+/// Drivers put smaller allocations in one page of this size, and a handle would expose all of it.
+const PAGE: usize = 2 << 20;
+/// A new segment is as large as all before it, within these bounds, so that small arrays share few handles.
+const LEAST_GROWTH: usize = 32 << 20;
+const MOST_GROWTH: usize = 256 << 20;
+
+/// A byte of the heap as every rank names it: a segment's number, above an offset.
+pub(crate) type Location = u64;
+const OFFSET_BITS: u32 = 48;
+
+fn location(segment: usize, offset: usize) -> Location {
+    (segment as u64) << OFFSET_BITS | offset as u64
+}
+
+fn split(location: Location) -> (usize, usize) {
+    ((location >> OFFSET_BITS) as usize, (location & ((1 << OFFSET_BITS) - 1)) as usize)
+}
+
+/// The segments by their numbers, for any thread.
+#[derive(Debug, Default)]
+pub(crate) struct Directory(Mutex<Vec<Option<Arc<Segment>>>>);
+
+impl Directory {
+    fn all(&self) -> Vec<(usize, Arc<Segment>)> {
+        lock(&self.0)
+            .iter()
+            .enumerate()
+            .filter_map(|(number, segment)| Some((number, segment.clone()?)))
+            .collect()
+    }
+
+    fn get(&self, number: usize) -> Option<Arc<Segment>> {
+        lock(&self.0).get(number)?.clone()
+    }
+
+    /// Where `bytes` from a location on `rank` are mapped here, if they lie in one segment.
+    pub(crate) fn resolve(&self, rank: usize, location: Location, bytes: usize) -> Option<Span> {
+        let (number, offset) = split(location);
+        let segment = self.get(number).filter(|segment| segment.bases[rank] != 0)?;
+        (offset.checked_add(bytes)? <= segment.own.bytes())
+            .then(|| Span { start: segment.bases[rank] + offset as u64, bytes })
+    }
+
+    /// The location of some of this rank's memory, if that is in the heap.
+    pub(crate) fn locate(&self, span: Span) -> Option<Location> {
+        lock(&self.0).iter().enumerate().find_map(|(number, segment)| {
+            let own = &segment.as_ref()?.own;
+            let offset = span.start.checked_sub(own.start())? as usize;
+            (offset + span.bytes <= own.bytes()).then(|| location(number, offset))
+        })
+    }
+
+    /// The bytes from a location, as kernels take them.
+    pub(crate) fn view(&self, location: Location, bytes: usize) -> Option<kernels::Array> {
+        let (number, offset) = split(location);
+        Some(kernels::Array {
+            bases: self.get(number)?.table.start(),
+            offset: offset as u64,
+            len: bytes as u64,
+        })
+    }
+}
+
+/// A range of the heap. It is used again once every rank has dropped it, and the work queued until then is done.
+#[derive(Debug)]
+pub(crate) struct Block {
+    segment: Arc<Segment>,
+    pub(crate) location: Location,
+    directory: Arc<Directory>,
+    dropped: Arc<OnceLock<Horizon>>,
+}
+
+impl Block {
+    /// Its start on `rank` as that is mapped here, or 0.
+    #[inline]
+    pub(crate) fn address(&self, rank: usize) -> Address {
+        match self.segment.bases[rank] {
+            0 => 0,
+            base => base + split(self.location).1 as u64,
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // If the device cannot tell when the work is done, the block is never used again.
+        if let (2.., Ok(horizon)) =
+            (Arc::strong_count(&self.dropped), Horizon::now(self.segment.own.device()))
+        {
+            _ = self.dropped.set(horizon);
+        }
+    }
+}
+
+/// What the heap's collective calls need.
+pub(crate) struct Site<'a> {
+    pub(crate) team: &'a Team,
+    pub(crate) peers: &'a Peers,
+    pub(crate) control: &'a Stream,
+    /// Waits for puts that have left their streams and have not landed.
+    pub(crate) settle: &'a dyn Fn() -> Result<()>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Heap {
+    directory: Arc<Directory>,
+    free: BTreeMap<Location, usize>,
+    taken: BTreeMap<Location, (usize, Arc<OnceLock<Horizon>>)>,
+}
+
+impl Heap {
+    /// Makes the first segment for flags, and thereby finds out which ranks can be mapped. Collective.
+    pub(crate) fn begin(team: &Team, peers: &mut Peers, control: &Stream, must_map: bool) -> Result<Self> {
+        let (mut segment, offers) =
+            Segment::allocate(team, peers, control.device(), PAGE, Memory::FineGrained)?;
+        let mut outcome = Ok(());
+        for (rank, offer) in offers.iter().enumerate() {
+            if let Err(error) = segment.map(rank, peers.routes[rank], offer) {
+                peers.routes[rank] = Route::Staged;
+                outcome = if must_map { Err(error) } else { outcome };
+            }
+        }
+        peers.settle(team)?;
+        (0..team.size())
+            .filter(|&rank| peers.routes[rank] == Route::Staged)
+            .for_each(|rank| segment.bases[rank] = 0);
+        let mut heap = Self::default();
+        heap.enrol(segment.complete(team, control, outcome)?);
+        Ok(heap)
+    }
+
+    pub(crate) fn directory(&self) -> &Arc<Directory> {
+        &self.directory
+    }
+
+    /// Takes zeroed bytes on every rank. Collective, with the same arguments.
+    pub(crate) fn take(&mut self, site: &Site<'_>, bytes: usize, memory: Memory) -> Result<Block> {
+        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
+        self.collect(site)?;
+        let (location, segment) = match self.find(bytes, memory) {
+            Some(found) => found,
+            None => self.make_room(site, bytes, memory)?,
+        };
+        let start = segment.own.start() + split(location).1 as u64;
+        // This is also what keeps a rank from writing to the block before its owner has zeroed it.
+        agree(site.team, "alloc", site.control.zero(Span { start, bytes }))?;
+        if let Some(rest @ 1..) = self.free.remove(&location).map(|free| free - bytes) {
+            self.free.insert(location + bytes as u64, rest);
+        }
+        let dropped = Arc::new(OnceLock::new());
+        self.taken.insert(location, (bytes, dropped.clone()));
+        Ok(Block { segment, location, directory: self.directory.clone(), dropped })
+    }
+
+    /// The smallest free range that is long enough.
+    fn find(&self, bytes: usize, memory: Memory) -> Option<(Location, Arc<Segment>)> {
+        (self.free.iter())
+            .filter(|&(_, &free)| free >= bytes)
+            .filter_map(|(&location, &free)| Some((free, location, self.directory.get(split(location).0)?)))
+            .filter(|(_, _, segment)| segment.memory == memory)
+            .min_by_key(|&(free, ..)| free)
+            .map(|(_, location, segment)| (location, segment))
+    }
+
+    fn make_room(
+        &mut self,
+        site: &Site<'_>,
+        bytes: usize,
+        memory: Memory,
+    ) -> Result<(Location, Arc<Segment>)> {
+        let (device, least) = (site.control.device(), bytes.next_multiple_of(PAGE));
+        if on_all(site.team, is_idle(device))? {
+            self.trim(site)?;
+        }
+        let held: usize = self.directory.all().iter().map(|(_, segment)| segment.own.bytes()).sum();
+        let ample = if memory == Memory::Device { held.clamp(LEAST_GROWTH, MOST_GROWTH) } else { PAGE };
+        let outcome = self.grow(site, least.max(ample), memory);
+        if !on_all(site.team, matches!(outcome, Err(Error::OutOfMemory { .. })))? {
+            return outcome;
+        }
+        // Dropped arrays may be waiting for their work.
+        let waited = site.control.wait_for(|| {
+            Ok(self.taken.values().filter_map(|(_, dropped)| dropped.get()).all(Horizon::has_passed))
+        });
+        agree(site.team, "alloc", waited)?;
+        self.collect(site)?;
+        match self.find(bytes, memory) {
+            Some(found) => Ok(found),
+            None => self.trim(site).and_then(|()| self.grow(site, least, memory)),
+        }
+    }
+
+    fn grow(&mut self, site: &Site<'_>, bytes: usize, memory: Memory) -> Result<(Location, Arc<Segment>)> {
+        let (mut segment, offers) =
+            Segment::allocate(site.team, site.peers, site.control.device(), bytes, memory)?;
+        let mapped = offers
+            .iter()
+            .enumerate()
+            .try_for_each(|(rank, offer)| segment.map(rank, site.peers.routes[rank], offer));
+        Ok(self.enrol(segment.complete(site.team, site.control, mapped)?))
+    }
+
+    fn enrol(&mut self, segment: Segment) -> (Location, Arc<Segment>) {
+        let (mut segments, segment) = (lock(&self.directory.0), Arc::new(segment));
+        let number = segments.iter().position(Option::is_none).unwrap_or_else(|| {
+            segments.push(None);
+            segments.len() - 1
+        });
+        segments[number] = Some(segment.clone());
+        self.free.insert(location(number, 0), segment.own.bytes());
+        (location(number, 0), segment)
+    }
+
+    /// Frees the blocks that no rank can touch any more. Collective.
+    fn collect(&mut self, site: &Site<'_>) -> Result<()> {
+        let is_done = |dropped: &OnceLock<Horizon>| u8::from(dropped.get().is_some_and(Horizon::has_passed));
+        let mut done: Vec<u8> = self.taken.values().map(|(_, dropped)| is_done(dropped)).collect();
+        if done.contains(&1) {
+            (site.settle)()?;
+        }
+        site.team.all_reduce(&mut done, Op::And)?;
+        let mut done = done.into_iter();
+        for (mut start, (mut bytes, _)) in self.taken.extract_if(.., |_, _| done.next() == Some(1)) {
+            bytes += self.free.remove(&(start + bytes as u64)).unwrap_or(0);
+            if let Some((&before, &free)) = self.free.range(..start).next_back()
+                && before + free as u64 == start
+            {
+                (start, bytes) = (before, bytes + free);
+            }
+            self.free.insert(start, bytes);
+        }
+        Ok(())
+    }
+
+    /// Gives empty segments back to the driver. Collective.
+    fn trim(&mut self, site: &Site<'_>) -> Result<()> {
+        for (number, segment) in self.directory.all() {
+            if self.free.get(&location(number, 0)) == Some(&segment.own.bytes()) {
+                self.free.remove(&location(number, 0));
+                lock(&self.directory.0)[number] = None;
+                agree(site.team, "alloc", segment.close())?;
+                segment.set_free();
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes all of this rank's mappings, which no queued work uses.
+    pub(crate) fn close(&self) -> Result<()> {
+        self.directory.all().iter().try_for_each(|(_, segment)| segment.close())
+    }
+
+    /// Notes that every rank has done so.
+    pub(crate) fn set_free(&self) {
+        self.directory.all().iter().for_each(|(_, segment)| segment.set_free());
+    }
+}

@@ -1,0 +1,15 @@
+//! What a process does on its own GPU: memory, streams and copies.
+
+mod array;
+mod handles;
+mod pinned;
+mod retire;
+mod stream;
+mod transfer;
+
+pub(crate) use array::bytes_of;
+pub use array::{Array, Slice, Span};
+pub use handles::{Allocation, Event, Loaded};
+pub use retire::retire;
+pub(crate) use retire::{Activity, Horizon, hold_frees, is_idle, reclaim, sweep};
+pub use stream::Stream;

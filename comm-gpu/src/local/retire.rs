@@ -1,0 +1,176 @@
+//! Keeps what has been dropped until no queued work can touch it.
+//!
+//! Freeing GPU memory waits for the whole device, whose streams may be waiting for other ranks. So what
+//! is dropped is freed only at a moment when all known streams of its device are idle. That also spares
+//! each operation from noting which arrays it uses.
+
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+
+use comm_core::Result;
+
+use super::Event;
+use crate::Device;
+use crate::driver::RawStream;
+use crate::pause::Pause;
+use crate::tracker::lock;
+
+struct Books {
+    streams: Vec<Arc<Activity>>,
+    retired: Vec<(Device, Box<dyn Send>)>,
+}
+
+static BOOKS: Mutex<Books> = Mutex::new(Books { streams: Vec::new(), retired: Vec::new() });
+
+/// The work on one stream, which can outlast the stream's handle.
+#[derive(Debug)]
+pub(crate) struct Activity {
+    device: Device,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+enum State {
+    Open(RawStream),
+    Ending(Arc<Event>),
+    Over,
+}
+
+impl Activity {
+    /// # Safety
+    ///
+    /// `stream` belongs to `device`, and is valid until [`end`](Self::end).
+    pub(super) unsafe fn begin(device: &Device, stream: RawStream) -> Arc<Self> {
+        let activity = Arc::new(Self { device: device.clone(), state: Mutex::new(State::Open(stream)) });
+        lock(&BOOKS).streams.push(activity.clone());
+        activity
+    }
+
+    pub(super) fn end(&self) {
+        let last = self.present_work().ok().flatten();
+        *lock(&self.state) = last.map_or(State::Over, State::Ending);
+    }
+
+    /// A device that has failed runs nothing more, so an error counts as idle.
+    pub(crate) fn is_idle(&self) -> bool {
+        let mut state = lock(&self.state);
+        match &*state {
+            State::Open(stream) => {
+                // SAFETY: the stream is valid while the state is open, and the lock keeps it so.
+                self.device
+                    .enter()
+                    .and_then(|driver| unsafe { driver.stream_is_done(*stream) })
+                    .unwrap_or(true)
+            }
+            State::Ending(event) if !event.is_done().unwrap_or(true) => false,
+            _ => {
+                *state = State::Over;
+                true
+            }
+        }
+    }
+
+    /// Whether the stream is gone and its work is done.
+    pub(crate) fn is_over(&self) -> bool {
+        let is_open = matches!(*lock(&self.state), State::Open(_));
+        !is_open && self.is_idle()
+    }
+
+    fn present_work(&self) -> Result<Option<Arc<Event>>> {
+        if self.is_idle() {
+            return Ok(None);
+        }
+        match &*lock(&self.state) {
+            State::Open(stream) => {
+                let event = Event::new(&self.device, false)?;
+                // SAFETY: as in `is_idle`.
+                unsafe { self.device.enter()?.record(event.raw(), *stream) }?;
+                Ok(Some(Arc::new(event)))
+            }
+            State::Ending(event) => Ok(Some(event.clone())),
+            State::Over => Ok(None),
+        }
+    }
+}
+
+/// All the work that was queued on a device's streams at one moment.
+#[derive(Debug)]
+pub(crate) struct Horizon(Vec<Arc<Event>>);
+
+impl Horizon {
+    pub(crate) fn now(device: &Device) -> Result<Self> {
+        streams_of(device)
+            .iter()
+            .filter_map(|stream| stream.present_work().transpose())
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    pub(crate) fn has_passed(&self) -> bool {
+        self.0.iter().all(|event| event.is_done().unwrap_or(true))
+    }
+
+    pub(crate) fn wait(&self) {
+        let mut pause = Pause::new();
+        while !self.has_passed() {
+            pause.rest();
+        }
+    }
+}
+
+fn streams_of(device: &Device) -> Vec<Arc<Activity>> {
+    lock(&BOOKS).streams.iter().filter(|stream| stream.device == *device).cloned().collect()
+}
+
+pub(crate) fn is_idle(device: &Device) -> bool {
+    streams_of(device).iter().all(|stream| stream.is_idle())
+}
+
+/// Drops `thing` once the work that is now on the streams of `device` is done. It does not wait.
+pub fn retire(device: &Device, thing: impl Send + 'static) {
+    lock(&BOOKS).retired.push((device.clone(), Box::new(thing)));
+    sweep();
+}
+
+/// Keeps a thread that has found a device idle from freeing while another queues a wait on it.
+static FREEING: RwLock<()> = RwLock::new(());
+
+/// To be held while queueing work that waits for other ranks.
+#[inline]
+pub(crate) fn hold_frees() -> RwLockReadGuard<'static, ()> {
+    FREEING.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Frees what was retired on devices that are idle.
+pub(crate) fn sweep() {
+    if let Ok(_alone) = FREEING.try_write() {
+        while sweep_once() {}
+    }
+}
+
+fn sweep_once() -> bool {
+    let mut books = lock(&BOOKS);
+    let over: Vec<_> = books.streams.extract_if(.., |stream| stream.is_over()).collect();
+    let Books { streams, retired } = &mut *books;
+    let mut known: Vec<(Device, bool)> = Vec::new();
+    let mut is_idle = |device: &Device| match known.iter().find(|(known, _)| known == device) {
+        Some(&(_, is_idle)) => is_idle,
+        None => {
+            let is_idle = streams.iter().all(|stream| stream.device != *device || stream.is_idle());
+            known.push((device.clone(), is_idle));
+            is_idle
+        }
+    };
+    let due: Vec<_> = retired.extract_if(.., |(device, _)| is_idle(device)).collect();
+    // Dropping them may retire more.
+    drop(books);
+    !over.is_empty() || !due.is_empty()
+}
+
+/// Waits for the work that is queued on `device`, and frees what was retired. Says whether there was any.
+pub(crate) fn reclaim(device: &Device) -> Result<bool> {
+    let due: Vec<_> = lock(&BOOKS).retired.extract_if(.., |(of, _)| of == device).collect();
+    if !due.is_empty() {
+        Horizon::now(device)?.wait();
+    }
+    Ok(!due.is_empty())
+}

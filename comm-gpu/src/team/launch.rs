@@ -1,0 +1,150 @@
+//! Launching kernels: this crate's, and the program's that use the device header.
+
+use std::ffi::CStr;
+
+use bytemuck::{Pod, Zeroable};
+use comm_core::{Error, Result, Signal};
+
+use super::Gpu;
+use crate::driver::{Address, Launch, RawFunction};
+use crate::kernels::{self, Kernel, PutSignal};
+use crate::local::{Loaded, Span, hold_frees};
+use crate::{Device, Stream};
+
+/// This crate's kernels on one device, and the team that they serve.
+#[derive(Debug)]
+pub(crate) struct Kernels {
+    pub(crate) team: kernels::Team,
+    functions: Vec<RawFunction>,
+    _module: Loaded,
+}
+
+impl Kernels {
+    /// Looks every kernel up now, since a driver that loads one on first use waits for the device to do so.
+    pub(super) fn load(device: &Device) -> Result<Self> {
+        let module = Loaded::new(device, kernels::PTX, kernels::SOURCE)?;
+        let functions =
+            Kernel::ALL.iter().map(|kernel| module.function(kernel.name())).collect::<Result<_>>()?;
+        Ok(Self { team: Zeroable::zeroed(), functions, _module: module })
+    }
+
+    /// # Safety
+    ///
+    /// `arguments` is the kernel's structure, filled in as its fields say, and `stream` is on its device.
+    #[inline]
+    pub(crate) unsafe fn run<A: Pod>(
+        &self,
+        kernel: Kernel,
+        bytes: usize,
+        arguments: &A,
+        stream: &Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { launch(self.functions[kernel as usize], kernel.shape(bytes), arguments, stream) }
+    }
+
+    /// Queues a copy and then a signal, in one kernel. With no signal, it only writes the `flush` register.
+    ///
+    /// # Safety
+    ///
+    /// All of the addresses are mapped on the stream's device, and the data does not overlap `to`.
+    #[inline]
+    pub(crate) unsafe fn put_signal(
+        &self,
+        to: Address,
+        data: Span,
+        signal: Option<(Address, Signal)>,
+        flush: Address,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (flag, value, add) = match signal {
+            Some((flag, Signal::Add(value))) => (flag, value, 1),
+            Some((flag, Signal::Set(value))) => (flag, value, 0),
+            _ => (0, 0, 0),
+        };
+        let (from, bytes) = (data.start, data.bytes as u64);
+        let arguments = PutSignal { team: self.team, to, from, bytes, flag, value, add, flush };
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { self.run(Kernel::PutSignal, data.bytes, &arguments, stream) }
+    }
+}
+
+/// # Safety
+///
+/// The kernel is alive on the stream's device, has one parameter of type `A`, and is sound with it.
+#[inline]
+unsafe fn launch<A>(
+    function: RawFunction,
+    (blocks, threads): (u32, u32),
+    arguments: &A,
+    stream: &Stream,
+) -> Result<()> {
+    let shape = Launch { grid: [blocks, 1, 1], block: [threads, 1, 1], shared_bytes: 0 };
+    // SAFETY: the caller vouches for the kernel.
+    unsafe {
+        stream.device().enter()?.launch(
+            function,
+            shape,
+            &[std::ptr::from_ref(arguments).cast()],
+            stream.raw(),
+        )
+    }
+}
+
+/// The program's own kernels on one GPU. Made by [`Gpu::load`].
+#[derive(Debug)]
+pub struct Module(Loaded);
+
+/// The device header's `unicomm::Team`, to pass to a kernel by value. It is valid while its [`Gpu`] lives.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct DeviceTeam(kernels::Team);
+
+impl Gpu {
+    /// This team, for a kernel that includes the device header.
+    pub fn device_team(&self) -> DeviceTeam {
+        DeviceTeam(self.kernels.team)
+    }
+
+    /// Loads kernels. On CUDA it takes `ptx`. On HIP it compiles `source`, which can include `unicomm.h`.
+    /// Not collective.
+    #[track_caller]
+    pub fn load(&self, ptx: &str, source: &str) -> Result<Module> {
+        Ok(Module(Loaded::new(&self.device, ptx, source)?))
+    }
+
+    /// Queues the `extern "C"` kernel `name`, in `blocks` blocks of `threads` threads.
+    ///
+    /// A kernel can as well be launched through the vendor's own interface, on [`Stream::as_raw`].
+    ///
+    /// # Safety
+    ///
+    /// The kernel has exactly one parameter, which is laid out as `A`, and touches only memory that it may.
+    pub unsafe fn launch<A: Pod>(
+        &self,
+        module: &Module,
+        name: &CStr,
+        blocks: u32,
+        threads: u32,
+        arguments: &A,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.health.check()?;
+        self.lane("launch", stream)?;
+        if *module.0.device() != self.device {
+            let detail = format!("the module is on {}, not on {}", module.0.device(), self.device);
+            return Err(Error::invalid("launch", detail));
+        }
+        let (function, _frees) = (module.0.function(name)?, hold_frees());
+        // SAFETY: the caller vouches for the kernel, and its module is not unloaded while the stream is busy.
+        unsafe { launch(function, (blocks, threads), arguments, stream) }
+    }
+
+    /// Queues a kernel that does nothing, for benchmarks to compare with.
+    #[doc(hidden)]
+    pub fn launch_empty(&self, stream: &Stream) -> Result<()> {
+        stream.check_device("launch", &self.device)?;
+        // SAFETY: that is its parameter.
+        unsafe { self.kernels.run(Kernel::Empty, 0, &0u64, stream) }
+    }
+}
