@@ -72,11 +72,11 @@ fn launched() -> Result<()> {
         return Ok(());
     }
     let program = Program::initialize(false);
-    let refused = Config::new().bootstrap(BootstrapChoice::Pmix).init();
-    assert!(matches!(refused, Err(Error::Setting { .. })), "{refused:?}");
     let other = Settings { libmpi: Some("/nowhere/libmpi.so".into()), ..Settings::default() };
     let refused = comm_mpi::internal::connect(&other).err().unwrap();
     assert!(refused.to_string().contains("has already loaded"), "{refused}");
+    let refused = Config::new().bootstrap(BootstrapChoice::Pmix).init();
+    assert!(matches!(refused, Err(Error::Setting { .. })), "{refused:?}");
 
     let world = unicomm::init()?;
     let (rank, size) = (world.rank(), world.size());

@@ -27,6 +27,13 @@ static LINKS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
 /// Whether the process is exiting. Each link's lock orders this with the calls that it has to stop.
 static IS_HALTED: AtomicBool = AtomicBool::new(false);
 
+/// MPICH 4 over UCX can hang in `MPI_Finalize` between nodes, if one rank begins it while another is still
+/// in an earlier call. This pause lets every rank leave the last collective first.
+const PAUSE_BEFORE_FINALIZING: Duration = Duration::from_millis(100);
+
+/// Whether a link has used such a library. It guards no other memory.
+static NEEDS_PAUSE: AtomicBool = AtomicBool::new(false);
+
 /// A link's state. Whoever holds the lock may call MPI, unless the stage is `Over`.
 pub(super) struct Shared(Mutex<State>);
 
@@ -70,6 +77,7 @@ pub(super) fn is_halted() -> bool {
 impl Shared {
     /// The caller keeps MPI from being finalized meanwhile.
     pub(super) fn register(channel: Channel) -> Arc<Self> {
+        NEEDS_PAUSE.store(channel.api.version.starts_with("MPICH Version: 4."), Relaxed);
         let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open };
         let shared = Arc::new(Self(Mutex::new(state)));
         links().push(shared.clone());
@@ -184,6 +192,9 @@ pub(crate) fn end_all() {
             !state.is_over()
         });
         if has_moved { since = Instant::now() } else { std::thread::sleep(nap(since.elapsed())) }
+    }
+    if NEEDS_PAUSE.swap(false, Relaxed) {
+        std::thread::sleep(PAUSE_BEFORE_FINALIZING);
     }
 }
 
