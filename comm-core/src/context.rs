@@ -10,6 +10,7 @@ use crate::Result;
 use crate::copy::{Copier, Writer};
 use crate::node::now;
 use crate::statistics::{Operation, Tally};
+use crate::symmetric::Unflushed;
 use crate::team::{COUNTING, Group, Team};
 use crate::wait::Waiter;
 
@@ -24,6 +25,7 @@ pub struct Context {
     pub(crate) spins_in_line: bool,
     /// For each rank of the job that has left, when a test or probe first looked to it in vain.
     pub(crate) missed_since: RefCell<BTreeMap<usize, u64>>,
+    pub(crate) unflushed: RefCell<Unflushed>,
     /// Whether the user holds it, and not a team.
     is_lent: bool,
     /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
@@ -51,6 +53,7 @@ impl Context {
             copier: job.copier,
             spins_in_line: job.spins && !job.settings.statistics,
             missed_since: RefCell::default(),
+            unflushed: RefCell::default(),
             is_lent: false,
             writers: OnceCell::new(),
             tally: job.ledger.draw(),

@@ -1,7 +1,6 @@
 //! One rank's part in a job: how it joins, and what all its teams have in common.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -9,16 +8,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use crate::bootstrap::Bootstrap;
 use crate::copy::{Copier, Writer};
 use crate::link::{Enrolment, Link};
-use crate::node::{self, Fate, MOST_RANKS, Node, Region, machine};
+use crate::network::{self, Network};
+use crate::node::{self, Fate, Node, Region, machine};
 use crate::reduce::Simd;
 use crate::settings::{Choice, Settings};
 use crate::statistics::Ledger;
-use crate::team::{CLOSED, Group, Layout, Team};
+use crate::team::{CLOSED, Group, Layout, Team, WORLD};
 use crate::{Error, Result};
 
 pub(crate) struct Job {
     pub(crate) rank: usize,
     pub(crate) node: Arc<Node>,
+    /// Only in a job on several nodes. It comes before the bootstrap, which must outlast a link over MPI.
+    pub(crate) network: Option<Arc<Network>>,
     pub(crate) settings: Settings,
     pub(crate) simd: Simd,
     pub(crate) copier: Copier,
@@ -52,76 +54,27 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn join(
     mut bootstrap: Box<dyn Bootstrap>,
     settings: Settings,
-    _open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let node = node::meet(&mut *bootstrap, ring_size(&settings))?;
-    Job::start(node, rank, size, settings, Some(bootstrap))
-}
-
-/// Runs a job whose ranks are threads of this process, and returns their results in rank order.
-///
-/// If a rank panics, so does this call, once all have ended. Of several errors it returns the one
-/// that led to the others.
-pub fn threads<R: Send>(
-    ranks: usize,
-    settings: Settings,
-    body: impl Fn(Team) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    if !(1..=MOST_RANKS).contains(&ranks) {
-        return Err(Error::invalid("threads", format!("a job has 1 to {MOST_RANKS} ranks, not {ranks}")));
-    }
-    let node = Arc::new(Node::create(ranks)?);
-    (0..ranks).try_for_each(|rank| node.sit(rank, ring_size(&settings)))?;
-    let run = |rank: usize| {
-        let mut job = None;
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let world = Job::start(node.clone(), rank, ranks, settings.clone(), None)?;
-            job = Some(world.group().job.clone());
-            body(world)
-        }));
-        let fate = match outcome {
-            Ok(Ok(_)) => Fate::Left,
-            Ok(Err(_)) => Fate::Failed,
-            Err(_) => Fate::Panicked,
-        };
-        node.depart(rank, fate);
-        // Teams that the body has returned or leaked end with it.
-        job.inspect(|job| job.end_teams(fate));
-        outcome
+    let (node, charter) = node::meet(&mut *bootstrap, &settings)?;
+    let network = match charter.filter(|_| node.seated().count() < size) {
+        Some(charter) => Some(network::enrol(&mut *bootstrap, (&node, &charter), &settings, open)?),
+        None => node.check_seats().map(|()| None)?,
     };
-    let outcomes: Vec<_> = std::thread::scope(|scope| {
-        let spawn = |rank| {
-            // Ranks run what would be `main`, so they get a stack as large as its usual one.
-            let thread = std::thread::Builder::new().name(format!("rank {rank}")).stack_size(8 << 20);
-            thread.spawn_scoped(scope, move || run(rank)).inspect_err(|_| node.depart(rank, Fate::Failed))
-        };
-        let spawned: Vec<_> = (0..ranks).map(spawn).collect();
-        let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| match thread {
-            Ok(thread) => thread.join().and_then(|outcome| outcome),
-            Err(cause) => Ok(Err(Error::system("start a thread for each rank", cause))),
-        };
-        spawned.into_iter().map(finish).collect()
-    });
-    let results: Vec<Result<R>> =
-        outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic))).collect();
-    let mut errors = results.iter().filter_map(|result| result.as_ref().err());
-    match errors.find(|error| !matches!(error, Error::PeerLost { .. })) {
-        Some(cause) => Err(cause.clone()),
-        None => results.into_iter().collect(),
-    }
+    Job::start((node, network), rank, size, settings, Some(bootstrap))
 }
 
 /// A ring that is well above a core's private cache has left its reader's cache by the time it is
 /// written again, which makes the write cheap.
-fn ring_size(settings: &Settings) -> usize {
+pub(crate) fn ring_size(settings: &Settings) -> usize {
     let fitted = || (4 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
     settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
 }
 
 impl Job {
-    fn start(
-        node: Arc<Node>,
+    pub(crate) fn start(
+        (node, network): (Arc<Node>, Option<Network>),
         rank: usize,
         size: usize,
         settings: Settings,
@@ -140,6 +93,7 @@ impl Job {
             ring_size: ring_size(&settings),
             spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
             node,
+            network: network.map(Arc::new),
             settings,
             ledger: Ledger::default(),
             contexts: AtomicUsize::new(0),
@@ -147,11 +101,29 @@ impl Job {
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
         });
-        let layout = Layout::new(size, job.ring_size);
+        let layout = Layout::new(job.node.seated().count(), job.ring_size);
         let region = Region::open_first(&job.node, layout.len())?;
-        let world = Team::new(&job, region, (0..size).collect(), rank, true);
+        let world = Team::new(&job, region, (0..size).collect(), rank, WORLD);
+        job.network.iter().try_for_each(|network| network.start_serving())?;
         // No rank may use or let go of the region before all hold it.
         world.synchronize(crate::collective::Call::Init).map(|()| world)
+    }
+
+    /// A number that ranks of the job have in common if and only if they share a node.
+    pub(crate) fn node_of(&self, rank: usize) -> u32 {
+        self.network.as_ref().map_or(0, |network| network.node_of[rank])
+    }
+
+    /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
+    pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
+        self.node.is_at_standstill(self.rank, span)
+            && self.network.as_ref().is_none_or(|network| {
+                let mut wire = network.lock();
+                let far =
+                    (0..network.node_of.len()).filter(|&rank| self.node_of(rank) != self.node_of(self.rank));
+                // Every peer is asked, not only those before the first that is busy.
+                far.filter(|&rank| !wire.is_stuck(rank, span)).count() == 0
+            })
     }
 
     /// Whether, as far as can be told, the rank does nothing else while the calling thread waits.
@@ -171,7 +143,7 @@ impl Job {
         groups.push(Arc::downgrade(group));
     }
 
-    fn end_teams(&self, fate: Fate) {
+    pub(crate) fn end_teams(&self, fate: Fate) {
         let groups = std::mem::take(&mut *lock(&self.groups));
         groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(fate));
     }
@@ -180,7 +152,8 @@ impl Job {
     pub(crate) fn leave(&self) -> Result<()> {
         self.end_teams(Fate::Left);
         self.node.depart(self.rank, Fate::Left);
-        lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize)
+        let closed = self.network.as_ref().map_or(Ok(()), |network| network.close());
+        closed.and(lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
     }
 
     /// Tells the launcher which rank of the job made this one fail.

@@ -16,6 +16,7 @@ mod job;
 mod library;
 mod link;
 mod message;
+mod network;
 mod node;
 mod reduce;
 mod scope;
@@ -24,6 +25,7 @@ mod statistics;
 mod symmetric;
 mod system;
 mod team;
+mod threads;
 mod wait;
 mod watch;
 
@@ -48,11 +50,12 @@ pub mod internal {
     pub use crate::copy::Copier;
     pub use crate::exit::{PAUSE_BEFORE_FAILING, at_exit};
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
-    pub use crate::job::{join, threads};
+    pub use crate::job::join;
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
     pub use crate::system::{random, reserve_descriptors};
     pub use crate::watch::Watch;
+    pub use crate::threads::{threads, threads_on_nodes};
 }

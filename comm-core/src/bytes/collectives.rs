@@ -83,12 +83,25 @@ impl Team {
         let stream_len = windows.iter().map(|&[offset, len]| offset.saturating_add(len)).max().unwrap_or(0);
         let notices = Vec::from_iter(windows.iter().map(|&[offset, len]| [offset, len, stream_len]));
         let [offset, len, stream_len] = self.deal(signature, &notices, root)?;
-        let mut mine = self.settle(signature, check_together(&windows).and_then(|()| allocate(len)))?;
+        let lengths = match self.spans_nodes() {
+            true => self.lengths_on_node(signature, len)?,
+            false => windows.iter().map(|&[_, len]| len).collect(),
+        };
+        let mut mine = self.settle(signature, check_together(&lengths).and_then(|()| allocate(len)))?;
 
-        let mut outcome = Ok(());
-        let relay =
-            Relay::new(self.group(), (root, stream_len), &parts, (offset, mine.modify()?), &mut outcome);
-        self.run(signature, relay)?;
+        let (into, mut outcome) = (mine.modify()?, Ok(()));
+        if !self.spans_nodes() {
+            self.run_on_board(
+                signature,
+                Relay::new(self.group(), (root, stream_len), &parts, (offset, into), &mut outcome),
+            )?;
+        } else if call == Call::ScatterBytes {
+            // A part that the root keeps is not among those that travel.
+            let ranks = (0..self.size()).filter(|&rank| rank != root || kept.is_none());
+            outcome = self.scatter_across(root, ranks.zip(parts), into)?;
+        } else {
+            outcome = self.broadcast_across(signature, (root, stream_len), parts.first().copied(), into)?;
+        }
         self.settle(signature, outcome)?;
 
         let mine = kept.cloned().unwrap_or(mine);
@@ -98,9 +111,9 @@ impl Team {
 }
 
 /// The ranks share a node's memory. Each alone might be granted what all together cannot touch.
-fn check_together(windows: &[[usize; 2]]) -> Result<()> {
-    let total = windows.iter().fold(0, |total: usize, &[_, len]| total.saturating_add(len));
+fn check_together(lengths: &[usize]) -> Result<()> {
+    let total = lengths.iter().fold(0, |total: usize, &len| total.saturating_add(len));
     check_headroom(total).map_err(|error| Error::OutOfMemory {
-        detail: format!("for {} ranks together, {error}", windows.len()),
+        detail: format!("for {} ranks together, {error}", lengths.len()),
     })
 }

@@ -2,9 +2,10 @@
 
 use comm_bytes::Bytes;
 
-use super::{allocate, as_allocation};
+use super::{FAR_PIECE, allocate, as_allocation};
 use crate::Result;
-use crate::message::{EAGER, Status};
+use crate::message::{EAGER, Lane, Status};
+use crate::statistics::Operation;
 use crate::team::Team;
 
 /// What a sender holds of a file at a time: enough to hide the system call, and still in its cache.
@@ -30,9 +31,16 @@ impl Team {
                 Err(_) => {}
             }
         }
+        self.context.enter(Operation::Send, data.len())?;
+        self.send_window(data, to, (tag, Lane::User))
+    }
+
+    /// Sends to another rank a piece at a time.
+    pub(super) fn send_window(&self, data: &Bytes, to: usize, tag: (u32, Lane)) -> Result<()> {
         let mut fill =
             |at: usize, piece: &mut [u8]| Ok(data.slice(at..at + piece.len())?.copy_into(piece)?);
-        self.send_in_pieces(data.len(), to, tag, &mut vec![0; PIECE], &mut fill)
+        let piece = if self.group().is_far(to) { FAR_PIECE } else { PIECE };
+        self.send_in_pieces(data.len(), to, tag, &mut vec![0; piece], &mut fill)
     }
 
     /// Receives a message of any length, from any kind of send, into new memory aligned to 64.

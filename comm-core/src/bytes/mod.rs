@@ -1,6 +1,7 @@
 //! Moving [`Bytes`] between ranks. A window of a file that is not loaded travels a piece at a time
 //! and stays unloaded, so its sender needs no memory for it.
 
+mod across;
 mod collectives;
 mod messages;
 mod put;
@@ -11,6 +12,9 @@ mod shared;
 use comm_bytes::Bytes;
 
 use crate::{Error, Result};
+
+/// What a rank holds of a file at a time on its way to another node.
+const FAR_PIECE: usize = 1 << 20;
 
 /// Room for `len` bytes that are about to arrive.
 fn allocate(len: usize) -> Result<Bytes> {

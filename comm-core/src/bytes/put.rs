@@ -4,10 +4,11 @@ use bytemuck::Pod;
 use comm_bytes::Bytes;
 use comm_bytes::internal::{count_of, read_unloaded};
 
+use super::FAR_PIECE;
 use crate::Result;
 use crate::context::Context;
 use crate::statistics::Operation;
-use crate::symmetric::Remote;
+use crate::symmetric::{Reach, Remote};
 use crate::team::Team;
 
 impl Context {
@@ -17,15 +18,24 @@ impl Context {
     /// fails, a part of the range may have been written.
     pub fn put_bytes<T: Pod>(&self, to: Remote<'_, T>, data: &Bytes) -> Result<()> {
         let (caller, count) = (("put_bytes", Some(Operation::Put)), count_of::<T>(data)?);
-        let address = to.place.resolve::<T>(self, caller, count, data.len())?.cast::<u8>();
-        // SAFETY: just resolved for that many bytes. The kernel writes them, so a race with a peer
-        // mixes bytes and does nothing worse, as with the copies of `crate::copy`.
-        match unsafe { read_unloaded(data, address) } {
-            Some(read) => read?,
+        let reach = to.place.resolve::<T>(self, caller, count, data.len())?;
+        match reach {
+            // SAFETY: just resolved for that many bytes. The kernel writes them, so a race with a peer
+            // mixes bytes and does nothing worse, as with the copies of `crate::copy`.
+            Reach::Near(address) if let Some(read) = unsafe { read_unloaded(data, address.cast()) } => {
+                Ok(read?)
+            }
+            Reach::Far(far) if !data.is_loaded() => {
+                let mut buffer = vec![0; FAR_PIECE.min(data.len())];
+                (0..data.len()).step_by(FAR_PIECE).try_for_each(|at| {
+                    let piece = &mut buffer[..FAR_PIECE.min(data.len() - at)];
+                    data.slice(at..at + piece.len())?.copy_into(piece)?;
+                    self.put_far(caller.0, far.skip(at), piece)
+                })
+            }
             // SAFETY: just resolved for that many bytes, and any bytes are a `T`.
-            None => unsafe { self.write(to.place, address, data.read()?) },
+            _ => unsafe { self.write_anywhere(caller.0, to.place, &reach, data.read()?) },
         }
-        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use bytemuck::Zeroable;
 use comm_bytes::{Bytes, SharedMemory};
 
-use super::as_allocation;
+use super::{allocate, as_allocation};
 use crate::collective::{Call, Signature};
 use crate::node::handover::{Host, Invitation};
 use crate::statistics::Operation;
@@ -26,18 +26,44 @@ impl Team {
         // Before the copy, so that ranks which disagree need not wait for it to find out.
         self.meet(signature)?;
 
-        // Every team lies on one node, so the root can hand its memory to all.
-        let offer = self.settle(signature, (self.rank() == root).then(|| Offer::new(data)).transpose())?;
-        let mut invitation = offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation);
-        self.announce(signature, bytemuck::bytes_of_mut(&mut invitation), root)?;
+        // The root hands its memory to the ranks of its node, and the first rank does on each other node.
+        let near = self.topology().neighbours();
+        let host = if near.contains(&root) { root } else { near[0] };
+        let carried = self.carry_to_hosts(signature, data, root, host)?;
+        let offer = (self.rank() == host).then(|| Offer::new(carried.as_ref().unwrap_or(data)));
+        drop(carried);
+        let offer = self.settle(signature, offer.transpose())?;
+        let invitation = self
+            .tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation))?
+            [host];
         let (shared, served) = match offer {
             Some(offer) => self.hand_out(signature, offer),
             None => (self.settle(signature, accept(invitation)), Ok(())),
         };
-        // If the root could not serve, the others saw only a closed socket, and it knows the cause.
+        // If a host could not serve, the others saw only a closed socket, and it knows the cause.
         let shared = shared.or_else(|error| self.settle(signature, served).and(Err(error)))?;
         self.context.count_bytes(Operation::Broadcast, shared.len());
         Ok(shared)
+    }
+
+    /// Gives the host of each other node the root's data, in memory of its own.
+    fn carry_to_hosts(
+        &self,
+        signature: Signature,
+        data: &Bytes,
+        root: usize,
+        host: usize,
+    ) -> Result<Option<Bytes>> {
+        if !self.spans_nodes() {
+            return Ok(None);
+        }
+        let (mut len, is_root) = (data.len(), self.rank() == root);
+        self.announce(signature, bytemuck::bytes_of_mut(&mut len), root)?;
+        let takes = self.rank() == host && !is_root;
+        let mut copy = self.settle(signature, allocate(if takes { len } else { 0 }))?;
+        let outcome =
+            self.broadcast_across(signature, (root, len), is_root.then_some(data), copy.modify()?)?;
+        self.settle(signature, outcome).map(|()| takes.then_some(copy))
     }
 
     /// Serves the memory until every rank has said whether it could map it. Returns what came of that,
@@ -52,7 +78,7 @@ impl Team {
     }
 }
 
-/// The root's sealed copy, and the socket at which the others can ask for it.
+/// A node's sealed copy, and the socket at which the others can ask for it.
 struct Offer {
     memory: SharedMemory,
     invitation: Invitation,

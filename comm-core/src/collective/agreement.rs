@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 
+use super::engine::Meeting;
 use super::folding::{BuiltIn, Fold, Goal};
 use super::moving::{Move, Pattern};
 use super::{Call, Signature};
@@ -14,7 +15,11 @@ impl Team {
     #[inline]
     pub(crate) fn meet(&self, signature: Signature) -> Result<()> {
         self.group().check()?;
-        self.exchange(signature, [0; _], |_| None, |_| {})
+        if self.spans_nodes() {
+            self.run(signature, Meeting)
+        } else {
+            self.exchange(signature, [0; _], |_| None, |_| {})
+        }
     }
 
     pub(crate) fn synchronize(&self, call: Call) -> Result<()> {

@@ -1,8 +1,9 @@
 //! Runs collectives as state machines over the board's rounds, one after another.
 
-use std::cell::RefMut;
+use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 
+use super::across::{Across, Task};
 use super::board::{Board, DEPTH, Draft, Payload, Round};
 use super::{Call, Signature};
 use crate::copy::SingleCopy;
@@ -42,8 +43,22 @@ pub(crate) trait Machine {
     fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()>;
 }
 
+/// A machine whose call can also be made by a team on several nodes.
+pub(crate) trait Collective: Machine {
+    fn task(&self) -> Task<'_>;
+
+    /// What is left to do when the task is finished.
+    fn finish(&mut self, _group: &Group) {}
+}
+
 /// The machine that only meets.
 pub(crate) struct Meeting;
+
+impl Collective for Meeting {
+    fn task(&self) -> Task<'_> {
+        Task::Meet
+    }
+}
 
 impl Machine for Meeting {
     fn rounds(&self) -> usize {
@@ -101,8 +116,10 @@ impl<M: Machine + ?Sized> Run<M> {
 /// One rank's part in all of a team's collectives.
 pub(crate) struct Engine {
     bench: Bench,
+    /// In a team on several nodes, what takes the bench's place.
+    across: Option<Box<Across>>,
     /// Collectives that were started and not waited for. The first is running.
-    queue: VecDeque<Box<Run<dyn Machine>>>,
+    queue: VecDeque<Box<Run<dyn Collective>>>,
     /// How many of those have finished, and how often one has advanced.
     finished: u64,
     steps: u64,
@@ -116,21 +133,32 @@ impl Engine {
     pub(crate) fn new(group: &Group) -> Self {
         let single_copy = std::array::from_fn(|_| SingleCopy::new(group.job.settings.single_copy));
         let bench = Bench { board: Board::new(group), single_copy, scratch: Vec::new() };
-        Self { bench, queue: VecDeque::new(), finished: 0, steps: 0 }
+        let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
+        Self { bench, across, queue: VecDeque::new(), finished: 0, steps: 0 }
     }
 
     #[inline]
-    pub(crate) fn progress(&mut self, group: &Group) -> bool {
-        !self.queue.is_empty() && self.advance_queue(group)
+    pub(crate) fn progress(&mut self, team: &Team) -> bool {
+        !self.queue.is_empty() && self.advance_queue(team)
     }
 
-    fn advance_queue(&mut self, group: &Group) -> bool {
-        let before = self.steps;
+    fn advance_queue(&mut self, team: &Team) -> bool {
+        let (group, before) = (team.group(), self.steps);
         while let Some(run) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
-            let step = run.advance(group, &mut self.bench);
-            self.steps += u64::from(!matches!(step, Step::Idle));
-            if !matches!(step, Step::Done(Ok(()))) {
-                break;
+            if let Some(across) = &mut self.across {
+                // SAFETY: the first in the queue stays so until it is finished, and its buffers are valid.
+                let advanced =
+                    unsafe { across.advance(team, run.signature, &run.machine.task(), &mut self.steps) };
+                if !matches!(advanced, Ok(true)) {
+                    break;
+                }
+                run.machine.finish(group);
+            } else {
+                let step = run.advance(group, &mut self.bench);
+                self.steps += u64::from(!matches!(step, Step::Idle));
+                if !matches!(step, Step::Done(Ok(()))) {
+                    break;
+                }
             }
             self.queue.pop_front();
             self.finished += 1;
@@ -146,8 +174,16 @@ impl Engine {
         self.steps
     }
 
-    pub(crate) fn awaited(&self, group: &Group) -> Awaited {
-        Awaited::Ranks(self.bench.board.missing(group))
+    pub(crate) fn awaited(&self, team: &Team) -> Awaited {
+        Awaited::Ranks(
+            self.across
+                .as_ref()
+                .map_or_else(|| self.bench.board.missing(team.group()), |across| across.missing(team)),
+        )
+    }
+
+    pub(super) fn longest_rider(&self) -> Option<usize> {
+        self.across.as_ref().map(|across| across.longest_rider())
     }
 }
 
@@ -187,7 +223,7 @@ impl Team {
             engine if std::mem::replace(&mut seen, engine.steps) != seen => Step::Moved,
             _ => Step::Idle,
         };
-        self.waiter(operation).drive_until(look, || self.engine.borrow().awaited(self.group()))
+        self.waiter(operation).drive_until(look, || self.engine.borrow().awaited(self))
     }
 
     /// Runs the steps of a collective that has several, and fails the team if they stop short.
@@ -203,9 +239,46 @@ impl Team {
         Ok(done)
     }
 
-    /// Runs a machine to its end.
+    /// Runs a collective to its end.
     #[inline(always)]
-    pub(crate) fn run(&self, signature: Signature, machine: impl Machine) -> Result<()> {
+    pub(crate) fn run(&self, signature: Signature, mut machine: impl Collective) -> Result<()> {
+        if !self.spans_nodes() {
+            return self.run_on_board(signature, machine);
+        }
+        // SAFETY: the machine's buffers are valid while it runs.
+        unsafe { self.run_across(signature, &machine.task()) }.map(|()| machine.finish(self.group()))
+    }
+
+    /// Runs a task to its end, in a team on several nodes.
+    ///
+    /// # Safety
+    /// Its buffers are valid, and as its kind requires them.
+    #[inline(never)]
+    pub(crate) unsafe fn run_across(&self, signature: Signature, task: &Task<'_>) -> Result<()> {
+        let operation = signature.name();
+        let mut engine = self.idle_engine(operation)?;
+        let across = RefCell::new(engine.across.as_mut().expect("the team is on several nodes"));
+        let look = || {
+            let mut steps = 0;
+            // SAFETY: the caller's promise, and the team fails unless the task is finished.
+            let advance = |()| unsafe { across.borrow_mut().advance(self, signature, task, &mut steps) };
+            match self.group().check().and_then(advance) {
+                Ok(false) if steps == 0 => Step::Idle,
+                Ok(false) => Step::Moved,
+                outcome => Step::Done(outcome.map(drop)),
+            }
+        };
+        self.all_or_fail(operation, || match look() {
+            Step::Done(outcome) => outcome,
+            _ => {
+                self.waiter(operation).drive_until(look, || Awaited::Ranks(across.borrow().missing(self)))?
+            }
+        })
+    }
+
+    /// Runs a machine to its end, in a team on one node.
+    #[inline(always)]
+    pub(crate) fn run_on_board(&self, signature: Signature, machine: impl Machine) -> Result<()> {
         let (group, operation) = (self.group(), signature.name());
         let mut engine = self.idle_engine(operation)?;
         let mut run = Run { signature, written: 0, read: 0, machine };
@@ -230,13 +303,13 @@ impl Team {
 
     #[inline(never)]
     fn await_round_slowly(&self, operation: &'static str, board: &mut Board) -> Result<()> {
-        let (group, board) = (self.group(), std::cell::RefCell::new(board));
+        let (group, board) = (self.group(), RefCell::new(board));
         let look = || board.borrow_mut().is_complete(group).then_some(()).into();
         self.waiter(operation).drive_until(look, || Awaited::Ranks(board.borrow().missing(group)))
     }
 
-    /// The short path of a collective that is one round with its data in the notes. What it posts is
-    /// what the machine for the same call would, so ranks may mix the two.
+    /// The short path, on one node, of a collective that is one round with its data in the notes. What
+    /// it posts is what the machine for the same call would, so ranks may mix the two.
     #[inline(always)]
     pub(crate) fn exchange(
         &self,
@@ -255,11 +328,11 @@ impl Team {
     }
 
     /// Starts a machine behind those already started.
-    pub(crate) fn enqueue(&self, signature: Signature, machine: impl Machine + 'static) -> Result<Ticket> {
+    pub(crate) fn enqueue(&self, signature: Signature, machine: impl Collective + 'static) -> Result<Ticket> {
         let mut engine = self.engine.try_borrow_mut().map_err(|_| reentered(signature.name()))?;
         let ticket = Ticket(engine.finished + engine.queue.len() as u64);
         engine.queue.push_back(Box::new(Run { signature, written: 0, read: 0, machine }));
-        engine.progress(self.group());
+        engine.progress(self);
         Ok(ticket)
     }
 

@@ -1,4 +1,4 @@
-//! The machine for every reduction.
+//! The machine for every reduction on one node.
 //!
 //! Each element is the left fold of the ranks' elements in rank order, whichever rank computes it.
 //! So the two algorithms, and all ranks, give the same bits.
@@ -9,7 +9,8 @@
 //!   the result a little later. Each rank reads about twice the vector, however many ranks there are.
 
 use super::board::{self, DEPTH, Draft, INLINE, Round};
-use super::engine::{Bench, Machine};
+use super::engine::{Bench, Collective, Machine};
+use super::{Folding, Task};
 use crate::Result;
 use crate::copy::{Copier, piece_size};
 use crate::reduce::{Kernel, Op, Reduce};
@@ -31,6 +32,9 @@ pub(crate) fn strip(op: &impl Combine) -> usize {
 pub(crate) trait Combine {
     /// The bytes in an element, at least 1.
     fn element(&self) -> usize;
+
+    /// Whether ranks may be folded out of their order.
+    fn commutes(&self) -> bool;
 
     /// # Safety
     /// All three are valid for `len` bytes, a whole number of elements. `out` may equal either
@@ -57,6 +61,10 @@ impl Combine for BuiltIn {
     #[inline]
     fn element(&self) -> usize {
         self.element
+    }
+
+    fn commutes(&self) -> bool {
+        true
     }
 
     #[inline]
@@ -136,7 +144,7 @@ impl Goal {
         }
     }
 
-    fn is_scan(self) -> bool {
+    pub(super) fn is_scan(self) -> bool {
         matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 }
@@ -171,8 +179,8 @@ pub(crate) struct Fold<C> {
 impl<C: Combine> Fold<C> {
     /// # Safety
     /// `input` has `len` bytes. So has `output`, which is `input`, unless the goal is `Scatter`: then
-    /// it is apart and has one block. Both stay valid while the machine runs, and an element is no
-    /// longer than [`longest_element`].
+    /// it is apart and has one block. Both stay valid while the machine runs, and on one node an element
+    /// is no longer than [`longest_element`].
     #[inline(always)]
     pub(crate) unsafe fn new(
         group: &Group,
@@ -295,6 +303,18 @@ impl<C: Combine> Fold<C> {
                 }
             }
         }
+    }
+}
+
+impl<C: Combine> Collective for Fold<C> {
+    fn task(&self) -> Task<'_> {
+        Task::Fold(Folding {
+            op: &self.op,
+            goal: self.goal,
+            input: self.input,
+            output: self.output,
+            len: self.len,
+        })
     }
 }
 

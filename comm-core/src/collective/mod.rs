@@ -2,8 +2,10 @@
 //!
 //! The [`board`] gives rounds, the [`engine`] runs state machines over them, and three machines
 //! ([`moving`], [`varying`], [`folding`]) cover every call. A [`plan`] checks a call's arguments and
-//! makes its machine, for the blocking calls here and for those of a scope.
+//! makes its machine, for the blocking calls here and for those of a scope. In a team on several nodes
+//! the machine only describes the call, and [`across`] runs it.
 
+mod across;
 mod agreement;
 pub(crate) mod board;
 mod engine;
@@ -15,13 +17,15 @@ mod reductions;
 mod signature;
 mod varying;
 
-pub(crate) use engine::{Bench, Engine, Machine, Ticket, reentered};
-pub(crate) use moving::Window;
+pub(crate) use across::{Folding, Task};
+pub(crate) use engine::{Bench, Collective, Engine, Machine, Ticket, reentered};
+pub(crate) use moving::{Pattern, Window};
 pub(crate) use plan::Plan;
 pub(crate) use signature::{Call, Signature};
 
 use crate::copy::{SINGLE_COPY_FROM, piece_size};
 use crate::message::{EAGER, inbox};
+use crate::network::LONGEST_WHOLE;
 use crate::team::Team;
 
 /// The lengths in bytes, of a message or of one rank's block, at which `team` changes its way of
@@ -33,6 +37,9 @@ pub fn switch_points(team: &Team) -> Vec<usize> {
     let mut points = vec![board::INLINE, inbox::INLINE, 128, piece_size(0), EAGER, piece, SINGLE_COPY_FROM];
     points.extend([board::INLINE / size, piece / size.saturating_sub(1).max(1), piece * board::DEPTH]);
     points.extend([slice, slice * size, 2 * slice * size, capacity / 2, folding::longest_direct(size)]);
+    if let Some(limit) = team.engine.borrow().longest_rider() {
+        points.extend([limit, limit / size, limit / size / size, LONGEST_WHOLE]);
+    }
     points.retain(|point| (1..usize::MAX).contains(point));
     points.sort_unstable();
     points.dedup();

@@ -33,13 +33,14 @@ impl Team {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.context.enter(Operation::Barrier, 0)?;
-        self.exchange(Signature::new(Call::Barrier), [0; _], |_| None, |_| {})
+        self.context.flush("barrier")?;
+        self.meet(Signature::new(Call::Barrier))
     }
 
     /// Copies the root's `data` to every other rank's.
     #[inline]
     pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
-        if size_of_val(data) > INLINE || root >= self.size() {
+        if size_of_val(data) > INLINE || root >= self.size() || self.spans_nodes() {
             return self.broadcast_long(data, root);
         }
         self.context.enter(Operation::Broadcast, size_of_val(data))?;
@@ -219,10 +220,21 @@ impl Team {
     ) -> Result<()> {
         let (outgoing, incoming) =
             (bytemuck::must_cast_slice::<T, u8>(outgoing), incoming.as_mut_ptr().cast());
+        let (signature, element) = (Signature::of::<T>(call, 0).root(root), size_of::<T>());
         // SAFETY: the caller's promise, and the buffers outlive the run.
-        let machine = unsafe {
-            VaryingMove::new(self.group(), call, size_of::<T>(), (outgoing, division), (incoming, expected))
-        };
-        self.run(Signature::of::<T>(call, 0).root(root), machine)
+        unsafe {
+            if self.spans_nodes() {
+                return self.move_varying_across(
+                    (call, signature),
+                    element,
+                    (outgoing, division),
+                    (incoming, expected),
+                );
+            }
+            self.run_on_board(
+                signature,
+                VaryingMove::new(self.group(), call, element, (outgoing, division), (incoming, expected)),
+            )
+        }
     }
 }

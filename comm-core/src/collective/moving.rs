@@ -7,8 +7,9 @@
 
 use std::time::Instant;
 
+use super::Task;
 use super::board::{self, DEPTH, Draft, Round};
-use super::engine::{Bench, Machine};
+use super::engine::{Bench, Collective, Machine};
 use crate::copy::{SINGLE_COPY_FROM, Way, piece_size};
 use crate::team::{Departure, Group};
 use crate::{Result, node::Fate};
@@ -272,6 +273,13 @@ impl Move {
         if let Some(began) = self.began {
             bench.single_copy[usize::from(self.pattern.is_rooted())].record(way, began, self.block);
         }
+    }
+}
+
+impl Collective for Move {
+    fn task(&self) -> Task<'_> {
+        let Buffers { outgoing, incoming, .. } = self.buffers;
+        Task::Move { pattern: self.pattern, block: self.block, outgoing, incoming }
     }
 }
 

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::board::{Draft, Round};
-use super::engine::{Bench, Machine, Meeting, Ticket};
+use super::engine::{Bench, Collective, Machine, Meeting, Ticket};
 use super::folding::{BuiltIn, Combine, Fold, Goal};
 use super::moving::{Move, Pattern};
-use super::{Call, Signature};
+use super::{Call, Signature, Task};
 use crate::reduce::{Element, Op, Reduce};
 use crate::statistics::Operation;
 use crate::team::{Group, Team};
@@ -21,7 +21,7 @@ pub(crate) struct Plan<'a, M> {
     buffers: PhantomData<&'a mut [u8]>,
 }
 
-impl<M: Machine> Plan<'_, M> {
+impl<M: Collective> Plan<'_, M> {
     #[inline(always)]
     pub(super) fn new(signature: Signature, machine: M) -> Self {
         Self { signature, machine, buffers: PhantomData }
@@ -90,11 +90,23 @@ impl<T: Pod> Machine for StartingFrom<T> {
 
     fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
         self.scan.read(index, group, bench, round)?;
-        if group.rank == 0 && index + 1 == self.rounds() {
+        if index + 1 == self.rounds() {
+            self.finish(group);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Pod> Collective for StartingFrom<T> {
+    fn task(&self) -> Task<'_> {
+        self.scan.task()
+    }
+
+    fn finish(&mut self, group: &Group) {
+        if group.rank == 0 {
             // SAFETY: the plan borrows the buffer, and the scan has finished with it.
             unsafe { &mut *self.data }.fill(self.first);
         }
-        Ok(())
     }
 }
 
@@ -144,7 +156,8 @@ impl Team {
     }
 
     pub(crate) fn plan_barrier(&self) -> Result<Plan<'static, Meeting>> {
-        self.context.enter(Operation::Barrier, 0).map(|()| Plan::new(Signature::new(Call::Barrier), Meeting))
+        self.context.enter(Operation::Barrier, 0)?;
+        self.context.flush("barrier").map(|()| Plan::new(Signature::new(Call::Barrier), Meeting))
     }
 
     /// # Safety

@@ -22,6 +22,10 @@ impl<T: Pod, F: Fn(T, T) -> T> Combine for Function<T, F> {
         size_of::<T>().max(1)
     }
 
+    fn commutes(&self) -> bool {
+        false
+    }
+
     unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
         let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
         for index in 0..len / self.element() {
@@ -63,10 +67,11 @@ impl Team {
     /// Replaces each element of `data`, on every rank, with the result of `op` over all ranks.
     ///
     /// All ranks get the same bits, in every run and at every length: on one node, every reduction
-    /// folds from left to right in rank order, `(r0 + r1) + r2` and so on.
+    /// folds from left to right in rank order, `(r0 + r1) + r2` and so on. On several, it folds along
+    /// a tree that depends only on which ranks share a node.
     #[inline]
     pub fn all_reduce<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
-        if size_of_val(data) > INLINE || !T::supports(op) {
+        if size_of_val(data) > INLINE || !T::supports(op) || self.spans_nodes() {
             return self.all_reduce_long(data, op);
         }
         self.context.enter(Operation::AllReduce, size_of_val(data))?;
@@ -160,7 +165,7 @@ impl Team {
 
     fn fold_with<T: Pod>(&self, operands: Operands<'_>, combine: impl Fn(T, T) -> T) -> Result<()> {
         let function = Function(combine, PhantomData);
-        if size_of::<T>() <= folding::longest_element(self.group()) {
+        if self.spans_nodes() || size_of::<T>() <= folding::longest_element(self.group()) {
             operands.plan(self.group(), function).run(self)
         } else {
             self.fold_bulky(&operands, &function)

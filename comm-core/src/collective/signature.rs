@@ -92,6 +92,10 @@ impl PartialEq for Signature {
 }
 
 impl Signature {
+    /// What ranks on several nodes pass on once two have differed, and what all then collect theirs under.
+    pub(super) const DISPUTED: Self = Self { call: u16::MAX, op: 0, step: 0, element: 0, root: 0, len: 0 };
+    pub(super) const ROLL_CALL: Self = Self { step: CLOSING, ..Self::DISPUTED };
+
     #[inline]
     pub(crate) fn new(call: Call) -> Self {
         Self { call: call as u16, ..Self::zeroed() }

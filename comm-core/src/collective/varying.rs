@@ -57,6 +57,26 @@ fn fingerprint(sender: usize, receiver: usize, len: usize) -> u64 {
     mix(mix((sender as u64) << 32 | receiver as u64).wrapping_add(len as u64))
 }
 
+/// A rank's share of the checksum, from the bytes that it sends to and expects from each rank.
+pub(super) fn checksum(me: usize, lengths: impl Iterator<Item = (usize, usize)>) -> u64 {
+    lengths.enumerate().fold(0, |sum, (rank, (sends, expects))| {
+        sum.wrapping_add(fingerprint(me, rank, sends)).wrapping_sub(fingerprint(rank, me, expects))
+    })
+}
+
+#[cold]
+pub(super) fn counts_differ(
+    call: Call,
+    (sender, sends): (usize, usize),
+    (receiver, expects): (usize, usize),
+) -> Error {
+    Error::mismatch(format!(
+        "the ranks disagree about the counts of {}: rank {sender} sends {sends} elements to rank {receiver}, \
+         which expects {expects}",
+        call.name(),
+    ))
+}
+
 impl VaryingMove {
     /// `expected` gives the elements that come from each rank.
     ///
@@ -127,15 +147,12 @@ impl VaryingMove {
         if let Some((sender, receiver)) =
             (checksum != 0 || !is_sound).then(|| pairs.find(|pair| !agrees(pair))).flatten()
         {
-            let elements = |bytes: usize| bytes / self.element;
-            let detail = format!(
-                "the ranks disagree about the counts of {}: rank {sender} sends {} elements to rank {receiver}, \
-                 which expects {}",
-                self.call.name(),
-                elements(entry(sender, receiver).sends),
-                elements(entry(receiver, sender).expects),
-            );
-            return Err(Error::Mismatch { detail });
+            let (sends, expects) = (entry(sender, receiver).sends, entry(receiver, sender).expects);
+            return Err(counts_differ(
+                self.call,
+                (sender, sends / self.element),
+                (receiver, expects / self.element),
+            ));
         }
         self.rounds = longest.div_ceil(self.piece).max(1);
         Ok(())
@@ -157,13 +174,7 @@ impl Machine for VaryingMove {
             self.buffers.post(bench, start, len, room.add(offset));
         }
         if index == 0 {
-            let share = self.table.iter().enumerate().fold(0u64, |sum, (rank, entry)| {
-                sum.wrapping_add(fingerprint(group.rank, rank, entry.sends)).wrapping_sub(fingerprint(
-                    rank,
-                    group.rank,
-                    entry.expects,
-                ))
-            });
+            let share = checksum(group.rank, self.table.iter().map(|entry| (entry.sends, entry.expects)));
             draft.payload = [self.buffers.stream_len() as u64, share, 0, 0];
         }
     }

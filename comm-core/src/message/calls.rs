@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Filter, Label, TransferId};
+use super::{Filter, Label, Lane, TransferId};
 use crate::statistics::Operation;
 use crate::team::Team;
 use crate::wait::Step;
@@ -150,8 +150,11 @@ impl Team {
         from: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Filter> {
-        from.map_or(Ok(()), |from| self.group().check_rank(operation, "source", from))
-            .map(|()| Filter { from, tag })
+        from.map_or(Ok(()), |from| self.group().check_rank(operation, "source", from)).map(|()| Filter {
+            from,
+            tag,
+            lane: Lane::User,
+        })
     }
 
     pub(crate) fn probe_label(
@@ -177,7 +180,8 @@ impl Team {
     #[inline(never)]
     fn send_slowly(&self, data: &[u8], to: usize, tag: u32) -> Result<()> {
         // SAFETY: `Pending` finishes or cancels the transfer while `data` is borrowed.
-        let started = unsafe { self.endpoint.borrow_mut().start_send(self.group(), data, to, tag, 0)? };
+        let started =
+            unsafe { self.endpoint.borrow_mut().start_send(self.group(), data, to, (tag, Lane::User), 0)? };
         started.map_or(Ok(()), |id| Pending(self, id).wait("send").map(drop))
     }
 
@@ -189,13 +193,12 @@ impl Team {
         &self,
         len: usize,
         to: usize,
-        tag: u32,
+        tag: (u32, Lane),
         buffer: &mut [u8],
         fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        self.group().check_rank("send", "destination", to)?;
-        assert!(to != self.rank() && !buffer.is_empty());
-        self.context.enter(Operation::Send, len)?;
+        assert!(to < self.size() && to != self.rank() && !buffer.is_empty());
+        self.group().check()?;
         let pending =
             Pending(self, self.endpoint.borrow_mut().start_send_in_pieces(self.group(), len, to, tag));
         let (id, mut filled) = (pending.1, Ok(()));
@@ -210,14 +213,14 @@ impl Team {
             filled = fill(offset, &mut buffer[..piece_len]);
             let piece = &buffer[..if filled.is_ok() { piece_len } else { 0 }];
             // SAFETY: `buffer` is next written when the transfer wants a piece, and outlives `pending`.
-            unsafe { self.endpoint.borrow_mut().supply(id, piece) };
+            unsafe { self.endpoint.borrow_mut().supply(self.group(), id, piece) };
         }
         pending.wait("send").and(filled)
     }
 
     /// Posts a receive, runs `meanwhile`, and waits for the receive.
     #[inline(never)]
-    fn recv_while(
+    pub(crate) fn recv_while(
         &self,
         operation: &'static str,
         into: &mut [u8],
@@ -247,7 +250,8 @@ impl Team {
 
     pub(crate) fn finish_transfer(&self, id: TransferId) -> Result<Option<Label>> {
         let received = self.endpoint.borrow_mut().finish(id)?;
-        self.context.count_bytes(Operation::Recv, received.map_or(0, |label| label.bytes));
+        let counted = received.filter(|label| label.lane == Lane::User);
+        self.context.count_bytes(Operation::Recv, counted.map_or(0, |label| label.bytes));
         Ok(received)
     }
 }

@@ -71,7 +71,7 @@ pub(crate) fn longest_payload(ring_size: usize) -> usize {
     ring_size / 4
 }
 
-/// Puts one cell in `to`'s inbox. Returns false, having done nothing, if there is no room.
+/// Puts one cell in the inbox of seat `to`. Returns false, having done nothing, if there is no room.
 ///
 /// # Safety
 /// `payload` is valid for `envelope.len` bytes, which is at most [`longest_payload`].
@@ -162,7 +162,7 @@ pub(crate) struct Reader {
 impl Reader {
     #[inline(always)]
     pub(crate) fn peek(&self, group: &Group) -> Option<Arrival> {
-        let cell = &group.commons.member(group.rank).cells[self.head.cells as usize % CELLS];
+        let cell = &group.own().cells[self.head.cells as usize % CELLS];
         // Pairs with the release in `post`.
         if cell.sequence.load(Acquire) != self.head.cells.wrapping_add(1) {
             return None;
@@ -172,7 +172,7 @@ impl Reader {
         let payload = if envelope.len as usize > INLINE {
             let offset = at as usize & (group.commons.layout.ring_size - 1);
             // SAFETY: the offset is below the ring's size.
-            unsafe { group.commons.ring(group.rank, Ring::Inbox).add(offset) }
+            unsafe { group.commons.ring(group.seat, Ring::Inbox).add(offset) }
         } else {
             NonNull::from(&cell.payload).cast()
         };
@@ -198,7 +198,7 @@ impl Reader {
 
     #[inline(never)]
     fn publish(&mut self, group: &Group) {
-        let desk = &group.commons.member(group.rank).desk;
+        let desk = &group.own().desk;
         self.published = self.head;
         // Pairs with the acquire in `claim`.
         desk.head.store(self.head.pack(), Release);
@@ -210,7 +210,7 @@ impl Reader {
 
     /// The end of what has been sent so far, for [`is_past`](Self::is_past).
     pub(crate) fn mark(&self, group: &Group) -> u32 {
-        Position::unpack(group.commons.member(group.rank).tail.0.load(Relaxed)).cells
+        Position::unpack(group.own().tail.0.load(Relaxed)).cells
     }
 
     pub(crate) fn is_past(&self, mark: u32) -> bool {

@@ -5,11 +5,21 @@ use std::collections::VecDeque;
 use super::inbox::INLINE;
 use super::transfer::{Offer, TransferId};
 
+/// Messages of different lanes never match each other's receives.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Lane {
+    #[default]
+    User,
+    /// The steps of collectives in a team on several nodes.
+    Collective,
+}
+
 /// Which messages a receive takes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Filter {
     pub(crate) from: Option<usize>,
     pub(crate) tag: Option<u32>,
+    pub(crate) lane: Lane,
 }
 
 /// What a message says about itself.
@@ -17,6 +27,7 @@ pub(crate) struct Filter {
 pub(crate) struct Label {
     pub(crate) from: usize,
     pub(crate) tag: u32,
+    pub(crate) lane: Lane,
     pub(crate) bytes: usize,
 }
 
@@ -35,6 +46,7 @@ pub(crate) enum Early {
     Offered(Offer),
 }
 
+/// The messages and receives of one lane.
 #[derive(Default)]
 pub(crate) struct Matcher {
     receives: VecDeque<(Filter, TransferId)>,
@@ -63,8 +75,18 @@ impl Matcher {
     }
 
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<TransferId> {
+        self.take_receive_if(label, |_| true)
+    }
+
+    /// Takes the first receive that matches, but only if it `suits`.
+    #[inline]
+    pub(crate) fn take_receive_if(
+        &mut self,
+        label: Label,
+        suits: impl FnOnce(TransferId) -> bool,
+    ) -> Option<TransferId> {
         let index = self.receives.iter().position(|(filter, _)| filter.accepts(label))?;
-        self.receives.remove(index).map(|(_, id)| id)
+        suits(self.receives[index].1).then(|| self.receives.remove(index))?.map(|(_, id)| id)
     }
 
     pub(crate) fn keep_message(&mut self, label: Label, message: Early) {

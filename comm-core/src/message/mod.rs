@@ -3,9 +3,11 @@
 //! A short message is copied whole into the receiver's [`inbox`]. A long one is offered first, and
 //! moves once a receive has matched it: in chunks through the inbox, both ranks copying at the same
 //! time, or in one copy by the kernel. A sender may have only so many bytes unmatched at each
-//! receiver; beyond that it offers short messages too, which holds it back.
+//! receiver; beyond that it offers short messages too, which holds it back. Ranks on other nodes
+//! are reached as [`far`] says.
 
 mod calls;
+mod far;
 pub(crate) mod inbox;
 mod matching;
 mod receiving;
@@ -13,14 +15,16 @@ mod sending;
 mod transfer;
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use calls::Status;
 pub(crate) use calls::element_size;
-pub(crate) use matching::{Filter, Label};
+pub(crate) use matching::{Filter, Label, Lane};
 pub(crate) use transfer::TransferId;
 use transfer::{Stage, Transfers};
 
 use crate::copy::{Copier, SingleCopy, Writer};
+use crate::network::Letter;
 use crate::team::Group;
 use crate::wait::Awaited;
 use crate::{Error, Result};
@@ -30,9 +34,14 @@ pub(crate) const EAGER: usize = 16 << 10;
 
 /// What a rank keeps for each rank that it sends to.
 struct Peer {
+    /// Its seat on this node, or `FAR`.
+    seat: usize,
     /// The cost of all whole messages sent to it, and how far that may go as last seen.
     spent: u64,
     credit: u64,
+    /// If it is on another node: the cost of its whole messages that have been matched, and as it was last told.
+    matched: u64,
+    reported: u64,
     /// Sends that have not been announced yet, oldest first.
     queue: VecDeque<TransferId>,
     writer: Writer,
@@ -42,7 +51,8 @@ struct Peer {
 /// One rank's end of all of a team's messages.
 pub(crate) struct Endpoint {
     reader: inbox::Reader,
-    matcher: matching::Matcher,
+    /// By lane.
+    matchers: [matching::Matcher; 2],
     transfers: Transfers,
     peers: Box<[Peer]>,
     /// The peers whose queue is not empty.
@@ -51,6 +61,8 @@ pub(crate) struct Endpoint {
     streaming: Vec<TransferId>,
     /// Answers to offers that found no room.
     replies: Vec<receiving::Reply>,
+    /// Empty; its room is swapped with the mailbox's.
+    letters: VecDeque<Letter>,
     copier: Copier,
     single_copy: SingleCopy,
     /// How many more peers' rings this rank will map ahead of use.
@@ -71,7 +83,10 @@ fn allowance(group: &Group) -> u64 {
 
 impl Endpoint {
     pub(crate) fn new(group: &Group) -> Self {
-        let peer = |_| Peer {
+        let peer = |rank| Peer {
+            seat: group.seat_of(rank),
+            matched: 0,
+            reported: 0,
             spent: 0,
             credit: allowance(group),
             queue: VecDeque::new(),
@@ -80,12 +95,13 @@ impl Endpoint {
         };
         Self {
             reader: inbox::Reader::default(),
-            matcher: matching::Matcher::default(),
+            matchers: Default::default(),
             transfers: Transfers::default(),
             peers: (0..group.size()).map(peer).collect(),
             backlogged: Vec::new(),
             streaming: Vec::new(),
             replies: Vec::new(),
+            letters: VecDeque::new(),
             copier: group.job.copier,
             single_copy: SingleCopy::new(group.job.settings.single_copy),
             rings_to_warm: group.rings_to_warm(),
@@ -96,9 +112,19 @@ impl Endpoint {
     /// Does a bounded amount of what can be done without waiting, and says whether there was any.
     #[inline]
     pub(crate) fn progress(&mut self, group: &Group) -> bool {
+        // What has come from this node is handled first, and spares the link's system call.
         let received = self.reader.peek(group).is_some() && self.empty_inbox(group);
+        let received = received
+            | group.span.as_ref().is_some_and(|span| {
+                (!received || span.has_letters.load(Relaxed)) && self.progress_far(group, span)
+            });
         let idle = self.backlogged.is_empty() && self.streaming.is_empty() && self.replies.is_empty();
         received | (!idle && self.send_replies(group) | self.announce_queued(group) | self.stream(group))
+    }
+
+    #[inline(always)]
+    fn matcher(&mut self, lane: Lane) -> &mut matching::Matcher {
+        &mut self.matchers[lane as usize]
     }
 
     pub(crate) fn is_done(&self, id: TransferId) -> bool {
@@ -147,9 +173,13 @@ impl Endpoint {
         let transfer = self.transfers.remove(id);
         match transfer.stage {
             Stage::Free | Stage::Done => {}
-            Stage::Posted(_) => self.matcher.forget_receive(id),
+            Stage::Posted(filter) => self.matcher(filter.lane).forget_receive(id),
+            Stage::Reaching(errand) => {
+                group.span.iter().for_each(|span| span.network.lock().withdraw(errand))
+            }
+            Stage::Carried => drop(group.abandon(if transfer.element == 0 { "a send" } else { "a receive" })),
             Stage::Queued => self.peers[transfer.label.from].queue.retain(|&queued| queued != id),
-            Stage::Offered | Stage::Streaming(_) => drop(group.abandon("a send")),
+            Stage::Offered | Stage::Streaming(_) | Stage::Feeding { .. } => drop(group.abandon("a send")),
             Stage::Filling(_) | Stage::Releasing => drop(group.abandon("a receive")),
         }
     }
@@ -174,7 +204,7 @@ impl Label {
 
     #[cold]
     fn misfit(self, capacity: usize, element: usize) -> Error {
-        let Self { from, tag, bytes } = self;
+        let Self { from, tag, bytes, .. } = self;
         if bytes > capacity {
             return Error::Truncated { from, tag, message_bytes: bytes, buffer_bytes: capacity };
         }

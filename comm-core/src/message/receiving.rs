@@ -6,11 +6,11 @@ use std::time::Instant;
 use super::inbox::{Arrival, CELLS, INLINE};
 use super::matching::Early;
 use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
-use super::{Endpoint, Filter, Label, cost};
+use super::{Endpoint, Filter, Label, Lane, cost};
 use crate::context::Context;
 use crate::copy::Way;
-use crate::team::Group;
 use crate::team::commons::Ring;
+use crate::team::{FAR, Group};
 use crate::{Error, Result};
 
 /// The answer to an offer: `ACCEPT` or `RELEASE`, with the two ranks' numbers for the transfer.
@@ -27,25 +27,32 @@ impl Arrival {
         Label {
             from: self.envelope.from as usize,
             tag: self.envelope.word,
+            lane: if self.envelope.kind & kind::COLLECTIVE == 0 { Lane::User } else { Lane::Collective },
             bytes: self.envelope.len as usize,
         }
     }
 }
 
-/// Gives the sender of a whole message its credit back.
-#[inline]
-fn refund(group: &Group, label: Label) {
-    let matched = group.commons.matched(group.rank, label.from);
-    matched.store(matched.load(Relaxed) + cost(label.bytes), Relaxed);
-}
-
 impl Endpoint {
+    /// Gives the sender of a whole message its credit back.
+    #[inline(always)]
+    fn refund(&mut self, group: &Group, label: Label) {
+        match group.seat_of(label.from) {
+            FAR => self.refund_far(group, label),
+            seat => {
+                let matched = group.commons.matched(group.seat, seat);
+                matched.store(matched.load(Relaxed) + cost(label.bytes), Relaxed);
+            }
+        }
+    }
+
     /// Receives straight from the inbox if the next thing to arrive, very soon, is a whole message
     /// that matches and fits.
     #[inline(always)]
     pub(crate) fn try_recv(&mut self, context: &Context, into: &mut [u8], filter: Filter) -> Option<Label> {
         let group = &*context.group;
-        if !self.matcher.is_next_in_line(filter) {
+        let may_come_from_afar = || filter.from.is_none_or(|from| group.is_far(from));
+        if !self.matcher(Lane::User).is_next_in_line(filter) || group.span.is_some() && may_come_from_afar() {
             return None;
         }
         let arrival = context.spin(|| self.reader.peek(group))?;
@@ -56,7 +63,7 @@ impl Endpoint {
         // SAFETY: the payload has `label.bytes` bytes until the pop, and they fit.
         unsafe { self.copier.copy(into.as_mut_ptr(), arrival.payload.as_ptr(), label.bytes) };
         self.pop(group, arrival);
-        refund(group, label);
+        self.refund(group, label);
         Some(label)
     }
 
@@ -65,7 +72,7 @@ impl Endpoint {
         #[cold]
         fn warm(group: &Group) {
             if group.rings_to_warm() > 0 {
-                group.commons.warm(group.rank, Ring::Inbox);
+                group.commons.warm(group.seat, Ring::Inbox);
             }
         }
         self.reader.pop(group, arrival);
@@ -89,55 +96,65 @@ impl Endpoint {
     ) -> TransferId {
         let transfer = Transfer::new(Stage::Posted(filter), into.cast(), into.len(), owner);
         let id = self.transfers.insert(Transfer { element, ..transfer });
-        match self.matcher.take_message(filter) {
+        match self.matcher(filter.lane).take_message(filter) {
             Some((label, Early::Short(data))) => self.deliver(group, id, label, &data[..label.bytes]),
             Some((label, Early::Long(data))) => self.deliver(group, id, label, &data),
             Some((label, Early::Offered(offer))) => self.answer(group, id, label, offer),
-            None => self.matcher.keep_receive(filter, id),
+            None => self.matcher(filter.lane).keep_receive(filter, id),
         }
         id
     }
 
     /// The first message that a receive with this filter would take.
     pub(crate) fn probe(&self, filter: Filter) -> Option<Label> {
-        self.matcher.find_message(filter)
+        self.matchers[filter.lane as usize].find_message(filter)
     }
 
     /// A send to oneself never waits, since nobody else could end the wait.
     pub(super) fn send_to_self(&mut self, group: &Group, data: &[u8], tag: u32) -> Result<()> {
-        self.arrive_whole(group, Label { from: group.rank, tag, bytes: data.len() }, data)
+        self.arrive_whole(group, Label { from: group.rank, tag, lane: Lane::User, bytes: data.len() }, data)
     }
 
     fn arrive_whole(&mut self, group: &Group, label: Label, data: &[u8]) -> Result<()> {
-        if let Some(id) = self.matcher.take_receive(label) {
+        if let Some(id) = self.matcher(label.lane).take_receive(label) {
             self.deliver(group, id, label, data);
         } else if data.len() <= INLINE {
             let mut short = [0; INLINE];
             short[..data.len()].copy_from_slice(data);
-            self.matcher.keep_message(label, Early::Short(short));
+            self.matcher(label.lane).keep_message(label, Early::Short(short));
         } else {
             let mut long = Vec::new();
             long.try_reserve_exact(data.len()).map_err(|_| Error::OutOfMemory {
                 detail: format!("no memory to hold a message of {} bytes until it is received", data.len()),
             })?;
             long.extend_from_slice(data);
-            self.matcher.keep_message(label, Early::Long(long.into()));
+            self.matcher(label.lane).keep_message(label, Early::Long(long.into()));
         }
         Ok(())
     }
 
-    fn deliver(&mut self, group: &Group, id: TransferId, label: Label, data: &[u8]) {
+    pub(super) fn arrive_offer(&mut self, group: &Group, label: Label, offer: Offer) {
+        match self.matcher(label.lane).take_receive(label) {
+            Some(id) => self.answer(group, id, label, offer),
+            None => self.matcher(label.lane).keep_message(label, Early::Offered(offer)),
+        }
+    }
+
+    pub(super) fn deliver(&mut self, group: &Group, id: TransferId, label: Label, data: &[u8]) {
         let transfer = &mut self.transfers[id];
         if data.len() <= transfer.limit {
             // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
             unsafe { self.copier.copy(transfer.buffer, data.as_ptr(), data.len()) };
         }
         (transfer.label, transfer.stage) = (label, Stage::Done);
-        refund(group, label);
+        self.refund(group, label);
     }
 
     /// Matches a receive with an offer, and decides how the data will move.
     fn answer(&mut self, group: &Group, id: TransferId, label: Label, offer: Offer) {
+        if group.is_far(label.from) {
+            return self.answer_far(group, id, label, offer);
+        }
         let transfer = &mut self.transfers[id];
         (transfer.label, transfer.stage) = (label, Stage::Releasing);
         if (1..=transfer.limit).contains(&label.bytes) {
@@ -193,13 +210,13 @@ impl Endpoint {
     pub(super) fn empty_inbox(&mut self, group: &Group) -> bool {
         for _ in 0..CELLS {
             let Some(arrival) = self.reader.peek(group) else { break };
-            let awaited = self.matcher.has_receives();
+            let awaited = self.matcher(Lane::User).has_receives();
             if let Err(error) = self.handle(group, arrival) {
                 group.fail(error);
                 break;
             }
             self.pop(group, arrival);
-            if awaited && !self.matcher.has_receives() {
+            if awaited && !self.matcher(Lane::User).has_receives() {
                 break;
             }
         }
@@ -210,15 +227,11 @@ impl Endpoint {
         let (label, id) = (arrival.label(), arrival.envelope.word);
         // SAFETY: the payload is this rank's alone until the cell is popped.
         let payload = unsafe { std::slice::from_raw_parts(arrival.payload.as_ptr(), label.bytes) };
-        match arrival.envelope.kind {
+        match arrival.envelope.kind & !kind::COLLECTIVE {
             kind::WHOLE => self.arrive_whole(group, label, payload)?,
             kind::OFFER => {
                 let offer: Offer = bytemuck::pod_read_unaligned(payload);
-                let label = Label { bytes: offer.len as usize, ..label };
-                match self.matcher.take_receive(label) {
-                    Some(id) => self.answer(group, id, label, offer),
-                    None => self.matcher.keep_message(label, Early::Offered(offer)),
-                }
+                self.arrive_offer(group, Label { bytes: offer.len as usize, ..label }, offer);
             }
             kind::ACCEPT => {
                 self.transfers[id].stage = Stage::Streaming(bytemuck::pod_read_unaligned(payload));

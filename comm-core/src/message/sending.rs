@@ -4,11 +4,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::inbox::{self, Envelope, INLINE};
 use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
-use super::{EAGER, Endpoint, Label, allowance, cost};
+use super::{EAGER, Endpoint, Label, Lane, allowance, cost};
 use crate::Result;
 use crate::copy::piece_size;
-use crate::team::Group;
 use crate::team::commons::Ring;
+use crate::team::{FAR, Group};
+
+impl Lane {
+    #[inline(always)]
+    fn mark(self, kind: u32) -> u32 {
+        if self == Self::User { kind } else { kind | kind::COLLECTIVE }
+    }
+}
 
 impl Endpoint {
     /// Puts a cell in `to`'s inbox, if there is room.
@@ -30,7 +37,7 @@ impl Endpoint {
         }
         let envelope = Envelope { kind, from: group.rank as u32, word, len: len as u32 };
         // SAFETY: the caller's promise.
-        unsafe { inbox::post(group, to, envelope, payload, &self.peers[to].writer) }
+        unsafe { inbox::post(group, self.peers[to].seat, envelope, payload, &self.peers[to].writer) }
     }
 
     #[cold]
@@ -38,7 +45,7 @@ impl Endpoint {
         self.peers[to].has_used_ring = true;
         if self.rings_to_warm > 0 {
             self.rings_to_warm -= 1;
-            group.commons.warm(to, Ring::Inbox);
+            group.commons.warm(self.peers[to].seat, Ring::Inbox);
         }
     }
 
@@ -49,7 +56,7 @@ impl Endpoint {
         len <= EAGER
             && (wanted <= peer.credit || {
                 // Only a limit hangs on this value, no data, so it needs no ordering.
-                peer.credit = group.commons.matched(to, group.rank).load(Relaxed) + allowance(group);
+                peer.credit = group.commons.matched(peer.seat, group.seat).load(Relaxed) + allowance(group);
                 wanted <= peer.credit
             })
     }
@@ -57,21 +64,27 @@ impl Endpoint {
     /// # Safety
     /// `data` is valid for `len` bytes, for which there is credit.
     #[inline(always)]
-    unsafe fn post_whole(&mut self, group: &Group, to: usize, tag: u32, data: *const u8, len: usize) -> bool {
+    unsafe fn post_whole(
+        &mut self,
+        group: &Group,
+        to: usize,
+        (tag, lane): (u32, Lane),
+        data: *const u8,
+        len: usize,
+    ) -> bool {
         // SAFETY: the caller's promise; the smallest ring takes a payload of `EAGER` bytes.
-        let posted = unsafe { self.post(group, to, kind::WHOLE, tag, data, len) };
+        let posted = unsafe { self.post(group, to, lane.mark(kind::WHOLE), tag, data, len) };
         self.peers[to].spent += if posted { cost(len) } else { 0 };
         posted
     }
 
-    /// Sends a short message to another rank if nothing stands in its way.
+    /// Sends a short message to another rank of this node if nothing stands in its way.
     #[inline(always)]
     pub(crate) fn try_send(&mut self, group: &Group, data: &[u8], to: usize, tag: u32) -> bool {
-        to != group.rank
-            && self.peers[to].queue.is_empty()
+        to != group.rank && self.peers[to].seat != FAR && self.peers[to].queue.is_empty()
             && self.has_credit(group, to, data.len())
             // SAFETY: `data` is a slice, and there is credit.
-            && unsafe { self.post_whole(group, to, tag, data.as_ptr(), data.len()) }
+            && unsafe { self.post_whole(group, to, (tag, Lane::User), data.as_ptr(), data.len()) }
     }
 
     /// Starts a send that `try_send` declined, and returns its number unless it is already done.
@@ -83,14 +96,14 @@ impl Endpoint {
         group: &Group,
         data: &[u8],
         to: usize,
-        tag: u32,
+        (tag, lane): (u32, Lane),
         owner: usize,
     ) -> Result<Option<TransferId>> {
         if to == group.rank {
             return self.send_to_self(group, data, tag).map(|()| None);
         }
         let transfer = Transfer::new(Stage::Queued, data.as_ptr().cast_mut(), data.len(), owner);
-        Ok(Some(self.enqueue(group, transfer, Label { from: to, tag, bytes: data.len() })))
+        Ok(Some(self.enqueue(group, transfer, Label { from: to, tag, lane, bytes: data.len() })))
     }
 
     /// Starts a send to another rank whose data comes in pieces, through [`supply`](Self::supply).
@@ -99,16 +112,18 @@ impl Endpoint {
         group: &Group,
         len: usize,
         to: usize,
-        tag: u32,
+        (tag, lane): (u32, Lane),
     ) -> TransferId {
         let transfer = Transfer::new(Stage::Queued, std::ptr::dangling_mut(), 0, 0);
-        self.enqueue(group, transfer, Label { from: to, tag, bytes: len })
+        self.enqueue(group, transfer, Label { from: to, tag, lane, bytes: len })
     }
 
     /// The offset from which such a send needs its next piece, if it needs one now.
     pub(crate) fn wanted_piece(&self, id: TransferId) -> Option<usize> {
         let transfer = &self.transfers[id];
-        let starved = matches!(transfer.stage, Stage::Streaming(_)) && transfer.moved == transfer.limit;
+        let is_accepted =
+            matches!(transfer.stage, Stage::Streaming(_) | Stage::Feeding { is_lent: false, .. });
+        let starved = is_accepted && transfer.moved == transfer.limit;
         (starved && !transfer.cut).then_some(transfer.moved)
     }
 
@@ -116,16 +131,21 @@ impl Endpoint {
     ///
     /// # Safety
     /// `piece` stays valid and unchanged until the next is wanted, or the transfer is finished or cancelled.
-    pub(crate) unsafe fn supply(&mut self, id: TransferId, piece: &[u8]) {
+    pub(crate) unsafe fn supply(&mut self, group: &Group, id: TransferId, piece: &[u8]) {
         let transfer = &mut self.transfers[id];
         transfer.buffer = piece.as_ptr().cast_mut().wrapping_sub(transfer.moved);
         transfer.limit = transfer.label.bytes.min(transfer.moved + piece.len());
         transfer.cut = piece.is_empty();
+        if let Stage::Feeding { errand, .. } = transfer.stage {
+            self.stream_far(group, id, errand);
+        }
     }
 
     fn enqueue(&mut self, group: &Group, transfer: Transfer, label: Label) -> TransferId {
         let (id, to) = (self.transfers.insert(Transfer { label, ..transfer }), label.from);
-        if !(self.peers[to].queue.is_empty() && self.announce(group, id)) {
+        if self.peers[to].seat == FAR {
+            self.announce_far(group, id);
+        } else if !(self.peers[to].queue.is_empty() && self.announce(group, id)) {
             if !self.backlogged.contains(&to) {
                 self.backlogged.push(to);
             }
@@ -136,17 +156,24 @@ impl Endpoint {
 
     /// Posts a send's first cell, which fixes its place in the order of messages.
     fn announce(&mut self, group: &Group, id: TransferId) -> bool {
-        let Transfer { label: Label { from: to, tag, bytes }, buffer, limit, .. } = self.transfers[id];
+        let Transfer { label: Label { from: to, tag, lane, bytes }, buffer, limit, .. } = self.transfers[id];
         let (posted, stage) = if limit == bytes && self.has_credit(group, to, bytes) {
             // SAFETY: whoever started the send keeps `limit` bytes valid.
-            (unsafe { self.post_whole(group, to, tag, buffer, bytes) }, Stage::Done)
+            (unsafe { self.post_whole(group, to, (tag, lane), buffer, bytes) }, Stage::Done)
         } else {
             let address = if limit == bytes { buffer.expose_provenance() as u64 } else { 0 };
             let offer = Offer { len: bytes as u64, address, sender: id.into() };
             // SAFETY: the payload is `offer`.
             (
                 unsafe {
-                    self.post(group, to, kind::OFFER, tag, (&raw const offer).cast(), size_of::<Offer>())
+                    self.post(
+                        group,
+                        to,
+                        lane.mark(kind::OFFER),
+                        tag,
+                        (&raw const offer).cast(),
+                        size_of::<Offer>(),
+                    )
                 },
                 Stage::Offered,
             )

@@ -6,6 +6,7 @@ use std::time::Instant;
 use bytemuck::{Pod, Zeroable};
 
 use super::matching::{Filter, Label};
+use crate::network::Token;
 
 /// The kinds of cell. A long message goes `OFFER`, `ACCEPT`, `CHUNK`..., or `OFFER`, `RELEASE`.
 pub(crate) mod kind {
@@ -21,6 +22,8 @@ pub(crate) mod kind {
     pub(crate) const CHUNK: u32 = 4;
     /// The sender cannot get the next bytes. The word is the receiver's transfer.
     pub(crate) const CUT: u32 = 5;
+    /// Added to `WHOLE` or `OFFER` in the lane of collectives.
+    pub(crate) const COLLECTIVE: u32 = 8;
 }
 
 pub(crate) type TransferId = u32;
@@ -49,6 +52,15 @@ pub(crate) enum Stage {
     Filling(Option<Instant>),
     /// A receive that is over but for telling the sender.
     Releasing,
+    /// A send or receive whose data the link has, all of it.
+    Carried,
+    /// An accepted send whose pieces go to this errand on another node, and whether the link has one now.
+    Feeding {
+        errand: Token,
+        is_lent: bool,
+    },
+    /// A scope's put or get, which is this errand.
+    Reaching(Token),
     Done,
 }
 
@@ -65,13 +77,25 @@ pub(crate) struct Transfer {
     pub(crate) element: usize,
     /// The sender gave up before the last byte.
     pub(crate) cut: bool,
+    /// It is a receive that a whole message from another node is arriving in.
+    pub(crate) owes_credit: bool,
     /// The scope that must see it finish, or 0 for a blocking call.
     pub(crate) owner: usize,
 }
 
 impl Transfer {
     pub(crate) fn new(stage: Stage, buffer: *mut u8, limit: usize, owner: usize) -> Self {
-        Self { stage, label: Label::default(), buffer, limit, moved: 0, element: 0, cut: false, owner }
+        Self {
+            stage,
+            label: Label::default(),
+            buffer,
+            limit,
+            moved: 0,
+            element: 0,
+            cut: false,
+            owes_credit: false,
+            owner,
+        }
     }
 }
 
@@ -99,6 +123,10 @@ impl Transfers {
     pub(crate) fn remove(&mut self, id: TransferId) -> Transfer {
         self.free.push(id);
         std::mem::replace(&mut self[id], Transfer::new(Stage::Free, std::ptr::null_mut(), 0, 0))
+    }
+
+    pub(crate) fn get(&self, id: TransferId) -> Option<&Transfer> {
+        self.slots.get(id as usize)
     }
 
     /// The first transfer of a scope from `start` on.

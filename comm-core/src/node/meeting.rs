@@ -5,42 +5,43 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::handover::{Host, Invitation};
-use super::{MOST_RANKS, Node};
+use super::{Charter, MOST_RANKS, Node};
 use crate::bootstrap::Bootstrap;
-use crate::error::list_ranks;
-use crate::job::lock;
+use crate::job::{lock, ring_size};
+use crate::settings::Settings;
 use crate::{Error, Result};
 
-const KEY: &str = "unicomm-invitation";
-
-/// Ranks of different versions may lay out shared memory differently.
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Every rank has a seat in each node's roster, and its place in a team's name.
+const MOST_IN_JOB: usize = 1 << 16;
 
 /// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
-/// reaches that socket is on it, whatever the launcher believes.
-pub(crate) fn meet(bootstrap: &mut dyn Bootstrap, ring_size: usize) -> Result<Arc<Node>> {
-    let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    if rank >= size || size > MOST_RANKS {
+/// reaches that socket is on it, whatever the launcher believes. A job of one rank has no charter.
+pub(crate) fn meet(
+    bootstrap: &mut dyn Bootstrap,
+    settings: &Settings,
+) -> Result<(Arc<Node>, Option<Charter>)> {
+    let (rank, size, ring_size) = (bootstrap.rank(), bootstrap.size(), ring_size(settings));
+    if rank >= size || size > MOST_IN_JOB {
         return Err(Error::startup(format!(
             "{} says that this is rank {rank} of {size}; a rank must be below the size, and the size at most \
-             {MOST_RANKS}",
+             {MOST_IN_JOB}",
             bootstrap.name()
         )));
     }
     if size == 1 {
         let node = Arc::new(Node::create(1)?);
-        return node.sit(0, ring_size).map(|()| node);
+        return node.sit(0, ring_size).map(|()| (node, None));
     }
 
-    let invitation = invite(bootstrap)?;
+    let charter = Charter::publish(bootstrap, settings)?;
     let failed = |cause| Error::system(format!("share memory between rank {rank} and the others"), cause);
-    let (node, host) = open_once(invitation, size, failed)?;
+    let (node, host) = open_once(charter.invitation, size, failed)?;
     let mut sit_and_fence = || node.sit(rank, ring_size).and_then(|()| bootstrap.fence(false));
     match host {
         Some(host) => host.serve_during(node.file.as_fd(), sit_and_fence).map_err(failed)??,
         None => sit_and_fence()?,
     }
-    check_roster(&node, rank, ring_size).map(|()| node)
+    Ok((node, Some(charter)))
 }
 
 /// This process's one view of the job's node, and the socket to serve if this call has made it.
@@ -67,44 +68,24 @@ fn open_once(
     Ok((node, host))
 }
 
-fn invite(bootstrap: &mut dyn Bootstrap) -> Result<Invitation> {
-    if bootstrap.rank() == 0 {
-        let invitation =
-            Invitation::random().map_err(|cause| Error::system("make the job's secret", cause))?;
-        bootstrap.put(KEY, &[bytemuck::bytes_of(&invitation), VERSION.as_bytes()].concat())?;
-    }
-    bootstrap.fence(true)?;
-    let value = bootstrap.get(0, KEY)?;
-    match value.split_at_checked(size_of::<Invitation>()) {
-        Some((invitation, version)) if version == VERSION.as_bytes() => {
-            Ok(bytemuck::pod_read_unaligned(invitation))
+impl Node {
+    /// Every rank of the node reads the same roster, so all come to the same verdict.
+    pub(crate) fn check_seats(&self) -> Result<()> {
+        let seats = Vec::from_iter(self.seated().filter_map(|rank| Some((rank, self.ring_size_of(rank)?))));
+        if seats.len() > MOST_RANKS {
+            let count = seats.len();
+            return Err(Error::startup(format!(
+                "{count} ranks are on one node, which holds at most {MOST_RANKS}"
+            )));
         }
-        other => Err(Error::startup(format!(
-            "rank {} has unicomm {VERSION} and rank 0 has {:?}; build all of a job's programs with one version",
-            bootstrap.rank(),
-            String::from_utf8_lossy(other.unwrap_or_default().1),
-        ))),
-    }
-}
-
-/// Every rank reads the same roster, so every rank comes to the same verdict.
-fn check_roster(node: &Node, rank: usize, ring_size: usize) -> Result<()> {
-    let elsewhere: Vec<usize> = (0..node.ranks).filter(|&peer| node.ring_size_of(peer).is_none()).collect();
-    if !elsewhere.is_empty() {
-        return Err(Error::startup(format!(
-            "rank {rank} cannot share memory with {}, on another node or in another network namespace; this \
-             version of unicomm runs a job on one node",
-            list_ranks(&elsewhere)
-        )));
-    }
-    let differs = |peer| Some((peer, node.ring_size_of(peer).filter(|&size| size != ring_size)?));
-    match (0..node.ranks).find_map(differs) {
-        None => Ok(()),
-        Some((peer, theirs)) => Err(Error::setting(
-            "UNICOMM_RING_SIZE",
-            format!(
-                "rank {rank} has {ring_size} bytes and rank {peer} has {theirs}; give all ranks the same value"
-            ),
-        )),
+        match seats.array_windows().find(|[(_, before), (_, after)]| before != after) {
+            None => Ok(()),
+            Some([(rank, bytes), (peer, theirs)]) => Err(Error::setting(
+                "UNICOMM_RING_SIZE",
+                format!(
+                    "rank {rank} has {bytes} bytes and rank {peer} has {theirs}; give all ranks the same value"
+                ),
+            )),
+        }
     }
 }

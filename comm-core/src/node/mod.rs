@@ -1,8 +1,9 @@
 //! The memory that all ranks of one machine share, and what it says about each of them.
 //!
-//! A node has one sparse memory file. It begins with the roster, a seat per rank; everything after
-//! that is handed out as [`Region`]s.
+//! A node has one sparse memory file. It begins with the roster, a seat for each rank of the job, of
+//! which those of other nodes stay empty. Everything after that is handed out as [`Region`]s.
 
+mod charter;
 pub(crate) mod handover;
 pub(crate) mod machine;
 mod meeting;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use comm_bytes::internal::{Mapping, MemoryFile};
 use rustix::param::page_size;
 
+pub(crate) use charter::Charter;
 pub(crate) use meeting::meet;
 pub(crate) use region::Region;
 
@@ -35,11 +37,15 @@ pub(crate) enum Fate {
     Failed,
     Panicked,
     Died,
+    /// A link could not reach it, or broke.
+    CutOff,
 }
 
 impl Fate {
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        [Self::Left, Self::Failed, Self::Panicked, Self::Died].into_iter().find(|&fate| fate as u32 == code)
+        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff]
+            .into_iter()
+            .find(|&fate| fate as u32 == code)
     }
 }
 
@@ -169,12 +175,17 @@ impl Node {
         Some(self.seats()[rank].ring_size.load(Acquire) as usize).filter(|&size| size != 0)
     }
 
+    /// The ranks on this node, in ascending order.
+    pub(crate) fn seated(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks).filter(|&rank| self.ring_size_of(rank).is_some())
+    }
+
     /// Whether the ranks outnumber the cores that they may run on.
     pub(crate) fn is_crowded(&self) -> bool {
         let in_any_mask =
             |word: usize| self.seats().iter().fold(0, |all, seat| all | seat.cores[word].load(Relaxed));
         let cores: u32 = (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones()).sum();
-        self.ranks > cores as usize
+        self.seated().count() > cores as usize
     }
 
     fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {
@@ -239,6 +250,16 @@ impl Node {
         let seat = &self.seats()[rank];
         seat.stuck_since.store(since.unwrap_or(0), Relaxed);
         seat.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
+    }
+
+    /// The nanoseconds for which `rank` has looked for work in vain. With no team left, it always will.
+    pub(crate) fn stuck_for(&self, rank: usize) -> u64 {
+        let seat = &self.seats()[rank];
+        match seat.stuck_since.load(Relaxed) {
+            _ if seat.teams.load(Relaxed) == 0 => u64::MAX,
+            0 => 0,
+            since => seat.stuck_until.load(Relaxed).saturating_sub(since),
+        }
     }
 
     /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.

@@ -1,6 +1,6 @@
 //! The calls that a scope can start.
 
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use bytemuck::Pod;
 
@@ -8,11 +8,12 @@ use super::Scope;
 use super::request::{Output, Pending, Request};
 use crate::Result;
 use crate::collective::folding::Goal;
-use crate::collective::{Machine, Plan};
-use crate::message::{Label, element_size};
+use crate::collective::{Collective, Plan};
+use crate::message::{Label, Lane, element_size};
+use crate::network::{Owner, Token, Wire};
 use crate::reduce::{Op, Reduce};
 use crate::statistics::Operation;
-use crate::symmetric::Remote;
+use crate::symmetric::{Far, Remote};
 
 /// A message that a non-blocking receive has taken.
 #[derive(Debug)]
@@ -62,7 +63,7 @@ impl<'scope> Scope<'scope, '_> {
         let started = match endpoint.try_send(group, data, to, tag) {
             true => None,
             // SAFETY: `data` is borrowed until the scope has finished or cancelled its transfers.
-            false => unsafe { endpoint.start_send(group, data, to, tag, self.owner())? },
+            false => unsafe { endpoint.start_send(group, data, to, (tag, Lane::User), self.owner())? },
         };
         Ok(self.request("send", started.map_or(Pending::Nothing, Pending::Transfer), Output::NOTHING))
     }
@@ -93,7 +94,14 @@ impl<'scope> Scope<'scope, '_> {
         to: Remote<'scope, T>,
         data: &'scope [T],
     ) -> Result<Request<'scope, ()>> {
-        self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING))
+        let Some(far) = to.place.far_in::<T>(self.team, ("put", Operation::Put), data.len())? else {
+            return self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING));
+        };
+        self.team.context.note_write(far);
+        // SAFETY: `data` fits, and is borrowed until the scope has finished or cancelled its transfers.
+        let pending = self
+            .reach(far, |wire, owner| unsafe { far.start_put(wire, bytemuck::must_cast_slice(data), owner) });
+        Ok(self.request("put", pending, Output::NOTHING))
     }
 
     /// Starts a [`get`](crate::Team::get).
@@ -102,7 +110,25 @@ impl<'scope> Scope<'scope, '_> {
         from: Remote<'scope, T>,
         into: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        self.team.get(from, into).map(|()| self.request("get", Pending::Nothing, Output::whole(into)))
+        let Some(far) = from.place.far_in::<T>(self.team, ("get", Operation::Get), into.len())? else {
+            return self
+                .team
+                .get(from, into)
+                .map(|()| self.request("get", Pending::Nothing, Output::whole(into)));
+        };
+        let (len, into) = (size_of_val(into), NonNull::from(into));
+        let bytes = NonNull::slice_from_raw_parts(into.cast(), len);
+        // SAFETY: as in `put`, and any bytes are a `T`.
+        let pending = self.reach(far, |wire, owner| unsafe { far.start_get(wire, bytes, owner) });
+        Ok(self.request("get", pending, Output::whole(into.as_ptr())))
+    }
+
+    fn reach(&self, far: Far<'_>, start: impl FnOnce(&mut Wire, Owner) -> Option<Token>) -> Pending {
+        Pending::Transfer(self.team.endpoint.borrow_mut().start_reaching(
+            far.group,
+            (far.rank, self.owner()),
+            start,
+        ))
     }
 
     /// Starts a [`barrier`](crate::Team::barrier).
@@ -207,7 +233,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a collective that hands `output` back.
-    fn start_on<'a: 'scope, T: Pod, M: Machine + 'static>(
+    fn start_on<'a: 'scope, T: Pod, M: Collective + 'static>(
         &'scope self,
         output: &'a mut [T],
         plan: impl FnOnce(&'scope mut [T]) -> Result<Plan<'scope, M>>,
@@ -219,7 +245,7 @@ impl<'scope> Scope<'scope, '_> {
 
     fn start<O>(
         &'scope self,
-        plan: Plan<'scope, impl Machine + 'static>,
+        plan: Plan<'scope, impl Collective + 'static>,
         output: Output<O>,
     ) -> Result<Request<'scope, O>> {
         let operation = plan.name();

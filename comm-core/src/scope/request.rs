@@ -92,7 +92,7 @@ impl<O> Request<'_, O> {
     fn awaited(&self) -> Awaited {
         match (self.pending, self.team.engine.try_borrow()) {
             (Pending::Transfer(id), _) => self.team.endpoint.borrow().awaited(id),
-            (Pending::Collective(_), Ok(engine)) => engine.awaited(self.team.group()),
+            (Pending::Collective(_), Ok(engine)) => engine.awaited(self.team),
             _ => Awaited::Ranks(Vec::new()),
         }
     }

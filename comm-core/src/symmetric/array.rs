@@ -101,6 +101,6 @@ impl<T: Pod> Symmetric<T> {
     /// whoever follows the pointer must rule that out, with flags or barriers.
     #[inline]
     pub fn as_mut_ptr(&self) -> *mut T {
-        self.segment.part(self.segment.group.rank).cast()
+        self.segment.part(self.segment.group.seat).cast()
     }
 }

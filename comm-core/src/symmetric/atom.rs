@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64,
 
 use bytemuck::Pod;
 
+use super::update::{FLOAT, SIGNED};
+
 /// A type that [`Atomics`](crate::Atomics) can hold: a 32- or 64-bit integer or float.
 pub trait Atom: Pod + PartialOrd + Send + Sync + sealed::Word {}
 
@@ -60,6 +62,9 @@ pub(super) mod sealed {
         /// The atomic type with this one's size and alignment.
         #[doc(hidden)]
         type Cell: Sync;
+        /// Its width and kind, as an `Update` names them.
+        #[doc(hidden)]
+        const SHAPE: u8;
         #[doc(hidden)]
         fn atomic_load(cell: &Self::Cell) -> Self;
         #[doc(hidden)]
@@ -102,6 +107,7 @@ macro_rules! integers {
 
         impl sealed::Word for $type {
             type Cell = $cell;
+            const SHAPE: u8 = size_of::<Self>() as u8 + if Self::MIN == 0 { 0 } else { SIGNED };
 
             #[inline]
             fn atomic_load(cell: &$cell) -> Self {
@@ -143,6 +149,7 @@ macro_rules! floats {
 
         impl sealed::Word for $type {
             type Cell = $cell;
+            const SHAPE: u8 = size_of::<Self>() as u8 + FLOAT;
 
             #[inline]
             fn atomic_load(cell: &$cell) -> Self {

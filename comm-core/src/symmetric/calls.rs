@@ -8,10 +8,10 @@ use bytemuck::Pod;
 
 use super::flags::Watch;
 use super::transfers::Strides;
+use super::update::Action;
 use super::{Atom, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal};
 use crate::Result;
 use crate::context::Context;
-use crate::statistics::Operation;
 use crate::team::Team;
 
 impl Team {
@@ -29,17 +29,19 @@ impl Context {
 }
 
 macro_rules! updates {
-    ($($fetching:ident, $plain:ident: $bound:ident, $what:literal;)*) => {$(
+    ($($fetching:ident, $plain:ident = $action:ident: $bound:ident, $what:literal;)*) => {$(
         #[doc = concat!("Atomically ", $what, ", and returns the word's old value.")]
         #[inline]
         pub fn $fetching<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
-            self.own_context().update(stringify!($fetching), at, |cell| T::$plain(cell, value))
+            let call = (stringify!($fetching), Action::$action, true);
+            self.own_context().update(call, at, [value; 2], |cell| T::$plain(cell, value))
         }
 
         #[doc = concat!("Atomically ", $what, ". Like a put, it may land after the call returns.")]
         #[inline]
         pub fn $plain<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
-            self.own_context().update(stringify!($plain), at, |cell| _ = T::$plain(cell, value))
+            let call = (stringify!($plain), Action::$action, false);
+            self.own_context().update(call, at, [value; 2], |cell| T::$plain(cell, value)).map(drop)
         }
     )*};
 }
@@ -105,7 +107,7 @@ macro_rules! one_sided_calls {
             /// Makes the puts and atomics so far land before later ones to the same rank.
             #[inline]
             pub fn fence(&self) -> Result<()> {
-                // Pairs with whatever acquire reads a later store.
+                // Pairs with whatever acquire reads a later store. A link keeps its frames in order.
                 fence(Release);
                 self.own_context().group.check()
             }
@@ -115,6 +117,7 @@ macro_rules! one_sided_calls {
             pub fn quiet(&self) -> Result<()> {
                 // Pairs with another rank's `quiet`: of two that put, quiet and get, one sees the other's put.
                 fence(SeqCst);
+                self.own_context().flush("quiet")?;
                 self.own_context().group.check()
             }
 
@@ -177,19 +180,24 @@ macro_rules! one_sided_calls {
             /// Atomically reads a word on any rank.
             #[inline]
             pub fn load<T: Atom>(&self, at: RemoteAtomic<'_, T>) -> Result<T> {
-                at.cell(self.own_context(), ("load", Some(Operation::Atomic))).map(T::atomic_load)
+                self.own_context().update(("load", Action::Load, true), at, [T::zeroed(); 2], T::atomic_load)
             }
 
             /// Atomically writes a word on any rank. Like a put, it may land after the call returns.
             #[inline]
             pub fn store<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
-                self.own_context().update("store", at, |cell| T::atomic_store(cell, value))
+                let near = |cell: &T::Cell| {
+                    T::atomic_store(cell, value);
+                    value
+                };
+                self.own_context().update(("store", Action::Store, false), at, [value; 2], near).map(drop)
             }
 
             /// Atomically writes a word, and returns its old value.
             #[inline]
             pub fn swap<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
-                self.own_context().update("swap", at, |cell| T::atomic_swap(cell, value))
+                self.own_context()
+                    .update(("swap", Action::Swap, true), at, [value; 2], |cell| T::atomic_swap(cell, value))
             }
 
             /// Atomically writes `new` if the word is `expected`. Returns the old value, so the write
@@ -201,17 +209,21 @@ macro_rules! one_sided_calls {
                 expected: T,
                 new: T,
             ) -> Result<T> {
-                self.own_context()
-                    .update("compare_exchange", at, |cell| T::atomic_compare_exchange(cell, expected, new))
+                self.own_context().update(
+                    ("compare_exchange", Action::CompareExchange, true),
+                    at,
+                    [new, expected],
+                    |cell| T::atomic_compare_exchange(cell, expected, new),
+                )
             }
 
             updates! {
-                fetch_add, atomic_add: Atom, "adds `value` to a word, wrapping if it is an integer";
-                fetch_and, atomic_and: IntegerAtom, "takes a word's bitwise and with `value`";
-                fetch_or, atomic_or: IntegerAtom, "takes a word's bitwise or with `value`";
-                fetch_xor, atomic_xor: IntegerAtom, "takes a word's bitwise exclusive or with `value`";
-                fetch_min, atomic_min: IntegerAtom, "lowers a word to `value` if it is greater";
-                fetch_max, atomic_max: IntegerAtom, "raises a word to `value` if it is less";
+                fetch_add, atomic_add = Add: Atom, "adds `value` to a word, wrapping if it is an integer";
+                fetch_and, atomic_and = And: IntegerAtom, "takes a word's bitwise and with `value`";
+                fetch_or, atomic_or = Or: IntegerAtom, "takes a word's bitwise or with `value`";
+                fetch_xor, atomic_xor = Xor: IntegerAtom, "takes a word's bitwise exclusive or with `value`";
+                fetch_min, atomic_min = Min: IntegerAtom, "lowers a word to `value` if it is greater";
+                fetch_max, atomic_max = Max: IntegerAtom, "raises a word to `value` if it is less";
             }
 
             /// Runs `body` while holding `lock`. The next holder sees all that `body` put through

@@ -1,6 +1,9 @@
 //! Atomic operations on words in symmetric memory, and waits for them.
 
-use super::segment::Caller;
+use std::ptr::NonNull;
+
+use super::segment::{Place, Reach, Segment};
+use super::update::{Action, Update, narrow, widen};
 use super::{Atom, Cmp, RemoteAtomic};
 use crate::context::Context;
 use crate::statistics::Operation;
@@ -9,15 +12,14 @@ use crate::{Error, Result};
 
 impl<'a, T: Atom> RemoteAtomic<'a, T> {
     #[inline(always)]
-    pub(super) fn cell(self, context: &Context, caller: Caller) -> Result<&'a T::Cell> {
-        let address = self.place.resolve::<T>(context, caller, 1, size_of::<T>())?;
+    pub(super) fn cell_at_once(self, context: &Context) -> Option<&'a T::Cell> {
         // SAFETY: the word is aligned, stays mapped for `'a`, and is only ever accessed as this atomic.
-        Ok(unsafe { &*address.cast() })
+        self.place.at_once::<T>(context, 1).map(|address| unsafe { &*address.cast() })
     }
 
-    /// The word, if it is this rank's own: the only kind that can be watched on every network.
+    /// Checks that the word is this rank's own: the only kind that can be watched on every network.
     #[inline(always)]
-    fn own_cell(self, waiter: Waiter<'_>) -> Result<&'a T::Cell> {
+    fn check_own(self, waiter: Waiter<'_>) -> Result<()> {
         #[cold]
         fn foreign(operation: &'static str, theirs: usize, own: usize) -> Error {
             Error::invalid(
@@ -31,22 +33,71 @@ impl<'a, T: Atom> RemoteAtomic<'a, T> {
         if self.place.rank != own {
             return Err(foreign(waiter.operation, self.place.rank, own));
         }
-        self.cell(waiter.context, (waiter.operation, None))
+        match self.cell_at_once(waiter.context) {
+            Some(_) => Ok(()),
+            None => self.place.resolve::<T>(waiter.context, (waiter.operation, None), 1, 0).map(drop),
+        }
     }
 }
 
 impl Context {
-    /// Applies an operation that may change the word.
+    /// Does `action` to a word, for which `near` is the short way. The operands are the value and, for a
+    /// compare-exchange, the one expected. Unless it `fetches`, the result means nothing.
     #[inline(always)]
-    pub(super) fn update<T: Atom, R>(
+    pub(super) fn update<T: Atom>(
+        &self,
+        (name, action, fetches): (&'static str, Action, bool),
+        at: RemoteAtomic<'_, T>,
+        operands: [T; 2],
+        near: impl FnOnce(&T::Cell) -> T,
+    ) -> Result<T> {
+        let Place { segment, rank, index } = at.place;
+        let Some(cell) = at.cell_at_once(self) else {
+            return self.update_slowly((name, action, fetches), segment, rank, index, operands);
+        };
+        let old = near(cell);
+        if action != Action::Load {
+            at.place.wake(rank);
+        }
+        Ok(old)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn update_slowly<T: Atom>(
+        &self,
+        (name, action, fetches): (&'static str, Action, bool),
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        operands: [T; 2],
+    ) -> Result<T> {
+        let place = Place { segment, rank, index };
+        let reach = place.resolve::<T>(self, (name, Some(Operation::Atomic)), 1, size_of::<T>())?;
+        self.update_anywhere(name, (place, reach), action, operands, fetches)
+    }
+
+    /// `reach` is what `place`, a word of an array of atomics, has resolved to.
+    pub(super) fn update_anywhere<T: Atom>(
         &self,
         name: &'static str,
-        at: RemoteAtomic<'_, T>,
-        operation: impl FnOnce(&T::Cell) -> R,
-    ) -> Result<R> {
-        let old = operation(at.cell(self, (name, Some(Operation::Atomic)))?);
-        at.place.wake();
-        Ok(old)
+        (place, reach): (Place<'_>, Reach<'_, T>),
+        action: Action,
+        operands: [T; 2],
+        fetches: bool,
+    ) -> Result<T> {
+        let (update, [value, expected]) = (Update::of::<T>(action), operands.map(widen));
+        Ok(narrow(match reach {
+            Reach::Far(far) => self.update_far(name, far, update, [value, expected], fetches)?,
+            Reach::Near(word) => {
+                // SAFETY: as in `cell_at_once`.
+                let old = unsafe { update.apply(NonNull::new_unchecked(word.cast()), value, expected) };
+                if action != Action::Load {
+                    place.wake(place.segment.group.seat_of(place.rank));
+                }
+                old
+            }
+        }))
     }
 }
 
@@ -66,7 +117,7 @@ impl<'a, T: Atom> Watch<'a, T> {
         cmp: Cmp,
         value: T,
     ) -> Result<Self> {
-        flags.iter().try_for_each(|flag| flag.own_cell(waiter).map(drop))?;
+        flags.iter().try_for_each(|flag| flag.check_own(waiter))?;
         waiter.context.enter(Operation::WaitUntil, 0)?;
         // Only the ranks that allocated a flag can set it.
         waiter.group = flags.first().map_or(waiter.group, |flag| &flag.place.segment.group);
@@ -75,8 +126,8 @@ impl<'a, T: Atom> Watch<'a, T> {
 
     #[inline(always)]
     fn met(&self, flag: &RemoteAtomic<'_, T>) -> Option<T> {
-        // SAFETY: `new` has checked the place, so it is an atomic word, as in `cell`.
-        let seen = T::atomic_load(unsafe { &*flag.place.address::<T>().cast() });
+        // SAFETY: `new` has checked the place, so it is an atomic word, as in `cell_at_once`.
+        let seen = T::atomic_load(unsafe { &*flag.place.address::<T>(flag.place.segment.group.seat).cast() });
         self.cmp.holds(seen, self.value).then_some(seen)
     }
 

@@ -5,6 +5,7 @@
 //! Memory is never handed out twice: a region goes back to the system when the last rank has
 //! dropped the last array in it, and new regions are zeros.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -12,6 +13,7 @@ use comm_bytes::internal::{HUGE_PAGE, headroom};
 use rustix::param::page_size;
 
 use super::segment::Segment;
+use super::windows::{Block, Windows};
 use super::{Atom, Atomics, Symmetric};
 use crate::collective::{Call, Signature};
 use crate::node::Region;
@@ -28,9 +30,10 @@ const SMALLEST_ALIGNMENT: usize = 128;
 
 #[derive(Default)]
 pub(crate) struct Heap {
-    slab: Option<Arc<Region>>,
+    slab: Option<Arc<Block>>,
     used: usize,
     allocations: usize,
+    pub(super) windows: Windows,
     /// Private memory for the partial results of reductions in place.
     pub(super) scratch: Vec<u8>,
 }
@@ -84,12 +87,7 @@ impl Team {
         Ok(unsafe { Segment::new(&self.context.group, region, offset, stride, len, heap.allocations - 1) })
     }
 
-    fn place_in_slab(
-        &self,
-        signature: Signature,
-        bytes: usize,
-        align: usize,
-    ) -> Result<(Arc<Region>, usize)> {
+    fn place_in_slab(&self, signature: Signature, bytes: usize, align: usize) -> Result<(Arc<Block>, usize)> {
         let offset = self.heap.borrow().used.next_multiple_of(align);
         let current = self.heap.borrow().slab.clone().filter(|_| offset + bytes <= SLAB);
         let (slab, offset) = match current {
@@ -101,15 +99,20 @@ impl Team {
         Ok((slab, offset))
     }
 
-    /// A region with `bytes` resident bytes for each rank, `stride` apart, or an error on every rank.
+    /// A region with `bytes` resident bytes for each rank of this node, `stride` apart, or an error on every rank.
     fn new_region(
         &self,
         signature: Signature,
         bytes: usize,
         stride: usize,
         align: usize,
-    ) -> Result<Arc<Region>> {
-        let (node, me, size) = (&self.group().job.node, self.rank(), self.size());
+    ) -> Result<Arc<Block>> {
+        let (job, near) = (&self.group().job, self.topology().neighbours());
+        let (node, me, size) = (&job.node, self.group().seat, near.len());
+        // Memory that all have dropped is given back in these meetings, and must not count as used.
+        if self.window_turns() > 0 {
+            (0..self.window_turns() + 2).try_for_each(|_| self.meet(signature))?;
+        }
         let total = (bytes as u64).saturating_mul(size as u64);
         let too_much = |reason: String| Error::OutOfMemory {
             detail: format!(
@@ -130,15 +133,27 @@ impl Team {
             (Some(len), _) => Ok((0, len)),
         };
         let (offset, len) = self.agree(signature, claimed)?;
-        let offset = self.tell_all(signature, offset)?[0];
-        let region = Region::open(node, offset, len, align).map(Arc::new);
+        let found = self
+            .tell_all(signature, [offset, job.network.as_ref().map_or(0, |network| network.draw_name())])?;
+        let (offset, window) = (found[near[0]][0], found[0][1]);
+        let block = Region::open(node, offset, len, align)
+            .map(|region| Arc::new(Block { region: Arc::new(region), window }));
         // The region is held until all have opened it, or letting go could discard a peer's hold.
-        let committed = region.clone().and_then(|region| {
+        let committed = block.clone().and_then(|block| {
             // Each rank touches its own part first, which puts the pages in the memory nearest to it.
             let part = me * stride..me * stride + bytes;
-            region.warm(part.clone());
-            region.commit(part)
+            block.region.warm(part.clone());
+            // SAFETY: the part lies in the region.
+            unsafe {
+                self.open_window(
+                    &block,
+                    NonNull::slice_from_raw_parts(block.region.start().add(part.start), bytes),
+                )
+            };
+            block.region.commit(part)
         });
-        self.agree(signature, committed).and(region)
+        let block = self.agree(signature, committed).and(block);
+        self.settle_window(window, block.as_ref().ok());
+        block
     }
 }

@@ -1,11 +1,12 @@
 //! A fair lock across ranks: tickets, served in the order in which they were drawn.
 
 use std::cell::RefCell;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
-use super::segment::Segment;
+use super::segment::{Place, Reach, Segment};
+use super::update::Action;
 use crate::collective::Call;
+use crate::context::Context;
 use crate::statistics::Operation;
 use crate::team::Team;
 use crate::wait::{Awaited, Step, Waiter};
@@ -16,16 +17,18 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Lock(Segment);
 
-/// What lies in rank 0's part.
-#[repr(C)]
-struct Counters {
-    drawn: AtomicU64,
-    serving: AtomicU64,
-}
+/// The words of rank 0's part: how many tickets have been drawn, and the one being served.
+const DRAWN: usize = 0;
+const SERVING: usize = 1;
+
+/// A rank on another node than rank 0 asks this often for each ticket before its own, and less often
+/// the longer it has waited.
+const ASK_EVERY: Duration = Duration::from_micros(10);
+const ASK_AT_LEAST_EVERY: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// The locks that this thread holds, innermost last.
-    static HELD: RefCell<Vec<*const Counters>> = const { RefCell::new(Vec::new()) };
+    static HELD: RefCell<Vec<*const Lock>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Team {
@@ -36,45 +39,80 @@ impl Team {
 }
 
 /// Releases the lock, also when its holder panics.
-struct Holding<'a>(&'a Lock, u64);
+struct Holding<'a> {
+    lock: &'a Lock,
+    context: &'a Context,
+    ticket: u64,
+    released: &'a mut Result<()>,
+}
 
 impl Drop for Holding<'_> {
     fn drop(&mut self) {
         let _ = HELD.try_with(|held| held.borrow_mut().pop());
-        // Pairs with the acquire in `Lock::hold`: the next holder sees all of this one's puts.
-        self.0.counters().serving.store(self.1.wrapping_add(1), Release);
-        self.0.0.group.commons.wake_all();
+        let Self { lock, context, ticket, .. } = *self;
+        // Pairs with the load in `await_turn`: the next holder sees all of this one's puts.
+        let pass_on = |()| lock.update(context, SERVING, Action::Store, ticket.wrapping_add(1));
+        *self.released =
+            context.flush(NAME).and_then(pass_on).map(drop).inspect_err(|_| drop(lock.0.group.abandon(NAME)));
+        lock.0.group.commons.wake_all();
     }
 }
 
+const NAME: &str = "with_lock";
+
 impl Lock {
-    fn counters(&self) -> &Counters {
-        // SAFETY: rank 0's part has two words, which are only ever accessed as these atomics.
-        unsafe { &*self.0.part(0).cast() }
+    /// Works also when the context's team has failed, so that its holder can still pass the lock on.
+    #[inline]
+    fn update(&self, context: &Context, index: usize, action: Action, value: u64) -> Result<u64> {
+        let place = Place { segment: &self.0, rank: 0, index };
+        let reach = place.far::<u64>().map_or_else(|| Reach::Near(place.address(0)), Reach::Far);
+        context.update_anywhere(NAME, (place, reach), action, [value, 0], action != Action::Store)
     }
 
     pub(super) fn hold<R>(&self, waiter: Waiter<'_>, body: impl FnOnce() -> Result<R>) -> Result<R> {
-        let (counters, group) = (self.counters(), &*self.0.group);
+        let (context, group) = (waiter.context, &*self.0.group);
         group.check()?;
-        if HELD.try_with(|held| held.borrow().contains(&std::ptr::from_ref(counters))).unwrap_or(false) {
+        if HELD.try_with(|held| held.borrow().contains(&std::ptr::from_ref(self))).unwrap_or(false) {
             return Err(Error::invalid(
-                "with_lock",
+                NAME,
                 "this thread holds the lock already, and would wait for itself",
             ));
         }
-        waiter.context.enter(Operation::WithLock, 0)?;
-        let (ticket, mut seen) = (counters.drawn.fetch_add(1, Relaxed), counters.serving.load(Relaxed));
-        let look = || match counters.serving.load(Acquire) {
-            serving if serving == ticket => Step::Done(()),
-            serving if std::mem::replace(&mut seen, serving) != serving => Step::Moved,
-            _ => Step::Idle,
-        };
+        context.enter(Operation::WithLock, 0)?;
         // A ticket that is never used would hold up all later ones.
-        Waiter { group, ..waiter }
-            .until(look, || Awaited::AnyWriter)
-            .inspect_err(|_| drop(group.abandon("with_lock")))?;
-        let _ = HELD.try_with(|held| held.borrow_mut().push(counters));
-        let _holding = Holding(self, ticket);
-        body()
+        let ticket =
+            self.await_turn(Waiter { group, ..waiter }).inspect_err(|_| drop(group.abandon(NAME)))?;
+        let _ = HELD.try_with(|held| held.borrow_mut().push(self));
+        let mut released = Ok(());
+        let holding = Holding { lock: self, context, ticket, released: &mut released };
+        let result = body();
+        drop(holding);
+        result.and_then(|result| released.map(|()| result))
+    }
+
+    fn await_turn(&self, waiter: Waiter<'_>) -> Result<u64> {
+        let ticket = self.update(waiter.context, DRAWN, Action::Add, 1)?;
+        let began = waiter.group.is_far(0).then(Instant::now);
+        let (mut seen, mut due) = (None, Duration::ZERO);
+        let look = || {
+            let waited = began.map(|began| began.elapsed());
+            if waited.is_some_and(|waited| waited < due) {
+                return Step::Idle;
+            }
+            let serving = match self.update(waiter.context, SERVING, Action::Load, 0) {
+                Ok(serving) if serving != ticket => serving,
+                outcome => return Step::Done(outcome),
+            };
+            if let Some(waited) = waited {
+                let pause = ASK_EVERY * ticket.wrapping_sub(serving).min(1 << 16) as u32 + waited / 16;
+                due = waited + pause.min(ASK_AT_LEAST_EVERY);
+            }
+            if seen.replace(serving).is_some_and(|before| before != serving) {
+                Step::Moved
+            } else {
+                Step::Idle
+            }
+        };
+        waiter.until(look, || Awaited::AnyWriter)?
     }
 }

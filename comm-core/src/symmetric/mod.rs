@@ -5,6 +5,7 @@
 mod array;
 mod atom;
 mod calls;
+mod far;
 mod flags;
 mod heap;
 mod lock;
@@ -12,8 +13,13 @@ mod phase;
 mod segment;
 mod short;
 mod transfers;
+mod update;
+mod windows;
 
 pub use array::{Atomics, Remote, RemoteAtomic, Symmetric};
 pub use atom::{Atom, Cmp, IntegerAtom, Signal};
+pub(crate) use far::{Far, Unflushed};
 pub(crate) use heap::Heap;
 pub use lock::Lock;
+pub(crate) use segment::Reach;
+pub(crate) use update::Update;

@@ -4,6 +4,9 @@
 //! holds its one handle to it by `&mut` in between. So from the first meeting to the second no rank
 //! has a place in the array, and all earlier accesses happened before. A rank that does not get
 //! through both meetings cannot know who is still inside, so its handle refuses all later access.
+//!
+//! On one node the collectives read peers' parts in place. On several, each rank runs the ordinary
+//! collective on its own part.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,12 +15,12 @@ use bytemuck::Pod;
 
 use super::Symmetric;
 use super::segment::Segment;
-use crate::Result;
-use crate::collective::folding::{self, BuiltIn};
-use crate::collective::{Call, Signature};
+use crate::collective::folding::{self, BuiltIn, Goal};
+use crate::collective::{Call, Folding, Pattern, Signature, Task};
 use crate::reduce::{Op, Reduce};
 use crate::statistics::Operation;
 use crate::team::Team;
+use crate::{Error, Result};
 
 /// The fewest bytes that are worth giving a rank to work on.
 const SMALLEST_SHARE: usize = 256;
@@ -38,7 +41,7 @@ impl Team {
         let signature = self.begin(Call::WithLocal, Operation::WithLocal, array)?;
         self.phase(signature, &mut array.segment, |_| {
             // SAFETY: inside the phase each rank reaches only its own part, which holds `len` elements.
-            body(unsafe { std::slice::from_raw_parts_mut(mine, len) })
+            Ok(body(unsafe { std::slice::from_raw_parts_mut(mine, len) }))
         })
     }
 
@@ -48,6 +51,12 @@ impl Team {
         self.check_op::<T>(Call::AllReduceSymmetric, op)?;
         let signature = self.begin(Call::AllReduceSymmetric, Operation::AllReduce, data)?.op(Some(op));
         let (len, op) = (data.len() * size_of::<T>(), BuiltIn::new::<T>(op, self.group()));
+        if self.spans_nodes() {
+            let part = data.as_mut_ptr().cast();
+            let folding = Folding { op: &op, goal: Goal::All, input: part, output: part, len };
+            // SAFETY: the task is on this rank's part.
+            return unsafe { self.phase_across(signature, &mut data.segment, &Task::Fold(folding)) };
+        }
         let segment = &mut data.segment;
         let touched = segment.close();
         let settles_at = self.all_or_fail(signature.name(), || {
@@ -75,8 +84,22 @@ impl Team {
         let signature = self.begin(call, Operation::ReduceScatter, data)?.op(Some(op));
         let (op, mine) =
             (BuiltIn::new::<T>(op, self.group()), self.rank() * block..(self.rank() + 1) * block);
+        if self.spans_nodes() {
+            let (part, len) = (data.as_mut_ptr().cast::<u8>(), block * self.size());
+            let folding = Folding {
+                op: &op,
+                goal: Goal::Scatter,
+                input: part,
+                output: part.wrapping_add(mine.start),
+                len,
+            };
+            // SAFETY: the task is on this rank's part.
+            return unsafe { self.phase_across(signature, &mut data.segment, &Task::Fold(folding)) };
+        }
         // SAFETY: inside the phase this rank alone touches its block of every part.
-        self.phase(signature, &mut data.segment, |parts| unsafe { self.fold_parts(parts, op, mine, false) })
+        self.phase_in_place(signature, &mut data.segment, |parts| unsafe {
+            self.fold_parts(parts, op, mine, false)
+        })
     }
 
     /// Copies the root's part of the array to every other rank's.
@@ -84,7 +107,13 @@ impl Team {
         self.check_root(Call::BroadcastSymmetric, root)?;
         let signature = self.begin(Call::BroadcastSymmetric, Operation::Broadcast, data)?.root(root);
         let (me, len) = (self.rank(), data.len() * size_of::<T>());
-        self.phase(signature, &mut data.segment, |parts| {
+        if self.spans_nodes() {
+            let (pattern, part) = (Pattern::Broadcast { root }, data.as_mut_ptr().cast());
+            let task = Task::Move { pattern, block: len, outgoing: part, incoming: part };
+            // SAFETY: the task is on this rank's part.
+            return unsafe { self.phase_across(signature, &mut data.segment, &task) };
+        }
+        self.phase_in_place(signature, &mut data.segment, |parts| {
             if me != root {
                 // SAFETY: inside the phase nobody writes the root's part or touches this rank's.
                 unsafe { self.context.copier.copy(parts.part(me), parts.part(root), len) };
@@ -96,7 +125,14 @@ impl Team {
     pub fn all_gather_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
         let block = self.block_of(Call::AllGatherSymmetric, data)?;
         let signature = self.begin(Call::AllGatherSymmetric, Operation::AllGather, data)?;
-        self.phase(signature, &mut data.segment, |parts| {
+        if self.spans_nodes() {
+            let incoming = data.as_mut_ptr().cast::<u8>();
+            let outgoing = incoming.wrapping_add(self.rank() * block);
+            let task = Task::Move { pattern: Pattern::AllGather, block, outgoing, incoming };
+            // SAFETY: the task is on this rank's part, and its own block may be where it belongs already.
+            return unsafe { self.phase_across(signature, &mut data.segment, &task) };
+        }
+        self.phase_in_place(signature, &mut data.segment, |parts| {
             for source in self.others() {
                 let at = |rank| parts.part(rank).wrapping_add(source * block);
                 // SAFETY: inside the phase nobody writes a rank's own block or touches its others.
@@ -109,8 +145,11 @@ impl Team {
     pub fn all_to_all_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
         let (me, block) = (self.rank(), self.block_of(Call::AllToAllSymmetric, data)?);
         let signature = self.begin(Call::AllToAllSymmetric, Operation::AllToAll, data)?;
+        if self.spans_nodes() {
+            return self.all_to_all_across(signature, &mut data.segment, block);
+        }
         let half = block.min((block / 2).next_multiple_of(64));
-        self.phase(signature, &mut data.segment, |parts| {
+        self.phase_in_place(signature, &mut data.segment, |parts| {
             for peer in self.others() {
                 let (start, len) = if me < peer { (0, half) } else { (half, block - half) };
                 // SAFETY: inside the phase each rank of a pair alone touches its half of their two blocks.
@@ -122,6 +161,23 @@ impl Team {
                     );
                 }
             }
+        })
+    }
+
+    /// Between nodes no block can be swapped in place, so the part is copied first.
+    fn all_to_all_across(&self, signature: Signature, segment: &mut Segment, block: usize) -> Result<()> {
+        let (incoming, len) = (segment.part(self.group().seat), block * self.size());
+        let copy = bytemuck::allocation::try_zeroed_vec::<u8>(len).map_err(|()| Error::OutOfMemory {
+            detail: format!("no memory for a copy of the array's {len} bytes"),
+        });
+        let mut copy = self.agree(signature, copy)?;
+        // SAFETY: inside the phase this rank alone touches its part, and both have a block for each rank.
+        self.phase(signature, segment, |_| unsafe {
+            self.context.copier.copy(copy.as_mut_ptr(), incoming, len);
+            self.run_across(
+                signature,
+                &Task::Move { pattern: Pattern::AllToAll, block, outgoing: copy.as_ptr(), incoming },
+            )
         })
     }
 
@@ -157,16 +213,47 @@ impl Team {
         &self,
         signature: Signature,
         segment: &mut Segment,
-        work: impl FnOnce(&Segment) -> R,
+        work: impl FnOnce(&Segment) -> Result<R>,
     ) -> Result<R> {
         segment.close();
         let result = self.all_or_fail(signature.name(), || {
+            if self.spans_nodes() {
+                // Whichever context made them, this rank's writes land before it says that it is here.
+                let far = (0..self.size()).filter(|&rank| self.group().is_far(rank));
+                self.context.flush_ranks(signature.name(), far.map(|rank| (self.group(), rank)))?;
+            }
             self.meet(signature)?;
-            let result = work(segment);
+            let result = work(segment)?;
             self.meet(signature.closing()).map(|()| result)
         })?;
         segment.reopen(0);
         Ok(result)
+    }
+
+    #[inline]
+    fn phase_in_place(
+        &self,
+        signature: Signature,
+        segment: &mut Segment,
+        work: impl FnOnce(&Segment),
+    ) -> Result<()> {
+        self.phase(signature, segment, |parts| {
+            work(parts);
+            Ok(())
+        })
+    }
+
+    /// # Safety
+    /// The task's buffers lie in this rank's part of the segment.
+    #[cold]
+    unsafe fn phase_across(
+        &self,
+        signature: Signature,
+        segment: &mut Segment,
+        task: &Task<'_>,
+    ) -> Result<()> {
+        // SAFETY: inside the phase this rank alone touches its part.
+        self.phase(signature, segment, |_| unsafe { self.run_across(signature, task) })
     }
 
     /// Folds a range of bytes of all parts into this rank's, and then, if `to_all`, into the others.

@@ -5,24 +5,27 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::far::Far;
+use super::windows::Block;
 use crate::context::Context;
-use crate::node::Region;
+use crate::network::WindowId;
 use crate::statistics::Operation;
-use crate::team::Group;
+use crate::team::{Group, Team};
 use crate::wait::{Awaited, Waiter};
 use crate::{Error, Result};
 
-/// One rank's handle to an allocation: a part for each rank of the team, `stride` bytes apart.
+/// One rank's handle to an allocation: a part for each rank of the team on this node, by seat, `stride`
+/// bytes apart.
 #[derive(Debug)]
 pub(crate) struct Segment {
     pub(super) group: Arc<Group>,
-    _region: Arc<Region>,
+    block: Arc<Block>,
     base: NonNull<u8>,
     stride: usize,
     /// The elements in each part.
     pub(super) len: usize,
     /// The size of the team, or 0 if the next access must take the slow path: the handle refuses all
-    /// access, or has had none since its last collective. One test then covers all three.
+    /// access, has had none since its last collective, or has parts on other nodes. One test covers all.
     reachable: AtomicUsize,
     refusing: bool,
     /// What every rank's `settled` count must have reached before the next access.
@@ -45,6 +48,12 @@ pub(crate) struct Place<'a> {
     pub(super) index: usize,
 }
 
+/// Where a place that has been checked is.
+pub(crate) enum Reach<'a, T> {
+    Near(*mut T),
+    Far(Far<'a>),
+}
+
 /// The call that an access belongs to: its name in errors, and what it counts as, unless
 /// it is counted elsewhere.
 pub(super) type Caller = (&'static str, Option<Operation>);
@@ -52,20 +61,20 @@ pub(super) type Caller = (&'static str, Option<Operation>);
 impl Segment {
     /// # Safety
     /// From `offset` and then every `stride` bytes, the region has a part of `len` elements for each
-    /// rank, aligned for them, that belongs to no other allocation.
+    /// seat, aligned for them, that belongs to no other allocation.
     pub(super) unsafe fn new(
         group: &Arc<Group>,
-        region: Arc<Region>,
+        block: Arc<Block>,
         offset: usize,
         stride: usize,
         len: usize,
         number: usize,
     ) -> Self {
         // SAFETY: the caller's promise.
-        let base = unsafe { region.start().add(offset) };
+        let base = unsafe { block.region.start().add(offset) };
         Self {
             group: group.clone(),
-            _region: region,
+            block,
             base,
             stride,
             len,
@@ -76,10 +85,15 @@ impl Segment {
         }
     }
 
-    /// The start of a rank's part. It may be followed only if the rank is in the team.
+    /// The start of a seat's part. It may be followed only if the team has that seat.
     #[inline(always)]
-    pub(super) fn part(&self, rank: usize) -> *mut u8 {
-        self.base.as_ptr().wrapping_add(rank.wrapping_mul(self.stride))
+    pub(super) fn part(&self, seat: usize) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(seat.wrapping_mul(self.stride))
+    }
+
+    /// The window that each rank's part lies in, and where in it.
+    pub(super) fn window(&self) -> (WindowId, usize) {
+        (self.block.window, self.base.addr().get() - self.block.region.start().addr().get())
     }
 
     /// Refuses all access until [`reopen`](Self::reopen), and says whether there has been any since the last.
@@ -108,7 +122,7 @@ impl Segment {
             Waiter { group, ..context.waiter(operation) }
                 .until(look, || Awaited::Ranks(behind().collect()))?;
         }
-        // Pairs with the acquire in `holds`, so that other threads too see what this one has waited for.
+        // Pairs with the acquire in `at_once`, so that other threads too see what this one has waited for.
         self.reachable.store(group.size(), Release);
         Ok(())
     }
@@ -127,67 +141,73 @@ impl Segment {
     }
 }
 
-impl Place<'_> {
+impl<'a> Place<'a> {
     #[inline(always)]
     fn holds(self, count: usize) -> bool {
-        self.rank < self.segment.reachable.load(Acquire)
-            && self.index.checked_add(count).is_some_and(|end| end <= self.segment.len)
+        self.index.checked_add(count).is_some_and(|end| end <= self.segment.len)
     }
 
-    /// The address of `span` elements from here, if `context` may access them; `bytes` are counted.
-    /// `T` must be the segment's element type.
+    /// The address of `span` elements from here, if nothing is in the way of the shortest path. The team
+    /// is then on one node, so the rank is a seat. `T` must be the segment's element type, here and below.
     #[inline(always)]
+    pub(super) fn at_once<T>(self, context: &Context, span: usize) -> Option<*mut T> {
+        let is_clear = context.group.gate() | self.segment.group.gate() == 0
+            && self.rank < self.segment.reachable.load(Acquire)
+            && self.holds(span);
+        is_clear.then(|| self.address(self.rank))
+    }
+
+    /// Where `span` elements from here are, if `context` may access them; `bytes` are counted.
     pub(crate) fn resolve<T>(
         self,
         context: &Context,
         (name, operation): Caller,
         span: usize,
         bytes: usize,
-    ) -> Result<*mut T> {
-        if context.group.gate() | self.segment.group.gate() != 0 || !self.holds(span) {
-            Self::admit(self.segment, self.rank, self.index, context, (name, operation), span, bytes)?;
-        }
-        Ok(self.address())
-    }
-
-    /// The address, unchecked.
-    #[inline(always)]
-    pub(super) fn address<T>(self) -> *mut T {
-        self.segment.part(self.rank).cast::<T>().wrapping_add(self.index)
-    }
-
-    /// Takes the place in pieces, which lets the caller keep it in registers.
-    #[cold]
-    #[inline(never)]
-    fn admit(
-        segment: &Segment,
-        rank: usize,
-        index: usize,
-        context: &Context,
-        (name, operation): Caller,
-        span: usize,
-        bytes: usize,
-    ) -> Result<()> {
+    ) -> Result<Reach<'a, T>> {
+        let Self { segment, rank, index } = self;
         segment.check_usable()?;
-        if segment.reachable.load(Acquire) == 0 {
+        if segment.reachable.load(Acquire) == 0 && segment.group.span.is_none() {
             segment.settle(context, name)?;
         }
         let (size, len) = (segment.group.size(), segment.len);
         if rank >= size {
             let detail = format!("there is no rank {rank} in the team of {size} that allocated the array");
-            Err(Error::invalid(name, detail))
-        } else if !(Place { segment, rank, index }).holds(span) {
+            return Err(Error::invalid(name, detail));
+        } else if !self.holds(span) {
             let detail = format!("{span} elements from index {index} run past the end of an array of {len}");
-            Err(Error::invalid(name, detail))
-        } else {
-            operation
-                .map_or_else(|| context.group.check(), |operation| context.enter_slowly(operation, bytes))
+            return Err(Error::invalid(name, detail));
         }
+        operation.map_or_else(|| context.group.check(), |operation| context.enter(operation, bytes))?;
+        Ok(self.far::<T>().map_or_else(|| Reach::Near(self.address(segment.group.seat_of(rank))), Reach::Far))
     }
 
-    /// Wakes the place's rank, in case it sleeps in a wait for what has just been written.
+    /// [`resolve`](Self::resolve), but only if the place is on another node and in an array of `team`.
+    #[inline]
+    pub(crate) fn far_in<T>(
+        self,
+        team: &Team,
+        (name, operation): (&'static str, Operation),
+        span: usize,
+    ) -> Result<Option<Far<'a>>> {
+        let group = team.group();
+        if !(self.rank < group.size() && group.is_far(self.rank) && std::ptr::eq(group, &*self.segment.group))
+        {
+            return Ok(None);
+        }
+        self.resolve::<T>(&team.context, (name, Some(operation)), span, span * size_of::<T>())
+            .map(|_| self.far::<T>())
+    }
+
+    /// The address in a seat's part, unchecked.
     #[inline(always)]
-    pub(super) fn wake(self) {
-        self.segment.group.commons.member(self.rank).desk.wake();
+    pub(super) fn address<T>(self, seat: usize) -> *mut T {
+        self.segment.part(seat).cast::<T>().wrapping_add(self.index)
+    }
+
+    /// Wakes the rank in `seat`, in case it sleeps in a wait for what has just been written.
+    #[inline(always)]
+    pub(super) fn wake(self, seat: usize) {
+        self.segment.group.commons.member(seat).desk.wake();
     }
 }

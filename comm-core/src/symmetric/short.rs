@@ -85,7 +85,7 @@ impl Team {
         if len > LONGEST.min(folding::longest_direct(group.size())) {
             return self.meet(signature).map(|()| None);
         }
-        self.run(
+        self.run_on_board(
             signature,
             Attempt { op, mine: segment.part(group.rank), len, touched, succeeded: &mut succeeded },
         )?;

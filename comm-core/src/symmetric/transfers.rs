@@ -1,9 +1,12 @@
 //! Copies into and out of symmetric arrays.
 
-use bytemuck::Pod;
+use std::sync::Arc;
+
+use bytemuck::{Pod, bytes_of, bytes_of_mut, must_cast_slice, must_cast_slice_mut};
 
 use super::atom::sealed::Word;
-use super::segment::{Caller, Place};
+use super::segment::{Caller, Place, Reach, Segment};
+use super::update::Action;
 use super::{Remote, RemoteAtomic, Signal};
 use crate::context::Context;
 use crate::copy::STREAM_FROM;
@@ -20,6 +23,11 @@ pub(super) struct Strides {
 }
 
 impl Strides {
+    /// An element's size and the stride in the array, which may be anything if there is only one.
+    fn in_bytes<T>(self) -> (usize, usize) {
+        (size_of::<T>(), if self.count > 1 { self.remote * size_of::<T>() } else { 0 })
+    }
+
     /// The elements from the first to the last at `stride`, or more than any array has.
     fn span(self, stride: usize) -> usize {
         self.count.checked_sub(1).map_or(0, |steps| steps.saturating_mul(stride).saturating_add(1))
@@ -30,7 +38,7 @@ impl Context {
     /// # Safety
     /// `to` is what `place` resolved to for `data.len()` elements.
     #[inline(always)]
-    pub(crate) unsafe fn write<T: Pod>(&self, place: Place<'_>, to: *mut T, data: &[T]) {
+    unsafe fn write<T: Pod>(&self, place: Place<'_>, to: *mut T, data: &[T]) {
         let (to, from, len) = (to.cast(), data.as_ptr().cast(), size_of_val(data));
         // SAFETY: the caller's promise. No slice of this array exists while a place in it does, so
         // the two do not overlap.
@@ -53,9 +61,38 @@ impl Context {
 
     #[inline(always)]
     pub(super) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
-        let address = to.place.resolve(self, ("put", Some(Operation::Put)), data.len(), size_of_val(data))?;
+        let Some(address) = to.place.at_once(self, data.len()) else {
+            return self.put_slowly(to.place.segment, to.place.rank, to.place.index, data);
+        };
         // SAFETY: just resolved.
         unsafe { self.write(to.place, address, data) };
+        Ok(())
+    }
+
+    /// The slow paths take a place in pieces, which lets the caller keep it in registers.
+    #[cold]
+    #[inline(never)]
+    fn put_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, data: &[T]) -> Result<()> {
+        let place = Place { segment, rank, index };
+        let to = place.resolve::<T>(self, ("put", Some(Operation::Put)), data.len(), size_of_val(data))?;
+        // SAFETY: just resolved.
+        unsafe { self.write_anywhere("put", place, &to, data) }
+    }
+
+    /// # Safety
+    /// `to` is what `place` resolved to for the bytes of `data`.
+    pub(crate) unsafe fn write_anywhere<T, D: Pod>(
+        &self,
+        operation: &'static str,
+        place: Place<'_>,
+        to: &Reach<'_, T>,
+        data: &[D],
+    ) -> Result<()> {
+        match *to {
+            // SAFETY: the caller's promise.
+            Reach::Near(address) => unsafe { self.write(place, address.cast(), data) },
+            Reach::Far(far) => self.put_far(operation, far, must_cast_slice(data))?,
+        }
         Ok(())
     }
 
@@ -67,36 +104,94 @@ impl Context {
         flag: RemoteAtomic<'_, u64>,
         signal: Signal,
     ) -> Result<()> {
-        // The flag is checked first, so that a call with a bad one changes nothing.
-        let cell = flag.cell(self, ("put_signal", None))?;
-        let address =
-            to.place.resolve(self, ("put_signal", Some(Operation::Put)), data.len(), size_of_val(data))?;
+        let (Some(cell), Some(address)) = (flag.cell_at_once(self), to.place.at_once(self, data.len()))
+        else {
+            let (Place { segment, rank, index }, flag) = (to.place, flag.place);
+            return self.put_and_signal_slowly(
+                (segment, rank),
+                index,
+                data,
+                (flag.segment, flag.rank),
+                flag.index,
+                signal,
+            );
+        };
         // SAFETY: just resolved.
         unsafe { self.write(to.place, address, data) };
         match signal {
             Signal::Set(value) => u64::atomic_store(cell, value),
             Signal::Add(value) => _ = u64::atomic_add(cell, value),
         }
-        flag.place.wake();
+        flag.place.wake(flag.place.rank);
         Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn put_and_signal_slowly<T: Pod>(
+        &self,
+        (segment, rank): (&Segment, usize),
+        index: usize,
+        data: &[T],
+        (flags, flag_rank): (&Segment, usize),
+        flag_index: usize,
+        signal: Signal,
+    ) -> Result<()> {
+        let (name, place) = ("put_signal", Place { segment, rank, index });
+        let flag_place = Place { segment: flags, rank: flag_rank, index: flag_index };
+        // The flag is checked first, so that a call with a bad one changes nothing.
+        let flag = flag_place.resolve::<u64>(self, (name, None), 1, 0)?;
+        let to = place.resolve::<T>(self, (name, Some(Operation::Put)), data.len(), size_of_val(data))?;
+        let (action, value) = match signal {
+            Signal::Set(value) => (Action::Store, value),
+            Signal::Add(value) => (Action::Add, value),
+        };
+        if let (Reach::Far(to), Reach::Far(flag)) = (&to, &flag)
+            && to.peer == flag.peer
+            && Arc::ptr_eq(&to.group.job, &flag.group.job)
+        {
+            return self.put_signal_far(*to, must_cast_slice(data), *flag, (action, value));
+        }
+        // SAFETY: just resolved.
+        unsafe { self.write_anywhere(name, place, &to, data)? };
+        // The flag takes another way than the data, and must not overtake it.
+        if let Reach::Far(to) = to {
+            self.flush_ranks(name, [(&**to.group, to.rank)].into_iter())?;
+        }
+        self.update_anywhere(name, (flag_place, flag), action, [value, 0], false).map(drop)
     }
 
     #[inline(always)]
     pub(super) fn get_slice<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
-        let address =
-            from.place.resolve::<T>(self, ("get", Some(Operation::Get)), into.len(), size_of_val(into))?;
+        let Some(address) = from.place.at_once::<T>(self, into.len()) else {
+            return self.get_slowly(from.place.segment, from.place.rank, from.place.index, into);
+        };
         // SAFETY: just resolved for that many elements, and any bytes are a `T`.
         unsafe { self.copier.copy(into.as_mut_ptr().cast(), address.cast(), size_of_val(into)) };
         Ok(())
     }
 
-    fn resolve_strided<T>(
+    #[cold]
+    #[inline(never)]
+    fn get_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, into: &mut [T]) -> Result<()> {
+        let (place, len) = (Place { segment, rank, index }, size_of_val(into));
+        match place.resolve::<T>(self, ("get", Some(Operation::Get)), into.len(), len)? {
+            // SAFETY: as in `get_slice`.
+            Reach::Near(address) => unsafe {
+                self.copier.copy(into.as_mut_ptr().cast(), address.cast(), len)
+            },
+            Reach::Far(far) => self.get_far("get", far, must_cast_slice_mut(into))?,
+        }
+        Ok(())
+    }
+
+    fn resolve_strided<'a, T>(
         &self,
-        place: Place<'_>,
+        place: Place<'a>,
         caller: Caller,
         strides: Strides,
         local_len: usize,
-    ) -> Result<*mut T> {
+    ) -> Result<Reach<'a, T>> {
         let Strides { remote, local, count } = strides;
         if remote == 0 || local == 0 {
             return Err(Error::invalid(caller.0, "a stride counts elements and must be at least 1"));
@@ -111,9 +206,16 @@ impl Context {
     }
 
     pub(super) fn put_every<T: Pod>(&self, to: Remote<'_, T>, data: &[T], strides: Strides) -> Result<()> {
-        let address =
-            self.resolve_strided::<T>(to.place, ("put_strided", Some(Operation::Put)), strides, data.len())?;
-        for (step, element) in data.iter().step_by(strides.local).take(strides.count).enumerate() {
+        let elements = data.iter().step_by(strides.local).take(strides.count);
+        let caller = ("put_strided", Some(Operation::Put));
+        let address = match self.resolve_strided::<T>(to.place, caller, strides, data.len())? {
+            Reach::Near(address) => address,
+            Reach::Far(_) if size_of::<T>() == 0 => return Ok(()),
+            Reach::Far(far) => {
+                return self.put_strided_far(far, strides.in_bytes::<T>(), elements.map(bytes_of));
+            }
+        };
+        for (step, element) in elements.enumerate() {
             // SAFETY: the whole span was resolved.
             unsafe {
                 self.copier.copy(
@@ -132,13 +234,21 @@ impl Context {
         into: &mut [T],
         strides: Strides,
     ) -> Result<()> {
-        let address = self.resolve_strided::<T>(
+        let reach = self.resolve_strided::<T>(
             from.place,
             ("get_strided", Some(Operation::Get)),
             strides,
             into.len(),
         )?;
-        for (step, element) in into.iter_mut().step_by(strides.local).take(strides.count).enumerate() {
+        let elements = into.iter_mut().step_by(strides.local).take(strides.count);
+        let address = match reach {
+            Reach::Near(address) => address,
+            Reach::Far(_) if size_of::<T>() == 0 => return Ok(()),
+            Reach::Far(far) => {
+                return self.get_strided_far(far, strides.in_bytes::<T>(), elements.map(bytes_of_mut));
+            }
+        };
+        for (step, element) in elements.enumerate() {
             // SAFETY: the whole span was resolved, and any bytes are a `T`.
             unsafe {
                 self.copier.copy(

@@ -1,4 +1,5 @@
-//! The layout of a team's shared memory: flags for all, and two rings for each member.
+//! The layout of a team's shared memory on one node: flags for all, and two rings for each member.
+//! Members are numbered by their seats.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -76,8 +77,8 @@ impl Layout {
     }
 
     #[inline]
-    fn ring(&self, rank: usize, ring: Ring) -> Range<usize> {
-        let start = self.rings_at + (2 * rank + ring as usize) * self.ring_size;
+    fn ring(&self, seat: usize, ring: Ring) -> Range<usize> {
+        let start = self.rings_at + (2 * seat + ring as usize) * self.ring_size;
         start..start + self.ring_size
     }
 }
@@ -99,10 +100,10 @@ impl Commons {
     }
 
     #[inline]
-    pub(crate) fn member(&self, rank: usize) -> &Member {
-        assert!(rank < self.layout.size);
+    pub(crate) fn member(&self, seat: usize) -> &Member {
+        assert!(seat < self.layout.size);
         // SAFETY: members lie `member_stride` apart from `members_at`.
-        unsafe { self.at(self.layout.members_at + rank * self.layout.member_stride) }
+        unsafe { self.at(self.layout.members_at + seat * self.layout.member_stride) }
     }
 
     /// The cost of all messages from `sender` that `receiver` has matched. Only the receiver writes it.
@@ -124,15 +125,15 @@ impl Commons {
     }
 
     #[inline]
-    pub(crate) fn ring(&self, rank: usize, ring: Ring) -> NonNull<u8> {
-        assert!(rank < self.layout.size);
+    pub(crate) fn ring(&self, seat: usize, ring: Ring) -> NonNull<u8> {
+        assert!(seat < self.layout.size);
         // SAFETY: the offset lies in the region.
-        unsafe { self.region.start().add(self.layout.ring(rank, ring).start) }
+        unsafe { self.region.start().add(self.layout.ring(seat, ring).start) }
     }
 
     /// Takes all of a ring's page faults at once, which is far cheaper than one by one.
-    pub(crate) fn warm(&self, rank: usize, ring: Ring) {
-        self.region.warm(self.layout.ring(rank, ring));
+    pub(crate) fn warm(&self, seat: usize, ring: Ring) {
+        self.region.warm(self.layout.ring(seat, ring));
     }
 
     #[inline]
@@ -141,12 +142,12 @@ impl Commons {
         unsafe { self.at(0) }
     }
 
-    /// Sleeps until a peer wakes `rank` or `limit` passes, unless `has_work` finds a reason not to.
+    /// Sleeps until a peer wakes `seat` or `limit` passes, unless `has_work` finds a reason not to.
     ///
     /// Those who publish work look for sleepers without a fence, to keep their path short, so a
     /// wake-up can be lost in a narrow race. The limit bounds what that costs.
-    pub(crate) fn sleep(&self, rank: usize, limit: Duration, has_work: impl FnOnce() -> bool) {
-        let asleep = &self.member(rank).desk.asleep;
+    pub(crate) fn sleep(&self, seat: usize, limit: Duration, has_work: impl FnOnce() -> bool) {
+        let asleep = &self.member(seat).desk.asleep;
         asleep.store(1, Relaxed);
         // A full barrier: the announcement is visible before the last look for work.
         self.sleepers().fetch_add(1, SeqCst);
@@ -170,7 +171,7 @@ impl Commons {
 
     #[cold]
     fn wake_each(&self) {
-        (0..self.layout.size).for_each(|rank| self.member(rank).desk.wake());
+        (0..self.layout.size).for_each(|seat| self.member(seat).desk.wake());
     }
 }
 

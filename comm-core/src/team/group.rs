@@ -4,8 +4,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 
-use super::commons::{Commons, Layout};
+use super::commons::{Commons, Layout, Member};
+use super::{FAR, Span, Topology};
 use crate::job::{Job, this_thread};
+use crate::network::TeamId;
 use crate::node::{Fate, Region};
 use crate::{Error, Result};
 
@@ -28,7 +30,13 @@ pub(crate) struct Group {
     gate: AtomicU8,
     pub(crate) rank: usize,
     /// The rank in the whole job of each member.
-    pub(crate) members: Box<[usize]>,
+    pub(crate) members: Arc<[usize]>,
+    pub(crate) topology: Topology,
+    /// Only if the ranks are on several nodes.
+    pub(crate) span: Option<Span>,
+    /// This rank's place among the members on its node. On one node, seats and ranks are the same.
+    pub(crate) seat: usize,
+    /// Shared by the members on this node, and laid out by seat.
     pub(crate) commons: Commons,
     pub(crate) job: Arc<Job>,
     /// The thread that made the team or last waited in it.
@@ -37,11 +45,23 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub(super) fn new(job: &Arc<Job>, region: Region, members: Box<[usize]>, rank: usize) -> Arc<Self> {
+    pub(super) fn new(
+        job: &Arc<Job>,
+        region: Region,
+        members: Arc<[usize]>,
+        rank: usize,
+        id: TeamId,
+    ) -> Arc<Self> {
+        let mut topology = Topology::new(members.iter().map(|&member| job.node_of(member)), rank);
+        let network = job.network.as_ref().filter(|_| topology.node_count() > 1);
+        topology.link = network.map(|network| network.link_name);
         let group = Arc::new(Self {
             gate: AtomicU8::new(if job.settings.statistics { COUNTING } else { 0 }),
             rank,
-            commons: Commons { region, layout: Layout::new(members.len(), job.ring_size) },
+            span: network.map(|network| Span::new(network, id, &members, &topology)),
+            seat: topology.neighbours().partition_point(|&neighbour| neighbour < rank),
+            commons: Commons { region, layout: Layout::new(topology.neighbours().len(), job.ring_size) },
+            topology,
             members,
             job: job.clone(),
             thread: AtomicUsize::new(this_thread()),
@@ -54,6 +74,23 @@ impl Group {
     #[inline]
     pub(crate) fn size(&self) -> usize {
         self.members.len()
+    }
+
+    /// A member's seat, or [`FAR`] if it is on another node.
+    #[inline(always)]
+    pub(crate) fn seat_of(&self, rank: usize) -> usize {
+        self.span.as_ref().map_or(rank, |span| span.seats[rank] as usize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_far(&self, rank: usize) -> bool {
+        self.span.is_some() && self.seat_of(rank) == FAR
+    }
+
+    /// This rank's own flags.
+    #[inline(always)]
+    pub(crate) fn own(&self) -> &Member {
+        self.commons.member(self.seat)
     }
 
     /// How many peers' rings of each kind a rank maps ahead of use. The limit keeps page tables linear
@@ -100,11 +137,16 @@ impl Group {
     #[cold]
     fn close(&self, error: Error, departure: Departure) -> Error {
         let first = self.failure.set(error).is_ok();
+        let is_held_here = self.commons.region.is_held_here();
+        // Before the gate closes, since whoever sees it closed takes its buffers back.
+        if let Some(span) = self.span.as_ref().filter(|_| is_held_here) {
+            span.network.lock().depart(span.id, departure);
+        }
         self.gate.fetch_or(CLOSED, Relaxed);
-        if self.commons.region.is_held_here() {
+        if is_held_here {
             let word = (departure.rank as u64) << 32 | departure.fate as u64;
             // Pairs with the acquire in `departure_of`: who sees this sees all that the rank sent.
-            let _ = self.commons.member(self.rank).desk.departure.compare_exchange(0, word, Release, Relaxed);
+            let _ = self.own().desk.departure.compare_exchange(0, word, Release, Relaxed);
             // Pairs with the fence in `still_offers`: the departure is visible before the caller
             // changes a buffer that a peer may be reading through the kernel.
             fence(SeqCst);
@@ -136,6 +178,7 @@ impl Group {
             Fate::Failed => "has failed; see its own error",
             Fate::Panicked => "has panicked",
             Fate::Died => "has died",
+            Fate::CutOff => &self.describe_cut(rank),
         };
         let in_job = match self.members[rank] {
             in_job if in_job == rank => String::new(),
@@ -154,8 +197,11 @@ impl Group {
 
     /// Why another member will do nothing more in this team, if so.
     pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
+        if let Some(span) = self.span.as_ref().filter(|_| self.is_far(rank)) {
+            return span.departure_of(rank);
+        }
         let in_job = self.job.node.fate_of(self.members[rank]).map(|fate| Departure { rank, fate });
-        let word = self.commons.member(rank).desk.departure.load(Acquire);
+        let word = self.commons.member(self.seat_of(rank)).desk.departure.load(Acquire);
         let in_team =
             Fate::from_code(word as u32).map(|fate| Departure { rank: (word >> 32) as usize, fate });
         match (in_team, in_job) {
@@ -169,11 +215,25 @@ impl Group {
         }
     }
 
+    /// The departures of all other members, as far as they are known.
+    pub(crate) fn departures(&self) -> impl Iterator<Item = Departure> {
+        let near = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
+        near.filter_map(|&rank| self.departure_of(rank)).chain(self.span.iter().flat_map(Span::departures))
+    }
+
     /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that
     /// it has offered only by leaving the team.
     pub(crate) fn still_offers(&self, rank: usize) -> bool {
         // Pairs with the fence in `close`.
         fence(SeqCst);
-        self.commons.member(rank).desk.departure.load(Relaxed) == 0
+        self.commons.member(self.seat_of(rank)).desk.departure.load(Relaxed) == 0
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(span) = self.span.as_ref().filter(|_| self.commons.region.is_held_here()) {
+            span.network.lock().remove_mailbox(span.id);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod commons;
 mod group;
+mod span;
 mod split;
 mod topology;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub(crate) use commons::Layout;
 pub(crate) use group::{CLOSED, COUNTING, Departure, Group};
+pub(crate) use span::{FAR, Span};
 pub use topology::Topology;
 
 use crate::Result;
@@ -18,8 +20,11 @@ use crate::collective::{Call, Engine};
 use crate::context::Context;
 use crate::job::Job;
 use crate::message::Endpoint;
+use crate::network::TeamId;
 use crate::node::{Fate, Region};
 use crate::symmetric::Heap;
+
+pub(crate) const WORLD: TeamId = 0;
 
 /// A set of ranks that exchange messages, run collectives and share symmetric memory.
 ///
@@ -34,7 +39,6 @@ pub struct Team {
     pub(crate) endpoint: RefCell<Endpoint>,
     pub(crate) engine: RefCell<Engine>,
     pub(crate) heap: RefCell<Heap>,
-    topology: Topology,
     is_world: bool,
 }
 
@@ -47,25 +51,29 @@ impl Team {
     pub(crate) fn new(
         job: &Arc<Job>,
         region: Region,
-        members: Box<[usize]>,
+        members: Arc<[usize]>,
         rank: usize,
-        is_world: bool,
+        id: TeamId,
     ) -> Self {
-        let group = Group::new(job, region, members, rank);
+        let group = Group::new(job, region, members, rank, id);
         job.node.count_team(job.rank, 1);
         Self {
             endpoint: RefCell::new(Endpoint::new(&group)),
             engine: RefCell::new(Engine::new(&group)),
             heap: RefCell::default(),
-            topology: Topology::one_node(group.size()),
             context: Context::new(group),
-            is_world,
+            is_world: id == WORLD,
         }
     }
 
     #[inline]
     pub(crate) fn group(&self) -> &Group {
         &self.context.group
+    }
+
+    #[inline(always)]
+    pub(crate) fn spans_nodes(&self) -> bool {
+        self.group().span.is_some()
     }
 
     /// This rank's number in the team, from 0.
@@ -82,12 +90,13 @@ impl Team {
 
     /// How the team's ranks are spread over nodes.
     pub fn topology(&self) -> &Topology {
-        &self.topology
+        &self.group().topology
     }
 
     /// Ends the team once all its ranks have called this. Finalizing the team of all ranks leaves
     /// the job, and ends this rank's other teams too.
     pub fn finalize(self) -> Result<()> {
+        self.release_windows()?;
         self.synchronize(Call::Finalize)?;
         if self.is_world { self.group().job.leave() } else { Ok(()) }
     }
@@ -107,7 +116,7 @@ impl Team {
             return false;
         }
         let messages = self.endpoint.try_borrow_mut().is_ok_and(|mut endpoint| endpoint.progress(group));
-        let collectives = self.engine.try_borrow_mut().is_ok_and(|mut engine| engine.progress(group));
+        let collectives = self.engine.try_borrow_mut().is_ok_and(|mut engine| engine.progress(self));
         messages | collectives
     }
 }

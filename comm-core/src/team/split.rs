@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Layout, Team};
+use super::{Layout, Team, WORLD};
 use crate::collective::{Call, Signature};
 use crate::node::Region;
 use crate::{Error, Result};
@@ -71,18 +71,20 @@ impl Team {
         let wishes = self.tell_all(signature, [color, key])?;
         let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
-        let len = Layout::new(ranks.len(), job.ring_size).len();
-
-        let claimed = if ranks[0] == self.rank() { Region::claim(&job.node, len) } else { Ok(0) };
-        let offset = self.tell_all(signature, *claimed.as_ref().unwrap_or(&0))?[ranks[0]];
-        let opened = claimed.and_then(|_| match offset {
-            0 => {
-                Err(Error::OutOfMemory { detail: format!("rank {} has no memory for a new team", ranks[0]) })
-            }
-            _ => Region::open(&job.node, offset, len, 1),
-        });
-        let region = self.agree(signature, opened)?;
+        let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
-        Ok(Team::new(job, region, ranks.iter().map(|&rank| group.members[rank]).collect(), rank, false))
+        let near = Vec::from_iter(ranks.iter().copied().filter(|&rank| !group.is_far(rank)));
+        let len = Layout::new(near.len(), job.ring_size).len();
+
+        // The first rank on each node finds the memory there, and the first of all names the team.
+        let claimed = if near[0] == self.rank() { Region::claim(&job.node, len) } else { Ok(0) };
+        let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
+        let found = self.tell_all(signature, [*claimed.as_ref().unwrap_or(&0), name])?;
+        let opened = claimed.and_then(|_| match found[near[0]][0] {
+            0 => Err(Error::OutOfMemory { detail: format!("rank {} has no memory for a new team", near[0]) }),
+            offset => Region::open(&job.node, offset, len, 1),
+        });
+        // The team exists before any rank can know that all have made it, and send to it.
+        self.agree(signature, opened.map(|region| Team::new(job, region, members, rank, found[ranks[0]][1])))
     }
 }

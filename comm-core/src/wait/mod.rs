@@ -19,6 +19,8 @@ use crate::{Error, Result, scope};
 const QUICK_SPINS: u32 = 128;
 /// Turns of the full routine before it reads the clock and offers the core.
 const SPINS: u32 = 1024;
+/// The same where each turn polls the link, and so takes far longer.
+const SPINS_ON_LINK: u32 = 128;
 /// How long a rank yields before it sleeps, if it shares its core and if it does not. A core that has
 /// gone idle comes back slow and with cold caches, so one's own is kept through a peer's long copy.
 const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
@@ -119,10 +121,12 @@ impl Waiter<'_> {
         mut look: impl FnMut() -> Step<R>,
         awaited: impl Fn() -> Awaited,
     ) -> Result<R> {
-        let quick = self.context.spin(|| match look() {
+        let mut found = || match look() {
             Step::Done(found) => Some(found),
             _ => None,
-        });
+        };
+        // Spinning in line would keep the link waiting.
+        let quick = if self.group.span.is_some() { found() } else { self.context.spin(found) };
         match quick {
             Some(found) => Ok(found),
             None => self.drive_until(look, awaited),
@@ -153,13 +157,22 @@ impl Waiter<'_> {
     /// Drives this thread's operations once, and returns the state of the awaited thing and whether
     /// anything else moved.
     fn turn(self, look: &mut dyn FnMut() -> Step<()>) -> (Step<()>, bool) {
-        let moved = self.team.is_some_and(Team::progress) | scope::progress_open_scopes(self.team);
+        let mut moved = self.team.is_some_and(Team::progress) | scope::progress_open_scopes(self.team);
+        if let Some(span) = &self.group.span
+            && self.team.is_none_or(|team| team.group().span.is_none())
+        {
+            moved |= span.network.attend().is_some_and(|mut wire| wire.poll(None));
+        }
         (look(), moved)
     }
 
     fn run(self, look: &mut dyn FnMut() -> Step<()>, awaited: &dyn Fn() -> Awaited) -> Result<()> {
         let group = self.group;
-        let spins = if group.job.spins { SPINS } else { 0 };
+        let spins = match group.span {
+            _ if !group.job.spins => 0,
+            Some(_) => SPINS_ON_LINK,
+            None => SPINS,
+        };
         let (mut idle_turns, mut vigil) = (0, None::<Vigil<'_>>);
         let mut woken = None;
         self.note_thread();
@@ -228,10 +241,18 @@ impl Waiter<'_> {
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
         if idle >= YIELD_FOR[usize::from(group.job.spins)] {
-            group.commons.sleep(group.rank, LONGEST_SLEEP.min(idle / 16), || {
-                turn = eventful_turn();
-                turn.is_some()
-            });
+            let network = group.job.network.as_deref();
+            let mut sleep = || {
+                group.commons.sleep(group.seat, LONGEST_SLEEP.min(idle / 16), || {
+                    turn = eventful_turn();
+                    network.filter(|_| turn.is_none()).inspect(|network| network.hand_over());
+                    turn.is_some()
+                });
+            };
+            match network {
+                Some(network) => network.waking(&group.own().desk, sleep),
+                None => sleep(),
+            }
         } else if !moved {
             std::thread::yield_now();
         }

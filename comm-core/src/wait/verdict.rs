@@ -24,7 +24,7 @@ impl<'a> Waiter<'a> {
     /// Why the wait can never end, unless by what has been sent already.
     pub(super) fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
         let group = self.group;
-        let mishap = || self.departures().find(|departure| departure.fate != Fate::Left);
+        let mishap = || self.group.departures().find(|departure| departure.fate != Fate::Left);
         let lost = match awaited {
             Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
             Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
@@ -35,11 +35,11 @@ impl<'a> Waiter<'a> {
             // Ranks that have finished and left are no reason to fail while others can still act.
             Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
                 let all_left = || {
-                    self.departures().count() == group.size() - 1
+                    self.group.departures().count() == group.size() - 1
                         && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread())
                 };
-                let standstill = || group.job.node.is_at_standstill(group.job.rank, STANDSTILL);
-                self.departures().next().filter(|_| all_left() || standstill())
+                let standstill = || group.job.is_at_standstill(STANDSTILL);
+                self.group.departures().next().filter(|_| all_left() || standstill())
             }),
         };
         lost.map(Verdict::Lost)
@@ -51,6 +51,8 @@ impl<'a> Waiter<'a> {
         let Some(mark) = self.endpoint().map(|endpoint| endpoint.inbox().mark(self.group)) else {
             return true;
         };
+        // One turn reads all that has come from other nodes.
+        self.team.map(Team::progress);
         let is_past = || self.endpoint().is_none_or(|endpoint| endpoint.inbox().is_past(mark));
         let _ = (0..CELLS).all(|_| !is_past() && self.team.is_some_and(Team::progress));
         is_past() || self.blocker().is_some()
@@ -66,15 +68,10 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    fn departures(self) -> impl Iterator<Item = Departure> + use<'a> {
-        let group = self.group;
-        (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
-    }
-
     /// A rank that seems to have died while it wrote to the inbox, which blocks all that was sent after.
     fn blocker(self) -> Option<Departure> {
         let blocked = self.endpoint()?.inbox().blocked_for(self.group) >= STANDSTILL;
-        blocked.then(|| self.departures().find(|departure| departure.fate == Fate::Died))?
+        blocked.then(|| self.group.departures().find(|departure| departure.fate == Fate::Died))?
     }
 
     fn endpoint(self) -> Option<Ref<'a, Endpoint>> {

@@ -1,0 +1,207 @@
+//! Checking each frame that arrives, saying where its body goes, and acting on it.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use super::errand::Outgoing;
+use super::mailbox::{Letter, TeamId};
+use super::window::Writing;
+use super::{Books, Frame, Owner, Token};
+use crate::link::{Head, LONGEST_BODY, Loss, Sink};
+use crate::message::{Label, TransferId};
+
+/// The longest message that goes to another node without waiting for its receive.
+pub(crate) const LONGEST_WHOLE: usize = 256 << 10;
+
+const LONGEST_KEY: usize = 64 << 10;
+
+/// Lets the thread that polls match its own team's messages as they begin to arrive.
+pub(crate) struct Claim<'a> {
+    pub(crate) team: TeamId,
+    /// Gives the receive that takes the message and its buffer, if one waits and has room. The memory
+    /// is then lent until the transfer gets its letter, or the team fails.
+    pub(crate) receive: &'a mut dyn FnMut(Label) -> Option<(TransferId, NonNull<u8>)>,
+}
+
+/// What remains to be done when the body that is arriving from a peer is complete.
+pub(super) enum Arriving {
+    Nothing,
+    Filling {
+        errand: Token,
+        len: usize,
+    },
+    /// A message with no receive yet. The vector has room for it.
+    Whole(TeamId, Label, Vec<u8>),
+    Writing(Writing),
+    Key(u64, Vec<u8>),
+}
+
+pub(super) struct Arrivals<'a, 'claim> {
+    pub(super) books: &'a mut Books,
+    pub(super) claim: Option<Claim<'claim>>,
+}
+
+pub(super) type Placed = Option<(NonNull<u8>, Arriving)>;
+
+/// Room for a body, which is not zeroed first.
+pub(super) fn room_for(len: usize) -> Option<(NonNull<u8>, Vec<u8>)> {
+    let mut room = Vec::new();
+    room.try_reserve_exact(len).ok()?;
+    Some((NonNull::new(room.as_mut_ptr())?, room))
+}
+
+impl Sink for Arrivals<'_, '_> {
+    fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
+        self.books.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?.is_in_contact = true;
+        let (room, arriving) = match Frame::decode(head)? {
+            Frame::Whole { team, from: sender, tag, matched } => {
+                self.place_whole(from, team, (sender, tag, len), matched)?
+            }
+            Frame::Data { errand } => self.books.place_data(from, errand, len)?,
+            Frame::Key { window } if len <= LONGEST_KEY => {
+                let mut key = vec![0; len];
+                (NonNull::new(key.as_mut_ptr())?, Arriving::Key(window, key))
+            }
+            frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
+                self.books.place_put(frame, len)?
+            }
+            frame if len == 0 => {
+                (self.books.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
+            }
+            _ => return None,
+        };
+        self.books.peers[from].arriving = Some(arriving);
+        Some(room)
+    }
+
+    fn landed(&mut self, from: usize) {
+        let books = &mut *self.books;
+        match books.peers[from].arriving.take() {
+            None | Some(Arriving::Nothing) => {}
+            Some(Arriving::Filling { errand, len }) => books.filled(errand, len),
+            Some(Arriving::Whole(team, label, mut data)) => {
+                // SAFETY: the link has written that many bytes into the vector's room.
+                unsafe { data.set_len(label.bytes) };
+                books.deliver(team, Letter::Whole(label, data));
+            }
+            // SAFETY: the link has written the body where `place_put` said.
+            Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
+            Some(Arriving::Key(window, key)) => books.outbox.push(Outgoing::Learn(from, window, key)),
+        }
+    }
+
+    fn done(&mut self, token: u64) {
+        self.books.sent(token);
+    }
+
+    fn lost(&mut self, peer: usize, loss: Loss) {
+        self.books.lose(peer, loss);
+    }
+}
+
+impl Arrivals<'_, '_> {
+    #[inline]
+    fn place_whole(
+        &mut self,
+        peer: usize,
+        team: TeamId,
+        (from, tag, len): (u64, u64, usize),
+        matched: u64,
+    ) -> Placed {
+        let books = &mut *self.books;
+        let label = Label::from_wire(books.check_sender(peer, team, from)?, tag, len)
+            .filter(|_| len <= LONGEST_WHOLE)?;
+        let Some(mailbox) = books.mailboxes.get(&team).filter(|mailbox| mailbox.own_departure.is_none())
+        else {
+            return books.discard(len);
+        };
+        // An earlier message that is still in the mailbox has the first right to a receive.
+        let is_next =
+            mailbox.letters.iter().all(|letter| !matches!(letter, Letter::Whole(..) | Letter::Offer(..)));
+        if matched > 0 {
+            books.deliver(team, Letter::Credit { from: label.from, matched });
+        }
+        let claim = self.claim.as_mut().filter(|claim| claim.team == team && is_next);
+        Some(match claim.and_then(|claim| (claim.receive)(label)) {
+            Some((transfer, room)) => {
+                let into = NonNull::slice_from_raw_parts(room, len);
+                let errand = books.await_bytes(peer, into, Owner::Transfer(team, transfer), 0);
+                (room, Arriving::Filling { errand, len })
+            }
+            None => room_for(len).map(|(room, data)| (room, Arriving::Whole(team, label, data)))?,
+        })
+    }
+}
+
+impl Books {
+    /// The sender's rank in the team, unless that is not `peer`'s. Any will do in a team that has ended.
+    #[inline]
+    fn check_sender(&self, peer: usize, team: TeamId, from: u64) -> Option<usize> {
+        let is_it = |members: &[usize]| members.get(from as usize) == Some(&peer);
+        self.mailboxes.get(&team).is_none_or(|mailbox| is_it(&mailbox.members)).then_some(from as usize)
+    }
+
+    fn place_data(&mut self, peer: usize, token: Token, len: usize) -> Placed {
+        let Some(errand) = self.errands.get(&token) else { return self.discard(len) };
+        let fits = errand.peer == peer && (1..=errand.unfilled.len()).contains(&len);
+        fits.then_some((errand.unfilled.cast(), Arriving::Filling { errand: token, len }))
+    }
+
+    /// Room for a body that came too late for anybody to want it. All such share it.
+    pub(super) fn discard(&mut self, len: usize) -> Placed {
+        if len > 0 {
+            self.drain.try_reserve_exact(LONGEST_BODY).ok()?;
+        }
+        Some((NonNull::new(self.drain.as_mut_ptr())?, Arriving::Nothing))
+    }
+
+    /// Acts on a frame with no body. Returns `None` if it makes no sense.
+    fn act_on(&mut self, peer: usize, frame: Frame) -> Option<()> {
+        match frame {
+            Frame::Offer { team, from, tag, len, transfer } => {
+                let label = Label::from_wire(self.check_sender(peer, team, from)?, tag, len as usize)?;
+                self.deliver(team, Letter::Offer(label, transfer.try_into().ok()?));
+            }
+            Frame::Accept { team, from, transfer, errand } => {
+                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
+                self.deliver(team, Letter::Answer { from, transfer, errand: Some(errand) });
+            }
+            Frame::Release { team, from, transfer } => {
+                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
+                self.deliver(team, Letter::Answer { from, transfer, errand: None });
+            }
+            Frame::Credit { team, from, matched } => {
+                self.deliver(team, Letter::Credit { from: self.check_sender(peer, team, from)?, matched });
+            }
+            Frame::Cut { errand } => {
+                self.errands.get(&errand).is_none_or(|errand| errand.peer == peer).then_some(())?;
+                self.cut(errand);
+            }
+            Frame::Watch { team } => self.answer_watch(peer, team),
+            Frame::Depart { team, cause, fate } => self.note_departure(peer, team, cause, fate)?,
+            Frame::Survey {} => {
+                let nanoseconds = self.node.stuck_for(self.rank);
+                self.answer(peer, Frame::Stuck { nanoseconds });
+            }
+            Frame::Stuck { nanoseconds } => {
+                self.peers[peer].stuck = Some((Duration::from_nanos(nanoseconds), Instant::now()));
+            }
+            Frame::Flush { writes } => {
+                // Pairs with the fence in `quiet` on this node: what has landed is visible to all its cores.
+                fence(SeqCst);
+                self.served += 1;
+                self.answer(peer, Frame::Flushed { writes });
+            }
+            Frame::Flushed { writes } => {
+                self.news += 1;
+                let peer = &mut self.peers[peer];
+                peer.landed = peer.landed.max(writes.min(peer.writes));
+            }
+            Frame::AskKey { window } => self.outbox.push(Outgoing::Key(peer, window)),
+            request => self.serve(peer, request)?,
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,260 @@
+//! A rank's dealings with ranks on other nodes, which exist only in a job on several.
+//!
+//! One lock guards the link and all that belongs with it. Whichever thread holds it polls for all: a
+//! thread that waits does so itself, and the [`progress`] thread takes over when none does. Messages
+//! go to their team's [`mailbox`], requests for symmetric memory are served from its [`window`]s, and
+//! whatever has lent memory is an [`errand`].
+
+mod arrival;
+mod enrolment;
+mod errand;
+mod frame;
+mod mailbox;
+mod progress;
+mod window;
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant};
+
+use self::arrival::{Arrivals, Arriving};
+pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
+pub(crate) use self::enrolment::enrol;
+use self::errand::{Errand, Outgoing, Sending};
+pub(crate) use self::errand::{Owner, Token};
+pub(crate) use self::frame::Frame;
+use self::mailbox::Mailbox;
+pub(crate) use self::mailbox::{Letter, TeamId};
+use self::progress::{Progress, Shared};
+use self::window::Window;
+pub(crate) use self::window::WindowId;
+use crate::Result;
+use crate::job::lock;
+use crate::link::{Link, Loss};
+use crate::node::{Fate, Node};
+use crate::team::commons::Desk;
+
+/// How long a rank that leaves the job waits for its last frames to go.
+const PARTING: Duration = Duration::from_secs(5);
+
+pub(crate) struct Network {
+    shared: Arc<Shared>,
+    progress: Mutex<Option<Progress>>,
+    /// The node of each rank of the job.
+    pub(crate) node_of: Box<[u32]>,
+    pub(crate) link_name: &'static str,
+    rank: usize,
+    names_drawn: AtomicU64,
+    /// A forked child has a copy of all this, but no thread and no right to the link.
+    process: u32,
+}
+
+/// The link, and the books that its frames are checked against.
+pub(crate) struct Wire {
+    /// `None` once it has been closed or has failed.
+    link: Option<Box<dyn Link>>,
+    books: Books,
+}
+
+// SAFETY: the pointers in the books are to memory that is lent until it is withdrawn under the lock.
+unsafe impl Send for Wire {}
+
+/// Everything but the link, which a [`Sink`](crate::link::Sink) may not call.
+struct Books {
+    rank: usize,
+    node: Arc<Node>,
+    /// By rank in the job.
+    peers: Box<[Peer]>,
+    mailboxes: BTreeMap<TeamId, Mailbox>,
+    /// The teams that have failed here and been dropped, for those who ask later.
+    failed: BTreeMap<TeamId, Frame>,
+    windows: BTreeMap<WindowId, Window>,
+    errands: BTreeMap<Token, Errand>,
+    /// What the link has not finished with.
+    sending: BTreeMap<Token, Sending>,
+    last_token: Token,
+    /// Answers that wait for the poll to end.
+    outbox: Vec<Outgoing>,
+    /// The desks of the threads that sleep in a wait.
+    sleepers: Vec<NonNull<Desk>>,
+    /// Where the bodies go that nobody wants. Its address never changes.
+    drain: Vec<u8>,
+    /// How many requests for symmetric memory have been served, and how many letters and answers have come.
+    served: u64,
+    news: u64,
+}
+
+#[derive(Default)]
+struct Peer {
+    is_in_contact: bool,
+    loss: Option<Loss>,
+    arriving: Option<Arriving>,
+    /// How many writes to its symmetric memory have been sent, and how many are known to have landed.
+    writes: u64,
+    landed: u64,
+    /// Its last answer to a survey, when that came, and when it was last asked.
+    stuck: Option<(Duration, Instant)>,
+    surveyed_at: Option<Instant>,
+}
+
+impl Network {
+    /// Takes over a link that has been started.
+    pub(crate) fn new(
+        link: Box<dyn Link>,
+        node: &Arc<Node>,
+        rank: usize,
+        node_of: Box<[u32]>,
+    ) -> Result<Self> {
+        let books = Books {
+            rank,
+            node: node.clone(),
+            peers: node_of.iter().map(|_| Peer::default()).collect(),
+            mailboxes: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            windows: BTreeMap::new(),
+            errands: BTreeMap::new(),
+            sending: BTreeMap::new(),
+            last_token: 0,
+            outbox: Vec::new(),
+            sleepers: Vec::new(),
+            drain: Vec::new(),
+            served: 0,
+            news: 0,
+        };
+        let link_name = link.name();
+        Ok(Self {
+            shared: Arc::new(Shared::new(Wire { link: Some(link), books })?),
+            progress: Mutex::new(None),
+            node_of,
+            link_name,
+            rank,
+            names_drawn: AtomicU64::new(0),
+            process: std::process::id(),
+        })
+    }
+
+    /// Starts the progress thread. Until the world has a mailbox, nothing may be taken from the link.
+    pub(crate) fn start_serving(&self) -> Result<()> {
+        *lock(&self.progress) = Some(Progress::start(self.shared.clone())?);
+        Ok(())
+    }
+
+    /// A name for a team or a window that no other in the job has: never 0, and below 2^56.
+    pub(crate) fn draw_name(&self) -> u64 {
+        (self.rank as u64) << 40 | (self.names_drawn.fetch_add(1, Relaxed) + 1)
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Wire> {
+        lock(&self.shared.wire)
+    }
+
+    /// The lock for a thread that is about to poll, unless another is doing that now.
+    #[inline]
+    pub(crate) fn attend(&self) -> Option<MutexGuard<'_, Wire>> {
+        self.shared.is_attended.store(true, Relaxed);
+        match self.shared.wire.try_lock() {
+            Ok(wire) => Some(wire),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Runs `sleep`, during which any traffic wakes `desk`.
+    pub(crate) fn waking<R>(&self, desk: &Desk, sleep: impl FnOnce() -> R) -> R {
+        struct Listed<'a>(&'a Network, NonNull<Desk>);
+        impl Drop for Listed<'_> {
+            fn drop(&mut self) {
+                let sleepers = &mut self.0.lock().books.sleepers;
+                if let Some(index) = sleepers.iter().position(|&desk| desk == self.1) {
+                    sleepers.swap_remove(index);
+                }
+            }
+        }
+        self.lock().books.sleepers.push(desk.into());
+        let _listed = Listed(self, desk.into());
+        sleep()
+    }
+
+    /// Tells the progress thread that this one has stopped polling.
+    pub(crate) fn hand_over(&self) {
+        self.shared.is_attended.store(false, Relaxed);
+        lock(&self.progress).iter().for_each(Progress::rouse);
+    }
+
+    /// Ends the link in good order. All teams have ended.
+    pub(crate) fn close(&self) -> Result<()> {
+        drop(lock(&self.progress).take());
+        let (mut wire, began) = (self.lock(), Instant::now());
+        while !wire.books.sending.is_empty() && began.elapsed() < PARTING {
+            if !wire.poll(None) {
+                std::thread::yield_now();
+            }
+        }
+        let is_idle = wire.books.sending.is_empty();
+        // A link that still has memory of ours can only be dropped.
+        let closed = wire.link.take().filter(|_| is_idle).map_or(Ok(()), Link::close);
+        wire.books.lose_all(&Loss::Closed);
+        closed
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let progress = lock(&self.progress).take();
+        if self.process != std::process::id() {
+            std::mem::forget((progress, self.shared.clone()));
+        }
+    }
+}
+
+impl Wire {
+    /// Takes in what has arrived and sends what is due. Returns whether any call's work moved, which
+    /// watches and surveys do not count as.
+    ///
+    /// With `claim`, messages for that team can go straight into the receives that wait for them.
+    pub(crate) fn poll(&mut self, claim: Option<Claim<'_>>) -> bool {
+        let Some(link) = &mut self.link else { return false };
+        let before = self.books.served + self.books.news;
+        let moved = link.poll(&mut Arrivals { books: &mut self.books, claim }).unwrap_or_else(|error| {
+            self.link = None;
+            self.books.lose_all(&Loss::Broken(error.to_string()));
+            true
+        });
+        if moved {
+            self.empty_outbox();
+            // SAFETY: a desk is listed only while `waking` borrows it.
+            self.books.sleepers.iter().for_each(|desk| unsafe { desk.as_ref() }.wake());
+        }
+        moved && (self.books.served + self.books.news != before || !self.books.errands.is_empty())
+    }
+
+    /// How `peer` was lost, if it was.
+    pub(crate) fn loss_of(&self, peer: usize) -> Option<&Loss> {
+        self.books.peers[peer].loss.as_ref()
+    }
+}
+
+impl Books {
+    fn lose(&mut self, peer: usize, loss: Loss) {
+        self.peers[peer].loss.get_or_insert(loss);
+        self.peers[peer].arriving = None;
+        // Its errands stay unfinished, and those who wait for them find out why.
+        self.sending.retain(|_, sending| sending.peer != peer);
+    }
+
+    fn lose_all(&mut self, loss: &Loss) {
+        self.sending.clear();
+        (0..self.peers.len()).for_each(|peer| self.lose(peer, loss.clone()));
+        self.windows.clear();
+    }
+}
+
+impl Loss {
+    pub(crate) fn fate(&self) -> Fate {
+        if *self == Self::Closed { Fate::Died } else { Fate::CutOff }
+    }
+}

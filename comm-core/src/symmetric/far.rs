@@ -1,0 +1,284 @@
+//! One-sided calls on parts that lie on other nodes, and the flush that completes them.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::segment::Place;
+use super::update::{Action, Update};
+use crate::Result;
+use crate::context::Context;
+use crate::network::{Frame, Network, Owner, Token, WindowId, Wire};
+use crate::node::Fate;
+use crate::team::Group;
+use crate::wait::{Awaited, Waiter};
+
+/// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
+const PACKED: usize = 256 << 10;
+const LONGEST_PACKED_ELEMENT: usize = 4 << 10;
+
+/// A place on another node, which has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Far<'a> {
+    pub(crate) group: &'a Arc<Group>,
+    network: &'a Network,
+    /// The place's rank in the array's team, and in the job.
+    pub(crate) rank: usize,
+    pub(super) peer: usize,
+    window: WindowId,
+    /// In bytes, from the start of the window.
+    offset: usize,
+}
+
+/// The ranks of the job that a context has written to since its last quiet, each as a member of some team.
+pub(crate) type Unflushed = BTreeMap<usize, (Arc<Group>, usize)>;
+
+impl<'a> Place<'a> {
+    /// The place as one on another node, if it is. It has been checked, and `T` is its element type.
+    pub(super) fn far<T>(self) -> Option<Far<'a>> {
+        let (group, rank) = (&self.segment.group, self.rank);
+        let network = &group.span.as_ref().filter(|_| group.is_far(rank))?.network;
+        let (window, start) = self.segment.window();
+        Some(Far {
+            group,
+            network,
+            rank,
+            peer: group.members[rank],
+            window,
+            offset: start + self.index * size_of::<T>(),
+        })
+    }
+}
+
+impl Far<'_> {
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+
+    /// # Safety
+    /// `data` fits at this place, and stays readable until the errand is finished or withdrawn.
+    pub(crate) unsafe fn start_put(self, wire: &mut Wire, data: &[u8], owner: Owner) -> Option<Token> {
+        // SAFETY: the caller's promise.
+        unsafe { wire.write(self.peer, data.into(), owner, |at, _| self.skip(at).put_frame()) }
+    }
+
+    /// # Safety
+    /// `into` fits at this place, and stays writable and unused until the errand is finished or withdrawn.
+    pub(crate) unsafe fn start_get(
+        self,
+        wire: &mut Wire,
+        into: NonNull<[u8]>,
+        owner: Owner,
+    ) -> Option<Token> {
+        // SAFETY: the caller's promise.
+        (!into.is_empty()).then(|| unsafe { wire.get(self.peer, (self.window, self.offset), into, owner) })
+    }
+
+    fn put_frame(self) -> Frame {
+        Frame::Put { window: self.window, offset: self.offset as u64 }
+    }
+}
+
+/// Withdraws an errand that was not seen to finish, so that no way out of a call leaves its memory lent.
+struct Lent<'a>(&'a Network, Token);
+
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        self.0.lock().withdraw(self.1);
+    }
+}
+
+impl Context {
+    /// Runs the errand that `start` starts, if it starts one. Its memory is free again on return.
+    fn run_errand(
+        &self,
+        operation: &'static str,
+        far: Far<'_>,
+        start: impl FnOnce(&mut Wire) -> Option<Token>,
+    ) -> Result<()> {
+        let Some(token) = start(&mut far.network.lock()) else { return Ok(()) };
+        let lent = Lent(far.network, token);
+        let look = || far.network.lock().collect(token).then_some(()).into();
+        Waiter { group: far.group, ..self.waiter(operation) }
+            .drive_until(look, || Awaited::Ranks(vec![far.rank]))?;
+        std::mem::forget(lent);
+        Ok(())
+    }
+
+    /// Remembers that the next quiet must hear from the place's rank.
+    pub(crate) fn note_write(&self, to: Far<'_>) {
+        self.unflushed.borrow_mut().entry(to.peer).or_insert_with(|| (to.group.clone(), to.rank));
+    }
+
+    fn write_far(
+        &self,
+        operation: &'static str,
+        to: Far<'_>,
+        data: &[u8],
+        frame: impl Fn(usize, bool) -> Frame,
+    ) -> Result<()> {
+        self.note_write(to);
+        // SAFETY: `data` is borrowed for as long as the errand runs.
+        self.run_errand(operation, to, |wire| unsafe {
+            wire.write(to.peer, data.into(), Owner::Caller, frame)
+        })
+    }
+
+    fn ask_far(
+        &self,
+        operation: &'static str,
+        at: Far<'_>,
+        into: &mut [u8],
+        request: impl FnOnce(Token) -> Frame,
+    ) -> Result<()> {
+        self.run_errand(operation, at, |wire| {
+            // SAFETY: `into` is borrowed for as long as the errand runs, and no caller passes an empty one.
+            Some(unsafe { wire.ask(at.peer, into.into(), Owner::Caller, request) })
+        })
+    }
+
+    /// `data` fits at the place, as in all that follow.
+    pub(crate) fn put_far(&self, operation: &'static str, to: Far<'_>, data: &[u8]) -> Result<()> {
+        self.note_write(to);
+        // SAFETY: `data` fits, and is borrowed for as long as the errand runs.
+        self.run_errand(operation, to, |wire| unsafe {
+            wire.put_natively(to.peer, (to.window, to.offset), data.into())
+                .or_else(|| to.start_put(wire, data, Owner::Caller))
+        })
+    }
+
+    pub(super) fn get_far(&self, operation: &'static str, from: Far<'_>, into: &mut [u8]) -> Result<()> {
+        // SAFETY: `into` fits, and is borrowed for as long as the errand runs.
+        self.run_errand(operation, from, |wire| unsafe { from.start_get(wire, into.into(), Owner::Caller) })
+    }
+
+    /// A put and an update of a flag on the same rank, in one frame.
+    pub(super) fn put_signal_far(
+        &self,
+        to: Far<'_>,
+        data: &[u8],
+        flag: Far<'_>,
+        (action, value): (Action, u64),
+    ) -> Result<()> {
+        let (update, flag_window, flag_offset) =
+            (Update::of::<u64>(action).code(), flag.window, flag.offset as u64);
+        self.write_far("put_signal", to, data, |at, is_last| {
+            match (is_last, to.window, (to.offset + at) as u64) {
+                (true, window, offset) => {
+                    Frame::PutSignal { update, window, offset, flag_window, flag_offset, value }
+                }
+                _ => to.skip(at).put_frame(),
+            }
+        })
+    }
+
+    /// Has the word's node carry out an update. Returns the old value if it `fetches`, and otherwise 0.
+    pub(super) fn update_far(
+        &self,
+        operation: &'static str,
+        at: Far<'_>,
+        update: Update,
+        [value, expected]: [u64; 2],
+        fetches: bool,
+    ) -> Result<u64> {
+        let (window, offset, update, mut old) = (at.window, at.offset as u64, update.code(), [0; 8]);
+        let frame = |errand| Frame::Atomic { errand, window, offset, update, value, expected };
+        match fetches {
+            true => self.ask_far(operation, at, &mut old, frame)?,
+            false => self.write_far(operation, at, &[], |_, _| frame(0))?,
+        }
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    /// Puts `elements`, each of `element` bytes, `stride` bytes apart.
+    pub(super) fn put_strided_far<'e>(
+        &self,
+        to: Far<'_>,
+        (element, stride): (usize, usize),
+        mut elements: impl ExactSizeIterator<Item = &'e [u8]>,
+    ) -> Result<()> {
+        if element > LONGEST_PACKED_ELEMENT {
+            return elements
+                .enumerate()
+                .try_for_each(|(index, data)| self.put_far("put_strided", to.skip(index * stride), data));
+        }
+        let (batch, mut packed) = (PACKED / element, Vec::new());
+        for first in (0..elements.len()).step_by(batch) {
+            packed.clear();
+            elements.by_ref().take(batch).for_each(|data| packed.extend_from_slice(data));
+            let (window, offset) = (to.window, (to.offset + first * stride) as u64);
+            let frame = Frame::PutStrided { window, offset, element: element as u64, stride: stride as u64 };
+            self.write_far("put_strided", to, &packed, |_, _| frame)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn get_strided_far<'e>(
+        &self,
+        from: Far<'_>,
+        (element, stride): (usize, usize),
+        mut elements: impl ExactSizeIterator<Item = &'e mut [u8]>,
+    ) -> Result<()> {
+        if element > LONGEST_PACKED_ELEMENT {
+            return elements
+                .enumerate()
+                .try_for_each(|(index, into)| self.get_far("get_strided", from.skip(index * stride), into));
+        }
+        let (batch, mut packed) = (PACKED / element, Vec::new());
+        for first in (0..elements.len()).step_by(batch) {
+            let count = batch.min(elements.len());
+            packed.resize(count * element, 0);
+            let [offset, element_len, stride, count] =
+                [from.offset + first * stride, element, stride, count].map(|value| value as u64);
+            let request = |errand| Frame::GetStrided {
+                errand,
+                window: from.window,
+                offset,
+                element: element_len,
+                stride,
+                count,
+            };
+            self.ask_far("get_strided", from, &mut packed, request)?;
+            packed.chunks(element).zip(elements.by_ref()).for_each(|(data, into)| into.copy_from_slice(data));
+        }
+        Ok(())
+    }
+
+    /// Waits until this context's writes to other nodes have landed.
+    #[inline]
+    pub(crate) fn flush(&self, operation: &'static str) -> Result<()> {
+        #[cold]
+        fn flush(context: &Context, operation: &'static str) -> Result<()> {
+            let unflushed = context.unflushed.borrow().clone();
+            context.flush_ranks(operation, unflushed.values().map(|(group, rank)| (&**group, *rank)))?;
+            context.unflushed.borrow_mut().clear();
+            Ok(())
+        }
+        if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
+    }
+
+    /// Waits until all that any context of this rank has written to these members of teams has landed.
+    pub(super) fn flush_ranks<'g>(
+        &self,
+        operation: &'static str,
+        ranks: impl Iterator<Item = (&'g Group, usize)>,
+    ) -> Result<()> {
+        let Some(network) = &self.group.job.network else { return Ok(()) };
+        let mut wire = network.lock();
+        let asked = ranks.filter_map(|(group, rank)| Some((group, rank, wire.flush(group.members[rank])?)));
+        let asked = Vec::from_iter(asked);
+        drop(wire);
+        for (group, rank, writes) in asked {
+            // A rank that has left has no use for them, and may have left because they landed.
+            let is_over = || {
+                let wire = network.lock();
+                let departure = group.span.as_ref().and_then(|span| wire.departure_of(span.id, rank));
+                wire.has_landed(group.members[rank], writes)
+                    || departure.is_some_and(|departure| departure.fate == Fate::Left)
+            };
+            let look = || (is_over() || group.check().is_err()).then_some(()).into();
+            Waiter { group, ..self.waiter(operation) }.drive_until(look, || Awaited::Ranks(vec![rank]))?;
+        }
+        Ok(())
+    }
+}

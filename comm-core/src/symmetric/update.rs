@@ -1,0 +1,110 @@
+//! An atomic operation in a form that can travel, for the processor of the word's node to carry out.
+
+use std::ptr::NonNull;
+
+use super::{Atom, IntegerAtom};
+
+/// What is done to a word.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Action {
+    Load,
+    Store,
+    Swap,
+    Add,
+    CompareExchange,
+    And,
+    Or,
+    Xor,
+    Min,
+    Max,
+}
+
+use Action::*;
+
+const ACTIONS: [Action; 10] = [Load, Store, Swap, Add, CompareExchange, And, Or, Xor, Min, Max];
+
+/// In a word's `SHAPE`, added to its width in bytes.
+pub(super) const SIGNED: u8 = 16;
+pub(super) const FLOAT: u8 = 32;
+
+const SHAPES: [u8; 6] = [4, 8, SIGNED + 4, SIGNED + 8, FLOAT + 4, FLOAT + 8];
+
+/// An action on a word of some type.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Update {
+    action: Action,
+    shape: u8,
+}
+
+/// A value in the low addresses of a word of 64 bits.
+pub(super) fn widen<T: Atom>(value: T) -> u64 {
+    let mut bytes = [0; 8];
+    bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+    u64::from_ne_bytes(bytes)
+}
+
+pub(super) fn narrow<T: Atom>(bits: u64) -> T {
+    bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[..size_of::<T>()])
+}
+
+impl Update {
+    pub(super) fn of<T: Atom>(action: Action) -> Self {
+        Self { action, shape: T::SHAPE }
+    }
+
+    pub(super) fn code(self) -> u64 {
+        u64::from(self.shape) << 8 | self.action as u64
+    }
+
+    pub(crate) fn from_code(code: u64) -> Option<Self> {
+        let action = *ACTIONS.get(usize::from(code as u8))?;
+        let shape = SHAPES.into_iter().find(|&shape| u64::from(shape) == code >> 8)?;
+        (shape < FLOAT || matches!(action, Load | Store | Swap | Add)).then_some(Self { action, shape })
+    }
+
+    pub(crate) fn width(self) -> usize {
+        usize::from(self.shape % SIGNED)
+    }
+
+    /// Returns the word's old value, or for a store 0.
+    ///
+    /// # Safety
+    /// `word` is valid and aligned for the update's width, and is only ever accessed atomically.
+    pub(crate) unsafe fn apply(self, word: NonNull<u8>, value: u64, expected: u64) -> u64 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.shape - self.width() as u8, self.width()) {
+                (FLOAT, 4) => self.on_any::<f32>(word.cast().as_ref(), value),
+                (FLOAT, _) => self.on_any::<f64>(word.cast().as_ref(), value),
+                (SIGNED, 4) => self.on_integer::<i32>(word.cast().as_ref(), value, expected),
+                (SIGNED, _) => self.on_integer::<i64>(word.cast().as_ref(), value, expected),
+                (_, 4) => self.on_integer::<u32>(word.cast().as_ref(), value, expected),
+                _ => self.on_integer::<u64>(word.cast().as_ref(), value, expected),
+            }
+        }
+    }
+
+    fn on_any<T: Atom>(self, cell: &T::Cell, value: u64) -> u64 {
+        match self.action {
+            Store => {
+                T::atomic_store(cell, narrow(value));
+                0
+            }
+            Swap => widen(T::atomic_swap(cell, narrow(value))),
+            Add => widen(T::atomic_add(cell, narrow(value))),
+            _ => widen(T::atomic_load(cell)),
+        }
+    }
+
+    fn on_integer<T: IntegerAtom>(self, cell: &T::Cell, value: u64, expected: u64) -> u64 {
+        widen(match self.action {
+            CompareExchange => T::atomic_compare_exchange(cell, narrow(expected), narrow(value)),
+            And => T::atomic_and(cell, narrow(value)),
+            Or => T::atomic_or(cell, narrow(value)),
+            Xor => T::atomic_xor(cell, narrow(value)),
+            Min => T::atomic_min(cell, narrow(value)),
+            Max => T::atomic_max(cell, narrow(value)),
+            Load | Store | Swap | Add => return self.on_any::<T>(cell, value),
+        })
+    }
+}
