@@ -96,6 +96,18 @@ impl Config {
         internal::threads(ranks, settings, body)
     }
 
+    /// For unicomm's own tests, and covered by no promise: [`threads`](Self::threads) that share memory
+    /// only if they have the same number in `node_of`, and otherwise talk over TCP on the loopback interface.
+    #[doc(hidden)]
+    pub fn threads_on_nodes<R: Send>(
+        &self,
+        node_of: &[u32],
+        body: impl Fn(Team) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let settings = self.clone().set("interface", "lo")?.resolve()?;
+        internal::threads_on_nodes(node_of, settings, comm_net::open_tcp, body)
+    }
+
     /// [`processes`](crate::processes()) with these settings.
     #[track_caller]
     pub fn processes(&self, ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<()> {

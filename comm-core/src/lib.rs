@@ -56,6 +56,6 @@ pub mod internal {
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
     pub use crate::system::{random, reserve_descriptors};
-    pub use crate::watch::Watch;
     pub use crate::threads::{threads, threads_on_nodes};
+    pub use crate::watch::Watch;
 }

@@ -36,9 +36,7 @@ pub fn threads_on_nodes<R: Send>(
 ) -> Result<Vec<R>> {
     let size = node_of.len();
     check_size(size)?;
-    let mut secret = [0; 32];
-    rustix::rand::getrandom(&mut secret[..], rustix::rand::GetRandomFlags::empty())
-        .map_err(|cause| Error::system("make the job's secret", cause))?;
+    let secret = crate::system::random().map_err(|cause| Error::system("make the job's secret", cause))?;
     let enrol = |rank| open(&Enrolment { rank, size, secret: &secret, settings: &settings });
     let links = (0..size).map(enrol).collect::<Result<Vec<_>>>()?;
     let cards = Vec::from_iter(links.iter().map(|link| link.card()));

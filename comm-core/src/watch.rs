@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::node::Fate;
 use crate::settings::Settings;
 use crate::statistics::{Operation, Tally};
-use crate::team::{Departure, Group, Team};
+use crate::team::{Group, Team};
 use crate::{Error, Result};
 
 /// Tells any thread whether a team's ranks are still there, and lets it fail the team.
@@ -31,7 +31,8 @@ impl Watch {
 
     /// This rank's number among all of the job's ranks on its node.
     pub fn place_on_node(&self) -> usize {
-        self.group.job.rank
+        let job = &self.group.job;
+        job.node.seated().take_while(|&rank| rank != job.rank).count()
     }
 
     /// Fails if the team has failed or ended.
@@ -42,7 +43,7 @@ impl Watch {
 
     /// Fails the team if a member has died, panicked or failed. Otherwise says whether one has left.
     pub fn has_anyone_left(&self, operation: &str) -> Result<bool> {
-        self.departures().try_fold(false, |_, departure| match departure.fate {
+        self.group.departures().try_fold(false, |_, departure| match departure.fate {
             Fate::Left => Ok(true),
             _ => Err(self.group.lose(operation, departure)),
         })
@@ -51,7 +52,7 @@ impl Watch {
     /// Fails the team if a member is gone, for whatever reason.
     pub fn require_everyone(&self, operation: &str) -> Result<()> {
         self.has_anyone_left(operation)?;
-        self.departures().next().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
+        self.group.departures().next().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
     }
 
     /// Fails the team, and returns its first failure.
@@ -72,11 +73,6 @@ impl Watch {
         if self.settings().statistics {
             self.tally.count_wait(waited.as_nanos() as u64);
         }
-    }
-
-    fn departures(&self) -> impl Iterator<Item = Departure> {
-        let group = &self.group;
-        (0..group.size()).filter(|&rank| rank != group.rank).filter_map(|rank| group.departure_of(rank))
     }
 }
 

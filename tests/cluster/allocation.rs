@@ -120,8 +120,10 @@ fn memory_is_not_reused_while_another_rank_holds_it(team: &Team) -> Result<()> {
 
 fn an_allocation_that_cannot_fit_fails_everywhere_and_the_job_goes_on(team: &Team) -> Result<()> {
     let machine = proc_bytes("/proc/meminfo", "MemTotal") + proc_bytes("/proc/meminfo", "SwapTotal");
-    // With several ranks, each one's share would fit and only their sum does not.
-    for bytes in [machine / team.size() + (64 << 20), 1 << 50] {
+    // With several ranks on a node, each one's share would fit and only their sum does not.
+    let topology = team.topology();
+    let most = (0..topology.node_count()).map(|node| topology.ranks_on(node).len()).max().unwrap();
+    for bytes in [machine / most + (64 << 20), 1 << 50] {
         assert_fails!(team.alloc::<u8>(bytes), OutOfMemory { .. });
     }
     for len in [1 << 61, usize::MAX] {

@@ -1,4 +1,4 @@
-//! Every reduction against a serial left fold in rank order, bit for bit.
+//! Every reduction against a serial fold in the documented order, bit for bit.
 
 use std::any::type_name;
 
@@ -6,6 +6,7 @@ use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, pod_read
 use unicomm::{Complex, Indexed, Op, Result, Simd, Team, bf16, f16};
 
 use crate::support::data::{Buffer, Random, assert_same, long, pattern, switch_points, tile};
+use crate::support::order;
 use crate::support::run::{Deadline, Tuning, Way, full, run};
 use crate::support::serial::{Serial, real};
 
@@ -110,6 +111,8 @@ fn mixed<T: Serial>() -> Subject {
     Subject { form: "in a scope on some ranks", call, ..blocking::<T>() }
 }
 
+const WITH_FUNCTION: &str = "with a function";
+
 fn with_function<T: Serial>() -> Subject {
     let call: Call = |team, Trial { collective, op, root, .. }, data, part| {
         let data: &mut [T] = cast_slice_mut(data);
@@ -122,7 +125,7 @@ fn with_function<T: Serial>() -> Subject {
             ReduceScatter => team.reduce_scatter_with(data, cast_slice_mut(part), function),
         }
     };
-    Subject { form: "with a function", call, ..blocking::<T>() }
+    Subject { form: WITH_FUNCTION, call, ..blocking::<T>() }
 }
 
 fn symmetric<T: Serial>() -> Subject {
@@ -152,17 +155,17 @@ fn check(team: &Team, subject: &Subject, trial: Trial, random: &mut Random) -> R
         input.chunks_mut(subject.size).for_each(|element| (subject.draw)(op, random, element));
         input
     };
-    let folded_ranks = match collective {
-        Reduce if me != root => me..me + 1,
-        Scan => 0..me + 1,
-        ExclusiveScan => 0..me,
-        _ => 0..ranks,
-    };
-    let fold = folded_ranks.map(input_of).reduce(|mut fold, input| {
+    let combine = |mut fold: Vec<u8>, input: Vec<u8>| {
         let pairs = fold.chunks_mut(subject.size).zip(input.chunks(subject.size));
         pairs.for_each(|(left, right)| (subject.apply)(op, left, right));
         fold
-    });
+    };
+    let fold = match collective {
+        Reduce if me != root => Some(input_of(me)),
+        Scan => order::prefix(team, me + 1, input_of, combine),
+        ExclusiveScan => order::prefix(team, me, input_of, combine),
+        _ => Some(order::fold(team, subject.form == WITH_FUNCTION, input_of, combine)),
+    };
     let mut fold = fold.unwrap_or_else(|| (subject.neutral)(op));
 
     let (bytes, placement) = (len * subject.size, &mut Random::new(&[key, me]));
@@ -239,7 +242,7 @@ pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -
 /// The terms cancel, so their sum depends on the order of adding.
 pub(crate) fn a_sum_has_the_same_bits_at_every_length(team: &Team) -> Result<()> {
     let term = |rank: usize| [1e16, 1.0, -1e16, 3.0, 1e-3][rank % 5] * (1.0 + (rank / 5) as f64 / 7.0);
-    let expected = (1..team.size()).fold(term(0), |sum, rank| sum + term(rank));
+    let expected = order::fold(team, false, term, |left, right| left + right);
     for bytes in switch_points(team).into_iter().chain([0]) {
         let mut data = vec![term(team.rank()); bytes / 8 + 1];
         team.all_reduce(&mut data, Op::Sum)?;
@@ -313,9 +316,10 @@ fn an_index_names_the_lowest_rank_with_the_extreme(team: &Team) -> Result<()> {
 
 pub(crate) fn a_function_that_does_not_commute_folds_in_rank_order(team: &Team) -> Result<()> {
     let (me, size) = (team.rank(), team.size());
-    // It does not associate either, so only the left fold gives this answer.
+    // It does not associate either, so only the documented order gives this answer.
     let hash = |left: u64, right: u64| left.wrapping_mul(31).wrapping_add(right);
-    let fold = |ranks: usize| (1..=ranks as u64).reduce(hash);
+    let value = |rank: usize| rank as u64 + 1;
+    let fold = |ranks: usize| order::prefix(team, ranks, value, hash);
     for len in [1, 50, 5000] {
         let fresh = || vec![me as u64 + 1; len];
         let [mut all, mut rooted, mut scanned, mut before, mut part] = [(); 5].map(|()| fresh());
@@ -324,7 +328,7 @@ pub(crate) fn a_function_that_does_not_commute_folds_in_rank_order(team: &Team) 
         team.scan_with(&mut scanned, hash)?;
         team.exclusive_scan_with(&mut before, 77, hash)?;
         team.reduce_scatter_with(&fresh().repeat(size), &mut part, hash)?;
-        assert!(all == vec![fold(size).unwrap(); len] && part == all);
+        assert!(all == vec![order::fold(team, true, value, hash); len] && part == all);
         assert!(rooted == if me == size / 2 { all } else { fresh() });
         assert!(scanned == vec![fold(me + 1).unwrap(); len]);
         assert!(before == vec![fold(me).unwrap_or(77); len]);

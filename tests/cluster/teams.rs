@@ -8,7 +8,7 @@ use crate::support::data::{Random, long};
 use crate::support::neighbours;
 
 cases! {
-    all_ranks_share_one_node,
+    all_ranks_agree_on_who_shares_a_node,
     a_split_orders_by_key_and_then_by_rank,
     a_team_can_be_split_again_and_outlive_its_parent,
     a_strided_split_takes_every_nth_rank,
@@ -36,11 +36,23 @@ fn assert_members(part: &Team, whole: &Team, members: &[usize]) -> Result<()> {
     Ok(())
 }
 
-fn all_ranks_share_one_node(team: &Team) -> Result<()> {
-    let (everyone, topology): (Vec<_>, _) = ((0..team.size()).collect(), team.topology());
-    assert_eq!((topology.node(), topology.node_count(), topology.ranks_on(0)), (0, 1, &everyone[..]));
-    assert_members(&team.split_node()?, team, &everyone)?;
-    assert_members(&team.duplicate()?, team, &everyone)
+/// The node of each of the team's ranks.
+fn nodes_of(team: &Team) -> Vec<usize> {
+    let topology = team.topology();
+    let node_of = |rank| (0..topology.node_count()).find(|&node| topology.ranks_on(node).contains(&rank));
+    (0..team.size()).map(|rank| node_of(rank).expect("every rank is on a node")).collect()
+}
+
+fn all_ranks_agree_on_who_shares_a_node(team: &Team) -> Result<()> {
+    let (topology, mut told) = (team.topology(), vec![0; team.size()]);
+    team.all_gather(&[topology.node()], &mut told)?;
+    assert_eq!(told, nodes_of(team));
+    assert!((0..topology.node_count()).map(|node| topology.ranks_on(node)[0]).is_sorted());
+    assert_eq!(topology.link().is_some(), topology.node_count() > 1);
+    let near = team.split_node()?;
+    assert_eq!((near.topology().node_count(), near.topology().link()), (1, None));
+    assert_members(&near, team, topology.ranks_on(topology.node()))?;
+    assert_members(&team.duplicate()?, team, &Vec::from_iter(0..team.size()))
 }
 
 pub(crate) fn a_split_orders_by_key_and_then_by_rank(team: &Team) -> Result<()> {
@@ -53,7 +65,10 @@ pub(crate) fn a_split_orders_by_key_and_then_by_rank(team: &Team) -> Result<()> 
         members.sort_by_key(|&rank| (key(rank), rank));
         let part = team.split(color(team.rank()), key(team.rank()))?;
         assert_members(&part, team, &members)?;
-        assert!(part.topology().ranks_on(0).iter().copied().eq(0..members.len()));
+        let (old, new) = (nodes_of(team), nodes_of(&part));
+        for (rank, &member) in members.iter().enumerate() {
+            assert_eq!(new[rank] == new[part.rank()], old[member] == old[team.rank()]);
+        }
         part.finalize()?;
     }
     Ok(())

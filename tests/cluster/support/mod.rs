@@ -5,6 +5,7 @@ pub(crate) mod run;
 
 pub(crate) mod data;
 pub(crate) mod job;
+pub(crate) mod order;
 pub(crate) mod serial;
 
 /// Asserts that a call failed with the given variant of `Error`, and gives the error's message.

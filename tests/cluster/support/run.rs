@@ -1,4 +1,4 @@
-//! Runs one case over threads and over processes, at several rank counts and tunings.
+//! Runs one case over threads, processes and nodes, at several rank counts and tunings.
 
 use std::io::Write;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -10,7 +10,7 @@ use unicomm::{Choice, Config, Result, Team};
 /// What every rank of a job runs. It works at any size, and leaves the team usable with no message unread.
 pub(crate) type Case = fn(&Team) -> Result<()>;
 
-/// Makes the tests `<case>::threads` and `<case>::processes` of each case, and lists the cases in `CASES`.
+/// Makes the tests `threads`, `processes` and `nodes` of each case, and lists the cases in `CASES`.
 macro_rules! cases {
     ($($case:ident),* $(,)?) => {
         pub(crate) const CASES: &[(&str, $crate::support::run::Case)] = &[$((stringify!($case), $case)),*];
@@ -27,6 +27,11 @@ macro_rules! cases {
             fn processes() {
                 run_case(Way::Processes, stringify!($case), super::$case);
             }
+
+            #[test]
+            fn nodes() {
+                run_case(Way::Nodes(&[]), stringify!($case), super::$case);
+            }
         })*
     };
 }
@@ -36,7 +41,21 @@ macro_rules! cases {
 pub(crate) enum Way {
     Threads,
     Processes,
+    /// A thread on the node that this gives for its rank. Nodes talk over TCP.
+    Nodes(&'static [u32]),
 }
+
+/// Even and uneven nodes, in order and not, in numbers that are powers of two and not.
+const LAYOUTS: [&[u32]; 8] = [
+    &[0, 1],
+    &[0, 1, 0, 0, 2],
+    &[0, 0, 1, 1],
+    &[0, 0, 0, 1],
+    &[0, 1, 0, 1],
+    &[0, 1, 2],
+    &[0, 0, 0, 1, 1, 1, 1, 1],
+    &[0, 1, 2, 3, 4, 4, 3, 2],
+];
 
 /// Settings that lead through different paths. Small rings wrap often and bring the switches down.
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +95,14 @@ pub(crate) fn full() -> bool {
 }
 
 pub(crate) fn run_case(way: Way, name: &str, case: Case) {
+    if let Way::Nodes(_) = way {
+        for (index, layout) in LAYOUTS.into_iter().enumerate().take(if full() { LAYOUTS.len() } else { 3 }) {
+            let (way, tuning) = (Way::Nodes(layout), Tuning::ALL[index % 3]);
+            let _deadline = Deadline::new(format!("{name} on {way:?} with {tuning:?}"));
+            run(way, layout.len(), tuning.config(), &case);
+        }
+        return;
+    }
     let jobs = match way {
         _ if full() => {
             [1, 2, 3, 5, 8].into_iter().flat_map(|ranks| Tuning::ALL.map(|tuning| (ranks, tuning))).collect()
@@ -83,7 +110,7 @@ pub(crate) fn run_case(way: Way, name: &str, case: Case) {
         Way::Threads => {
             vec![(1, Tuning::PLAIN), (2, Tuning::Default), (3, Tuning::FORCED), (8, Tuning::PLAIN)]
         }
-        Way::Processes => vec![(2, Tuning::FORCED), (3, Tuning::PLAIN), (5, Tuning::FORCED)],
+        _ => vec![(2, Tuning::FORCED), (3, Tuning::PLAIN), (5, Tuning::FORCED)],
     };
     for (ranks, tuning) in jobs {
         let _deadline = Deadline::new(format!("{name} on {ranks} {way:?} with {tuning:?}"));
@@ -96,6 +123,7 @@ pub(crate) fn run(way: Way, ranks: usize, config: Config, body: &(dyn Fn(&Team) 
     let body = |team: Team| body(&team).and_then(|()| team.finalize());
     match way {
         Way::Threads => drop(config.threads(ranks, body).unwrap()),
+        Way::Nodes(layout) => drop(config.threads_on_nodes(&layout[..ranks], body).unwrap()),
         Way::Processes => config.processes(ranks, body).unwrap(),
     }
 }
