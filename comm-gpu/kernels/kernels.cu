@@ -78,8 +78,8 @@ UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
         u32 rank = team.rank + step;
         return reinterpret_cast<u64>(part_of(call.output, rank < team.size ? rank : rank - team.size));
     };
-    fold(call.element, call.op, buffers(team.size, input), buffers(call.scatter ? 1 : team.size, output), start,
-         stop);
+    fold(call.element, call.op, buffers(team.size, input), buffers(call.scatter ? 1 : team.size, output),
+         start, stop);
 
     meet(Block{}, team, block_in_grid(), 2 * call.epoch);
 }
@@ -99,7 +99,8 @@ UNICOMM_KERNEL void unicomm_put_signal(const PutSignal call) {
     join_stores(Block{});
     if (thread_in_block() != 0) return;
     if (call.flag != 0) {
-        raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), call.add ? Signal::Add : Signal::Set, call.value);
+        raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), call.add ? Signal::Add : Signal::Set,
+              call.value);
     } else if (call.flush != 0) {
         release(call.flush);
     }

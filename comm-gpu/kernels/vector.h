@@ -36,10 +36,14 @@ UNICOMM_OUTLINED u64 combine_words(Element element, Op op, u64 left, u64 right) 
     if (op >= Op::And) return op == Op::And ? left & right : op == Op::Or ? left | right : left ^ right;
     bool is_signed = u32(element) % 2 == 1;
     switch (element) {
-        case Element::U8: case Element::I8: return combine_integers<u8>(is_signed, op, left, right);
-        case Element::U16: case Element::I16: return combine_integers<u16>(is_signed, op, left, right);
-        case Element::U32: case Element::I32: return combine_integers<u32>(is_signed, op, left, right);
-        case Element::U64: case Element::I64: return combine_integers<u64>(is_signed, op, left, right);
+        case Element::U8:
+        case Element::I8: return combine_integers<u8>(is_signed, op, left, right);
+        case Element::U16:
+        case Element::I16: return combine_integers<u16>(is_signed, op, left, right);
+        case Element::U32:
+        case Element::I32: return combine_integers<u32>(is_signed, op, left, right);
+        case Element::U64:
+        case Element::I64: return combine_integers<u64>(is_signed, op, left, right);
         case Element::F16: return combine_as<f16, u16>(op, left, right);
         case Element::Bf16: return combine_as<bf16, u16>(op, left, right);
         case Element::F32: return combine_as<float, u32>(op, left, right);
@@ -53,7 +57,8 @@ UNICOMM_OUTLINED u64 read_word(u64 address, u64 bytes) {
     if (bytes >= 8 && address % 4 == 0) return halves[0] | u64(halves[1]) << 32;
     u64 word = 0;
     UNICOMM_ROLLED
-    for (u32 at = 0; at < 8 && at < bytes; at++) word |= u64(reinterpret_cast<const u8*>(address)[at]) << at * 8;
+    for (u32 at = 0; at < 8 && at < bytes; at++)
+        word |= u64(reinterpret_cast<const u8*>(address)[at]) << at * 8;
     return word;
 }
 
@@ -132,7 +137,8 @@ UNICOMM_INLINE void fold(Element element, Op op, Buffers<Input> inputs, Buffers<
             total = index == 0 ? word : combine_words(element, op, total, word);
         }
         UNICOMM_ROLLED
-        for (u32 index = 0; index < outputs.count; index++) write_word(outputs.address(index) + at, stop - at, total);
+        for (u32 index = 0; index < outputs.count; index++)
+            write_word(outputs.address(index) + at, stop - at, total);
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! Programs use it as `unicomm::gpu`.
 
+#[cfg(all(test, any(feature = "cuda", feature = "hip")))]
+mod checks;
 mod collective;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod compile;
 mod device;
 mod driver;
 mod heap;

@@ -61,6 +61,8 @@ macro_rules! with_settings_table {
             gpu_spin: Choice, "UNICOMM_GPU_SPIN", "auto", CHOICE;
             /// The CUDA driver library to load.
             libcuda: Option<PathBuf>, "UNICOMM_LIBCUDA", "auto", LIBRARY;
+            /// The NVRTC library that compiles users' kernels which come without PTX.
+            libnvrtc: Option<PathBuf>, "UNICOMM_LIBNVRTC", "auto", LIBRARY;
             /// The HIP runtime library to load.
             libhip: Option<PathBuf>, "UNICOMM_LIBHIP", "auto", LIBRARY;
             /// Whether teams count their calls, bytes and time spent waiting.

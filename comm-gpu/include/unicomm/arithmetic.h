@@ -37,10 +37,14 @@ struct FloatFormat {
     static constexpr Word INFINITE = infinity, NOT_A_NUMBER = nan, SIGN = Word(1) << (sizeof(Word) * 8 - 1);
 };
 
-template <> struct Format<f16> : FloatFormat<u16, 0x7c00, 0x7e00> {};
-template <> struct Format<bf16> : FloatFormat<u16, 0x7f80, 0x7fc0> {};
-template <> struct Format<float> : FloatFormat<u32, 0x7f800000, 0x7fc00000> {};
-template <> struct Format<double> : FloatFormat<u64, 0x7ff0000000000000, 0x7ff8000000000000> {};
+template <>
+struct Format<f16> : FloatFormat<u16, 0x7c00, 0x7e00> {};
+template <>
+struct Format<bf16> : FloatFormat<u16, 0x7f80, 0x7fc0> {};
+template <>
+struct Format<float> : FloatFormat<u32, 0x7f800000, 0x7fc00000> {};
+template <>
+struct Format<double> : FloatFormat<u64, 0x7ff0000000000000, 0x7ff8000000000000> {};
 
 // The 16-bit floats are computed in `float`, which has more than twice their precision, so rounding twice
 // gives what rounding once would.

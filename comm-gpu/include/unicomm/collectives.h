@@ -50,16 +50,16 @@ UNICOMM_INLINE Fault begin(Group group, const Team& team, u64 hash, Fault fault)
 
     u64 round = next_round(group, team), row = SIGNATURE_ROW + round % 2;
     u64 sent = fault == Fault::None ? hash + (hash == 0) : 0;
-    Fault met = arrive(group, team, USER_ROW, round, [&](u64 work) {
-        store_word(word_in(work, team.size, row, team.rank), sent);
-    });
+    Fault met = arrive(group, team, USER_ROW, round,
+                       [&](u64 work) { store_word(word_in(work, team.size, row, team.rank), sent); });
     if (unmapped < team.size) return report(team, fault, unmapped);
     met = await_all(group, team, USER_ROW, round, met);
     if (met != Fault::None) return met;
     if (fault != Fault::None) return report(team, fault, team.rank);
 
     for (u32 rank = member(group); rank < team.size; rank += members(group)) {
-        if (load_word(word_in(team.work, team.size, row, rank)) != sent) met = report(team, Fault::Mismatch, rank);
+        if (load_word(word_in(team.work, team.size, row, rank)) != sent)
+            met = report(team, Fault::Mismatch, rank);
     }
     return agree(group, met);
 }
@@ -107,7 +107,8 @@ UNICOMM_INLINE Result all_reduce(Group group, const Team& team, const Array<T>& 
 
     // Each rank folds a slice for all, so nobody else reads or writes those elements.
     u64 slice = (count + team.size - 1) / team.size, start = slice * team.rank;
-    for (u64 at = start + detail::member(group); at < start + slice && at < count; at += detail::members(group)) {
+    for (u64 at = start + detail::member(group); at < start + slice && at < count;
+         at += detail::members(group)) {
         T total = detail::part_of(input, 0)[at];
         for (u32 rank = 1; rank < team.size; rank++) {
             total = detail::combine(op, total, detail::part_of(input, rank)[at]);

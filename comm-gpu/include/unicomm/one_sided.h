@@ -45,7 +45,8 @@ UNICOMM_INLINE void copy(Group group, void* target, const void* source, u64 byte
 
 template <class T>
 UNICOMM_INLINE Fetched<T*> resolve_in(const Context& context, const Remote<T>& at, u64 count) {
-    if (context.slot == Context::INVALID) return {{report(context.team, Fault::BadContext, at.rank)}, nullptr};
+    if (context.slot == Context::INVALID)
+        return {{report(context.team, Fault::BadContext, at.rank)}, nullptr};
     return resolve(context.team, at, count);
 }
 
@@ -68,9 +69,16 @@ UNICOMM_INLINE bool raise(bool failed, u64 flush, u64* flag, Signal how, u64 val
     return true;
 }
 
-template <int bytes> struct Unsigned;
-template <> struct Unsigned<4> { using Type = u32; };
-template <> struct Unsigned<8> { using Type = u64; };
+template <int bytes>
+struct Unsigned;
+template <>
+struct Unsigned<4> {
+    using Type = u32;
+};
+template <>
+struct Unsigned<8> {
+    using Type = u64;
+};
 template <class T>
 using Word = typename Unsigned<sizeof(T)>::Type;
 
@@ -114,7 +122,8 @@ UNICOMM_INLINE Result quiet(Group group, const Context& context) {
         detail::fence_system();
         if (detail::HAS_HOST_DATA_PATH) {
             bool is_default = context.slot == Context::DEFAULT;
-            u64 touched = is_default ? ~u64(0) : detail::swap_word(&detail::own(team)->touched[context.slot], 0);
+            u64 touched =
+                is_default ? ~u64(0) : detail::swap_word(&detail::own(team)->touched[context.slot], 0);
             for (u32 rank = 0; rank < team.size; rank++) {
                 if (touched >> rank % 64 & 1) detail::flush_host_data_path(detail::peer(team, rank).flush);
             }
@@ -174,7 +183,8 @@ UNICOMM_INLINE Result get(Group group, const Context& context, const Remote<T>& 
 
 // Changes a flag once, after all that the group has written to the flag's rank.
 template <class Group>
-UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u64>& flag, Signal how, u64 value) {
+UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u64>& flag, Signal how,
+                             u64 value) {
     const Team& team = context.team;
     Fetched<u64*> target = detail::resolve_in(context, flag, 1);
     if (!target) return {target.fault};
@@ -200,7 +210,8 @@ UNICOMM_INLINE Result put_signal(Group group, const Context& context, const Remo
     return result ? signal(group, context, flag, how, value) : result;
 }
 
-// Waits for a flag of this rank, and gives the value that it saw. The group then sees what the signal covered.
+// Waits for a flag of this rank, and gives the value that it saw. The group then sees what the signal
+// covered.
 template <class Group, class T>
 UNICOMM_INLINE Fetched<T> wait_until(Group group, const Team& team, const Remote<T>& flag, Cmp cmp,
                                      detail::Same<T> value) {
@@ -227,8 +238,9 @@ UNICOMM_INLINE Fetched<T> wait_until(Group group, const Team& team, const Remote
     template <class T>                                                                                   \
     UNICOMM_INLINE Fetched<T> name(const Context& context, const Remote<T>& at, detail::Same<T> value) { \
         static_assert(takes_floats || !detail::Format<T>::IS_FLOAT, #name " is for integers");           \
-        auto bits = detail::bit_cast<detail::Word<T>>(value);                                            \
-        return detail::update(context, at, [&](auto* word) { return detail::primitive(word, bits); });   \
+        using Word = detail::Word<T>;                                                                    \
+        Word bits = detail::bit_cast<Word>(value);                                                       \
+        return detail::update(context, at, [&](Word* word) { return detail::primitive(word, bits); });   \
     }
 UNICOMM_ATOMIC(fetch_add, add_word, false)
 UNICOMM_ATOMIC(fetch_and, and_word, false)
@@ -239,21 +251,23 @@ UNICOMM_ATOMIC(swap, swap_word, true)
 
 // Stores `value` if the element has the bits of `expected`.
 template <class T>
-UNICOMM_INLINE Fetched<T> compare_exchange(const Context& context, const Remote<T>& at, detail::Same<T> expected,
-                                           detail::Same<T> value) {
-    auto old = detail::bit_cast<detail::Word<T>>(expected), bits = detail::bit_cast<detail::Word<T>>(value);
-    return detail::update(context, at, [&](auto* word) { return detail::compare_swap_word(word, old, bits); });
+UNICOMM_INLINE Fetched<T> compare_exchange(const Context& context, const Remote<T>& at,
+                                           detail::Same<T> expected, detail::Same<T> value) {
+    using Word = detail::Word<T>;
+    Word old = detail::bit_cast<Word>(expected), bits = detail::bit_cast<Word>(value);
+    return detail::update(context, at,
+                          [&](Word* word) { return detail::compare_swap_word(word, old, bits); });
 }
 
 template <class T>
 UNICOMM_INLINE Fetched<T> load(const Context& context, const Remote<T>& at) {
-    return detail::update(context, at, [](auto* word) { return detail::load_word(word); });
+    return detail::update(context, at, [](detail::Word<T>* word) { return detail::load_word(word); });
 }
 
 template <class T>
 UNICOMM_INLINE Result store(const Context& context, const Remote<T>& at, detail::Same<T> value) {
     auto bits = detail::bit_cast<detail::Word<T>>(value);
-    return detail::update(context, at, [&](auto* word) {
+    return detail::update(context, at, [&](detail::Word<T>* word) {
         detail::store_word(word, bits);
         return bits;
     });

@@ -97,11 +97,13 @@ UNICOMM_INLINE u16 narrow_half(float wide) { return __builtin_bit_cast(u16, _Flo
 
 // Threads and blocks are numbered through all three dimensions.
 UNICOMM_INLINE u32 thread_in_block() {
-    return UNICOMM_THREAD(x) + UNICOMM_THREADS(x) * (UNICOMM_THREAD(y) + UNICOMM_THREADS(y) * UNICOMM_THREAD(z));
+    return UNICOMM_THREAD(x) +
+           UNICOMM_THREADS(x) * (UNICOMM_THREAD(y) + UNICOMM_THREADS(y) * UNICOMM_THREAD(z));
 }
 UNICOMM_INLINE u32 threads_in_block() { return UNICOMM_THREADS(x) * UNICOMM_THREADS(y) * UNICOMM_THREADS(z); }
 UNICOMM_INLINE u64 block_in_grid() {
-    return UNICOMM_BLOCK(x) + u64(UNICOMM_BLOCKS(x)) * (UNICOMM_BLOCK(y) + UNICOMM_BLOCKS(y) * UNICOMM_BLOCK(z));
+    return UNICOMM_BLOCK(x) +
+           u64(UNICOMM_BLOCKS(x)) * (UNICOMM_BLOCK(y) + UNICOMM_BLOCKS(y) * UNICOMM_BLOCK(z));
 }
 UNICOMM_INLINE u64 blocks_in_grid() { return u64(UNICOMM_BLOCKS(x)) * UNICOMM_BLOCKS(y) * UNICOMM_BLOCKS(z); }
 
@@ -133,35 +135,39 @@ constexpr bool HAS_HOST_DATA_PATH = false;
 
 UNICOMM_INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-#define UNICOMM_LOAD(name, Word, instruction, reg)                          \
-    UNICOMM_INLINE Word name(const Word* at) {                              \
-        Word seen;                                                          \
+#define UNICOMM_LOAD(name, Word, instruction, reg)                                   \
+    UNICOMM_INLINE Word name(const Word* at) {                                       \
+        Word seen;                                                                   \
         asm volatile(instruction " %0, [%1];" : "=" reg(seen) : "l"(at) : "memory"); \
-        return seen;                                                        \
+        return seen;                                                                 \
     }
-#define UNICOMM_UPDATE(name, Word, instruction, reg)                        \
-    UNICOMM_INLINE Word name(Word* at, Word value) {                        \
-        Word old;                                                           \
-        asm volatile("atom.relaxed.sys." instruction " %0, [%1], %2;"       \
-                     : "=" reg(old) : "l"(at), reg(value) : "memory");      \
-        return old;                                                         \
+#define UNICOMM_UPDATE(name, Word, instruction, reg)                  \
+    UNICOMM_INLINE Word name(Word* at, Word value) {                  \
+        Word old;                                                     \
+        asm volatile("atom.relaxed.sys." instruction " %0, [%1], %2;" \
+                     : "=" reg(old)                                   \
+                     : "l"(at), reg(value)                            \
+                     : "memory");                                     \
+        return old;                                                   \
     }
-#define UNICOMM_ATOMICS(Word, bits, reg)                                    \
-    UNICOMM_LOAD(load_word, Word, "ld.relaxed.sys.u" bits, reg)             \
-    UNICOMM_LOAD(load_acquire, Word, "ld.acquire.sys.u" bits, reg)          \
-    UNICOMM_UPDATE(add_word, Word, "add.u" bits, reg)                       \
-    UNICOMM_UPDATE(and_word, Word, "and.b" bits, reg)                       \
-    UNICOMM_UPDATE(or_word, Word, "or.b" bits, reg)                         \
-    UNICOMM_UPDATE(xor_word, Word, "xor.b" bits, reg)                       \
-    UNICOMM_UPDATE(swap_word, Word, "exch.b" bits, reg)                     \
-    UNICOMM_INLINE void store_word(Word* at, Word value) {                  \
+#define UNICOMM_ATOMICS(Word, bits, reg)                                                     \
+    UNICOMM_LOAD(load_word, Word, "ld.relaxed.sys.u" bits, reg)                              \
+    UNICOMM_LOAD(load_acquire, Word, "ld.acquire.sys.u" bits, reg)                           \
+    UNICOMM_UPDATE(add_word, Word, "add.u" bits, reg)                                        \
+    UNICOMM_UPDATE(and_word, Word, "and.b" bits, reg)                                        \
+    UNICOMM_UPDATE(or_word, Word, "or.b" bits, reg)                                          \
+    UNICOMM_UPDATE(xor_word, Word, "xor.b" bits, reg)                                        \
+    UNICOMM_UPDATE(swap_word, Word, "exch.b" bits, reg)                                      \
+    UNICOMM_INLINE void store_word(Word* at, Word value) {                                   \
         asm volatile("st.relaxed.sys.u" bits " [%0], %1;" ::"l"(at), reg(value) : "memory"); \
-    }                                                                       \
-    UNICOMM_INLINE Word compare_swap_word(Word* at, Word expected, Word value) { \
-        Word old;                                                           \
-        asm volatile("atom.relaxed.sys.cas.b" bits " %0, [%1], %2, %3;"     \
-                     : "=" reg(old) : "l"(at), reg(expected), reg(value) : "memory"); \
-        return old;                                                         \
+    }                                                                                        \
+    UNICOMM_INLINE Word compare_swap_word(Word* at, Word expected, Word value) {             \
+        Word old;                                                                            \
+        asm volatile("atom.relaxed.sys.cas.b" bits " %0, [%1], %2, %3;"                      \
+                     : "=" reg(old)                                                          \
+                     : "l"(at), reg(expected), reg(value)                                    \
+                     : "memory");                                                            \
+        return old;                                                                          \
     }
 
 #else
@@ -174,18 +180,18 @@ UNICOMM_INLINE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
     UNICOMM_INLINE Word name(const Word* at) { return __atomic_load_n(at, order); }
 #define UNICOMM_UPDATE(name, Word, builtin) \
     UNICOMM_INLINE Word name(Word* at, Word value) { return builtin(at, value, __ATOMIC_RELAXED); }
-#define UNICOMM_ATOMICS(Word, bits, reg)                                    \
-    UNICOMM_LOAD(load_word, Word, __ATOMIC_RELAXED)                         \
-    UNICOMM_LOAD(load_acquire, Word, __ATOMIC_ACQUIRE)                      \
-    UNICOMM_UPDATE(add_word, Word, __atomic_fetch_add)                      \
-    UNICOMM_UPDATE(and_word, Word, __atomic_fetch_and)                      \
-    UNICOMM_UPDATE(or_word, Word, __atomic_fetch_or)                        \
-    UNICOMM_UPDATE(xor_word, Word, __atomic_fetch_xor)                      \
-    UNICOMM_UPDATE(swap_word, Word, __atomic_exchange_n)                    \
+#define UNICOMM_ATOMICS(Word, bits, reg)                                                                    \
+    UNICOMM_LOAD(load_word, Word, __ATOMIC_RELAXED)                                                         \
+    UNICOMM_LOAD(load_acquire, Word, __ATOMIC_ACQUIRE)                                                      \
+    UNICOMM_UPDATE(add_word, Word, __atomic_fetch_add)                                                      \
+    UNICOMM_UPDATE(and_word, Word, __atomic_fetch_and)                                                      \
+    UNICOMM_UPDATE(or_word, Word, __atomic_fetch_or)                                                        \
+    UNICOMM_UPDATE(xor_word, Word, __atomic_fetch_xor)                                                      \
+    UNICOMM_UPDATE(swap_word, Word, __atomic_exchange_n)                                                    \
     UNICOMM_INLINE void store_word(Word* at, Word value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); } \
-    UNICOMM_INLINE Word compare_swap_word(Word* at, Word expected, Word value) { \
-        __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED); \
-        return expected;                                                    \
+    UNICOMM_INLINE Word compare_swap_word(Word* at, Word expected, Word value) {                            \
+        __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);       \
+        return expected;                                                                                    \
     }
 
 #endif

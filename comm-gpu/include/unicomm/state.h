@@ -82,10 +82,10 @@ constexpr u64 CONTEXTS = 256;
 
 // A work space starts with what only its owner touches.
 struct Own {
-    u64 failed;               // Set once a wait has given up. After that this rank signals nothing.
-    u64 rounds;               // How many meetings the collectives of users' kernels have had.
-    u64 taken[CONTEXTS / 64]; // The free list of contexts, a bit for each.
-    u64 touched[CONTEXTS];    // For each context, the ranks modulo 64 that it has yet to flush.
+    u64 failed;                // Set once a wait has given up. After that this rank signals nothing.
+    u64 rounds;                // How many meetings the collectives of users' kernels have had.
+    u64 taken[CONTEXTS / 64];  // The free list of contexts, a bit for each.
+    u64 touched[CONTEXTS];     // For each context, the ranks modulo 64 that it has yet to flush.
 };
 constexpr u64 OWN_BYTES = 4096;
 static_assert(sizeof(Own) <= OWN_BYTES, "the flags would overlap the owner's state");
@@ -106,7 +106,9 @@ UNICOMM_DEVICE constexpr u64 slot_offset(u64 size, u64 half, u64 sender) {
 }
 
 UNICOMM_INLINE Own* own(const Team& team) { return reinterpret_cast<Own*>(team.work); }
-UNICOMM_INLINE Peer peer(const Team& team, u32 rank) { return reinterpret_cast<const Peer*>(team.peers)[rank]; }
+UNICOMM_INLINE Peer peer(const Team& team, u32 rank) {
+    return reinterpret_cast<const Peer*>(team.peers)[rank];
+}
 UNICOMM_INLINE bool has_failed(const Team& team) { return load_word(&own(team)->failed) != 0; }
 
 template <class T>

@@ -70,6 +70,8 @@ fn load(vendor: Vendor, _settings: &Settings) -> Result<Box<dyn Driver>> {
     match vendor {
         #[cfg(feature = "cuda")]
         Vendor::Cuda => Ok(Box::new(super::cuda::load(_settings)?)),
+        #[cfg(feature = "hip")]
+        Vendor::Hip => Ok(Box::new(super::hip::load(_settings)?)),
         #[allow(unreachable_patterns, reason = "a build may have every vendor")]
         _ => {
             let feature = vendor.to_string().to_lowercase();

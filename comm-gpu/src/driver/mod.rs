@@ -3,6 +3,8 @@
 mod choice;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
 mod types;
 
 use std::ffi::{CStr, c_void};

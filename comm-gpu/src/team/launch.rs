@@ -106,8 +106,8 @@ impl Gpu {
         DeviceTeam(self.kernels.team)
     }
 
-    /// Loads kernels. On CUDA it takes `ptx`. On HIP it compiles `source`, which can include `unicomm.h`.
-    /// Not collective.
+    /// Loads kernels. On HIP it compiles `source`, which can include `unicomm.h`. On CUDA it takes `ptx`, or
+    /// compiles `source` with NVRTC if that is empty. Not collective.
     #[track_caller]
     pub fn load(&self, ptx: &str, source: &str) -> Result<Module> {
         Ok(Module(Loaded::new(&self.device, ptx, source)?))

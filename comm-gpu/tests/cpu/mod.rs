@@ -1,9 +1,10 @@
-//! Builds all of the project's device code for the CPU, as a shared library with one entry:
+//! Builds all of the project's device code for the CPU, as a shared library with this entry:
 //!
 //! `int unicomm_cpu_launch(const char *name, unsigned blocks, unsigned threads, const void *argument)`
 //!
 //! It runs a kernel with a thread for each GPU thread, so keep the grid small. It is re-entrant, and gives
-//! 0 when the kernel has ended, or 1 if there is none of that name.
+//! 0 when the kernel has ended, or 1 if there is none of that name. Beside it,
+//! `size_t unicomm_cpu_argument_bytes(const char *name)` gives the size of a kernel's parameter, or 0.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{ErrorKind, Write};
@@ -24,17 +25,10 @@ pub(crate) fn library() -> Option<&'static Path> {
 }
 
 fn entry() -> String {
-    let mut text = String::from(
-        "using namespace unicomm::detail;\n\
-         extern \"C\" int unicomm_cpu_launch(const char* name, unsigned blocks, unsigned threads, const void* argument) {\n",
-    );
-    for declaration in PROGRAMS.iter().flat_map(|program| program.split("UNICOMM_KERNEL void ").skip(1)) {
-        let name = declaration.split('(').next().unwrap();
-        text += &format!(
-            "if (!std::strcmp(name, \"{name}\")) return cpu::launch({name}, blocks, threads, argument), 0;\n"
-        );
-    }
-    PROGRAMS.join("#line 1\n") + &text + "return 1;\n}\n"
+    let declarations = PROGRAMS.iter().flat_map(|program| program.split("UNICOMM_KERNEL void ").skip(1));
+    let names = declarations.map(|rest| format!("KERNEL({})", rest.split('(').next().unwrap()));
+    let list = format!("#define KERNELS {}\n", names.collect::<String>());
+    PROGRAMS.join("#line 1\n") + &list + include_str!("entry.h")
 }
 
 /// Compiles `program` after the header, unless that has been done. Panics if it does not compile.

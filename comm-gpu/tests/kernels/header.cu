@@ -5,9 +5,9 @@
 // The arrays start zeroed.
 struct Trial {
     unicomm::Team team;
-    unicomm::Array<unicomm::u32> data;  // RUN * (2 * size + 2) elements
-    unicomm::Array<float> reals;        // 2 * RUN
-    unicomm::Array<unicomm::u64> flags; // FLAGS
+    unicomm::Array<unicomm::u32> data;   // RUN * (2 * size + 2) elements
+    unicomm::Array<float> reals;         // 2 * RUN
+    unicomm::Array<unicomm::u64> flags;  // FLAGS
     unicomm::u64 by_block;
 };
 
@@ -30,14 +30,18 @@ UNICOMM_OUTLINED void note(const Trial& t, bool holds, u32 line) {
 UNICOMM_INLINE u32 pattern(u32 rank, u32 at) { return rank * 1000003 + at * 7 + 1; }
 
 // Rounding makes the sum of these depend on its order.
-UNICOMM_INLINE float term(u32 rank, u32 at) { return float(pattern(rank, at) % 1000 + 1) * (rank % 2 ? 4096.5f : 0.1f); }
+UNICOMM_INLINE float term(u32 rank, u32 at) {
+    return float(pattern(rank, at) % 1000 + 1) * (rank % 2 ? 4096.5f : 0.1f);
+}
 
 template <class Group>
 UNICOMM_OUTLINED Result meet(const Trial& t) {
     return barrier(Group{}, t.team);
 }
 
-#define EACH(at, count) UNICOMM_ROLLED for (u32 at = detail::member(group); at < count; at += detail::members(group))
+#define EACH(at, count) \
+    UNICOMM_ROLLED      \
+    for (u32 at = detail::member(group); at < count; at += detail::members(group))
 
 template <class Group>
 UNICOMM_INLINE void transfers(Group group, const Trial& t) {
@@ -47,11 +51,14 @@ UNICOMM_INLINE void transfers(Group group, const Trial& t) {
     CHECK(is_mapped(team, right) && !is_mapped(team, team.size));
     CHECK(peer_pointer(team, t.data, me) == mine && !peer_pointer(team, t.data, team.size));
 
-    EACH(at, RUN) mine[at] = pattern(me, at);
-    CHECK(put_signal(group, team, t.data.at(right, RUN), mine, RUN, t.flags.at(right, DELIVERED), Signal::Set, 5));
+    EACH (at, RUN) mine[at] = pattern(me, at);
+    CHECK(put_signal(group, team, t.data.at(right, RUN), mine, RUN, t.flags.at(right, DELIVERED), Signal::Set,
+                     5));
     Fetched<u64> seen = wait_until(group, team, t.flags.at(me, DELIVERED), Cmp::Ne, 0);
     CHECK(seen && seen.value == 5);
-    EACH(at, RUN) CHECK(mine[RUN + at] == pattern(left, at) && peer_pointer(team, t.data, left)[at] == pattern(left, at));
+    EACH (at, RUN)
+        CHECK(mine[RUN + at] == pattern(left, at) &&
+              peer_pointer(team, t.data, left)[at] == pattern(left, at));
     CHECK(meet<Group>(t));
 
     Fetched<Context> made = create_context(group, team);
@@ -62,7 +69,7 @@ UNICOMM_INLINE void transfers(Group group, const Trial& t) {
     CHECK(signal(group, made.value, t.flags.at(left, DELIVERED), Signal::Add, 2));
     CHECK(destroy_context(group, made.value));
     CHECK(wait_until(group, team, t.flags.at(me, DELIVERED), Cmp::Eq, 7));
-    EACH(at, RUN) CHECK(mine[3 * RUN + at] == pattern((me + 2) % team.size, at));
+    EACH (at, RUN) CHECK(mine[3 * RUN + at] == pattern((me + 2) % team.size, at));
     CHECK(quiet(group, team));
     CHECK(meet<Group>(t));
 }
@@ -81,7 +88,8 @@ UNICOMM_INLINE void atomics(Group group, const Trial& t) {
         CHECK(swap(team, t.flags.at(team.rank, SWAPPED), 12).value == 11);
         CHECK(compare_exchange(team, t.flags.at(team.rank, SWAPPED), 11, 13).value == 12);
         CHECK(load(team, t.flags.at(team.rank, SWAPPED)).value == 12);
-        CHECK(store(team, t.reals.at(team.rank, 0), 1.5f) && swap(team, t.reals.at(team.rank, 0), 2.5f).value == 1.5f);
+        CHECK(store(team, t.reals.at(team.rank, 0), 1.5f) &&
+              swap(team, t.reals.at(team.rank, 0), 2.5f).value == 1.5f);
         CHECK(fetch_add(team, t.data.at(team.rank, 0), 1).value == pattern(team.rank, 0));
 
         // A plain update under a lock.
@@ -93,7 +101,8 @@ UNICOMM_INLINE void atomics(Group group, const Trial& t) {
     CHECK(meet<Group>(t));
     CHECK(load(team, t.flags.at(0, COUNTED)).value == 3 * everyone);
     CHECK(load(team, t.flags.at(0, BITS)).value == ((u64(1) << team.size) - 1) << 32);
-    CHECK(load(team, t.flags.at(0, TOGGLED)).value == 0 && load(team, t.flags.at(0, GUARDED)).value == team.size);
+    CHECK(load(team, t.flags.at(0, TOGGLED)).value == 0 &&
+          load(team, t.flags.at(0, GUARDED)).value == team.size);
 }
 
 template <class Group>
@@ -102,20 +111,21 @@ UNICOMM_INLINE void collectives(Group group, const Trial& t) {
     u32 me = team.rank, all = RUN * team.size, last = team.size - 1;
     u32* mine = local_pointer(team, t.data);
 
-    EACH(at, all) mine[at] = pattern(me, at);
+    EACH (at, all) mine[at] = pattern(me, at);
     CHECK(all_to_all(group, team, t.data, t.data.from(all), RUN));
-    EACH(at, all) CHECK(mine[all + at] == pattern(at / RUN, me * RUN + at % RUN));
+    EACH (at, all) CHECK(mine[all + at] == pattern(at / RUN, me * RUN + at % RUN));
 
     CHECK(broadcast(group, team, t.data.from(1), RUN - 1, last));
-    EACH(at, RUN) CHECK(mine[at] == pattern(at == 0 ? me : last, at));
+    EACH (at, RUN) CHECK(mine[at] == pattern(at == 0 ? me : last, at));
 
     float* reals = local_pointer(team, t.reals);
-    EACH(at, RUN) reals[at] = term(me, at);
+    EACH (at, RUN) reals[at] = term(me, at);
     // Into another array, and then in place.
-    UNICOMM_ROLLED for (u32 turn = 0; turn < 2; turn++) {
+    UNICOMM_ROLLED
+    for (u32 turn = 0; turn < 2; turn++) {
         u32 start = turn == 0 ? RUN : 0;
         CHECK(all_reduce(group, team, t.reals, t.reals.from(start), RUN, Op::Sum));
-        EACH(at, RUN) {
+        EACH (at, RUN) {
             // Volatile, so that no compiler fuses the product with the sum.
             volatile float total = term(0, at), next;
             for (u32 rank = 1; rank < team.size; rank++) next = term(rank, at), total = total + next;
@@ -165,13 +175,15 @@ UNICOMM_KERNEL void header_faults(const Trial t) {
     CHECK(wait_until(alone, team, t.flags.at(me + 1, 0), Cmp::Eq, 1).fault == Fault::BadArgument);
 
     // The pool runs dry, and refills.
-    UNICOMM_ROLLED for (u32 turn = 0; turn < 2; turn++) {
+    UNICOMM_ROLLED
+    for (u32 turn = 0; turn < 2; turn++) {
         u32 made = 0;
         while (made <= detail::CONTEXTS && create_context(alone, team)) made++;
         Fetched<Context> extra = create_context(alone, team);
         CHECK(made == detail::CONTEXTS && extra.fault == Fault::NoContext);
         CHECK(load(extra.value, t.flags.at(me, 0)).fault == Fault::BadContext);
-        UNICOMM_ROLLED for (u32 slot = 0; slot <= made; slot++) {
+        UNICOMM_ROLLED
+        for (u32 slot = 0; slot <= made; slot++) {
             // The last of these destroys the first again.
             Context context(team, slot % made);
             CHECK(destroy_context(alone, context).fault == (slot < made ? Fault::None : Fault::BadContext));
@@ -181,7 +193,8 @@ UNICOMM_KERNEL void header_faults(const Trial t) {
 
     CHECK(reduce(t, 0, 1, Op::Xor) == Fault::BadArgument);
     CHECK(reduce(t, 1, 2, Op::Sum) == Fault::BadArgument);
-    CHECK(reduce(t, 0, me == 0 ? t.reals.len + 1 : 1, Op::Sum) == (me == 0 ? Fault::OutOfRange : Fault::Mismatch));
+    CHECK(reduce(t, 0, me == 0 ? t.reals.len + 1 : 1, Op::Sum) ==
+          (me == 0 ? Fault::OutOfRange : Fault::Mismatch));
     CHECK(broadcast(alone, team, t.data, 1, team.size).fault == Fault::NoSuchRank);
     CHECK(all_to_all(alone, team, t.data, t.data, 1).fault == Fault::BadArgument);
     if (team.size > 1) {
@@ -207,7 +220,8 @@ UNICOMM_KERNEL void header_aborted(const Trial t) {
     using namespace trial;
     Remote<u64> flag = t.flags.at(t.team.rank, DELIVERED);
     CHECK(wait_until(Block{}, t.team, flag, Cmp::Gt, 0).fault == Fault::Aborted);
-    CHECK(signal(Block{}, t.team, flag, Signal::Set, 1).fault == Fault::Aborted && load(t.team, flag).value == 0);
+    CHECK(signal(Block{}, t.team, flag, Signal::Set, 1).fault == Fault::Aborted &&
+          load(t.team, flag).value == 0);
     CHECK(meet<Block>(t).fault == Fault::Aborted);
     store(t.team, t.flags.at(t.team.rank, FINISHED), 1);
 }

@@ -39,7 +39,7 @@ pub(crate) fn load(settings: &Settings) -> Result<Cuda> {
         return Err(no_device(&library));
     }
     let devices = numbers.iter().map(|&device| describe(&calls, device)).collect::<Result<_>>()?;
-    Ok(Cuda { calls, library, version, numbers, devices })
+    Ok(Cuda { calls, library, version, numbers, devices, nvrtc: settings.libnvrtc.clone() })
 }
 
 fn start(calls: &Calls, library: &Library) -> Result<()> {

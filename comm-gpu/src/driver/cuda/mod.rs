@@ -1,10 +1,12 @@
 //! The driver seam on CUDA.
 
+#[cfg(test)]
+mod checks;
 mod load;
 mod raw;
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
 use comm_core::internal::Library;
@@ -17,6 +19,7 @@ pub(crate) use self::load::load;
 pub(crate) use self::raw::SYMBOLS;
 use self::raw::{Calls, Status, call};
 use super::*;
+use crate::compile::Compiler;
 
 #[derive(Debug)]
 pub(crate) struct Cuda {
@@ -25,6 +28,8 @@ pub(crate) struct Cuda {
     version: c_int,
     numbers: Vec<CUdevice>,
     devices: Vec<DeviceInfo>,
+    /// The user's choice of run-time compiler.
+    nvrtc: Option<PathBuf>,
 }
 
 impl Cuda {
@@ -272,11 +277,17 @@ impl Driver for Cuda {
         call!(self.calls, cuStreamWaitValue64_v2(stream.0 as _, at, value, flags as c_uint))
     }
 
-    fn load_module(&self, _: usize, ptx: &str, _: &str) -> Result<RawModule> {
-        let ptx = CString::new(ptx).map_err(|_| Error::invalid("load", "the PTX holds a zero byte"))?;
+    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<RawModule> {
+        let image = if ptx.is_empty() {
+            Compiler::nvrtc(self.nvrtc.as_deref())?.compile(&self.devices[device].architecture, source)?
+        } else {
+            CString::new(ptx)
+                .map_err(|_| Error::invalid("load", "the PTX holds a zero byte"))?
+                .into_bytes_with_nul()
+        };
         let mut module = null_mut();
-        // SAFETY: the text ends with a zero, and the call writes one handle.
-        unsafe { call!(self.calls, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+        // SAFETY: the image is whole machine code, or text that ends with a zero. The call writes one handle.
+        unsafe { call!(self.calls, cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
         Ok(RawModule(module as usize))
     }
 

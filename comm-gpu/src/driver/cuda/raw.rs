@@ -61,6 +61,9 @@ macro_rules! calls {
         /// Every symbol that is bound.
         pub(crate) const SYMBOLS: &[&CStr] = &[$(symbol(concat!(stringify!($name), "\0")),)* c"cuGetErrorString"];
 
+        #[cfg(test)]
+        pub(super) const SIGNATURES: &[(&str, &[&str])] = &[$((stringify!($name), &[$(stringify!($type)),*]),)*];
+
         impl Calls {
             pub(super) fn bind(library: &Library) -> Result<Self> {
                 // SAFETY: the types are cudarc's, which are generated from cuda.h.
