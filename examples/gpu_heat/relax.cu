@@ -23,7 +23,8 @@ UNICOMM_KERNEL void relax(const Step now) {
 
     for (u64 row = 1 + block_in_grid(); row <= now.rows; row += blocks_in_grid()) {
         bool sends_up = row == 1 && team.rank > 0, sends_down = row == now.rows && team.rank + 1 < team.size;
-        // The neighbour sent this halo after reading the one that is overwritten below, so one wait does for both.
+        // The neighbour sent this halo after reading the one that is overwritten below, so one wait does for
+        // both.
         if (sends_up || sends_down) {
             if (!wait_until(Block{}, team, now.arrived.at(team.rank, sends_down), Cmp::Ge, now.step)) return;
         }

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::process::Command;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{self, cargo};
+use crate::process::{self, cargo, stdout};
 use crate::setup::{self, Source};
-use crate::{cluster_test, workspace};
+use crate::steps::{self, Step};
+use crate::{cluster_test, gpu_check, workspace};
 
 /// What the feature `link-pmix` needs to read the header.
 const PACKAGES_FOR_FULL: &[&str] = &["libclang-dev", "pkg-config"];
@@ -35,8 +35,6 @@ pub(crate) struct Arguments {
     install: bool,
 }
 
-type Step<'a> = (&'static str, &'a dyn Fn() -> Result<()>);
-
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let full = arguments.full;
     let with_conda = full || setup::conda_installer().is_some();
@@ -48,8 +46,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     let require = if with_conda { vec![Source::Debian, Source::Conda] } else { vec![Source::Debian] };
     let cluster = cluster_test::Arguments { full, require, ..Default::default() };
+    let gpu = gpu_check::Arguments { full, install: arguments.install, ..Default::default() };
 
-    let always: [Step<'_>; 5] = [
+    let always: [Step<'_>; 6] = [
         ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
         ("tests", &|| process::run(&mut cargo(["test", "--locked", "--workspace", "--no-fail-fast"]))),
         ("clippy", &|| process::run(&mut clippy(&["--workspace"]))),
@@ -59,6 +58,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             )
         }),
         ("cluster-test", &|| cluster_test::run(&cluster)),
+        ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
     let extra: [Step<'_>; 6] = [
         ("no-default-features", &|| {
@@ -80,35 +80,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("use-from-git", &use_from_git),
     ];
 
-    let steps: Vec<_> = always.into_iter().chain(extra.into_iter().filter(|_| full)).collect();
-    let names: Vec<_> = steps.iter().map(|step| step.0).collect();
-    for check in &arguments.checks {
-        let more = if full { "" } else { ", and more with --full" };
-        ensure!(
-            names.contains(&check.as_str()),
-            "there is no check {check:?}; there are {}{more}",
-            names.join(", ")
-        );
-    }
-    let is_chosen =
-        |step: &Step<'_>| arguments.checks.is_empty() || arguments.checks.iter().any(|check| check == step.0);
-
-    // One run shows every failure, not only the first.
-    let mut summary = String::new();
-    let mut all_passed = true;
-    for (name, step) in steps.into_iter().filter(is_chosen) {
-        let start = Instant::now();
-        let outcome = step();
-        all_passed &= outcome.is_ok();
-        let result = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "passed".to_owned());
-        summary += &format!("{name:<20}{:>5} s  {result}\n", start.elapsed().as_secs());
-    }
-    print!("\n{summary}");
-    ensure!(all_passed, "a check failed");
-    Ok(())
+    steps::run(&always, &extra, full, &arguments.checks)
 }
 
-fn clippy(selection: &[&str]) -> Command {
+pub(crate) fn clippy(selection: &[&str]) -> Command {
     let mut command = cargo(["clippy", "--locked", "--all-targets"]);
     command.args(selection).args(["--", "-D", "warnings"]);
     command
@@ -181,12 +156,4 @@ fn use_from_git() -> Result<()> {
         ensure!(output == "total 6\n".repeat(3), "`{}` printed {output:?}", process::describe(command));
     }
     Ok(())
-}
-
-fn stdout(command: &mut Command) -> Result<String> {
-    let shown = process::describe(command);
-    let output = command.output().with_context(|| format!("could not start `{shown}`"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`{shown}` ended with {}:\n{complaint}", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

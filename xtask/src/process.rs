@@ -22,6 +22,18 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Runs a command where [`run`] does, needs success, and gives what it printed.
+pub(crate) fn stdout(command: &mut Command) -> Result<String> {
+    if command.get_current_dir().is_none() {
+        command.current_dir(crate::workspace::root());
+    }
+    let shown = describe(command);
+    let output = command.output().with_context(|| format!("could not start `{shown}`"))?;
+    let [text, complaint] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(output.status.success(), "`{shown}` ended with {}:\n{text}{complaint}", output.status);
+    Ok(text.into_owned())
+}
+
 /// Runs a command with its output in `log`. Gives `None` if it had to be ended, with all that it started.
 pub(crate) fn run_with_deadline(
     words: &[String],

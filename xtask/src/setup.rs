@@ -77,23 +77,24 @@ fn apt_get() -> Command {
 }
 
 pub(crate) fn conda() -> Result<()> {
-    for (name, packages) in ENVIRONMENTS {
-        let prefix = workspace::environment(name)?;
-        if prefix.join("bin/mpiexec").exists() {
-            continue;
-        }
-        let installer = conda_installer().context(
-            "none of micromamba, mamba and conda is on PATH; install one, or pass `--only debian`",
-        )?;
-        process::run(
-            Command::new(installer)
-                .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
-                .arg("--prefix")
-                .arg(&prefix)
-                .args(*packages),
-        )?;
+    ENVIRONMENTS.iter().try_for_each(|(name, packages)| conda_environment(name, "bin/mpiexec", packages))
+}
+
+/// Makes an environment, unless it has the file `proof` already.
+pub(crate) fn conda_environment(name: &str, proof: &str, packages: &[&str]) -> Result<()> {
+    let prefix = workspace::environment(name)?;
+    if prefix.join(proof).exists() {
+        return Ok(());
     }
-    Ok(())
+    let installer = conda_installer()
+        .context("none of micromamba, mamba and conda is on PATH; install one, or pass `--only debian`")?;
+    process::run(
+        Command::new(installer)
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+            .arg("--prefix")
+            .arg(&prefix)
+            .args(packages),
+    )
 }
 
 pub(crate) fn conda_installer() -> Option<PathBuf> {

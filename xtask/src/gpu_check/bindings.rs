@@ -1,0 +1,35 @@
+//! Compares the symbols, constants and layouts that are bound with the real headers and libraries.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{test, unit_test, vendors};
+
+const HIP_HEADERS: &str = "hip::checks::the_bindings_match";
+const HIP_SYMBOLS: &str = "hip::checks::the_real_runtime";
+
+pub(super) fn installed_hip() -> Result<()> {
+    unit_test(HIP_SYMBOLS, &[("XTASK_LIBHIP", &vendors::installed_runtime()?)])?;
+    unit_test(HIP_HEADERS, &[("XTASK_HIP_HEADERS", Path::new("/usr/include"))])
+}
+
+pub(super) fn later_hip() -> Result<()> {
+    for suite in vendors::SUITES {
+        unit_test(HIP_HEADERS, &[("XTASK_HIP_HEADERS", &vendors::headers_of(suite)?)])?;
+    }
+    unit_test("hip::checks::the_fabrics", &[("XTASK_HSA_HEADERS", &vendors::path("hip6", "include")?)])?;
+    unit_test(HIP_SYMBOLS, &[("XTASK_LIBHIP", &vendors::path("hip6", "lib/libamdhip64.so.6")?)])
+}
+
+pub(super) fn link_hip() -> Result<()> {
+    let runtime = vendors::installed_runtime()?;
+    test("link-hip", &["--lib", HIP_SYMBOLS], &mut |command| {
+        command.env("HIP_PATH", "/usr").env("XTASK_LIBHIP", &runtime);
+    })
+}
+
+pub(super) fn cuda() -> Result<()> {
+    let (headers, stub) = (vendors::toolkit("include")?, vendors::toolkit("lib/stubs/libcuda.so")?);
+    unit_test("cuda::checks", &[("XTASK_CUDA_HEADERS", &headers), ("XTASK_LIBCUDA", &stub)])
+}

@@ -1,0 +1,74 @@
+//! Checks the GPU code as far as that can be done without a GPU.
+
+mod bindings;
+mod compilers;
+mod vendors;
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::process::{self, cargo};
+use crate::steps::{self, Step};
+
+#[derive(Debug, Default, clap::Args)]
+pub(crate) struct Arguments {
+    /// Run only the checks with these names, such as `ptx`.
+    pub(crate) checks: Vec<String>,
+    /// Add the checks that need NVIDIA's compilers and later versions of HIP, which take 1 GB.
+    #[arg(long)]
+    pub(crate) full: bool,
+    /// Install what the checks need first, from Debian and with --full from conda-forge.
+    #[arg(long)]
+    pub(crate) install: bool,
+    /// Renew the shipped PTX from its source, and check nothing.
+    #[arg(long, conflicts_with_all = ["checks", "full"])]
+    pub(crate) update: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    if arguments.install {
+        vendors::install(arguments.full)?;
+    }
+    if arguments.update {
+        return compilers::update_ptx();
+    }
+    let always: [Step<'_>; 6] = [
+        ("ptx", &compilers::shipped_ptx),
+        ("clang", &compilers::clang),
+        ("cpu", &|| test("cuda,hip", &["--test=kernels"], &mut |_| {})),
+        ("hip-5.2", &bindings::installed_hip),
+        ("stand-in", &|| test("cuda,hip", &["--test=gpu"], &mut |_| {})),
+        ("clippy", &|| {
+            process::run(&mut crate::ci::clippy(&["--package=unicomm", "--package=comm-gpu", FEATURES]))
+        }),
+    ];
+    let extra: [Step<'_>; 7] = [
+        ("ptxas", &compilers::ptxas),
+        ("nvcc", &compilers::nvcc),
+        ("nvrtc", &compilers::nvrtc),
+        ("hiprtc", &compilers::hiprtc),
+        ("cuda", &bindings::cuda),
+        ("later-hip", &bindings::later_hip),
+        ("link-hip", &bindings::link_hip),
+    ];
+    steps::run(&always, &extra, arguments.full, &arguments.checks)
+}
+
+const FEATURES: &str = "--features=unicomm/cuda,unicomm/hip";
+
+/// Runs some of comm-gpu's tests. A skip fails, and so does a selection that matches none.
+fn test(features: &str, selection: &[&str], prepare: &mut dyn FnMut(&mut Command)) -> Result<()> {
+    let mut command = cargo(["test", "--locked", "--package=comm-gpu", "--features", features]);
+    prepare(command.args(selection).env("XTASK_NO_SKIP", "1"));
+    let output = process::stdout(&mut command)?;
+    let summary = output.lines().rfind(|line| line.starts_with("test result:")).unwrap_or_default();
+    eprintln!("{}: {summary}", selection.join(" "));
+    ensure!(summary.contains(" passed;") && !summary.contains(" 0 passed;"), "no test matches {selection:?}");
+    Ok(())
+}
+
+/// Runs one of the library's own tests, with the paths that it needs.
+fn unit_test(name: &str, variables: &[(&str, &std::path::Path)]) -> Result<()> {
+    test("cuda,hip", &["--lib", name], &mut |command| _ = command.envs(variables.iter().copied()))
+}

@@ -1,0 +1,92 @@
+//! Installs and locates the vendors' compilers, headers and libraries.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::{process, setup, workspace};
+
+/// The shipped PTX is what this very compiler makes.
+pub(super) const CLANG: &str = "clang++-19";
+
+const DEBIAN_PACKAGES: &[&str] = &["clang-19", "g++", "libamdhip64-dev", "lld-19"];
+
+/// Each conda environment's name, a file that shows it to be whole, and its packages.
+const ENVIRONMENTS: &[(&str, &str, &[&str])] = &[
+    (
+        "cuda",
+        "nvvm/bin/cicc",
+        &["cuda-version=12.9", "cuda-driver-dev_linux-64", "cuda-nvcc-impl", "cuda-nvrtc"],
+    ),
+    ("hip6", "lib/libamdhip64.so.6", &["hip-runtime-amd=6.3"]),
+];
+
+/// Debian's later suites, which have the headers of later versions of HIP.
+pub(super) const SUITES: [&str; 2] = ["trixie", "forky"];
+
+pub(super) fn install(full: bool) -> Result<()> {
+    setup::debian(DEBIAN_PACKAGES)?;
+    if !full {
+        return Ok(());
+    }
+    for (name, proof, packages) in ENVIRONMENTS {
+        setup::conda_environment(name, proof, packages)?;
+    }
+    SUITES.into_iter().filter(|suite| headers_of(suite).is_err()).try_for_each(unpack_headers)
+}
+
+/// Unpacks one package with an apt of its own, which leaves the system's lists and packages alone.
+fn unpack_headers(suite: &str) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let root = scratch.path();
+    fs::create_dir_all(root.join("lists/partial"))?;
+    let key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
+    fs::write(root.join("sources.list"), format!("deb [{key}] http://deb.debian.org/debian {suite} main\n"))?;
+    let places = [
+        ("Etc::SourceList", "sources.list"),
+        ("Etc::SourceParts", "none"),
+        ("State::Lists", "lists"),
+        ("State::status", "status"),
+        ("Cache", "."),
+    ];
+    fs::write(root.join("status"), "")?;
+    let options = places.map(|(what, place)| format!("--option=Dir::{what}={}", root.join(place).display()));
+    for task in [&["update", "--option=Acquire::Languages=none"][..], &["download", "libamdhip64-dev"]] {
+        process::run(Command::new("apt-get").arg("-qq").args(&options).args(task).current_dir(root))?;
+    }
+    let target = workspace::environment(&format!("hip-{suite}"))?;
+    fs::create_dir_all(&target)?;
+    for entry in fs::read_dir(root)? {
+        let package = entry?.path();
+        if package.extension().is_some_and(|extension| extension == "deb") {
+            process::run(Command::new("dpkg-deb").arg("--extract").arg(package).arg(&target))?;
+        }
+    }
+    Ok(())
+}
+
+/// A file or directory in one of the environments.
+pub(super) fn path(environment: &str, inside: &str) -> Result<PathBuf> {
+    present(workspace::environment(environment)?.join(inside))
+}
+
+/// The same for the CUDA toolkit's headers and libraries.
+pub(super) fn toolkit(inside: &str) -> Result<PathBuf> {
+    path("cuda", &format!("targets/x86_64-linux/{inside}"))
+}
+
+pub(super) fn headers_of(suite: &str) -> Result<PathBuf> {
+    path(&format!("hip-{suite}"), "usr/include")
+}
+
+/// Debian 12's HIP 5.2.
+pub(super) fn installed_runtime() -> Result<PathBuf> {
+    present(Path::new("/usr/lib/x86_64-linux-gnu/libamdhip64.so.5").to_owned())
+}
+
+fn present(path: PathBuf) -> Result<PathBuf> {
+    ensure!(path.exists(), "{} is missing; pass --install", path.display());
+    Ok(path)
+}
