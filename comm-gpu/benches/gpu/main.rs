@@ -1,0 +1,160 @@
+//! Times the GPU verbs against the driver's own copy and launch, and against NCCL on several GPUs.
+//!
+//! `cargo xtask gpu-test` builds and runs it. With `--nccl` it compares with NCCL on one GPU too.
+
+mod nccl;
+
+use std::time::Instant;
+
+use unicomm::gpu::{Gpu, Stream, devices};
+use unicomm::{Choice, Cmp, Config, Op, Result, Signal, Team};
+
+use self::nccl::Nccl;
+
+const LONG: usize = 64 << 20;
+const SAMPLES: usize = 15;
+
+type Work<'a> = &'a dyn Fn() -> Result<()>;
+
+/// The median seconds for each call of each work, in batches of `calls` that end with a wait. The works
+/// take turns, so that a change of clock speed touches all alike.
+fn time<const N: usize>(stream: &Stream, calls: usize, works: [Work<'_>; N]) -> Result<[f64; N]> {
+    let mut samples = [(); N].map(|()| Vec::new());
+    for _ in 0..=SAMPLES {
+        for (work, samples) in works.iter().zip(&mut samples) {
+            let began = Instant::now();
+            (0..calls).try_for_each(|_| work())?;
+            // The vendor's own wait, the same for every work.
+            // SAFETY: the stream is alive, and of this device.
+            unsafe { stream.device().enter()?.synchronize_stream(stream.raw()) }?;
+            samples.push(began.elapsed().as_secs_f64() / calls as f64);
+        }
+    }
+    stream.synchronize()?;
+    Ok(samples.map(|mut samples| {
+        samples[1..].sort_by(f64::total_cmp);
+        samples[1 + SAMPLES / 2]
+    }))
+}
+
+/// A row with our time, and the peer's if there is one. Rank 0 prints it.
+fn row(team: &Team, what: &str, bytes: usize, ours: f64, peer: Option<(&str, f64)>) {
+    let show = |time: f64| match bytes {
+        ..1048576 => format!("{:.2} us", time * 1e6),
+        _ => format!("{:.1} GB/s", bytes as f64 / time / 1e9),
+    };
+    let peer = peer
+        .map_or(" | |".to_owned(), |(name, time)| format!("{name} | {} | {:.2}", show(time), ours / time));
+    if team.rank() == 0 {
+        println!("| {what} | {} | {peer} |", show(ours));
+    }
+}
+
+/// Rank 0 works while rank 1 leaves its GPU alone.
+fn one_sided(team: &Team, gpu: &Gpu, stream: &Stream, path: &str) -> Result<()> {
+    let (inbox, flags) = (gpu.alloc::<u8>(LONG)?, gpu.alloc_flags(1)?);
+    let (source, spare) = (gpu.device().alloc::<u8>(LONG)?, gpu.device().alloc::<u8>(LONG)?);
+    stream.upload(&source, &(0..LONG).map(|at| ((at * 2654435761) >> 13) as u8).collect::<Vec<_>>())?;
+    stream.synchronize()?;
+    team.barrier()?;
+    if team.rank() == 0 {
+        let put = || gpu.put(inbox.at(1, 0), &source, stream).and_then(|()| gpu.quiet(stream));
+        let get = || gpu.get(inbox.at(1, 0), &spare, stream);
+        let calls = if gpu.is_mapped(1) { 50 } else { 1 };
+        let [put, get, copy] = time(stream, calls, [&put, &get, &|| stream.copy(&spare, &source)])?;
+        row(team, &format!("put, 64 MiB, {path}"), LONG, put, Some(("device copy", copy)));
+        row(team, &format!("get, 64 MiB, {path}"), LONG, get, Some(("device copy", copy)));
+        let signal =
+            || gpu.put_signal(inbox.at(1, 0), source.slice(..8), flags.at(1, 0), Signal::Add(1), stream);
+        for (calls, how) in [(500, "back to back"), (1, "and a wait")] {
+            let [signal, empty] = time(stream, calls, [&signal, &|| gpu.launch_empty(stream)])?;
+            row(team, &format!("put_signal, 8 B, {how}, {path}"), 8, signal, Some(("empty launch", empty)));
+        }
+    }
+    team.barrier()
+}
+
+fn together(team: &Team, gpu: &Gpu, stream: &Stream, path: &str) -> Result<()> {
+    let (me, flags, data) = (gpu.rank(), gpu.alloc_flags(1)?, gpu.alloc::<f32>(LONG / 4)?);
+    let turns = std::cell::Cell::new(0);
+    let ping_pong = || {
+        turns.update(|turns| turns + 1);
+        let ping = || {
+            gpu.put_signal(data.at(1 - me, 0), data.slice(2..4), flags.at(1 - me, 0), Signal::Add(1), stream)
+        };
+        let pong = || gpu.wait_until(flags.at(me, 0), Cmp::Ge, turns.get(), stream);
+        if me == 0 { ping().and_then(|()| pong()) } else { pong().and_then(|()| ping()) }
+    };
+    row(team, &format!("round trip, 8 B, {path}"), 8, time(stream, 10, [&ping_pong])?[0], None);
+    row(team, &format!("barrier, {path}"), 0, time(stream, 10, [&|| gpu.barrier(stream)])?[0], None);
+    all_reduce(team, gpu, stream, path, None)
+}
+
+fn all_reduce(team: &Team, gpu: &Gpu, stream: &Stream, path: &str, nccl: Option<&Nccl>) -> Result<()> {
+    // The greatest of these stays what it is, however often it is reduced.
+    let data = gpu.alloc::<f32>(LONG / 4)?;
+    stream.upload(&data, &(0..LONG / 4).map(|at| ((at + team.rank()) % 1000) as f32).collect::<Vec<_>>())?;
+    for (bytes, size, calls) in
+        [(8, "8 B", 20), (32 << 10, "32 KiB", 20), (1 << 20, "1 MiB", 10), (LONG, "64 MiB", 2)]
+    {
+        let what = format!("all_reduce, {size}, {} ranks, {path}", team.size());
+        let ours = || gpu.all_reduce(data.slice(..bytes / 4), Op::Max, stream);
+        match nccl {
+            Some(nccl) => {
+                // SAFETY: the array is on the communicator's device, and has that many elements.
+                let theirs = || unsafe { nccl.all_reduce_max(data.as_mut_ptr(), bytes / 4, stream) };
+                let [ours, theirs] = time(stream, 5 * calls, [&ours, &theirs])?;
+                row(team, &what, bytes, ours, Some((&nccl.name, theirs)));
+            }
+            None => row(team, &what, bytes, time(stream, calls, [&ours])?[0], None),
+        }
+    }
+    Ok(())
+}
+
+#[track_caller]
+fn job(config: Config, ranks: usize, body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>) -> Result<()> {
+    config.processes(ranks, |team| {
+        let gpu = Gpu::new(&team)?;
+        body(&team, &gpu, &gpu.device().stream()?)?;
+        gpu.finalize()?;
+        team.finalize()
+    })
+}
+
+fn main() -> Result<()> {
+    let count = devices()?.len();
+    job(Config::new(), 1, |_, gpu, _| {
+        let (info, driver) = (gpu.device().info(), gpu.device().enter()?);
+        println!(
+            "{count} x {} ({}), {} {}\n",
+            info.name,
+            info.architecture,
+            driver.vendor(),
+            driver.version()
+        );
+        println!("| Operation | unicomm | Peer | Its figure | Our time over its |\n|---|---|---|---|---|");
+        Ok(())
+    })?;
+    for map in [Choice::Auto, Choice::Off] {
+        job(Config::new().gpu_map(map), 2, |team, gpu, stream| {
+            let path = match (gpu.is_mapped(1 - gpu.rank()), count) {
+                (true, 1) => "one GPU",
+                (true, _) => "two GPUs",
+                (false, _) => "staged",
+            };
+            one_sided(team, gpu, stream, path)?;
+            together(team, gpu, stream, path)
+        })?;
+    }
+    if count > 1 || std::env::args().any(|argument| argument == "--nccl") {
+        job(Config::new(), count, |team, gpu, stream| match Nccl::join(team, gpu)? {
+            Ok(nccl) => all_reduce(team, gpu, stream, "a GPU each", Some(&nccl)),
+            Err(reason) => {
+                eprintln!("skipped: {reason}");
+                all_reduce(team, gpu, stream, "a GPU each", None)
+            }
+        })?;
+    }
+    Ok(())
+}

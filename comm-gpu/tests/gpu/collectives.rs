@@ -1,0 +1,149 @@
+//! Collectives against the host's, which its own tests compare with a serial fold.
+
+use bytemuck::{cast_slice, pod_collect_to_vec};
+use unicomm::gpu::{Gpu, Number, Slice, Stream};
+use unicomm::{Op, Operation, Result, Team, bf16, f16};
+
+use crate::support::*;
+
+in_every_way!(
+    every_type_and_operator_gives_the_hosts_bits,
+    data_moves_from_any_memory,
+    teams_and_streams_mix
+);
+
+const OPS: [Op; 7] = [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
+
+/// Reduces any bits, NaNs among them, in both ways.
+fn reduce<T: Number>(team: &Team, gpu: &Gpu, stream: &Stream, all: Slice<'_, T>, op: Op) -> Result<()> {
+    let (len, share) = (all.len(), all.len() / gpu.size());
+    let what = (std::any::type_name::<T>(), op, len);
+    let mut data: Vec<T> = pod_collect_to_vec(&pattern(len + gpu.rank(), len * size_of::<T>()));
+    let mine = gpu.device().alloc::<T>(share)?;
+    stream.upload(all, &data)?;
+    gpu.reduce_scatter(all.slice(..share * gpu.size()), &mine, op, stream)?;
+    gpu.all_reduce(all, op, stream)?;
+    team.all_reduce(&mut data, op)?;
+    assert_same(cast_slice(&read(stream, all)?), cast_slice(&data), what);
+    assert_same(cast_slice(&read(stream, &mine)?), cast_slice(&data[gpu.rank() * share..][..share]), what);
+    Ok(())
+}
+
+fn every_type_and_operator_gives_the_hosts_bits(way: Way) -> Result<()> {
+    fn with<T: Number>(team: &Team, gpu: &Gpu, stream: &Stream, ops: usize) -> Result<()> {
+        let array = gpu.alloc::<T>(300_000 / size_of::<T>())?;
+        OPS[..ops].iter().try_for_each(|&op| reduce(team, gpu, stream, array.slice(1..302), op))?;
+        // The kernels' own tests cover each operator at length on the CPU.
+        OPS[..if is_real() { ops } else { 1 }]
+            .iter()
+            .try_for_each(|&op| reduce(team, gpu, stream, array.slice(..), op))
+    }
+    on_ranks(way, 3, |team, gpu, stream| {
+        [
+            with::<u8>,
+            with::<i8>,
+            with::<u16>,
+            with::<i16>,
+            with::<u32>,
+            with::<i32>,
+            with::<u64>,
+            with::<isize>,
+        ]
+        .iter()
+        .try_for_each(|check| check(team, gpu, stream, 7))?;
+        [with::<f16>, with::<bf16>, with::<f32>, with::<f64>]
+            .iter()
+            .try_for_each(|check| check(team, gpu, stream, 4))
+    })
+}
+
+/// Every collective that moves data, with blocks of `len` bytes.
+fn moves(gpu: &Gpu, stream: &Stream, first: Slice<'_, u8>, second: Slice<'_, u8>, len: usize) -> Result<()> {
+    let (me, size) = (gpu.rank(), gpu.size());
+    let (first, second) = (first.slice(..size * len), second.slice(..size * len));
+    let data: Vec<_> = (0..size).map(|rank| pattern(len + rank, size * len)).collect();
+    let column =
+        |block: usize| data.iter().map(|data| &data[block * len..][..len]).collect::<Vec<_>>().concat();
+    stream.upload(first, &data[me])?;
+    gpu.all_to_all(first, second, stream)?;
+    assert_same(&read(stream, second)?, &column(me), ("all_to_all", len));
+    gpu.all_gather(first.slice(..len), second, stream)?;
+    assert_same(&read(stream, second)?, &column(0), ("all_gather", len));
+    gpu.broadcast(first, size - 1, stream)?;
+    assert_same(&read(stream, first)?, &data[size - 1], ("broadcast", len));
+    let own = first.slice(me * len..).slice(..len);
+    stream.upload(own, &data[me][..len])?;
+    gpu.all_gather(own, first, stream)?;
+    assert_same(&read(stream, first)?, &column(0), ("all_gather in place", len));
+    Ok(())
+}
+
+fn data_moves_from_any_memory(way: Way) -> Result<()> {
+    // Three such blocks are more than the bounce space, and more than the pinned slots, hold at once.
+    const LONGEST: usize = (3 << 20) + 5;
+    on_ranks(way, 3, |team, gpu, stream| {
+        let (shared, local) = (gpu.alloc::<u8>(3 * LONGEST + 2)?, gpu.device().alloc::<u8>(3 * LONGEST)?);
+        // Ranks need not have their data at one place in the heap, nor all in it.
+        let (shifted, local) = (shared.slice(gpu.rank()..), local.slice(..));
+        for len in [0, 1, 1001, 100_000] {
+            moves(gpu, stream, shifted, local, len)?;
+        }
+        let (first, second) = if gpu.rank() == 1 { (shifted, local) } else { (local, shifted) };
+        moves(gpu, stream, first, second, LONGEST)?;
+        for len in [0, 1, 65_537] {
+            reduce(team, gpu, stream, shifted.slice(..len), Op::Sum)?;
+        }
+        reduce(team, gpu, stream, shifted.slice(..300_001), Op::Xor)?;
+        let long = gpu.device().alloc::<u64>((1 << 20) + 1001)?;
+        reduce(team, gpu, stream, long.slice(..), Op::Sum)
+    })
+}
+
+fn teams_and_streams_mix(way: Way) -> Result<()> {
+    on_ranks(way, 3, |team, gpu, stream| {
+        let part = team.split(usize::from(team.rank() == 1), 3 - team.rank())?;
+        let inner = Gpu::new(&part)?;
+        assert_eq!((inner.device(), inner.rank(), inner.size()), (gpu.device(), part.rank(), part.size()));
+        let (data, other) = (gpu.alloc::<u8>(900_000)?, gpu.device().stream()?);
+        moves(&inner, stream, data.slice(..), inner.alloc::<u8>(600_000)?.slice(..), 300_000)?;
+        reduce(&part, &inner, stream, data.slice(..), Op::Max)?;
+        inner.finalize()?;
+
+        // Only the order of the team's collectives keeps these apart.
+        stream.upload(data.slice(..1), &[1])?;
+        for round in 0..5 {
+            gpu.all_reduce(data.slice(..1), Op::Sum, [stream, &other][round % 2])?;
+        }
+        assert_eq!(read(stream, data.slice(..1))?, [243]);
+        Ok(())
+    })
+}
+
+#[test]
+fn more_ranks_than_one_fold_takes() -> Result<()> {
+    on_ranks(Way::Sharing, 10, |team, gpu, stream| {
+        let data = gpu.alloc::<f32>(70_000)?;
+        [data.slice(..50), data.slice(..)]
+            .into_iter()
+            .try_for_each(|data| reduce(team, gpu, stream, data, Op::Sum))
+    })
+}
+
+#[test]
+fn statistics_count_the_programs_calls_alone() -> Result<()> {
+    let Some(config) = config(Way::Staged, 2) else { return Ok(()) };
+    config.statistics(true).processes(2, |team| {
+        let gpu = Gpu::new(&team)?;
+        let (stream, data) = (gpu.device().stream()?, gpu.alloc::<f32>(100)?);
+        gpu.all_reduce(&data, Op::Sum, &stream)?;
+        gpu.put(data.at(1 - gpu.rank(), 0), data.slice(10..20), &stream)?;
+        gpu.barrier(&stream)?;
+        gpu.finalize()?;
+        let statistics = team.statistics();
+        let counted = |operation| (statistics.calls(operation), statistics.bytes(operation));
+        use Operation::*;
+        let expected = [(1, 400), (1, 400), (1, 40), (1, 0), (0, 0), (0, 0)];
+        assert_eq!([Alloc, AllReduce, Put, Barrier, AllGather, Send].map(counted), expected);
+        Ok(())
+    })
+}

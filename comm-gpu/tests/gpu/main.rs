@@ -1,0 +1,10 @@
+//! The GPU API in several processes: on a stand-in driver, or on real GPUs with `UNICOMM_TEST_GPU=real`.
+
+mod bad_input;
+mod collectives;
+mod drivers;
+mod failures;
+mod memory;
+mod one_sided;
+mod stand_in;
+mod support;

@@ -1,0 +1,187 @@
+//! The heap, the lives of arrays and streams, and copies to and from the host.
+
+use unicomm::bytes::{Backing, Bytes};
+use unicomm::gpu::{Gpu, live_handles};
+use unicomm::{Cmp, Error, Result, Signal};
+
+use crate::support::*;
+
+in_every_way!(dropped_arrays_last_until_their_work_is_done);
+
+fn count(kind: &str) -> usize {
+    live_handles().iter().filter(|handle| handle.kind == kind).count()
+}
+
+fn dropped_arrays_last_until_their_work_is_done(way: Way) -> Result<()> {
+    on_ranks(way, 2, |_, gpu, stream| {
+        let (me, other) = (gpu.rank(), gpu.device().stream()?);
+        let (flags, inbox, shared) = (gpu.alloc_flags(1)?, gpu.alloc::<u8>(2000)?, gpu.alloc::<u8>(1000)?);
+        let (local, place, held) =
+            (gpu.device().alloc::<u8>(1000)?, shared.as_mut_ptr(), gpu.device().stream()?);
+        stream.upload(&shared, &pattern(me, 1000))?;
+        stream.upload(&local, &pattern(me + 2, 1000))?;
+        stream.synchronize()?;
+        gpu.wait_until(flags.at(me, 0), Cmp::Ge, 1, &held)?;
+        gpu.put(inbox.at(1 - me, 0), &shared, &held)?;
+        gpu.put_signal(inbox.at(1 - me, 1000), &local, flags.at(1 - me, 0), Signal::Add(1), &held)?;
+        // None of these may wait for the held stream, which only this thread can free.
+        drop((shared, local, held));
+        let next = gpu.alloc::<u8>(1000)?;
+        assert_ne!(next.as_mut_ptr(), place);
+        gpu.signal(flags.at(me, 0), Signal::Add(1), &other)?;
+        gpu.wait_until(flags.at(me, 0), Cmp::Ge, 2, stream)?;
+        assert_same(
+            &read(stream, &inbox)?,
+            &[pattern(1 - me, 1000), pattern(3 - me, 1000)].concat(),
+            "held puts",
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn the_heap_grows_and_reuses_what_all_have_dropped() -> Result<()> {
+    on_ranks(Way::Sharing, 2, |_, gpu, stream| {
+        let first = gpu.alloc::<u8>(4096)?;
+        let place = first.as_mut_ptr();
+        stream.upload(&first, &[7; 4096])?;
+        stream.synchronize()?;
+        let kept = (gpu.rank() == 0).then_some(first);
+        let second = gpu.alloc::<u8>(4096)?;
+        assert_ne!(second.as_mut_ptr(), place);
+        drop((kept, second));
+        let joined = gpu.alloc::<u8>(8192)?;
+        assert_eq!((joined.as_mut_ptr(), read(stream, &joined)?), (place, vec![0; 8192]));
+
+        let mappings = count("IPC mapping");
+        for len in [34 << 20, 56 << 20] {
+            let large = gpu.alloc::<u8>(len)?;
+            // The segment of the one before has gone back to the driver.
+            assert_eq!(count("IPC mapping"), mappings + 1);
+            stream.upload(joined.slice(..1), &[gpu.rank() as u8 + 1])?;
+            gpu.put(large.at(1 - gpu.rank(), len - 1), joined.slice(..1), stream)?;
+            gpu.barrier(stream)?;
+            assert_eq!(read(stream, large.slice(len - 2..))?, [0, 2 - gpu.rank() as u8]);
+        }
+        assert!(gpu.alloc::<f64>(0)?.is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn memory_that_one_rank_lacks_is_an_error_on_all() -> Result<()> {
+    on_ranks(Way::Staged, 2, |_, gpu, stream| {
+        let memory = gpu.device().info().memory;
+        // Straight from the driver, so that the stand-in never touches it.
+        let take = || {
+            comm_gpu::internal::Allocation::new(
+                gpu.device(),
+                memory / 4 * 3,
+                comm_gpu::internal::Memory::Device,
+            )
+        };
+        let hog = (gpu.rank() == 1).then(take).transpose()?;
+        for len in [memory / 4, memory + 1, usize::MAX] {
+            let error = gpu.alloc::<u8>(len).unwrap_err();
+            assert!(matches!(error, Error::OutOfMemory { .. }), "{error:?}");
+        }
+        assert!(matches!(gpu.device().alloc::<u64>(usize::MAX), Err(Error::OutOfMemory { .. })));
+        drop(hog);
+        assert_eq!(read(stream, gpu.alloc::<u8>(memory / 4)?.slice(..2))?, [0, 0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn buffers_of_every_backing_reach_the_device() -> Result<()> {
+    on_ranks(Way::Sharing, 1, |_, gpu, stream| {
+        const LEN: usize = (9 << 20) + 7;
+        let (array, data, file) =
+            (gpu.device().alloc::<u8>(LEN)?, pattern(1, LEN + 5), tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&file, &data).unwrap();
+        let window = Bytes::from_file(&file, 5, LEN as u64)?;
+        stream.upload_bytes(&array, &window)?;
+        assert_same(&read(stream, &array)?, &data[5..], "a file");
+        assert!(!window.is_loaded());
+        file.as_file().set_len(100).unwrap();
+        assert!(matches!(stream.upload_bytes(&array, &window), Err(Error::Bytes(_))));
+
+        let mut pinned = gpu.device().pinned(LEN)?;
+        assert!(pinned.read()?[..4096] == [0; 4096]);
+        pinned.modify()?.copy_from_slice(&data[..LEN]);
+        assert_eq!(pinned.backing(), Backing::Other("pinned"));
+        // The copy has yet to run when the buffer is changed and dropped.
+        let (flags, other) = (gpu.alloc_flags(1)?, gpu.device().stream()?);
+        gpu.wait_until(flags.at(0, 0), Cmp::Ge, 1, stream)?;
+        stream.upload_bytes(&array, &pinned)?;
+        pinned.modify()?.fill(0);
+        drop(pinned);
+        gpu.signal(flags.at(0, 0), Signal::Set(1), &other)?;
+        assert_same(&read(stream, &array)?, &data[..LEN], "pinned memory");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_programs_own_streams_and_memory_serve() -> Result<()> {
+    on_ranks(Way::Sharing, 2, |_, gpu, stream| {
+        let (device, array) = (gpu.device(), gpu.device().alloc::<i32>(4)?);
+        // SAFETY: the stream and the array outlive all that is made from them.
+        let (streams, view) = unsafe {
+            let streams = [stream.as_raw(), std::ptr::null_mut()].map(|raw| device.stream_from_raw(raw));
+            (streams, device.slice_from_raw(array.as_mut_ptr().add(1), 3)?)
+        };
+        for own in streams {
+            let own = own?;
+            own.upload(view, &[1, 2, 3])?;
+            gpu.all_reduce(view, unicomm::Op::Sum, &own)?;
+            assert_eq!(read(&own, &array)?, [0, 2, 4, 6]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_stream_of_cudarc_serves() -> Result<()> {
+    if !is_real() || unicomm::gpu::Device::open(0)?.vendor() != unicomm::gpu::Vendor::Cuda {
+        return skip("cudarc needs NVIDIA's own driver");
+    }
+    on_ranks(Way::Sharing, 2, |_, gpu, _| {
+        use cudarc::driver::{CudaContext, DevicePtr};
+        let theirs = CudaContext::new(0).unwrap().new_stream().unwrap();
+        let (stream, data) =
+            (gpu.device().stream_from_cudarc(&theirs)?, theirs.clone_htod(&[1.5f32, 2.0]).unwrap());
+        // SAFETY: the memory outlives the copy back to the host.
+        let view = unsafe { gpu.device().slice_from_raw(data.device_ptr(&theirs).0 as *mut f32, 2) }?;
+        gpu.all_reduce(view, unicomm::Op::Sum, &stream)?;
+        assert_eq!(theirs.clone_dtoh(&data).unwrap(), [3.0, 4.0]);
+        theirs.synchronize().unwrap();
+        gpu.check()
+    })
+}
+
+#[test]
+fn leaks_are_counted_with_their_place() -> Result<()> {
+    let Some(config) = config(Way::Sharing, 2) else { return Ok(()) };
+    config.processes(2, |team| {
+        let gpu = Gpu::new(&team)?;
+        let (stream, survivor) = (gpu.device().stream()?, gpu.alloc::<u8>(3)?);
+        let line = line!() + 1;
+        std::mem::forget(gpu.device().alloc::<u8>(1)?);
+        gpu.finalize()?;
+        assert_eq!(read(&stream, &survivor)?, [0; 3]);
+        drop((stream, survivor));
+        let left = live_handles();
+        assert_eq!(
+            left.iter().map(|left| (left.kind, left.made_at.line())).collect::<Vec<_>>(),
+            [("device allocation", line)]
+        );
+
+        // Without finalize, what peers have mapped is kept, which the stand-in checks, and nothing else is.
+        drop(Gpu::new(&team)?);
+        assert!(
+            live_handles().len() > 1 && live_handles().iter().all(|left| left.kind == "device allocation")
+        );
+        team.finalize()
+    })
+}

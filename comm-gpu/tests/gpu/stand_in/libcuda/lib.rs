@@ -1,0 +1,119 @@
+//! A stand-in for libcuda that aborts the process on whatever the vendors forbid. It proves nothing
+//! about real hardware.
+//!
+//! Device memory is a memory file, a stream is a thread, and kernels are the real source built for the CPU.
+//! There are four devices of 192 MiB, of which the last can reach no other. It has no dependencies, so that
+//! a test can build it with rustc alone.
+
+#![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
+
+mod memory;
+mod streams;
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{LazyLock, Mutex};
+
+const DEVICES: usize = 4;
+const ISLAND: usize = 3;
+const MEMORY: usize = 192 << 20;
+/// A context's handle is this plus its device.
+const CONTEXT: usize = 0x1000;
+
+/// The devices of the machine by their numbers in this process.
+static VISIBLE: LazyLock<Vec<usize>> = LazyLock::new(|| match std::env::var("CUDA_VISIBLE_DEVICES") {
+    Ok(list) => list.split(',').map_while(|number| number.parse().ok().filter(|&n| n < DEVICES)).collect(),
+    Err(_) => (0..DEVICES).collect(),
+});
+static RETAINED: [AtomicUsize; DEVICES] = [const { AtomicUsize::new(0) }; DEVICES];
+static ENABLED_PEERS: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
+
+fn forbid(what: &str) -> ! {
+    eprintln!("the stand-in driver forbids {what}");
+    std::process::abort()
+}
+
+fn require(holds: bool, otherwise: &str) {
+    if !holds {
+        forbid(otherwise)
+    }
+}
+
+/// The current device.
+fn current() -> usize {
+    let device = CURRENT.get().wrapping_sub(CONTEXT);
+    require(device < DEVICES && RETAINED[device].load(SeqCst) > 0, "a call with no live context current");
+    device
+}
+
+fn can_reach(device: usize, physical: usize) -> bool {
+    VISIBLE[device] == physical || ![VISIBLE[device], physical].contains(&ISLAND)
+}
+
+/// Defines calls that give 0 unless they return something else.
+macro_rules! calls {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unreachable_code)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
+            $body;
+            0
+        }
+    )*};
+}
+use calls;
+
+calls! {
+    fn cuInit(_flags: u32) {
+        if VISIBLE.is_empty() {
+            return 100;
+        }
+    }
+    fn cuGetErrorString(status: c_int, text: *mut *const c_char) {
+        *text = if status == 2 { c"out of memory" } else { c"refused by the stand-in" }.as_ptr()
+    }
+    fn cuDriverGetVersion(version: *mut c_int) { *version = 12000 }
+    fn cuDeviceGetCount(count: *mut c_int) { *count = VISIBLE.len() as c_int }
+    fn cuDeviceGet(device: *mut c_int, number: c_int) { *device = number }
+    fn cuDeviceGetName(name: *mut c_char, _room: c_int, _device: c_int) { name.copy_from(c"stand-in".as_ptr(), 9) }
+    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) { *uuid = [VISIBLE[device as usize] as u8 + 1; 16] }
+    fn cuDeviceTotalMem_v2(bytes: *mut usize, _device: c_int) { *bytes = MEMORY }
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: u32, _device: c_int) {
+        *value = match attribute {
+            16 => 2,
+            75 => 7,
+            76 => 0,
+            _ => return 1,
+        }
+    }
+    fn cuDeviceGetP2PAttribute(value: *mut c_int, _attribute: u32, from: c_int, to: c_int) {
+        require(from != to, "asking whether a device is its own peer");
+        *value = can_reach(from as usize, VISIBLE[to as usize]).into()
+    }
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int) {
+        RETAINED[device as usize].fetch_add(1, SeqCst);
+        *context = CONTEXT + device as usize
+    }
+    fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
+        let (device, held) = (device as usize, RETAINED[device as usize].load(SeqCst));
+        require(held > 0, "releasing a context twice");
+        let is_in_use = held == 1 && (memory::any_on(device) || streams::any_on(device));
+        let is_last = RETAINED[device].fetch_sub(1, SeqCst) == 1;
+        require(!(is_last && is_in_use), "releasing a context whose handles are alive")
+    }
+    fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
+    fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
+    fn cuCtxEnablePeerAccess(peer: usize, _flags: u32) {
+        let (pair, mut enabled) = ((current(), peer - CONTEXT), ENABLED_PEERS.lock().unwrap());
+        require(pair.0 != pair.1, "a device as its own peer");
+        if !can_reach(pair.0, VISIBLE[pair.1]) {
+            return 217;
+        }
+        if enabled.contains(&pair) {
+            return 704;
+        }
+        enabled.push(pair)
+    }
+}

@@ -1,0 +1,150 @@
+//! Allocations and IPC mappings. What is freed keeps its addresses, unreadable, so any later use is caught.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int, c_void};
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use crate::{ENABLED_PEERS, MEMORY, VISIBLE, calls, can_reach, current, forbid, require, streams};
+
+unsafe extern "C" {
+    fn memfd_create(name: *const c_char, flags: u32) -> c_int;
+    fn mmap(at: usize, len: usize, protection: c_int, flags: c_int, file: c_int, offset: i64) -> usize;
+}
+
+/// Before each allocation, for the count of its importers. It is a whole page on any system.
+const HEAD: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Device,
+    Pinned,
+    Import,
+    Freed,
+}
+
+struct Region {
+    kind: Kind,
+    len: usize,
+    device: usize,
+    file: Option<File>,
+}
+
+static REGIONS: Mutex<BTreeMap<usize, Region>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Handle {
+    process: usize,
+    descriptor: usize,
+    len: usize,
+    physical: usize,
+    unused: [usize; 4],
+}
+
+fn importers(base: usize) -> &'static AtomicUsize {
+    unsafe { AtomicUsize::from_ptr((base - HEAD) as *mut usize) }
+}
+
+unsafe fn map(file: File, len: usize, kind: Kind) -> usize {
+    const READ_WRITE: c_int = 3;
+    const SHARED: c_int = 1;
+    let base = mmap(0, HEAD + len, READ_WRITE, SHARED, file.as_raw_fd(), 0) + HEAD;
+    REGIONS.lock().unwrap().insert(base, Region { kind, len, device: current(), file: Some(file) });
+    base
+}
+
+unsafe fn allocate(len: usize, kind: Kind) -> usize {
+    const CLOSE_ON_EXEC: u32 = 1;
+    require(len > 0, "allocating nothing");
+    let file = File::from_raw_fd(memfd_create(c"stand-in".as_ptr(), CLOSE_ON_EXEC));
+    file.set_len((HEAD + len) as u64).unwrap();
+    let base = map(file, len, kind);
+    (base as *mut u8).write_bytes(0xCD, len.min(64 << 10));
+    base
+}
+
+/// Like the real calls, it first waits for the whole device.
+unsafe fn release(base: usize, kind: Kind) {
+    const FIXED_ANONYMOUS_PRIVATE: c_int = 0x32;
+    streams::synchronize_device();
+    let mut regions = REGIONS.lock().unwrap();
+    let region = regions.get_mut(&base).filter(|region| region.kind == kind);
+    let region = region.unwrap_or_else(|| forbid("freeing or closing what is not alive"));
+    require(region.device == current(), "freeing or closing in the wrong context");
+    match kind {
+        Kind::Import => _ = importers(base).fetch_sub(1, SeqCst),
+        _ => require(importers(base).load(SeqCst) == 0, "freeing before the importers have closed"),
+    }
+    mmap(base - HEAD, HEAD + region.len, 0, FIXED_ANONYMOUS_PRIVATE, -1, 0);
+    (region.kind, region.file) = (Kind::Freed, None);
+}
+
+fn holder(regions: &BTreeMap<usize, Region>, at: usize) -> Option<(usize, &Region)> {
+    regions.range(..=at).next_back().filter(|(base, region)| at < *base + region.len).map(|(base, region)| (*base, region))
+}
+
+/// Checks a range that `device` is to touch. Gives false for ordinary memory of the host.
+pub(crate) fn check(at: usize, len: usize, device: usize) -> bool {
+    require(at != 0, "a null address");
+    let regions = REGIONS.lock().unwrap();
+    let Some((base, region)) = holder(&regions, at) else { return false };
+    require(region.kind != Kind::Freed, "use after free");
+    require(at + len <= base + region.len, "a range that runs past its allocation");
+    let is_enabled = || ENABLED_PEERS.lock().unwrap().contains(&(device, region.device));
+    require(region.kind == Kind::Pinned || region.device == device || is_enabled(), "memory of the wrong context");
+    true
+}
+
+pub(crate) fn any_on(device: usize) -> bool {
+    REGIONS.lock().unwrap().values().any(|region| region.device == device && region.kind != Kind::Freed)
+}
+
+calls! {
+    fn cuMemAlloc_v2(base: *mut usize, len: usize) {
+        let is_here = |region: &&Region| region.kind == Kind::Device && region.device == current();
+        if REGIONS.lock().unwrap().values().filter(is_here).map(|region| region.len).sum::<usize>() + len > MEMORY {
+            return 2;
+        }
+        *base = allocate(len, Kind::Device)
+    }
+    fn cuMemHostAlloc(base: *mut usize, len: usize, _flags: u32) { *base = allocate(len, Kind::Pinned) }
+    fn cuMemFree_v2(base: usize) { release(base, Kind::Device) }
+    fn cuMemFreeHost(base: usize) { release(base, Kind::Pinned) }
+    fn cuIpcCloseMemHandle(base: usize) { release(base, Kind::Import) }
+    fn cuIpcGetMemHandle(handle: *mut Handle, base: usize) {
+        let regions = REGIONS.lock().unwrap();
+        let region = regions.get(&base).filter(|region| region.kind == Kind::Device);
+        let region = region.unwrap_or_else(|| forbid("exporting anything but the base of a live allocation"));
+        require(region.device == current(), "exporting in the wrong context");
+        let (process, descriptor) = (std::process::id() as usize, region.file.as_ref().unwrap().as_raw_fd() as usize);
+        handle.write_unaligned(Handle { process, descriptor, len: region.len, physical: VISIBLE[region.device], unused: [0; 4] })
+    }
+    fn cuIpcOpenMemHandle_v2(base: *mut usize, handle: Handle, flags: u32) {
+        require(handle.process != std::process::id() as usize, "opening one's own handle");
+        require(flags == 1, "opening a handle without lazy peer access");
+        if !can_reach(current(), handle.physical) || std::env::var_os("STAND_IN_REFUSE_IMPORTS").is_some() {
+            return 217;
+        }
+        let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
+        let Ok(file) = File::options().read(true).write(true).open(path) else { return 400 };
+        *base = map(file, handle.len, Kind::Import);
+        importers(*base).fetch_add(1, SeqCst)
+    }
+    fn cuPointerGetAttributes(count: u32, attributes: *const u32, answers: *const *mut c_void, at: usize) {
+        let regions = REGIONS.lock().unwrap();
+        let Some((base, region)) = holder(&regions, at).filter(|(_, region)| region.kind != Kind::Freed) else { return 0 };
+        for index in 0..count as usize {
+            let answer = *answers.add(index);
+            match *attributes.add(index) {
+                2 => *answer.cast() = if region.kind == Kind::Pinned { 1u32 } else { 2 },
+                9 => *answer.cast() = region.device as c_int,
+                11 => *answer.cast() = base,
+                12 => *answer.cast() = region.len,
+                _ => return 1,
+            }
+        }
+    }
+}

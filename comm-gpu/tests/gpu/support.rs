@@ -1,0 +1,127 @@
+//! Runs a test's ranks in each of the ways in which they can reach each other.
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use unicomm::gpu::{Gpu, Slice, Stream, live_handles};
+use unicomm::{Choice, Config, Error, Result, Team};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Way {
+    /// Mapped, with kernels that spin, even if the ranks have to share a GPU.
+    Spinning,
+    /// Mapped, all on one GPU.
+    Sharing,
+    /// Through pinned memory.
+    Staged,
+    /// The last rank maps no other, and the rest share a GPU.
+    Mixed,
+}
+
+/// Defines a module with a test of each way for the function of the same name.
+macro_rules! in_every_way {
+    ($($name:ident),*) => {$(
+        mod $name {
+            crate::support::in_every_way!(@ $name: spinning Spinning, sharing Sharing, staged Staged, mixed Mixed);
+        }
+    )*};
+    (@ $name:ident: $($test:ident $way:ident),*) => {$(
+        #[test]
+        fn $test() -> unicomm::Result<()> {
+            super::$name(crate::support::Way::$way)
+        }
+    )*};
+}
+pub(crate) use in_every_way;
+
+pub(crate) fn is_real() -> bool {
+    std::env::var_os("UNICOMM_TEST_GPU").is_some_and(|value| value == "real")
+}
+
+pub(crate) fn skip(reason: &str) -> Result<()> {
+    _ = writeln!(std::io::stderr(), "skipped: {reason}");
+    Ok(())
+}
+
+/// Sets a variable in a rank's own process, before it has loaded a driver.
+pub(crate) fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
+    // SAFETY: no other thread of a rank runs code that reads the environment without the standard library.
+    unsafe { std::env::set_var(name, value) }
+}
+
+/// The settings for a way, or `None` if the test has been skipped.
+pub(crate) fn config(way: Way, ranks: usize) -> Option<Config> {
+    let mut config = Config::new().test_timeout(Duration::from_secs(100));
+    if !is_real() {
+        config = config.libcuda(crate::stand_in::library()?.to_owned());
+    }
+    let is_last = std::env::var("UNICOMM_JOB_RANK").is_ok_and(|rank| rank == (ranks - 1).to_string());
+    Some(match way {
+        Way::Spinning => config.gpu_spin(Choice::On),
+        Way::Sharing => config.gpu_device(0),
+        Way::Staged => config.gpu_map(Choice::Off),
+        Way::Mixed => config.gpu_device(0).gpu_map(if is_last { Choice::Off } else { Choice::Auto }),
+    })
+}
+
+/// Runs `body` on each rank, finalizes, and checks that no handle is left.
+#[track_caller]
+pub(crate) fn on_ranks(
+    way: Way,
+    ranks: usize,
+    body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>,
+) -> Result<()> {
+    let Some(config) = config(way, ranks) else { return Ok(()) };
+    config.processes(ranks, |team| {
+        let gpu = Gpu::new(&team)?;
+        let stream = gpu.device().stream()?;
+        body(&team, &gpu, &stream)?;
+        gpu.finalize()?;
+        drop(stream);
+        assert_nothing_is_left();
+        team.finalize()
+    })
+}
+
+#[track_caller]
+pub(crate) fn assert_nothing_is_left() {
+    let left: Vec<_> = live_handles().iter().map(ToString::to_string).collect();
+    assert!(left.is_empty(), "{left:#?}");
+}
+
+pub(crate) fn read<'a, T: Pod>(stream: &Stream, view: impl Into<Slice<'a, T>>) -> Result<Vec<T>> {
+    let view = view.into();
+    let mut data = vec![T::zeroed(); view.len()];
+    stream.download(view, &mut data).map(|()| data)
+}
+
+/// Bytes that differ from seed to seed, and whose period is no multiple of any piece's length.
+pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let mut state = seed as u64 * 2 + 1;
+    let mut next = || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as u8
+    };
+    let period: Vec<u8> = (0..len.min(4099)).map(|_| next()).collect();
+    let mut all = period.repeat(len.div_ceil(4099));
+    all.truncate(len);
+    all
+}
+
+#[track_caller]
+pub(crate) fn assert_same(found: &[u8], expected: &[u8], what: impl Debug) {
+    if found != expected {
+        let at = found.iter().zip(expected).position(|(found, expected)| found != expected);
+        panic!("{what:?}: {} bytes for {}, which first differ at {at:?}", found.len(), expected.len());
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_invalid<T: Debug>(outcome: Result<T>, words: &str) {
+    match outcome {
+        Err(error @ Error::InvalidArgument { .. }) if error.to_string().contains(words) => {}
+        other => panic!("expected an invalid argument with {words:?}, and got {other:?}"),
+    }
+}
