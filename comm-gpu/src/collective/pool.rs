@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use comm_core::Result;
 
 use crate::Stream;
-use crate::driver::Memory;
 use crate::heap::{Block, Heap, Site};
 use crate::kernels::{ONE_SHOT_BYTES, work_bytes};
 use crate::local::{Event, Span};
@@ -51,10 +50,10 @@ impl Pool {
         let unused = if is_mapped && site.peers.spins { 0 } else { 4 * size * ONE_SHOT_BYTES };
         let has_peers = is_mapped && size > 1;
         Ok(Self {
-            work: heap.take(site, work_bytes(size) - unused, Memory::FineGrained)?,
-            arrivals: heap.take(site, size * 8, Memory::FineGrained)?,
+            work: heap.take(site, work_bytes(size) - unused)?,
+            arrivals: heap.take(site, size * 8)?,
             waited_arrivals: if has_peers && !site.peers.spins { size } else { 0 },
-            bounce: has_peers.then(|| heap.take(site, 2 * HALF, Memory::Device)).transpose()?,
+            bounce: has_peers.then(|| heap.take(site, 2 * HALF)).transpose()?,
             rounds: Counter::default(),
             meetings: Counter::default(),
             one_shots: Counter::default(),

@@ -9,7 +9,7 @@ use comm_core::{Error, Operation, Result};
 
 use super::{Block, Location, Site, split};
 use crate::collective::{Call, Kind};
-use crate::driver::{Address, Memory};
+use crate::driver::Address;
 use crate::local::bytes_of;
 use crate::{Gpu, Slice, kernels};
 
@@ -25,7 +25,7 @@ pub struct Symmetric<T> {
     element: PhantomData<fn() -> T>,
 }
 
-/// Symmetric 64-bit flags for signals and waits, in memory that stays coherent while kernels run.
+/// Symmetric 64-bit flags for signals and waits.
 #[derive(Debug)]
 pub struct Flags(Symmetric<u64>);
 
@@ -60,20 +60,20 @@ impl Gpu {
     /// Allocates `len` zeroed elements on every rank. Collective. If any rank's GPU has no room, all get
     /// [`Error::OutOfMemory`], and the team stays usable.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Symmetric<T>> {
-        self.take(Kind::Alloc, len, Memory::Device)
+        self.take(Kind::Alloc, len)
     }
 
     /// Likewise for `len` flags.
     pub fn alloc_flags(&self, len: usize) -> Result<Flags> {
-        self.take(Kind::AllocFlags, len, Memory::FineGrained).map(Flags)
+        self.take(Kind::AllocFlags, len).map(Flags)
     }
 
-    fn take<T: Pod>(&self, kind: Kind, len: usize, memory: Memory) -> Result<Symmetric<T>> {
+    fn take<T: Pod>(&self, kind: Kind, len: usize) -> Result<Symmetric<T>> {
         let (bytes, _) = self.announce(Call::new(kind).of::<T>(len), bytes_of::<T>(kind.name(), len))?;
         self.health.enter(Operation::Alloc, bytes)?;
         let site =
             Site { team: &self.team, peers: &self.peers, control: &self.control, settle: &|| self.settle() };
-        let block = self.heap.borrow_mut().take(&site, bytes, memory)?;
+        let block = self.heap.borrow_mut().take(&site, bytes)?;
         Ok(Symmetric { block, rank: self.rank(), len, element: PhantomData })
     }
 }

@@ -13,7 +13,7 @@ use comm_core::{Error, Op, Result, Team};
 pub(crate) use self::array::Place;
 pub use self::array::{DeviceArray, Flags, Remote, RemoteFlag, Symmetric};
 use self::segment::Segment;
-use crate::driver::{Address, Memory};
+use crate::driver::Address;
 use crate::local::{Horizon, Span, is_idle};
 use crate::team::agreement::{agree, on_all};
 use crate::team::peers::{Peers, Route};
@@ -132,10 +132,9 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    /// Makes the first segment for flags, and thereby finds out which ranks can be mapped. Collective.
+    /// Makes the first segment, and thereby finds out which ranks can be mapped. Collective.
     pub(crate) fn begin(team: &Team, peers: &mut Peers, control: &Stream, must_map: bool) -> Result<Self> {
-        let (mut segment, offers) =
-            Segment::allocate(team, peers, control.device(), PAGE, Memory::FineGrained)?;
+        let (mut segment, offers) = Segment::allocate(team, peers, control.device(), PAGE)?;
         let mut outcome = Ok(());
         for (rank, offer) in offers.iter().enumerate() {
             if let Err(error) = segment.map(rank, peers.routes[rank], offer) {
@@ -157,12 +156,12 @@ impl Heap {
     }
 
     /// Takes zeroed bytes on every rank. Collective, with the same arguments.
-    pub(crate) fn take(&mut self, site: &Site<'_>, bytes: usize, memory: Memory) -> Result<Block> {
+    pub(crate) fn take(&mut self, site: &Site<'_>, bytes: usize) -> Result<Block> {
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         self.collect(site)?;
-        let (location, segment) = match self.find(bytes, memory) {
+        let (location, segment) = match self.find(bytes) {
             Some(found) => found,
-            None => self.make_room(site, bytes, memory)?,
+            None => self.make_room(site, bytes)?,
         };
         let start = segment.own.start() + split(location).1 as u64;
         // This is also what keeps a rank from writing to the block before its owner has zeroed it.
@@ -176,28 +175,22 @@ impl Heap {
     }
 
     /// The smallest free range that is long enough.
-    fn find(&self, bytes: usize, memory: Memory) -> Option<(Location, Arc<Segment>)> {
+    fn find(&self, bytes: usize) -> Option<(Location, Arc<Segment>)> {
         (self.free.iter())
             .filter(|&(_, &free)| free >= bytes)
             .filter_map(|(&location, &free)| Some((free, location, self.directory.get(split(location).0)?)))
-            .filter(|(_, _, segment)| segment.memory == memory)
             .min_by_key(|&(free, ..)| free)
             .map(|(_, location, segment)| (location, segment))
     }
 
-    fn make_room(
-        &mut self,
-        site: &Site<'_>,
-        bytes: usize,
-        memory: Memory,
-    ) -> Result<(Location, Arc<Segment>)> {
+    fn make_room(&mut self, site: &Site<'_>, bytes: usize) -> Result<(Location, Arc<Segment>)> {
         let (device, least) = (site.control.device(), bytes.next_multiple_of(PAGE));
         if on_all(site.team, is_idle(device))? {
             self.trim(site)?;
         }
         let held: usize = self.directory.all().iter().map(|(_, segment)| segment.own.bytes()).sum();
-        let ample = if memory == Memory::Device { held.clamp(LEAST_GROWTH, MOST_GROWTH) } else { PAGE };
-        let outcome = self.grow(site, least.max(ample), memory);
+        let ample = held.clamp(LEAST_GROWTH, MOST_GROWTH);
+        let outcome = self.grow(site, least.max(ample));
         if !on_all(site.team, matches!(outcome, Err(Error::OutOfMemory { .. })))? {
             return outcome;
         }
@@ -207,15 +200,14 @@ impl Heap {
         });
         agree(site.team, "alloc", waited)?;
         self.collect(site)?;
-        match self.find(bytes, memory) {
+        match self.find(bytes) {
             Some(found) => Ok(found),
-            None => self.trim(site).and_then(|()| self.grow(site, least, memory)),
+            None => self.trim(site).and_then(|()| self.grow(site, least)),
         }
     }
 
-    fn grow(&mut self, site: &Site<'_>, bytes: usize, memory: Memory) -> Result<(Location, Arc<Segment>)> {
-        let (mut segment, offers) =
-            Segment::allocate(site.team, site.peers, site.control.device(), bytes, memory)?;
+    fn grow(&mut self, site: &Site<'_>, bytes: usize) -> Result<(Location, Arc<Segment>)> {
+        let (mut segment, offers) = Segment::allocate(site.team, site.peers, site.control.device(), bytes)?;
         let mapped = offers
             .iter()
             .enumerate()

@@ -19,7 +19,6 @@ const CALL: &str = "alloc";
 #[derive(Debug)]
 pub(crate) struct Segment {
     pub(crate) own: Allocation,
-    pub(super) memory: Memory,
     /// Each rank's allocation as it is mapped here, or 0.
     pub(crate) bases: Vec<Address>,
     /// The same in device memory, for kernels.
@@ -43,10 +42,10 @@ impl Segment {
         peers: &Peers,
         device: &Device,
         bytes: usize,
-        memory: Memory,
     ) -> Result<(Self, Vec<Offer>)> {
         let local = || {
-            let own = Allocation::new(device, bytes, memory)?;
+            // On AMD, a running kernel sees what a peer has written only in fine-grained memory.
+            let own = Allocation::new(device, bytes, Memory::FineGrained)?;
             let table = Allocation::new(device, team.size() * size_of::<Address>(), Memory::Device)?;
             let handle = match peers.routes.contains(&Route::Mapped) {
                 // SAFETY: that is the base of a live allocation.
@@ -59,7 +58,6 @@ impl Segment {
         let is_lent = peers.routes.iter().filter(|&&route| route != Route::Staged).count() > 1;
         let segment = Self {
             own,
-            memory,
             bases: vec![0; team.size()],
             table,
             imports: Mutex::default(),
