@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::node::Fate;
 use crate::settings::Settings;
 use crate::statistics::{Operation, Tally};
-use crate::team::{Group, Team};
+use crate::team::{Departure, Group, Team};
 use crate::{Error, Result};
 
 /// Tells any thread whether a team's ranks are still there, and lets it fail the team.
@@ -55,9 +55,16 @@ impl Watch {
         self.group.departures().next().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
     }
 
-    /// Fails the team, and returns its first failure.
-    pub fn fail(&self, error: Error) -> Error {
-        self.group.fail(error)
+    /// Fails the team. A rank that another team of the same ranks has lost is passed on as the cause.
+    pub fn fail(&self, error: Error) {
+        match error {
+            Error::PeerLost { rank, .. } if rank < self.group.size() && self.check().is_ok() => {
+                let departure =
+                    self.group.departure_of(rank).unwrap_or(Departure { rank, fate: Fate::Failed });
+                self.group.lose("a call", departure)
+            }
+            error => self.group.fail(error),
+        };
     }
 
     /// Counts a call in the rank's statistics. Only one thread at a time may.

@@ -24,7 +24,7 @@ const ALIGNMENT: usize = 256;
 /// Drivers put smaller allocations in one page of this size, and a handle would expose all of it.
 const PAGE: usize = 2 << 20;
 /// A new segment is as large as all before it, within these bounds, so that small arrays share few handles.
-const LEAST_GROWTH: usize = 32 << 20;
+const LEAST_GROWTH: usize = 16 << 20;
 const MOST_GROWTH: usize = 256 << 20;
 
 /// A byte of the heap as every rank names it: a segment's number, above an offset.

@@ -207,9 +207,8 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let error = self.health.check().err().filter(|_| !self.health.has_ended_well());
-        for watch in &self.watches {
-            error.clone().map(|error| watch.fail(error));
+        if let Err(error) = self.health.check() {
+            self.watches.iter().for_each(|watch| watch.fail(error.clone()));
         }
     }
 }

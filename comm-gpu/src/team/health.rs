@@ -90,10 +90,11 @@ impl Health {
     /// unfinished wait also finds the failure, in its own [`verdict`](Self::verdict).
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
-        let first = self.watch.fail(error);
+        let first = self.failure.get_or_init(|| self.watch.check().err().unwrap_or(error));
+        self.watch.fail(first.clone());
         self.abort_spins();
         self.aborted_at.get_or_init(Instant::now);
-        self.failure.get_or_init(|| first).clone()
+        first.clone()
     }
 
     pub(super) fn abort_spins(&self) {
