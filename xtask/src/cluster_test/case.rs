@@ -47,9 +47,6 @@ impl Case {
     /// variables to other nodes. `job` tells apart jobs that run at once.
     pub(super) fn words(self, programs: &Programs, ranks: usize, job: usize) -> Vec<String> {
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        let test = |variable: String, program: &Path, name: &str| {
-            vec![variable, text(program), "--exact".to_owned(), name.to_owned(), "--nocapture".to_owned()]
-        };
         let select = |case| format!("CLUSTER_TEST_CASE={case}");
         match self {
             Self::Bootstrap(case) => test(select(case), &programs.conformance, "conformance::launched"),
@@ -65,12 +62,7 @@ impl Case {
             Self::Ending(case) => test(select(case), &programs.endings, "launched"),
             Self::Body => test(format!("CLUSTER_TEST_RANKS={ranks}"), &programs.body, "launched::every_case"),
             Self::Heat => {
-                vec![
-                    text(&programs.heat),
-                    "48".to_owned(),
-                    "200".to_owned(),
-                    text(&programs.scratch.join("heat.png")),
-                ]
+                vec![text(&programs.heat), "48".to_owned(), "200".to_owned(), text(&programs.picture())]
             }
             Self::Info => vec![text(&programs.unicomm), "info".to_owned()],
         }
@@ -115,6 +107,11 @@ impl Case {
         };
         expected.iter().find_map(wrong).map_or(Ok(()), Err)
     }
+}
+
+/// The arguments of `env` that run one test of `program` with `variable`.
+pub(super) fn test(variable: String, program: &Path, name: &str) -> Vec<String> {
+    [&variable, &*program.to_string_lossy(), "--exact", name, "--nocapture"].map(str::to_owned).into()
 }
 
 /// The numbers of ranks and nodes that a rank of a bootstrap case has reported.

@@ -13,6 +13,9 @@ use crate::{process, workspace};
 /// What stands in for ssh inside the private cluster.
 const REMOTE_SHELL: &str = "/run/cluster/rsh";
 
+/// Namespaces share enough for UCX to find a way between them through memory.
+pub(super) const UCX_OVER_TCP: &str = "UCX_TLS=tcp,self";
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Launcher {
     /// `UNICOMM_RANKS`.
@@ -36,6 +39,8 @@ pub(super) enum Placement {
     OneNode(usize),
     /// The first half on one node, the rest on the other.
     Halves(usize),
+    /// The last on one node, the rest on the other.
+    LastApart(usize),
     /// On two nodes in turn.
     Interleaved(usize),
     /// Wherever the user's command puts them.
@@ -55,7 +60,7 @@ impl Placement {
     pub(super) fn counts(self) -> Option<(usize, usize)> {
         match self {
             Self::OneNode(ranks) => Some((ranks, 1)),
-            Self::Halves(ranks) | Self::Interleaved(ranks) => Some((ranks, 2)),
+            Self::Halves(ranks) | Self::LastApart(ranks) | Self::Interleaved(ranks) => Some((ranks, 2)),
             Self::Unknown => None,
         }
     }
@@ -64,15 +69,17 @@ impl Placement {
         match self {
             Self::OneNode(ranks) => ranks.to_string(),
             Self::Halves(ranks) => format!("{}+{}", ranks.div_ceil(2), ranks / 2),
+            Self::LastApart(ranks) => format!("{}+1", ranks - 1),
             Self::Interleaved(ranks) => format!("{}+{} interleaved", ranks.div_ceil(2), ranks / 2),
             Self::Unknown => "as given".to_owned(),
         }
     }
 
     /// Each rank's host in the private cluster.
-    fn hosts(self) -> Vec<&'static str> {
+    pub(super) fn hosts(self) -> Vec<&'static str> {
         let on_first = |rank| match self {
             Self::Halves(ranks) => rank < ranks.div_ceil(2),
+            Self::LastApart(ranks) => rank + 1 < ranks,
             Self::Interleaved(_) => rank % 2 == 0,
             Self::OneNode(_) | Self::Unknown => true,
         };
@@ -141,7 +148,8 @@ impl Launcher {
     ) -> Result<Vec<String>> {
         let (ranks, nodes) = placement.counts().unwrap_or_default();
         let program = quoted(&self.program()?.map_or(unicomm.to_owned(), |found| found.0));
-        let (interleaved, half) = (matches!(placement, Placement::Interleaved(_)), ranks.div_ceil(2));
+        let interleaved = matches!(placement, Placement::Interleaved(_));
+        let most = placement.hosts().iter().filter(|&&host| host == "n1").count();
         let line = match self {
             Self::Custom(words) => return Ok(words.clone()),
             Self::Variable => format!("env UNICOMM_RANKS={ranks}"),
@@ -150,19 +158,23 @@ impl Launcher {
                 let agent =
                     if *source == Source::Debian { "--mca plm_rsh_agent" } else { "--prtemca plm_ssh_agent" };
                 let order = if interleaved { "node" } else { "slot" };
-                let spread = format!("{agent} {REMOTE_SHELL} -H n1:{half},n2:{half} --map-by {order}");
+                let spread = format!("{agent} {REMOTE_SHELL} -H n1:{most},n2:{most} --map-by {order}");
                 let place = if nodes == 1 { "--oversubscribe" } else { &spread };
                 format!("{program} --allow-run-as-root --bind-to none {place} -n {ranks}")
             }
             Self::Hydra(_) | Self::HydraPort(_) => {
                 let port = if matches!(self, Self::HydraPort(_)) { "-pmi-port" } else { "" };
-                let run = if interleaved { 1 } else { half };
+                let run = if interleaved { 1 } else { most };
                 let spread = format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -hosts n1:{run},n2:{run}");
                 format!("{program} {port} {} -n {ranks}", if nodes == 1 { "-launcher fork" } else { &spread })
             }
             Self::Slurm(plugin) => {
-                let order = if interleaved { "cyclic" } else { "block" };
-                let limit = if nodes == 1 { String::new() } else { format!("--ntasks-per-node {half}") };
+                let order = match placement {
+                    Placement::Interleaved(_) => "cyclic".to_owned(),
+                    Placement::LastApart(_) => format!("plane={most}"),
+                    _ => "block".to_owned(),
+                };
+                let limit = if nodes == 1 { String::new() } else { format!("--ntasks-per-node {most}") };
                 format!("srun --mpi={plugin} -N {nodes} -n {ranks} {limit} --distribution {order}")
             }
             Self::TorchrunVariables => {

@@ -1,5 +1,6 @@
 //! Runs one body of tests over threads, processes and every real launcher.
 
+mod across;
 mod case;
 mod launcher;
 mod mpi;
@@ -85,6 +86,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     for run in ucx::plan(arguments.full).into_iter().filter(|_| arguments.launcher.is_none()) {
         row(run.label(), false, &mut |label| tester.with_ucx(run, label));
+    }
+    for run in across::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
+        row(run.label(), false, &mut |label| tester.across(run, label));
     }
     table.finish()
 }

@@ -8,14 +8,14 @@ use anyhow::Result;
 
 use super::Tester;
 use super::case::Case;
-use super::launcher::Placement::{self, Halves, OneNode};
+use super::launcher::Placement::{self, Halves, Interleaved, OneNode};
 use super::launcher::{self, Launcher};
 use super::table::{Label, Verdict};
 use crate::setup::Source::{self, Conda, Debian};
 use crate::{process, workspace};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Library {
+pub(super) enum Library {
     OpenMpi(Source),
     Mpich(Source),
     /// MPICH 5 with the standard ABI.
@@ -44,7 +44,7 @@ pub(super) struct Row {
     check: Check,
 }
 
-const LIBRARIES: [Library; 5] = [
+pub(super) const LIBRARIES: [Library; 5] = [
     Library::OpenMpi(Debian),
     Library::OpenMpi(Conda),
     Library::Mpich(Debian),
@@ -71,7 +71,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
             add(OneNode(2), &[Check::Typed("api")]);
         }
         if full || library == Library::Mpich(Conda) {
-            add(OneNode(3), &[Check::Typed("link")]);
+            add(Interleaved(3), &[Check::Typed("link")]);
         }
         if full {
             add(OneNode(2), &["funneled", "stuck", "large"].map(Check::Typed));
@@ -108,12 +108,12 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
 }
 
 impl Library {
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         let index = LIBRARIES.iter().position(|&library| library == self).unwrap_or_default();
         ["openmpi4", "openmpi5", "mpich4", "mpich5", "standard"][index]
     }
 
-    fn abi(self) -> &'static str {
+    pub(super) fn abi(self) -> &'static str {
         match self {
             Self::OpenMpi(_) => "Open MPI",
             Self::Mpich(_) => "MPICH",
@@ -121,7 +121,7 @@ impl Library {
         }
     }
 
-    fn launcher(self) -> Launcher {
+    pub(super) fn launcher(self) -> Launcher {
         match self {
             Self::OpenMpi(source) => Launcher::OpenMpi(source),
             Self::Mpich(source) => Launcher::Hydra(source),
@@ -130,7 +130,7 @@ impl Library {
     }
 
     /// The library, its compiler wrapper, and where they come from.
-    fn files(self) -> Result<(PathBuf, PathBuf, Source)> {
+    pub(super) fn files(self) -> Result<(PathBuf, PathBuf, Source)> {
         let debian = |library: &str, wrapper: &str| {
             let directory = PathBuf::from(format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
             (directory.join(library), process::find(wrapper).unwrap_or_else(|| wrapper.into()), Debian)
@@ -218,6 +218,9 @@ impl Tester<'_> {
             [vec!["UNICOMM_BOOTSTRAP=mpi".to_owned()], case.words(&self.programs, ranks, 0)].concat()
         };
         words.push("env".to_owned());
+        words.extend(
+            row.placement.counts().filter(|counts| counts.1 > 1).map(|_| launcher::UCX_OVER_TCP.to_owned()),
+        );
         // Elsewhere the ranks have to find the launcher's library for themselves.
         if matches!(row.check, Check::Foreign(_))
             || row.library == Library::Standard && !matches!(row.check, Check::Beside)

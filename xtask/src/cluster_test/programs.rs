@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{process, workspace};
 
 pub(super) struct Programs {
+    pub(super) across: PathBuf,
     pub(super) beside_mpi: PathBuf,
     pub(super) body: PathBuf,
     pub(super) conformance: PathBuf,
@@ -23,6 +24,11 @@ pub(super) struct Programs {
 }
 
 impl Programs {
+    /// Where heat draws.
+    pub(super) fn picture(&self) -> PathBuf {
+        self.scratch.join("heat.png")
+    }
+
     pub(super) fn build(release: bool) -> Result<Self> {
         // The same selection as `cargo test --workspace`, so that the two share their work.
         let mut cargo =
@@ -55,6 +61,7 @@ impl Programs {
         let scratch = unicomm.with_file_name("cluster-test");
         std::fs::create_dir_all(&scratch).with_context(|| format!("could not make {}", scratch.display()))?;
         Ok(Self {
+            across: find("test", "across")?,
             beside_mpi: find("test", "mpi")?,
             body: find("test", "cluster")?,
             conformance: find("test", "launchers")?,

@@ -57,5 +57,5 @@ impl Table {
 }
 
 fn row([launcher, ranks, case]: &Label, time: &str, result: &str) -> String {
-    format!("{launcher:<20}{ranks:<17}{case:<24}{time:>7}  {result}")
+    format!("{launcher:<20}{ranks:<17}{case:<32}{time:>7}  {result}")
 }
