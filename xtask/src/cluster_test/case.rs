@@ -35,10 +35,6 @@ impl Case {
         }
     }
 
-    pub(super) fn needs_one_node(self) -> bool {
-        matches!(self, Self::Ending(_) | Self::Body | Self::Heat)
-    }
-
     pub(super) fn deadline(self) -> Duration {
         Duration::from_secs(if matches!(self, Self::Body | Self::Bootstrap("large")) { 600 } else { 120 })
     }

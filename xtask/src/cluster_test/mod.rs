@@ -127,13 +127,9 @@ impl Tester<'_> {
             return Ok(Verdict::Skipped(skip));
         }
         let counts = placement.counts().or(self.discovered);
-        let skipped = |reason: &str| Ok(Verdict::Skipped(Skip { reason: reason.to_owned(), source: None }));
-        match counts {
-            None if *case != Case::Bootstrap("values") => {
-                return skipped("the first run did not start a job");
-            }
-            Some((_, 2..)) if case.needs_one_node() => return skipped("a team is limited to one node"),
-            _ => {}
+        if counts.is_none() && *case != Case::Bootstrap("values") {
+            let reason = "the first run did not start a job".to_owned();
+            return Ok(Verdict::Skipped(Skip { reason, source: None }));
         }
         let mut rank = vec!["env".to_owned()];
         if *pmix5 {
