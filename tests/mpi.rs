@@ -139,7 +139,7 @@ fn across() -> Result<()> {
         world.size(),
         world.topology().node_count()
     );
-    assert_eq!(count(&world)?, world.size());
+    assert_eq!((count(&world)?, world.topology().link() == Some("mpi")), (world.size(), case != "single"));
     match case.as_str() {
         "single" => {
             let refused = Config::new().link(LinkChoice::Mpi).init_with_mpi(&typed).unwrap_err();

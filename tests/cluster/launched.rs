@@ -32,6 +32,17 @@ fn every_case() -> Result<()> {
     let ranks = env::var("CLUSTER_TEST_RANKS").map_or(1, |text| text.parse().unwrap());
     let world = unicomm::init()?;
     assert_eq!(world.size(), ranks, "the job does not have the size that CLUSTER_TEST_RANKS gives");
+    if let (0, Some(link)) = (world.rank(), world.topology().link()) {
+        let (nodes, first) =
+            (world.topology().node_count(), world.topology().ranks_on(world.topology().node()));
+        println!("\n{nodes} nodes, the first with the ranks {first:?}, over {link}");
+    }
+    #[cfg(feature = "mpi")]
+    if world.topology().link() == Some("mpi") {
+        let communicator = unicomm::mpi::Communicator::world()?;
+        println!("\nwith the {} ABI", communicator.abi());
+        communicator.finalize()?;
+    }
     for (name, case) in TOPICS.concat() {
         let _deadline = Deadline::new(format!("{name} on rank {} of {ranks}", world.rank()));
         case(&world).and_then(|()| world.barrier()).unwrap();
