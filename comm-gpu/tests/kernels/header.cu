@@ -205,12 +205,12 @@ UNICOMM_KERNEL void header_faults(const Trial t) {
     store(team, t.flags.at(me, FINISHED), 1);
 }
 
-// Launch it with one block, on a team whose last rank the others do not map.
+// Launch it with one block, on a team in which the next rank is not mapped.
 UNICOMM_KERNEL void header_unmapped(const Trial t) {
     using namespace trial;
-    u32 last = t.team.size - 1;
-    CHECK(!is_mapped(t.team, last) && !peer_pointer(t.team, t.data, last));
-    CHECK(load(t.team, t.flags.at(last, 0)).fault == Fault::Unmapped);
+    u32 next = (t.team.rank + 1) % t.team.size;
+    CHECK(!is_mapped(t.team, next) && !peer_pointer(t.team, t.data, next));
+    CHECK(load(t.team, t.flags.at(next, 0)).fault == Fault::Unmapped);
     CHECK(meet<Block>(t).fault == Fault::Unmapped);
     store(t.team, t.flags.at(t.team.rank, FINISHED), 1);
 }
