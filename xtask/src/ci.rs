@@ -10,8 +10,8 @@ use crate::setup::{self, Source};
 use crate::steps::{self, Step};
 use crate::{cluster_test, gpu_check, workspace};
 
-/// What the feature `link-pmix` needs to read the header.
-const PACKAGES_FOR_FULL: &[&str] = &["libclang-dev", "pkg-config"];
+/// What the tests over ssh need, and the feature `link-pmix` to read the header.
+const PACKAGES_FOR_FULL: &[&str] = &["openssh-client", "openssh-server", "libclang-dev", "pkg-config"];
 
 const OUTSIDE_PROGRAM: &str = r#"
 fn main() -> unicomm::Result<()> {
@@ -50,7 +50,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
     let always: [Step<'_>; 6] = [
         ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
-        ("tests", &|| process::run(&mut cargo(["test", "--locked", "--workspace", "--no-fail-fast"]))),
+        ("tests", &|| {
+            let no_skip = full.then_some(("UNICOMM_TEST_NO_SKIP", "1"));
+            process::run(cargo(["test", "--locked", "--workspace", "--no-fail-fast"]).envs(no_skip))
+        }),
         ("clippy", &|| process::run(&mut clippy(&["--workspace"]))),
         ("documentation", &|| {
             process::run(

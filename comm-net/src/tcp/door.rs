@@ -19,7 +19,7 @@ use super::socket::{self, Partial, Socket};
 /// The most callers that have proved nothing. More wait in the kernel's queue.
 pub(super) const MOST_STRANGERS: usize = 128;
 
-/// How long a caller has to prove itself. A peer that was too slow calls again.
+/// How long a caller has to prove itself, unless the timeout is shorter. A peer that was too slow calls again.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How long it has while others are waiting for its place.
@@ -47,6 +47,7 @@ pub(super) struct Door {
     /// Oldest first.
     strangers: VecDeque<Stranger>,
     next_number: u32,
+    patience: Duration,
     /// Given up when descriptors run out, to learn whether the caller is a peer or only a stranger.
     spare: Option<OwnedFd>,
     /// While this is set, the listeners are not watched.
@@ -99,6 +100,7 @@ impl Door {
     pub(super) fn new(
         listeners: Vec<Watched>,
         credentials: Credentials,
+        timeout: Option<Duration>,
         events: &Events,
     ) -> io::Result<Self> {
         let spare = Some(events.as_fd().try_clone_to_owned()?);
@@ -107,6 +109,7 @@ impl Door {
             credentials,
             strangers: VecDeque::new(),
             next_number: 0,
+            patience: timeout.map_or(PATIENCE, |timeout| timeout.min(PATIENCE)),
             spare,
             closed_until: None,
         })
@@ -159,7 +162,7 @@ impl Door {
         let socket = Socket::new(events.watch(socket, Source::Stranger(number))?);
         socket.say(&greeting)?;
         self.strangers.push_back(Stranger { number, since, socket, greeting, claim: Partial::new() });
-        events.wake_at(since + PATIENCE);
+        events.wake_at(since + self.patience);
         Ok(())
     }
 
@@ -206,9 +209,9 @@ impl Door {
 
     /// Does what is due, and asks to be woken for the rest.
     pub(super) fn tick(&mut self, now: Instant, events: &Events) {
-        self.strangers.retain(|stranger| now < stranger.since + PATIENCE);
+        self.strangers.retain(|stranger| now < stranger.since + self.patience);
         self.set_closed(self.closed_until.filter(|&until| now < until));
-        let expiry = self.strangers.front().map(|oldest| oldest.since + PATIENCE);
+        let expiry = self.strangers.front().map(|oldest| oldest.since + self.patience);
         expiry.into_iter().chain(self.closed_until).for_each(|time| events.wake_at(time));
     }
 }

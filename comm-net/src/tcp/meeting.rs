@@ -162,7 +162,9 @@ impl Attempt {
         match &mut self.stage {
             Stage::Greeting(partial) => {
                 let Some(greeting) = partial.read(&self.socket).map_err(failed)? else { return Ok(false) };
-                credentials.check_greeting(&greeting, self.address)?;
+                // Each rank's link has a name of its own, where a rendezvous has one for the job.
+                let checked = credentials.check_greeting(&greeting, self.address);
+                checked.map_err(|found| found.replace("another job", "another job or rank"))?;
                 if !Credentials::is_from(&greeting, self.address) {
                     return Err("something there forwards to another address, which is not allowed".into());
                 }

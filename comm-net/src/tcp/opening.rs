@@ -35,7 +35,7 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
     let beat = timeout.map_or(0, beat_for);
     let card =
         Card { name: random().map_err(failed)?, stack: interfaces::stack(), beat, is_named, addresses };
-    let door = Door::new(listeners, card.credentials(secret), &events).map_err(failed)?;
+    let door = Door::new(listeners, card.credentials(secret), timeout, &events).map_err(failed)?;
     let is_offered = |one: &&Interface| !is_named || chosen.iter().any(|chosen| chosen.name == one.name);
     let link_local = own.iter().filter(|one| one.standing() == Standing::LinkLocal).filter(is_offered);
     let scopes = link_local.map(|one| one.scope).take(MOST_ADDRESSES).collect();

@@ -20,6 +20,12 @@ pub(super) fn open(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
     sockopt::set_tcp_nodelay(&socket, true)?;
+    // BBR paces each burst at the rate that it last saw, which more than doubles the time of a long
+    // message. Any other choice is the site's, and stays. Reno is the one that every user may take.
+    if sockopt::tcp_congestion(&socket).is_ok_and(|name| name.starts_with("bbr")) {
+        let _ = sockopt::set_tcp_congestion(&socket, "cubic")
+            .or_else(|_| sockopt::set_tcp_congestion(&socket, "reno"));
+    }
     Ok(socket)
 }
 

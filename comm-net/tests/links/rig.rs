@@ -1,6 +1,8 @@
 //! Ranks that are nothing but a link, and a sink that checks the link's side of the contract.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
@@ -116,12 +118,14 @@ pub(crate) struct Rank {
     pub(crate) record: Record,
     /// The bodies that were sent, by token.
     pub(crate) lent: Vec<Vec<u8>>,
+    /// The network namespace that it is polled in, if it has its own.
+    pub(crate) network: Option<File>,
 }
 
 impl Rank {
     pub(crate) fn new(mut link: Box<dyn Link>, cards: Vec<Vec<u8>>) -> Self {
         link.start(cards).unwrap();
-        Self { link, record: Record::default(), lent: Vec::new() }
+        Self { link, record: Record::default(), lent: Vec::new(), network: None }
     }
 
     /// Returns the frame's token.
@@ -136,6 +140,7 @@ impl Rank {
     }
 
     pub(crate) fn poll(&mut self) -> bool {
+        self.network.iter().for_each(enter);
         self.link.poll(&mut self.record).unwrap()
     }
 
@@ -150,6 +155,11 @@ impl Rank {
     pub(crate) fn loss(&self, peer: usize) -> Option<&Loss> {
         self.record.losses.get(&peer)
     }
+}
+
+/// Moves this thread into a network namespace.
+pub(crate) fn enter(network: &File) {
+    rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
 }
 
 /// Polls all of `ranks` in turn until `is_over`.
