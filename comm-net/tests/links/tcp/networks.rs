@@ -26,8 +26,12 @@ fn has_networks() -> bool {
         let reason = String::from_utf8_lossy(&probe.stderr);
         assert!(env::var_os("UNICOMM_TEST_NO_SKIP").is_none(), "no network namespaces: {reason}");
         let test = thread::current();
-        writeln!(io::stderr(), "skipped {}: no network namespaces: {}", test.name().unwrap(), reason.trim())
-            .unwrap();
+        let _ = writeln!(
+            io::stderr(),
+            "skipped {}: no network namespaces: {}",
+            test.name().unwrap(),
+            reason.trim()
+        );
     }
     probe.status.success() && is_alone(&wrapper)
 }
