@@ -105,7 +105,7 @@ fn a_refused_mapping_is_staged_unless_mapping_was_asked_for() -> Result<()> {
                     gpu.finalize()?;
                 }
                 Err(error) => {
-                    assert!(map == Choice::On && error.to_string().contains("cuIpcOpenMemHandle"), "{error}")
+                    assert!(map == Choice::On && error.to_string().contains("IpcOpenMemHandle"), "{error}")
                 }
             }
             assert_nothing_is_left();

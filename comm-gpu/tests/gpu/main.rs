@@ -4,6 +4,8 @@ mod bad_input;
 mod collectives;
 mod drivers;
 mod failures;
+mod header;
+mod hip_stand_in;
 mod memory;
 mod one_sided;
 mod stand_in;

@@ -55,7 +55,11 @@ pub(crate) fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
 pub(crate) fn config(way: Way, ranks: usize) -> Option<Config> {
     let mut config = Config::new().test_timeout(Duration::from_secs(100));
     if !is_real() {
-        config = config.libcuda(crate::stand_in::library()?.to_owned());
+        let library = crate::stand_in::library()?;
+        config = match std::env::var_os("XTASK_HIP_HEADERS") {
+            Some(include) => config.libhip(crate::hip_stand_in::over(library, include.as_ref())),
+            None => config.libcuda(library.to_owned()),
+        };
     }
     let is_last = std::env::var("UNICOMM_JOB_RANK").is_ok_and(|rank| rank == (ranks - 1).to_string());
     Some(match way {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{test, unit_test, vendors};
+use super::{hip_stand_in, test, unit_test, vendors};
 
 const HIP_HEADERS: &str = "hip::checks::the_bindings_match";
 const HIP_SYMBOLS: &str = "hip::checks::the_real_runtime";
@@ -18,6 +18,7 @@ pub(super) fn later_hip() -> Result<()> {
     for suite in vendors::SUITES {
         unit_test(HIP_HEADERS, &[("XTASK_HIP_HEADERS", &vendors::headers_of(suite)?)])?;
     }
+    hip_stand_in(&vendors::headers_of(vendors::SUITES[1])?)?;
     unit_test("hip::checks::the_fabrics", &[("XTASK_HSA_HEADERS", &vendors::path("hip6", "include")?)])?;
     unit_test(HIP_SYMBOLS, &[("XTASK_LIBHIP", &vendors::path("hip6", "lib/libamdhip64.so.6")?)])
 }

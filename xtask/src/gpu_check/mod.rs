@@ -4,6 +4,7 @@ mod bindings;
 mod compilers;
 mod vendors;
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -33,12 +34,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if arguments.update {
         return compilers::update_ptx();
     }
-    let always: [Step<'_>; 6] = [
+    let always: [Step<'_>; 7] = [
         ("ptx", &compilers::shipped_ptx),
         ("clang", &compilers::clang),
         ("cpu", &|| test("cuda,hip", &["--test=kernels"], &mut |_| {})),
         ("hip-5.2", &bindings::installed_hip),
         ("stand-in", &|| test("cuda,hip", &["--test=gpu"], &mut |_| {})),
+        ("hip-stand-in", &|| hip_stand_in(Path::new("/usr/include"))),
         ("clippy", &|| {
             process::run(&mut crate::ci::clippy(&["--package=unicomm", "--package=comm-gpu", FEATURES]))
         }),
@@ -57,6 +59,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
 const FEATURES: &str = "--features=unicomm/cuda,unicomm/hip";
 
+/// Runs the host code's tests through the HIP back end, on a stand-in for the version that these headers have.
+fn hip_stand_in(include: &Path) -> Result<()> {
+    let cache = tempfile::tempdir()?;
+    test("cuda,hip", &["--test=gpu"], &mut |command| {
+        command.env("XTASK_HIP_HEADERS", include).env("XDG_CACHE_HOME", cache.path());
+    })
+}
+
 /// Runs some of comm-gpu's tests. A skip fails, and so does a selection that matches none.
 fn test(features: &str, selection: &[&str], prepare: &mut dyn FnMut(&mut Command)) -> Result<()> {
     let mut command = cargo(["test", "--locked", "--package=comm-gpu", "--features", features]);
@@ -69,6 +79,6 @@ fn test(features: &str, selection: &[&str], prepare: &mut dyn FnMut(&mut Command
 }
 
 /// Runs one of the library's own tests, with the paths that it needs.
-fn unit_test(name: &str, variables: &[(&str, &std::path::Path)]) -> Result<()> {
+fn unit_test(name: &str, variables: &[(&str, &Path)]) -> Result<()> {
     test("cuda,hip", &["--lib", name], &mut |command| _ = command.envs(variables.iter().copied()))
 }

@@ -1,0 +1,99 @@
+//! Every call of the device header, and the example that uses it, from kernels of the program's own.
+
+#[path = "../../../examples/gpu_heat/solve.rs"]
+mod heat;
+
+use std::ffi::CStr;
+
+use bytemuck::{Pod, Zeroable};
+use unicomm::gpu::{DeviceArray, DeviceTeam, Gpu, Stream};
+use unicomm::{Error, Result, Team};
+
+use crate::support::*;
+
+const SOURCE: &str = include_str!("../kernels/header.cu");
+const RUN: usize = 301;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Trial {
+    team: DeviceTeam,
+    data: DeviceArray,
+    reals: DeviceArray,
+    flags: DeviceArray,
+    by_block: u64,
+}
+
+/// Runs a kernel of `header.cu` to its end with all of its checks passed. Gives what the stream reported.
+fn run(
+    team: &Team,
+    gpu: &Gpu,
+    stream: &Stream,
+    name: &CStr,
+    threads: u32,
+    by_block: bool,
+) -> Result<Option<Error>> {
+    // A real driver needs the real compiler, and the stand-in has the kernels already.
+    let module = gpu.load(if is_real() { "" } else { ".entry" }, SOURCE)?;
+    let data = gpu.alloc::<u32>(RUN * (2 * gpu.size() + 2))?;
+    let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(9)?);
+    let trial = Trial {
+        team: gpu.device_team(),
+        data: data.device_view(),
+        reals: reals.device_view(),
+        flags: flags.device_view(),
+        by_block: by_block.into(),
+    };
+    // SAFETY: that is the kernel's parameter, and the arrays stay until the barrier.
+    unsafe { gpu.launch(&module, name, 1, threads, &trial, stream) }?;
+    let fault = stream.synchronize().err();
+    team.barrier()?;
+    let verdict = read(stream, flags.slice(..2))?;
+    assert!(verdict == [0, 1], "{name:?} failed at line {} of header.cu, with {fault:?}", verdict[0]);
+    Ok(fault)
+}
+
+#[test]
+fn every_call_works_for_a_thread_and_for_a_block() -> Result<()> {
+    on_ranks(Way::Spinning, 3, |team, gpu, stream| {
+        for (threads, by_block) in [(32, false), (33, true), (256, true)] {
+            run(team, gpu, stream, c"header_calls", threads, by_block)?.map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
+    on_ranks(Way::Spinning, 2, |team, gpu, stream| {
+        let fault = run(team, gpu, stream, c"header_faults", 1, false)?;
+        assert_invalid(fault.map_or(Ok(()), Err), "past the end");
+        gpu.barrier(stream)?;
+        stream.synchronize()
+    })
+}
+
+#[test]
+fn a_rank_that_is_not_mapped_is_refused() -> Result<()> {
+    on_ranks(Way::Staged, 2, |team, gpu, stream| {
+        let fault = run(team, gpu, stream, c"header_unmapped", 64, true)?;
+        assert_invalid(fault.map_or(Ok(()), Err), "not mapped");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_heat_example_matches_a_serial_run() -> Result<()> {
+    // The heat crosses every boundary between ranks, and comes back.
+    for (ranks, rows, columns, steps) in [(1, 4, 5, 6), (3, 2, 9, 15), (2, 7, 700, 40)] {
+        on_ranks(Way::Spinning, ranks, |_, gpu, _| {
+            let (strip, plate) =
+                (heat::on_gpus(gpu, rows, columns, steps)?, heat::serially(ranks * rows, columns, steps));
+            assert!(
+                strip == plate[gpu.rank() * strip.len()..][..strip.len()] && strip[strip.len() - 2] > 0.0
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,185 @@
+// A stand-in for libamdhip64 that passes each call on to the stand-in for libcuda, whose rules it shares.
+// It is built against a real HIP header, so the constants and layouts are those of that version.
+
+#define __HIP_PLATFORM_AMD__
+#include <hip/hip_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REQUIRE(condition) ((condition) ? (void)0 : (fputs("HIP requires " #condition "\n", stderr), abort()))
+
+// The calls of libcuda go undeclared but for their result, and take the arguments that they are given.
+#define CU(call, ...)                   \
+    ({                                  \
+        extern int call();              \
+        enter();                        \
+        (hipError_t) call(__VA_ARGS__); \
+    })
+
+enum { MOST_DEVICES = 4 };
+static int count;
+static void* contexts[MOST_DEVICES];
+static unsigned flush_registers[MOST_DEVICES];
+static _Thread_local int current;
+
+static void enter(void) {
+    extern int cuCtxSetCurrent();
+    cuCtxSetCurrent(contexts[current]);
+}
+
+hipError_t hipInit(unsigned flags) {
+    if (CU(cuInit, flags) != hipSuccess)
+        return HIP_VERSION_MAJOR == 5 ? hipErrorInvalidDevice : hipErrorNoDevice;
+    CU(cuDeviceGetCount, &count);
+    for (int device = 0; device < count; device++) CU(cuDevicePrimaryCtxRetain, &contexts[device], device);
+    return hipSuccess;
+}
+
+hipError_t hipRuntimeGetVersion(int* version) { return *version = HIP_VERSION, hipSuccess; }
+const char* hipGetErrorString(hipError_t status) {
+    return status == hipErrorOutOfMemory ? "out of memory" : "refused by the stand-in";
+}
+hipError_t hipGetLastError(void) { return hipSuccess; }
+hipError_t hipGetDeviceCount(int* found) { return *found = count, hipSuccess; }
+hipError_t hipGetDevice(int* device) { return *device = current, hipSuccess; }
+hipError_t hipSetDevice(int device) {
+    return REQUIRE(device >= 0 && device < count), current = device, hipSuccess;
+}
+hipError_t hipDeviceGetName(char* name, int room, int device) {
+    return CU(cuDeviceGetName, name, room, device);
+}
+hipError_t hipDeviceGetUuid(hipUUID* uuid, int device) { return CU(cuDeviceGetUuid_v2, uuid, device); }
+hipError_t hipDeviceTotalMem(size_t* bytes, int device) { return CU(cuDeviceTotalMem_v2, bytes, device); }
+hipError_t hipDeviceSynchronize(void) { return CU(cuCtxSynchronize); }
+
+// The devices are of a kind that needs the flush, on PCIe.
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
+    memset(properties, 0xff, sizeof *properties);
+    strcpy(properties->gcnArchName, "gfx908:xnack-");
+    properties->multiProcessorCount = 2;
+    properties->hdpMemFlushCntl = &flush_registers[device];
+    return hipSuccess;
+}
+
+hipError_t hipExtGetLinkTypeAndHopCount(int from, int to, uint32_t* link, uint32_t* hops) {
+    return REQUIRE(from != to), *link = 2, *hops = 2, hipSuccess;
+}
+
+hipError_t hipDeviceCanAccessPeer(int* can, int from, int to) {
+    return CU(cuDeviceGetP2PAttribute, can, 2, from, to);
+}
+hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) {
+    return CU(cuCtxEnablePeerAccess, contexts[peer], flags);
+}
+
+hipError_t hipMalloc(void** base, size_t bytes) { return CU(cuMemAlloc_v2, base, bytes); }
+hipError_t hipExtMallocWithFlags(void** base, size_t bytes, unsigned flags) {
+    return REQUIRE(flags == hipDeviceMallocFinegrained), hipMalloc(base, bytes);
+}
+hipError_t hipHostMalloc(void** base, size_t bytes, unsigned flags) {
+    REQUIRE(flags == (hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent));
+    return CU(cuMemHostAlloc, base, bytes, 0);
+}
+hipError_t hipFree(void* base) { return CU(cuMemFree_v2, base); }
+hipError_t hipHostFree(void* base) { return CU(cuMemFreeHost, base); }
+
+// The numbers are libcuda's, for the kind of memory, its device, its base and its size.
+static void ask(unsigned attribute, void* answer, const void* at) {
+    CU(cuPointerGetAttributes, 1, &attribute, &answer, at);
+}
+
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t* about, const void* at) {
+    unsigned kind = 0;
+    memset(about, 0, sizeof *about);
+    ask(2, &kind, at), ask(9, &about->device, at);
+    if (kind == 0) return HIP_VERSION_MAJOR == 5 ? hipErrorInvalidValue : hipSuccess;
+    // The type comes first, under a name that differs between versions.
+    *(enum hipMemoryType*)about = kind == 2 ? hipMemoryTypeDevice : hipMemoryTypeHost;
+    return hipSuccess;
+}
+
+hipError_t hipMemGetAddressRange(void** base, size_t* size, void* at) {
+    return ask(11, base, at), ask(12, size, at), hipSuccess;
+}
+
+hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* base) {
+    return CU(cuIpcGetMemHandle, handle, base);
+}
+hipError_t hipIpcOpenMemHandle(void** base, hipIpcMemHandle_t handle, unsigned flags) {
+    return REQUIRE(flags == hipIpcMemLazyEnablePeerAccess), CU(cuIpcOpenMemHandle_v2, base, handle, 1);
+}
+hipError_t hipIpcCloseMemHandle(void* base) { return CU(cuIpcCloseMemHandle, base); }
+
+hipError_t hipDeviceGetStreamPriorityRange(int* least, int* greatest) {
+    return CU(cuCtxGetStreamPriorityRange, least, greatest);
+}
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority) {
+    return REQUIRE(flags == hipStreamNonBlocking), CU(cuStreamCreateWithPriority, stream, 1, priority);
+}
+hipError_t hipStreamDestroy(hipStream_t stream) { return CU(cuStreamDestroy_v2, stream); }
+int hipGetStreamDeviceId(hipStream_t stream) {
+    void* context;
+    CU(cuStreamGetCtx, stream, &context);
+    return (char*)context - (char*)contexts[0];
+}
+hipError_t hipStreamQuery(hipStream_t stream) { return CU(cuStreamQuery, stream); }
+hipError_t hipStreamSynchronize(hipStream_t stream) { return CU(cuStreamSynchronize, stream); }
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    return CU(cuStreamWaitEvent, stream, event, flags);
+}
+hipError_t hipStreamWriteValue64(hipStream_t stream, void* at, uint64_t value, unsigned flags) {
+    return CU(cuStreamWriteValue64_v2, stream, at, value, flags);
+}
+hipError_t hipStreamWaitValue64(hipStream_t stream, void* at, uint64_t value, unsigned flags, uint64_t mask) {
+    return REQUIRE(mask == UINT64_MAX),
+           CU(cuStreamWaitValue64_v2, stream, at, value, flags == hipStreamWaitValueEq);
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
+    return CU(cuEventCreate, event, flags);
+}
+hipError_t hipEventDestroy(hipEvent_t event) { return CU(cuEventDestroy_v2, event); }
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return CU(cuEventRecord, event, stream); }
+hipError_t hipEventQuery(hipEvent_t event) { return CU(cuEventQuery, event); }
+hipError_t hipEventElapsedTime(float* time, hipEvent_t from, hipEvent_t to) {
+    return CU(cuEventElapsedTime, time, from, to);
+}
+
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
+    return REQUIRE(kind == hipMemcpyDefault), CU(cuMemcpyAsync, to, from, bytes, stream);
+}
+hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                            size_t rows, hipMemcpyKind kind, hipStream_t stream) {
+    for (size_t row = 0; row < rows; row++)
+        hipMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, kind, stream);
+    return hipSuccess;
+}
+hipError_t hipMemsetAsync(void* to, int byte, size_t bytes, hipStream_t stream) {
+    return CU(cuMemsetD8Async, to, byte, bytes, stream);
+}
+
+hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
+    return CU(cuModuleLoadData, module, image);
+}
+hipError_t hipModuleUnload(hipModule_t module) { return CU(cuModuleUnload, module); }
+hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
+    return CU(cuModuleGetFunction, function, module, name);
+}
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned u,
+                                 unsigned v, unsigned w, unsigned shared, hipStream_t stream,
+                                 void** arguments, void** extra) {
+    return CU(cuLaunchKernel, function, x, y, z, u, v, w, shared, stream, arguments, extra);
+}
+
+// The kernels are built for the CPU already, so all that hiprtc gives is what passes for a module.
+static const char CODE[] = ".entry";
+
+int hiprtcCreateProgram(const char** program, const char* source) { return *program = source, 0; }
+int hiprtcCompileProgram(const char* program, int count, const char** options) {
+    REQUIRE(!strcmp(options[count - 1], "--gpu-architecture=gfx908:xnack-"));
+    return strstr(program, "UNICOMM_KERNEL") == NULL;
+}
+int hiprtcGetCodeSize(const char* program, size_t* size) { return *size = sizeof CODE, 0; }
+int hiprtcGetCode(const char* program, char* code) { return strcpy(code, CODE), 0; }
+int hiprtcDestroyProgram(const char** program) { return 0; }
