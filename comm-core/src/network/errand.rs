@@ -1,6 +1,5 @@
 //! Sending frames, and keeping track of the memory that is lent to the link meanwhile.
 
-use std::io::Write;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::arrival::Arriving;
 use super::mailbox::{Letter, TeamId};
 use super::{Books, Frame, Wire};
-use crate::link::LONGEST_BODY;
+use crate::link::{LONGEST_BODY, Loss};
 use crate::message::TransferId;
 use crate::node::Region;
 
@@ -160,7 +159,7 @@ impl Wire {
 
     /// Gives up an errand, so that its memory is never touched again and nobody hears of it. What it
     /// has sent still arrives.
-    /// If the link neither lets go nor finishes, that takes ending the process.
+    /// If the link neither lets go nor finishes, that takes ending the link.
     #[cold]
     pub(crate) fn withdraw(&mut self, token: Token) {
         let Some(Errand { peer, .. }) = self.books.errands.remove(&token) else {
@@ -171,13 +170,12 @@ impl Wire {
         let began = Instant::now();
         while !self.let_go(peer, token) {
             if began.elapsed() > LETTING_GO {
-                let (rank, link) = (self.books.rank, self.link.as_ref().map_or("", |link| link.name()));
-                let report = format!(
-                    "unicomm: rank {rank} has given up a transfer with rank {peer}, but the {link} link has not \
-                     let go of its buffer in {LETTING_GO:?}; aborting, since the buffer cannot be given back\n"
+                let rank = self.books.rank;
+                let cause = format!(
+                    "rank {rank} ended the link, to get a buffer back from a stalled transfer with rank {peer}"
                 );
-                let _ = std::io::stderr().write_all(report.as_bytes());
-                std::process::abort();
+                self.link = None;
+                return self.books.lose_all(&Loss::Broken(cause));
             }
             if !self.poll(None) {
                 std::thread::sleep(began.elapsed() / 64);

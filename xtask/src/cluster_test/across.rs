@@ -11,7 +11,7 @@ use super::launcher::Placement::{self, Halves, Interleaved, LastApart};
 use super::launcher::{self, Launcher};
 use super::mpi::{LIBRARIES, Library};
 use super::table::{Label, Verdict};
-use crate::setup::Source::{Conda, Debian};
+use crate::setup::Source::{self, Conda, Debian};
 
 /// Leaves each node its way to the launcher, and none to the other node.
 const ISOLATE: &str =
@@ -20,7 +20,7 @@ const ISOLATE: &str =
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Link {
     Tcp,
-    Ucx,
+    Ucx(Source),
     Mpi(Library),
 }
 
@@ -62,6 +62,7 @@ pub(super) struct Row {
 /// The subset has the body on every layout, and heat over every link and ABI.
 pub(super) fn plan(full: bool) -> Vec<Row> {
     let [open_mpi4, open_mpi5, mpich4, mpich5, standard] = LIBRARIES.map(Link::Mpi);
+    let ucx = Link::Ucx(Debian);
     let (hydra, slurm) = (Launcher::Hydra(Debian), Launcher::Slurm("pmix"));
     let mut rows = Vec::new();
     let mut add = |is_quick: bool, launcher: &Launcher, placement, link, checks: &[Check]| {
@@ -69,15 +70,13 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
         rows.extend(checks.iter().filter(|_| full || is_quick).map(row));
     };
     let endings = ["drop", "error", "abort"].map(|ending| Check::Run(Ending(ending)));
-    for link in [Link::Tcp, Link::Ucx, open_mpi4, open_mpi5, mpich4, mpich5, standard] {
+    for link in [Link::Tcp, ucx, Link::Ucx(Conda), open_mpi4, open_mpi5, mpich4, mpich5, standard] {
         let launcher = &match link {
             Link::Tcp => Launcher::OpenMpi(Debian),
-            Link::Ucx => hydra.clone(),
+            Link::Ucx(_) => hydra.clone(),
             Link::Mpi(library) => library.launcher(),
         };
-        for (placement, quick) in
-            [(Interleaved(4), Link::Tcp), (LastApart(4), Link::Ucx), (Halves(4), open_mpi4)]
-        {
+        for (placement, quick) in [(Interleaved(4), Link::Tcp), (LastApart(4), ucx), (Halves(4), open_mpi4)] {
             add(link == quick, launcher, placement, link, &[Check::Run(Body)]);
         }
         add(link != mpich4, launcher, Interleaved(3), link, &[Check::Run(Heat)]);
@@ -92,13 +91,13 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     add(true, &slurm, Halves(4), Link::Tcp, &[Check::Run(Heat)]);
     add(false, &slurm, Halves(4), Link::Tcp, &[Check::Run(Body)]);
     add(false, &slurm, LastApart(4), open_mpi4, &[Check::Run(Body)]);
-    add(false, &Launcher::Slurm("pmi2"), Interleaved(4), Link::Ucx, &[Check::Run(Body)]);
+    add(false, &Launcher::Slurm("pmi2"), Interleaved(4), ucx, &[Check::Run(Body)]);
     for launcher in [Launcher::OpenMpi(Conda), Launcher::Slurm("none"), Launcher::TorchrunVariables] {
         add(launcher == Launcher::OpenMpi(Conda), &launcher, Interleaved(3), Link::Tcp, &[Check::Run(Heat)]);
     }
     add(true, &hydra, Halves(4), Link::Tcp, &[DIFFERENT_LINKS]);
     add(true, &hydra, Halves(2), Link::Tcp, &[UNREACHABLE]);
-    add(true, &hydra, Halves(4), Link::Ucx, &[UCX_ABSENT]);
+    add(true, &hydra, Halves(4), ucx, &[UCX_ABSENT]);
     add(true, &hydra, Halves(2), mpich4, &[MPI_ABSENT]);
     rows
 }
@@ -107,7 +106,7 @@ impl Link {
     fn setting(self) -> &'static str {
         match self {
             Self::Tcp => "tcp",
-            Self::Ucx => "ucx",
+            Self::Ucx(_) => "ucx",
             Self::Mpi(_) => "mpi",
         }
     }
@@ -115,7 +114,11 @@ impl Link {
 
 impl Row {
     pub(super) fn label(&self) -> Label {
-        let link = if let Link::Mpi(library) = self.link { library.name() } else { self.link.setting() };
+        let link = match self.link {
+            Link::Mpi(library) => library.name(),
+            Link::Ucx(Conda) => "ucx-conda",
+            link => link.setting(),
+        };
         let check = match self.check {
             Check::Run(case) => case.name(),
             Check::Beside(name) | Check::Refused { name, .. } => name.to_owned(),
@@ -174,6 +177,13 @@ impl Tester<'_> {
         words.extend(["env", launcher::UCX_OVER_TCP].map(str::to_owned));
         if !matches!(row.check, Check::Beside(_)) {
             words.push(format!("UNICOMM_LINK={}", row.link.setting()));
+        }
+        if row.link == Link::Ucx(Conda) {
+            let file = crate::workspace::environment("ompi5")?.join("lib/libucp.so.0");
+            if !file.is_file() {
+                return Ok(Verdict::Skipped(launcher::absent(&file, Conda)));
+            }
+            words.push(format!("UNICOMM_LIBUCP={}", file.display()));
         }
         if let Link::Mpi(library) = row.link {
             let (file, _, source) = library.files()?;
@@ -238,7 +248,7 @@ mod tests {
         let row = Row {
             launcher: Launcher::Run,
             placement: LastApart(4),
-            link: Link::Ucx,
+            link: Link::Ucx(Debian),
             check: Check::Run(Body),
         };
         let passes = |layout: &str| {

@@ -32,6 +32,7 @@ fn agree_with_the_bindings() {
         }
     };
     if prefix.is_none() && compile(&[]).is_err() {
+        assert!(env::var_os("UNICOMM_TEST_NO_SKIP").is_none(), "the headers of UCX are not installed");
         // This goes past the harness, which hides what a passing test prints.
         _ = writeln!(io::stderr(), "skipped: there is no C compiler with the headers of UCX");
         return;

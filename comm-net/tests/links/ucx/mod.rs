@@ -4,6 +4,7 @@
 
 mod native;
 mod process;
+mod stalled;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -29,6 +30,7 @@ fn kind_with(open: Opener) -> Option<Kind> {
         (None, Some(_)) => require_ucx(&settings).unwrap(),
         (Some(_), None) => {}
         (None, None) => {
+            assert!(env::var_os("UNICOMM_TEST_NO_SKIP").is_none(), "UCX is not installed");
             // This goes past the harness, which hides what a passing test prints.
             _ = writeln!(io::stderr(), "skipped: UCX is not installed");
             return None;
