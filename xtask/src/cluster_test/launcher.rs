@@ -113,7 +113,7 @@ impl Launcher {
     }
 
     pub(super) fn spans_nodes(&self) -> bool {
-        !matches!(self, Self::Variable | Self::Run | Self::Custom(_))
+        !matches!(self, Self::Variable | Self::Custom(_))
     }
 
     /// Says why this launcher cannot place ranks so on this machine, if it cannot.
@@ -153,7 +153,12 @@ impl Launcher {
         let line = match self {
             Self::Custom(words) => return Ok(words.clone()),
             Self::Variable => format!("env UNICOMM_RANKS={ranks}"),
-            Self::Run => format!("{program} run -n {ranks}"),
+            Self::Run if nodes == 1 => format!("{program} run -n {ranks}"),
+            Self::Run => {
+                // The nodes share their cores, so each would bind its ranks to the same ones.
+                let hosts = placement.hosts().join(",");
+                format!("{program} run --no-bind --remote-shell {REMOTE_SHELL} --hosts {hosts}")
+            }
             Self::OpenMpi(source) => {
                 let agent =
                     if *source == Source::Debian { "--mca plm_rsh_agent" } else { "--prtemca plm_ssh_agent" };

@@ -1,6 +1,6 @@
 //! The host's side: runs some ranks under a keeper, and joins them to the launcher at the end of a shell.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::{env, fs};
@@ -21,18 +21,22 @@ use crate::local::signals::Signals;
 use crate::local::supervisor::Crew;
 use crate::support::poll_until;
 
+const MISUSE: &str = "the agent is only for `unicomm run --hosts` to start";
+
 /// Serves the launcher that is at the other end of the standard input and output, until the job is over.
 ///
 /// # Safety
 ///
 /// The process has no other thread, since this changes its environment.
 pub unsafe fn serve_as_agent() -> Result<()> {
+    if io::stdin().is_terminal() {
+        return Err(Error::startup(format!("{MISUSE}, through a remote shell that makes no terminal")));
+    }
     let mut wire = take_streams().map_err(|cause| Error::system("talk to the launcher", cause))?;
     let order = loop {
         if let Some(message) = wire.next() {
             let order = Order::decode(&message.body).filter(|_| message.kind == Kind::Order);
-            break order
-                .ok_or_else(|| Error::startup("the agent is only for `unicomm run --hosts` to start"))?;
+            break order.ok_or_else(|| Error::startup(MISUSE))?;
         } else if wire.has_ended {
             return Ok(());
         }
