@@ -7,6 +7,7 @@ mod door;
 mod events;
 mod frame;
 mod interfaces;
+mod lingering;
 mod meeting;
 mod opening;
 mod receiving;
