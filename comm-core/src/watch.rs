@@ -43,9 +43,9 @@ impl Watch {
 
     /// Fails the team if a member has died, panicked or failed. Otherwise says whether one has left.
     pub fn has_anyone_left(&self, operation: &str) -> Result<bool> {
-        self.group.departures().try_fold(false, |_, departure| match departure.fate {
-            Fate::Left => Ok(true),
-            _ => Err(self.group.lose(operation, departure)),
+        self.group.departures().try_fold(false, |_, departure| match departure.fate.is_mishap() {
+            false => Ok(true),
+            true => Err(self.group.lose(operation, departure)),
         })
     }
 

@@ -46,7 +46,7 @@ fn meet(fate: &str, team: &Team) -> Result<()> {
 
 /// The victim meets its fate while the others wait for it. Each of those calls `tell` with the rank that its
 /// error names, and returns that error.
-fn lose(world: Team, victim: usize, fate: &str, wait: &str, tell: &dyn Fn(usize)) -> Result<()> {
+pub(crate) fn lose(world: Team, victim: usize, fate: &str, wait: &str, tell: &dyn Fn(usize)) -> Result<()> {
     let (mut array, flag, lock) = (world.alloc::<u8>(8)?, world.alloc_atomic::<u64>(1)?, world.alloc_lock()?);
     let (me, mut data) = (world.rank(), vec![0_u64; long(&world)]);
     // Nobody is still setting up when the victim goes.
@@ -97,14 +97,14 @@ fn lose(world: Team, victim: usize, fate: &str, wait: &str, tell: &dyn Fn(usize)
 }
 
 #[track_caller]
-fn named_rank(error: &Error) -> usize {
+pub(crate) fn named_rank(error: &Error) -> usize {
     let Error::PeerLost { rank, .. } = *error else { panic!("the wrong error: {error:?}") };
     assert_mentions(&error.to_string(), &[&format!("rank {rank}")]);
     rank
 }
 
 /// The waits that this fate must end, each with a number of ranks and a victim among them.
-fn scenarios(fate: &'static str) -> impl Iterator<Item = (&'static str, usize, usize)> {
+pub(crate) fn scenarios(fate: &'static str) -> impl Iterator<Item = (&'static str, usize, usize)> {
     let mut random = Random::new(&[fate.len()]);
     let applies = move |&wait: &&str| match wait {
         // A closure that ends, in whatever way, releases its lock and ends its phase.

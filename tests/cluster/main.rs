@@ -9,6 +9,7 @@
 #[macro_use]
 mod support;
 
+mod across_nodes;
 mod allocation;
 mod atomics;
 mod bad_input;

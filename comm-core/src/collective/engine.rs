@@ -336,10 +336,17 @@ impl Team {
         Ok(ticket)
     }
 
-    /// Turns down a collective's arguments. The rank still takes part in its first round, without
-    /// waiting: if all were turned down the team goes on, and otherwise the rest learn of a mismatch.
+    /// Turns down a collective's arguments. The rank still takes part in its first round, on one node
+    /// without waiting: if all were turned down the team goes on, and otherwise the rest learn of a mismatch.
     #[cold]
     pub(crate) fn refuse(&self, call: Call, detail: String) -> Error {
+        // On several nodes the round has steps, which nobody would take for a rank that has turned elsewhere.
+        if self.spans_nodes() && self.group().check().is_ok() {
+            return match self.run(Signature::refused(call), Meeting) {
+                Ok(()) | Err(Error::Mismatch { .. }) => Error::invalid(call.name(), detail),
+                Err(error) => error,
+            };
+        }
         let queued = self.group().check().and_then(|()| self.enqueue(Signature::refused(call), Meeting));
         queued.err().unwrap_or_else(|| Error::invalid(call.name(), detail))
     }

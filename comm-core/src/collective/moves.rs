@@ -33,7 +33,7 @@ impl Team {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.context.enter(Operation::Barrier, 0)?;
-        self.context.flush("barrier")?;
+        self.context.flush_for_barrier()?;
         self.meet(Signature::new(Call::Barrier))
     }
 

@@ -157,7 +157,7 @@ impl Team {
 
     pub(crate) fn plan_barrier(&self) -> Result<Plan<'static, Meeting>> {
         self.context.enter(Operation::Barrier, 0)?;
-        self.context.flush("barrier").map(|()| Plan::new(Signature::new(Call::Barrier), Meeting))
+        self.context.flush_for_barrier().map(|()| Plan::new(Signature::new(Call::Barrier), Meeting))
     }
 
     /// # Safety

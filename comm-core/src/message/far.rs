@@ -42,6 +42,13 @@ impl Endpoint {
     /// Sends a send's first frame, which fixes its place in the order of messages.
     pub(super) fn announce_far(&mut self, group: &Group, id: TransferId) {
         let Transfer { label: label @ Label { from: to, bytes, .. }, buffer, limit, .. } = self.transfers[id];
+        // A rank that only sends has no other occasion to read the credit that has come back.
+        if let Some(span) = &group.span
+            && bytes <= LONGEST_WHOLE
+            && self.peers[to].spent + cost(bytes) > self.peers[to].credit
+        {
+            self.progress_far(group, span);
+        }
         let (peer, from, tag) = (&mut self.peers[to], group.rank as u64, label.wire_tag());
         let is_whole = limit == bytes && bytes <= LONGEST_WHOLE && peer.spent + cost(bytes) <= peer.credit;
         let stage = with_wire(group, |wire, team| {
@@ -62,7 +69,7 @@ impl Endpoint {
             // SAFETY: whoever started the send keeps the bytes valid until it is done or the team has
             // failed, which withdraws the errand.
             let errand = unsafe { wire.send(group.members[to], memory(buffer, bytes), owner, |_, _| frame) };
-            errand.map_or(Stage::Done, |_| Stage::Carried)
+            errand.map_or(Stage::Done, Stage::Reaching)
         });
         self.transfers[id].stage = stage.unwrap_or(Stage::Offered);
     }

@@ -177,10 +177,9 @@ impl Endpoint {
             Stage::Reaching(errand) => {
                 group.span.iter().for_each(|span| span.network.lock().withdraw(errand))
             }
-            Stage::Carried => drop(group.abandon(if transfer.element == 0 { "a send" } else { "a receive" })),
             Stage::Queued => self.peers[transfer.label.from].queue.retain(|&queued| queued != id),
             Stage::Offered | Stage::Streaming(_) | Stage::Feeding { .. } => drop(group.abandon("a send")),
-            Stage::Filling(_) | Stage::Releasing => drop(group.abandon("a receive")),
+            Stage::Filling(_) | Stage::Releasing | Stage::Carried => drop(group.abandon("a receive")),
         }
     }
 }

@@ -52,14 +52,14 @@ pub(crate) enum Stage {
     Filling(Option<Instant>),
     /// A receive that is over but for telling the sender.
     Releasing,
-    /// A send or receive whose data the link has, all of it.
+    /// A receive whose data the link is bringing.
     Carried,
     /// An accepted send whose pieces go to this errand on another node, and whether the link has one now.
     Feeding {
         errand: Token,
         is_lent: bool,
     },
-    /// A scope's put or get, which is this errand.
+    /// A whole message, or a scope's put or get, which is this errand and can be given up.
     Reaching(Token),
     Done,
 }

@@ -80,7 +80,10 @@ impl Sink for Arrivals<'_, '_> {
         let books = &mut *self.books;
         match books.peers[from].arriving.take() {
             None | Some(Arriving::Nothing) => {}
-            Some(Arriving::Filling { errand, len }) => books.filled(errand, len),
+            Some(Arriving::Filling { errand, len }) => {
+                books.peers[from].strides += u64::from(len == LONGEST_BODY);
+                books.filled(errand, len);
+            }
             Some(Arriving::Whole(team, label, mut data)) => {
                 // SAFETY: the link has written that many bytes into the vector's room.
                 unsafe { data.set_len(label.bytes) };

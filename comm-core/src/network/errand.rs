@@ -36,7 +36,6 @@ pub(super) struct Errand {
     pub(super) unfilled: NonNull<[u8]>,
     /// The answer comes after this many of the rank's writes to the peer have landed.
     writes: u64,
-    is_native: bool,
 }
 
 /// A frame or native transfer that the link has not finished with.
@@ -44,6 +43,9 @@ pub(super) struct Sending {
     pub(super) peer: usize,
     /// Its errand, or 0.
     errand: Token,
+    is_native: bool,
+    /// Whether it is one of the full bodies of a long transfer.
+    is_stride: bool,
     _keep: Keep,
 }
 
@@ -100,7 +102,7 @@ impl Wire {
             // SAFETY: the caller's promise.
             unsent += usize::from(!unsafe { self.transmit(peer, frame, body, token, Keep::Nothing) });
         }
-        let errand = Errand { peer, owner, unsent, unfilled: NO_BODY, writes: 0, is_native: false };
+        let errand = Errand { peer, owner, unsent, unfilled: NO_BODY, writes: 0 };
         (unsent > 0).then(|| self.books.errands.insert(token, errand)).map(|_| token)
     }
 
@@ -132,20 +134,26 @@ impl Wire {
         let (errand, mut unsent) = (self.books.draw_token(), 0);
         for (at, part) in bodies(memory) {
             let token = self.books.draw_token();
-            self.books.sending.insert(token, Sending { peer, errand, _keep: Keep::Nothing });
+            self.books.sending.insert(
+                token,
+                Sending {
+                    peer,
+                    errand,
+                    is_native: true,
+                    is_stride: part.len() == LONGEST_BODY,
+                    _keep: Keep::Nothing,
+                },
+            );
             start(native, at, part, token);
             unsent += 1;
         }
-        self.books
-            .errands
-            .insert(errand, Errand { peer, owner, unsent, unfilled: NO_BODY, writes: 0, is_native: true });
+        self.books.errands.insert(errand, Errand { peer, owner, unsent, unfilled: NO_BODY, writes: 0 });
         Some(errand)
     }
 
     /// Whether a native transfer with any of `peers` is under way.
     pub(crate) fn is_using_natively(&self, peers: &[usize]) -> bool {
-        let is_running = |errand: &Errand| errand.is_native && errand.unsent > 0;
-        self.books.errands.values().any(|errand| is_running(errand) && peers.contains(&errand.peer))
+        self.books.sending.values().any(|sending| sending.is_native && peers.contains(&sending.peer))
     }
 
     /// Whether a caller's errand is finished. If so, it is forgotten.
@@ -199,6 +207,7 @@ impl Wire {
         {
             if link.recall(peer, token) {
                 sending.errand = 0;
+                self.books.peers[peer].strays += usize::from(sending.is_native);
             } else {
                 is_free = false;
             }
@@ -250,7 +259,16 @@ impl Wire {
         // SAFETY: the caller's promise; a withdrawal recalls what is listed as sending.
         let has_left = unsafe { link.send(peer, &frame.encode(), body, token) };
         if !has_left {
-            self.books.sending.insert(token, Sending { peer, errand, _keep: keep });
+            self.books.sending.insert(
+                token,
+                Sending {
+                    peer,
+                    errand,
+                    is_native: false,
+                    is_stride: body.len() == LONGEST_BODY,
+                    _keep: keep,
+                },
+            );
         }
         has_left
     }
@@ -277,8 +295,7 @@ impl Books {
         writes: u64,
     ) -> Token {
         let token = self.draw_token();
-        self.errands
-            .insert(token, Errand { peer, owner, unsent: 0, unfilled: into, writes, is_native: false });
+        self.errands.insert(token, Errand { peer, owner, unsent: 0, unfilled: into, writes });
         token
     }
 
@@ -292,7 +309,9 @@ impl Books {
 
     /// The link has finished with `token`.
     pub(super) fn sent(&mut self, token: Token) {
-        if let Some(Sending { errand, .. }) = self.sending.remove(&token) {
+        if let Some(Sending { peer, errand, is_native, is_stride, .. }) = self.sending.remove(&token) {
+            self.peers[peer].strays -= usize::from(is_native && errand == 0);
+            self.peers[peer].strides += u64::from(is_stride);
             self.advance(errand, false, |errand| errand.unsent -= 1);
         }
     }

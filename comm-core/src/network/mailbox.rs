@@ -98,9 +98,9 @@ impl Wire {
 
     /// Forgets a team that this rank is out of.
     pub(crate) fn remove_mailbox(&mut self, team: TeamId) {
-        let departure = self.books.mailboxes.remove(&team).and_then(|mailbox| mailbox.own_departure);
-        if let Some(frame @ Frame::Depart { fate, .. }) = departure
-            && fate != Fate::Left as u64
+        let Some(Mailbox { own_departure, members, .. }) = self.books.mailboxes.remove(&team) else { return };
+        if let Some(frame @ Frame::Depart { cause, fate, .. }) = own_departure
+            && (fate != Fate::Left as u64 || members[cause as usize] != self.books.rank)
         {
             self.books.failed.insert(team, frame);
         }

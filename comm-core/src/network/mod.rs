@@ -11,6 +11,8 @@ mod errand;
 mod frame;
 mod mailbox;
 mod progress;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use std::collections::BTreeMap;
@@ -95,6 +97,10 @@ struct Peer {
     /// How many writes to its symmetric memory have been sent, and how many are known to have landed.
     writes: u64,
     landed: u64,
+    /// The native transfers that were given up and may yet land, which no flush covers.
+    strays: usize,
+    /// Grows as the frames of a long transfer to or from it go by.
+    strides: u64,
     /// Its last answer to a survey, when that came, and when it was last asked.
     stuck: Option<(Duration, Instant)>,
     surveyed_at: Option<Instant>,
@@ -108,22 +114,7 @@ impl Network {
         rank: usize,
         node_of: Box<[u32]>,
     ) -> Result<Self> {
-        let books = Books {
-            rank,
-            node: node.clone(),
-            peers: node_of.iter().map(|_| Peer::default()).collect(),
-            mailboxes: BTreeMap::new(),
-            failed: BTreeMap::new(),
-            windows: BTreeMap::new(),
-            errands: BTreeMap::new(),
-            sending: BTreeMap::new(),
-            last_token: 0,
-            outbox: Vec::new(),
-            sleepers: Vec::new(),
-            drain: Vec::new(),
-            served: 0,
-            news: 0,
-        };
+        let books = Books::new(node, rank, node_of.len());
         let link_name = link.name();
         Ok(Self {
             shared: Arc::new(Shared::new(Wire { link: Some(link), books })?),
@@ -232,6 +223,11 @@ impl Wire {
         moved && (self.books.served + self.books.news != before || !self.books.errands.is_empty())
     }
 
+    /// A number that grows while a long transfer with `peer` moves.
+    pub(crate) fn strides_with(&self, peer: usize) -> u64 {
+        self.books.peers[peer].strides
+    }
+
     /// How `peer` was lost, if it was.
     pub(crate) fn loss_of(&self, peer: usize) -> Option<&Loss> {
         self.books.peers[peer].loss.as_ref()
@@ -239,6 +235,25 @@ impl Wire {
 }
 
 impl Books {
+    fn new(node: &Arc<Node>, rank: usize, size: usize) -> Self {
+        Self {
+            rank,
+            node: node.clone(),
+            peers: (0..size).map(|_| Peer::default()).collect(),
+            mailboxes: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            windows: BTreeMap::new(),
+            errands: BTreeMap::new(),
+            sending: BTreeMap::new(),
+            last_token: 0,
+            outbox: Vec::new(),
+            sleepers: Vec::new(),
+            drain: Vec::new(),
+            served: 0,
+            news: 0,
+        }
+    }
+
     fn lose(&mut self, peer: usize, loss: Loss) {
         self.peers[peer].loss.get_or_insert(loss);
         self.peers[peer].arriving = None;
@@ -255,6 +270,10 @@ impl Books {
 
 impl Loss {
     pub(crate) fn fate(&self) -> Fate {
-        if *self == Self::Closed { Fate::Died } else { Fate::CutOff }
+        match self {
+            Self::Closed => Fate::Died,
+            Self::Unreachable(_) => Fate::Unreached,
+            Self::Broken(_) => Fate::CutOff,
+        }
     }
 }

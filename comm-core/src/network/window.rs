@@ -307,7 +307,8 @@ impl Wire {
     }
 
     pub(crate) fn has_landed(&self, peer: usize, writes: u64) -> bool {
-        self.books.peers[peer].landed >= writes
+        let peer = &self.books.peers[peer];
+        peer.landed >= writes && peer.strays == 0
     }
 
     /// Whether a native transfer can start now: it has its key, and can overtake no write. The first

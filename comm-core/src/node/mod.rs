@@ -37,13 +37,20 @@ pub(crate) enum Fate {
     Failed,
     Panicked,
     Died,
-    /// A link could not reach it, or broke.
+    /// Its link broke.
     CutOff,
+    /// A link never reached it, which is also how a rank looks that left in good order before it was called.
+    Unreached,
 }
 
 impl Fate {
+    /// Whether something is sure to have gone wrong.
+    pub(crate) fn is_mishap(self) -> bool {
+        !matches!(self, Self::Left | Self::Unreached)
+    }
+
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff]
+        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff, Self::Unreached]
             .into_iter()
             .find(|&fate| fate as u32 == code)
     }

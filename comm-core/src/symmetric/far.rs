@@ -30,8 +30,8 @@ pub(crate) struct Far<'a> {
     offset: usize,
 }
 
-/// The ranks of the job that a context has written to since its last quiet, each as a member of some team.
-pub(crate) type Unflushed = BTreeMap<usize, (Arc<Group>, usize)>;
+/// The teams whose arrays a context has written to since its last quiet, by their address and the rank written to.
+pub(crate) type Unflushed = BTreeMap<(usize, usize), Arc<Group>>;
 
 impl<'a> Place<'a> {
     /// The place as one on another node, if it is. It has been checked, and `T` is its element type.
@@ -107,7 +107,10 @@ impl Context {
 
     /// Remembers that the next quiet must hear from the place's rank.
     pub(crate) fn note_write(&self, to: Far<'_>) {
-        self.unflushed.borrow_mut().entry(to.peer).or_insert_with(|| (to.group.clone(), to.rank));
+        self.unflushed
+            .borrow_mut()
+            .entry((Arc::as_ptr(to.group).addr(), to.rank))
+            .or_insert_with(|| to.group.clone());
     }
 
     fn write_far(
@@ -250,11 +253,17 @@ impl Context {
         #[cold]
         fn flush(context: &Context, operation: &'static str) -> Result<()> {
             let unflushed = context.unflushed.borrow().clone();
-            context.flush_ranks(operation, unflushed.values().map(|(group, rank)| (&**group, *rank)))?;
+            context.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)))?;
             context.unflushed.borrow_mut().clear();
             Ok(())
         }
         if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
+    }
+
+    /// The flush of a barrier, which cannot be given up without leaving the ranks a barrier apart.
+    #[inline]
+    pub(crate) fn flush_for_barrier(&self) -> Result<()> {
+        self.flush("barrier").inspect_err(|_| drop(self.group.abandon("barrier")))
     }
 
     /// Waits until all that any context of this rank has written to these members of teams has landed.
@@ -263,18 +272,16 @@ impl Context {
         operation: &'static str,
         ranks: impl Iterator<Item = (&'g Group, usize)>,
     ) -> Result<()> {
-        let Some(network) = &self.group.job.network else { return Ok(()) };
-        let mut wire = network.lock();
-        let asked = ranks.filter_map(|(group, rank)| Some((group, rank, wire.flush(group.members[rank])?)));
-        let asked = Vec::from_iter(asked);
-        drop(wire);
-        for (group, rank, writes) in asked {
+        let ask = |(group, rank): (&'g Group, usize)| {
+            let span = group.span.as_ref()?;
+            Some((group, span, rank, span.network.lock().flush(group.members[rank])?))
+        };
+        for (group, span, rank, writes) in Vec::from_iter(ranks.filter_map(ask)) {
             // A rank that has left has no use for them, and may have left because they landed.
             let is_over = || {
-                let wire = network.lock();
-                let departure = group.span.as_ref().and_then(|span| wire.departure_of(span.id, rank));
+                let wire = span.network.lock();
                 wire.has_landed(group.members[rank], writes)
-                    || departure.is_some_and(|departure| departure.fate == Fate::Left)
+                    || wire.departure_of(span.id, rank).is_some_and(|departure| departure.fate == Fate::Left)
             };
             let look = || (is_over() || group.check().is_err()).then_some(()).into();
             Waiter { group, ..self.waiter(operation) }.drive_until(look, || Awaited::Ranks(vec![rank]))?;

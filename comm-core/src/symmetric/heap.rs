@@ -109,9 +109,9 @@ impl Team {
     ) -> Result<Arc<Block>> {
         let (job, near) = (&self.group().job, self.topology().neighbours());
         let (node, me, size) = (&job.node, self.group().seat, near.len());
-        // Memory that all have dropped is given back in these meetings, and must not count as used.
-        if self.window_turns() > 0 {
-            (0..self.window_turns() + 2).try_for_each(|_| self.meet(signature))?;
+        // Memory that all have dropped must not count as used, on any rank of the node.
+        if self.spans_nodes() {
+            self.sweep_windows(signature).and_then(|()| self.meet(signature))?;
         }
         let total = (bytes as u64).saturating_mul(size as u64);
         let too_much = |reason: String| Error::OutOfMemory {

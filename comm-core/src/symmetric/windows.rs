@@ -7,9 +7,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use crate::Result;
+use crate::collective::{Call, Signature};
 use crate::network::WindowId;
 use crate::node::Region;
-use crate::team::Team;
+use crate::team::{Span, Team};
 use crate::wait::Awaited;
 
 /// A region as the handles to its arrays hold it.
@@ -26,6 +27,8 @@ pub(super) struct Windows {
     open: Vec<(WindowId, Weak<Block>)>,
     /// Where the bits of the next header begin. Beyond 64 windows, collectives take turns.
     first: usize,
+    /// Whether the last header had no bit for some.
+    last_was_partial: bool,
     /// The team is being finalized, so all count as dropped.
     is_ending: bool,
 }
@@ -74,6 +77,7 @@ impl Team {
     #[inline]
     pub(crate) fn remove_windows(&self, released: u64) {
         let windows = &mut self.heap.borrow_mut().windows;
+        windows.last_was_partial = windows.first > 0 || windows.open.len() > BITS;
         let mut next = windows.open.len().min(windows.first + BITS);
         if let Some(span) = self.group().span.as_ref().filter(|_| released != 0) {
             let mut wire = span.network.lock();
@@ -85,19 +89,22 @@ impl Team {
         windows.first = if next < windows.open.len() { next } else { 0 };
     }
 
-    /// How many collectives it takes to pass over all windows.
-    pub(super) fn window_turns(&self) -> usize {
-        self.heap.borrow().windows.open.len().div_ceil(BITS)
+    /// Meets until all windows have had their turn. Ranks count them alike only after the first meeting,
+    /// before which some may have earlier collectives to finish.
+    pub(super) fn sweep_windows(&self, signature: Signature) -> Result<()> {
+        self.meet(signature)?;
+        let count = self.heap.borrow().windows.open.len();
+        let turns = if self.heap.borrow().windows.last_was_partial { count / BITS + 2 } else { 0 };
+        (0..turns).try_for_each(|_| self.meet(signature))
     }
 
-    /// Lets go of all windows, for the collectives that end the team. A native transfer that another thread
+    /// Holds the last meeting of a team on several nodes, and removes all windows. A native transfer that another thread
     /// has under way must finish first, since a link may not check that its target is still there.
-    pub(crate) fn release_windows(&self) -> Result<()> {
-        let Some(span) = &self.group().span else { return Ok(()) };
+    pub(crate) fn finalize_across(&self, span: &Span) -> Result<()> {
         span.network.lock().retire_windows_of(span.id);
         let look = || (!span.network.lock().is_using_natively(&self.group().members)).then_some(()).into();
         self.waiter("finalize").until(look, || Awaited::Ranks(Vec::new()))?;
         self.heap.borrow_mut().windows.is_ending = true;
-        Ok(())
+        self.sweep_windows(Signature::new(Call::Finalize))
     }
 }

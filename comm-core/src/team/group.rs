@@ -178,7 +178,7 @@ impl Group {
             Fate::Failed => "has failed; see its own error",
             Fate::Panicked => "has panicked",
             Fate::Died => "has died",
-            Fate::CutOff => &self.describe_cut(rank),
+            Fate::CutOff | Fate::Unreached => &self.describe_cut(rank),
         };
         let in_job = match self.members[rank] {
             in_job if in_job == rank => String::new(),

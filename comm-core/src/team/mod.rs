@@ -96,8 +96,10 @@ impl Team {
     /// Ends the team once all its ranks have called this. Finalizing the team of all ranks leaves
     /// the job, and ends this rank's other teams too.
     pub fn finalize(self) -> Result<()> {
-        self.release_windows()?;
-        self.synchronize(Call::Finalize)?;
+        match &self.group().span {
+            Some(span) => self.finalize_across(span)?,
+            None => self.synchronize(Call::Finalize)?,
+        }
         if self.is_world { self.group().job.leave() } else { Ok(()) }
     }
 

@@ -11,7 +11,7 @@ use self::verdict::{STANDSTILL, Verdict};
 use crate::context::Context;
 use crate::error::list_ranks;
 use crate::job::this_thread;
-use crate::node::{Fate, now};
+use crate::node::now;
 use crate::team::{Group, Team};
 use crate::{Error, Result, scope};
 
@@ -94,6 +94,8 @@ struct Vigil<'a> {
     began: u64,
     idle_since: u64,
     checked_at: u64,
+    /// How far long transfers with the awaited ranks of other nodes had come then.
+    strides: u64,
     reported: bool,
     stuck: bool,
 }
@@ -190,6 +192,7 @@ impl Waiter<'_> {
                             began: time,
                             idle_since: time,
                             checked_at: time,
+                            strides: 0,
                             reported: false,
                             stuck: false,
                         });
@@ -237,6 +240,13 @@ impl Waiter<'_> {
                     _ => Err(self.give_up(verdict)),
                 };
             }
+            if let (Some(span), Awaited::Ranks(ranks)) = (&group.span, &missing) {
+                let wire = span.network.lock();
+                let strides = ranks.iter().map(|&rank| wire.strides_with(group.members[rank])).sum();
+                if std::mem::replace(&mut vigil.strides, strides) != strides {
+                    vigil.began = time;
+                }
+            }
             self.watch_the_clock(since(vigil.began), &missing, &mut vigil.reported)?;
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
@@ -280,7 +290,7 @@ impl Waiter<'_> {
             let time = now();
             let since =
                 *self.context.missed_since.borrow_mut().entry(group.members[departure.rank]).or_insert(time);
-            let is_due = departure.fate != Fate::Left || Duration::from_nanos(time - since) >= STANDSTILL;
+            let is_due = departure.fate.is_mishap() || Duration::from_nanos(time - since) >= STANDSTILL;
             if is_due && self.catch_up() {
                 return turn().map(Some).ok_or_else(|| self.give_up(verdict));
             }
@@ -304,6 +314,10 @@ impl Waiter<'_> {
         let settings = &group.job.settings;
         let describe = || {
             let whom = match awaited {
+                // Between nodes a collective is passed along a tree, and a rank sees only its neighbours in that.
+                Awaited::Ranks(ranks) if !ranks.is_empty() && group.span.is_some() => {
+                    format!("{}, which may be waiting in turn", list_ranks(ranks))
+                }
                 Awaited::Ranks(ranks) if !ranks.is_empty() => list_ranks(ranks),
                 _ => "any rank".into(),
             };

@@ -24,7 +24,7 @@ impl<'a> Waiter<'a> {
     /// Why the wait can never end, unless by what has been sent already.
     pub(super) fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
         let group = self.group;
-        let mishap = || self.group.departures().find(|departure| departure.fate != Fate::Left);
+        let mishap = || self.group.departures().find(|departure| departure.fate.is_mishap());
         let lost = match awaited {
             Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
             Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
@@ -39,7 +39,10 @@ impl<'a> Waiter<'a> {
                         && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread())
                 };
                 let standstill = || group.job.is_at_standstill(STANDSTILL);
-                self.group.departures().next().filter(|_| all_left() || standstill())
+                self.group
+                    .departures()
+                    .min_by_key(|departure| departure.fate == Fate::Unreached)
+                    .filter(|_| all_left() || standstill())
             }),
         };
         lost.map(Verdict::Lost)
@@ -60,7 +63,12 @@ impl<'a> Waiter<'a> {
 
     pub(super) fn give_up(self, verdict: Verdict) -> Error {
         match verdict {
-            Verdict::Lost(departure) => self.group.lose(self.operation, departure),
+            Verdict::Lost(departure) => {
+                // A rank that cannot be reached may have ended because of another, before it could say so.
+                let is_cause =
+                    |other: &Departure| departure.fate == Fate::Unreached && other.fate.is_mishap();
+                self.group.lose(self.operation, self.group.departures().find(is_cause).unwrap_or(departure))
+            }
             Verdict::Alone => Error::invalid(
                 self.operation,
                 format!("rank {} waits for a message from itself, and has sent none", self.group.rank),
