@@ -1,0 +1,183 @@
+//! A link between threads, whose frames arrive after seeded delays or in lock step.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use unicomm::Result;
+use unicomm::internal::{Head, Link, Sink};
+
+use crate::random::Random;
+
+/// Most frames take up to this long, and one in sixteen up to sixteen times as long.
+const USUAL_DELAY_IN_MICROSECONDS: usize = 500;
+
+/// A rank's thread reads what has come and acts on it between two polls, so after so many in vain it is waiting.
+const POLLS_IN_VAIN: u32 = 3;
+
+/// The time of a frame that waits for the next step.
+const HELD: Duration = Duration::MAX;
+
+struct Parcel {
+    from: usize,
+    head: Head,
+    body: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Port {
+    /// By when they are due and then by when they were sent.
+    parcels: Mutex<BTreeMap<(Duration, u64), Parcel>>,
+    polls_in_vain: AtomicU32,
+    frames_with_data: AtomicU64,
+}
+
+/// All that lies between the ranks.
+pub(crate) struct Fabric {
+    seed: usize,
+    began: Instant,
+    ports: Box<[Port]>,
+    sent: AtomicU64,
+    is_in_lock_step: AtomicBool,
+}
+
+impl Fabric {
+    pub(crate) fn new(ranks: usize, seed: usize) -> Arc<Self> {
+        let ports = (0..ranks).map(|_| Port::default()).collect();
+        Arc::new(Self { seed, began: Instant::now(), ports, sent: 0.into(), is_in_lock_step: false.into() })
+    }
+
+    pub(crate) fn open(self: &Arc<Self>, rank: usize) -> Box<dyn Link> {
+        let random = Random::new(&[self.seed, rank]);
+        Box::new(Simulated {
+            fabric: self.clone(),
+            rank,
+            random,
+            due: HashMap::new(),
+            unreported: Vec::new(),
+        })
+    }
+
+    /// From now on frames are held until a [`step`](Self::step), or no longer.
+    pub(crate) fn set_lock_step(&self, is_on: bool) {
+        self.is_in_lock_step.store(is_on, SeqCst);
+        self.step();
+    }
+
+    /// Whether `rank` can do nothing before another frame comes.
+    pub(crate) fn is_waiting(&self, rank: usize) -> bool {
+        self.ports[rank].polls_in_vain.load(SeqCst) >= POLLS_IN_VAIN
+    }
+
+    /// Lets all held frames arrive, and says whether any has data. The others only ask who is still there.
+    pub(crate) fn step(&self) -> bool {
+        // All are locked first, so that no answer to one of these frames is among them.
+        let mut queues = Vec::from_iter(self.ports.iter().map(|port| port.parcels.lock().unwrap()));
+        let mut has_data = false;
+        for (port, parcels) in self.ports.iter().zip(&mut queues) {
+            for ((_, number), parcel) in parcels.split_off(&(HELD, 0)) {
+                has_data |= !parcel.body.is_empty();
+                parcels.insert((self.began.elapsed(), number), parcel);
+            }
+            port.polls_in_vain.store(0, SeqCst);
+        }
+        has_data
+    }
+
+    /// The most frames with data that one rank has sent since the last call.
+    pub(crate) fn take_most_sent(&self) -> u64 {
+        self.ports.iter().map(|port| port.frames_with_data.swap(0, SeqCst)).max().unwrap_or(0)
+    }
+}
+
+struct Simulated {
+    fabric: Arc<Fabric>,
+    rank: usize,
+    random: Random,
+    /// When the last frame to each peer is due, which the next may not be before.
+    due: HashMap<usize, Duration>,
+    /// Sends that were said not to have left yet.
+    unreported: Vec<u64>,
+}
+
+impl Link for Simulated {
+    fn name(&self) -> &'static str {
+        "simulated"
+    }
+
+    fn card(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn start(&mut self, _: Vec<Vec<u8>>) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
+        let mut copy = vec![0; body.len()];
+        // SAFETY: the caller keeps the body readable, and this copy allows for others writing it.
+        unsafe {
+            unicomm::internal::Copier::cached().copy(copy.as_mut_ptr(), body.as_ptr().cast(), body.len())
+        };
+        let (fabric, random) = (&self.fabric, &mut self.random);
+        let longest = USUAL_DELAY_IN_MICROSECONDS * if random.below(16) == 0 { 16 } else { 1 };
+        let due = self.due.entry(to).or_default();
+        *due = (fabric.began.elapsed() + Duration::from_micros(random.below(longest) as u64)).max(*due);
+
+        let mut parcels = fabric.ports[to].parcels.lock().unwrap();
+        let is_held = fabric.is_in_lock_step.load(SeqCst);
+        let key = (if is_held { HELD } else { *due }, fabric.sent.fetch_add(1, SeqCst));
+        parcels.insert(key, Parcel { from: self.rank, head: *head, body: copy });
+        fabric.ports[self.rank].polls_in_vain.store(0, SeqCst);
+        fabric.ports[self.rank].frames_with_data.fetch_add((!body.is_empty()).into(), SeqCst);
+        let is_late = !is_held && random.pick(&[true, false, false, false]);
+        self.unreported.extend(is_late.then_some(token));
+        !is_late
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let (port, mut moved) = (&self.fabric.ports[self.rank], !self.unreported.is_empty());
+        self.unreported.drain(..).for_each(|token| sink.done(token));
+        let mut parcels = port.parcels.lock().unwrap();
+        while let Some(entry) =
+            parcels.first_entry().filter(|entry| entry.key().0 <= self.fabric.began.elapsed())
+        {
+            let Parcel { from, head, body } = entry.remove();
+            let room = sink.place(from, &head, body.len()).expect("the core accepts its own frames");
+            // SAFETY: the sink has lent that many bytes.
+            unsafe { unicomm::internal::Copier::cached().copy(room.as_ptr(), body.as_ptr(), body.len()) };
+            sink.landed(from);
+            moved = true;
+        }
+        if moved {
+            port.polls_in_vain.store(0, SeqCst);
+        } else if std::thread::current().name().is_some_and(|name| name.starts_with("rank ")) {
+            port.polls_in_vain.fetch_add(1, SeqCst);
+        }
+        Ok(moved)
+    }
+
+    fn recall(&mut self, _: usize, _: u64) -> bool {
+        true
+    }
+
+    fn divert(&mut self, _: usize) -> bool {
+        true
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn rest(&mut self) -> Duration {
+        Duration::from_millis(20)
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}

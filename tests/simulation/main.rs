@@ -1,0 +1,171 @@
+//! The real collectives on hundreds of ranks, as threads on a simulated link. It shows that they are
+//! right at that size and how many steps they take, and nothing about time on a real network.
+//!
+//! `CLUSTER_TEST_SEED=n` gives other delays and layouts. With `--nocapture` the steps are printed.
+
+mod link;
+#[path = "../cluster/support/order.rs"]
+mod order;
+#[path = "../cluster/support/random.rs"]
+mod random;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
+
+use unicomm::internal::{self, Origin, Settings};
+use unicomm::{Error, Op, Result, Team};
+
+use self::link::Fabric;
+use self::random::Random;
+
+const DEADLINE: Duration = Duration::from_secs(150);
+
+fn simulate(node_of: &[u32], fabric: &Arc<Fabric>, body: impl Fn(&Team) -> Result<()> + Sync) {
+    let mut settings = Settings { timeout: Some(DEADLINE), warn_after: None, ..Settings::default() };
+    settings.set("UNICOMM_RING_SIZE", "64k", Origin::Code).unwrap();
+    internal::reserve_descriptors(4 * node_of.len()).unwrap();
+    let open = |enrolment: &internal::Enrolment<'_>| Ok(fabric.open(enrolment.rank));
+    internal::threads_on_nodes(node_of, settings, open, |team| body(&team).and_then(|()| team.finalize()))
+        .unwrap();
+}
+
+/// Terms that cancel, so that their sum shows the order of adding.
+fn term(rank: usize) -> f64 {
+    [1e16, 1.0, -1e16, 3.0, 1e-3][rank % 5] * (1.0 + rank as f64 / 7.0)
+}
+
+/// Each collective at a length that rides with the headers, and at one that does not.
+fn check_results(team: &Team) -> Result<()> {
+    let (me, size, add) = (team.rank(), team.size(), |left: f64, right: f64| left + right);
+    let sum = order::fold(team, false, term, add);
+    for len in [1, 2100] {
+        let mut data = vec![term(me); len];
+        team.all_reduce(&mut data, Op::Sum)?;
+        assert!(data == vec![sum; len], "all_reduce of {len}");
+        let mut data = vec![term(me); len];
+        team.reduce(&mut data, Op::Sum, size / 3)?;
+        assert!(data == vec![if me == size / 3 { sum } else { term(me) }; len], "reduce of {len}");
+        let mut data = Vec::from_iter((0..len).map(|index| index + me));
+        team.broadcast(&mut data, size - 2)?;
+        assert!(data.into_iter().eq(size - 2..size - 2 + len), "broadcast of {len}");
+    }
+    for block in [1, 1 + 4200 / size] {
+        let (mine, mut all) = (vec![me as u32; block], vec![0; block * size]);
+        team.all_gather(&mine, &mut all)?;
+        assert!(all.iter().enumerate().all(|(index, &rank)| rank as usize == index / block), "all_gather");
+        let mut dealt = vec![0; block];
+        team.scatter(&all, &mut dealt, 7)?;
+        assert_eq!(dealt, mine);
+        team.reduce_scatter(&all, &mut dealt, Op::Sum)?;
+        assert_eq!(dealt, vec![(me * size) as u32; block]);
+    }
+    let mut data = [term(me)];
+    team.scan(&mut data, Op::Sum)?;
+    assert_eq!(Some(data[0]), order::prefix(team, me + 1, term, add));
+    let (hash, mut data) = (|left: usize, right: usize| left.wrapping_mul(31).wrapping_add(right), [me]);
+    team.all_reduce_with(&mut data, hash)?;
+    assert_eq!(data, [order::fold(team, true, |rank| rank, hash)]);
+
+    // One rank in the middle differs, and every rank hears who.
+    let other = team.duplicate()?;
+    match other.all_reduce(&mut [0], if me == size / 2 { Op::Max } else { Op::Sum }) {
+        Err(error @ Error::Mismatch { .. }) => {
+            assert!(error.to_string().contains(&format!(" rank {} called", size / 2)))
+        }
+        outcome => panic!("a mismatch gave {outcome:?}"),
+    }
+    Ok(())
+}
+
+/// On nodes of four in order, and on a fifth as many nodes as ranks, chosen at random.
+fn results_are_right(ranks: usize) {
+    let random = &mut Random::new(&[ranks]);
+    let even = Vec::from_iter((0..ranks as u32).map(|rank| rank / 4));
+    let uneven = Vec::from_iter((0..ranks).map(|_| random.below(ranks / 5) as u32));
+    for (seed, node_of) in [even, uneven].into_iter().enumerate() {
+        simulate(&node_of, &Fabric::new(ranks, seed), check_results);
+    }
+}
+
+type Call = fn(&Team) -> Result<()>;
+
+const SMALL: [(&str, Call); 4] = [
+    ("barrier", Team::barrier),
+    ("all_reduce", |team| team.all_reduce(&mut [1.0], Op::Sum)),
+    ("broadcast", |team| team.broadcast(&mut [1_u64], team.size() / 2)),
+    ("all_gather", |team| team.all_gather(&[1_u64], &mut vec![0; team.size()])),
+];
+
+/// For each small collective on `nodes` nodes of one rank: how often all frames under way must arrive
+/// before every rank is through, and the most frames that a rank sends.
+fn count_steps(nodes: usize) -> Vec<(usize, u64)> {
+    let (fabric, line) = (Fabric::new(nodes, 3), Barrier::new(nodes + 1));
+    let is_through = Vec::from_iter((0..nodes).map(|_| AtomicBool::new(false)));
+    let rank = |team: &Team| {
+        for (_, call) in SMALL {
+            // The counter starts when all are here, and all start when it has.
+            _ = (line.wait(), line.wait());
+            call(team).unwrap();
+            is_through[team.rank()].store(true, SeqCst);
+        }
+        _ = (line.wait(), line.wait());
+        Ok(())
+    };
+    let count = |_| {
+        line.wait();
+        is_through.iter().for_each(|flag| flag.store(false, SeqCst));
+        fabric.set_lock_step(true);
+        fabric.take_most_sent();
+        line.wait();
+        let (began, mut steps) = (Instant::now(), 0);
+        while !is_through.iter().all(|flag| flag.load(SeqCst)) {
+            if began.elapsed() > DEADLINE {
+                eprintln!("a collective on {nodes} nodes has not ended in {DEADLINE:?}");
+                std::process::abort();
+            }
+            std::thread::sleep(Duration::from_millis(1));
+            if (0..nodes).all(|rank| is_through[rank].load(SeqCst) || fabric.is_waiting(rank)) {
+                steps += usize::from(fabric.step());
+            }
+        }
+        (steps, fabric.take_most_sent())
+    };
+    std::thread::scope(|threads| {
+        threads.spawn(|| simulate(&Vec::from_iter(0..nodes as u32), &fabric, rank));
+        let counts = SMALL.map(count).into();
+        line.wait();
+        fabric.set_lock_step(false);
+        line.wait();
+        counts
+    })
+}
+
+fn steps_grow_with_the_logarithm(node_counts: &[usize]) {
+    for &nodes in node_counts {
+        // Nodes beyond a power of two take a step to join a neighbour, and one to hear from it.
+        let most = nodes.ilog2() as usize + if nodes.is_power_of_two() { 0 } else { 2 };
+        for ((name, _), (steps, frames)) in SMALL.into_iter().zip(count_steps(nodes)) {
+            println!("{name} on {nodes} nodes: {steps} steps, and at most {frames} frames from one rank");
+            assert!(
+                (nodes.ilog2() as usize..=most).contains(&steps),
+                "{name} on {nodes} nodes took {steps} steps"
+            );
+            assert!(frames as usize <= most, "a rank sent {frames} frames in {name} on {nodes} nodes");
+        }
+    }
+}
+
+#[test]
+fn forty_ranks() {
+    results_are_right(40);
+    steps_grow_with_the_logarithm(&[2, 8, 24]);
+}
+
+#[test]
+#[ignore = "needs an optimised build; `cargo xtask ci --full` runs it"]
+fn five_hundred_and_twelve_ranks() {
+    results_are_right(512);
+    steps_grow_with_the_logarithm(&[2, 8, 24, 64, 200, 512]);
+}
