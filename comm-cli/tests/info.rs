@@ -88,3 +88,19 @@ fn it_says_which_link_a_job_would_take_and_why() {
         assert!(text.contains(part), "{text}");
     }
 }
+
+#[test]
+fn it_says_why_there_is_no_gpu() {
+    let variables = [("UNICOMM_LIBCUDA", "/nowhere/libcuda.so.1"), ("HIP_VISIBLE_DEVICES", "-1")];
+    let (status, report) = json(&[], &variables);
+    let [cuda, hip] = [0, 1].map(|at| &report["gpus"][at]);
+    assert_eq!(
+        (status, &cuda["vendor"], &cuda["devices"], &hip["devices"]),
+        (Some(0), &json!("CUDA"), &json!([]), &json!([]))
+    );
+    assert!(hip["reason"].as_str().unwrap().contains("HIP"));
+    let (_, text) = unicomm(&["info"], &variables);
+    for part in ["GPUs, CUDA: none\n", "/nowhere/libcuda.so.1: cannot open", "\n  HIP_VISIBLE_DEVICES=-1\n"] {
+        assert!(text.contains(part), "{text}");
+    }
+}

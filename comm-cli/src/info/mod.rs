@@ -1,5 +1,6 @@
 //! `unicomm info`: what unicomm sees on this machine, for a bug report.
 
+mod gpu;
 mod link;
 mod mpi;
 mod report;

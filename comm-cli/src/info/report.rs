@@ -47,6 +47,7 @@ pub(super) struct Report {
     pub(super) job: Option<Layout>,
     pub(super) link: Link,
     pub(super) libraries: Vec<Library>,
+    pub(super) gpus: Vec<super::gpu::Gpus>,
     pub(super) cpu: Cpu,
     pub(super) settings: Vec<Setting>,
     pub(super) warnings: Vec<String>,
@@ -140,6 +141,7 @@ impl Report {
             job: job.map(Layout::of),
             link,
             libraries: libraries.collect(),
+            gpus: super::gpu::survey(settings),
             cpu: Cpu::this(),
             settings: (settings.entries())
                 .map(|entry| Setting {

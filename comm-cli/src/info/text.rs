@@ -32,6 +32,10 @@ pub(super) fn render(report: &Report) -> String {
         section(&mut lines, title, version.chain(attempts));
     }
 
+    for (title, rows) in report.gpus.iter().map(|gpus| gpus.text()) {
+        section(&mut lines, title, rows);
+    }
+
     let cpu = &report.cpu;
     let title = format!("CPU: {}", cpu.model.as_deref().unwrap_or("unknown model"));
     let facts = [

@@ -6,7 +6,7 @@ mod nccl;
 
 use std::time::Instant;
 
-use unicomm::gpu::{Gpu, Stream, devices};
+use unicomm::gpu::{Device, Gpu, Stream, devices};
 use unicomm::{Choice, Cmp, Config, Op, Result, Signal, Team};
 
 use self::nccl::Nccl;
@@ -122,20 +122,18 @@ fn job(config: Config, ranks: usize, body: impl FnOnce(&Team, &Gpu, &Stream) -> 
     })
 }
 
+fn has_option(name: &str) -> bool {
+    std::env::args_os().any(|argument| argument == name)
+}
+
 fn main() -> Result<()> {
     let count = devices()?.len();
-    job(Config::new(), 1, |_, gpu, _| {
-        let (info, driver) = (gpu.device().info(), gpu.device().enter()?);
-        println!(
-            "{count} x {} ({}), {} {}\n",
-            info.name,
-            info.architecture,
-            driver.vendor(),
-            driver.version()
-        );
-        println!("| Operation | unicomm | Peer | Its figure | Our time over its |\n|---|---|---|---|---|");
-        Ok(())
-    })?;
+    if has_option("--describe") {
+        let device = Device::open(0)?;
+        let (info, driver) = (device.info(), device.enter()?);
+        println!("{count} x {} ({}), {} {}", info.name, info.architecture, driver.vendor(), driver.version());
+        return Ok(());
+    }
     for map in [Choice::Auto, Choice::Off] {
         job(Config::new().gpu_map(map), 2, |team, gpu, stream| {
             let path = match (gpu.is_mapped(1 - gpu.rank()), count) {
@@ -147,7 +145,7 @@ fn main() -> Result<()> {
             together(team, gpu, stream, path)
         })?;
     }
-    if count > 1 || std::env::args().any(|argument| argument == "--nccl") {
+    if count > 1 || has_option("--nccl") {
         job(Config::new(), count, |team, gpu, stream| match Nccl::join(team, gpu)? {
             Ok(nccl) => all_reduce(team, gpu, stream, "a GPU each", Some(&nccl)),
             Err(reason) => {

@@ -147,3 +147,32 @@ fn statistics_count_the_programs_calls_alone() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn ranks_on_other_nodes_are_reached_over_the_link() -> Result<()> {
+    let Some(config) = config(Way::Sharing, 1) else { return Ok(()) };
+    config.processes(1, |_| {
+        config.threads_on_nodes(&[0, 1, 0], |team| {
+            const LEN: usize = (1 << 20) + 77;
+            let (gpu, me, right) = (Gpu::new(&team)?, team.rank(), (team.rank() + 1) % 3);
+            assert_eq!([0, 1, 2].map(|rank| gpu.is_mapped(rank)), [me != 1, me == 1, me != 1]);
+            let (stream, flags) = (gpu.device().stream()?, gpu.alloc_flags(1)?);
+            let (shared, local, floats) =
+                (gpu.alloc::<u8>(3 * LEN)?, gpu.device().alloc::<u8>(3 * LEN)?, gpu.alloc::<f32>(999)?);
+            let piece = local.slice(..LEN);
+            stream.upload(piece, &pattern(me, LEN))?;
+            gpu.put_signal(shared.at(right, 0), piece, flags.at(right, 0), unicomm::Signal::Add(1), &stream)?;
+            gpu.wait_until(flags.at(me, 0), unicomm::Cmp::Ge, 1, &stream)?;
+            gpu.barrier(&stream)?;
+            gpu.get(shared.at(right, 0), local.slice(LEN..2 * LEN), &stream)?;
+            assert_same(&read(&stream, local.slice(LEN..2 * LEN))?, &pattern(me, LEN), "there and back");
+            gpu.barrier(&stream)?;
+            moves(&gpu, &stream, shared.slice(..), local.slice(..), 400_001)?;
+            reduce(&team, &gpu, &stream, floats.slice(..), Op::Sum)?;
+            gpu.finalize()?;
+            team.finalize()
+        })?;
+        assert_nothing_is_left();
+        Ok(())
+    })
+}

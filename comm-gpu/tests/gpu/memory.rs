@@ -70,7 +70,10 @@ fn the_heap_grows_and_reuses_what_all_have_dropped() -> Result<()> {
 
 #[test]
 fn memory_that_one_rank_lacks_is_an_error_on_all() -> Result<()> {
-    on_ranks(Way::Staged, 2, |_, gpu, stream| {
+    if is_real() && std::env::var_os("UNICOMM_TEST_GPU_ALONE").is_none() {
+        return skip("one fills the GPU, and runs alone");
+    }
+    on_ranks(Way::Sharing, 2, |_, gpu, stream| {
         let memory = gpu.device().info().memory;
         // Straight from the driver, so that the stand-in never touches it.
         let take = || {
