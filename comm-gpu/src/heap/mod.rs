@@ -6,6 +6,7 @@ mod array;
 mod segment;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use comm_core::{Error, Op, Result, Team};
@@ -139,8 +140,16 @@ impl Heap {
         for (rank, offer) in offers.iter().enumerate() {
             if let Err(error) = segment.map(rank, peers.routes[rank], offer) {
                 peers.routes[rank] = Route::Staged;
-                outcome = if must_map { Err(error) } else { outcome };
+                outcome = Err(error);
             }
+        }
+        if let (Err(error), false) = (&outcome, must_map) {
+            let rank = team.rank();
+            _ = writeln!(
+                std::io::stderr(),
+                "unicomm: rank {rank} cannot map a peer's GPU, and goes through the host: {error}"
+            );
+            outcome = Ok(());
         }
         peers.settle(team)?;
         (0..team.size())
