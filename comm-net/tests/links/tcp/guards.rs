@@ -63,14 +63,14 @@ fn strangers_are_dropped_and_disturb_nothing() {
 #[test]
 fn a_crowd_of_silent_strangers_is_bounded_and_keeps_no_peer_out() {
     let mut ranks = on_loopback().ranks::<2>();
-    let mut crowd = Vec::new();
+    let (mut crowd, since) = (Vec::new(), Instant::now());
     for _ in 0..4 {
         crowd.extend((0..64).map(|_| call(&ranks[0])));
         drive_for(&mut ranks, Duration::from_millis(10));
     }
-    let since = Instant::now();
     pass(&mut ranks, 1, 0);
-    assert!(crowd.iter().filter(|stream| !is_hung_up(stream)).count() <= 128);
+    // A child that another test is starting holds a copy of each socket for a moment.
+    drive(&mut [], |_| crowd.iter().filter(|stream| !is_hung_up(stream)).count() <= 128);
     assert!(since.elapsed() < Duration::from_secs(9), "the peer got in only when the crowd's time was up");
 }
 
