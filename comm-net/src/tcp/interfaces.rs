@@ -41,9 +41,9 @@ pub(super) enum Standing {
 
 /// One address of an interface that is up.
 #[derive(Clone, Debug)]
-pub(super) struct Interface {
-    pub(super) name: String,
-    pub(super) ip: IpAddr,
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    pub(crate) ip: IpAddr,
     /// The length of the subnet's prefix.
     pub(super) bits: u8,
     /// What an IPv6 link-local address needs to mean something.
@@ -73,7 +73,7 @@ impl Interface {
 }
 
 /// Every address of the interfaces that are up.
-pub(super) fn all() -> io::Result<Vec<Interface>> {
+pub(crate) fn all() -> io::Result<Vec<Interface>> {
     let mut list = ptr::null_mut();
     // SAFETY: `list` is a valid place for the result.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {

@@ -6,7 +6,7 @@ mod connection;
 mod door;
 mod events;
 mod frame;
-mod interfaces;
+pub(crate) mod interfaces;
 mod lingering;
 mod meeting;
 mod opening;

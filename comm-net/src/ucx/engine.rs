@@ -93,7 +93,7 @@ impl Engine {
                     (ticket.peer, !is_finished)
                 }
                 Event::Failed(rank, failure) => {
-                    peers[rank].on_failure(local, &failure);
+                    peers[rank].on_failure(&failure);
                     (rank, true)
                 }
             };

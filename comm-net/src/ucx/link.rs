@@ -1,5 +1,6 @@
 //! The core's view of the engine.
 
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -40,8 +41,8 @@ impl UcxLink {
         let descriptor = (worker.descriptor().try_clone_to_owned())
             .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
         let wire = Wire::new(enrolment.secret, rank);
-        let card = wire.seal(None, &address);
-        let local = Local { worker, wire, resources: context.resources().join(", "), leaving: None };
+        let card = wire.seal(None, &[describe(&context.resources()).as_bytes(), &[0], &address].concat());
+        let local = Local { worker, wire, leaving: None };
         Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size })
     }
 
@@ -55,6 +56,21 @@ impl UcxLink {
         // SAFETY: the caller vouches for the memory.
         self.engine.as_mut().is_ok_and(|engine| unsafe { engine.submit(to, token, work) })
     }
+}
+
+/// UCX's address is opaque, so this tells a peer that cannot reach this rank what it has tried.
+fn describe(resources: &[String]) -> String {
+    let interfaces = crate::tcp::interfaces::all().unwrap_or_default();
+    let describe = |resource: &String| {
+        let own =
+            interfaces.iter().filter(|interface| resource.strip_prefix("tcp/") == Some(&interface.name));
+        // UCX takes one address of an interface, and prefers IPv4.
+        match own.map(|interface| interface.ip).min() {
+            Some(ip) => format!("{resource} ({ip})"),
+            None => resource.clone(),
+        }
+    };
+    resources.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
 impl Link for UcxLink {
@@ -75,11 +91,14 @@ impl Link for UcxLink {
             )));
         }
         let engine = self.engine()?;
-        let peer = |(rank, card): (usize, &Vec<u8>)| match engine.local.wire.unseal(rank, None, card) {
-            Some(address) => Ok(Peer::new(rank, address.to_vec())),
-            None => {
-                Err(Error::startup(format!("the UCX address of rank {rank} is damaged, or not of this job")))
-            }
+        let peer = |(rank, card): (usize, &Vec<u8>)| {
+            let parts = engine.local.wire.unseal(rank, None, card).and_then(|contents| {
+                let devices = CStr::from_bytes_until_nul(contents).ok()?;
+                Some((devices.to_string_lossy().into_owned(), contents[devices.count_bytes() + 1..].to_vec()))
+            });
+            parts.map(|(devices, address)| Peer::new(rank, address, devices)).ok_or_else(|| {
+                Error::startup(format!("the UCX address of rank {rank} is damaged, or not of this job"))
+            })
         };
         engine.peers = cards.iter().enumerate().map(peer).collect::<Result<_>>()?;
         Ok(())

@@ -24,8 +24,6 @@ const RELEASING: Duration = Duration::from_secs(5);
 pub(super) struct Local {
     pub(super) worker: Worker,
     pub(super) wire: Wire,
-    /// The transports and devices, for messages.
-    pub(super) resources: String,
     /// Set once the link is ending, to whether it waits for answers.
     pub(super) leaving: Option<bool>,
 }
@@ -33,6 +31,8 @@ pub(super) struct Local {
 pub(super) struct Peer {
     rank: usize,
     address: Vec<u8>,
+    /// What is in that address, for messages.
+    devices: String,
     stage: Stage,
     incoming: Incoming,
     outgoing: Outgoing,
@@ -60,11 +60,12 @@ pub(super) struct Stuck;
 
 impl Peer {
     /// `address` is that of the peer's worker.
-    pub(super) fn new(rank: usize, address: Vec<u8>) -> Self {
+    pub(super) fn new(rank: usize, address: Vec<u8>, devices: String) -> Self {
         let (incoming, outgoing) = (Incoming::default(), Outgoing::default());
         Self {
             rank,
             address,
+            devices,
             stage: Stage::Open,
             incoming,
             outgoing,
@@ -136,17 +137,17 @@ impl Peer {
         self.outstanding -= 1;
         self.outgoing.give_back(purpose);
         match (outcome, purpose) {
-            (Err(failure), _) => self.on_failure(local, &failure),
+            (Err(failure), _) => self.on_failure(&failure),
             (Ok(()), Purpose::Receive) => self.incoming.finish_landing(self.rank, sink),
             (Ok(()), purpose) => self.follow_up(local, sink, purpose),
         }
     }
 
-    pub(super) fn on_failure(&mut self, local: &Local, failure: &Failure) {
+    pub(super) fn on_failure(&mut self, failure: &Failure) {
         let loss = match self.stage {
             Stage::Answering(_) => Loss::Closed,
             Stage::Open if !self.outgoing.is_connected && !self.incoming.has_begun => {
-                Loss::Unreachable(format!("UCX tried {}: {failure}", local.resources))
+                Loss::Unreachable(format!("it has {}, and UCX says: {failure}", self.devices))
             }
             Stage::Open if failure.is_reset() => Loss::Closed,
             // Some transports give the same status for a process that has ended as for a cut cable.
@@ -186,7 +187,7 @@ impl Peer {
                 self.endpoint = Some(endpoint);
                 self.flush(local, Purpose::Connect);
             }
-            Err(failure) => self.on_failure(local, &failure),
+            Err(failure) => self.on_failure(&failure),
         }
     }
 

@@ -215,14 +215,14 @@ impl Peer {
                     }
                 }
                 Work::Put { window, offset, data } => {
-                    let target = self.locate(local, window, offset).zip(self.endpoint.as_ref());
+                    let target = self.locate(window, offset).zip(self.endpoint.as_ref());
                     (
                         Purpose::Put(token),
                         target.map(|((key, at), endpoint)| endpoint.put(token, data, &key, at)),
                     )
                 }
                 Work::Get { window, offset, into } => {
-                    let source = self.locate(local, window, offset).zip(self.endpoint.as_ref());
+                    let source = self.locate(window, offset).zip(self.endpoint.as_ref());
                     (
                         Purpose::Get(token),
                         source.map(|((key, at), endpoint)| endpoint.get(token, into, &key, at)),
@@ -249,7 +249,7 @@ impl Peer {
     }
 
     /// The key to a window and the address of `offset` in it. Without them the peer is lost.
-    fn locate(&mut self, local: &Local, window: u64, offset: usize) -> Option<(Rc<RemoteKey>, u64)> {
+    fn locate(&mut self, window: u64, offset: usize) -> Option<(Rc<RemoteKey>, u64)> {
         let Some(Window { base, packed, key }) = self.outgoing.windows.get_mut(&window) else {
             self.cut(Loss::Broken(format!("this rank has no key to its window {window}")));
             return None;
@@ -260,7 +260,7 @@ impl Peer {
             match unsafe { self.endpoint.as_ref()?.unpack(packed) } {
                 Ok(unpacked) => *key = Some(unpacked),
                 Err(failure) => {
-                    self.on_failure(local, &failure);
+                    self.on_failure(&failure);
                     return None;
                 }
             }

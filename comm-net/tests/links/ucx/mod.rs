@@ -79,7 +79,7 @@ fn a_peer_that_was_never_reached_is_reported_with_the_devices() {
     let token = ranks[0].send(1, Frame::numbered(0, 1 << 20));
     assert!(ranks[0].link.recall(1, token));
     drive(&mut ranks, |ranks| ranks[0].loss(1).is_some());
-    assert!(matches!(ranks[0].loss(1), Some(Loss::Unreachable(text)) if text.contains("tcp/lo")));
+    assert!(matches!(ranks[0].loss(1), Some(Loss::Unreachable(text)) if text.contains("tcp/lo (127.0.0.1)")));
 }
 
 #[test]
