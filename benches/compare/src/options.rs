@@ -30,6 +30,10 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', default_value = "tcp,ucx,mpi")]
     pub(crate) links: Vec<Link>,
 
+    /// The TCP congestion control that both nodes default to, such as cubic [default: this machine's].
+    #[arg(long, value_name = "NAME")]
+    pub(crate) congestion: Option<String>,
+
     /// Message sizes [default: 8,1k,64k,1m,16m, and on two nodes 8,64k,1m].
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<usize>,

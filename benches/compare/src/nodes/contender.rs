@@ -19,6 +19,11 @@ const REMOTE_SHELL: &str = "/run/cluster/rsh";
 /// Confines a rank, with all its threads, to the first argument on one node and the second on the other.
 const PIN: &str = r#"core=$1; [ "$(uname -n)" = n1 ] || core=$2; shift 2; exec taskset -c "$core" "$@""#;
 
+/// Gives both nodes' routes the congestion control in the first argument.
+const SET_CONGESTION: &str = r#"for node in n1 n2; do
+    nsenter -t "$(cat /run/cluster/$node.pid)" -n ip route replace 10.77.0.0/24 dev eth0 congctl "$1" || exit
+done; shift; exec "$@""#;
+
 /// Namespaces share enough for UCX to find a way between them through memory.
 const OVER_TCP: [&str; 4] = [
     "UCX_TLS=tcp,self",
@@ -167,6 +172,9 @@ impl Contender {
     /// Runs one job in a new pair of nodes, and gives what it printed. Both nodes see `directory`.
     pub(super) fn run(&self, task: Task, options: &Options, directory: &Path) -> Result<String> {
         let mut command = Command::new(format!("{SCRIPTS}/nodes"));
+        if let Some(name) = &options.congestion {
+            command.args(["sh", "-c", SET_CONGESTION, "congestion", name]);
+        }
         command.env("HWLOC_COMPONENTS", "-gl").args(&self.launcher);
         command.args(["sh", "-c", PIN, "pin"]).args(allowed_cores()?.iter().map(usize::to_string));
         command.arg("env").args(OVER_TCP).args(&self.variables).arg(&self.executable);

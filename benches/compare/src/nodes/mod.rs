@@ -3,6 +3,7 @@
 mod contender;
 mod report;
 
+use std::fs;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
@@ -46,6 +47,12 @@ pub(crate) fn compare(options: &Options, machine: &str) -> Result<()> {
 
     let mut out = io::stdout().lock();
     crate::write_heading(&mut out, options, &format!("two nodes, one on each of {machine}"), busy_rounds)?;
+    let usual = fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control").unwrap_or_default();
+    writeln!(
+        out,
+        "TCP's default congestion control is {}.\n",
+        options.congestion.as_deref().unwrap_or(usual.trim())
+    )?;
     for Contender { name, description, .. } in &contenders {
         writeln!(out, "- `{name}`: {description}{}", if failures.contains(name) { "; FAILED" } else { "" })?;
     }
