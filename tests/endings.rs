@@ -15,6 +15,7 @@ fn launched() -> unicomm::Result<()> {
     // A launcher serves a process once, so starting MPI now would abort.
     #[cfg(feature = "mpi")]
     if env::var_os("UNICOMM_BOOTSTRAP").is_none()
+        && world.topology().link() != Some("mpi")
         && ["PMIX_RANK", "PMI_FD"].iter().any(|name| env::var_os(name).is_some())
     {
         assert!(matches!(unicomm::mpi::Communicator::world(), Err(unicomm::Error::Setting { .. })));
