@@ -62,4 +62,11 @@ fn hiprtc_builds_all_device_code() {
     let Some(runtime) = named("XTASK_LIBHIP") else { return };
     let major = runtime.extension().and_then(|major| major.to_str()?.parse().ok()).unwrap();
     builds_everything(&Compiler::hiprtc(&runtime, major).unwrap());
+
+    // HIP 6 also has the separate library, which is the only one in HIP 7.
+    if major >= 6 {
+        let beside = Compiler::hiprtc(&runtime.with_file_name("absent.so"), major).unwrap();
+        assert!(beside.library.path().to_string_lossy().contains("libhiprtc"));
+        assert!(beside.compile_cached(None, "gfx942", SOURCE).unwrap().starts_with(b"\x7fELF"));
+    }
 }

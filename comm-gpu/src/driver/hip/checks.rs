@@ -74,3 +74,34 @@ fn the_real_runtime_has_every_symbol() {
         Err(error) => panic!("{error}"),
     }
 }
+
+#[cfg(not(feature = "link-hip"))]
+#[test]
+fn each_way_to_lack_a_runtime_has_its_own_error() {
+    let folder = tempfile::tempdir().unwrap();
+    // Every call of this library but one finds no device.
+    let failure = |version: i32, lacks: &str| {
+        let names = SIGNATURES.iter().map(|signature| signature.0).chain(["hipGetDeviceProperties"]);
+        let names = names.filter(|&name| name != lacks && name != "hipRuntimeGetVersion");
+        let mut text: String = names.map(|name| format!("int {name}() {{ return 100; }}\n")).collect();
+        text += &format!("int hipRuntimeGetVersion(int* version) {{ *version = {version}; return 0; }}\n");
+        let [source, library] = ["c", "so"].map(|end| folder.path().join(format!("{version}{lacks}.{end}")));
+        std::fs::write(&source, text).unwrap();
+        let built =
+            std::process::Command::new("cc").args(["-shared", "-o"]).args([&library, &source]).status();
+        assert!(built.unwrap().success());
+        let error = super::load(&Settings { libhip: Some(library), ..Settings::default() }).unwrap_err();
+        (if let Error::Backend { kind, .. } = error { Some(kind) } else { None }, error.to_string())
+    };
+    let cases = [
+        (50_700_000, "hipInit", None, "no usable HIP library"),
+        (50_700_000, "hipEventQuery", None, "lacks the symbol hipEventQuery"),
+        (70_000_000, "", None, "lacks the symbol hipGetDevicePropertiesR0600"),
+        (80_100_000, "", Some(BackendErrorKind::Unsupported), "is HIP 8.1"),
+        (50_700_000, "", Some(BackendErrorKind::NotFound), "no device"),
+    ];
+    for (version, lacks, expected, words) in cases {
+        let (kind, message) = failure(version, lacks);
+        assert!(kind == expected && message.contains(words), "{kind:?}: {message}");
+    }
+}
