@@ -12,6 +12,8 @@ const SEAL_LEN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Label {
+    /// The sender's connection stands. It is not one of the numbered messages.
+    Hello,
     Frame(Head),
     /// The sender's last message. An answer tells it that all the others have arrived.
     Farewell {
@@ -37,6 +39,7 @@ impl Wire {
     pub(super) fn header(&self, number: u64, label: &Label) -> (Header, usize) {
         let (stamp, origin) = (self.stamp, u64::from(self.rank) << 32 | u64::from(number as u32));
         match *label {
+            Label::Hello => ([stamp, origin, 0, 0, 0, 0, 0, 0].map(u64::to_le), 2),
             Label::Frame([a, b, c, d, e, f]) => ([stamp, origin, a, b, c, d, e, f].map(u64::to_le), 8),
             Label::Farewell { wants_answer } => {
                 ([stamp, origin, wants_answer.into(), 0, 0, 0, 0, 0].map(u64::to_le), 3)
@@ -49,6 +52,7 @@ impl Wire {
     pub(super) fn read(&self, header: &[u8]) -> Option<(usize, u32, Label)> {
         let ([stamp, origin, rest @ ..], []) = header.as_chunks::<8>() else { return None };
         let label = match rest {
+            [] => Label::Hello,
             [wants_answer] => Label::Farewell { wants_answer: *wants_answer != [0; 8] },
             head => Label::Frame(<[[u8; 8]; 6]>::try_from(head).ok()?.map(u64::from_le_bytes)),
         };
@@ -83,14 +87,16 @@ mod tests {
     #[test]
     fn only_a_whole_header_of_this_job_is_read() {
         let (wire, stranger) = (Wire::new(&[1; 32], 5), Wire::new(&[2; 32], 5));
-        for label in [Label::Frame([1, 2, 3, 4, 5, u64::MAX]), Label::Farewell { wants_answer: true }] {
+        for label in
+            [Label::Hello, Label::Frame([1, 2, 3, 4, 5, u64::MAX]), Label::Farewell { wants_answer: true }]
+        {
             let (header, words) = wire.header(1 << 32 | 9, &label);
             let bytes: &[u8] = bytemuck::cast_slice(&header[..words]);
             assert_eq!((wire.read(bytes), stranger.read(bytes)), (Some((5, 9, label)), None));
-            for len in [0, 8, 16, bytes.len() - 1] {
+            for len in [0, 8, bytes.len() - 1] {
                 assert_eq!(wire.read(&bytes[..len]), None);
             }
-            assert_eq!(wire.read(&[bytes, &[0; 8]].concat()), None);
+            assert_eq!(wire.read(&[bytes, &[0; 16]].concat()), None);
         }
     }
 }

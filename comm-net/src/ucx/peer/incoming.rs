@@ -16,7 +16,6 @@ pub(super) struct Incoming {
     early: BTreeMap<u64, (Label, Kept)>,
     /// Whether UCX is writing a body.
     is_landing: bool,
-    pub(super) has_begun: bool,
 }
 
 enum Kept {
@@ -26,7 +25,7 @@ enum Kept {
 
 impl Default for Incoming {
     fn default() -> Self {
-        Self { next: FIRST_NUMBER, early: BTreeMap::new(), is_landing: false, has_begun: false }
+        Self { next: FIRST_NUMBER, early: BTreeMap::new(), is_landing: false }
     }
 }
 
@@ -56,14 +55,17 @@ impl Peer {
         if !self.is_listening() {
             return false;
         }
+        if label == Label::Hello {
+            self.handshake.has_heard = true;
+            return true;
+        }
         let incoming = &mut self.incoming;
-        incoming.has_begun = true;
         let ahead = number.wrapping_sub(incoming.next as u32);
         if let (0, false, Label::Frame(head), Body::Here(bytes)) = (ahead, incoming.is_landing, &label, &body)
         {
             incoming.next += 1;
             let is_accepted = self.deliver(sink, head, bytes);
-            return !is_accepted || self.endpoint.is_none() || !self.incoming.early.is_empty();
+            return !is_accepted || !self.incoming.early.is_empty();
         }
         let kept = match body {
             Body::Here(bytes) => Kept::Copy(bytes.to_vec()),
@@ -87,7 +89,8 @@ impl Peer {
         {
             self.incoming.next += 1;
             match (label, kept) {
-                (Label::Farewell { wants_answer }, _) => self.on_farewell(local, wants_answer),
+                (Label::Hello, _) => {}
+                (Label::Farewell { wants_answer }, _) => self.on_farewell(wants_answer),
                 (Label::Frame(head), Kept::Copy(bytes)) => _ = self.deliver(sink, &head, &bytes),
                 // A link that is ending declines what it would only throw away.
                 (Label::Frame(_), Kept::Offer(_)) if local.leaving.is_some() => {}
@@ -111,10 +114,6 @@ impl Peer {
     }
 
     fn fetch(&mut self, local: &Local, sink: &mut dyn Sink, head: &Head, offer: Offer) {
-        // With an endpoint, cutting the peer off ends this transfer too.
-        if matches!(self.stage, Stage::Open) {
-            self.connect(local);
-        }
         if let Stage::Draining(loss, _) = &self.stage {
             return self.cut(loss.clone());
         }

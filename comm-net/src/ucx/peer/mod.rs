@@ -1,5 +1,6 @@
 //! All that the link knows about one peer, from the first frame to its loss.
 
+mod handshake;
 mod incoming;
 mod outgoing;
 
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use comm_core::internal::{Loss, Sink};
 
+use self::handshake::Handshake;
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 pub(super) use self::outgoing::{Window, Work, payload};
@@ -34,6 +36,7 @@ pub(super) struct Peer {
     /// What is in that address, for messages.
     devices: String,
     stage: Stage,
+    handshake: Handshake,
     incoming: Incoming,
     outgoing: Outgoing,
     endpoint: Option<Endpoint>,
@@ -67,6 +70,7 @@ impl Peer {
             address,
             devices,
             stage: Stage::Open,
+            handshake: Handshake::default(),
             incoming,
             outgoing,
             endpoint: None,
@@ -99,12 +103,15 @@ impl Peer {
     ) -> Result<bool, Stuck> {
         let mut moved = self.deliver_early(local, sink);
         if matches!(self.stage, Stage::Open) {
-            // UCX reports a failure only on an endpoint, so one that only receives needs one too.
             self.connect(local);
+            self.greet(local);
             self.flush_puts(local);
             if let Some(wants_answer) = local.leaving {
                 self.say_farewell(local, wants_answer);
             }
+        }
+        if matches!(self.stage, Stage::Answering(_)) {
+            self.answer_farewell(local);
         }
         match &self.stage {
             Stage::Answering(until) if self.outgoing.has_left() || Instant::now() > *until => {
@@ -146,7 +153,7 @@ impl Peer {
     pub(super) fn on_failure(&mut self, failure: &Failure) {
         let loss = match self.stage {
             Stage::Answering(_) => Loss::Closed,
-            Stage::Open if !self.outgoing.is_connected && !self.incoming.has_begun => {
+            Stage::Open if !self.handshake.has_heard => {
                 Loss::Unreachable(format!("it has {}, and UCX says: {failure}", self.devices))
             }
             Stage::Open if failure.is_reset() => Loss::Closed,
@@ -160,10 +167,8 @@ impl Peer {
     }
 
     /// Everything before its farewell has been delivered.
-    fn on_farewell(&mut self, local: &Local, wants_answer: bool) {
+    fn on_farewell(&mut self, wants_answer: bool) {
         if wants_answer && matches!(self.stage, Stage::Open) {
-            self.connect(local);
-            self.answer_farewell(local);
             self.stage = Stage::Answering(Instant::now() + ANSWERING);
         } else {
             self.cut(Loss::Closed);
@@ -174,20 +179,6 @@ impl Peer {
     fn cut(&mut self, loss: Loss) {
         if !matches!(self.stage, Stage::Releasing(..) | Stage::Lost) {
             self.stage = Stage::Releasing(loss, Instant::now() + RELEASING);
-        }
-    }
-
-    fn connect(&mut self, local: &Local) {
-        if self.endpoint.is_some() {
-            return;
-        }
-        // SAFETY: the address came under the peer's seal.
-        match unsafe { Endpoint::new(&local.worker, self.rank, &self.address) } {
-            Ok(endpoint) => {
-                self.endpoint = Some(endpoint);
-                self.flush(local, Purpose::Connect);
-            }
-            Err(failure) => self.on_failure(&failure),
         }
     }
 

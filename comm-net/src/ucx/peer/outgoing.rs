@@ -148,9 +148,10 @@ impl Peer {
             Purpose::Send(token) | Purpose::Get(token) => sink.done(token),
             Purpose::Put(token) => self.outgoing.unflushed.push(token),
             Purpose::FlushPuts => self.outgoing.flushing.drain(..).for_each(|token| sink.done(token)),
-            Purpose::Connect => {
+            Purpose::Connect => self.say_hello(local),
+            Purpose::Greet => self.flush(local, Purpose::FlushGreeting),
+            Purpose::FlushGreeting => {
                 self.outgoing.is_connected = true;
-                local.worker.seal_connections();
                 while matches!(self.stage, Stage::Open)
                     && let Some((token, work)) = self.outgoing.backlog.pop_front()
                 {
@@ -167,7 +168,7 @@ impl Peer {
                     self.cut(Loss::Closed);
                 }
             }
-            Purpose::Receive => {}
+            Purpose::Hello | Purpose::Receive => {}
         }
     }
 
@@ -180,9 +181,9 @@ impl Peer {
         }
     }
 
-    /// Says it once, when no frame is left in the backlog.
+    /// Says it once, when the connection stands and so the backlog has gone.
     pub(super) fn say_farewell(&mut self, local: &Local, wants_answer: bool) {
-        if self.outgoing.farewell == Farewell::Unsaid && self.outgoing.backlog.is_empty() {
+        if self.outgoing.farewell == Farewell::Unsaid && self.outgoing.is_connected {
             self.outgoing.farewell = Farewell::Said;
             let label = Label::Farewell { wants_answer };
             // SAFETY: no memory is lent.

@@ -19,9 +19,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("ACC_DEVICES", ""),
     // On RDMA, only this check notices an idle peer's death. UCX makes it every 20 s.
     ("KEEPALIVE_INTERVAL", "2s"),
-    // Keep-alive checks need this handshake. Left to the first operation that does, it can queue behind data,
-    // and UCX 1.13 aborts if the endpoint fails just then.
-    ("RESOLVE_REMOTE_EP_ID", "on"),
     // Otherwise making an endpoint waits for the peer's machine.
     ("TCP_CONN_NB", "y"),
     // As much as the default receive segment holds. With 8 KiB, 64 KiB to 1 MiB take twice as long in 1.22.

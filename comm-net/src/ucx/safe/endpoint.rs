@@ -77,6 +77,20 @@ impl Endpoint {
         })
     }
 
+    /// Sends an empty message that makes the two ends exchange their ids, which keep-alive checks and long
+    /// transfers need.
+    pub(crate) fn greet(&self) -> bool {
+        self.start(Purpose::Greet, |call, _, parameters| {
+            let op_attr_mask = parameters.op_attr_mask | UCP_OP_ATTR_FIELD_FLAGS;
+            let parameters =
+                ucp_request_param_t { op_attr_mask, flags: UCP_AM_SEND_FLAG_REPLY, ..*parameters };
+            // SAFETY: the endpoint is live, and no memory is passed.
+            unsafe {
+                (call.ucp_am_send_nbx)(self.handle, MESSAGE_ID, ptr::null(), 0, ptr::null(), 0, &parameters)
+            }
+        })
+    }
+
     /// Ends when the connection stands and all earlier puts and messages are at the peer.
     pub(crate) fn flush(&self, purpose: Purpose) -> bool {
         // SAFETY: the endpoint is live.

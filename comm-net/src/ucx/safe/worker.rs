@@ -40,6 +40,9 @@ pub(crate) struct Ticket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Connect,
+    Hello,
+    Greet,
+    FlushGreeting,
     Send(u64),
     Receive,
     Put(u64),

@@ -131,3 +131,24 @@ fn an_absent_library_or_device_is_an_error_that_names_it() {
     let error = kind.with("UNICOMM_LIBUCP", "/nowhere/libucp.so").open(0, 2).err().unwrap();
     assert!(matches!(error, Error::Library { .. }) && error.to_string().contains("/nowhere/"), "{error}");
 }
+
+#[test]
+fn a_peer_may_go_at_any_moment_of_connecting() {
+    let Some(kind) = kind() else { return };
+    for (senders, polls) in
+        [&[0][..], &[1], &[0, 1]].into_iter().flat_map(|senders| (0..12).map(move |polls| (senders, polls)))
+    {
+        let mut ranks = Vec::from(kind.ranks::<2>());
+        senders.iter().for_each(|&from| _ = ranks[from].send(1 - from, Frame::numbered(0, 8)));
+        for step in 0..polls {
+            // UCX's own thread accepts connections.
+            thread::sleep(Duration::from_micros(300));
+            ranks[step % 2].poll();
+        }
+        ranks.pop();
+        if ranks[0].loss(1).is_none() {
+            ranks[0].send(1, Frame::numbered(1, 8));
+        }
+        drive(&mut ranks, |ranks| ranks[0].loss(1).is_some());
+    }
+}

@@ -1,0 +1,54 @@
+//! Opens the connection to a peer.
+//!
+//! Each end connects, says hello, waits for the other's hello, and only then lets UCX exchange the ends' ids.
+//! So that exchange meets a connection that stands both ways and is empty, and is never queued. UCX 1.13
+//! aborts if an endpoint fails while it is. Both ends also get an endpoint, without which UCX reports no failure.
+
+use super::{Local, Peer};
+use crate::ucx::safe::{Endpoint, Payload, Purpose};
+use crate::ucx::wire::Label;
+
+#[derive(Default)]
+pub(super) struct Handshake {
+    has_said: bool,
+    pub(super) has_heard: bool,
+    has_greeted: bool,
+}
+
+impl Peer {
+    pub(super) fn connect(&mut self, local: &Local) {
+        if self.endpoint.is_some() {
+            return;
+        }
+        // SAFETY: the address came under the peer's seal.
+        match unsafe { Endpoint::new(&local.worker, self.rank, &self.address) } {
+            Ok(endpoint) => {
+                self.endpoint = Some(endpoint);
+                self.flush(local, Purpose::Connect);
+            }
+            Err(failure) => self.on_failure(&failure),
+        }
+    }
+
+    pub(super) fn say_hello(&mut self, local: &Local) {
+        local.worker.seal_connections();
+        let Some(endpoint) = &self.endpoint else { return };
+        let (header, words) = local.wire.header(0, &Label::Hello);
+        // SAFETY: no memory is lent.
+        let has_ended = unsafe { endpoint.send(Purpose::Hello, &header, words, Payload::Owned(Vec::new())) };
+        self.handshake.has_said = true;
+        self.track(local, Purpose::Hello, has_ended);
+    }
+
+    /// Does it once, when both have said hello.
+    pub(super) fn greet(&mut self, local: &Local) {
+        if let (Handshake { has_said: true, has_heard: true, has_greeted: false }, Some(endpoint)) =
+            (&self.handshake, &self.endpoint)
+        {
+            let has_ended = endpoint.greet();
+            local.worker.seal_connections();
+            self.handshake.has_greeted = true;
+            self.track(local, Purpose::Greet, has_ended);
+        }
+    }
+}
