@@ -186,7 +186,8 @@ impl Wire {
                 return self.books.lose_all(&Loss::Broken(cause));
             }
             if !self.poll(None) {
-                std::thread::sleep(began.elapsed() / 64);
+                // A long body can take hundreds of polls, which do not count as movement without its errand.
+                std::thread::sleep((began.elapsed() / 64).min(Duration::from_micros(200)));
             }
         }
     }
