@@ -1,7 +1,7 @@
 //! Opens the connection to a peer.
 //!
 //! Each end connects, says hello, waits for the other's hello, and only then lets UCX exchange the ends' ids.
-//! So that exchange meets a connection that stands both ways and is empty, and is never queued. UCX 1.13
+//! So that exchange meets a connection that stands both ways and is empty, and need not queue. UCX 1.13
 //! aborts if an endpoint fails while it is. Both ends also get an endpoint, without which UCX reports no failure.
 
 use super::{Local, Peer};
