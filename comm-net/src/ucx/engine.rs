@@ -166,6 +166,15 @@ impl Engine {
     }
 }
 
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // UCX would answer a handshake that came after the endpoints' end from a new one, and queue the answer.
+        if self.peers.iter().any(Peer::is_shaking_hands) {
+            self.local.worker.skip_last_rounds();
+        }
+    }
+}
+
 #[inline]
 fn list(listed: &mut Vec<usize>, peer: &mut Peer, rank: usize) {
     if !mem::replace(&mut peer.is_listed, true) {

@@ -16,6 +16,11 @@ pub(super) struct Handshake {
 }
 
 impl Peer {
+    /// Whether the peer's side of the exchange may still be on its way.
+    pub(in crate::ucx) fn is_shaking_hands(&self) -> bool {
+        self.endpoint.is_some() && self.handshake.has_said && !self.outgoing.is_connected
+    }
+
     pub(super) fn connect(&mut self, local: &Local) {
         if self.endpoint.is_some() {
             return;

@@ -73,6 +73,7 @@ pub(super) type Receiver<'a> = &'a mut dyn FnMut(&[u8], Body<'_>);
 pub(crate) struct Worker {
     pub(super) shared: Rc<Shared>,
     descriptor: RawFd,
+    last_rounds: usize,
 }
 
 /// What callbacks reach. It is never borrowed mutably, and no cell stays borrowed across a call of UCX.
@@ -150,7 +151,7 @@ impl Worker {
                 check(UCS_ERR_UNSUPPORTED)?;
             }
             check((call.ucp_worker_get_efd)(handle, &mut descriptor))?;
-            Ok((Self { shared, descriptor }, address))
+            Ok((Self { shared, descriptor, last_rounds: LAST_ROUNDS }, address))
         })
     }
 
@@ -202,6 +203,11 @@ impl Worker {
         }
     }
 
+    /// Has it take in nothing more as it goes away.
+    pub(crate) fn skip_last_rounds(&mut self) {
+        self.last_rounds = 0;
+    }
+
     /// Makes the descriptor readable.
     pub(crate) fn wake(&self) {
         // SAFETY: as for `arm`.
@@ -216,7 +222,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        for _ in 0..LAST_ROUNDS {
+        for _ in 0..self.last_rounds {
             if !self.progress(&mut |_, _| {}) && self.is_idle() {
                 break;
             }
