@@ -1,13 +1,14 @@
 //! A link between threads, whose frames arrive after seeded delays or in lock step.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use unicomm::Result;
 use unicomm::internal::{Head, Link, Sink};
 
@@ -28,12 +29,30 @@ struct Parcel {
     body: Vec<u8>,
 }
 
-#[derive(Default)]
+/// By when they are due and then by when they were sent.
+type Parcels = BTreeMap<(Duration, u64), Parcel>;
+
 struct Port {
-    /// By when they are due and then by when they were sent.
-    parcels: Mutex<BTreeMap<(Duration, u64), Parcel>>,
+    /// Readable when a frame is due.
+    timer: OwnedFd,
+    parcels: Mutex<Parcels>,
     polls_in_vain: AtomicU32,
     frames_with_data: AtomicU64,
+}
+
+impl Port {
+    fn new() -> Self {
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).unwrap();
+        Self { timer, parcels: Mutex::default(), polls_in_vain: 0.into(), frames_with_data: 0.into() }
+    }
+
+    fn set_timer(&self, parcels: &Parcels, now: Duration) {
+        let first = parcels.keys().next().filter(|(due, _)| *due != HELD);
+        // Zero turns it off.
+        let left = first.map_or(Duration::ZERO, |(due, _)| due.saturating_sub(now) + Duration::from_nanos(1));
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value: left.try_into().unwrap() };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting).unwrap();
+    }
 }
 
 /// All that lies between the ranks.
@@ -47,7 +66,8 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub(crate) fn new(ranks: usize, seed: usize) -> Arc<Self> {
-        let ports = (0..ranks).map(|_| Port::default()).collect();
+        unicomm::internal::reserve_descriptors(4 * ranks).unwrap();
+        let ports = (0..ranks).map(|_| Port::new()).collect();
         Arc::new(Self { seed, began: Instant::now(), ports, sent: 0.into(), is_in_lock_step: false.into() })
     }
 
@@ -83,6 +103,7 @@ impl Fabric {
                 has_data |= !parcel.body.is_empty();
                 parcels.insert((self.began.elapsed(), number), parcel);
             }
+            port.set_timer(parcels, self.began.elapsed());
             port.polls_in_vain.store(0, SeqCst);
         }
         has_data
@@ -132,6 +153,7 @@ impl Link for Simulated {
         let is_held = fabric.is_in_lock_step.load(SeqCst);
         let key = (if is_held { HELD } else { *due }, fabric.sent.fetch_add(1, SeqCst));
         parcels.insert(key, Parcel { from: self.rank, head: *head, body: copy });
+        fabric.ports[to].set_timer(&parcels, fabric.began.elapsed());
         fabric.ports[self.rank].polls_in_vain.store(0, SeqCst);
         fabric.ports[self.rank].frames_with_data.fetch_add((!body.is_empty()).into(), SeqCst);
         let is_late = !is_held && random.pick(&[true, false, false, false]);
@@ -154,6 +176,7 @@ impl Link for Simulated {
             moved = true;
         }
         if moved {
+            port.set_timer(&parcels, self.fabric.began.elapsed());
             port.polls_in_vain.store(0, SeqCst);
         } else if std::thread::current().name().is_some_and(|name| name.starts_with("rank ")) {
             port.polls_in_vain.fetch_add(1, SeqCst);
@@ -170,11 +193,11 @@ impl Link for Simulated {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
+        Some(self.fabric.ports[self.rank].timer.as_fd())
     }
 
     fn rest(&mut self) -> Duration {
-        Duration::from_millis(20)
+        if self.unreported.is_empty() { Duration::MAX } else { Duration::ZERO }
     }
 
     fn close(self: Box<Self>) -> Result<()> {

@@ -24,8 +24,9 @@ const SPINS_ON_LINK: u32 = 128;
 /// How long a rank yields before it sleeps, if it shares its core and if it does not. A core that has
 /// gone idle comes back slow and with cold caches, so one's own is kept through a peer's long copy.
 const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
-/// Plain stores wake nobody, so a sleep lasts a small part of the time already waited, up to this.
-const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+/// A wake-up can be missed, so a sleep lasts only a part of the time already waited, up to a limit. If
+/// ranks share cores both are larger, or hundreds that wake for nothing would leave no time for the rest.
+const SLEEP: [(u32, Duration); 2] = [(4, Duration::from_millis(50)), (16, Duration::from_millis(4))];
 const CHECK_EVERY: Duration = Duration::from_millis(10);
 
 /// What a look at the awaited thing found.
@@ -251,9 +252,10 @@ impl Waiter<'_> {
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
         if idle >= YIELD_FOR[usize::from(group.job.spins)] {
-            let network = group.job.network.as_deref();
+            let (network, (part, longest)) =
+                (group.job.network.as_deref(), SLEEP[usize::from(group.job.spins)]);
             let mut sleep = || {
-                group.commons.sleep(group.seat, LONGEST_SLEEP.min(idle / 16), || {
+                group.commons.sleep(group.seat, longest.min(idle / part), || {
                     turn = eventful_turn();
                     network.filter(|_| turn.is_none()).inspect(|network| network.hand_over());
                     turn.is_some()
