@@ -18,7 +18,7 @@ struct TwoShot {
     Team team;
     u64 epoch;
     Array<char> input, output;
-    u64 bytes, scatter;
+    u64 bytes;
     Element element;
     Op op;
 };

@@ -41,6 +41,9 @@ UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
             store_word(packet + SECOND_PACKET, flag | word >> 32);
         }
     }
+    if (HAS_HOST_DATA_PATH && thread * 8 < call.bytes) {
+        for (u32 rank = 0; rank < team.size; rank++) deliver(peer(team, rank).flush);
+    }
 
     for (u64 at = thread; at * 8 < call.bytes; at += threads) {
         u64 total = 0;
@@ -69,17 +72,14 @@ UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
     if (meet(Block{}, team, block_in_grid(), 2 * call.epoch - 1) != Fault::None) return;
 
     u64 slice = (call.bytes / team.size + 512) / 512 * 512;
-    u64 start = call.scatter ? 0 : slice * team.rank;
-    u64 stop = call.scatter || start + slice > call.bytes ? call.bytes : start + slice;
-    u64 skipped = call.scatter ? call.bytes * team.rank : 0;
-    auto input = [&](u32 rank) { return reinterpret_cast<u64>(part_of(call.input, rank)) + skipped; };
+    u64 start = slice * team.rank, stop = start + slice < call.bytes ? start + slice : call.bytes;
+    auto input = [&](u32 rank) { return reinterpret_cast<u64>(part_of(call.input, rank)); };
     auto output = [&](u32 step) {
         // Each rank starts with itself, which spreads the load over the links.
         u32 rank = team.rank + step;
         return reinterpret_cast<u64>(part_of(call.output, rank < team.size ? rank : rank - team.size));
     };
-    fold(call.element, call.op, buffers(team.size, input), buffers(call.scatter ? 1 : team.size, output),
-         start, stop);
+    fold(call.element, call.op, buffers(team.size, input), buffers(team.size, output), start, stop);
 
     meet(Block{}, team, block_in_grid(), 2 * call.epoch);
 }
@@ -99,8 +99,10 @@ UNICOMM_KERNEL void unicomm_put_signal(const PutSignal call) {
     join_stores(Block{});
     if (thread_in_block() != 0) return;
     if (call.flag != 0) {
-        raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), call.add ? Signal::Add : Signal::Set,
-              call.value);
+        Signal how = call.add ? Signal::Add : Signal::Set;
+        if (!raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), how, call.value)) {
+            report(call.team, Fault::Aborted, call.team.rank);
+        }
     } else if (call.flush != 0) {
         release(call.flush);
     }

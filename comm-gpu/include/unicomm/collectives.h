@@ -16,6 +16,12 @@ UNICOMM_INLINE u64 signature(Call call, Words... words) {
     return hash;
 }
 
+// The same on all ranks for one array, and different for another.
+template <class T>
+UNICOMM_INLINE u64 name_of(const Team& team, const Array<T>& array) {
+    return base_of(array, team.size) + array.offset;
+}
+
 // Tells apart the element types of one size.
 template <class T>
 UNICOMM_INLINE u64 type_code() {
@@ -81,7 +87,8 @@ UNICOMM_INLINE Result barrier(Group group, const Team& team) {
 template <class Group, class T>
 UNICOMM_INLINE Result broadcast(Group group, const Team& team, const Array<T>& data, u64 count, u32 root) {
     Fault fault = root >= team.size ? Fault::NoSuchRank : count > data.len ? Fault::OutOfRange : Fault::None;
-    u64 hash = detail::signature(detail::Call::Broadcast, data.offset, count, sizeof(T), root);
+    u64 hash =
+        detail::signature(detail::Call::Broadcast, detail::name_of(team, data), count, sizeof(T), root);
     fault = detail::begin(group, team, hash, fault);
     if (fault != Fault::None) return {fault};
     if (team.rank != root) {
@@ -100,8 +107,8 @@ UNICOMM_INLINE Result all_reduce(Group group, const Team& team, const Array<T>& 
     Fault fault = count > input.len || count > output.len ? Fault::OutOfRange
                   : is_bad                                ? Fault::BadArgument
                                                           : Fault::None;
-    u64 hash = detail::signature(detail::Call::AllReduce, input.offset, output.offset, count,
-                                 detail::type_code<T>(), op);
+    u64 hash = detail::signature(detail::Call::AllReduce, detail::name_of(team, input),
+                                 detail::name_of(team, output), count, detail::type_code<T>(), op);
     fault = detail::begin(group, team, hash, fault);
     if (fault != Fault::None) return {fault};
 
@@ -126,7 +133,8 @@ UNICOMM_INLINE Result all_to_all(Group group, const Team& team, const Array<T>& 
     Fault fault = count > outgoing.len / team.size || count > incoming.len / team.size ? Fault::OutOfRange
                   : detail::overlap(team, outgoing, incoming, count * team.size)       ? Fault::BadArgument
                                                                                        : Fault::None;
-    u64 hash = detail::signature(detail::Call::AllToAll, outgoing.offset, incoming.offset, count, sizeof(T));
+    u64 hash = detail::signature(detail::Call::AllToAll, detail::name_of(team, outgoing),
+                                 detail::name_of(team, incoming), count, sizeof(T));
     fault = detail::begin(group, team, hash, fault);
     if (fault != Fault::None) return {fault};
     for (u32 step = 0; step < team.size; step++) {

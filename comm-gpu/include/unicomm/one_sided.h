@@ -66,6 +66,7 @@ UNICOMM_INLINE bool raise(bool failed, u64 flush, u64* flag, Signal how, u64 val
     } else {
         store_word(flag, value);
     }
+    deliver(flush);
     return true;
 }
 
@@ -194,7 +195,6 @@ UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u
         u64 flush = detail::peer(team, flag.rank).flush;
         bool raised = detail::raise(detail::has_failed(team), flush, target.value, how, value);
         if (!raised) fault = detail::report(team, Fault::Aborted, flag.rank);
-        detail::touch(context, flag.rank);
     }
     return {Fault(detail::share(group, u64(fault)))};
 }

@@ -122,11 +122,18 @@ UNICOMM_INLINE T* part_of(const Array<T>& array, u32 rank) {
     return reinterpret_cast<T*>(base_of(array, rank) + array.offset);
 }
 
-// Tells the host, unless it has yet to read an earlier fault. Not every bus carries atomic updates to host
-// memory, so of two faults at one moment either may win.
+UNICOMM_INLINE bool fails_the_team(Fault fault) {
+    return fault == Fault::Aborted || fault == Fault::Mismatch;
+}
+
+// Tells the host, unless it has yet to read an earlier fault that is as grave. Not every bus carries atomic
+// updates to host memory, so of two faults at one moment either may win.
 UNICOMM_INLINE Fault report(const Team& team, Fault fault, u32 rank) {
     u64* word = &reinterpret_cast<Status*>(team.status)->fault;
-    if (load_word(word) == 0) store_word(word, u64(fault) << 32 | rank);
+    Fault earlier = Fault(load_word(word) >> 32);
+    if (earlier == Fault::None || (fails_the_team(fault) && !fails_the_team(earlier))) {
+        store_word(word, u64(fault) << 32 | rank);
+    }
     return fault;
 }
 

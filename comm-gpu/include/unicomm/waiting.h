@@ -68,6 +68,11 @@ UNICOMM_INLINE void release(u64 flush) {
     flush_host_data_path(flush);
 }
 
+// Gets a flag that was just written out of the same cache, since no later flush may come.
+UNICOMM_INLINE void deliver(u64 flush) {
+    if (HAS_HOST_DATA_PATH && flush != 0) release(flush);
+}
+
 // The abort flag is in host memory, so reading it costs as much as many looks at a flag.
 constexpr u32 LOOKS_PER_ABORT_CHECK = 256;
 
@@ -108,6 +113,7 @@ UNICOMM_INLINE Fault arrive(Group group, const Team& team, u64 row, u64 round, B
         before(target.work);
         release(target.flush);
         store_word(word_in(target.work, team.size, row, team.rank), round);
+        deliver(target.flush);
     }
     return Fault::None;
 }

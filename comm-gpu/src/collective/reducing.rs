@@ -107,9 +107,9 @@ impl Agreed<'_> {
         let gpu = self.gpu;
         let data = gpu.heap.borrow().directory().view(location, bytes).expect("this rank has data there");
         let (team, epoch) = (gpu.kernels.team, gpu.pool.meetings.next());
-        let call =
-            TwoShot { team, epoch, input: data, output: data, bytes: bytes as u64, scatter: 0, element, op };
+        let call = TwoShot { team, epoch, input: data, output: data, bytes: bytes as u64, element, op };
+        let sized_for = bytes.min(Kernel::two_shot_bytes(gpu.peers.multiprocessors));
         // SAFETY: every rank is mapped and makes the same call, with its data at that location.
-        unsafe { gpu.kernels.run(Kernel::TwoShot, bytes, &call, self.stream) }
+        unsafe { gpu.kernels.run(Kernel::TwoShot, sized_for, &call, self.stream) }
     }
 }

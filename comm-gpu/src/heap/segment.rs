@@ -21,8 +21,10 @@ pub(crate) struct Segment {
     pub(crate) own: Allocation,
     /// Each rank's allocation as it is mapped here, or 0.
     pub(crate) bases: Vec<Address>,
-    /// The same in device memory, for kernels.
+    /// The same in device memory, for kernels, and then the `name`.
     pub(super) table: Allocation,
+    /// Its address on rank 0, which tells it from the team's other segments on every rank.
+    name: Address,
     imports: Mutex<Vec<Tracked<Address>>>,
     /// Whether another rank may still have it mapped.
     is_lent: AtomicBool,
@@ -46,7 +48,7 @@ impl Segment {
         let local = || {
             // On AMD, a running kernel sees what a peer has written only in fine-grained memory.
             let own = Allocation::new(device, bytes, Memory::FineGrained)?;
-            let table = Allocation::new(device, team.size() * size_of::<Address>(), Memory::Device)?;
+            let table = Allocation::new(device, (team.size() + 1) * size_of::<Address>(), Memory::Device)?;
             let handle = match peers.routes.contains(&Route::Mapped) {
                 // SAFETY: that is the base of a live allocation.
                 true => unsafe { device.enter()?.export(own.start()) }?,
@@ -56,14 +58,17 @@ impl Segment {
         };
         let (offer, own, table) = agree(team, CALL, local())?;
         let is_lent = peers.routes.iter().filter(|&&route| route != Route::Staged).count() > 1;
-        let segment = Self {
+        let mut segment = Self {
+            name: 0,
             own,
             bases: vec![0; team.size()],
             table,
             imports: Mutex::default(),
             is_lent: is_lent.into(),
         };
-        Ok((segment, gather(team, offer)?))
+        let offers = gather(team, offer)?;
+        segment.name = offers[0].base;
+        Ok((segment, offers))
     }
 
     /// Maps one rank's allocation.
@@ -87,7 +92,8 @@ impl Segment {
 
     /// Completes the segment if `mapped` is a success on every rank, and otherwise frees it. Collective.
     pub(super) fn complete(self, team: &Team, control: &Stream, mapped: Result<()>) -> Result<Self> {
-        let outcome = agree(team, CALL, mapped.and_then(|()| control.set_up(&self.table, &self.bases)));
+        let table = [&self.bases[..], &[self.name]].concat();
+        let outcome = agree(team, CALL, mapped.and_then(|()| control.set_up(&self.table, &table)));
         if outcome.is_err() && agree(team, CALL, self.close()).is_ok() {
             self.set_free();
         }

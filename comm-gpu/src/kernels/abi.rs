@@ -66,7 +66,8 @@ mirrored! {
 
     /// A symmetric array, passed by value.
     struct Array {
-        /// For each rank of the team, the address here of its segment, or 0. The table is in device memory.
+        /// For each rank of the team, the address here of its segment, or 0; and last, a number that
+        /// names the segment on all ranks. The table is in device memory.
         bases: u64,
         /// The bytes from there to the first element.
         offset: u64,
@@ -100,12 +101,10 @@ mirrored! {
         epoch: u64,
         /// Its `len` is not read.
         input: Array,
-        /// Likewise. Without `scatter` it may equal `input`.
+        /// Likewise. It may equal `input`.
         output: Array,
-        /// The length of `output`.
+        /// The length of each.
         bytes: u64,
-        /// 1 for a reduce-scatter, whose `input` has `bytes` for each rank. 0 for an all-reduce.
-        scatter: u64,
         /// An [`Element`].
         element: u32,
         /// An [`operator`].
@@ -138,7 +137,7 @@ mirrored! {
 
     /// The arguments of [`Kernel::PutSignal`](super::Kernel::PutSignal).
     struct PutSignal {
-        /// Only its `work` is read.
+        /// Its `peers` is not read.
         team: Team,
         /// Where the data goes, with any alignment.
         to: u64,

@@ -27,6 +27,8 @@ pub const HEADER: &str = concat!(
     "#endif\n",
 );
 
+const TWO_SHOT_BYTES_PER_THREAD: usize = 64;
+
 /// One of the library's kernels. Each has one parameter, the structure of the same name.
 ///
 /// All are correct with any number of threads in a block, up to [`MOST_THREADS`]. A team's one-shot,
@@ -67,11 +69,17 @@ impl Kernel {
         }
     }
 
+    /// The most bytes to size a two-shot grid for. Its blocks spin, so they take at most half of the
+    /// multiprocessors: all run at once, and leave room for a kernel that a peer needs first.
+    pub fn two_shot_bytes(multiprocessors: usize) -> usize {
+        (multiprocessors / 2).max(1) * MOST_THREADS * TWO_SHOT_BYTES_PER_THREAD
+    }
+
     /// The blocks, and the threads in each, for a call with these `bytes` in its arguments.
     pub fn shape(self, bytes: usize) -> (u32, u32) {
         let (bytes_per_thread, most_blocks) = match self {
             Self::OneShot => (8, 16),
-            Self::TwoShot => (64, MOST_BLOCKS),
+            Self::TwoShot => (TWO_SHOT_BYTES_PER_THREAD, MOST_BLOCKS),
             Self::Fold => (16, 2048),
             Self::PutSignal => (16, 1),
             Self::Barrier => return (1, 64),

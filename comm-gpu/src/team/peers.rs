@@ -30,6 +30,8 @@ pub(crate) struct Peers {
     pub(crate) spins: bool,
     /// Whether any ranks of the team are threads of one process.
     pub(crate) has_siblings: bool,
+    /// Those of the team's smallest GPU.
+    pub(crate) multiprocessors: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,6 +43,7 @@ struct Card {
     vendor: u64,
     map: u64,
     spin: u64,
+    multiprocessors: u64,
 }
 
 /// Process ids repeat between nodes and containers, so each process draws a number.
@@ -63,6 +66,7 @@ impl Peers {
             vendor: device.vendor() as u64,
             map: settings.gpu_map as u64,
             spin: settings.gpu_spin as u64,
+            multiprocessors: device.info().multiprocessors as u64,
         };
         let cards = gather(team, mine)?;
         if let Some(rank) = cards.iter().position(|card| card.spin != cards[0].spin) {
@@ -78,6 +82,7 @@ impl Peers {
                 choice => choice == Choice::On,
             },
             has_siblings: has_repeats(&cards, |card| card.process),
+            multiprocessors: cards.iter().map(|card| card.multiprocessors).min().unwrap_or(0) as usize,
         };
         let near = team.topology().ranks_on(team.topology().node());
         let planned = near.iter().try_for_each(|&rank| {

@@ -5,6 +5,7 @@ mod collectives;
 mod drivers;
 mod failures;
 mod header;
+mod hip;
 mod hip_stand_in;
 mod memory;
 mod one_sided;

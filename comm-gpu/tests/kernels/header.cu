@@ -193,16 +193,25 @@ UNICOMM_KERNEL void header_faults(const Trial t) {
 
     CHECK(reduce(t, 0, 1, Op::Xor) == Fault::BadArgument);
     CHECK(reduce(t, 1, 2, Op::Sum) == Fault::BadArgument);
-    CHECK(reduce(t, 0, me == 0 ? t.reals.len + 1 : 1, Op::Sum) ==
-          (me == 0 ? Fault::OutOfRange : Fault::Mismatch));
+    CHECK(reduce(t, 0, t.reals.len + 1, Op::Sum) == Fault::OutOfRange);
     CHECK(broadcast(alone, team, t.data, 1, team.size).fault == Fault::NoSuchRank);
     CHECK(all_to_all(alone, team, t.data, t.data, 1).fault == Fault::BadArgument);
-    if (team.size > 1) {
-        CHECK(reduce(t, 0, 1, me == 1 ? Op::Min : Op::Max) == Fault::Mismatch);
-        CHECK((me == 0 ? meet<Thread>(t).fault : reduce(t, 0, 1, Op::Sum)) == Fault::Mismatch);
-    }
     CHECK(meet<Thread>(t));
     store(team, t.flags.at(me, FINISHED), 1);
+}
+
+// Launch it with one thread, on several ranks. The host is told of a mismatch, even after a lesser fault.
+UNICOMM_KERNEL void header_mismatches(const Trial t) {
+    using namespace trial;
+    bool is_first = t.team.rank == 0;
+    Fault expected = is_first ? Fault::OutOfRange : Fault::Mismatch;
+    CHECK(reduce(t, 0, is_first ? t.reals.len + 1 : 1, Op::Sum) == expected);
+    CHECK(reduce(t, 0, 1, is_first ? Op::Min : Op::Max) == Fault::Mismatch);
+    CHECK((is_first ? meet<Thread>(t).fault : reduce(t, 0, 1, Op::Sum)) == Fault::Mismatch);
+    Array<u32> other = {t.reals.bases, t.data.offset, 1};
+    CHECK(broadcast(Thread{}, t.team, is_first ? t.data : other, 1, 0).fault == Fault::Mismatch);
+    CHECK(meet<Thread>(t));
+    store(t.team, t.flags.at(t.team.rank, FINISHED), 1);
 }
 
 // Launch it with one block, on a team in which the next rank is not mapped.

@@ -61,6 +61,16 @@ fn bad_calls_fail_and_the_host_hears_of_the_first() {
 }
 
 #[test]
+fn ranks_that_disagree_all_fail() {
+    let Some(node) = Node::new(3) else { return };
+    let trial = trial(&node, false);
+    node.on_all(|rank, _| {
+        run(&node, c"header_mismatches", 1, trial, rank);
+        assert_eq!(node.fault(rank).unwrap().0, Fault::Mismatch);
+    });
+}
+
+#[test]
 fn a_rank_that_is_not_mapped_is_refused() {
     let Some(node) = Node::new(2) else { return };
     let trial = trial(&node, true);

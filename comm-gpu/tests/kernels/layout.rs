@@ -42,6 +42,8 @@ fn the_joined_header_has_every_part_in_order() {
 
 #[test]
 fn every_shape_is_within_the_limits() {
+    let grids = [1, 40, 304].map(|room| Kernel::TwoShot.shape(Kernel::two_shot_bytes(room)).0);
+    assert_eq!(grids, [1, 20, 128]);
     for kernel in Kernel::ALL {
         assert!(PTX.contains(&format!(".entry {}(", kernel.name().to_str().unwrap())), "{kernel:?}");
         for bytes in [0, 1, 8, 4097, ONE_SHOT_BYTES, 1 << 40] {

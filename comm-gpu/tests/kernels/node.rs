@@ -66,7 +66,8 @@ impl Node {
     }
 
     pub(crate) fn array<T>(&self, len: usize) -> Array {
-        let bases: Vec<_> = self.teams.iter().map(|_| self.allocate(16 + len * size_of::<T>())).collect();
+        let mut bases: Vec<_> = self.teams.iter().map(|_| self.allocate(16 + len * size_of::<T>())).collect();
+        bases.push(bases[0]);
         Array { bases: self.holding(&bases), offset: 16, len: len as u64 }
     }
 

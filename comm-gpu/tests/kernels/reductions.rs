@@ -39,7 +39,7 @@ struct Case<'a, T> {
     ops: &'a [Op],
     special: &'a [T],
     ranks: usize,
-    /// The elements that each rank gets from the reduce-scatter.
+    /// The elements for each rank.
     share: usize,
     /// The elements by which the buffers miss an alignment of 16.
     skew: usize,
@@ -84,22 +84,8 @@ fn check<T: Reduce>(case: Case<'_, T>) {
             node.launch(Kernel::Fold.name(), (2, 1), &call);
             expect("fold", to, expected);
 
-            let bytes_each = bytes / case.ranks as u64;
-            let call = TwoShot {
-                team,
-                epoch: 2 * turn + 1,
-                input,
-                output,
-                bytes: bytes_each,
-                scatter: 1,
-                element,
-                op,
-            };
-            node.launch(Kernel::TwoShot.name(), (1, 2), &call);
-            expect("reduce-scatter", to, &expected[rank * case.share..][..case.share]);
-
             let (output, to) = if turn % 2 == 0 { (input, from) } else { (output, to) };
-            let call = TwoShot { epoch: 2 * turn + 2, output, bytes, scatter: 0, ..call };
+            let call = TwoShot { team, epoch: turn + 1, input, output, bytes, element, op };
             node.launch(Kernel::TwoShot.name(), (2, 2), &call);
             expect("two-shot", to, expected);
         }

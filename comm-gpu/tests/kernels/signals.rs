@@ -96,12 +96,13 @@ fn an_abort_names_the_absent_rank_and_stops_later_signals() {
             assert_eq!(node.fault(0), Some((Fault::Aborted, 1)), "{kernel:?}");
 
             let flag = node.allocate(8);
+            node.write(team.status + 8, &[0_u64]);
             node.launch(
                 Kernel::PutSignal.name(),
                 (1, 1),
                 &PutSignal { team, flag, value: 1, ..PutSignal::default() },
             );
-            assert_eq!(node.word(flag).load(SeqCst), 0);
+            assert_eq!((node.word(flag).load(SeqCst), node.fault(0)), (0, Some((Fault::Aborted, 0))));
         });
     }
 }

@@ -67,7 +67,7 @@ fn hip_stand_in(include: &Path) -> Result<()> {
     })
 }
 
-/// Runs some of comm-gpu's tests. A skip fails, and so does a selection that matches none.
+/// Runs some of comm-gpu's tests. A missing compiler or vendor's file fails, and so does an empty selection.
 fn test(features: &str, selection: &[&str], prepare: &mut dyn FnMut(&mut Command)) -> Result<()> {
     let mut command = cargo(["test", "--locked", "--package=comm-gpu", "--features", features]);
     prepare(command.args(selection).env("XTASK_NO_SKIP", "1"));

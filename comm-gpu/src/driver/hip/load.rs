@@ -86,6 +86,11 @@ impl Hip {
         unsafe {
             call!(self, hipDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             call!(self, hipDeviceGetUuid(&mut uuid, device))?;
+            // All devices without a UUID give the same, so their place on the bus stands in for it.
+            if uuid.starts_with(b"XX") || uuid == [0; 16] {
+                uuid = [0; 16];
+                call!(self, hipDeviceGetPCIBusId(uuid.as_mut_ptr().cast(), 16, device))?;
+            }
             call!(self, hipDeviceTotalMem(&mut memory, device))?;
             self.calls.check("hipGetDeviceProperties", get_properties(&mut properties, device))?;
         }
@@ -102,15 +107,12 @@ impl Hip {
         Ok((info, needs_flush.then_some(register)))
     }
 
-    /// Whether another device's writes to this one go over PCIe, or may.
-    pub(super) fn has_pcie_peer(&self, device: usize) -> bool {
-        (0..self.devices.len()).filter(|&peer| peer != device).any(|peer| {
-            let (mut link, mut hops) = (0, 0);
-            // SAFETY: it writes two integers.
-            let asked = unsafe {
-                call!(self, hipExtGetLinkTypeAndHopCount(peer as _, device as _, &mut link, &mut hops))
-            };
-            asked.is_err() || link != HSA_AMD_LINK_INFO_TYPE_XGMI
-        })
+    /// Whether two devices are known to be joined by xGMI.
+    pub(super) fn share_a_fabric(&self, from: usize, to: usize) -> bool {
+        let (mut link, mut hops) = (0, 0);
+        // SAFETY: it writes two integers.
+        let asked =
+            unsafe { call!(self, hipExtGetLinkTypeAndHopCount(from as _, to as _, &mut link, &mut hops)) };
+        asked.is_ok() && link == HSA_AMD_LINK_INFO_TYPE_XGMI
     }
 }

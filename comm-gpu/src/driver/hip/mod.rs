@@ -72,12 +72,14 @@ impl Driver for Hip {
     }
 
     fn can_reach(&self, device: usize, peer: usize) -> Result<bool> {
-        let mut can = 1;
-        if device != peer {
-            // SAFETY: it writes one integer.
-            unsafe { call!(self, hipDeviceCanAccessPeer(&mut can, device as _, peer as _)) }?;
+        if device == peer {
+            return Ok(true);
         }
-        Ok(can != 0)
+        let mut can = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, hipDeviceCanAccessPeer(&mut can, device as _, peer as _)) }?;
+        // Whether PCIe carries atomics between two devices depends on the switches, and HIP does not say.
+        Ok(can != 0 && self.share_a_fabric(device, peer))
     }
 
     fn retain(&self, device: usize) -> Result<RawContext> {
@@ -108,7 +110,8 @@ impl Driver for Hip {
     }
 
     fn flush_register(&self, device: usize) -> Result<Option<Address>> {
-        Ok(self.flush_registers[device].filter(|_| self.has_pcie_peer(device)))
+        let is_over_pcie = |peer| peer != device && !self.share_a_fabric(peer, device);
+        Ok(self.flush_registers[device].filter(|_| (0..self.devices.len()).any(is_over_pcie)))
     }
 
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address> {

@@ -162,6 +162,7 @@ calls! {
     hipGetDeviceCount(*mut c_int) -> hipError_t;
     hipDeviceGetName(*mut c_char, c_int, c_int) -> hipError_t;
     hipDeviceGetUuid(*mut hipUUID, c_int) -> hipError_t;
+    hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
     hipDeviceTotalMem(*mut usize, c_int) -> hipError_t;
     hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
     hipExtGetLinkTypeAndHopCount(c_int, c_int, *mut u32, *mut u32) -> hipError_t;
@@ -237,6 +238,9 @@ impl Calls {
             const MODE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
             let value = std::env::var_os(MODE).map_or("unset".to_owned(), |value| format!("{value:?}"));
             detail += &format!("; {MODE} is {value}, and the kernel's driver may need another value");
+        }
+        if call == "hipStreamWaitValue64" && status == hipErrorInvalidValue {
+            detail += "; this runtime waits only on its own signal memory: unset GPU_STREAMOPS_CP_WAIT, or update it";
         }
         Error::backend("HIP", kind, status.0, detail)
     }

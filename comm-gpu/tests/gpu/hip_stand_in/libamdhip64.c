@@ -49,11 +49,17 @@ hipError_t hipSetDevice(int device) {
 hipError_t hipDeviceGetName(char* name, int room, int device) {
     return CU(cuDeviceGetName, name, room, device);
 }
-hipError_t hipDeviceGetUuid(hipUUID* uuid, int device) { return CU(cuDeviceGetUuid_v2, uuid, device); }
+hipError_t hipDeviceGetUuid(hipUUID* uuid, int device) {
+    if (getenv("STAND_IN_DESKTOP")) return strncpy(uuid->bytes, "XX", 16), hipSuccess;
+    return CU(cuDeviceGetUuid_v2, uuid, device);
+}
+hipError_t hipDeviceGetPCIBusId(char* text, int room, int device) {
+    return snprintf(text, room, "0000:%02x:00.0", device), hipSuccess;
+}
 hipError_t hipDeviceTotalMem(size_t* bytes, int device) { return CU(cuDeviceTotalMem_v2, bytes, device); }
 hipError_t hipDeviceSynchronize(void) { return CU(cuCtxSynchronize); }
 
-// The devices are of a kind that needs the flush, on PCIe.
+// The devices are of a kind that needs the flush.
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
     memset(properties, 0xff, sizeof *properties);
     strcpy(properties->gcnArchName, "gfx908:xnack-");
@@ -63,7 +69,10 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
 }
 
 hipError_t hipExtGetLinkTypeAndHopCount(int from, int to, uint32_t* link, uint32_t* hops) {
-    return REQUIRE(from != to), *link = 2, *hops = 2, hipSuccess;
+    enum { PCIE = 2, XGMI = 4 };
+    int can;
+    hipDeviceCanAccessPeer(&can, from, to);
+    return *link = can && !getenv("STAND_IN_DESKTOP") ? XGMI : PCIE, *hops = 1, hipSuccess;
 }
 
 hipError_t hipDeviceCanAccessPeer(int* can, int from, int to) {
