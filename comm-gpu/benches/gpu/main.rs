@@ -149,7 +149,9 @@ fn main() -> Result<()> {
         job(Config::new(), count, |team, gpu, stream| match Nccl::join(team, gpu)? {
             Ok(nccl) => all_reduce(team, gpu, stream, "a GPU each", Some(&nccl)),
             Err(reason) => {
-                eprintln!("skipped: {reason}");
+                if team.rank() == 0 {
+                    eprintln!("skipped: {reason}");
+                }
                 all_reduce(team, gpu, stream, "a GPU each", None)
             }
         })?;

@@ -54,8 +54,7 @@ impl Nccl {
         team.all_reduce(&mut is_everywhere, Op::And)?;
         let library = match found {
             Ok(library) if is_everywhere == [1] => library,
-            Ok(_) => return Ok(Err(format!("another rank lacks {}", wanted.name))),
-            Err(error) => return Ok(Err(error.to_string())),
+            _ => return Ok(Err(format!("the loader does not find {}", wanted.sonames[0]))),
         };
         let (mut version, mut id, mut communicator) = (0, UniqueId([0; 128]), std::ptr::null_mut());
         let _current = gpu.device().enter()?;
