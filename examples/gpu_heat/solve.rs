@@ -32,7 +32,7 @@ pub(crate) fn on_gpus(gpu: &Gpu, rows: usize, columns: usize, steps: usize) -> u
     }
 
     let mut now = Step {
-        team: gpu.device_team(),
+        team: gpu.device_team(&stream)?,
         plates: plates.device_view(),
         arrived: arrived.device_view(),
         rows: rows as u64,

@@ -15,7 +15,7 @@ pub(crate) use self::array::Place;
 pub use self::array::{DeviceArray, Flags, Remote, RemoteFlag, Symmetric};
 use self::segment::Segment;
 use crate::driver::Address;
-use crate::local::{Horizon, Span, is_idle};
+use crate::local::{Horizon, RECLAIM_LIMIT, Span, is_idle};
 use crate::team::agreement::{agree, on_all};
 use crate::team::peers::{Peers, Route};
 use crate::tracker::lock;
@@ -204,8 +204,10 @@ impl Heap {
             return outcome;
         }
         // Dropped arrays may be waiting for their work.
+        let began = std::time::Instant::now();
         let waited = site.control.wait_for(|| {
-            Ok(self.taken.values().filter_map(|(_, dropped)| dropped.get()).all(Horizon::has_passed))
+            Ok(began.elapsed() >= RECLAIM_LIMIT
+                || self.taken.values().filter_map(|(_, dropped)| dropped.get()).all(Horizon::has_passed))
         });
         agree(site.team, "alloc", waited)?;
         self.collect(site)?;
@@ -239,9 +241,7 @@ impl Heap {
     fn collect(&mut self, site: &Site<'_>) -> Result<()> {
         let is_done = |dropped: &OnceLock<Horizon>| u8::from(dropped.get().is_some_and(Horizon::has_passed));
         let mut done: Vec<u8> = self.taken.values().map(|(_, dropped)| is_done(dropped)).collect();
-        if done.contains(&1) {
-            (site.settle)()?;
-        }
+        agree(site.team, "alloc", if done.contains(&1) { (site.settle)() } else { Ok(()) })?;
         site.team.all_reduce(&mut done, Op::And)?;
         let mut done = done.into_iter();
         for (mut start, (mut bytes, _)) in self.taken.extract_if(.., |_, _| done.next() == Some(1)) {

@@ -45,7 +45,7 @@ impl Allocation {
         }
         sweep();
         let mut outcome = device.enter()?.allocate(bytes.max(1), memory);
-        if is_full(&outcome) && reclaim(device)? {
+        if is_full(&outcome) && reclaim(device) {
             outcome = device.enter()?.allocate(bytes.max(1), memory);
         }
         let start = if is_full(&outcome) { Err(full()) } else { outcome }?;

@@ -1,10 +1,11 @@
 //! Keeps what has been dropped until no queued work can touch it.
 //!
 //! Freeing GPU memory waits for the whole device, whose streams may be waiting for other ranks. So what
-//! is dropped is freed only at a moment when all known streams of its device are idle. That also spares
+//! is dropped is freed only at a moment when all known streams are idle. That also spares
 //! each operation from noting which arrays it uses.
 
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::time::Duration;
 
 use comm_core::Result;
 
@@ -46,7 +47,14 @@ impl Activity {
     }
 
     pub(super) fn end(&self) {
-        let last = self.present_work().ok().flatten();
+        let last = self.present_work().unwrap_or_else(|_| {
+            // With no event to stand for the work, all that is left is to see it out.
+            let mut pause = Pause::new();
+            while !self.is_idle() {
+                pause.rest();
+            }
+            None
+        });
         *lock(&self.state) = last.map_or(State::Over, State::Ending);
     }
 
@@ -140,7 +148,7 @@ pub(crate) fn hold_frees() -> RwLockReadGuard<'static, ()> {
     FREEING.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Frees what was retired on devices that are idle.
+/// Frees what was retired, if all streams are idle. Freeing can wait for the other devices of a process too.
 pub(crate) fn sweep() {
     if let Ok(_alone) = FREEING.try_write() {
         while sweep_once() {}
@@ -150,27 +158,25 @@ pub(crate) fn sweep() {
 fn sweep_once() -> bool {
     let mut books = lock(&BOOKS);
     let over: Vec<_> = books.streams.extract_if(.., |stream| stream.is_over()).collect();
-    let Books { streams, retired } = &mut *books;
-    let mut known: Vec<(Device, bool)> = Vec::new();
-    let mut is_idle = |device: &Device| match known.iter().find(|(known, _)| known == device) {
-        Some(&(_, is_idle)) => is_idle,
-        None => {
-            let is_idle = streams.iter().all(|stream| stream.device != *device || stream.is_idle());
-            known.push((device.clone(), is_idle));
-            is_idle
-        }
-    };
-    let due: Vec<_> = retired.extract_if(.., |(device, _)| is_idle(device)).collect();
+    let is_due = !books.retired.is_empty() && books.streams.iter().all(|stream| stream.is_idle());
+    let due = if is_due { std::mem::take(&mut books.retired) } else { Vec::new() };
     // Dropping them may retire more.
     drop(books);
     !over.is_empty() || !due.is_empty()
 }
 
-/// Waits for the work that is queued on `device`, and frees what was retired. Says whether there was any.
-pub(crate) fn reclaim(device: &Device) -> Result<bool> {
-    let due: Vec<_> = lock(&BOOKS).retired.extract_if(.., |(of, _)| of == device).collect();
-    if !due.is_empty() {
-        Horizon::now(device)?.wait();
+/// How long an allocation that does not fit waits for work that holds dropped memory. That work may be
+/// waiting for the caller.
+pub(crate) const RECLAIM_LIMIT: Duration = Duration::from_secs(10);
+
+/// Waits for a while for the streams to run dry, so that what was retired on `device` is freed. Says whether
+/// there was any.
+pub(crate) fn reclaim(device: &Device) -> bool {
+    let is_held = || lock(&BOOKS).retired.iter().any(|(of, _)| of == device);
+    let (was_held, mut pause) = (is_held(), Pause::new());
+    while is_held() && pause.waited() < RECLAIM_LIMIT {
+        pause.rest();
+        sweep();
     }
-    Ok(!due.is_empty())
+    was_held
 }

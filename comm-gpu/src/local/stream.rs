@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use comm_core::{Error, Result};
 
 use super::transfer::Bounce;
-use super::{Activity, Span, sweep};
+use super::{Activity, Span, retire, sweep};
 use crate::Device;
 use crate::driver::RawStream;
 use crate::pause::Pause;
@@ -28,7 +28,7 @@ struct Inner {
     /// The teams that have queued work on it.
     teams: Mutex<Vec<Arc<Health>>>,
     bounce: Mutex<Option<Bounce>>,
-    _owner: Box<dyn Any + Send + Sync>,
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
@@ -68,8 +68,12 @@ impl Device {
     }
 
     /// Uses a stream of cudarc, and keeps it alive.
+    ///
+    /// # Safety
+    ///
+    /// The stream is not captured into a graph until the result and its clones are dropped.
     #[cfg(feature = "cuda")]
-    pub fn stream_from_cudarc(&self, stream: &Arc<cudarc::driver::CudaStream>) -> Result<Stream> {
+    pub unsafe fn stream_from_cudarc(&self, stream: &Arc<cudarc::driver::CudaStream>) -> Result<Stream> {
         if self.vendor() != crate::Vendor::Cuda || stream.context().ordinal() != self.number() {
             let detail =
                 format!("the stream is on CUDA device {}, not on {self}", stream.context().ordinal());
@@ -109,7 +113,7 @@ impl Device {
             activity: unsafe { Activity::begin(self, raw) },
             teams: Mutex::default(),
             bounce: Mutex::default(),
-            _owner: Box::new(owner),
+            owner: Some(Box::new(owner)),
         }))
     }
 }
@@ -128,10 +132,14 @@ impl Stream {
     /// Waits for all that is queued. This is where errors that arise on the GPU are reported: a lost
     /// rank, a timeout, or a kernel's misuse of the device header.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is alive, and of this device.
-        let outcome = self.wait_for(|| unsafe { self.device().enter()?.stream_is_done(self.raw()) });
+        let outcome = self.wait_for(|| self.is_done());
         sweep();
         outcome
+    }
+
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        // SAFETY: the stream is alive, and of this device.
+        unsafe { self.device().enter()?.stream_is_done(self.raw()) }
     }
 
     /// Waits for some of the stream's work, and fails if a team that used the stream does.
@@ -200,6 +208,10 @@ impl Stream {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.activity.end();
+        if !self.activity.is_over() {
+            // On HIP, destroying a stream waits for its work.
+            retire(&self.device, self.owner.take());
+        }
         sweep();
     }
 }

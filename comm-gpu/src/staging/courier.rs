@@ -19,6 +19,7 @@ use crate::team::Health;
 use crate::team::lane::Lane;
 use crate::team::service::Stop;
 use crate::team::watcher::STANDSTILL;
+use crate::tracker::lock;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Errand {
@@ -94,7 +95,7 @@ impl<'a> Courier<'a> {
     }
 
     fn work(&mut self, stop: &Stop) -> Result<()> {
-        let mut pause = Pause::new();
+        let (mut pause, _sending) = (Pause::new(), lock(&self.health.sending));
         while !stop.load(Relaxed) {
             self.health.check()?;
             if self.take_errands() | self.serve()? | self.answer()? | self.dispatch()? | self.hand_back() {

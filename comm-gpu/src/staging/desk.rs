@@ -50,7 +50,8 @@ impl Desk {
         let span = self.resolve(from, request.location, request.bytes)?;
         // SAFETY: the span is in this rank's heap, and fits the outbox.
         unsafe { self.stream.copy_raw(self.outbox.start(), span.start, span.bytes) }?;
-        self.stream.synchronize()?;
+        // This thread must never free, since that can block.
+        self.stream.wait_for(|| self.stream.is_done())?;
         Ok(Span { start: self.outbox.start(), ..span })
     }
 }

@@ -147,10 +147,9 @@ impl Staging {
         })
     }
 
-    /// Holds the stream until all puts that streams have handed over by then have landed.
-    pub(crate) fn flush(&self, lane: &Arc<Lane>, stream: &Stream) -> Result<()> {
-        let step = self.send_courier(lane, self.begin(lane, stream, |_| Ok(()))?, Errand::Flush);
-        lane.await_step(step, stream)
+    /// Queues a step that is done once all puts that streams have handed over by then have landed.
+    pub(crate) fn flush(&self, lane: &Arc<Lane>, stream: &Stream) -> Result<usize> {
+        Ok(self.send_courier(lane, self.begin(lane, stream, |_| Ok(()))?, Errand::Flush))
     }
 
     pub(crate) fn barrier(&self, lane: &Arc<Lane>, stream: &Stream) -> Result<()> {

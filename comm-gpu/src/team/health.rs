@@ -35,6 +35,8 @@ pub(crate) struct Health {
     aborted_at: OnceLock<Instant>,
     has_ended_well: AtomicBool,
     counting_waits: Mutex<()>,
+    /// Held while the courier may be sending from slots, which must not go back to their streams meanwhile.
+    pub(crate) sending: Mutex<()>,
 }
 
 impl Health {
@@ -48,6 +50,7 @@ impl Health {
             aborted_at: OnceLock::new(),
             has_ended_well: AtomicBool::new(false),
             counting_waits: Mutex::new(()),
+            sending: Mutex::new(()),
         }
     }
 

@@ -101,15 +101,21 @@ pub struct Module(Loaded);
 pub struct DeviceTeam(kernels::Team);
 
 impl Gpu {
-    /// This team, for a kernel that includes the device header.
-    pub fn device_team(&self) -> DeviceTeam {
-        DeviceTeam(self.kernels.team)
+    /// This team, for kernels on `stream` that include the device header. From here on that stream reports
+    /// the team's failures and those kernels' faults.
+    pub fn device_team(&self, stream: &Stream) -> Result<DeviceTeam> {
+        self.health.check()?;
+        self.lane("device_team", stream).map(|_| DeviceTeam(self.kernels.team))
     }
 
     /// Loads kernels. On HIP it compiles `source`, which can include `unicomm.h`. On CUDA it takes `ptx`, or
     /// compiles `source` with NVRTC if that is empty. Not collective.
     #[track_caller]
     pub fn load(&self, ptx: &str, source: &str) -> Result<Module> {
+        // The driver would take it for machine code, and follow its offsets.
+        if ptx.starts_with("\x7fELF") {
+            return Err(Error::invalid("load", "that is a compiled module, not PTX"));
+        }
         Ok(Module(Loaded::new(&self.device, ptx, source)?))
     }
 

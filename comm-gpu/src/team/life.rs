@@ -13,7 +13,7 @@ use super::watcher::Watcher;
 use super::{Gpu, Health, Kernels};
 use crate::Device;
 use crate::collective::{Call, Kind, Pool};
-use crate::driver::{Memory, choose};
+use crate::driver::{Memory, Until, choose};
 use crate::heap::{Heap, Site};
 use crate::kernels::{self, Peer, Status};
 use crate::local::{Allocation, Horizon};
@@ -73,6 +73,18 @@ impl Gpu {
         let (kernels, lanes) = (Arc::new(kernels), Arc::default());
         let teams = if is_mapped { None } else { Some([team.duplicate()?, team.duplicate()?]) };
         let threads = || {
+            if !peers.spins || !is_mapped {
+                // A driver that lacks stream waits should say so now, and on every rank.
+                // SAFETY: that is a word of the heap, and any value ends the wait.
+                unsafe {
+                    device.enter()?.wait_value(
+                        pool.arrivals(team.rank()).start,
+                        Until::AtLeast,
+                        0,
+                        control.raw(),
+                    )
+                }?;
+            }
             control.set_up(&table, &entries)?;
             let watcher = Watcher {
                 health: health.clone(),
@@ -127,11 +139,11 @@ impl Gpu {
 
     /// Waits until the staged puts whose streams have passed them have landed.
     pub(crate) fn settle(&self) -> Result<()> {
-        if self.staging.is_some() {
-            self.quiet(&self.control)?;
-            self.control.synchronize()?;
-        }
-        Ok(())
+        let Some(staging) = &self.staging else { return Ok(()) };
+        // The host waits, since a wait on an urgent stream could block the queue of the courier's.
+        let lane = self.lane("alloc", &self.control)?;
+        let step = staging.flush(&lane, &self.control).map_err(|error| self.health.fail(error))?;
+        self.control.wait_for(|| Ok(lane.done() >= step && self.control.is_done()?))
     }
 }
 
@@ -140,12 +152,14 @@ impl Drop for Gpu {
         let is_busy = lock(&self.lanes).iter().any(|lane| lane.is_busy());
         if is_busy || std::thread::panicking() {
             let detail = format!(
-                "rank {} dropped its Gpu while work was queued; synchronize or finalize first",
+                "rank {} dropped its Gpu while work was queued; finalize it, or quiet and synchronize first",
                 self.rank()
             );
             self.health.fail(Error::unusable(detail));
         } else if !self.health.has_failed() && !self.health.has_fault() {
             self.health.end_well();
         }
+        // Kernels on streams that this team has not been told of would spin for ever.
+        self.health.abort_spins();
     }
 }

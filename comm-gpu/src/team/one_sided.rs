@@ -159,7 +159,9 @@ impl Gpu {
         self.fence(stream)?;
         let Some(staging) = &self.staging else { return Ok(()) };
         let lane = self.lane("quiet", stream)?;
-        self.queue(Wait { operation: "quiet", release: None }, &lane, stream, || staging.flush(&lane, stream))
+        self.queue(Wait { operation: "quiet", release: None }, &lane, stream, || {
+            lane.await_step(staging.flush(&lane, stream)?, stream)
+        })
     }
 
     fn flush(&self, stream: &Stream) -> Result<()> {

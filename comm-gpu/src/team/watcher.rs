@@ -90,7 +90,10 @@ impl Watcher {
         let mut stopped_at = None;
         loop {
             let lanes = lock(&self.lanes).clone();
-            lanes.iter().for_each(|lane| lane.finish_step(BEYOND as usize));
+            let is_late = stopped_at.is_some_and(|then: Instant| then.elapsed() >= DRAIN_LIMIT / 2);
+            if is_late || self.health.sending.try_lock().is_ok() {
+                lanes.iter().for_each(|lane| lane.finish_step(BEYOND as usize));
+            }
             let is_busy = lanes.iter().any(|lane| lane.is_busy());
             if stop.load(Relaxed)
                 && (!is_busy || stopped_at.get_or_insert_with(Instant::now).elapsed() >= DRAIN_LIMIT)

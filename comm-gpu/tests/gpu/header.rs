@@ -38,7 +38,7 @@ fn run(
     let data = gpu.alloc::<u32>(RUN * (2 * gpu.size() + 2))?;
     let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(9)?);
     let trial = Trial {
-        team: gpu.device_team(),
+        team: gpu.device_team(stream)?,
         data: data.device_view(),
         reals: reals.device_view(),
         flags: flags.device_view(),

@@ -152,8 +152,9 @@ fn a_stream_of_cudarc_serves() -> Result<()> {
     on_ranks(Way::Sharing, 2, |_, gpu, _| {
         use cudarc::driver::{CudaContext, DevicePtr};
         let theirs = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let (stream, data) =
-            (gpu.device().stream_from_cudarc(&theirs)?, theirs.clone_htod(&[1.5f32, 2.0]).unwrap());
+        let data = theirs.clone_htod(&[1.5f32, 2.0]).unwrap();
+        // SAFETY: it is never captured.
+        let stream = unsafe { gpu.device().stream_from_cudarc(&theirs) }?;
         // SAFETY: the memory outlives the copy back to the host.
         let view = unsafe { gpu.device().slice_from_raw(data.device_ptr(&theirs).0 as *mut f32, 2) }?;
         gpu.all_reduce(view, unicomm::Op::Sum, &stream)?;

@@ -13,9 +13,7 @@ fn data_arrives_before_its_signal(way: Way) -> Result<()> {
         let (me, right, left) = (gpu.rank(), (gpu.rank() + 1) % 3, (gpu.rank() + 2) % 3);
         let is_mapped =
             |rank| rank == me || way != Way::Staged && (way != Way::Mixed || rank != 2 && me != 2);
-        if way != Way::Spinning || !is_real() {
-            assert!((0..3).all(|rank| gpu.is_mapped(rank) == is_mapped(rank)) && !gpu.is_mapped(3));
-        }
+        assert!((0..3).all(|rank| gpu.is_mapped(rank) == is_mapped(rank)) && !gpu.is_mapped(3));
         let (inbox, flags) = (gpu.alloc::<u8>(LONGEST + 4)?, gpu.alloc_flags(2)?);
         let local = gpu.device().alloc::<u8>(LONGEST + 1)?;
         for (round, len) in (1..).zip([0, 1, 8, 1000, 40_001, 1 << 20, LONGEST]) {

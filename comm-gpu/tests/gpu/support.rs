@@ -63,7 +63,7 @@ pub(crate) fn config(way: Way, ranks: usize) -> Option<Config> {
     }
     let is_last = std::env::var("UNICOMM_JOB_RANK").is_ok_and(|rank| rank == (ranks - 1).to_string());
     Some(match way {
-        Way::Spinning => config.gpu_spin(Choice::On),
+        Way::Spinning => config.gpu_spin(Choice::On).gpu_map(Choice::On),
         Way::Sharing => config.gpu_device(0),
         Way::Staged => config.gpu_map(Choice::Off),
         Way::Mixed => config.gpu_device(0).gpu_map(if is_last { Choice::Off } else { Choice::Auto }),

@@ -45,7 +45,7 @@ const EXAMPLE: Program = Program {
     kind: "example",
     name: "",
     arguments: &[],
-    variables: &["UNICOMM_RANKS=2"],
+    variables: &["UNICOMM_RANKS=2", "UNICOMM_GPU_MAP=on"],
 };
 
 const PROGRAMS: &[Program] = &[
