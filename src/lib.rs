@@ -40,6 +40,25 @@ pub mod bytes {
     pub use comm_bytes::*;
 }
 
+/// BLAS on the host or a GPU, with whichever library is installed, and products across a team.
+///
+/// ```
+/// use unicomm::blas::{Context, Matrix, MatrixMut, Order::RowMajor};
+///
+/// let world = unicomm::init()?;
+/// let context = Context::new(&world)?;
+/// let (a, mut c) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [0.0; 4]);
+/// let a = Matrix::new(&a, 2, 3, RowMajor)?;
+/// context.gemm(1.0, a, a.transpose(), 0.0, MatrixMut::new(&mut c, 2, 2, RowMajor)?)?;
+/// assert_eq!(c, [14.0, 32.0, 32.0, 77.0]);
+/// world.finalize()?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
+#[cfg(feature = "blas")]
+pub mod blas {
+    pub use comm_blas::*;
+}
+
 /// Symmetric arrays in GPU memory, and the verbs of a team on them, in the order of streams.
 ///
 /// ```no_run

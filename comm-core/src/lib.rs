@@ -36,7 +36,7 @@ pub use message::Status;
 pub use num_complex::Complex;
 pub use reduce::{Indexed, Op, Ordered, Reduce, Simd};
 pub use scope::{Received, Request, Scope};
-pub use settings::{BootstrapChoice, Choice, GpuChoice, LinkChoice};
+pub use settings::{BlasChoice, BootstrapChoice, Choice, GpuChoice, LinkChoice};
 pub use statistics::{Operation, Statistics};
 pub use symmetric::{Atom, Atomics, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal, Symmetric};
 pub use team::{Team, Topology};
@@ -53,6 +53,7 @@ pub mod internal {
     pub use crate::job::join;
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
+    pub use crate::node::Allotment;
     pub use crate::reduce::Simd;
     pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
     pub use crate::system::{random, reserve_descriptors};

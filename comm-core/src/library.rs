@@ -75,6 +75,14 @@ impl Wanted {
         }
         search
     }
+
+    /// Where it may be in a vendor's tree, which one of `variables` may name.
+    pub fn under(&self, variables: &[&str], usual: &str, folder: &str) -> Vec<PathBuf> {
+        let named =
+            variables.iter().filter_map(std::env::var_os).filter(|root| !root.is_empty()).map(PathBuf::from);
+        let roots = named.chain([usual.into()]);
+        roots.flat_map(|root| self.sonames.iter().map(move |name| root.join(folder).join(name))).collect()
+    }
 }
 
 impl Search {

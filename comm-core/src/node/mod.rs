@@ -3,6 +3,7 @@
 //! A node has one sparse memory file. It begins with the roster, a seat for each rank of the job, of
 //! which those of other nodes stay empty. Everything after that is handed out as [`Region`]s.
 
+mod allotment;
 mod charter;
 pub(crate) mod handover;
 pub(crate) mod machine;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use comm_bytes::internal::{Mapping, MemoryFile};
 use rustix::param::page_size;
 
+pub use allotment::Allotment;
 pub(crate) use charter::Charter;
 pub(crate) use meeting::meet;
 pub(crate) use region::Region;

@@ -78,6 +78,22 @@ pub enum GpuChoice {
     Hip,
 }
 
+/// Whose BLAS multiplies on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BlasChoice {
+    /// The first of the following that is there.
+    Auto,
+    /// OpenBLAS.
+    OpenBlas,
+    /// Intel's MKL.
+    Mkl,
+    /// BLIS.
+    Blis,
+    /// The one that is built in, which needs no library.
+    Rust,
+}
+
 /// Where a setting's value came from. Each overrides the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BootstrapChoice, Choice, GpuChoice, InterfacePattern, LinkChoice};
+use super::{BlasChoice, BootstrapChoice, Choice, GpuChoice, InterfacePattern, LinkChoice};
 use crate::reduce::Simd;
 use crate::{Error, Result};
 
@@ -84,6 +84,26 @@ pub(super) const DEVICE: Syntax<Option<usize>> = Syntax {
     accepts: "auto, or a device's number from 0",
     read: |text| unless("auto", text, text.parse().ok()),
     show: |device| device.map_or("auto".into(), |device| device.to_string()),
+};
+
+const BLASES: &[(&str, BlasChoice)] = &[
+    ("auto", BlasChoice::Auto),
+    ("openblas", BlasChoice::OpenBlas),
+    ("mkl", BlasChoice::Mkl),
+    ("blis", BlasChoice::Blis),
+    ("rust", BlasChoice::Rust),
+];
+
+pub(super) const BLAS: Syntax<BlasChoice> = Syntax {
+    accepts: "auto, openblas, mkl, blis or rust",
+    read: |text| read_word(BLASES, text),
+    show: |choice| show_word(BLASES, choice),
+};
+
+pub(super) const THREADS: Syntax<Option<usize>> = Syntax {
+    accepts: "auto, or a whole number from 1 to 4096",
+    read: |text| unless("auto", text, text.parse().ok().filter(|n| (1..=4096).contains(n))),
+    show: DEVICE.show,
 };
 
 const SIMDS: &[(&str, Option<Simd>)] = &[

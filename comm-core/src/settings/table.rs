@@ -65,6 +65,18 @@ macro_rules! with_settings_table {
             libnvrtc: Option<PathBuf>, "UNICOMM_LIBNVRTC", "auto", LIBRARY;
             /// The HIP runtime library to load.
             libhip: Option<PathBuf>, "UNICOMM_LIBHIP", "auto", LIBRARY;
+            /// Whose BLAS multiplies on the host; `auto` takes an installed library, else the built-in one.
+            blas: BlasChoice, "UNICOMM_BLAS", "auto", BLAS;
+            /// The threads of each rank's host BLAS; `auto` shares a node's cores out among its ranks.
+            blas_threads: Option<usize>, "UNICOMM_BLAS_THREADS", "auto", THREADS;
+            /// Whether making and destroying each BLAS context is reported on stderr.
+            blas_log: bool, "UNICOMM_BLAS_LOG", "off", SWITCH;
+            /// The host CBLAS library to load.
+            libblas: Option<PathBuf>, "UNICOMM_LIBBLAS", "auto", LIBRARY;
+            /// The cuBLAS library to load.
+            libcublas: Option<PathBuf>, "UNICOMM_LIBCUBLAS", "auto", LIBRARY;
+            /// The hipBLAS library to load.
+            libhipblas: Option<PathBuf>, "UNICOMM_LIBHIPBLAS", "auto", LIBRARY;
             /// Whether teams count their calls, bytes and time spent waiting.
             statistics: bool, "UNICOMM_STATISTICS", "off", SWITCH;
             /// The longest that the ranks of one call of `processes` may run.

@@ -5,7 +5,7 @@ mod cache;
 mod tests;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::null_mut;
 
 use comm_core::internal::{Library, Wanted};
@@ -42,7 +42,7 @@ impl Compiler {
             sonames: &["libnvrtc.so.13", "libnvrtc.so.12"],
             bare_name: "libnvrtc.so",
             required: &[c"nvrtcCompileProgram"],
-            elsewhere: || under(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64", &WANTED),
+            elsewhere: || WANTED.under(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64"),
         };
         let library = WANTED.search(choice).require("a kernel came without PTX and must be compiled")?;
         Ok(Self { dialect: &Dialect { name: "NVRTC", prefix: "nvrtc", code: "GetCUBIN" }, library })
@@ -158,12 +158,4 @@ impl Compiler {
             Err(Error::backend(name, BackendErrorKind::Other, status, detail()))
         }
     }
-}
-
-/// Where a library may be in a vendor's tree, which one of `variables` may name.
-pub(crate) fn under(variables: &[&str], usual: &str, folder: &str, wanted: &Wanted) -> Vec<PathBuf> {
-    let named =
-        variables.iter().filter_map(std::env::var_os).filter(|root| !root.is_empty()).map(PathBuf::from);
-    let roots = named.chain([usual.into()]);
-    roots.flat_map(|root| wanted.sonames.iter().map(move |name| root.join(folder).join(name))).collect()
 }

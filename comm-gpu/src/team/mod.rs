@@ -83,6 +83,12 @@ impl Gpu {
         self.health.verdict()
     }
 
+    /// The job's settings.
+    #[doc(hidden)]
+    pub fn settings(&self) -> &comm_core::internal::Settings {
+        self.health.settings()
+    }
+
     pub(crate) fn check_rank(&self, operation: &'static str, role: &str, rank: usize) -> Result<()> {
         if rank < self.size() {
             return Ok(());

@@ -7,7 +7,6 @@ use comm_core::{BackendErrorKind, Error, Result};
 
 use super::Hip;
 use super::raw::*;
-use crate::compile::under;
 use crate::driver::{Address, DeviceInfo};
 
 static WANTED: Wanted = Wanted {
@@ -16,7 +15,7 @@ static WANTED: Wanted = Wanted {
     sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
     bare_name: "libamdhip64.so",
     required: &[c"hipInit"],
-    elsewhere: || under(&["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "lib", &WANTED),
+    elsewhere: || WANTED.under(&["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "lib"),
 };
 
 /// The variables that hide devices.

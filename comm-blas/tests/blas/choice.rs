@@ -1,0 +1,60 @@
+//! Which library a context takes, and how many threads.
+
+use std::path::PathBuf;
+
+use unicomm::blas::{Backend, Context, Place};
+use unicomm::{BlasChoice, Config, Error, Result};
+
+use crate::support::{On, config};
+
+fn backend(config: Config) -> Result<Backend> {
+    Ok(config.threads(1, |team| Ok(Context::new(&team)?.library().backend))?[0])
+}
+
+#[test]
+fn an_installed_library_comes_before_the_built_in_one() -> Result<()> {
+    assert_eq!(backend(Config::new().blas(BlasChoice::Rust))?, Backend::Rust);
+    if std::env::var_os("UNICOMM_TEST_BLAS").is_none() && config(On::Library).is_some() {
+        assert_eq!(backend(Config::new())?, Backend::OpenBlas);
+        let wrong = backend(Config::new().blas(BlasChoice::Mkl).libblas(PathBuf::from("libopenblas.so.0")));
+        assert!(wrong.unwrap_err().to_string().contains("it lacks MKL_Get_Version_String"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_library_that_was_asked_for_has_no_fallback() {
+    let named = |name: &str| Config::new().libblas(PathBuf::from(name));
+    for (config, words) in [
+        (named("/nowhere/libblas.so"), "/nowhere/libblas.so: cannot open"),
+        (named("libm.so.6"), "it lacks cblas_dgemm"),
+        (named("/").blas(BlasChoice::Blis), "/libblis.so.4"),
+    ] {
+        let outcome = backend(config);
+        assert!(matches!(&outcome, Err(Error::Library { detail, .. }) if detail.contains(words)), "{outcome:?}");
+    }
+    assert!(matches!(backend(named("libopenblas.so.0").blas(BlasChoice::Rust)), Err(Error::Setting { .. })));
+}
+
+#[test]
+fn the_cores_are_shared_out_among_the_ranks() -> Result<()> {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let is_users = ["OMP", "OPENBLAS", "MKL", "BLIS"].iter().any(|of| std::env::var_os(format!("{of}_NUM_THREADS")).is_some());
+    for on in [On::Rust, On::Library].into_iter().filter(|&on| on == On::Rust || !is_users) {
+        let Some(config) = config(on) else { continue };
+        for (ranks, asked, expected) in [(2, None, cores / 2), (3, None, cores / 3), (2, Some(cores.min(2)), cores.min(2))] {
+            config.clone().blas_threads(asked).processes(ranks, |team| {
+                let context = Context::new(&team)?;
+                // A library may have a limit of its own, and MKL counts only whole cores.
+                let is_right = |found: Option<usize>| found.is_none_or(|found| found == expected.max(1) || (1..expected).contains(&found) && cores > 2);
+                assert!(is_right(context.threads()), "{:?} of {cores} for each of {ranks}", context.threads());
+                assert_eq!(context.threads().is_none(), context.library().backend == Backend::Cblas);
+                // A thread without a team inherits the share.
+                let other = std::thread::spawn(|| Context::new(Place::Host)).join().unwrap()?;
+                assert!(other.library() != context.library() || is_right(other.threads()));
+                team.finalize()
+            })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! comm-blas through its public API: on the built-in BLAS, on OpenBLAS and on a GPU.
+//!
+//! The GPU is a stand-in unless `UNICOMM_TEST_GPU=real`. `UNICOMM_TEST_BLAS` names a library to take OpenBLAS's place.
+
+mod bad_input;
+mod choice;
+mod data;
+mod device;
+mod lifetimes;
+mod products;
+mod stand_in;
+mod support;
+mod team;
+mod transfers;
+mod vectors;
