@@ -19,7 +19,8 @@ fn main() -> Result<()> {
     let world = Config::new().ranks(2).blas_threads(1).init()?;
     ensure!(world.size() == 2, "this measures 2 ranks, and was started with {}", world.size());
     let context = Context::new(&world)?;
-    let path = context.library().path.as_ref().context("this compares with a CBLAS, and none is installed")?;
+    let path =
+        context.library().path.as_ref().context("this compares with a CBLAS, and none is installed")?;
     // SAFETY: the library is loaded already and stays so, and that is the type of its symbol.
     let gemm: Gemm = unsafe { *libloading::Library::new(path)?.get(c"cblas_dgemm")? };
     // C = A * B, where A is m x k and B is k x n.
@@ -49,7 +50,9 @@ fn main() -> Result<()> {
             })?;
             let [theirs, ours] = seconds.map(|seconds| seconds * 1e6);
             let target = if n == 512 { " (target: at most 1.02)" } else { "" };
-            println!("gemm, {n} cubed: {ours:.3} us, and {theirs:.3} us directly; {ratio:.4} times the time{target}");
+            println!(
+                "gemm, {n} cubed: {ours:.3} us, and {theirs:.3} us directly; {ratio:.4} times the time{target}"
+            );
         }
     }
     summa(&world, &context, &direct)?;

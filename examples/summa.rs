@@ -41,8 +41,12 @@ fn main() -> Result<()> {
     world.finalize()?;
 
     if is_first {
-        let threads = context.threads().map_or(String::new(), |threads| format!(", threads per rank: {threads}"));
-        println!("{m} x {k} times {k} x {n} on a grid of {rows} x {columns} ({}{threads})", context.library());
+        let threads =
+            context.threads().map_or(String::new(), |threads| format!(", threads per rank: {threads}"));
+        println!(
+            "{m} x {k} times {k} x {n} on a grid of {rows} x {columns} ({}{threads})",
+            context.library()
+        );
         println!("{seconds:.3} s, {:.1} GFLOP/s", 2e-9 * m as f64 * n as f64 * k as f64 / seconds);
         ensure!(wrong == [0], "{} elements differ from a serial run", wrong[0]);
         println!("Every element matches a serial run");
@@ -73,7 +77,8 @@ struct Block {
 impl Block {
     fn new((rows, columns): (Range<usize>, Range<usize>), at: fn(usize, usize) -> f64) -> Result<Self> {
         let mut block = Self { rows, columns, values: Vec::new() };
-        let fits = block.values.try_reserve_exact(block.rows.len().saturating_mul(block.columns.len())).is_ok();
+        let fits =
+            block.values.try_reserve_exact(block.rows.len().saturating_mul(block.columns.len())).is_ok();
         ensure!(fits, "there is no room for a block of {} x {}", block.rows.len(), block.columns.len());
         let places = block.places();
         block.values.extend(places.map(|(row, column)| at(row, column)));

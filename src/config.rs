@@ -8,7 +8,9 @@ use std::time::Duration;
 use comm_core::internal::{self, Bootstrap, Enrolment, Link, Origin, Settings};
 use comm_pmi::internal::{Launcher, from_unique_id, relaunch, report};
 
-use crate::{BlasChoice, BootstrapChoice, Choice, Error, GpuChoice, LinkChoice, Result, Simd, Team, UniqueId};
+use crate::{
+    BlasChoice, BootstrapChoice, Choice, Error, GpuChoice, LinkChoice, Result, Simd, Team, UniqueId,
+};
 
 /// Settings given in code, which override the `UNICOMM_*` variables.
 ///

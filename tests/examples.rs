@@ -141,3 +141,13 @@ fn load_weights_says_what_is_wrong_with_a_file() {
         );
     }
 }
+
+#[cfg(feature = "blas")]
+#[test]
+fn summa_multiplies_any_size_on_any_number_of_ranks() {
+    for (ranks, sizes) in
+        RANK_COUNTS.into_iter().zip([&["30"][..], &["33", "1100", "7"], &["2"], &["0"], &["19", "5", "600"]])
+    {
+        assert!(checked("summa", ranks, sizes, Path::new(".")).contains("GFLOP/s"));
+    }
+}

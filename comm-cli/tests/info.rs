@@ -55,6 +55,14 @@ fn it_still_reports_when_a_program_could_not_start() {
 }
 
 #[test]
+fn it_says_which_blas_a_program_would_use() {
+    let (status, text) = unicomm(&["info"], &[("UNICOMM_BLAS", "rust")]);
+    assert!(status == Some(0) && text.contains("BLAS: built in\n  version: Rust BLAS"), "{text}");
+    let (status, text) = unicomm(&["info"], &[("UNICOMM_LIBBLAS", "/nowhere/libblas.so")]);
+    assert!(status == Some(1) && text.contains("BLAS: not found\n  tried /nowhere/libblas.so"), "{text}");
+}
+
+#[test]
 fn under_a_launcher_one_rank_prints_the_layout() {
     let (status, report) = json(&["run", "-n", "3", UNICOMM], &[]);
     assert_eq!((status, &report["launcher"]), (Some(0), &json!("local")));

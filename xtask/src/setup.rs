@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{process, workspace};
 
-/// Open MPI 4, hydra 4, Slurm, PMIx and UCX with their headers, and what makes nodes out of namespaces.
+/// Open MPI 4, hydra 4, Slurm, PMIx and UCX with their headers, OpenBLAS, and what makes nodes of namespaces.
 pub(crate) const DEBIAN_PACKAGES: &[&str] = &[
     "iproute2",
     "libmpich-dev",
+    "libopenblas0-pthread",
     "libopenmpi-dev",
     "libpmix-dev",
     "libucx-dev",

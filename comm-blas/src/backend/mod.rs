@@ -81,14 +81,38 @@ impl fmt::Display for Library {
 /// nothing. Scalars and results are on the host, unless a GPU's handle is in device mode.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Routine {
-    Copy { x: Operand, y: Operand },
-    Scal { alpha: Address, x: Operand },
-    Axpy { alpha: Address, x: Operand, y: Operand },
-    Dot { x: Operand, y: Operand, conjugates: bool, result: Address },
-    Nrm2 { x: Operand, result: Address },
-    Asum { x: Operand, result: Address },
+    Copy {
+        x: Operand,
+        y: Operand,
+    },
+    Scal {
+        alpha: Address,
+        x: Operand,
+    },
+    Axpy {
+        alpha: Address,
+        x: Operand,
+        y: Operand,
+    },
+    Dot {
+        x: Operand,
+        y: Operand,
+        conjugates: bool,
+        result: Address,
+    },
+    Nrm2 {
+        x: Operand,
+        result: Address,
+    },
+    Asum {
+        x: Operand,
+        result: Address,
+    },
     /// The result counts from 1. It is a `u64` on the host, and an `i32` from a GPU.
-    Iamax { x: Operand, result: Address },
+    Iamax {
+        x: Operand,
+        result: Address,
+    },
     /// `b` and `c` are vectors, and `a` is neither empty nor just conjugated.
     Gemv(Product),
     Gemm(Product),
@@ -109,7 +133,12 @@ pub(crate) struct Product {
 impl Product {
     /// The products of the batch, one by one.
     fn each(self) -> impl Iterator<Item = Self> {
-        (0..self.c.count).map(move |at| Self { a: self.a.nth(at), b: self.b.nth(at), c: self.c.nth(at), ..self })
+        (0..self.c.count).map(move |at| Self {
+            a: self.a.nth(at),
+            b: self.b.nth(at),
+            c: self.c.nth(at),
+            ..self
+        })
     }
 }
 
@@ -142,7 +171,11 @@ pub(crate) fn on_host(settings: &Settings, attempts: &mut Vec<Attempt>) -> Resul
 }
 
 /// Ends a search, and keeps what it tried.
-fn require(search: Search, reason: &str, attempts: &mut Vec<Attempt>) -> Result<comm_core::internal::Library> {
+fn require(
+    search: Search,
+    reason: &str,
+    attempts: &mut Vec<Attempt>,
+) -> Result<comm_core::internal::Library> {
     attempts.extend_from_slice(&search.attempts);
     search.require(reason)
 }

@@ -109,8 +109,10 @@ unsafe fn run<T: Float>(routine: Routine, threads: usize) -> Result<()> {
     unsafe {
         let places = |x: Operand| (0..x.lines).map(move |at| x.pointer::<T>().add(at * x.leading));
         let values = |x| places(x).map(|at| *at);
-        let line = |a: Operand, at: usize| std::slice::from_raw_parts(a.pointer::<T>().add(at * a.leading), a.inner);
-        let write_real = |at: Address, real| *(at as *mut <T as Number>::Real) = Convert::blas_from_real(real);
+        let line =
+            |a: Operand, at: usize| std::slice::from_raw_parts(a.pointer::<T>().add(at * a.leading), a.inner);
+        let write_real =
+            |at: Address, real| *(at as *mut <T as Number>::Real) = Convert::blas_from_real(real);
         match routine {
             Routine::Copy { x, y } => values(x).zip(places(y)).for_each(|(x, y)| *y = x),
             Routine::Scal { alpha, x } => places(x).for_each(|x| *x = read::<T>(alpha) * *x),
@@ -191,11 +193,16 @@ unsafe fn share_out<T: Float>(whole: Product, threads: usize) {
     }
     let share = len.div_ceil(threads).next_multiple_of(16);
     let work = move |first: usize| {
-        let skip = |of: Operand, step: isize| Operand { start: of.start + (first * step as usize * of.size) as u64, ..of };
+        let skip = |of: Operand, step: isize| Operand {
+            start: of.start + (first * step as usize * of.size) as u64,
+            ..of
+        };
         let len = share.min(len - first);
         let part = match c.inner > c.lines {
             true => Product { a: skip(a, steps(a).0), c: Operand { inner: len, ..skip(c, 1) }, ..whole },
-            false => Product { b: skip(b, steps(b).1), c: Operand { lines: len, ..skip(c, steps(c).1) }, ..whole },
+            false => {
+                Product { b: skip(b, steps(b).1), c: Operand { lines: len, ..skip(c, steps(c).1) }, ..whole }
+            }
         };
         // SAFETY: the parts lie within the whole, and no two have an element of the output in common.
         unsafe { T::multiply(part) }
@@ -203,8 +210,9 @@ unsafe fn share_out<T: Float>(whole: Product, threads: usize) {
     thread::scope(|scope| {
         let start = |&first: &usize| thread::Builder::new().spawn_scoped(scope, move || work(first));
         // This thread does the first part, and any for which the system has no thread.
-        let left: Vec<_> =
-            without_signals(|| (0..len).step_by(share).filter(|first| *first == 0 || start(first).is_err()).collect());
+        let left: Vec<_> = without_signals(|| {
+            (0..len).step_by(share).filter(|first| *first == 0 || start(first).is_err()).collect()
+        });
         left.into_iter().for_each(work);
     });
 }
@@ -224,13 +232,18 @@ pub(super) unsafe fn conjugate(kind: Kind, product: &mut Product, ops: &[Op]) ->
             let bytes = bytemuck::cast_slice_mut::<_, u8>(line);
             // SAFETY: that is one line of the factor.
             bytes.copy_from_slice(unsafe {
-                std::slice::from_raw_parts(start.add(at % factor.lines * factor.leading * factor.size), bytes.len())
+                std::slice::from_raw_parts(
+                    start.add(at % factor.lines * factor.leading * factor.size),
+                    bytes.len(),
+                )
             });
         }
         fn in_place<T: Float>(words: &mut [u64]) {
             bytemuck::cast_slice_mut::<_, T>(words).iter_mut().for_each(|element| *element = element.conj());
         }
-        (if kind == Kind::Complex32 { in_place::<Complex<f32>> } else { in_place::<Complex<f64>> })(&mut words);
+        (if kind == Kind::Complex32 { in_place::<Complex<f32>> } else { in_place::<Complex<f64>> })(
+            &mut words,
+        );
         let (op, dense) = (factor.op, factor.dense_at(words.as_ptr() as Address));
         *factor = Operand {
             op: if op == Op::Adjoint { Op::Transpose } else { Op::Plain },

@@ -56,7 +56,9 @@ impl Slot {
     pub(crate) fn hold(&self, operation: &str) -> Result<MutexGuard<'_, Option<Live>>> {
         Some(lock(&self.live)).filter(|live| live.is_some()).ok_or_else(|| {
             let made_at = self.made_at;
-            Error::unusable(format!("{operation}: shutdown has destroyed the context made at {made_at}; make another"))
+            Error::unusable(format!(
+                "{operation}: shutdown has destroyed the context made at {made_at}; make another"
+            ))
         })
     }
 
@@ -84,7 +86,9 @@ impl Slot {
         drop(slots);
         if let Some(label) = &self.label {
             let (process, made_at) = (std::process::id(), self.made_at);
-            let line = format!("unicomm: process {process}: BLAS {event}: {label}, made at {made_at}; {alive} alive\n");
+            let line = format!(
+                "unicomm: process {process}: BLAS {event}: {label}, made at {made_at}; {alive} alive\n"
+            );
             _ = std::io::stderr().write_all(line.as_bytes());
         }
     }

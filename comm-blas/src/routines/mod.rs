@@ -99,7 +99,9 @@ impl Call<'_> {
         if size >> (bits - 1) == 0 {
             return Ok(());
         }
-        self.refuse(format!("{what} of {role} is {size}, which is beyond the {bits}-bit integers of {library}"))
+        self.refuse(format!(
+            "{what} of {role} is {size}, which is beyond the {bits}-bit integers of {library}"
+        ))
     }
 
     /// A view in the context's memory, whose sizes the library can take.
@@ -118,7 +120,9 @@ impl Call<'_> {
         }
         self.refuse(match (place, self.context.device()) {
             (PointerMode::Device, None) => format!("{role} is on a GPU, but the context is on the host"),
-            (PointerMode::Device, _) => format!("{role} is on a GPU, but the pointer mode is Host; see set_pointer_mode"),
+            (PointerMode::Device, _) => {
+                format!("{role} is on a GPU, but the pointer mode is Host; see set_pointer_mode")
+            }
             _ => format!("{role} is on the host, but the pointer mode is Device; see set_pointer_mode"),
         })
     }
@@ -135,13 +139,20 @@ impl Call<'_> {
 
     fn factor<T: Pod>(&self, role: &str, scalar: Scalar<'_, T>) -> Result<Factor> {
         match scalar {
-            Scalar::Host(value) => self.expect_mode(role, PointerMode::Host).map(|()| Factor::Host(Cell16::of(value))),
+            Scalar::Host(value) => {
+                self.expect_mode(role, PointerMode::Host).map(|()| Factor::Host(Cell16::of(value)))
+            }
             Scalar::Device(element) => self.element(role, element).map(Factor::Device),
         }
     }
 
     /// On the host, the borrow checker has seen to this.
-    pub(crate) fn check_apart(&self, role: &str, output: &Operand, inputs: &[(&str, Option<&Operand>)]) -> Result<()> {
+    pub(crate) fn check_apart(
+        &self,
+        role: &str,
+        output: &Operand,
+        inputs: &[(&str, Option<&Operand>)],
+    ) -> Result<()> {
         match inputs.iter().find(|(_, input)| input.is_some_and(|input| output.overlaps(input))) {
             Some((input, _)) => self.refuse(format!("{role} is written, and overlaps {input}")),
             None => Ok(()),

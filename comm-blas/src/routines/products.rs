@@ -24,7 +24,8 @@ impl Context {
         let call = self.begin("gemv")?;
         if a.shape() != (y.len(), x.len()) {
             let (size, x, y) = (a.size(), x.len(), y.len());
-            return call.refuse(format!("a is {size}, but x has {x} elements and y has {y}; a must be {y} x {x}"));
+            return call
+                .refuse(format!("a is {size}, but x has {x} elements and y has {y}; a must be {y} x {x}"));
         }
         let (x, y) = ((Matrix::row(x), "x", 0), (Matrix::row(y), "y", 0));
         // BLAS's gemv cannot conjugate without transposing, and does not scale y if x is empty.
@@ -76,12 +77,14 @@ impl Call<'_> {
     ) -> Result<()> {
         if a.columns() != b.rows() || c.shape() != (a.rows(), b.columns()) {
             let [a, b, c] = [a, b, c].map(|matrix| matrix.size());
-            return self.refuse(format!("a is {a}, b is {b} and c is {c}; they must be m x k, k x n and m x n"));
+            return self
+                .refuse(format!("a is {a}, b is {b} and c is {c}; they must be m x k, k x n and m x n"));
         }
         let mut roles = [(a, "a", steps[0]), (b, "b", steps[1]), (c, "c", steps[2])];
         if c.order() == Order::RowMajor {
             // The transpose of a product is that of the transposes, the other way round.
-            roles = [roles[1], roles[0], roles[2]].map(|(matrix, role, step)| (matrix.transpose(), role, step));
+            roles =
+                [roles[1], roles[0], roles[2]].map(|(matrix, role, step)| (matrix.transpose(), role, step));
         }
         self.multiply(Routine::Gemm, count, scalars, roles)
     }
@@ -112,12 +115,18 @@ impl Call<'_> {
         roles: [Role<'_, T>; 3],
     ) -> Result<()> {
         let (alpha, beta) = (self.factor("alpha", alpha)?, self.factor("beta", beta)?);
-        let (mut a, mut b, c) = (self.batch(roles[0], count)?, self.batch(roles[1], count)?, self.batch(roles[2], count)?);
+        let (mut a, mut b, c) =
+            (self.batch(roles[0], count)?, self.batch(roles[1], count)?, self.batch(roles[2], count)?);
         if c.is_empty() {
             return Ok(());
         }
         self.check_size("the count", "the batch", count)?;
-        let inputs = [(roles[0].1, Some(&a)), (roles[1].1, Some(&b)), ("alpha", alpha.operand()), ("beta", beta.operand())];
+        let inputs = [
+            (roles[0].1, Some(&a)),
+            (roles[1].1, Some(&b)),
+            ("alpha", alpha.operand()),
+            ("beta", beta.operand()),
+        ];
         self.check_apart(roles[2].1, &c, &inputs)?;
         if c.overlaps_itself() {
             return self.refuse(format!("with a stride of {}, the matrices of c overlap each other", c.step));

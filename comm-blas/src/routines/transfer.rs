@@ -48,7 +48,11 @@ pub struct Download<'a, T> {
 
 impl Context {
     /// Copies a vector of the host to one in the context's memory, and waits. The strides may differ.
-    pub fn set_vector<'a, T: Element>(&self, from: impl Into<Vector<'a, T>>, to: impl Into<VectorMut<'a, T>>) -> Result<()> {
+    pub fn set_vector<'a, T: Element>(
+        &self,
+        from: impl Into<Vector<'a, T>>,
+        to: impl Into<VectorMut<'a, T>>,
+    ) -> Result<()> {
         self.set("set_vector", Matrix::row(from.into()), MatrixMut::row(to.into()))?;
         self.wait("set_vector")
     }
@@ -63,18 +67,29 @@ impl Context {
     }
 
     /// Copies a vector in the context's memory to one of the host, after all earlier work on the stream.
-    pub fn get_vector<'a, T: Element>(&self, from: impl Into<Vector<'a, T>>, to: impl Into<VectorMut<'a, T>>) -> Result<()> {
+    pub fn get_vector<'a, T: Element>(
+        &self,
+        from: impl Into<Vector<'a, T>>,
+        to: impl Into<VectorMut<'a, T>>,
+    ) -> Result<()> {
         self.get("get_vector", Matrix::row(from.into()))?.into_vector(to)
     }
 
     /// Queues that copy on the context's stream.
-    pub fn get_vector_async<'a, T: Element>(&self, from: impl Into<Vector<'a, T>>) -> Result<Download<'_, T>> {
+    pub fn get_vector_async<'a, T: Element>(
+        &self,
+        from: impl Into<Vector<'a, T>>,
+    ) -> Result<Download<'_, T>> {
         self.get("get_vector_async", Matrix::row(from.into()))
     }
 
     /// Copies a matrix of the host to one in the context's memory, and waits. The orders and leading dimensions may
     /// differ.
-    pub fn set_matrix<'a, T: Element>(&self, from: impl Into<Matrix<'a, T>>, to: impl Into<MatrixMut<'a, T>>) -> Result<()> {
+    pub fn set_matrix<'a, T: Element>(
+        &self,
+        from: impl Into<Matrix<'a, T>>,
+        to: impl Into<MatrixMut<'a, T>>,
+    ) -> Result<()> {
         self.set("set_matrix", from.into(), to.into())?;
         self.wait("set_matrix")
     }
@@ -89,16 +104,28 @@ impl Context {
     }
 
     /// Copies a matrix in the context's memory to one of the host, after all earlier work on the stream.
-    pub fn get_matrix<'a, T: Element>(&self, from: impl Into<Matrix<'a, T>>, to: impl Into<MatrixMut<'a, T>>) -> Result<()> {
+    pub fn get_matrix<'a, T: Element>(
+        &self,
+        from: impl Into<Matrix<'a, T>>,
+        to: impl Into<MatrixMut<'a, T>>,
+    ) -> Result<()> {
         self.get("get_matrix", from.into())?.into_matrix(to)
     }
 
     /// Queues that copy on the context's stream.
-    pub fn get_matrix_async<'a, T: Element>(&self, from: impl Into<Matrix<'a, T>>) -> Result<Download<'_, T>> {
+    pub fn get_matrix_async<'a, T: Element>(
+        &self,
+        from: impl Into<Matrix<'a, T>>,
+    ) -> Result<Download<'_, T>> {
         self.get("get_matrix_async", from.into())
     }
 
-    fn set<T: Pod>(&self, name: &'static str, from: Matrix<'_, T>, MatrixMut(to): MatrixMut<'_, T>) -> Result<()> {
+    fn set<T: Pod>(
+        &self,
+        name: &'static str,
+        from: Matrix<'_, T>,
+        MatrixMut(to): MatrixMut<'_, T>,
+    ) -> Result<()> {
         let mut call = self.begin(name)?;
         let source = source(name, &from, None)?;
         let target = to.lines.locate(name, "the destination", self.device())?;
@@ -182,10 +209,14 @@ impl Call<'_> {
     /// Pinned memory for a copy of `matrix`, which no queued work uses.
     fn staging(&mut self, stream: &Stream, matrix: &Operand) -> Result<Staging> {
         let (device, bytes) = (stream.device(), matrix.inner * matrix.lines * matrix.size);
-        let serves = |spare: &mut Staging| spare.memory.bytes() >= bytes && spare.used.is_done().unwrap_or(false);
+        let serves =
+            |spare: &mut Staging| spare.memory.bytes() >= bytes && spare.used.is_done().unwrap_or(false);
         match self.live_mut().spare.take_if(serves) {
             Some(spare) => Ok(spare),
-            None => Ok(Staging { memory: Allocation::new(device, bytes, Memory::Pinned)?, used: Event::new(device, false)? }),
+            None => Ok(Staging {
+                memory: Allocation::new(device, bytes, Memory::Pinned)?,
+                used: Event::new(device, false)?,
+            }),
         }
     }
 
@@ -198,9 +229,16 @@ impl Call<'_> {
     }
 }
 
-fn source<T: Pod>(name: &'static str, from: &Matrix<'_, T>, device: Option<&comm_gpu::Device>) -> Result<Operand> {
+fn source<T: Pod>(
+    name: &'static str,
+    from: &Matrix<'_, T>,
+    device: Option<&comm_gpu::Device>,
+) -> Result<Operand> {
     if from.is_conjugated {
-        return Err(Error::invalid(name, "the source is an adjoint; copy the matrix, and take the adjoint of that"));
+        return Err(Error::invalid(
+            name,
+            "the source is an adjoint; copy the matrix, and take the adjoint of that",
+        ));
     }
     from.lines.locate(name, "the source", device)
 }
@@ -209,7 +247,10 @@ fn check_shapes(name: &'static str, from: (usize, usize), to: (usize, usize)) ->
     if from == to {
         return Ok(());
     }
-    let detail = format!("the source is {} x {} and the destination {} x {}; they must be equal", from.0, from.1, to.0, to.1);
+    let detail = format!(
+        "the source is {} x {} and the destination {} x {}; they must be equal",
+        from.0, from.1, to.0, to.1
+    );
     Err(Error::invalid(name, detail))
 }
 
@@ -237,7 +278,9 @@ pub(crate) unsafe fn copy_on_host<T: Pod>(to: Operand, from: Operand, turns: boo
             target.copy_from_nonoverlapping(source, to.inner * to.lines);
         } else {
             for line in 0..to.lines {
-                target.add(line * to.leading).copy_from_nonoverlapping(source.add(line * from.leading), to.inner);
+                target
+                    .add(line * to.leading)
+                    .copy_from_nonoverlapping(source.add(line * from.leading), to.inner);
             }
         }
     }

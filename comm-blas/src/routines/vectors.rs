@@ -23,7 +23,11 @@ impl Call<'_> {
     fn pair<T: Pod>(&self, x: Vector<'_, T>, y: Vector<'_, T>) -> Result<(Operand, Operand)> {
         let pair = (self.operand("x", &x.0)?, self.operand("y", &y.0)?);
         if x.len() != y.len() {
-            return self.refuse(format!("x has {} elements and y has {}; they must be equal", x.len(), y.len()));
+            return self.refuse(format!(
+                "x has {} elements and y has {}; they must be equal",
+                x.len(),
+                y.len()
+            ));
         }
         Ok(pair)
     }
@@ -31,7 +35,11 @@ impl Call<'_> {
 
 impl Context {
     /// `y = x`.
-    pub fn copy<'a, T: Number>(&self, x: impl Into<Vector<'a, T>>, y: impl Into<VectorMut<'a, T>>) -> Result<()> {
+    pub fn copy<'a, T: Number>(
+        &self,
+        x: impl Into<Vector<'a, T>>,
+        y: impl Into<VectorMut<'a, T>>,
+    ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let call = self.begin("copy")?;
         let (x, y) = call.pair(x, y.0)?;
@@ -41,7 +49,11 @@ impl Context {
     }
 
     /// `x = alpha * x`. Libraries differ on whether an `alpha` of zero clears a NaN.
-    pub fn scal<'a, T: Number>(&self, alpha: impl Into<Scalar<'a, T>>, x: impl Into<VectorMut<'a, T>>) -> Result<()> {
+    pub fn scal<'a, T: Number>(
+        &self,
+        alpha: impl Into<Scalar<'a, T>>,
+        x: impl Into<VectorMut<'a, T>>,
+    ) -> Result<()> {
         let (alpha, x) = (alpha.into(), x.into());
         let call = self.begin("scal")?;
         let (alpha, x) = (call.factor("alpha", alpha)?, call.operand("x", &x.0.0)?);
@@ -123,17 +135,29 @@ impl Context {
     }
 
     /// Likewise for [`nrm2`](Self::nrm2).
-    pub fn nrm2_into<'a, T: Number>(&self, x: impl Into<Vector<'a, T>>, result: impl Into<Slice<'a, T::Real>>) -> Result<()> {
+    pub fn nrm2_into<'a, T: Number>(
+        &self,
+        x: impl Into<Vector<'a, T>>,
+        result: impl Into<Slice<'a, T::Real>>,
+    ) -> Result<()> {
         self.reduce_into("nrm2_into", NRM2, x.into(), None, result.into())
     }
 
     /// Likewise for [`asum`](Self::asum).
-    pub fn asum_into<'a, T: Number>(&self, x: impl Into<Vector<'a, T>>, result: impl Into<Slice<'a, T::Real>>) -> Result<()> {
+    pub fn asum_into<'a, T: Number>(
+        &self,
+        x: impl Into<Vector<'a, T>>,
+        result: impl Into<Slice<'a, T::Real>>,
+    ) -> Result<()> {
         self.reduce_into("asum_into", ASUM, x.into(), None, result.into())
     }
 
     /// Likewise for [`iamax`](Self::iamax). The library writes the index as BLAS does: from 1, and 0 for none.
-    pub fn iamax_into<'a, T: Number>(&self, x: impl Into<Vector<'a, T>>, result: impl Into<Slice<'a, i32>>) -> Result<()> {
+    pub fn iamax_into<'a, T: Number>(
+        &self,
+        x: impl Into<Vector<'a, T>>,
+        result: impl Into<Slice<'a, i32>>,
+    ) -> Result<()> {
         self.reduce_into("iamax_into", IAMAX, x.into(), None, result.into())
     }
 

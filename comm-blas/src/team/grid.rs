@@ -74,5 +74,7 @@ impl Grid {
 }
 
 pub(super) fn broken() -> Error {
-    Error::unusable("an earlier product on this grid failed while ranks were waiting for it; make another grid")
+    Error::unusable(
+        "an earlier product on this grid failed while ranks were waiting for it; make another grid",
+    )
 }

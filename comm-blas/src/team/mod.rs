@@ -16,12 +16,22 @@ impl Context {
     ///
     /// All ranks get the same bits. If a rank's own part fails, it gets that error, and the others get
     /// [`Error::InvalidArgument`] with its number. The team stays usable.
-    pub fn team_dot<'a, T: Number>(&self, team: &Team, x: impl Into<Vector<'a, T>>, y: impl Into<Vector<'a, T>>) -> Result<T> {
+    pub fn team_dot<'a, T: Number>(
+        &self,
+        team: &Team,
+        x: impl Into<Vector<'a, T>>,
+        y: impl Into<Vector<'a, T>>,
+    ) -> Result<T> {
         combine("team_dot", team, self.dot(x, y), Op::Sum)
     }
 
     /// Likewise for [`dotc`](Self::dotc).
-    pub fn team_dotc<'a, T: Number>(&self, team: &Team, x: impl Into<Vector<'a, T>>, y: impl Into<Vector<'a, T>>) -> Result<T> {
+    pub fn team_dotc<'a, T: Number>(
+        &self,
+        team: &Team,
+        x: impl Into<Vector<'a, T>>,
+        y: impl Into<Vector<'a, T>>,
+    ) -> Result<T> {
         combine("team_dotc", team, self.dotc(x, y), Op::Sum)
     }
 

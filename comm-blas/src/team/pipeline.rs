@@ -68,7 +68,8 @@ fn packing<T: Element>(
     device: Option<&Device>,
 ) -> Result<Option<(Operand, Operand)>> {
     let to = Matrix::new(buffer.0, panel.rows(), panel.columns(), panel.order())?;
-    let (to, from) = (to.lines.locate(CALL, "a buffer", device)?, panel.lines.locate(CALL, "a panel", device)?);
+    let (to, from) =
+        (to.lines.locate(CALL, "a buffer", device)?, panel.lines.locate(CALL, "a panel", device)?);
     Ok((!to.is_empty()).then_some((to, from)))
 }
 
@@ -94,7 +95,8 @@ impl<T: Element> Pipeline<'_, T> {
         if !self.travels[side] {
             return own_panel(&self.blocks, side, step);
         }
-        let (Panel { order, is_conjugated, .. }, (rows, columns)) = (step.panels[side], panel_shape(&self.blocks, side, step.width));
+        let (Panel { order, is_conjugated, .. }, (rows, columns)) =
+            (step.panels[side], panel_shape(&self.blocks, side, step.width));
         let mut panel = Matrix::new(buffer, rows, columns, order)?;
         panel.is_conjugated = is_conjugated;
         Ok(panel)
@@ -114,10 +116,12 @@ impl<T: Element> Pipeline<'_, T> {
                 let teams: &mut [Team; 2] = teams;
                 for (step, buffers) in steps.iter().zip(free) {
                     for side in (0..2).filter(|&side| travels[side]) {
-                        let ((rows, columns), root) = (panel_shape(blocks, side, step.width), step.panels[side].root);
+                        let ((rows, columns), root) =
+                            (panel_shape(blocks, side, step.width), step.panels[side].root);
                         let buffer = &mut buffers[side][..rows * columns];
                         if teams[side].rank() == root
-                            && let Some((to, from)) = packing(own_panel(blocks, side, step)?, (&mut *buffer).into(), None)?
+                            && let Some((to, from)) =
+                                packing(own_panel(blocks, side, step)?, (&mut *buffer).into(), None)?
                         {
                             // SAFETY: both are checked views of one shape and order, and the buffer is borrowed.
                             unsafe { copy_on_host::<T>(to, from, false) };
@@ -160,7 +164,8 @@ impl<T: Element> Pipeline<'_, T> {
         for (step, (buffers, read)) in self.steps.iter().zip(buffers.iter().zip(&read).cycle()) {
             read.hold(&transfer)?;
             for (side, gpu) in axes.gpus.iter().enumerate() {
-                gpu.as_ref().map_or(Ok(()), |gpu| self.broadcast(gpu, side, step, &buffers[side], &transfer))?;
+                gpu.as_ref()
+                    .map_or(Ok(()), |gpu| self.broadcast(gpu, side, step, &buffers[side], &transfer))?;
             }
             filled.record(&transfer).and_then(|()| filled.hold(&compute))?;
             arrived(step, buffers.each_ref().map(Vector::from))?;
@@ -169,10 +174,18 @@ impl<T: Element> Pipeline<'_, T> {
         transfer.synchronize().and_then(|()| compute.synchronize())
     }
 
-    fn broadcast(&self, gpu: &Gpu, side: usize, step: &Step, buffer: &Array<T>, stream: &Stream) -> Result<()> {
+    fn broadcast(
+        &self,
+        gpu: &Gpu,
+        side: usize,
+        step: &Step,
+        buffer: &Array<T>,
+        stream: &Stream,
+    ) -> Result<()> {
         let ((rows, columns), root) = (panel_shape(&self.blocks, side, step.width), step.panels[side].root);
         if gpu.rank() == root
-            && let Some((to, from)) = packing(own_panel(&self.blocks, side, step)?, buffer.into(), Some(stream.device()))?
+            && let Some((to, from)) =
+                packing(own_panel(&self.blocks, side, step)?, buffer.into(), Some(stream.device()))?
         {
             // SAFETY: both are checked views of one shape and order on that device, and the buffer is this call's own.
             unsafe { copy_on_stream(stream, to, from) }?;

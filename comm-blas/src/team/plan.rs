@@ -79,7 +79,12 @@ pub(super) fn steps(all: &[Notice], columns: usize, (row, column): (usize, usize
         let panel = |side: usize| {
             let (root, offset) = places[side];
             let [is_by_rows, is_conjugated] = owners[side][root].forms[side].map(|flag| flag == 1);
-            Panel { root, offset, order: if is_by_rows { Order::RowMajor } else { Order::ColumnMajor }, is_conjugated }
+            Panel {
+                root,
+                offset,
+                order: if is_by_rows { Order::RowMajor } else { Order::ColumnMajor },
+                is_conjugated,
+            }
         };
         steps.push(Step { panels: [panel(0), panel(1)], width });
         places.iter_mut().for_each(|(_, offset)| *offset += width);
@@ -121,7 +126,9 @@ pub(super) fn check(all: &[Notice], columns: usize) -> Result<()> {
     let a_columns: u128 = all[..columns].iter().map(|notice| notice.shapes[0][1] as u128).sum();
     let b_rows: u128 = all.iter().step_by(columns).map(|notice| notice.shapes[1][0] as u128).sum();
     if a_columns != b_rows {
-        return refuse(format!("a has {a_columns} columns in all and b has {b_rows} rows; they must be equal"));
+        return refuse(format!(
+            "a has {a_columns} columns in all and b has {b_rows} rows; they must be equal"
+        ));
     }
     Ok(())
 }

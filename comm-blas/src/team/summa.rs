@@ -36,7 +36,8 @@ impl Context {
         let mut axes = grid.axes.borrow_mut();
         let checked = axes.as_ref().ok_or_else(broken).and_then(|_| self.check_blocks([&a, &b, &c.0]));
         let mut all = vec![Notice::zeroed(); grid.team.size()];
-        grid.team.all_gather(&[Notice::new([&a, &b, &c.0], self.device().is_some(), checked.is_ok())], &mut all)?;
+        grid.team
+            .all_gather(&[Notice::new([&a, &b, &c.0], self.device().is_some(), checked.is_ok())], &mut all)?;
         checked?;
         let (rows, columns) = grid.shape();
         if rows * columns == 1 {
@@ -52,7 +53,8 @@ impl Context {
             return agree(CALL, &grid.team, scaled);
         }
 
-        let pipeline = Pipeline { context: self, blocks: [a, b], steps: &steps, travels: [columns > 1, rows > 1] };
+        let pipeline =
+            Pipeline { context: self, blocks: [a, b], steps: &steps, travels: [columns > 1, rows > 1] };
         let mut buffers = agree(CALL, &grid.team, Buffers::new(&pipeline))?;
         // A rank whose own product fails still takes part in every broadcast.
         let (mut multiplied, mut beta) = (Ok(()), beta);

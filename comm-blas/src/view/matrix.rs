@@ -58,7 +58,11 @@ impl<'a, T: Pod> Matrix<'a, T> {
             let detail = format!("the leading dimension is {leading}, but a {line} has {inner} elements");
             return Err(Error::invalid(CALL, detail));
         }
-        Ok(Self { lines: Lines::new(CALL, data.into().0, inner, lines, leading)?, order, is_conjugated: false })
+        Ok(Self {
+            lines: Lines::new(CALL, data.into().0, inner, lines, leading)?,
+            order,
+            is_conjugated: false,
+        })
     }
 
     /// The number of rows.

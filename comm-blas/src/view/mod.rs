@@ -108,7 +108,13 @@ impl<'a, T: Pod> Lines<'a, T> {
     }
 
     /// Checks that `count` such views, `step` elements apart, fit in the buffer.
-    pub(crate) fn check_batch(&self, call: &'static str, role: &str, count: usize, step: usize) -> Result<()> {
+    pub(crate) fn check_batch(
+        &self,
+        call: &'static str,
+        role: &str,
+        count: usize,
+        step: usize,
+    ) -> Result<()> {
         let all = extent(self.inner, self.lines, self.leading).and_then(|one| extent(one, count, step));
         check_extent(call, role, all, self.memory.len()).map(drop)
     }

@@ -129,7 +129,8 @@ mod tests {
             assert_eq!(one.overlaps(&other), ours & theirs != 0, "{one:?} {other:?}");
             assert_eq!(one.overlaps_itself(), ours.count_ones() as usize != elements(&one).len(), "{one:?}");
             let ends_after = |one: u128, other: u128| 128 - one.leading_zeros() > other.trailing_zeros();
-            interleaved += usize::from(ours & theirs == 0 && ends_after(ours, theirs) && ends_after(theirs, ours));
+            interleaved +=
+                usize::from(ours & theirs == 0 && ends_after(ours, theirs) && ends_after(theirs, ours));
         }
         assert!(interleaved > 100, "only {interleaved} cases interleave without touching");
     }

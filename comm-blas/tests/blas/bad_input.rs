@@ -20,7 +20,10 @@ fn a_view_lies_within_its_buffer() -> Result<()> {
     assert_invalid(Matrix::new(Vector::strided(&data, 5, 1)?, 2, 3, RowMajor), "its buffer has 5");
     Matrix::strided(&data, 3, 2, RowMajor, 5)?;
     assert_invalid(Matrix::strided(&data, 3, 3, RowMajor, 5), "spans 13 elements");
-    assert_invalid(Matrix::strided(&data, 3, 2, ColumnMajor, 2), "leading dimension is 2, but a column has 3");
+    assert_invalid(
+        Matrix::strided(&data, 3, 2, ColumnMajor, 2),
+        "leading dimension is 2, but a column has 3",
+    );
     assert_invalid(MatrixMut::strided(&mut data, 2, 3, RowMajor, 2), "a row has 3");
     assert_invalid(Matrix::new(&data, 1 << 32, 1 << 32, RowMajor), "more than");
     let matrix = Matrix::new(&data, 3, 4, RowMajor)?;
@@ -73,7 +76,10 @@ fn a_size_beyond_the_librarys_integers_is_refused() -> Result<()> {
         assert_invalid(sum, "the stride of x is 2147483648, which is beyond the 32-bit integers");
         assert_invalid(context.nrm2(&data), "a dimension of x is 2147483649");
         let (tall, mut c) = (Matrix::strided(&data, 2, 1, RowMajor, FAR)?, [0.0]);
-        assert_invalid(context.gemm(1.0, tall.transpose(), tall, 0.0, MatrixMut::new(&mut c, 1, 1, RowMajor)?), "32-bit");
+        assert_invalid(
+            context.gemm(1.0, tall.transpose(), tall, 0.0, MatrixMut::new(&mut c, 1, 1, RowMajor)?),
+            "32-bit",
+        );
         // A stride that is never stepped does not count.
         assert_eq!(context.asum(Vector::strided(&data, 1, FAR)?)?, 3.0);
         Ok(())
@@ -85,7 +91,10 @@ fn the_host_refuses_what_only_a_gpu_has() -> Result<()> {
     alone(On::Rust, |context| {
         let (one, mut c) = ([f16::ONE], [f16::ONE]);
         let one = Matrix::new(&one, 1, 1, RowMajor)?;
-        assert_invalid(context.gemm(1.0, one, one, 0.0, MatrixMut::new(&mut c, 1, 1, RowMajor)?), "need a context on a GPU");
+        assert_invalid(
+            context.gemm(1.0, one, one, 0.0, MatrixMut::new(&mut c, 1, 1, RowMajor)?),
+            "need a context on a GPU",
+        );
         assert_invalid(context.set_pointer_mode(PointerMode::Device), "needs a context on a GPU");
         assert_invalid(context.stream(), "needs a context on a GPU");
         let (from, mut to) = ([Complex::new(1.0, 1.0)], [Complex::new(0.0, 0.0)]);
@@ -102,9 +111,13 @@ fn an_output_overlaps_no_input_on_gpu() -> Result<()> {
         context.set_vector(&std::array::from_fn::<_, 16, _>(|at| at as f64), &array)?;
         assert_invalid(context.copy(array.slice(..8), array.slice(7..15)), "y is written, and overlaps x");
         assert_invalid(context.axpy(1.0, &array, &array), "overlaps x");
-        let (whole, mut target) = (Matrix::new(&array, 4, 4, RowMajor)?, MatrixMut::new(&array, 4, 4, RowMajor)?);
+        let (whole, mut target) =
+            (Matrix::new(&array, 4, 4, RowMajor)?, MatrixMut::new(&array, 4, 4, RowMajor)?);
         let (left, above) = (whole.block(2..4, 0..2)?, whole.block(0..2, 2..4)?);
-        assert_invalid(context.gemm(1.0, left, above, 0.0, target.block(2..4, 1..3)?), "c is written, and overlaps a");
+        assert_invalid(
+            context.gemm(1.0, left, above, 0.0, target.block(2..4, 1..3)?),
+            "c is written, and overlaps a",
+        );
         assert_invalid(context.gemm(1.0, left, above, 0.0, target.block(0..2, 1..3)?), "overlaps b");
         assert_invalid(context.gemv(1.0, left, array.slice(..2), 0.0, array.slice(1..3)), "overlaps x");
 

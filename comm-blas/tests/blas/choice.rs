@@ -31,7 +31,10 @@ fn a_library_that_was_asked_for_has_no_fallback() {
         (named("/").blas(BlasChoice::Blis), "/libblis.so.4"),
     ] {
         let outcome = backend(config);
-        assert!(matches!(&outcome, Err(Error::Library { detail, .. }) if detail.contains(words)), "{outcome:?}");
+        assert!(
+            matches!(&outcome, Err(Error::Library { detail, .. }) if detail.contains(words)),
+            "{outcome:?}"
+        );
     }
     assert!(matches!(backend(named("libopenblas.so.0").blas(BlasChoice::Rust)), Err(Error::Setting { .. })));
 }
@@ -39,15 +42,27 @@ fn a_library_that_was_asked_for_has_no_fallback() {
 #[test]
 fn the_cores_are_shared_out_among_the_ranks() -> Result<()> {
     let cores = std::thread::available_parallelism().unwrap().get();
-    let is_users = ["OMP", "OPENBLAS", "MKL", "BLIS"].iter().any(|of| std::env::var_os(format!("{of}_NUM_THREADS")).is_some());
+    let is_users = ["OMP", "OPENBLAS", "MKL", "BLIS"]
+        .iter()
+        .any(|of| std::env::var_os(format!("{of}_NUM_THREADS")).is_some());
     for on in [On::Rust, On::Library].into_iter().filter(|&on| on == On::Rust || !is_users) {
         let Some(config) = config(on) else { continue };
-        for (ranks, asked, expected) in [(2, None, cores / 2), (3, None, cores / 3), (2, Some(cores.min(2)), cores.min(2))] {
+        for (ranks, asked, expected) in
+            [(2, None, cores / 2), (3, None, cores / 3), (2, Some(cores.min(2)), cores.min(2))]
+        {
             config.clone().blas_threads(asked).processes(ranks, |team| {
                 let context = Context::new(&team)?;
                 // A library may have a limit of its own, and MKL counts only whole cores.
-                let is_right = |found: Option<usize>| found.is_none_or(|found| found == expected.max(1) || (1..expected).contains(&found) && cores > 2);
-                assert!(is_right(context.threads()), "{:?} of {cores} for each of {ranks}", context.threads());
+                let is_right = |found: Option<usize>| {
+                    found.is_none_or(|found| {
+                        found == expected.max(1) || (1..expected).contains(&found) && cores > 2
+                    })
+                };
+                assert!(
+                    is_right(context.threads()),
+                    "{:?} of {cores} for each of {ranks}",
+                    context.threads()
+                );
                 assert_eq!(context.threads().is_none(), context.library().backend == Backend::Cblas);
                 // A thread without a team inherits the share.
                 let other = std::thread::spawn(|| Context::new(Place::Host)).join().unwrap()?;

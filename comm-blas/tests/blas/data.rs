@@ -58,7 +58,11 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn of(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> Wide) -> Self {
-        Self { rows, columns, values: (0..rows * columns).map(|at| value(at / columns, at % columns)).collect() }
+        Self {
+            rows,
+            columns,
+            values: (0..rows * columns).map(|at| value(at / columns, at % columns)).collect(),
+        }
     }
 
     pub(crate) fn random<T: Value>(seed: usize, rows: usize, columns: usize) -> Self {
@@ -80,7 +84,11 @@ impl Table {
 
     /// What to start from: with a `beta` of zero, NaN.
     pub(crate) fn output<T: Value>(beta: Wide, rows: usize, columns: usize) -> Self {
-        if beta == Wide::ZERO { Self::of(rows, columns, |_, _| NAN) } else { Self::random::<T>(99, rows, columns) }
+        if beta == Wide::ZERO {
+            Self::of(rows, columns, |_, _| NAN)
+        } else {
+            Self::random::<T>(99, rows, columns)
+        }
     }
 
     pub(crate) fn product(alpha: Wide, a: &Self, b: &Self, beta: Wide, c: &Self) -> Self {
@@ -120,7 +128,8 @@ pub(crate) const FORMS: [Form; 6] = [
 impl Form {
     /// The rows, columns and leading dimension of what is stored.
     fn stored(self, table: &Table) -> (usize, usize, usize) {
-        let (rows, columns) = if self.turn == Turn::None { (table.rows, table.columns) } else { (table.columns, table.rows) };
+        let (rows, columns) =
+            if self.turn == Turn::None { (table.rows, table.columns) } else { (table.columns, table.rows) };
         (rows, columns, self.gap + if self.order == Order::RowMajor { columns } else { rows })
     }
 
@@ -129,7 +138,8 @@ impl Form {
         let (rows, columns, leading) = self.stored(table);
         let mut memory = Vec::new();
         for (row, column) in (0..rows * columns).map(|at| (at / columns, at % columns)) {
-            let at = if self.order == Order::RowMajor { row * leading + column } else { column * leading + row };
+            let at =
+                if self.order == Order::RowMajor { row * leading + column } else { column * leading + row };
             memory.resize(memory.len().max(at + 1), NAN);
             memory[at] = match self.turn {
                 Turn::None => table.at(row, column),
@@ -146,7 +156,11 @@ impl Form {
         Ok([matrix, matrix.transpose(), matrix.adjoint()][self.turn as usize])
     }
 
-    pub(crate) fn view_mut<'a, T: Element>(self, data: VectorMut<'a, T>, table: &Table) -> Result<MatrixMut<'a, T>> {
+    pub(crate) fn view_mut<'a, T: Element>(
+        self,
+        data: VectorMut<'a, T>,
+        table: &Table,
+    ) -> Result<MatrixMut<'a, T>> {
         let (rows, columns, leading) = self.stored(table);
         MatrixMut::strided(data, rows, columns, self.order, leading)
     }
@@ -167,7 +181,8 @@ pub(crate) struct Buffer<T> {
 impl<T: Value> Buffer<T> {
     pub(crate) fn several<const N: usize>(context: &Context) -> Result<[Self; N]> {
         let one = || {
-            let device = context.device().map(|device| Ok::<_, unicomm::Error>((device.alloc(0)?, context.stream()?)));
+            let device =
+                context.device().map(|device| Ok::<_, unicomm::Error>((device.alloc(0)?, context.stream()?)));
             Ok(Self { host: Vec::new(), device: device.transpose()? })
         };
         let all: Vec<_> = (0..N).map(|_| one()).collect::<Result<_>>()?;
@@ -210,7 +225,8 @@ impl<T: Value> Buffer<T> {
 pub(crate) fn assert_same<T: Value>(found: &[T], expected: &[Wide], case: impl Debug) {
     assert_eq!(found.len(), expected.len());
     for (at, (found, &expected)) in found.iter().zip(expected).enumerate() {
-        let (found, expected, name) = (found.widen(), T::narrow(expected).widen(), std::any::type_name::<T>());
+        let (found, expected, name) =
+            (found.widen(), T::narrow(expected).widen(), std::any::type_name::<T>());
         let is_same = found == expected || found.is_nan() && expected.is_nan();
         assert!(is_same, "{name} {case:?}: element {at} is {found}, not {expected}");
     }

@@ -12,7 +12,8 @@ on_each!(modes_start_as_defaults_and_are_kept);
 
 fn modes_start_as_defaults_and_are_kept(on: On) -> Result<()> {
     alone(on, |context| {
-        let modes = || Ok::<_, Error>((context.pointer_mode()?, context.atomics_mode()?, context.math_mode()?));
+        let modes =
+            || Ok::<_, Error>((context.pointer_mode()?, context.atomics_mode()?, context.math_mode()?));
         assert_eq!(modes()?, (PointerMode::Host, AtomicsMode::NotAllowed, MathMode::Default));
         context.set_atomics_mode(AtomicsMode::Allowed)?;
         for math in [MathMode::Tf32, MathMode::Pedantic, MathMode::Default] {
@@ -34,7 +35,8 @@ fn modes_start_as_defaults_and_are_kept(on: On) -> Result<()> {
 fn scalars_and_results_stay_on_gpu() -> Result<()> {
     alone(On::Gpu, |context| {
         let device = context.device().unwrap();
-        let (x, y, scalars, index) = (device.alloc::<f64>(4)?, device.alloc(4)?, device.alloc(8)?, device.alloc(2)?);
+        let (x, y, scalars, index) =
+            (device.alloc::<f64>(4)?, device.alloc(4)?, device.alloc(8)?, device.alloc(2)?);
         let at = |at| scalars.slice(at..=at);
         context.set_vector(&[1.0, -4.0, 2.0, 2.0], &x)?;
         context.set_vector(&[2.0, 0.0, 9.0, 9.0, 9.0, 9.0, 9.0, 9.0], &scalars)?;
@@ -70,10 +72,19 @@ fn scalars_and_results_stay_on_gpu() -> Result<()> {
 
         // A conjugate takes a copy, whose own scalars are on the host.
         let numbers = device.alloc::<Complex<f32>>(5)?;
-        context.set_vector(&[(1.0, 2.0), (3.0, 0.0), (0.0, 1.0), (0.0, 0.0)].map(|(re, im)| Complex::new(re, im)), numbers.slice(..4))?;
+        context.set_vector(
+            &[(1.0, 2.0), (3.0, 0.0), (0.0, 1.0), (0.0, 0.0)].map(|(re, im)| Complex::new(re, im)),
+            numbers.slice(..4),
+        )?;
         let matrix = |at| Matrix::new(numbers.slice(at..), 1, 1, ColumnMajor);
         let c = MatrixMut::new(numbers.slice(4..), 1, 1, ColumnMajor)?;
-        context.gemm(numbers.slice(2..3), matrix(0)?.adjoint().transpose(), matrix(1)?, numbers.slice(3..4), c)?;
+        context.gemm(
+            numbers.slice(2..3),
+            matrix(0)?.adjoint().transpose(),
+            matrix(1)?,
+            numbers.slice(3..4),
+            c,
+        )?;
         let mut product = [Complex::ZERO];
         context.get_vector(numbers.slice(4..), &mut product)?;
         assert_eq!((product, context.pointer_mode()?), ([Complex::new(6.0, 3.0)], PointerMode::Device));
@@ -116,7 +127,9 @@ fn memory_must_be_where_the_context_is_on_gpu() -> Result<()> {
         let shifted = unsafe { device.slice_from_raw(array.as_mut_ptr().byte_add(8), 2) }?;
         assert_invalid(context.nrm2(shifted), "not aligned");
 
-        let Ok(other) = Device::open(device.number() + 1) else { return skip("another device needs a second GPU") };
+        let Ok(other) = Device::open(device.number() + 1) else {
+            return skip("another device needs a second GPU");
+        };
         let (there, second) = (other.alloc::<f32>(1)?, Context::new(&other)?);
         assert_invalid(context.nrm2(&there), &format!("x is on {other}, but must be on {device}"));
         assert_invalid(context.set_stream(&other.stream()?), "the stream is on");
@@ -136,7 +149,9 @@ fn a_vendors_status_keeps_its_code() -> Result<()> {
         let array = context.device().unwrap().alloc::<f32>(stand_in::FAILING_LENGTH)?;
         let unsupported = if context.library().backend == Backend::Cublas { 15 } else { 7 };
         match context.scal(2.0, &array) {
-            Err(Error::Backend { kind: BackendErrorKind::Unsupported, code, detail, .. }) if code == unsupported => {
+            Err(Error::Backend { kind: BackendErrorKind::Unsupported, code, detail, .. })
+                if code == unsupported =>
+            {
                 assert!(detail.contains("Sscal") && detail.contains("STATUS_NOT_SUPPORTED"), "{detail}")
             }
             other => panic!("{other:?}"),

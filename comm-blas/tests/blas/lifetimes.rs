@@ -57,7 +57,10 @@ fn shutdown_destroys_those_left(on: On) -> Result<()> {
         assert_eq!((shutdown()?, shutdown()?), (left, 0));
         assert_nothing_is_left();
         for outcome in [first.scal(1.0, &mut [1.0]), first.synchronize(), first.math_mode().map(drop)] {
-            assert!(matches!(&outcome, Err(Error::Unusable { detail, .. }) if detail.contains(file!())), "{outcome:?}");
+            assert!(
+                matches!(&outcome, Err(Error::Unusable { detail, .. }) if detail.contains(file!())),
+                "{outcome:?}"
+            );
         }
         drop(first);
         second?.destroy()?;
@@ -88,7 +91,11 @@ fn shutdown_races_with_threads(on: On) -> Result<()> {
         let (refused, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
         let worker = || {
             for turn in (0..).take_while(|_| !is_over.load(Relaxed)) {
-                let context = if turn % 3 == 0 { Context::cached(place(device))? } else { Context::new(place(device))?.into() };
+                let context = if turn % 3 == 0 {
+                    Context::cached(place(device))?
+                } else {
+                    Context::new(place(device))?.into()
+                };
                 match works(&context).and_then(|()| works(&context)) {
                     Err(Error::Unusable { .. }) => _ = refused.fetch_add(1, Relaxed),
                     outcome => outcome?,
@@ -101,7 +108,10 @@ fn shutdown_races_with_threads(on: On) -> Result<()> {
             let workers = [(); 3].map(|()| scope.spawn(worker));
             // It goes on until the race has been lost often enough.
             let (wanted, mut outcome) = (if is_real() { 10 } else { 60 }, Ok(0));
-            while refused.load(Relaxed) < wanted && outcome.is_ok() && !workers.iter().any(|worker| worker.is_finished()) {
+            while refused.load(Relaxed) < wanted
+                && outcome.is_ok()
+                && !workers.iter().any(|worker| worker.is_finished())
+            {
                 outcome = shutdown();
                 thread::sleep(std::time::Duration::from_micros(200));
             }
@@ -150,5 +160,7 @@ fn dropping_does_not_wait_for_other_ranks_on_gpu() -> Result<()> {
 
 #[test]
 fn a_download_that_is_given_up_leaves_nothing_on_gpu() -> Result<()> {
-    alone(On::Gpu, |context| context.get_vector_async(&context.device().unwrap().alloc::<f32>(1 << 20)?).map(drop))
+    alone(On::Gpu, |context| {
+        context.get_vector_async(&context.device().unwrap().alloc::<f32>(1 << 20)?).map(drop)
+    })
 }

@@ -10,7 +10,8 @@ on_each!(gemv_agrees, gemm_agrees, batches_agree, blocks_of_a_matrix_are_matrice
 
 /// Pairs of `alpha` and `beta`.
 fn factors<T: Value>(turn: usize) -> (Wide, Wide) {
-    let all = [[2.0, -1.0, 0.0, 0.0], [1.0, 0.0, 1.0, 0.0], [-1.0, 2.0, 3.0, 1.0], [0.0, 0.0, -2.0, 1.0], [0.0; 4]];
+    let all =
+        [[2.0, -1.0, 0.0, 0.0], [1.0, 0.0, 1.0, 0.0], [-1.0, 2.0, 3.0, 1.0], [0.0, 0.0, -2.0, 1.0], [0.0; 4]];
     let [a, b, c, d] = all[turn % all.len()];
     (held::<T>(a, b), held::<T>(c, d))
 }
@@ -20,7 +21,9 @@ fn gemv_agrees(on: On) -> Result<()> {
         let [mut matrix, mut input, mut output] = Buffer::<T>::several(context)?;
         let mut turn = 0;
         for (rows, columns) in [(0, 3), (3, 0), (1, 1), (1, 5), (6, 1), (7, 5), (19, 34)] {
-            for (form, (x_stride, y_stride)) in FORMS.into_iter().flat_map(|form| [(form, (1, 1)), (form, (3, 2))]) {
+            for (form, (x_stride, y_stride)) in
+                FORMS.into_iter().flat_map(|form| [(form, (1, 1)), (form, (3, 2))])
+            {
                 turn += 1;
                 let (alpha, beta) = factors::<T>(turn);
                 let (a, x) = (Table::random::<T>(turn, rows, columns), Table::random::<T>(1, columns, 1));
@@ -30,7 +33,11 @@ fn gemv_agrees(on: On) -> Result<()> {
                     form.view(matrix.load(&form.lay_out(&a))?.view(), &a)?,
                     Vector::strided(input.load(&spread(&x.values, x_stride))?.view(), columns, x_stride)?,
                     T::narrow(beta),
-                    VectorMut::strided(output.load(&spread(&y.values, y_stride))?.view_mut(), rows, y_stride)?,
+                    VectorMut::strided(
+                        output.load(&spread(&y.values, y_stride))?.view_mut(),
+                        rows,
+                        y_stride,
+                    )?,
                 )?;
                 let expected = spread(&Table::product(alpha, &a, &x, beta, &y).values, y_stride);
                 output.expect(&expected, (rows, columns, form, x_stride, alpha, beta))?;
@@ -75,7 +82,8 @@ fn multiply<T: Value<Factor: Value>>(
     turn: usize,
 ) -> Result<()> {
     let ((alpha, beta), forms) = (factors::<T>(turn), forms.map(|form| FORMS[form]));
-    let (a, b, c) = (Table::random::<T>(turn, m, k), Table::random::<T>(turn + 1, k, n), Table::output::<T>(beta, m, n));
+    let (a, b, c) =
+        (Table::random::<T>(turn, m, k), Table::random::<T>(turn + 1, k, n), Table::output::<T>(beta, m, n));
     context.gemm(
         T::Factor::narrow(alpha),
         forms[0].view(left.load(&forms[0].lay_out(&a))?.view(), &a)?,
@@ -94,7 +102,8 @@ fn batches<T: Value<Factor: Value>>(context: &Context) -> Result<()> {
     let [mut left, mut right, mut output] = Buffer::<T>::several(context)?;
     for turn in 0..36 {
         let (count, (m, n, k)) = ([3, 2, 0, 4, 1][turn % 5], (5, 3, if turn % 11 == 1 { 0 } else { 4 }));
-        let (forms, (alpha, beta)) = ([turn % 6, turn / 6, turn % 7 % 2].map(|form| FORMS[form]), factors::<T>(turn / 2));
+        let (forms, (alpha, beta)) =
+            ([turn % 6, turn / 6, turn % 7 % 2].map(|form| FORMS[form]), factors::<T>(turn / 2));
         let is_shared = turn % 4 == 0;
         let a = |at| Table::random::<T>(turn + at, m, k);
         let b = |at| Table::random::<T>(if is_shared { 7 } else { 7 + at }, k, n);
@@ -128,12 +137,19 @@ fn blocks_of_a_matrix_are_matrices(on: On) -> Result<()> {
         let product = Table::product(Wide::ONE, &left, &right, Wide::ZERO, &c.block((0..3, 0..4)));
         // The product goes, transposed, into the last four rows.
         let is_inside = |row, column| row >= 2 && (1..4).contains(&column);
-        let expected = Table::of(6, 8, |i, j| if is_inside(i, j) { product.at(j - 1, i - 2) } else { c.at(i, j) });
+        let expected =
+            Table::of(6, 8, |i, j| if is_inside(i, j) { product.at(j - 1, i - 2) } else { c.at(i, j) });
         for (form, c_form) in FORMS.into_iter().zip(FORMS[..2].iter().cycle()) {
             let whole = form.view(input.load(&form.lay_out(&a))?.view(), &a)?;
             let mut target = c_form.view_mut(output.load(&c_form.lay_out(&c))?.view_mut(), &c)?;
             assert_eq!(whole.block(7..7, 9..9)?.rows(), 0);
-            context.gemm(1.0, whole.block(1..4, 2..7)?, whole.block(2..7, 5..9)?, 0.0, target.block(2..6, 1..4)?.transpose())?;
+            context.gemm(
+                1.0,
+                whole.block(1..4, 2..7)?,
+                whole.block(2..7, 5..9)?,
+                0.0,
+                target.block(2..6, 1..4)?.transpose(),
+            )?;
             output.expect(&c_form.lay_out(&expected), form)?;
         }
         Ok(())
@@ -160,11 +176,18 @@ fn the_built_in_product_is_the_same_on_several_threads() -> Result<()> {
 #[test]
 fn a_symmetric_array_is_multiplied_where_it_lies() -> Result<()> {
     on_ranks(On::Rust, 2, |team, context| {
-        let (mut array, factor) = (team.alloc::<Complex<f32>>(4)?, Complex::new(team.rank() as f32 + 1.0, 0.0));
+        let (mut array, factor) =
+            (team.alloc::<Complex<f32>>(4)?, Complex::new(team.rank() as f32 + 1.0, 0.0));
         let column = [Complex::new(1.0, 0.0), Complex::new(0.0, 2.0)];
         let column = Matrix::new(&column, 2, 1, Order::RowMajor)?;
         team.with_local(&mut array, |mine| {
-            context.gemm(factor, column, column.adjoint(), Complex::ZERO, MatrixMut::new(mine, 2, 2, Order::RowMajor)?)
+            context.gemm(
+                factor,
+                column,
+                column.adjoint(),
+                Complex::ZERO,
+                MatrixMut::new(mine, 2, 2, Order::RowMajor)?,
+            )
         })??;
         let mut second = [Complex::ZERO; 4];
         team.get(array.at(1, 0), &mut second)?;

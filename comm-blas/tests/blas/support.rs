@@ -50,7 +50,9 @@ pub(crate) fn config(on: On) -> Option<Config> {
         (On::Library, None) => {
             let config = config.blas(BlasChoice::OpenBlas);
             if matches!(config.threads(1, |team| Context::new(&team).map(drop)), Err(Error::Library { .. })) {
-                assert!(std::env::var_os("XTASK_NO_SKIP").is_none(), "OpenBLAS is not installed");
+                let is_required =
+                    ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
+                assert!(!is_required, "OpenBLAS is not installed");
                 _ = skip("OpenBLAS is not installed");
                 return None;
             }

@@ -12,10 +12,16 @@ on_each!(dots_and_norms_are_those_of_the_whole, summa_agrees_on_any_grid);
 fn dots_and_norms_are_those_of_the_whole(on: On) -> Result<()> {
     fn check<T: Value + Number<Real: Value>>(team: &Team, context: &Context) -> Result<()> {
         let [mut left, mut right] = Buffer::<T>::several(context)?;
-        let (mine, [xs, ys]) = ([0..7, 7..7, 7..20][team.rank()].clone(), [1, 2].map(|seed| Table::random::<T>(seed, 1, 20).values));
+        let (mine, [xs, ys]) = (
+            [0..7, 7..7, 7..20][team.rank()].clone(),
+            [1, 2].map(|seed| Table::random::<T>(seed, 1, 20).values),
+        );
         let (x, y) = (left.load(&xs[mine.clone()])?.view(), right.load(&ys[mine.clone()])?.view());
         assert_eq!(context.team_dot(team, x, y)?.widen(), xs.iter().zip(&ys).map(|(x, y)| x * y).sum());
-        assert_eq!(context.team_dotc(team, x, y)?.widen(), xs.iter().zip(&ys).map(|(x, y)| x.conj() * y).sum());
+        assert_eq!(
+            context.team_dotc(team, x, y)?.widen(),
+            xs.iter().zip(&ys).map(|(x, y)| x.conj() * y).sum()
+        );
         let norm = xs.iter().map(Wide::norm_sqr).sum::<f64>().sqrt();
         let huge = if size_of::<T::Real>() == 4 { 1e30 } else { 1e200 };
         for scale in [1.0, huge, 1.0 / huge, 0.0] {
@@ -25,18 +31,30 @@ fn dots_and_norms_are_those_of_the_whole(on: On) -> Result<()> {
         }
         // One rank's mistake is an error on all, and leaves the team usable.
         let x = left.load(&xs[..mine.len() + usize::from(team.rank() == 1)])?.view();
-        assert_invalid(context.team_dot(team, x, y), if team.rank() == 1 { "must be equal" } else { "failed on rank 1" });
+        assert_invalid(
+            context.team_dot(team, x, y),
+            if team.rank() == 1 { "must be equal" } else { "failed on rank 1" },
+        );
         Ok(())
     }
     on_ranks(on, 3, |team, context| for_each_number!(check(team, context)))
 }
 
 /// Multiplies with each rank's blocks in forms of its own.
-fn summa<T: Value<Factor: Value>>(team: &Team, context: &Context, grid: &Grid, sizes: &[[usize; 3]]) -> Result<()> {
+fn summa<T: Value<Factor: Value>>(
+    team: &Team,
+    context: &Context,
+    grid: &Grid,
+    sizes: &[[usize; 3]],
+) -> Result<()> {
     let [mut left, mut right, mut output] = Buffer::<T>::several(context)?;
     for (turn, &[m, n, k]) in sizes.iter().enumerate() {
         let (alpha, beta) = (held::<T>(2.0, -1.0), held::<T>((turn % 3) as f64, 0.0));
-        let (a, b, c) = (Table::random::<T>(turn, m, k), Table::random::<T>(turn + 9, k, n), Table::output::<T>(beta, m, n));
+        let (a, b, c) = (
+            Table::random::<T>(turn, m, k),
+            Table::random::<T>(turn + 9, k, n),
+            Table::output::<T>(beta, m, n),
+        );
         let expected = Table::product(alpha, &a, &b, beta, &c).block(grid.block_of(m, n));
         let [a, b, c] = [a, b, c].map(|whole| whole.block(grid.block_of(whole.rows, whole.columns)));
         let seed = team.rank() + turn;
@@ -55,7 +73,8 @@ fn summa<T: Value<Factor: Value>>(team: &Team, context: &Context, grid: &Grid, s
 }
 
 /// Some leave ranks with nothing, and the last takes several steps for each owner.
-const SIZES: [[usize; 3]; 7] = [[7, 5, 9], [1, 1, 1], [4, 6, 0], [2, 11, 3], [0, 3, 3], [12, 1, 5], [5, 4, 3301]];
+const SIZES: [[usize; 3]; 7] =
+    [[7, 5, 9], [1, 1, 1], [4, 6, 0], [2, 11, 3], [0, 3, 3], [12, 1, 5], [5, 4, 3301]];
 
 fn summa_agrees_on_any_grid(on: On) -> Result<()> {
     let grids: &[(usize, &[usize])] = match on {
@@ -83,17 +102,24 @@ fn summa_agrees_on_any_grid(on: On) -> Result<()> {
 
 #[test]
 fn summa_spans_nodes() -> Result<()> {
-    let each = config(On::Rust).unwrap().timeout(std::time::Duration::from_secs(60)).threads_on_nodes(&[0, 1, 1, 0], |team| {
-        let grid = Grid::new(&team)?;
-        summa::<f64>(&team, &Context::new(&team)?, &grid, &SIZES)?;
-        grid.finalize().and_then(|()| team.finalize())
-    });
+    let each = config(On::Rust).unwrap().timeout(std::time::Duration::from_secs(60)).threads_on_nodes(
+        &[0, 1, 1, 0],
+        |team| {
+            let grid = Grid::new(&team)?;
+            summa::<f64>(&team, &Context::new(&team)?, &grid, &SIZES)?;
+            grid.finalize().and_then(|()| team.finalize())
+        },
+    );
     each.map(drop)
 }
 
 #[test]
 fn blocks_that_do_not_fit_are_an_error_on_every_rank() -> Result<()> {
-    fn ones<T: Value<Factor: Value>>(context: &Context, grid: &Grid, [m, k_of_a, k_of_b, n, c_rows]: [usize; 5]) -> Result<T> {
+    fn ones<T: Value<Factor: Value>>(
+        context: &Context,
+        grid: &Grid,
+        [m, k_of_a, k_of_b, n, c_rows]: [usize; 5],
+    ) -> Result<T> {
         let (ones, mut c) = ([T::narrow(Wide::ONE); 16], [T::narrow(Wide::ZERO); 16]);
         let (a, b) = (Matrix::new(&ones, m, k_of_a, RowMajor)?, Matrix::new(&ones, k_of_b, n, RowMajor)?);
         let one = Value::narrow(Wide::ONE);
@@ -103,13 +129,23 @@ fn blocks_that_do_not_fit_are_an_error_on_every_rank() -> Result<()> {
         assert_invalid(Grid::with_columns(team, 3), "do not fill rows of 3");
         let (grid, me) = (Grid::new(team)?, team.rank());
         assert_invalid(ones::<f64>(context, &grid, [2 + me, 2, 4, 2, 2 + me]), "have 2 and 3 rows of a");
-        assert_invalid(ones::<f64>(context, &grid, [2, 2, 3, 2, 2]), "a has 4 columns in all and b has 3 rows");
+        assert_invalid(
+            ones::<f64>(context, &grid, [2, 2, 3, 2, 2]),
+            "a has 4 columns in all and b has 3 rows",
+        );
         assert_invalid(ones::<f64>(context, &grid, [2, 2, 4, 2, 2 + me]), "on rank 1, a is 2 x 2");
         let fitting = [2, 2, 4, 2, 2];
         let with = |other: fn(&Context, &Grid, [usize; 5]) -> Result<()>| {
-            if me == 0 { ones::<f64>(context, &grid, fitting).map(drop) } else { other(context, &grid, fitting) }
+            if me == 0 {
+                ones::<f64>(context, &grid, fitting).map(drop)
+            } else {
+                other(context, &grid, fitting)
+            }
         };
-        assert_invalid(with(|context, grid, sizes| ones::<f32>(context, grid, sizes).map(drop)), "different types");
+        assert_invalid(
+            with(|context, grid, sizes| ones::<f32>(context, grid, sizes).map(drop)),
+            "different types",
+        );
         let halves = with(|context, grid, sizes| ones::<f16>(context, grid, sizes).map(drop));
         assert_invalid(halves, if me == 0 { "failed on rank 1" } else { "need a context on a GPU" });
         // The cut need not be even.
@@ -133,7 +169,8 @@ fn a_rank_that_leaves_a_product_is_named_on_every_other() -> Result<()> {
                 std::process::exit(0)
             });
         }
-        let error = std::iter::repeat_with(|| context.summa(&grid, 1.0, a, b, 0.0, &mut c)).find_map(Result::err);
+        let error =
+            std::iter::repeat_with(|| context.summa(&grid, 1.0, a, b, 0.0, &mut c)).find_map(Result::err);
         assert!(matches!(error, Some(Error::PeerLost { rank: 3, .. })), "{error:?}");
         Ok(())
     })

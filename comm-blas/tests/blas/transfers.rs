@@ -26,7 +26,9 @@ fn narrowed<T: Value>(memory: &[Wide]) -> Vec<T> {
 
 fn vectors<T: Value>(context: &Context, is_queued: bool) -> Result<()> {
     let [mut buffer] = Buffer::<T>::several(context)?;
-    for (len, here, there) in [(0, 2, 2), (1, 4, 3), (9, 1, 1), (9, 2, 1), (9, 1, 3), (40, 3, 2), (5000, 1, 1)] {
+    for (len, here, there) in
+        [(0, 2, 2), (1, 4, 3), (9, 1, 1), (9, 2, 1), (9, 1, 3), (40, 3, 2), (5000, 1, 1)]
+    {
         let values = Table::random::<T>(len, 1, len).values;
         let (near, far) = (spread(&values, here), spread(&values, there));
         let mut host = narrowed::<T>(&near);
@@ -36,7 +38,8 @@ fn vectors<T: Value>(context: &Context, is_queued: bool) -> Result<()> {
         host.fill(T::narrow(NAN));
         buffer.expect(&far, (len, here, there))?;
 
-        let (from, to) = (Vector::strided(buffer.view(), len, there)?, VectorMut::strided(&mut host, len, here)?);
+        let (from, to) =
+            (Vector::strided(buffer.view(), len, there)?, VectorMut::strided(&mut host, len, here)?);
         if is_queued {
             let download = context.get_vector_async(from)?;
             // What comes later on the stream does not show.
@@ -56,7 +59,8 @@ fn matrices<T: Value>(context: &Context, is_queued: bool) -> Result<()> {
     let [mut buffer] = Buffer::<T>::several(context)?;
     for (rows, columns) in [(0, 3), (1, 4), (5, 3), (37, 18)] {
         for turn in 0..8 {
-            let (table, here, there) = (Table::random::<T>(turn, rows, columns), FORMS[turn / 2], FORMS[turn % 2]);
+            let (table, here, there) =
+                (Table::random::<T>(turn, rows, columns), FORMS[turn / 2], FORMS[turn % 2]);
             let (host, far) = (narrowed::<T>(&here.lay_out(&table)), there.lay_out(&table));
             let from = here.view((&host).into(), &table)?;
             let to = there.view_mut(buffer.load(&vec![NAN; far.len()])?.view_mut(), &table)?;
@@ -67,7 +71,11 @@ fn matrices<T: Value>(context: &Context, is_queued: bool) -> Result<()> {
             let near = back.lay_out(&table);
             let mut host = vec![T::narrow(NAN); near.len()];
             let (from, to) = (there.view(buffer.view(), &table)?, back.view_mut((&mut host).into(), &table)?);
-            if is_queued { context.get_matrix_async(from)?.into_matrix(to) } else { context.get_matrix(from, to) }?;
+            if is_queued {
+                context.get_matrix_async(from)?.into_matrix(to)
+            } else {
+                context.get_matrix(from, to)
+            }?;
             assert_same(&host, &near, (rows, columns, there, back));
         }
     }

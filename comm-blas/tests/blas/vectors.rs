@@ -22,7 +22,8 @@ fn each_routine<T: Value + Number<Real: Value>>(context: &Context) -> Result<()>
             let x = Vector::strided(left.load(&spread(&xs, x_stride))?.view(), len, x_stride)?;
             let y = Vector::strided(right.load(&spread(&ys, y_stride))?.view(), len, y_stride)?;
 
-            let sum = |term: fn(Wide, Wide) -> Wide| xs.iter().zip(&ys).map(|(&x, &y)| term(x, y)).sum::<Wide>();
+            let sum =
+                |term: fn(Wide, Wide) -> Wide| xs.iter().zip(&ys).map(|(&x, &y)| term(x, y)).sum::<Wide>();
             assert_eq!(context.dot(x, y)?.widen(), sum(|x, y| x * y), "dot {case:?}");
             assert_eq!(context.dotc(x, y)?.widen(), sum(|x, y| x.conj() * y), "dotc {case:?}");
             assert_eq!(context.asum(x)?.widen(), sum(|x, _| x.l1_norm().into()), "asum {case:?}");
@@ -32,11 +33,12 @@ fn each_routine<T: Value + Number<Real: Value>>(context: &Context) -> Result<()>
             let largest = xs.iter().map(|x| x.l1_norm()).fold(0.0, f64::max);
             assert_eq!(context.iamax(x)?, xs.iter().position(|x| x.l1_norm() == largest), "iamax {case:?}");
 
-            let mut check = |name, run: &dyn Fn(VectorMut<'_, T>) -> Result<()>, each: &dyn Fn(Wide, Wide) -> Wide| {
-                run(VectorMut::strided(right.load(&spread(&ys, y_stride))?.view_mut(), len, y_stride)?)?;
-                let expected: Vec<_> = xs.iter().zip(&ys).map(|(&x, &y)| each(x, y)).collect();
-                right.expect(&spread(&expected, y_stride), (name, case))
-            };
+            let mut check =
+                |name, run: &dyn Fn(VectorMut<'_, T>) -> Result<()>, each: &dyn Fn(Wide, Wide) -> Wide| {
+                    run(VectorMut::strided(right.load(&spread(&ys, y_stride))?.view_mut(), len, y_stride)?)?;
+                    let expected: Vec<_> = xs.iter().zip(&ys).map(|(&x, &y)| each(x, y)).collect();
+                    right.expect(&spread(&expected, y_stride), (name, case))
+                };
             check("copy", &|y| context.copy(x, y), &|x, _| x)?;
             check("scal", &|y| context.scal(T::narrow(alpha), y), &|_, y| alpha * y)?;
             check("axpy", &|y| context.axpy(T::narrow(alpha), x, y), &|x, y| alpha * x + y)?;

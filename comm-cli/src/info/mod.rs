@@ -1,5 +1,6 @@
 //! `unicomm info`: what unicomm sees on this machine, for a bug report.
 
+mod blas;
 mod gpu;
 mod link;
 mod mpi;
@@ -51,11 +52,15 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
 
     let (link, warning) = link::choose(&settings, through_mpi, job.as_mut(), &mut problems);
 
+    let reports = job.as_ref().is_none_or(|job| job.rank() == 0);
+    let blas = if reports { blas::libraries(&settings, &mut problems) } else { Vec::new() };
+
     let mut failed = !problems.is_empty();
-    if job.as_ref().is_none_or(|job| job.rank() == 0) {
+    if reports {
         let mut found = Report::gather(&settings, launcher, job.as_ref(), link, &problems);
         found.libraries.push(mpi::library());
         found.libraries.push(link::library(&settings));
+        found.libraries.extend(blas);
         found.warnings.extend(warning);
         if through_mpi {
             found.launcher = Some("mpi".to_owned());

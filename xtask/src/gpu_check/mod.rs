@@ -1,6 +1,7 @@
 //! Checks the GPU code as far as that can be done without a GPU.
 
 mod bindings;
+mod blas;
 mod compilers;
 mod vendors;
 
@@ -16,10 +17,10 @@ use crate::steps::{self, Step};
 pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `ptx`.
     pub(crate) checks: Vec<String>,
-    /// Add the checks that need NVIDIA's compilers and later versions of HIP, which take 1 GB.
+    /// Add the checks that need NVIDIA's compilers, later versions of HIP and more BLAS libraries: 5 GB.
     #[arg(long)]
     pub(crate) full: bool,
-    /// Install what the checks need first, from Debian and with --full from conda-forge.
+    /// Install what the checks need first, from Debian and with --full from conda-forge and PyPI.
     #[arg(long)]
     pub(crate) install: bool,
     /// Renew the shipped PTX from its source, and check nothing.
@@ -30,22 +31,24 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if arguments.install {
         vendors::install(arguments.full)?;
+        blas::install(arguments.full)?;
     }
     if arguments.update {
         return compilers::update_ptx();
     }
-    let always: [Step<'_>; 7] = [
+    let always: [Step<'_>; 8] = [
         ("ptx", &compilers::shipped_ptx),
         ("clang", &compilers::clang),
         ("cpu", &|| test("cuda,hip", &["--test=kernels"], &mut |_| {})),
         ("hip-5.2", &bindings::installed_hip),
         ("stand-in", &|| test("cuda,hip", &["--test=gpu"], &mut |_| {})),
         ("hip-stand-in", &|| hip_stand_in(Path::new("/usr/include"))),
+        ("blas", &blas::stand_ins),
         ("clippy", &|| {
             process::run(&mut crate::ci::clippy(&["--package=unicomm", "--package=comm-gpu", FEATURES]))
         }),
     ];
-    let extra: [Step<'_>; 7] = [
+    let extra: [Step<'_>; 10] = [
         ("ptxas", &compilers::ptxas),
         ("nvcc", &compilers::nvcc),
         ("nvrtc", &compilers::nvrtc),
@@ -53,6 +56,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("cuda", &bindings::cuda),
         ("later-hip", &bindings::later_hip),
         ("link-hip", &bindings::link_hip),
+        ("cublas", &blas::cublas),
+        ("hipblas", &blas::hipblas),
+        ("host-blas", &blas::host_libraries),
     ];
     steps::run(&always, &extra, arguments.full, &arguments.checks)
 }
@@ -67,11 +73,16 @@ fn hip_stand_in(include: &Path) -> Result<()> {
     })
 }
 
-/// Runs some of comm-gpu's tests. A missing compiler or vendor's file fails, and so does an empty selection.
+/// Runs some of comm-gpu's tests.
 fn test(features: &str, selection: &[&str], prepare: &mut dyn FnMut(&mut Command)) -> Result<()> {
     let mut command = cargo(["test", "--locked", "--package=comm-gpu", "--features", features]);
-    prepare(command.args(selection).env("XTASK_NO_SKIP", "1"));
-    let output = process::stdout(&mut command)?;
+    prepare(&mut command);
+    run_tests(&mut command, selection)
+}
+
+/// A missing compiler or vendor's file fails, and so does an empty selection.
+fn run_tests(cargo: &mut Command, selection: &[&str]) -> Result<()> {
+    let output = process::stdout(cargo.args(selection).env("XTASK_NO_SKIP", "1"))?;
     let summary = output.lines().rfind(|line| line.starts_with("test result:")).unwrap_or_default();
     eprintln!("{}: {summary}", selection.join(" "));
     ensure!(summary.contains(" passed;") && !summary.contains(" 0 passed;"), "no test matches {selection:?}");

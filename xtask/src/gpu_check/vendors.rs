@@ -34,11 +34,12 @@ pub(super) fn install(full: bool) -> Result<()> {
     for (name, proof, packages) in ENVIRONMENTS {
         setup::conda_environment(name, proof, packages)?;
     }
-    SUITES.into_iter().filter(|suite| headers_of(suite).is_err()).try_for_each(unpack_headers)
+    let mut missing = SUITES.into_iter().filter(|suite| headers_of(suite).is_err());
+    missing.try_for_each(|suite| unpack(suite, &["libamdhip64-dev"]))
 }
 
-/// Unpacks one package with an apt of its own, which leaves the system's lists and packages alone.
-fn unpack_headers(suite: &str) -> Result<()> {
+/// Unpacks packages with an apt of its own, which leaves the system's lists and packages alone.
+pub(super) fn unpack(suite: &str, packages: &[&str]) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let root = scratch.path();
     fs::create_dir_all(root.join("lists/partial"))?;
@@ -53,7 +54,7 @@ fn unpack_headers(suite: &str) -> Result<()> {
     ];
     fs::write(root.join("status"), "")?;
     let options = places.map(|(what, place)| format!("--option=Dir::{what}={}", root.join(place).display()));
-    for task in [&["update", "--option=Acquire::Languages=none"][..], &["download", "libamdhip64-dev"]] {
+    for task in [&["update", "--option=Acquire::Languages=none"][..], &[&["download"], packages].concat()] {
         process::run(Command::new("apt-get").arg("-qq").args(&options).args(task).current_dir(root))?;
     }
     let target = workspace::environment(&format!("hip-{suite}"))?;

@@ -66,6 +66,14 @@ const PROGRAMS: &[Program] = &[
         arguments: &["--test-threads=1", "--exact", "memory::memory_that_one_rank_lacks_is_an_error_on_all"],
         variables: &["UNICOMM_TEST_GPU=real", "UNICOMM_TEST_GPU_ALONE=1"],
     },
+    Program {
+        row: "BLAS tests",
+        package: "comm-blas",
+        kind: "test",
+        name: "blas",
+        arguments: &["--test-threads=3", "on_gpu"],
+        variables: &["UNICOMM_TEST_GPU=real"],
+    },
     Program { row: "gpu_all_reduce", name: "gpu_all_reduce", ..EXAMPLE },
     Program { row: "gpu_heat", name: "gpu_heat", arguments: &["256", "100"], ..EXAMPLE },
     Program {

@@ -62,12 +62,17 @@ static SUFFIXED: Wanted = Wanted {
 };
 
 /// The library that the settings ask for. `None` if they ask for none, and there is none.
-pub(in crate::backend) fn find(settings: &Settings, attempts: &mut Vec<Attempt>) -> Result<Option<&'static Cblas>> {
+pub(in crate::backend) fn find(
+    settings: &Settings,
+    attempts: &mut Vec<Attempt>,
+) -> Result<Option<&'static Cblas>> {
     type Search = (BlasChoice, Option<PathBuf>, Option<&'static Cblas>, Vec<Attempt>);
     static SEARCHES: Mutex<Vec<Search>> = Mutex::new(Vec::new());
     let (choice, named) = (settings.blas, settings.libblas.as_deref());
     let mut searches = lock(&SEARCHES);
-    if let Some((_, _, found, tried)) = searches.iter().find(|old| (old.0, old.1.as_deref()) == (choice, named)) {
+    if let Some((_, _, found, tried)) =
+        searches.iter().find(|old| (old.0, old.1.as_deref()) == (choice, named))
+    {
         attempts.clone_from(tried);
         return Ok(*found);
     }
@@ -90,7 +95,11 @@ pub(in crate::backend) fn find(settings: &Settings, attempts: &mut Vec<Attempt>)
     let found = match require(search, &format!("{setting} asks for a library"), attempts) {
         // One file has one pool of threads, however it was asked for.
         Ok(file) => Some(
-            match searches.iter().filter_map(|old| old.2).find(|old| old.library.path.as_deref() == Some(file.path())) {
+            match searches
+                .iter()
+                .filter_map(|old| old.2)
+                .find(|old| old.library.path.as_deref() == Some(file.path()))
+            {
                 Some(old) => old,
                 None => Box::leak(Box::new(Symbols { file, suffix }.bind()?)),
             },
@@ -150,10 +159,23 @@ impl Symbols {
         };
         let (backend, text) = self.identify();
         let path = Some(self.file.path().to_owned());
-        let library = Library { backend, version: version_in(&text), path, integer_bits: self.integer_bits(&tables.1)? };
+        let library = Library {
+            backend,
+            version: version_in(&text),
+            path,
+            integer_bits: self.integer_bits(&tables.1)?,
+        };
         // SAFETY: that is its signature in OpenBLAS's cblas.h.
-        let is_serial = unsafe { self.get::<extern "C" fn() -> c_int>("openblas_get_parallel") }.is_ok_and(|get| get() == 0);
-        Ok(Cblas { library, tables, threads: self.threads(backend), wanted: 0.into(), turn: ().into(), is_serial })
+        let is_serial = unsafe { self.get::<extern "C" fn() -> c_int>("openblas_get_parallel") }
+            .is_ok_and(|get| get() == 0);
+        Ok(Cblas {
+            library,
+            tables,
+            threads: self.threads(backend),
+            wanted: 0.into(),
+            turn: ().into(),
+            is_serial,
+        })
     }
 
     /// Asks the library itself, since neither its name nor its symbols tell: MKL's width is chosen at run time.
@@ -181,7 +203,8 @@ impl Symbols {
                 get(buffer.as_mut_ptr(), 255);
                 return (Backend::Mkl, text(buffer.as_ptr()));
             }
-            let others = [(Backend::OpenBlas, "openblas_get_config"), (Backend::Blis, "bli_info_get_version_str")];
+            let others =
+                [(Backend::OpenBlas, "openblas_get_config"), (Backend::Blis, "bli_info_get_version_str")];
             let ask = |(backend, name)| Some((backend, text(self.get::<extern "C" fn() -> _>(name).ok()?())));
             others.into_iter().find_map(ask).unwrap_or((Backend::Cblas, String::new()))
         }
@@ -189,7 +212,9 @@ impl Symbols {
 
     fn threads(&self, backend: Backend) -> Option<Threads> {
         let (get, set, variable) = match backend {
-            Backend::OpenBlas => ("openblas_get_num_threads", "openblas_set_num_threads", "OPENBLAS_NUM_THREADS"),
+            Backend::OpenBlas => {
+                ("openblas_get_num_threads", "openblas_set_num_threads", "OPENBLAS_NUM_THREADS")
+            }
             Backend::Mkl => ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads", "MKL_NUM_THREADS"),
             Backend::Blis => ("bli_thread_get_num_threads", "bli_thread_set_num_threads", "BLIS_NUM_THREADS"),
             _ => return None,

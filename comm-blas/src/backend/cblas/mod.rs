@@ -78,7 +78,8 @@ impl Cblas {
         let state = (std::ptr::from_ref(self).addr(), wanted);
         // SAFETY: both take or give one integer, and nothing of this crate's runs in the library meanwhile.
         unsafe {
-            if let Some(threads) = self.threads.as_ref().filter(|_| wanted > 0 && APPLIED.replace(state) != state)
+            if let Some(threads) =
+                self.threads.as_ref().filter(|_| wanted > 0 && APPLIED.replace(state) != state)
                 && (threads.get)() as usize != wanted
             {
                 let _alone = self.turn.write().unwrap_or_else(PoisonError::into_inner);

@@ -43,7 +43,9 @@ typedef hipComplex C32; typedef hipDoubleComplex C64;
 /// That each symbol has its type, for each of the four kinds of element. `rename` may leave a symbol out.
 fn signatures(dialect: &Dialect, rename: impl Fn(String) -> Option<String>) -> Vec<String> {
     let kinds = [("float", "float"), ("double", "double"), ("C32", "float"), ("C64", "double")];
-    let each = SIGNATURES.iter().flat_map(|(names, parameters)| names.iter().zip(kinds).map(move |of| (of, parameters)));
+    let each = SIGNATURES
+        .iter()
+        .flat_map(|(names, parameters)| names.iter().zip(kinds).map(move |of| (of, parameters)));
     each.filter_map(|((name, (element, real)), parameters)| {
         let in_c = parameters.iter().map(|&parameter| match parameter {
             "In" => format!("*const {element}"),
@@ -67,10 +69,28 @@ fn check(include: &Path, prelude: &str, dialect: &Dialect, more: &[Constant], mu
     let constants = dialect.operations.iter().chain(modes).chain(statuses).chain(more);
     conditions.extend(constants.map(|(value, name)| format!("{name} == {value}")));
     conditions.push(format!("{}_STATUS_SUCCESS == 0", dialect.prefix.to_uppercase()));
-    let enums = ["Status", "Operation", "PointerMode", "AtomicsMode", "MathMode", "DataType", "ComputeType", "Algorithm"];
-    let sizes = enums.map(|name| (name, 4)).into_iter().chain([("Handle", 8), ("Stream", 8), ("C32", 8), ("C64", 16)]);
+    let enums = [
+        "Status",
+        "Operation",
+        "PointerMode",
+        "AtomicsMode",
+        "MathMode",
+        "DataType",
+        "ComputeType",
+        "Algorithm",
+    ];
+    let sizes = enums.map(|name| (name, 4)).into_iter().chain([
+        ("Handle", 8),
+        ("Stream", 8),
+        ("C32", 8),
+        ("C64", 16),
+    ]);
     conditions.extend(sizes.map(|(name, size)| format!("sizeof({name}) == {size}")));
-    prove(include, &format!("{prelude}#define TEXT(name) #name\n#define SYMBOL(name) TEXT(name)\n"), &conditions);
+    prove(
+        include,
+        &format!("{prelude}#define TEXT(name) #name\n#define SYMBOL(name) TEXT(name)\n"),
+        &conditions,
+    );
 }
 
 fn constants(Halves { types, sums, algorithm }: Halves) -> Vec<Constant> {
@@ -112,7 +132,13 @@ fn the_real_cublas_has_every_symbol_and_fails_cleanly_without_a_gpu() {
     match blas.create() {
         // SAFETY: this machine has a GPU after all, and nothing else knows the handle.
         Ok(handle) => unsafe { blas.destroy(handle) }.unwrap(),
-        Err(Error::Backend { library: "cuBLAS", kind: BackendErrorKind::Unreachable, code: 1, detail, .. }) => {
+        Err(Error::Backend {
+            library: "cuBLAS",
+            kind: BackendErrorKind::Unreachable,
+            code: 1,
+            detail,
+            ..
+        }) => {
             assert!(detail.contains("CUBLAS_STATUS_NOT_INITIALIZED") && detail.contains("no GPU"), "{detail}")
         }
         Err(error) => panic!("{error:?}"),

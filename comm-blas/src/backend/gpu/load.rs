@@ -34,9 +34,13 @@ static FOR_HIP_7: Wanted = Wanted {
     required: &[c"hipblasCreate"],
     elsewhere: || in_toolkit(&FOR_HIP_7),
 };
-static FOR_HIP_6: Wanted = Wanted { sonames: &["libhipblas.so.2"], elsewhere: || in_toolkit(&FOR_HIP_6), ..FOR_HIP_7 };
-static FOR_HIP_5: Wanted =
-    Wanted { sonames: &["libhipblas.so.1", "libhipblas.so.0"], elsewhere: || in_toolkit(&FOR_HIP_5), ..FOR_HIP_7 };
+static FOR_HIP_6: Wanted =
+    Wanted { sonames: &["libhipblas.so.2"], elsewhere: || in_toolkit(&FOR_HIP_6), ..FOR_HIP_7 };
+static FOR_HIP_5: Wanted = Wanted {
+    sonames: &["libhipblas.so.1", "libhipblas.so.0"],
+    elsewhere: || in_toolkit(&FOR_HIP_5),
+    ..FOR_HIP_7
+};
 
 fn in_toolkit(wanted: &Wanted) -> Vec<PathBuf> {
     match wanted.name == CUBLAS_13.name {
@@ -46,7 +50,11 @@ fn in_toolkit(wanted: &Wanted) -> Vec<PathBuf> {
 }
 
 /// The BLAS of `driver`'s vendor. A process keeps the first copy that works.
-pub(crate) fn find(driver: &dyn Driver, settings: &Settings, attempts: &mut Vec<Attempt>) -> Result<&'static GpuBlas> {
+pub(crate) fn find(
+    driver: &dyn Driver,
+    settings: &Settings,
+    attempts: &mut Vec<Attempt>,
+) -> Result<&'static GpuBlas> {
     static LOADED: Mutex<Vec<(Vendor, Option<PathBuf>, &'static GpuBlas)>> = Mutex::new(Vec::new());
     let vendor = driver.vendor();
     let major = driver.version().split('.').next().and_then(|major| major.parse().ok());
@@ -60,9 +68,12 @@ pub(crate) fn find(driver: &dyn Driver, settings: &Settings, attempts: &mut Vec<
     let mut loaded = lock(&LOADED);
     match loaded.iter().find(|old| old.0 == vendor) {
         Some((_, first, blas)) if named.is_none() || named == first => Ok(blas),
-        Some((_, _, blas)) => Err(Error::setting(wanted.setting, format!("this process already uses {}", blas.library))),
+        Some((_, _, blas)) => {
+            Err(Error::setting(wanted.setting, format!("this process already uses {}", blas.library)))
+        }
         None => {
-            let file = require(wanted.search(named.as_deref()), "a BLAS context on this GPU needs it", attempts)?;
+            let file =
+                require(wanted.search(named.as_deref()), "a BLAS context on this GPU needs it", attempts)?;
             let blas = Box::leak(Box::new(bind(&file, Dialect::of(vendor))?));
             loaded.push((vendor, named.clone(), blas));
             Ok(blas)
@@ -94,7 +105,12 @@ fn bind(file: &internal::Library, dialect: &'static Dialect) -> Result<GpuBlas> 
         version_of_file(file.path())
     };
     let path = Some(file.path().to_owned());
-    Ok(GpuBlas { library: Library { backend: dialect.backend, version, path, integer_bits: 32 }, dialect, calls, halves })
+    Ok(GpuBlas {
+        library: Library { backend: dialect.backend, version, path, integer_bits: 32 },
+        dialect,
+        calls,
+        halves,
+    })
 }
 
 fn cublas_version(file: &internal::Library) -> Result<String> {

@@ -53,9 +53,12 @@ impl GpuBlas {
             return Ok(());
         }
         let known = self.dialect.statuses.iter().find(|((known, _), _)| *known == code);
-        let (name, kind) = known.map_or(("a status", BackendErrorKind::Other), |&((_, name), kind)| (name, kind));
+        let (name, kind) =
+            known.map_or(("a status", BackendErrorKind::Other), |&((_, name), kind)| (name, kind));
         let hint = match kind {
-            BackendErrorKind::Unreachable => "; it finds no GPU, no driver that is new enough, or no free memory",
+            BackendErrorKind::Unreachable => {
+                "; it finds no GPU, no driver that is new enough, or no free memory"
+            }
             _ => "",
         };
         let detail = format!("{symbol} of {} failed with {name} ({code}){hint}", self.library);

@@ -39,7 +39,10 @@ fn build(driver: &Path, is_hip: bool) -> PathBuf {
         let mut compiler = Command::new(env::var_os("CXX").unwrap_or("c++".into()));
         compiler.args(["-std=c++17", "-shared", "-fPIC", "-o", "draft", "blas.cpp"]).arg(driver);
         compiler.args([format!("-DHIP={}", u8::from(is_hip)), format!("-DFAILING_LENGTH={FAILING_LENGTH}")]);
-        assert!(compiler.current_dir(folder.path()).status().unwrap().success(), "the stand-in does not compile");
+        assert!(
+            compiler.current_dir(folder.path()).status().unwrap().success(),
+            "the stand-in does not compile"
+        );
         fs::rename(folder.path().join("draft"), &library).unwrap();
     }
     library

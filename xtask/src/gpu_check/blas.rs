@@ -1,0 +1,96 @@
+//! Checks comm-blas against the stand-ins, the vendors' headers and the real libraries.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::{run_tests, vendors};
+use crate::process::{self, cargo};
+use crate::{setup, workspace};
+
+const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
+
+/// Each major version of cuBLAS, the wheel that has its headers and its library, and its folder in that.
+const WHEELS: [(u32, &str, &str); 3] = [
+    (11, "nvidia-cublas-cu11==11.11.*", "nvidia/cublas"),
+    (12, "nvidia-cublas-cu12==12.9.*", "nvidia/cublas"),
+    (13, "nvidia-cublas==13.1.*", "nvidia/cu13"),
+];
+
+/// Debian's other host libraries, and their files.
+const HOST_LIBRARIES: [(&str, &str); 3] = [
+    ("libopenblas64-0-pthread", "libopenblas64.so.0"),
+    ("libblis4-pthread", "libblis.so.4"),
+    ("libblis64-4-pthread", "libblis64.so.4"),
+];
+
+pub(super) fn install(full: bool) -> Result<()> {
+    setup::debian(&["libopenblas0-pthread"])?;
+    if !full {
+        return Ok(());
+    }
+    setup::debian(&[&HOST_LIBRARIES.map(|(package, _)| package)[..], &["python3-pip"]].concat())?;
+    setup::conda_environment("mkl", "lib/libmkl_rt.so", &["mkl"])?;
+    for (major, wheel, folder) in WHEELS {
+        let target = workspace::environment(&format!("cublas{major}"))?;
+        if !target.join(folder).exists() {
+            let mut pip = Command::new("python3");
+            process::run(
+                pip.args(["-m", "pip", "install", "--quiet", "--no-deps", wheel, "--target"]).arg(target),
+            )?;
+        }
+    }
+    // Only the later suite has the common header in a package of its own.
+    for (suite, more) in vendors::SUITES.into_iter().zip([&[][..], &["libhipblas-common-dev"]]) {
+        if !vendors::headers_of(suite)?.join("hipblas").exists() {
+            vendors::unpack(suite, &[&["libhipblas-dev"], more].concat())?;
+        }
+    }
+    Ok(())
+}
+
+/// The host's routines on OpenBLAS, the handles' lifetimes, the GPU's cases as hipBLAS, and the feature alone.
+pub(super) fn stand_ins() -> Result<()> {
+    test(&["--test=blas", "--", "on_library", "choice::", "lifetimes::"], &[])?;
+    let cache = tempfile::tempdir()?;
+    let variables = [("XTASK_HIP_HEADERS", Path::new("/usr/include")), ("XDG_CACHE_HOME", cache.path())];
+    test(&["--test=blas", "--", "on_gpu", "status"], &variables)?;
+    process::run(&mut crate::ci::clippy(&["--package=unicomm", "--no-default-features", "--features=blas"]))
+}
+
+pub(super) fn cublas() -> Result<()> {
+    // The wheels lack the headers of CUDA that theirs include.
+    let toolkit = vendors::toolkit("include")?;
+    WHEELS.into_iter().try_for_each(|(major, _, folder)| {
+        let path = |inside: &str| vendors::path(&format!("cublas{major}"), &format!("{folder}/{inside}"));
+        let (headers, library) = (path("include")?, path(&format!("lib/libcublas.so.{major}"))?);
+        let variables =
+            [("XTASK_CUBLAS_HEADERS", &*headers), ("XTASK_LIBCUBLAS", &library), ("CPATH", &toolkit)];
+        test(&["--lib", "cublas"], &variables)
+    })
+}
+
+pub(super) fn hipblas() -> Result<()> {
+    let check =
+        |suite| test(&["--lib", "hipblas"], &[("XTASK_HIPBLAS_HEADERS", &vendors::headers_of(suite)?)]);
+    vendors::SUITES.into_iter().try_for_each(check)
+}
+
+/// OpenBLAS, BLIS and MKL, each with integers of both widths.
+pub(super) fn host_libraries() -> Result<()> {
+    let mkl = vendors::path("mkl", "lib/libmkl_rt.so")?;
+    let debian = HOST_LIBRARIES.map(|(_, file)| (Path::new(SYSTEM).join(file), "LP64"));
+    let all: Vec<(PathBuf, _)> = debian.into_iter().chain([(mkl.clone(), "LP64"), (mkl, "ILP64")]).collect();
+    all.iter().try_for_each(|(library, width)| {
+        let variables =
+            [("UNICOMM_TEST_BLAS", &**library), ("MKL_INTERFACE_LAYER", OsStr::new(width).as_ref())];
+        test(&["--test=blas", "--", "on_library", "choice::", "integers"], &variables)
+    })
+}
+
+fn test(selection: &[&str], variables: &[(&str, &Path)]) -> Result<()> {
+    let mut command = cargo(["test", "--locked", "--package=comm-blas"]);
+    run_tests(command.envs(variables.iter().copied()), selection)
+}
