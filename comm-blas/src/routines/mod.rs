@@ -1,5 +1,6 @@
 //! The routines, whose arguments are checked here, above the back ends.
 
+mod lines;
 mod products;
 mod transfer;
 mod vectors;
@@ -12,8 +13,9 @@ use comm_core::{Error, Result};
 use comm_gpu::internal::Address;
 use comm_gpu::{Slice, Stream};
 
+pub(crate) use self::lines::{copy_on_host, copy_on_stream};
 pub use self::transfer::Download;
-pub(crate) use self::transfer::{Staging, copy_on_host, copy_on_stream};
+pub(crate) use self::transfer::Staging;
 use crate::backend::Routine;
 use crate::backend::gpu::Mode;
 use crate::context::{Engine, Live};

@@ -8,14 +8,17 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use comm_core::{Error, Result};
 use comm_gpu::Stream;
-use comm_gpu::internal::{Address, Allocation, Event, Memory, Pitched};
+use comm_gpu::internal::{Address, Allocation, Event, Memory};
 
-use super::Call;
+use super::{Call, copy_on_host, copy_on_stream};
 use crate::view::Operand;
 use crate::{Context, Element, Matrix, MatrixMut, Order, Vector, VectorMut, zeroed};
 
 /// Pinning is slow, so a context keeps the memory of its last transfer, up to this many bytes.
 const LARGEST_SPARE: usize = 64 << 20;
+
+/// The most bytes that a transfer which waits has on their way at once.
+const PIECE: usize = 4 << 20;
 
 /// Pinned memory, and the last copy that used it.
 #[derive(Debug)]
@@ -53,8 +56,7 @@ impl Context {
         from: impl Into<Vector<'a, T>>,
         to: impl Into<VectorMut<'a, T>>,
     ) -> Result<()> {
-        self.set("set_vector", Matrix::row(from.into()), MatrixMut::row(to.into()))?;
-        self.wait("set_vector")
+        self.set_and_wait("set_vector", Matrix::row(from.into()), MatrixMut::row(to.into()))
     }
 
     /// Queues that copy on the context's stream. `from` has been read when it returns.
@@ -72,7 +74,7 @@ impl Context {
         from: impl Into<Vector<'a, T>>,
         to: impl Into<VectorMut<'a, T>>,
     ) -> Result<()> {
-        self.get("get_vector", Matrix::row(from.into()))?.into_vector(to)
+        self.get_and_wait("get_vector", Matrix::row(from.into()), MatrixMut::row(to.into()))
     }
 
     /// Queues that copy on the context's stream.
@@ -90,8 +92,7 @@ impl Context {
         from: impl Into<Matrix<'a, T>>,
         to: impl Into<MatrixMut<'a, T>>,
     ) -> Result<()> {
-        self.set("set_matrix", from.into(), to.into())?;
-        self.wait("set_matrix")
+        self.set_and_wait("set_matrix", from.into(), to.into())
     }
 
     /// Queues that copy on the context's stream. `from` has been read when it returns.
@@ -109,7 +110,7 @@ impl Context {
         from: impl Into<Matrix<'a, T>>,
         to: impl Into<MatrixMut<'a, T>>,
     ) -> Result<()> {
-        self.get("get_matrix", from.into())?.into_matrix(to)
+        self.get_and_wait("get_matrix", from.into(), to.into())
     }
 
     /// Queues that copy on the context's stream.
@@ -118,6 +119,24 @@ impl Context {
         from: impl Into<Matrix<'a, T>>,
     ) -> Result<Download<'_, T>> {
         self.get("get_matrix_async", from.into())
+    }
+
+    fn set_and_wait<T: Pod>(
+        &self,
+        name: &'static str,
+        from: Matrix<'_, T>,
+        to: MatrixMut<'_, T>,
+    ) -> Result<()> {
+        in_pieces(name, from, to, |from, to| self.set(name, from, to).and_then(|()| self.wait(name)))
+    }
+
+    fn get_and_wait<T: Element>(
+        &self,
+        name: &'static str,
+        from: Matrix<'_, T>,
+        to: MatrixMut<'_, T>,
+    ) -> Result<()> {
+        in_pieces(name, from, to, |from, to| self.get(name, from)?.into_matrix(to))
     }
 
     fn set<T: Pod>(
@@ -229,6 +248,29 @@ impl Call<'_> {
     }
 }
 
+/// Hands over blocks of at most [`PIECE`] bytes, and at least one.
+fn in_pieces<T: Pod>(
+    name: &'static str,
+    from: Matrix<'_, T>,
+    mut to: MatrixMut<'_, T>,
+    mut copy: impl FnMut(Matrix<'_, T>, MatrixMut<'_, T>) -> Result<()>,
+) -> Result<()> {
+    check_shapes(name, from.shape(), to.0.shape())?;
+    let ((rows, columns), room) = (from.shape(), PIECE / size_of::<T>());
+    if rows * columns <= room {
+        return copy(from, to);
+    }
+    let inner = from.lines.inner.min(room);
+    let (height, width) = from.order().arrange(inner, room / inner);
+    let cuts = |len: usize, step: usize| (0..len).step_by(step).map(move |at| at..len.min(at + step));
+    for (rows, columns) in
+        cuts(rows, height).flat_map(|rows| cuts(columns, width).map(move |it| (rows.clone(), it)))
+    {
+        copy(from.block(rows.clone(), columns.clone())?, to.block(rows, columns)?)?;
+    }
+    Ok(())
+}
+
 fn source<T: Pod>(
     name: &'static str,
     from: &Matrix<'_, T>,
@@ -252,54 +294,4 @@ fn check_shapes(name: &'static str, from: (usize, usize), to: (usize, usize)) ->
         from.0, from.1, to.0, to.1
     );
     Err(Error::invalid(name, detail))
-}
-
-/// Copies the lines of `from` to those of `to`, or across them if it `turns`.
-///
-/// # Safety
-///
-/// Both are valid on the host, have the sizes for that, and do not overlap.
-pub(crate) unsafe fn copy_on_host<T: Pod>(to: Operand, from: Operand, turns: bool) {
-    /// Lines in a tile, so that a turned copy uses the whole of each cache line that it reads.
-    const TILE: usize = 16;
-    let (target, source) = (to.pointer::<T>(), from.pointer::<T>());
-    // SAFETY: each index is within its matrix.
-    unsafe {
-        if to.is_empty() {
-        } else if turns {
-            for first in (0..to.lines).step_by(TILE) {
-                for at in 0..to.inner {
-                    for line in first..to.lines.min(first + TILE) {
-                        *target.add(line * to.leading + at) = *source.add(at * from.leading + line);
-                    }
-                }
-            }
-        } else if to.is_dense() && from.is_dense() {
-            target.copy_from_nonoverlapping(source, to.inner * to.lines);
-        } else {
-            for line in 0..to.lines {
-                target
-                    .add(line * to.leading)
-                    .copy_from_nonoverlapping(source.add(line * from.leading), to.inner);
-            }
-        }
-    }
-}
-
-/// Queues a copy of the lines of `from` to those of `to`.
-///
-/// # Safety
-///
-/// Both are in pinned memory or that of the stream's device, have one size that is not empty, and do not overlap.
-pub(crate) unsafe fn copy_on_stream(stream: &Stream, to: Operand, from: Operand) -> Result<()> {
-    let (driver, width) = (stream.device().enter()?, to.inner * to.size);
-    let pitched = |of: Operand| Pitched { start: of.start, pitch: of.leading * of.size };
-    // SAFETY: the caller vouches for both, and neither kind of memory is freed while a stream is busy.
-    unsafe {
-        if to.is_dense() && from.is_dense() {
-            driver.copy(to.start, from.start, width * to.lines, stream.raw())
-        } else {
-            driver.copy_2d(pitched(to), pitched(from), width, to.lines, stream.raw())
-        }
-    }
 }

@@ -27,7 +27,11 @@ pub(super) struct Pipeline<'a, T> {
     pub(super) travels: [bool; 2],
 }
 
+/// Takes a step, and the buffers that hold its panels.
+type Arrived<'a, T> = &'a mut dyn FnMut(&Step, [Vector<'_, T>; 2]) -> Result<()>;
+
 /// For each turn, a buffer for each side.
+#[expect(clippy::large_enum_variant, reason = "a product has one")]
 pub(super) enum Buffers<T> {
     Host([[Vec<T>; 2]; 2]),
     Device([[Array<T>; 2]; 2]),
@@ -106,7 +110,7 @@ impl<T: Element> Pipeline<'_, T> {
         &self,
         teams: &mut [Team; 2],
         buffers: &mut [[Vec<T>; 2]; 2],
-        arrived: &mut dyn FnMut(&Step, [Vector<'_, T>; 2]) -> Result<()>,
+        arrived: Arrived<'_, T>,
     ) -> Result<()> {
         let Self { blocks, steps, travels, .. } = self;
         thread::scope(|scope| {
@@ -148,7 +152,7 @@ impl<T: Element> Pipeline<'_, T> {
         &self,
         axes: &mut Axes,
         buffers: &[[Array<T>; 2]; 2],
-        arrived: &mut dyn FnMut(&Step, [Vector<'_, T>; 2]) -> Result<()>,
+        arrived: Arrived<'_, T>,
     ) -> Result<()> {
         for side in (0..2).filter(|&side| self.travels[side]) {
             if axes.gpus[side].is_none() {

@@ -1,12 +1,13 @@
 //! The matrix product across a grid, by van de Geijn and Watts's SUMMA.
 
 use bytemuck::Zeroable;
-use comm_core::Result;
+use comm_core::{Error, Result};
 
 use super::grid::broken;
 use super::pipeline::{Buffers, Pipeline};
 use super::plan::{self, CALL, Notice};
 use super::{Grid, agree};
+use crate::element::Convert;
 use crate::{Context, Element, Matrix, MatrixMut, PointerMode};
 
 impl Context {
@@ -62,15 +63,16 @@ impl Context {
             if multiplied.is_ok() {
                 multiplied = self.gemm(alpha, a, b, beta, &mut c);
             }
-            beta = crate::element::Convert::blas_from_real(1.0);
+            beta = Convert::blas_from_real(1.0);
         };
         let sent = pipeline.run(axes.as_mut().ok_or_else(broken)?, &mut buffers, multiply);
         if sent.is_err() {
             // Ranks along the other axis are waiting for this one, until its teams are gone.
             *axes = None;
         }
-        // This also names a lost rank as the whole team counts it, and tells those who never waited for it.
-        agree(CALL, &grid.team, sent.and(multiplied))
+        // A rank that one axis has lost may just have given up. The whole team learns who is really gone or to blame.
+        let own = if matches!(sent, Err(Error::PeerLost { .. })) { Ok(()) } else { sent.clone() };
+        agree(CALL, &grid.team, own.and(multiplied)).and(sent)
     }
 
     fn check_blocks<T: Element>(&self, [a, b, c]: [&Matrix<'_, T>; 3]) -> Result<()> {

@@ -19,7 +19,7 @@ pub enum Order {
 
 impl Order {
     /// Turns rows and columns into the length of a line and the number of lines, and back.
-    fn arrange<N>(self, rows: N, columns: N) -> (N, N) {
+    pub(crate) fn arrange<N>(self, rows: N, columns: N) -> (N, N) {
         if self == Self::ColumnMajor { (rows, columns) } else { (columns, rows) }
     }
 }

@@ -1,6 +1,7 @@
 //! Set and get of vectors and matrices.
 
-use unicomm::blas::{Context, Vector, VectorMut};
+use unicomm::blas::Order::{ColumnMajor, RowMajor};
+use unicomm::blas::{Context, Matrix, MatrixMut, Vector, VectorMut};
 use unicomm::{Complex, Result, f16};
 
 use crate::data::{Buffer, FORMS, NAN, Table, Value, Wide, assert_same, spread};
@@ -15,6 +16,25 @@ fn keep_values_and_leave_gaps_alone(on: On) -> Result<()> {
             vectors::<Complex<f64>>(context, is_queued)?;
             matrices::<f16>(context, is_queued)?;
             matrices::<f64>(context, is_queued)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn long_ones_go_in_pieces_on_gpu() -> Result<()> {
+    alone(On::Gpu, |context| {
+        const LEN: usize = 600_000;
+        let data: Vec<f64> = (0..LEN).map(|at| at as f64).collect();
+        for (rows, columns) in [(LEN, 1), (1000, 600)] {
+            let (array, mut back) = (context.device().unwrap().alloc::<f64>(LEN)?, vec![0.0; LEN]);
+            let mut there = MatrixMut::new(&array, rows, columns, ColumnMajor)?;
+            context.set_matrix(Matrix::new(&data, rows, columns, ColumnMajor)?, &mut there)?;
+            context.get_matrix(&there, MatrixMut::new(&mut back, rows, columns, RowMajor)?)?;
+            assert!(
+                (0..LEN).all(|at| back[at] == data[at % columns * rows + at / columns]),
+                "{rows} x {columns}"
+            );
         }
         Ok(())
     })

@@ -31,7 +31,6 @@ fn op(matrix: &Operand) -> c_int {
 
 /// The routines of one type. `S` is a scalar, which is a pointer if it is complex, and `R` a norm.
 #[rustfmt::skip]
-#[expect(clippy::type_complexity, reason = "these are C's signatures")]
 struct Table<S, R> {
     copy: unsafe extern "C" fn(i64, Address, i64, Address, i64),
     scal: unsafe extern "C" fn(i64, S, Address, i64),
@@ -43,6 +42,8 @@ struct Table<S, R> {
     gemv: unsafe extern "C" fn(c_int, c_int, i64, i64, S, Address, i64, Address, i64, S, Address, i64),
     gemm: unsafe extern "C" fn(c_int, c_int, c_int, i64, i64, i64, S, Address, i64, Address, i64, S, Address, i64),
 }
+
+type Tables = (Table<f32, f32>, Table<f64, f64>, Table<Address, f32>, Table<Address, f64>);
 
 enum Dot<R> {
     Real(unsafe extern "C" fn(i64, Address, i64, Address, i64) -> R),
@@ -60,7 +61,7 @@ struct Threads {
 
 pub(super) struct Cblas {
     library: Library,
-    tables: (Table<f32, f32>, Table<f64, f64>, Table<Address, f32>, Table<Address, f64>),
+    tables: Tables,
     threads: Option<Threads>,
     /// The number of threads that was asked for, or 0.
     wanted: AtomicUsize,

@@ -19,7 +19,7 @@ typedef cublasStatus_t Status; typedef cublasHandle_t Handle; typedef cudaStream
 typedef cublasOperation_t Operation; typedef cublasPointerMode_t PointerMode;
 typedef cublasAtomicsMode_t AtomicsMode; typedef cublasMath_t MathMode;
 typedef cudaDataType DataType; typedef cublasComputeType_t ComputeType; typedef cublasGemmAlgo_t Algorithm;
-typedef cuComplex C32; typedef cuDoubleComplex C64;
+typedef cuComplex C32; typedef cuDoubleComplex C64; typedef long long Stride;
 ";
 
 const HIPBLAS_PRELUDE: &str = "
@@ -27,7 +27,7 @@ const HIPBLAS_PRELUDE: &str = "
 #include <hipblas/hipblas.h>
 typedef hipblasStatus_t Status; typedef hipblasHandle_t Handle; typedef hipStream_t Stream;
 typedef hipblasOperation_t Operation; typedef hipblasPointerMode_t PointerMode;
-typedef hipblasAtomicsMode_t AtomicsMode; typedef hipblasGemmAlgo_t Algorithm;
+typedef hipblasAtomicsMode_t AtomicsMode; typedef hipblasGemmAlgo_t Algorithm; typedef hipblasStride Stride;
 #if hipblasVersionMajor < 2
 typedef hipblasDatatype_t DataType, ComputeType; typedef int MathMode;
 #else
@@ -82,6 +82,7 @@ fn check(include: &Path, prelude: &str, dialect: &Dialect, more: &[Constant], mu
     let sizes = enums.map(|name| (name, 4)).into_iter().chain([
         ("Handle", 8),
         ("Stream", 8),
+        ("Stride", 8),
         ("C32", 8),
         ("C64", 16),
     ]);

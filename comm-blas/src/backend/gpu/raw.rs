@@ -24,6 +24,7 @@ type MathMode = c_int;
 type DataType = c_int;
 type ComputeType = c_int;
 type Algorithm = c_int;
+type Stride = i64;
 type In = *const c_void;
 type Out = *mut c_void;
 type RealOut = *mut c_void;
@@ -210,6 +211,6 @@ calls! {
          In, c_int, c_longlong, In, c_int, c_longlong, In, Out, c_int, c_longlong, c_int);
     gemm_halves ["GemmStridedBatchedEx"]
         (Handle, Operation, Operation, c_int, c_int, c_int, *const c_void,
-         *const c_void, DataType, c_int, c_longlong, *const c_void, DataType, c_int, c_longlong, *const c_void,
-         *mut c_void, DataType, c_int, c_longlong, c_int, ComputeType, Algorithm);
+         *const c_void, DataType, c_int, Stride, *const c_void, DataType, c_int, Stride, *const c_void,
+         *mut c_void, DataType, c_int, Stride, c_int, ComputeType, Algorithm);
 }
