@@ -46,7 +46,8 @@ pub(crate) fn config(on: On) -> Option<Config> {
     let config = Config::new().test_timeout(Duration::from_secs(100));
     match (on, std::env::var_os("UNICOMM_TEST_BLAS")) {
         (On::Rust, _) => Some(config.blas(BlasChoice::Rust)),
-        (On::Library, Some(path)) => Some(config.libblas(PathBuf::from(path))),
+        // The threads of BLIS spin, which is slow beside other tests.
+        (On::Library, Some(path)) => Some(config.libblas(PathBuf::from(path)).blas_threads(1)),
         (On::Library, None) => {
             let config = config.blas(BlasChoice::OpenBlas);
             if matches!(config.threads(1, |team| Context::new(&team).map(drop)), Err(Error::Library { .. })) {

@@ -12,11 +12,11 @@ use crate::{setup, workspace};
 
 const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
 
-/// Each major version of cuBLAS, the wheel that has its headers and its library, and its folder in that.
-const WHEELS: [(u32, &str, &str); 3] = [
-    (11, "nvidia-cublas-cu11==11.11.*", "nvidia/cublas"),
-    (12, "nvidia-cublas-cu12==12.9.*", "nvidia/cublas"),
-    (13, "nvidia-cublas==13.1.*", "nvidia/cu13"),
+/// Each major version of cuBLAS, the wheels that have its headers and its library, and its folder in those.
+const WHEELS: [(u32, &[&str], &str); 3] = [
+    (11, &["nvidia-cublas-cu11==11.11.*"], "nvidia/cublas"),
+    (12, &["nvidia-cublas-cu12==12.9.*"], "nvidia/cublas"),
+    (13, &["nvidia-cublas==13.1.*", "nvidia-cuda-runtime==13.1.*"], "nvidia/cu13"),
 ];
 
 /// Debian's other host libraries, and their files.
@@ -33,12 +33,14 @@ pub(super) fn install(full: bool) -> Result<()> {
     }
     setup::debian(&[&HOST_LIBRARIES.map(|(package, _)| package)[..], &["python3-pip"]].concat())?;
     setup::conda_environment("mkl", "lib/libmkl_rt.so", &["mkl"])?;
-    for (major, wheel, folder) in WHEELS {
+    for (major, wheels, folder) in WHEELS {
         let target = workspace::environment(&format!("cublas{major}"))?;
         if !target.join(folder).exists() {
             let mut pip = Command::new("python3");
             process::run(
-                pip.args(["-m", "pip", "install", "--quiet", "--no-deps", wheel, "--target"]).arg(target),
+                pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"])
+                    .arg(target)
+                    .args(wheels),
             )?;
         }
     }
@@ -61,7 +63,7 @@ pub(super) fn stand_ins() -> Result<()> {
 }
 
 pub(super) fn cublas() -> Result<()> {
-    // The wheels lack the headers of CUDA that theirs include.
+    // The wheels lack some headers of CUDA that theirs include.
     let toolkit = vendors::toolkit("include")?;
     WHEELS.into_iter().try_for_each(|(major, _, folder)| {
         let path = |inside: &str| vendors::path(&format!("cublas{major}"), &format!("{folder}/{inside}"));
