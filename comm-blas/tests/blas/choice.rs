@@ -73,3 +73,22 @@ fn the_cores_are_shared_out_among_the_ranks() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_log_names_each_context_and_what_destroyed_it() -> Result<()> {
+    const THIS: &str = "choice::the_log_names_each_context_and_what_destroyed_it";
+    if std::env::args().any(|argument| argument == THIS) && std::env::var_os("UNICOMM_BLAS_LOG").is_some() {
+        let _contexts = (Context::new(Place::Host).map(drop), Context::new(Place::Host)?);
+        return unicomm::blas::shutdown().map(drop);
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = again.args(["--exact", THIS]).env("UNICOMM_BLAS_LOG", "on").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    let expected = [("new", 1), ("drop", 0), ("new", 1), ("shutdown", 0)];
+    assert_eq!(log.lines().count(), expected.len(), "{log}");
+    for (line, (event, alive)) in log.lines().zip(expected) {
+        let parts = [format!("BLAS {event}: "), format!("made at {}", file!()), format!("; {alive} alive")];
+        assert!(parts.iter().all(|part| line.contains(part)), "{log}");
+    }
+    Ok(())
+}

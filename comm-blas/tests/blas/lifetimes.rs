@@ -22,8 +22,14 @@ fn place(device: &Option<unicomm::gpu::Device>) -> Place<'_> {
 }
 
 fn works(context: &Context) -> Result<()> {
+    let stream = context.device().map(|_| context.stream()).transpose()?;
     let [mut buffer] = Buffer::<f64>::several(context)?;
-    assert_eq!(context.asum(buffer.load(&[Wide::ONE; 3])?.view())?, 3.0);
+    let ones = buffer.load(&[Wide::ONE; 3])?.view();
+    thread::yield_now();
+    let sum = context.asum(ones);
+    // If the sum was refused, the upload may still be running, and keeps its memory alive.
+    stream.map_or(Ok(()), |stream| stream.synchronize())?;
+    assert_eq!(sum?, 3.0);
     Ok(())
 }
 
@@ -50,9 +56,9 @@ fn shutdown_destroys_those_left(on: On) -> Result<()> {
         assert_eq!((alive.len(), alive[0].made_at.file(), alive[0].made_at.line()), (4, file!(), line));
         assert_eq!(alive[0].device, device.as_ref().map(|device| device.number()));
         third?.destroy()?;
-        std::mem::forget(fourth.map(|context| context.device().is_none().then_some(context)));
+        std::mem::forget(fourth?);
         let left = contexts().len();
-        assert_eq!(left, if device.is_some() { 2 } else { 3 });
+        assert_eq!(left, 3);
 
         assert_eq!((shutdown()?, shutdown()?), (left, 0));
         assert_nothing_is_left();
