@@ -152,7 +152,8 @@ impl Job {
     pub(crate) fn leave(&self) -> Result<()> {
         self.end_teams(Fate::Left);
         self.node.depart(self.rank, Fate::Left);
-        let closed = self.network.as_ref().map_or(Ok(()), |network| network.close());
+        let closed =
+            self.network.as_ref().map_or(Ok(()), |network| network.close(self.settings.link_timeout));
         closed.and(lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
     }
 

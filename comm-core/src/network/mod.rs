@@ -15,7 +15,7 @@ mod progress;
 mod tests;
 mod window;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,14 +33,12 @@ pub(crate) use self::mailbox::{Letter, TeamId};
 use self::progress::{Progress, Shared};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
-use crate::Result;
+use crate::error::list_ranks;
 use crate::job::lock;
 use crate::link::{Link, Loss};
 use crate::node::{Fate, Node};
 use crate::team::commons::Desk;
-
-/// How long a rank that leaves the job waits for its last frames to go.
-const PARTING: Duration = Duration::from_secs(5);
+use crate::{Error, Result};
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
@@ -176,18 +174,27 @@ impl Network {
         lock(&self.progress).iter().for_each(Progress::rouse);
     }
 
-    /// Ends the link in good order. All teams have ended.
-    pub(crate) fn close(&self) -> Result<()> {
+    /// Ends the link in good order, unless its last frames take longer than `limit` to go. All teams have ended.
+    pub(crate) fn close(&self, limit: Option<Duration>) -> Result<()> {
         drop(lock(&self.progress).take());
         let (mut wire, began) = (self.lock(), Instant::now());
-        while !wire.books.sending.is_empty() && began.elapsed() < PARTING {
+        while !wire.books.sending.is_empty() && limit.is_none_or(|limit| began.elapsed() < limit) {
             if !wire.poll(None) {
-                std::thread::yield_now();
+                std::thread::sleep((began.elapsed() / 16).min(Duration::from_millis(10)));
             }
         }
-        let is_idle = wire.books.sending.is_empty();
+        let slow =
+            Vec::from_iter(BTreeSet::from_iter(wire.books.sending.values().map(|sending| sending.peer)));
         // A link that still has memory of ours can only be dropped.
-        let closed = wire.link.take().filter(|_| is_idle).map_or(Ok(()), Link::close);
+        let closed = match wire.link.take().filter(|_| slow.is_empty()) {
+            Some(link) => link.close(),
+            None if slow.is_empty() => Ok(()),
+            None => {
+                let detail =
+                    format!("finalize: {} took no more data within UNICOMM_LINK_TIMEOUT", list_ranks(&slow));
+                Err(Error::timeout(began.elapsed(), slow, detail))
+            }
+        };
         wire.books.lose_all(&Loss::Closed);
         closed
     }

@@ -203,9 +203,8 @@ impl Drop for MpiLink {
         }
         if !is_over {
             // Without the thread, peers wait until `MPI_Finalize` does the same.
-            let (shared, thread) =
-                (self.shared.clone(), std::thread::Builder::new().name("unicomm mpi".to_owned()));
-            _ = thread.spawn(move || {
+            let shared = self.shared.clone();
+            _ = comm_core::internal::spawn("unicomm mpi", move || {
                 while !is_halted() && !shared.lock().is_over() {
                     std::thread::sleep(AFTERMATH);
                     let start = Instant::now();

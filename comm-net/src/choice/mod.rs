@@ -36,12 +36,17 @@ pub struct Decision {
     pub warning: Option<String>,
 }
 
+/// UCX over TCP admits anybody, and is no reason to prefer UCX, so `auto` leaves it out unless the user says.
+fn fast_only() -> &'static [(&'static str, &'static str)] {
+    if std::env::var_os("UCX_TLS").is_some() { &[] } else { &[("TLS", "^tcp")] }
+}
+
 /// Opens the link that all ranks agree on, with one fence.
 pub fn open_best(
     enrolment: &Enrolment<'_>,
     bootstrap: &mut dyn Bootstrap,
 ) -> Result<(Box<dyn Link>, Decision)> {
-    agree(enrolment, bootstrap, probe(Path::new("/sys"), enrolment, &[]))
+    agree(enrolment, bootstrap, probe(Path::new("/sys"), enrolment, fast_only()))
 }
 
 fn agree(
@@ -96,7 +101,7 @@ fn driven(cards: &[String], resources: &[String]) -> Result<String> {
 impl Finding {
     /// What a rank with this enrolment would find. If there is a fast card, it opens UCX for a moment.
     pub fn here(enrolment: &Enrolment<'_>) -> Self {
-        probe(Path::new("/sys"), enrolment, &[]).0
+        probe(Path::new("/sys"), enrolment, fast_only()).0
     }
 
     /// What to send to the other ranks.

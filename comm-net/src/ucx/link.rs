@@ -14,8 +14,8 @@ use super::peer::{Local, Peer, Window, Work, payload};
 use super::safe::{Context, Worker};
 use super::wire::Wire;
 
-/// How long `close` waits for peers to confirm that they have everything.
-const CLOSING: Duration = Duration::from_secs(5);
+/// How long `close` waits for peers to confirm that they have everything, where `UNICOMM_LINK_TIMEOUT` is off.
+const LONGEST_CLOSING: Duration = Duration::from_secs(86_400);
 /// How long a link that is dropped lets the network card finish sending.
 const DROPPING: Duration = Duration::from_millis(2);
 
@@ -26,6 +26,7 @@ pub(super) struct UcxLink {
     descriptor: OwnedFd,
     card: Vec<u8>,
     size: usize,
+    closing: Duration,
 }
 
 // SAFETY: the worker is in serialized mode, so any one thread at a time may call it. Every `Rc` and raw
@@ -43,7 +44,9 @@ impl UcxLink {
         let wire = Wire::new(enrolment.secret, rank);
         let card = wire.seal(None, &[describe(&context.resources()).as_bytes(), &[0], &address].concat());
         let local = Local { worker, wire, leaving: None };
-        Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size })
+        let closing =
+            enrolment.settings.link_timeout.map_or(LONGEST_CLOSING, |limit| limit.min(LONGEST_CLOSING));
+        Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size, closing })
     }
 
     fn engine(&mut self) -> Result<&mut Engine> {
@@ -139,12 +142,13 @@ impl Link for UcxLink {
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {
-        let silent = self.engine()?.leave(true, CLOSING)?;
+        let limit = self.closing;
+        let silent = self.engine()?.leave(true, limit)?;
         let Some(first) = silent.first() else { return Ok(()) };
         let others = if silent.len() > 1 { format!(" and {} more", silent.len() - 1) } else { String::new() };
         let detail =
-            format!("rank {first}{others} did not confirm within {CLOSING:?} that this rank's data arrived");
-        Err(Error::timeout(CLOSING, silent, detail))
+            format!("rank {first}{others} did not confirm within {limit:?} that this rank's data arrived");
+        Err(Error::timeout(limit, silent, detail))
     }
 }
 

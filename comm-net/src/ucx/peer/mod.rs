@@ -158,9 +158,9 @@ impl Peer {
             }
             Stage::Open if failure.is_reset() => Loss::Closed,
             // Some transports give the same status for a process that has ended as for a cut cable.
-            Stage::Open => {
-                Loss::Broken(format!("its process has ended or its network has failed; UCX says: {failure}"))
-            }
+            Stage::Open => Loss::Broken(format!(
+                "its process has ended, its network has failed or `ulimit -l` is too low; UCX says: {failure}"
+            )),
             _ => return,
         };
         self.stage = Stage::Draining(loss, Instant::now() + DRAINING);

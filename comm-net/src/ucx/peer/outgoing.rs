@@ -50,7 +50,22 @@ enum Farewell {
 }
 
 pub(in crate::ucx) fn payload(bytes: NonNull<[u8]>) -> Payload {
-    if bytes.len() <= LONGEST_COPY { Payload::Brief(bytes) } else { Payload::Lent(bytes) }
+    if bytes.len() <= LONGEST_COPY || is_read_only(bytes.cast()) {
+        Payload::Brief(bytes)
+    } else {
+        Payload::Lent(bytes)
+    }
+}
+
+/// UCX registers what it is lent for writing, which an RDMA card refuses for a constant or a mapped file.
+/// A body lies in one allocation, so its first page speaks for all. A kernel before 5.14 cannot tell.
+fn is_read_only(address: NonNull<u8>) -> bool {
+    let is_refused = |address: *mut u8| {
+        let page = address.map_addr(|address| address & !(rustix::param::page_size() - 1));
+        // SAFETY: this only takes the fault that a write would, and changes no byte.
+        unsafe { libc::madvise(page.cast(), 1, libc::MADV_POPULATE_WRITE) != 0 }
+    };
+    is_refused(address.as_ptr()) && !is_refused(&mut 0)
 }
 
 impl Window {
@@ -267,5 +282,17 @@ impl Peer {
             }
         }
         key.clone().map(|key| (key, address))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_constant_is_copied_and_a_vector_is_lent() {
+        static CONSTANT: [u8; 1 << 16] = [1; _];
+        assert!(matches!(payload(CONSTANT[..].into()), Payload::Brief(_)));
+        assert!(matches!(payload(CONSTANT.to_vec()[..].into()), Payload::Lent(_)));
     }
 }
