@@ -182,8 +182,8 @@ impl Engine {
         )
     }
 
-    pub(super) fn longest_rider(&self) -> Option<usize> {
-        self.across.as_ref().map(|across| across.longest_rider())
+    pub(super) fn limits_across(&self) -> Option<(usize, usize)> {
+        self.across.as_ref().map(|across| across.limits())
     }
 }
 

@@ -37,8 +37,8 @@ pub fn switch_points(team: &Team) -> Vec<usize> {
     let mut points = vec![board::INLINE, inbox::INLINE, 128, piece_size(0), EAGER, piece, SINGLE_COPY_FROM];
     points.extend([board::INLINE / size, piece / size.saturating_sub(1).max(1), piece * board::DEPTH]);
     points.extend([slice, slice * size, 2 * slice * size, capacity / 2, folding::longest_direct(size)]);
-    if let Some(limit) = team.engine.borrow().longest_rider() {
-        points.extend([limit, limit / size, limit / size / size, LONGEST_WHOLE]);
+    if let Some((limit, piece)) = team.engine.borrow().limits_across() {
+        points.extend([limit, limit / size, limit / size / size, piece, LONGEST_WHOLE]);
     }
     points.retain(|point| (1..usize::MAX).contains(point));
     points.sort_unstable();

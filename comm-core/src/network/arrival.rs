@@ -13,7 +13,7 @@ use crate::link::{Head, LONGEST_BODY, Loss, Sink};
 use crate::message::{Label, TransferId};
 
 /// The longest message that goes to another node without waiting for its receive.
-pub(crate) const LONGEST_WHOLE: usize = 256 << 10;
+pub(crate) const LONGEST_WHOLE: usize = 1 << 20;
 
 const LONGEST_KEY: usize = 64 << 10;
 

@@ -11,11 +11,14 @@ use super::task::{Folding, Position};
 use super::traffic::bytes;
 use crate::Result;
 use crate::collective::folding::Goal;
+use crate::team::Group;
 
-/// A piece has this much for each rank, so that its last halves are still worth a message, within
-/// limits that keep the scratch memory small.
-const SHARE: usize = 256 << 10;
-const LONGEST_PIECE: usize = 16 << 20;
+/// The bytes in a piece: so much for each rank that its last halves are still worth a message, within a
+/// limit that keeps the scratch memory small. A ring size that is set, which all ranks share, scales it.
+pub(super) fn piece_len(group: &Group) -> usize {
+    let share = group.job.settings.ring_size.map_or(1 << 20, |size| size.next_power_of_two() / 2);
+    (group.size() * share).min(16 << 20)
+}
 
 /// Elements in memory.
 #[derive(Clone, Copy)]
@@ -30,19 +33,18 @@ impl Vector {
     }
 }
 
-/// Writes the chapter for piece `index`. Returns false if there is no such piece.
+/// Writes the chapter for piece `index`, of at most `piece` bytes. Returns false if there is no such piece.
 pub(super) fn write(
     script: &mut Script,
     tree: &Tree,
     (me, size): Position,
     folding: Folding<'_>,
-    index: usize,
+    (index, piece): (usize, usize),
 ) -> Result<bool> {
     let Folding { op, goal, input, output, len } = folding;
     let (element, blocks) = (op.element(), if goal == Goal::Scatter { size } else { 1 });
     // A piece of a scattered reduction has a slice of every block, so that all ranks get some of each.
-    let (block, longest) =
-        (len / element / blocks, ((size * SHARE).min(LONGEST_PIECE) / element / blocks).max(1));
+    let (block, longest) = (len / element / blocks, (piece / element / blocks).max(1));
     let slice = block.min(index * longest)..block.min((index + 1) * longest);
     if slice.is_empty() {
         return Ok(false);

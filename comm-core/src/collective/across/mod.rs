@@ -44,6 +44,7 @@ pub(super) struct Across {
     script: Script,
     traffic: Traffic,
     phase: Phase,
+    piece: usize,
 }
 
 impl Across {
@@ -58,12 +59,13 @@ impl Across {
             script: Script::default(),
             traffic: Traffic::default(),
             phase: Phase::Idle,
+            piece: long_folds::piece_len(group),
         }
     }
 
-    /// The longest data that rides with the headers.
-    pub(super) fn longest_rider(&self) -> usize {
-        self.assembly.limit
+    /// The longest data that rides with the headers, and the longest that is reduced in one piece.
+    pub(super) fn limits(&self) -> (usize, usize) {
+        (self.assembly.limit, self.piece)
     }
 
     pub(super) fn missing(&self, team: &Team) -> Vec<usize> {
@@ -144,7 +146,7 @@ impl Across {
                                 tree.unwrap_or(&self.tree),
                                 position,
                                 folding,
-                                chapters,
+                                (chapters, self.piece),
                             )?
                         }
                         _ if chapters > 0 => false,
