@@ -126,7 +126,10 @@ hipError_t hipDeviceGetStreamPriorityRange(int* least, int* greatest) {
 hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority) {
     return REQUIRE(flags == hipStreamNonBlocking), CU(cuStreamCreateWithPriority, stream, 1, priority);
 }
-hipError_t hipStreamDestroy(hipStream_t stream) { return CU(cuStreamDestroy_v2, stream); }
+// Unlike CUDA, HIP may wait for the work that is on the stream.
+hipError_t hipStreamDestroy(hipStream_t stream) {
+    return CU(cuStreamSynchronize, stream), CU(cuStreamDestroy_v2, stream);
+}
 int hipGetStreamDeviceId(hipStream_t stream) {
     void* context;
     CU(cuStreamGetCtx, stream, &context);
