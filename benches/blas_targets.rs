@@ -13,7 +13,9 @@ use unicomm::{Config, Op, Team};
 
 /// `cblas_dgemm`, whose integers may have either width.
 #[rustfmt::skip]
-type Gemm = unsafe extern "C" fn(c_int, c_int, c_int, i64, i64, i64, f64, *const f64, i64, *const f64, i64, f64, *mut f64, i64);
+type Gemm = unsafe extern "C" fn(
+    c_int, c_int, c_int, i64, i64, i64, f64, *const f64, i64, *const f64, i64, f64, *mut f64, i64,
+);
 
 fn main() -> Result<()> {
     let world = Config::new().ranks(2).blas_threads(1).init()?;

@@ -117,7 +117,8 @@ pub(super) fn check(all: &[Notice], columns: usize) -> Result<()> {
                 let (theirs, ours) = (all[first].shapes[matrix][axis], notice.shapes[matrix][axis]);
                 if theirs != ours {
                     return refuse(format!(
-                        "ranks {first} and {rank} share a {line} of the grid, but have {theirs} and {ours} {line}s of {name}"
+                        "ranks {first} and {rank} share a {line} of the grid, but have {theirs} and \
+                         {ours} {line}s of {name}"
                     ));
                 }
             }

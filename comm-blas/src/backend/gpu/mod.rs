@@ -142,13 +142,16 @@ impl GpuBlas {
                 }
                 Routine::Nrm2 { x, result } => call!(self, calls.nrm2[at], handle, x.lines, x.start, x.leading, result),
                 Routine::Asum { x, result } => call!(self, calls.asum[at], handle, x.lines, x.start, x.leading, result),
-                Routine::Iamax { x, result } => call!(self, calls.iamax[at], handle, x.lines, x.start, x.leading, result),
+                Routine::Iamax { x, result } => {
+                    call!(self, calls.iamax[at], handle, x.lines, x.start, x.leading, result)
+                }
                 Routine::Gemv(Product { alpha, a, b: x, beta, c: y, .. }) => call!(
                     self, calls.gemv[at], handle, self.op(a.op), a.inner, a.lines,
                     alpha, a.start, a.leading, x.start, x.leading, beta, y.start, y.leading
                 ),
                 Routine::Gemm(Product { alpha, mut a, mut b, beta, c, depth }) => {
-                    let _copies = (self.conjugate(handle, device, kind, &mut a)?, self.conjugate(handle, device, kind, &mut b)?);
+                    let _copy_of_a = self.conjugate(handle, device, kind, &mut a)?;
+                    let _copy_of_b = self.conjugate(handle, device, kind, &mut b)?;
                     let (op_a, op_b, m, n) = (self.op(a.op), self.op(b.op), c.inner, c.lines);
                     if kind.is_half() {
                         let Halves { types, sums, algorithm } = self.halves;
@@ -177,13 +180,18 @@ impl GpuBlas {
 
     /// Replaces a conjugate by the transpose of a copy of the adjoint. The copy outlasts the queued work.
     #[rustfmt::skip]
-    unsafe fn conjugate(&self, handle: Handle, device: &Device, kind: Kind, of: &mut Operand) -> Result<Option<Allocation>> {
+    unsafe fn conjugate(
+        &self, handle: Handle, device: &Device, kind: Kind, of: &mut Operand,
+    ) -> Result<Option<Allocation>> {
         if of.op != Op::Conjugate {
             return Ok(None);
         }
         let memory = Allocation::new(device, of.distinct() * of.inner * of.lines * of.size, Memory::Device)?;
         let copy = Operand { inner: of.lines, lines: of.inner, op: Op::Transpose, ..*of }.dense_at(memory.start());
-        let one = if kind == Kind::Complex32 { Cell16::of(Complex::new(1f32, 0.0)) } else { Cell16::of(Complex::new(1f64, 0.0)) };
+        let one = match kind {
+            Kind::Complex32 => Cell16::of(Complex::<f32>::ONE),
+            _ => Cell16::of(Complex::<f64>::ONE),
+        };
         let zero = Cell16::default();
         let (one, zero): (Address, Address) = (one.address(), zero.address());
         // SAFETY: the copy has room, a term whose factor is zero is not read, and the two scalars go in host mode.
@@ -191,8 +199,9 @@ impl GpuBlas {
             let mode = self.mode(handle, Mode::Pointer)?;
             self.set_mode(handle, Mode::Pointer, 0)?;
             let copied = (0..of.distinct()).try_for_each(|at| call!(
-                self, self.calls.geam[kind as usize], handle, self.op(Op::Adjoint), self.op(Op::Plain), copy.inner, copy.lines,
-                one, of.nth(at).start, of.leading, zero, copy.nth(at).start, copy.leading, copy.nth(at).start, copy.leading
+                self, self.calls.geam[kind as usize], handle, self.op(Op::Adjoint), self.op(Op::Plain),
+                copy.inner, copy.lines, one, of.nth(at).start, of.leading,
+                zero, copy.nth(at).start, copy.leading, copy.nth(at).start, copy.leading
             ));
             self.set_mode(handle, Mode::Pointer, mode).and(copied)?;
         }
