@@ -6,6 +6,7 @@ mod bad_input;
 mod choice;
 mod data;
 mod device;
+mod edges;
 mod lifetimes;
 mod products;
 mod stand_in;

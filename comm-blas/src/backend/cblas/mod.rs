@@ -108,6 +108,13 @@ impl HostBlas for Cblas {
     }
 
     unsafe fn run(&self, kind: Kind, mut routine: Routine) -> Result<()> {
+        // On complex numbers, Debian's OpenBLAS 0.3.21 reads one stride past the end of a strided dot's
+        // vectors and of a plain gemv's `x`, and faults if nothing is mapped there.
+        let is_complex = matches!(kind, Kind::Complex32 | Kind::Complex64);
+        if is_complex && matches!(routine, Routine::Dot { x, y, .. } if x.leading != 1 || y.leading != 1) {
+            // SAFETY: the caller vouches for the addresses.
+            return unsafe { rust::RUST.run(kind, routine) };
+        }
         self.apply_threads();
         let _alone = self.is_serial.then(|| self.turn.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!self.is_serial).then(|| self.turn.read().unwrap_or_else(PoisonError::into_inner));
@@ -116,6 +123,10 @@ impl HostBlas for Cblas {
         unsafe {
             let _copies = match &mut routine {
                 Routine::Gemm(product) => rust::conjugate(kind, product, &[Op::Conjugate])?,
+                _ => Vec::new(),
+            };
+            let _padded = match &mut routine {
+                Routine::Gemv(Product { a, b: x, .. }) if is_complex && a.op == Op::Plain => pad(x)?,
                 _ => Vec::new(),
             };
             match kind {
@@ -128,6 +139,26 @@ impl HostBlas for Cblas {
         }
         Ok(())
     }
+}
+
+/// Points a complex vector at a copy with no gaps and a spare element, and returns that.
+///
+/// # Safety
+///
+/// The vector is valid.
+unsafe fn pad(x: &mut Operand) -> Result<Vec<u64>> {
+    let mut copy = crate::zeroed::<u64>((x.lines + 1) * x.size / size_of::<u64>())?;
+    let start = copy.as_mut_ptr().cast::<u8>();
+    for at in 0..x.lines {
+        // SAFETY: the element is in the vector, and the copy has room for it.
+        unsafe {
+            start
+                .add(at * x.size)
+                .copy_from_nonoverlapping(x.pointer::<u8>().add(at * x.leading * x.size), x.size)
+        };
+    }
+    (x.start, x.leading) = (start.expose_provenance() as Address, 1);
+    Ok(copy)
 }
 
 impl<S, R> Table<S, R> {
