@@ -225,7 +225,7 @@ unsafe fn share_out<T: Float>(whole: Product, threads: usize) {
 pub(super) unsafe fn conjugate(kind: Kind, product: &mut Product, ops: &[Op]) -> Result<Vec<Vec<u64>>> {
     let mut copies = Vec::new();
     for factor in [&mut product.a, &mut product.b].into_iter().filter(|factor| ops.contains(&factor.op)) {
-        let mut words = zeroed::<u64>(factor.distinct() * factor.inner * factor.lines * factor.size / 8)?;
+        let mut words = zeroed::<u64>(factor.dense_bytes() / 8)?;
         let line_words = factor.inner * factor.size / 8;
         for (at, line) in words.chunks_mut(line_words).enumerate() {
             let start = factor.nth(at / factor.lines).pointer::<u8>();

@@ -38,7 +38,7 @@ impl Context {
     /// `c = alpha * a * b + beta * c`. With a `beta` of zero, what `c` held is ignored, a NaN too.
     ///
     /// To transpose a factor, pass its [`transpose`](Matrix::transpose) or [`adjoint`](Matrix::adjoint).
-    /// Halves need a GPU, and are summed as `f32`.
+    /// Halves need a GPU, and are summed as `f32`, though cuBLAS may round partial sums to their own type.
     pub fn gemm<'a, T: Element>(
         &self,
         alpha: impl Into<Scalar<'a, T::Factor>>,

@@ -154,13 +154,13 @@ impl<T: Element> Pipeline<'_, T> {
         buffers: &[[Array<T>; 2]; 2],
         arrived: Arrived<'_, T>,
     ) -> Result<()> {
-        for side in (0..2).filter(|&side| self.travels[side]) {
-            if axes.gpus[side].is_none() {
-                axes.gpus[side] = Some(Gpu::new(&axes.teams[side])?);
-            }
-        }
         let compute = self.context.stream()?;
         let device = compute.device();
+        for side in (0..2).filter(|&side| self.travels[side]) {
+            if axes.gpus[side].is_none() {
+                axes.gpus[side] = Some(Gpu::with_device(&axes.teams[side], device.number())?);
+            }
+        }
         let (transfer, filled) = (device.stream()?, Event::new(device, false)?);
         // For each turn, the last product that read its buffers; at first, the work that wrote the blocks.
         let read = [Event::new(device, false)?, Event::new(device, false)?];

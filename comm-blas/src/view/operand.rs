@@ -31,6 +31,12 @@ impl Operand {
         self.inner == 0 || self.lines == 0 || self.count == 0
     }
 
+    /// The bytes in a copy with no gaps, or more than any memory has. Its own buffer does not bound
+    /// that, since the matrices of a batch may overlap.
+    pub(crate) fn dense_bytes(&self) -> usize {
+        [self.inner, self.lines, self.size].into_iter().fold(self.distinct(), usize::saturating_mul)
+    }
+
     /// Whether there is no gap between its lines.
     pub(crate) fn is_dense(&self) -> bool {
         self.leading == self.inner

@@ -170,3 +170,13 @@ fn a_download_that_is_given_up_leaves_nothing_on_gpu() -> Result<()> {
         context.get_vector_async(&context.device().unwrap().alloc::<f32>(1 << 20)?).map(drop)
     })
 }
+
+#[test]
+fn the_cache_does_not_hide_a_jobs_settings() -> Result<()> {
+    unicomm::Config::new().blas(unicomm::BlasChoice::Rust).processes(1, |team| {
+        let (plain, of_job) = (Context::cached(Place::Host)?, Context::cached(&team)?);
+        assert!(!Rc::ptr_eq(&plain, &of_job) && Rc::ptr_eq(&of_job, &Context::cached(Place::Host)?));
+        assert_eq!(of_job.library().backend, unicomm::blas::Backend::Rust);
+        team.finalize()
+    })
+}

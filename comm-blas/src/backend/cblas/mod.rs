@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
 use comm_core::Result;
+use comm_core::internal::without_signals;
 use comm_gpu::internal::Address;
 
 pub(super) use self::load::find;
@@ -72,19 +73,18 @@ pub(super) struct Cblas {
 }
 
 impl Cblas {
-    /// Some builds keep the number for each thread and others for the process, so each thread looks once.
+    /// Some builds keep the number for each thread and others for the process, so each thread sets it once.
     fn apply_threads(&self) {
         thread_local!(static APPLIED: Cell<(usize, usize)> = const { Cell::new((0, 0)) });
         let wanted = self.wanted.load(Relaxed);
         let state = (std::ptr::from_ref(self).addr(), wanted);
-        // SAFETY: both take or give one integer, and nothing of this crate's runs in the library meanwhile.
+        // SAFETY: it takes one integer, and nothing of this crate's runs in the library meanwhile.
         unsafe {
             if let Some(threads) =
                 self.threads.as_ref().filter(|_| wanted > 0 && APPLIED.replace(state) != state)
-                && (threads.get)() as usize != wanted
             {
                 let _alone = self.turn.write().unwrap_or_else(PoisonError::into_inner);
-                (threads.set)(wanted as i64);
+                without_signals(|| (threads.set)(wanted as i64));
             }
         }
     }
@@ -125,6 +125,14 @@ impl HostBlas for Cblas {
                 Routine::Gemm(product) => rust::conjugate(kind, product, &[Op::Conjugate])?,
                 _ => Vec::new(),
             };
+            // Some versions clear a complex `y` by multiplying it, which would keep a NaN.
+            if let Routine::Gemv(Product { beta, c: y, .. }) = routine
+                && is_complex
+                && is_zero(kind, beta)
+            {
+                (0..y.lines)
+                    .for_each(|at| y.pointer::<u8>().add(at * y.leading * y.size).write_bytes(0, y.size));
+            }
             let _padded = match &mut routine {
                 Routine::Gemv(Product { a, b: x, .. }) if is_complex && a.op == Op::Plain => pad(x)?,
                 _ => Vec::new(),
@@ -138,6 +146,20 @@ impl HostBlas for Cblas {
             }
         }
         Ok(())
+    }
+}
+
+/// # Safety
+///
+/// There is a complex number of that kind at the address.
+unsafe fn is_zero(kind: Kind, at: Address) -> bool {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        if kind == Kind::Complex32 {
+            *(at as *const [f32; 2]) == [0.0; 2]
+        } else {
+            *(at as *const [f64; 2]) == [0.0; 2]
+        }
     }
 }
 

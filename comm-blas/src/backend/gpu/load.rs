@@ -24,6 +24,8 @@ static CUBLAS_13: Wanted = Wanted {
 };
 static CUBLAS_12: Wanted =
     Wanted { sonames: CUBLAS_13.sonames.split_at(1).1, elsewhere: || in_toolkit(&CUBLAS_12), ..CUBLAS_13 };
+static CUBLAS_11: Wanted =
+    Wanted { sonames: CUBLAS_13.sonames.split_at(2).1, elsewhere: || in_toolkit(&CUBLAS_11), ..CUBLAS_13 };
 
 /// A hipBLAS is linked to one major version of HIP, and would load a second runtime beside any other.
 static FOR_HIP_7: Wanted = Wanted {
@@ -62,7 +64,8 @@ pub(crate) fn find(
         (Vendor::Hip, Some(5)) => (&FOR_HIP_5, &settings.libhipblas),
         (Vendor::Hip, Some(6)) => (&FOR_HIP_6, &settings.libhipblas),
         (Vendor::Hip, _) => (&FOR_HIP_7, &settings.libhipblas),
-        (_, Some(0..=12u32)) => (&CUBLAS_12, &settings.libcublas),
+        (_, Some(0..=11u32)) => (&CUBLAS_11, &settings.libcublas),
+        (_, Some(12)) => (&CUBLAS_12, &settings.libcublas),
         _ => (&CUBLAS_13, &settings.libcublas),
     };
     let mut loaded = lock(&LOADED);

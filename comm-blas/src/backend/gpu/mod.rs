@@ -186,7 +186,7 @@ impl GpuBlas {
         if of.op != Op::Conjugate {
             return Ok(None);
         }
-        let memory = Allocation::new(device, of.distinct() * of.inner * of.lines * of.size, Memory::Device)?;
+        let memory = Allocation::new(device, of.dense_bytes(), Memory::Device)?;
         let copy = Operand { inner: of.lines, lines: of.inner, op: Op::Transpose, ..*of }.dense_at(memory.start());
         let one = match kind {
             Kind::Complex32 => Cell16::of(Complex::<f32>::ONE),
