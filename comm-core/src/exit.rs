@@ -1,11 +1,32 @@
 //! Lets a back end settle with the launcher when a process exits without finalizing.
 
 use std::ffi::{c_int, c_void};
-use std::time::Duration;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::fs::FileType;
 
 /// Launchers kill every rank once one has failed. Where a failure follows from another rank's, this
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.
 pub const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
+
+/// Waits, but not long, until the launcher has read this process's output. One that is asked to abort the
+/// job throws away what is still in its pipes, which is often the reason.
+pub fn let_output_drain() {
+    let (output, errors, began) = (io::stdout(), io::stderr(), Instant::now());
+    let _ = output.lock().flush();
+    let is_unread = |stream: BorrowedFd<'_>| {
+        rustix::fs::fstat(stream)
+            .is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo)
+            && rustix::io::ioctl_fionread(stream).is_ok_and(|bytes| bytes > 0)
+    };
+    while [output.as_fd(), errors.as_fd()].into_iter().any(is_unread)
+        && began.elapsed() < PAUSE_BEFORE_FAILING
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// Calls `settle` with the low byte of the exit status, before the handlers of libraries that have
 /// started by now. A forked child does not, and so leaves its parent's connections alone.

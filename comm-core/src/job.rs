@@ -165,8 +165,7 @@ impl Job {
     }
 
     pub(crate) fn abort(&self, status: i32) -> ! {
-        use std::io::Write;
-        let _ = std::io::stdout().flush();
+        crate::exit::let_output_drain();
         if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
             bootstrap.abort(status, "");
         }

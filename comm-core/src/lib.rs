@@ -48,7 +48,7 @@ pub mod internal {
     pub use crate::bootstrap::Bootstrap;
     pub use crate::collective::switch_points;
     pub use crate::copy::Copier;
-    pub use crate::exit::{PAUSE_BEFORE_FAILING, at_exit};
+    pub use crate::exit::{PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::job::join;
     pub use crate::library::{Attempt, Library, Search, Wanted};

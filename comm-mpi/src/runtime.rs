@@ -215,6 +215,7 @@ impl Runtime {
 
     /// Asks the library to end the whole job. It returns if this thread cannot.
     pub(crate) fn abort(&'static self, status: i32) {
+        comm_core::internal::let_output_drain();
         // The access is not kept: the library may call `exit`, and a handler there `MPI_Finalize`.
         if self.enter("abort").is_ok() {
             exit::disarm();

@@ -139,7 +139,6 @@ impl Transfer {
 pub(crate) fn give_up(runtime: &'static Runtime, rank: usize, reason: &str) -> ! {
     let text = format!("unicomm: rank {rank} aborts, because MPI still holds a message's buffer: {reason}\n");
     _ = std::io::stderr().write_all(text.as_bytes());
-    _ = std::io::stdout().flush();
     runtime.abort(1);
     std::process::exit(1)
 }
