@@ -20,6 +20,7 @@ pub(super) struct Channel {
     pub(super) communicator: Handle,
     pub(super) flights: Flights,
     layout: Layout,
+    rank: usize,
     peers: Vec<Peer>,
     /// The peers whose next opening needs a receive. The next poll posts it, off the path of a reply.
     unheard: Vec<usize>,
@@ -43,12 +44,13 @@ impl Channel {
     /// # Safety
     ///
     /// The communicator is live, has `size` ranks, and is used by nothing but their channels.
-    pub(super) unsafe fn new(api: &'static Api, communicator: Handle, size: usize) -> Self {
+    pub(super) unsafe fn new(api: &'static Api, communicator: Handle, rank: usize, size: usize) -> Self {
         Self {
             api,
             communicator,
             flights: Flights::new(api),
             layout: Layout::of(api),
+            rank,
             peers: (0..size).map(|_| Peer::default()).collect(),
             unheard: Vec::new(),
             leaving: Vec::new(),
@@ -138,11 +140,11 @@ impl Channel {
         Ok(true)
     }
 
-    /// Sends every peer that was met its farewell.
-    pub(super) fn dismiss_all(&mut self) -> Result<()> {
-        (0..self.peers.len()).try_for_each(|peer| match self.peers[peer].inbox.is_empty() {
-            true => Ok(()),
-            false => self.dismiss(peer, Loss::Closed),
+    /// Sends its farewell to every peer that was met, or with `everyone` to all.
+    pub(super) fn dismiss_all(&mut self, everyone: bool) -> Result<()> {
+        (0..self.peers.len()).try_for_each(|peer| {
+            let is_due = !self.peers[peer].inbox.is_empty() || everyone && peer != self.rank;
+            if is_due { self.dismiss(peer, Loss::Closed) } else { Ok(()) }
         })
     }
 

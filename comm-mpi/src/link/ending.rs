@@ -27,8 +27,13 @@ static LINKS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
 /// Whether the process is exiting. Each link's lock orders this with the calls that it has to stop.
 static IS_HALTED: AtomicBool = AtomicBool::new(false);
 
-/// MPICH 4 over UCX can hang in `MPI_Finalize` between nodes, if one rank begins it while another is still
-/// in an earlier call. This pause lets every rank leave the last collective first.
+/// In `MPI_Finalize`, MPICH 4 over UCX waits for an answer from each rank that it has sent to, and then
+/// blocks without giving any more. So it hangs unless every such pair has sent both ways, which farewells
+/// to all see to, and no rank answers from an earlier call, which a pause does.
+fn hangs_in_finalize(channel: &Channel) -> bool {
+    channel.api.version.starts_with("MPICH Version: 4.")
+}
+
 const PAUSE_BEFORE_FINALIZING: Duration = Duration::from_millis(100);
 
 /// Whether a link has used such a library. It guards no other memory.
@@ -77,7 +82,7 @@ pub(super) fn is_halted() -> bool {
 impl Shared {
     /// The caller keeps MPI from being finalized meanwhile.
     pub(super) fn register(channel: Channel) -> Arc<Self> {
-        NEEDS_PAUSE.store(channel.api.version.starts_with("MPICH Version: 4."), Relaxed);
+        NEEDS_PAUSE.store(hangs_in_finalize(&channel), Relaxed);
         let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open };
         let shared = Arc::new(Self(Mutex::new(state)));
         links().push(shared.clone());
@@ -154,7 +159,7 @@ impl State {
         let (api, channel) = (self.channel.api, &mut *self.channel);
         if matches!(self.stage, Stage::Open) {
             self.stage = Stage::Parting;
-            channel.dismiss_all()?;
+            channel.dismiss_all(hangs_in_finalize(channel))?;
         }
         channel.sweep_next();
         let has_moved = channel.poll(&mut Nobody)?;

@@ -75,7 +75,7 @@ pub fn open(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn 
     let (runtime, rank) = (own.user.runtime(), own.rank());
     let _running = own.enter("init")?;
     // SAFETY: the duplicate is new, and dropping `own` leaves its handle alive.
-    let channel = unsafe { Channel::new(&runtime.api, own.handle, own.size()) };
+    let channel = unsafe { Channel::new(&runtime.api, own.handle, rank, own.size()) };
     Ok(Box::new(MpiLink {
         shared: Shared::register(channel),
         runtime,
