@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use comm_cli::timing::{Buffers, Harness, Operation, Rounds, allowed_cores};
-use unicomm::{Config, Error};
+use comm_cli::timing::{Buffers, Harness, Library, Operation, Rounds, allowed_cores};
+use unicomm::{Config, Error, Result, Team};
 
 fn config() -> Config {
     Config::new().timeout(Duration::from_secs(60))
@@ -70,9 +70,89 @@ fn both_ranks_are_pinned_apart_and_get_the_slower_one_s_time() {
 fn other_teams_and_sizes_are_refused() {
     let outcome = config().threads(3, |team| Harness::start(&team).map(drop));
     assert!(matches!(outcome, Err(Error::InvalidArgument { .. })), "{outcome:?}");
-    for bytes in [6, 12] {
+    for (ranks, bytes) in [(3, 8), (2, 17)] {
         let prepare = |team| Buffers::new(8).prepare(&team, Operation::PingPong.of(bytes)).map(drop);
-        let outcome = config().threads(2, prepare);
+        let outcome = config().threads(ranks, prepare);
         assert!(matches!(outcome, Err(Error::InvalidArgument { .. })), "{outcome:?}");
     }
+}
+
+#[test]
+fn every_operation_passes_its_check_at_odd_sizes() {
+    for ranks in 1..=3 {
+        let outcome = config().threads(ranks, |team| {
+            let mut buffers = Buffers::holding(3 * 70_001).offset(4);
+            for operation in Operation::ALL.into_iter().filter(|it| ranks == 2 || !it.is_pairwise()) {
+                for bytes in [1, 67, 70_001] {
+                    let case = operation.of(bytes);
+                    buffers.prepare(&team, case)?.run(2)?;
+                    assert_eq!(buffers.check(&team, case)?, None, "{case} on {ranks} ranks");
+                }
+            }
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+}
+
+/// A library whose rank 1 finds the last byte of each result as it was before the call.
+struct Forgetful<'a>(&'a Team);
+
+impl Forgetful<'_> {
+    fn forget<T: Copy>(&self, data: &mut [T], call: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
+        let (last, before) = (data.len() - 1, data[data.len() - 1]);
+        call(data)?;
+        if self.0.rank() == 1 {
+            data[last] = before;
+        }
+        Ok(())
+    }
+}
+
+impl Library for Forgetful<'_> {
+    fn place(&self) -> (usize, usize) {
+        self.0.place()
+    }
+    fn barrier(&self) -> Result<()> {
+        self.0.barrier()
+    }
+    fn send(&self, data: &[u8], to: usize) -> Result<()> {
+        Library::send(self.0, data, to)
+    }
+    fn recv(&self, into: &mut [u8], from: usize) -> Result<()> {
+        self.forget(into, |into| Library::recv(self.0, into, from))
+    }
+    fn broadcast(&self, data: &mut [u8], root: usize) -> Result<()> {
+        self.forget(data, |data| self.0.broadcast(data, root))
+    }
+    fn sum(&self, data: &mut [f32]) -> Result<()> {
+        self.forget(data, |data| self.0.sum(data))
+    }
+    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        self.forget(all, |all| self.0.all_gather(mine, all))
+    }
+    fn all_to_all(&self, outgoing: &[u8], incoming: &mut [u8], _: usize) -> Result<()> {
+        self.forget(incoming, |incoming| self.0.all_to_all(outgoing, incoming))
+    }
+}
+
+#[test]
+fn a_check_finds_one_wrong_element_on_the_rank_that_has_it() {
+    use Operation::*;
+    let outcome = config().threads(2, |team| {
+        for (operation, place) in [
+            (Stream, "byte 99 from rank 0"),
+            (PingPong, "byte 99 from rank 0"),
+            (Broadcast, "byte 99 from rank 0"),
+            (AllGather, "byte 99 from rank 1"),
+            (AllToAll, "byte 99 from rank 1"),
+            (AllReduce, "element 24 of the sum"),
+        ] {
+            let fault = Buffers::new(100).check(&Forgetful(&team), operation.of(100))?;
+            let is_found = fault.as_ref().map(|fault| fault.starts_with(place));
+            assert_eq!(is_found, (team.rank() == 1).then_some(true), "{operation:?}: {fault:?}");
+        }
+        Ok(())
+    });
+    outcome.unwrap();
 }

@@ -55,7 +55,9 @@ pub mod internal {
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::node::Allotment;
     pub use crate::reduce::Simd;
-    pub use crate::settings::{Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings};
+    pub use crate::settings::{
+        Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
+    };
     pub use crate::system::{random, reserve_descriptors};
     pub use crate::threads::{threads, threads_on_nodes};
     pub use crate::watch::Watch;

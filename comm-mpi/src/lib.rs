@@ -21,6 +21,7 @@
 mod bootstrap;
 mod collectives;
 mod communicator;
+mod direct;
 mod exit;
 mod extent;
 mod find;
@@ -44,6 +45,7 @@ pub use scope::{Request, Scope};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::{connect, is_chosen, over, refuse, release, world};
+    pub use crate::direct::Direct;
     pub use crate::find::{Survey, survey};
     pub use crate::link::{admit, open};
     pub use crate::raw::{PROTOTYPES, Value, expectations};

@@ -5,7 +5,7 @@ use std::fmt;
 /// How many messages of a [`Operation::Stream`] go one way before one comes back.
 pub(super) const WINDOW: usize = 64;
 
-/// Something that two ranks do, again and again. Reductions are sums of `f32`, in place.
+/// Something that ranks do, again and again. Reductions are sums of `f32`, in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
     /// A barrier.
@@ -79,6 +79,28 @@ impl Operation {
         matches!(self, Self::PutSignal | Self::AllReduceSymmetric | Self::Put | Self::Get | Self::FetchAdd)
     }
 
+    /// Whether it takes exactly two ranks. The rest are collectives, of any number.
+    pub fn is_pairwise(self) -> bool {
+        matches!(
+            self,
+            Self::Stream | Self::PingPong | Self::PutSignal | Self::Put | Self::Get | Self::FetchAdd
+        )
+    }
+
+    /// The bytes of each of its elements.
+    pub fn element_bytes(self) -> usize {
+        if matches!(self, Self::AllReduce | Self::AllReduceSymmetric) { size_of::<f32>() } else { 1 }
+    }
+
+    /// How many blocks of a case's length the input and the output have, on `ranks` ranks.
+    pub fn blocks(self, ranks: usize) -> (usize, usize) {
+        match self {
+            Self::AllGather => (1, ranks),
+            Self::AllToAll => (ranks, ranks),
+            _ => (1, 1),
+        }
+    }
+
     /// How many operations one round counts as.
     pub fn per_round(self) -> usize {
         match self {
@@ -99,7 +121,7 @@ impl Operation {
 pub struct Case {
     /// What is done.
     pub operation: Operation,
-    /// The length of one message, or of one rank's block: a multiple of four.
+    /// The length of one message, or of one rank's block. Reductions round it down to whole floats.
     pub bytes: usize,
 }
 

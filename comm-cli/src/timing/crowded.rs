@@ -5,7 +5,7 @@ use std::time::Instant;
 use unicomm::{Op, Result, Team};
 
 use super::BATCHES;
-use super::workload::{consume, produce};
+use super::data::{Data, Fresh};
 
 /// Long enough for a batch to span many of the scheduler's time slices.
 const SHORTEST_BATCH_SECONDS: f64 = 0.05;
@@ -20,8 +20,8 @@ pub fn crowded_all_reduce(team: &Team) -> Result<Vec<f64>> {
         team.barrier()?;
         let start = Instant::now();
         for _ in 0..rounds {
-            team.all_reduce(produce(&mut data), Op::Sum)?;
-            consume(&data);
+            team.all_reduce(Fresh.write_terms(&mut data), Op::Sum)?;
+            Fresh.read_sums(&data);
         }
         let mut seconds = [start.elapsed().as_secs_f64()];
         team.all_reduce(&mut seconds, Op::Max)?;

@@ -15,7 +15,7 @@ use unicomm::{Error, Result, Team};
 use super::{BATCHES, Rounds};
 
 /// Rounds are doubled until a batch takes this long, which hides the meetings at its ends.
-const SHORTEST_BATCH: Duration = Duration::from_millis(2);
+pub(super) const SHORTEST_BATCH: Duration = Duration::from_millis(2);
 /// A flag crosses in about 60 ns between cores that share a cache, and 250 ns between others.
 const FAR_CROSSING: Duration = Duration::from_nanos(140);
 const BOUNCES: u32 = 500;

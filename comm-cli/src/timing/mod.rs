@@ -1,4 +1,4 @@
-//! The timing engine: how two ranks on one machine are measured, the same way for every library.
+//! The timing engine: how ranks are measured, the same way for every library.
 //!
 //! A naive comparison on virtual cores is off by up to four times either way, for two reasons.
 //!
@@ -10,16 +10,25 @@
 //! line of its output, inside the timed region, as an application does. Without that, a library that
 //! reads its peer's unchanged buffer is timed on its own cache.
 //!
+//! Only two ranks on one machine have a placement. [`Timer`] also times any other team.
+//!
 //! `benches/compare/peers/harness.h` is the same method in C. Change the two together.
 
 mod case;
 mod crowded;
+mod data;
+mod gpu;
 mod harness;
+mod library;
+mod timer;
 mod workload;
 
 pub use case::{Case, Operation};
 pub use crowded::crowded_all_reduce;
+pub use gpu::OnGpu;
 pub use harness::{Batch, Harness, Placement, allowed_cores};
+pub use library::Library;
+pub use timer::{Sample, Timer};
 pub use workload::{Buffers, Rounds};
 
 /// How many batches one measurement of a case takes.

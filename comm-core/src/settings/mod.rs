@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use self::interface::InterfacePattern;
-pub use self::syntax::MOST_LOCAL_RANKS;
+pub use self::syntax::{MOST_LOCAL_RANKS, read_size, read_time};
 use crate::reduce::Simd;
 use crate::{Error, Result};
 

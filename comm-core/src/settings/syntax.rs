@@ -226,7 +226,8 @@ fn read_quantity(text: &str) -> Option<(f64, String)> {
     Some((value, text[number.len()..].to_lowercase()))
 }
 
-fn read_size(text: &str) -> Option<usize> {
+/// Reads a number of bytes as people type it. Every unit is a power of 1024.
+pub fn read_size(text: &str) -> Option<usize> {
     let (number, unit) = read_quantity(text)?;
     let shift = match unit.as_str() {
         "" | "b" | "bytes" => 0,
@@ -247,7 +248,8 @@ fn show_size(size: usize) -> String {
 /// Adding a longer time to an `Instant` could overflow, and no job can tell the difference.
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 86400);
 
-fn read_time(text: &str) -> Option<Duration> {
+/// Reads a time as people type it. A bare number is seconds.
+pub fn read_time(text: &str) -> Option<Duration> {
     let (number, unit) = read_quantity(text)?;
     let seconds = match unit.as_str() {
         "ns" => 1e-9,

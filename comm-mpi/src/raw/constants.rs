@@ -90,6 +90,7 @@ constants! {
         any_tag: c_int = "MPI_ANY_TAG", [-1, -1, -2];
         tag_limit_key: c_int = "MPI_TAG_UB", [0, 0x6440_0001, 501];
         in_place: isize = "MPI_IN_PLACE", [1, -1, 1];
+        no_status: isize = "MPI_STATUS_IGNORE", [0, 1, 0];
         no_memory: c_int = "MPI_ERR_NO_MEM", [39, 34, 39];
         bad_argument: c_int = "MPI_ERR_ARG", [13, 12, 13];
         source_index: usize = "offsetof(MPI_Status, MPI_SOURCE) / sizeof(int)", [0, 2, 0];

@@ -114,6 +114,10 @@ functions! {
     c"MPI_Op_create" op_create(function: UserFunction, commutes: c_int, op: *mut Op);
     c"MPI_Op_free" op_free(op: *mut Op);
 
+    c"MPI_Send" send(data: *const c_void, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm);
+    c"MPI_Recv" recv(
+        data: *mut c_void, count: c_int, datatype: Datatype, from: c_int, tag: c_int, comm: Comm,
+        status: *mut Status);
     c"MPI_Iprobe" iprobe(from: c_int, tag: c_int, comm: Comm, flag: *mut c_int, status: *mut Status);
     c"MPI_Isend" isend(
         data: *const c_void, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm,
@@ -129,6 +133,7 @@ functions! {
         count: c_int, requests: *mut Request, completed: *mut c_int, indices: *mut c_int, statuses: *mut Status);
     c"MPI_Get_elements_x" get_elements(status: *const Status, datatype: Datatype, count: *mut Count);
 
+    c"MPI_Barrier" barrier(comm: Comm);
     c"MPI_Ibarrier" ibarrier(comm: Comm, request: *mut Request);
     c"MPI_Bcast" bcast(data: *mut c_void, count: c_int, datatype: Datatype, root: c_int, comm: Comm);
     c"MPI_Reduce" reduce(
@@ -145,6 +150,9 @@ functions! {
     c"MPI_Scatter" scatter(
         all: *const c_void, each: c_int, each_type: Datatype, mine: *mut c_void, count: c_int,
         datatype: Datatype, root: c_int, comm: Comm);
+    c"MPI_Alltoall" alltoall(
+        outgoing: *const c_void, count: c_int, datatype: Datatype, incoming: *mut c_void, each: c_int,
+        each_type: Datatype, comm: Comm);
     c"MPI_Allgather" allgather(
         mine: *const c_void, count: c_int, datatype: Datatype, all: *mut c_void, each: c_int,
         each_type: Datatype, comm: Comm);
