@@ -60,7 +60,9 @@ impl Config {
     }
 
     /// [`init`](crate::init) with these settings.
+    #[track_caller]
     pub fn init(&self) -> Result<Team> {
+        let _call = internal::OuterCall::here();
         #[cfg(not(feature = "mpi"))]
         let settings = self.resolve()?;
         #[cfg(feature = "mpi")]
@@ -136,7 +138,9 @@ impl Config {
     ///
     /// Ranks may come in any order. After `UNICOMM_STARTUP_TIMEOUT`, [`Error::Timeout`] names those that
     /// have not. An id serves one job. A process may join any number of such jobs, besides that of `init`.
+    #[track_caller]
     pub fn init_with_id(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Team> {
+        let _call = internal::OuterCall::here();
         let settings = self.resolve()?;
         join(Box::new(from_unique_id(id, rank, size, &settings)?), settings)
     }

@@ -86,6 +86,7 @@ pub mod gpu {
 /// `UNICOMM_RANKS` asks for more. Then this call never returns: the process starts that many copies of the
 /// program, with the same arguments, and exits with their status. What comes before the call runs in each
 /// copy as well, so call it early, before reading input or changing directory.
+#[track_caller]
 pub fn init() -> Result<Team> {
     Config::new().init()
 }

@@ -27,7 +27,9 @@ impl Config {
     ///
     /// The team has a duplicate of its own. A process may make any number of such teams, besides that of
     /// `init`, and finalizing one leaves the others and the program's MPI running.
+    #[track_caller]
     pub fn init_with_mpi(&self, communicator: &Communicator) -> Result<Team> {
+        let _call = comm_core::internal::OuterCall::here();
         start(communicator, self.resolve())
     }
 }

@@ -1,6 +1,6 @@
 //! A thread's own handle for one-sided calls.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::Result;
 use crate::copy::{Copier, Writer};
 use crate::node::now;
+use crate::site::Line;
 use crate::statistics::{Operation, Tally};
 use crate::symmetric::Unflushed;
 use crate::team::{COUNTING, Group, Team};
@@ -21,6 +22,8 @@ use crate::wait::Waiter;
 pub struct Context {
     pub(crate) group: Arc<Group>,
     pub(crate) copier: Copier,
+    /// Where the last call that could wait was made.
+    pub(crate) line: Cell<Option<Line>>,
     /// Whether waits begin in line. When they are timed they cannot.
     pub(crate) spins_in_line: bool,
     /// For each rank of the job that has left, when a test or probe first looked to it in vain.
@@ -51,6 +54,7 @@ impl Context {
         let job = &group.job;
         Self {
             copier: job.copier,
+            line: Cell::new(None),
             spins_in_line: job.spins && !job.settings.statistics,
             missed_since: RefCell::default(),
             unflushed: RefCell::default(),

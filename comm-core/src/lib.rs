@@ -21,6 +21,7 @@ mod node;
 mod reduce;
 mod scope;
 mod settings;
+mod site;
 mod statistics;
 mod symmetric;
 mod system;
@@ -58,6 +59,7 @@ pub mod internal {
     pub use crate::settings::{
         Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
     };
+    pub use crate::site::OuterCall;
     pub use crate::system::{random, reserve_descriptors};
     pub use crate::threads::{threads, threads_on_nodes};
     pub use crate::watch::Watch;

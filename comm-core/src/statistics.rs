@@ -149,7 +149,9 @@ impl Team {
     }
 
     /// The sum of the statistics of this team's ranks. Collective.
+    #[track_caller]
     pub fn total_statistics(&self) -> Result<Statistics> {
+        let _call = self.context.call("total_statistics", None);
         let mut total = self.statistics();
         self.sum_all(Signature::new(Call::TotalStatistics), &mut total.0).map(|()| total)
     }

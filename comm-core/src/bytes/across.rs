@@ -66,8 +66,7 @@ impl Team {
             if self.rank() != root && !into.is_empty() {
                 let filter = Filter { from: Some(root), tag: None, lane: Lane::Collective };
                 // If the root could not read the part, it knows why, and will say.
-                return note(self.recv_while(name, into, 1, filter, &mut || Ok(())).map(drop))
-                    .map(|()| Ok(()));
+                return note(self.recv_into(name, into, 1, filter).map(drop)).map(|()| Ok(()));
             }
             for (rank, part) in parts.filter(|(_, part)| !part.is_empty()) {
                 note(if rank == root {

@@ -27,7 +27,9 @@ impl Team {
     /// A window that is not loaded is read once, a piece at a time, while the ranks take in the pieces
     /// before. If the root cannot read it, or any rank lacks the memory, every rank gets an error and
     /// the team is still usable. [`broadcast_shared`](Self::broadcast_shared) needs the memory only once.
+    #[track_caller]
     pub fn broadcast_bytes(&self, data: &Bytes, root: usize) -> Result<Bytes> {
+        let _call = self.context.call("broadcast_bytes", Some(root));
         self.check_root(Call::BroadcastBytes, root)?;
         let mut delivery = Delivery::default();
         if self.rank() == root {
@@ -45,7 +47,9 @@ impl Team {
     ///
     /// Windows are read and errors are shared as in [`broadcast_bytes`](Self::broadcast_bytes). No rank
     /// holds more than its own part.
+    #[track_caller]
     pub fn scatter_bytes(&self, parts: &[Bytes], root: usize) -> Result<Bytes> {
+        let _call = self.context.call("scatter_bytes", Some(root));
         let (call, size) = (Call::ScatterBytes, self.size());
         self.check_root(call, root)?;
         let mut delivery = Delivery::default();

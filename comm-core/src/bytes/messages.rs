@@ -17,7 +17,9 @@ impl Team {
     /// A window that is not loaded is read a piece at a time, while the receiver takes in the piece
     /// before, and stays unloaded. If a read fails, this call and the receive both give
     /// [`Error::Bytes`](crate::Error::Bytes), and the team is still usable.
+    #[track_caller]
     pub fn send_bytes(&self, data: &Bytes, to: usize, tag: u32) -> Result<()> {
+        let _call = self.context.call("send_bytes", Some(to));
         self.group().check_rank("send_bytes", "destination", to)?;
         if data.is_loaded() {
             return self.send(data.read()?, to, tag);
@@ -46,6 +48,7 @@ impl Team {
     /// Receives a message of any length, from any kind of send, into new memory aligned to 64.
     ///
     /// If there is not enough memory, the message stays where it is for another receive.
+    #[track_caller]
     pub fn recv_bytes(
         &self,
         from: impl Into<Option<usize>>,

@@ -16,7 +16,9 @@ impl Context {
     ///
     /// A window that is not loaded is read straight into the array, and stays unloaded. If that read
     /// fails, a part of the range may have been written.
+    #[track_caller]
     pub fn put_bytes<T: Pod>(&self, to: Remote<'_, T>, data: &Bytes) -> Result<()> {
+        let _call = self.call("put_bytes", Some(to.place.rank));
         let (caller, count) = (("put_bytes", Some(Operation::Put)), count_of::<T>(data)?);
         let reach = to.place.resolve::<T>(self, caller, count, data.len())?;
         match reach {
@@ -44,6 +46,7 @@ impl Team {
     ///
     /// A window that is not loaded is read straight into the array, and stays unloaded. If that read
     /// fails, a part of the range may have been written.
+    #[track_caller]
     pub fn put_bytes<T: Pod>(&self, to: Remote<'_, T>, data: &Bytes) -> Result<()> {
         self.context.put_bytes(to, data)
     }

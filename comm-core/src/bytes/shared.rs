@@ -19,7 +19,9 @@ impl Team {
     /// The copy is sealed against writes, so every rank can read it as a slice, and
     /// [`modify`](Bytes::modify) gives a rank a private one. It outlives the team, and is freed when
     /// the last rank drops it. A window that is not loaded is read once, and stays unloaded.
+    #[track_caller]
     pub fn broadcast_shared(&self, data: &Bytes, root: usize) -> Result<Bytes> {
+        let _call = self.context.call("broadcast_shared", Some(root));
         self.check_root(Call::BroadcastShared, root)?;
         self.context.enter(Operation::Broadcast, 0)?;
         let signature = Signature::new(Call::BroadcastShared).root(root);

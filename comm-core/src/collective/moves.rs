@@ -31,7 +31,20 @@ impl Team {
     /// Waits until every rank has called this. All puts that a rank made through this team before
     /// the call have then landed.
     #[inline]
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
+        if self.group().gate() != 0 {
+            return self.barrier_slowly();
+        }
+        self.context.note_caller();
+        self.context.flush_for_barrier()?;
+        self.meet(Signature::new(Call::Barrier))
+    }
+
+    #[cold]
+    #[track_caller]
+    fn barrier_slowly(&self) -> Result<()> {
+        let _call = self.context.call("barrier", None);
         self.context.enter(Operation::Barrier, 0)?;
         self.context.flush_for_barrier()?;
         self.meet(Signature::new(Call::Barrier))
@@ -39,11 +52,13 @@ impl Team {
 
     /// Copies the root's `data` to every other rank's.
     #[inline]
+    #[track_caller]
     pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
-        if size_of_val(data) > INLINE || root >= self.size() || self.spans_nodes() {
+        if size_of_val(data) > INLINE || root >= self.size() || self.spans_nodes() || self.group().gate() != 0
+        {
             return self.broadcast_long(data, root);
         }
-        self.context.enter(Operation::Broadcast, size_of_val(data))?;
+        self.context.note_caller();
         let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
         self.exchange(
             signature,
@@ -57,35 +72,46 @@ impl Team {
         )
     }
 
+    #[track_caller]
     fn broadcast_long<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        let _call = self.context.call("broadcast", Some(root));
         self.plan_broadcast(data, root)?.run(self)
     }
 
     /// Collects every rank's `mine`, in rank order, in the root's `all`. Other ranks' `all` is not
     /// used and may be empty.
+    #[track_caller]
     pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
+        let _call = self.context.call("gather", Some(root));
         self.plan_gather(mine, all, root)?.run(self)
     }
 
     /// Deals the root's `all` out in equal blocks, block `r` to rank `r`'s `mine`. Other ranks' `all`
     /// is not used and may be empty.
+    #[track_caller]
     pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
+        let _call = self.context.call("scatter", Some(root));
         self.plan_scatter(all, mine, root)?.run(self)
     }
 
     /// Collects every rank's `mine`, in rank order, in every rank's `all`.
+    #[track_caller]
     pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+        let _call = self.context.call("all_gather", None);
         self.plan_all_gather(mine, all)?.run(self)
     }
 
     /// Cuts both buffers into a block for each rank, and sends block `j` of rank `i`'s `outgoing` to
     /// block `i` of rank `j`'s `incoming`.
+    #[track_caller]
     pub fn all_to_all<T: Pod>(&self, outgoing: &[T], incoming: &mut [T]) -> Result<()> {
+        let _call = self.context.call("all_to_all", None);
         self.plan_all_to_all(outgoing, incoming)?.run(self)
     }
 
     /// [`gather`](Self::gather) with `counts[r]` elements from rank `r`, packed one after another.
     /// Only the root's `all` and `counts` are used.
+    #[track_caller]
     pub fn gather_varying<T: Pod>(
         &self,
         mine: &[T],
@@ -93,6 +119,7 @@ impl Team {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
+        let _call = self.context.call("gather_varying", Some(root));
         let (call, is_root) = (Call::GatherVarying, root == self.rank());
         self.check_root(call, root)?;
         if is_root {
@@ -113,6 +140,7 @@ impl Team {
 
     /// [`scatter`](Self::scatter) with `counts[r]` elements for rank `r`, packed one after another.
     /// Only the root's `all` and `counts` are used.
+    #[track_caller]
     pub fn scatter_varying<T: Pod>(
         &self,
         all: &[T],
@@ -120,6 +148,7 @@ impl Team {
         mine: &mut [T],
         root: usize,
     ) -> Result<()> {
+        let _call = self.context.call("scatter_varying", Some(root));
         let (call, is_root, len) = (Call::ScatterVarying, root == self.rank(), mine.len());
         self.check_root(call, root)?;
         if is_root {
@@ -135,7 +164,9 @@ impl Team {
     }
 
     /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`, packed one after another.
+    #[track_caller]
     pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
+        let _call = self.context.call("all_gather_varying", None);
         let call = Call::AllGatherVarying;
         self.check_counts(call, ("counts", counts), ("all", all.len()))?;
         self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
@@ -147,6 +178,7 @@ impl Team {
     /// [`all_to_all`](Self::all_to_all) with `send_counts[r]` elements for rank `r` and
     /// `recv_counts[r]` from it, packed one after another. An `all_to_all` of the send counts gives
     /// the receive counts.
+    #[track_caller]
     pub fn all_to_all_varying<T: Pod>(
         &self,
         outgoing: &[T],
@@ -154,6 +186,7 @@ impl Team {
         incoming: &mut [T],
         recv_counts: &[usize],
     ) -> Result<()> {
+        let _call = self.context.call("all_to_all_varying", None);
         let call = Call::AllToAllVarying;
         self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
         self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;

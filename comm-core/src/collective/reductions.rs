@@ -10,7 +10,7 @@ use super::moves::{payload_of, unpack};
 use super::plan::Operands;
 use super::{Call, Signature};
 use crate::reduce::{Op, Reduce};
-use crate::statistics::Operation;
+
 use crate::team::Team;
 use crate::{Error, Result};
 
@@ -70,11 +70,12 @@ impl Team {
     /// folds from left to right in rank order, `(r0 + r1) + r2` and so on. On several, it folds along
     /// a tree that depends only on which ranks share a node.
     #[inline]
+    #[track_caller]
     pub fn all_reduce<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
-        if size_of_val(data) > INLINE || !T::supports(op) || self.spans_nodes() {
+        if size_of_val(data) > INLINE || !T::supports(op) || self.spans_nodes() || self.group().gate() != 0 {
             return self.all_reduce_long(data, op);
         }
-        self.context.enter(Operation::AllReduce, size_of_val(data))?;
+        self.context.note_caller();
         let (ranks, mine, len) = ((self.rank(), self.size()), payload_of(data), data.len());
         let fold_for_all = |round: &Round<'_>| {
             let mut folded: Payload = [0; _];
@@ -90,28 +91,38 @@ impl Team {
         })
     }
 
+    #[track_caller]
     fn all_reduce_long<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+        let _call = self.context.call("all_reduce", None);
         self.plan_fold(Goal::All, data, op)?.run(self)
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but only the root's `data` changes.
+    #[track_caller]
     pub fn reduce<T: Reduce>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
+        let _call = self.context.call("reduce", Some(root));
         self.plan_fold(Goal::Root(root), data, op)?.run(self)
     }
 
     /// Reduces `all` over the ranks, and gives block `r` of the result to rank `r`'s `mine`.
+    #[track_caller]
     pub fn reduce_scatter<T: Reduce>(&self, all: &[T], mine: &mut [T], op: Op) -> Result<()> {
+        let _call = self.context.call("reduce_scatter", None);
         self.plan_reduce_scatter(all, mine, op)?.run(self)
     }
 
     /// Replaces `data` on rank `r` with the result of `op` over ranks 0 to `r`.
+    #[track_caller]
     pub fn scan<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+        let _call = self.context.call("scan", None);
         self.plan_fold(Goal::Scan, data, op)?.run(self)
     }
 
     /// Replaces `data` on rank `r` with the result of `op` over the ranks before `r`. Rank 0 gets the
     /// operator's identity: 0 for a sum, 1 for a product, the largest value for a minimum, and so on.
+    #[track_caller]
     pub fn exclusive_scan<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+        let _call = self.context.call("exclusive_scan", None);
         self.plan_exclusive_scan(data, op)?.run(self)
     }
 
@@ -119,43 +130,53 @@ impl Team {
     ///
     /// `combine` should be associative, but need not commute: its first argument comes from lower
     /// ranks than its second. Any rank may run it for any element. If it panics, the team fails.
+    #[track_caller]
     pub fn all_reduce_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
+        let _call = self.context.call("all_reduce_with", None);
         self.fold_with(self.operands(Goal::All, data, None)?, combine)
     }
 
     /// [`reduce`](Self::reduce) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
     pub fn reduce_with<T: Pod>(
         &self,
         data: &mut [T],
         combine: impl Fn(T, T) -> T,
         root: usize,
     ) -> Result<()> {
+        let _call = self.context.call("reduce_with", Some(root));
         self.fold_with(self.operands(Goal::Root(root), data, None)?, combine)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
     pub fn reduce_scatter_with<T: Pod>(
         &self,
         all: &[T],
         mine: &mut [T],
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
+        let _call = self.context.call("reduce_scatter_with", None);
         self.fold_with(self.scattered_operands(all, mine, None)?, combine)
     }
 
     /// [`scan`](Self::scan) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
     pub fn scan_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
+        let _call = self.context.call("scan_with", None);
         self.fold_with(self.operands(Goal::Scan, data, None)?, combine)
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan) with a function, as in
     /// [`all_reduce_with`](Self::all_reduce_with). Rank 0 gets `first`, which goes into no other result.
+    #[track_caller]
     pub fn exclusive_scan_with<T: Pod>(
         &self,
         data: &mut [T],
         first: T,
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
+        let _call = self.context.call("exclusive_scan_with", None);
         self.fold_with(self.operands(Goal::ExclusiveScan, data, None)?, combine)?;
         if self.rank() == 0 {
             data.fill(first);

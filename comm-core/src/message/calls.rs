@@ -57,6 +57,7 @@ impl Team {
     /// [`send_recv`](Self::send_recv) or a [`scope`](Self::scope). Messages from one rank to another
     /// keep their order. A rank can send to itself, which never waits.
     #[inline]
+    #[track_caller]
     pub fn send<T: Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
         self.send_slice(bytemuck::must_cast_slice(data), to, tag)
     }
@@ -66,6 +67,7 @@ impl Team {
     /// `None` matches *any* rank or tag; it does not mean "no neighbour". A message that is longer
     /// than `into` is used up and gives [`Error::Truncated`].
     #[inline]
+    #[track_caller]
     pub fn recv<T: Pod>(
         &self,
         into: &mut [T],
@@ -73,21 +75,23 @@ impl Team {
         tag: impl Into<Option<u32>>,
     ) -> Result<Status> {
         let filter = self.filter("recv", from.into(), tag.into())?;
-        self.context.enter(Operation::Recv, 0)?;
         let (into, element) = (bytemuck::must_cast_slice_mut(into), element_size::<T>());
-        let at_once = self.endpoint.borrow_mut().try_recv(&self.context, into, filter);
+        let at_once = match self.group().gate() {
+            0 => self.endpoint.borrow_mut().try_recv(&self.context, into, filter),
+            _ => None,
+        };
         let label = match at_once {
             Some(label) => {
                 label.check(into.len(), element)?;
-                self.context.count_bytes(Operation::Recv, label.bytes);
                 label
             }
-            None => self.recv_while("recv", into, element, filter, &mut || Ok(()))?,
+            None => self.recv_slowly(into, element, filter)?,
         };
         Ok(label.status::<T>())
     }
 
     /// Receives a message of any length into a new vector.
+    #[track_caller]
     pub fn recv_vec<T: Pod>(
         &self,
         from: impl Into<Option<usize>>,
@@ -105,6 +109,7 @@ impl Team {
 
     /// Sends `data` to rank `to` and receives from rank `from` at the same time, both with `tag`.
     /// Ranks in a ring can all call this without waiting for each other forever.
+    #[track_caller]
     pub fn send_recv<T: Pod>(
         &self,
         data: &[T],
@@ -113,16 +118,21 @@ impl Team {
         from: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<Status> {
+        let _call = self.context.call("send_recv", Some(to));
         let filter = self.filter("send_recv", from.into(), Some(tag))?;
         self.group().check_rank("send_recv", "destination", to)?;
         self.context.enter(Operation::Recv, 0)?;
-        let into = bytemuck::must_cast_slice_mut(into);
-        let label = self
-            .recv_while("send_recv", into, element_size::<T>(), filter, &mut || self.send(data, to, tag))?;
+        let (into, element) = (bytemuck::must_cast_slice_mut::<T, u8>(into), element_size::<T>());
+        // SAFETY: `Pending` finishes or cancels the transfer while `into` is borrowed.
+        let id = unsafe { self.endpoint.borrow_mut().start_recv(self.group(), into, element, filter, 0) };
+        let pending = Pending(self, id);
+        self.send(data, to, tag)?;
+        let label = pending.wait("send_recv")?.unwrap_or_default();
         Ok(label.status::<T>())
     }
 
     /// Waits for a message and describes it, in elements of `T`, without receiving it.
+    #[track_caller]
     pub fn probe<T: Pod>(
         &self,
         from: impl Into<Option<usize>>,
@@ -132,11 +142,13 @@ impl Team {
     }
 
     /// Like [`probe`](Self::probe), but returns `None` if no such message has arrived.
+    #[track_caller]
     pub fn try_probe<T: Pod>(
         &self,
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<Option<Status>> {
+        self.context.note_caller();
         let filter = self.filter("try_probe", from.into(), tag.into())?;
         self.group().check()?;
         let look = || self.endpoint.borrow().probe(filter);
@@ -157,12 +169,14 @@ impl Team {
         })
     }
 
+    #[track_caller]
     pub(crate) fn probe_label(
         &self,
         operation: &'static str,
         from: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Label> {
+        let _call = self.context.call(operation, from);
         let filter = self.filter(operation, from, tag)?;
         self.group().check()?;
         self.waiter(operation)
@@ -170,19 +184,31 @@ impl Team {
     }
 
     #[inline]
+    #[track_caller]
     fn send_slice(&self, data: &[u8], to: usize, tag: u32) -> Result<()> {
         self.group().check_rank("send", "destination", to)?;
-        self.context.enter(Operation::Send, data.len())?;
-        let at_once = self.endpoint.borrow_mut().try_send(self.group(), data, to, tag);
+        let at_once =
+            self.group().gate() == 0 && self.endpoint.borrow_mut().try_send(self.group(), data, to, tag);
         if at_once { Ok(()) } else { self.send_slowly(data, to, tag) }
     }
 
     #[inline(never)]
+    #[track_caller]
     fn send_slowly(&self, data: &[u8], to: usize, tag: u32) -> Result<()> {
+        let _call = self.context.call("send", Some(to));
+        self.context.enter(Operation::Send, data.len())?;
         // SAFETY: `Pending` finishes or cancels the transfer while `data` is borrowed.
         let started =
             unsafe { self.endpoint.borrow_mut().start_send(self.group(), data, to, (tag, Lane::User), 0)? };
         started.map_or(Ok(()), |id| Pending(self, id).wait("send").map(drop))
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn recv_slowly(&self, into: &mut [u8], element: usize, filter: Filter) -> Result<Label> {
+        let _call = self.context.call("recv", filter.from);
+        self.context.enter(Operation::Recv, 0)?;
+        self.recv_into("recv", into, element, filter)
     }
 
     /// Sends `len` bytes to another rank as one message, holding only a piece of it at a time.
@@ -218,21 +244,17 @@ impl Team {
         pending.wait("send").and(filled)
     }
 
-    /// Posts a receive, runs `meanwhile`, and waits for the receive.
-    #[inline(never)]
-    pub(crate) fn recv_while(
+    #[inline]
+    pub(crate) fn recv_into(
         &self,
         operation: &'static str,
         into: &mut [u8],
         element: usize,
         filter: Filter,
-        meanwhile: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Label> {
         // SAFETY: `Pending` finishes or cancels the transfer while `into` is borrowed.
         let id = unsafe { self.endpoint.borrow_mut().start_recv(self.group(), into, element, filter, 0) };
-        let pending = Pending(self, id);
-        meanwhile()?;
-        pending.wait(operation).map(Option::unwrap_or_default)
+        Pending(self, id).wait(operation).map(Option::unwrap_or_default)
     }
 
     pub(crate) fn await_transfer(&self, operation: &'static str, id: TransferId) -> Result<()> {

@@ -55,7 +55,9 @@ impl<T> Output<Received<'_, T>> {
 
 impl<'scope> Scope<'scope, '_> {
     /// Starts a [`send`](crate::Team::send).
+    #[track_caller]
     pub fn send<T: Pod>(&'scope self, data: &'scope [T], to: usize, tag: u32) -> Result<Request<'scope, ()>> {
+        let _call = self.team.context.call("start send", Some(to));
         let (group, data) = (self.team.group(), bytemuck::must_cast_slice::<T, u8>(data));
         group.check_rank("send", "destination", to)?;
         self.team.context.enter(Operation::Send, data.len())?;
@@ -70,6 +72,7 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Starts a [`recv`](crate::Team::recv). Receives that match the same messages get them in the
     /// order in which they were started.
+    #[track_caller]
     pub fn recv<'a: 'scope, T: Pod>(
         &'scope self,
         into: &'a mut [T],
@@ -77,6 +80,7 @@ impl<'scope> Scope<'scope, '_> {
         tag: impl Into<Option<u32>>,
     ) -> Result<Request<'scope, Received<'a, T>>> {
         let filter = self.team.filter("recv", from.into(), tag.into())?;
+        let _call = self.team.context.call("start recv", filter.from);
         self.team.context.enter(Operation::Recv, 0)?;
         let (len, into) = (size_of_val(into), ptr::from_mut(into));
         let (mut endpoint, bytes) =
@@ -89,11 +93,13 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`put`](crate::Team::put). It is complete when `data` may be changed.
+    #[track_caller]
     pub fn put<T: Pod>(
         &'scope self,
         to: Remote<'scope, T>,
         data: &'scope [T],
     ) -> Result<Request<'scope, ()>> {
+        let _call = self.team.context.call("start put", Some(to.place.rank));
         let Some(far) = to.place.far_in::<T>(self.team, ("put", Operation::Put), data.len())? else {
             return self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING));
         };
@@ -105,11 +111,13 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`get`](crate::Team::get).
+    #[track_caller]
     pub fn get<'a: 'scope, T: Pod>(
         &'scope self,
         from: Remote<'scope, T>,
         into: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start get", Some(from.place.rank));
         let Some(far) = from.place.far_in::<T>(self.team, ("get", Operation::Get), into.len())? else {
             return self
                 .team
@@ -134,101 +142,123 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a [`barrier`](crate::Team::barrier).
     ///
     /// Like all collectives of a team, blocking or not, it runs in the order in which they were called.
+    #[track_caller]
     pub fn barrier(&'scope self) -> Result<Request<'scope, ()>> {
+        let _call = self.team.context.call("start barrier", None);
         self.start(self.team.plan_barrier()?, Output::NOTHING)
     }
 
     /// Starts a [`broadcast`](crate::Team::broadcast).
+    #[track_caller]
     pub fn broadcast<'a: 'scope, T: Pod>(
         &'scope self,
         data: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start broadcast", Some(root));
         self.start_on(data, |data| self.team.plan_broadcast(data, root))
     }
 
     /// Starts a [`reduce`](crate::Team::reduce).
+    #[track_caller]
     pub fn reduce<'a: 'scope, T: Reduce>(
         &'scope self,
         data: &'a mut [T],
         op: Op,
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start reduce", Some(root));
         self.start_on(data, |data| self.team.plan_fold(Goal::Root(root), data, op))
     }
 
     /// Starts an [`all_reduce`](crate::Team::all_reduce).
+    #[track_caller]
     pub fn all_reduce<'a: 'scope, T: Reduce>(
         &'scope self,
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start all_reduce", None);
         self.start_on(data, |data| self.team.plan_fold(Goal::All, data, op))
     }
 
     /// Starts a [`reduce_scatter`](crate::Team::reduce_scatter).
+    #[track_caller]
     pub fn reduce_scatter<'a: 'scope, T: Reduce>(
         &'scope self,
         all: &'scope [T],
         mine: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start reduce_scatter", None);
         self.start_on(mine, |mine| self.team.plan_reduce_scatter(all, mine, op))
     }
 
     /// Starts a [`scan`](crate::Team::scan).
+    #[track_caller]
     pub fn scan<'a: 'scope, T: Reduce>(
         &'scope self,
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start scan", None);
         self.start_on(data, |data| self.team.plan_fold(Goal::Scan, data, op))
     }
 
     /// Starts an [`exclusive_scan`](crate::Team::exclusive_scan).
+    #[track_caller]
     pub fn exclusive_scan<'a: 'scope, T: Reduce>(
         &'scope self,
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start exclusive_scan", None);
         self.start_on(data, |data| self.team.plan_exclusive_scan(data, op))
     }
 
     /// Starts a [`gather`](crate::Team::gather).
+    #[track_caller]
     pub fn gather<'a: 'scope, T: Pod>(
         &'scope self,
         mine: &'scope [T],
         all: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start gather", Some(root));
         self.start_on(all, |all| self.team.plan_gather(mine, all, root))
     }
 
     /// Starts a [`scatter`](crate::Team::scatter).
+    #[track_caller]
     pub fn scatter<'a: 'scope, T: Pod>(
         &'scope self,
         all: &'scope [T],
         mine: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start scatter", Some(root));
         self.start_on(mine, |mine| self.team.plan_scatter(all, mine, root))
     }
 
     /// Starts an [`all_gather`](crate::Team::all_gather).
+    #[track_caller]
     pub fn all_gather<'a: 'scope, T: Pod>(
         &'scope self,
         mine: &'scope [T],
         all: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start all_gather", None);
         self.start_on(all, |all| self.team.plan_all_gather(mine, all))
     }
 
     /// Starts an [`all_to_all`](crate::Team::all_to_all).
+    #[track_caller]
     pub fn all_to_all<'a: 'scope, T: Pod>(
         &'scope self,
         outgoing: &'scope [T],
         incoming: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
+        let _call = self.team.context.call("start all_to_all", None);
         self.start_on(incoming, |incoming| self.team.plan_all_to_all(outgoing, incoming))
     }
 

@@ -52,6 +52,7 @@ impl Team {
     /// pending is cancelled; where that leaves a peer halfway, the team fails.
     ///
     /// Pending calls advance whenever this thread waits or tests in any unicomm call.
+    #[track_caller]
     pub fn scope<'env, R>(
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
@@ -65,6 +66,7 @@ impl Team {
         };
         let _open = Open::new(&scope);
         let result = body(&scope)?;
+        let _call = self.context.call("end of scope", None);
         scope.complete().map(|()| result)
     }
 }

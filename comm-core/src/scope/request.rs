@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use super::Scope;
 use crate::collective::{Ticket, reentered};
 use crate::message::{Label, TransferId};
+use crate::site::Line;
 use crate::team::Team;
 use crate::wait::{Awaited, Step};
 use crate::{Error, Result};
@@ -34,6 +35,8 @@ pub struct Request<'scope, O> {
     /// The scope's count of unfinished transfers.
     transfers: &'scope Cell<usize>,
     operation: &'static str,
+    /// Where the call was started, which says more about a wait for it than where that is.
+    line: Option<Line>,
     pending: Pending,
     output: Output<O>,
     borrows: PhantomData<O>,
@@ -42,6 +45,7 @@ pub struct Request<'scope, O> {
 impl<O> Request<'_, O> {
     /// Waits until the call is complete, and hands back its output buffer if it has one.
     pub fn wait(self) -> Result<O> {
+        let _call = self.team.context.call_from(self.line, "wait", None);
         let mut label = None;
         match self.pending {
             Pending::Nothing => {}
@@ -59,6 +63,7 @@ impl<O> Request<'_, O> {
     /// Moves pending calls along, and says whether [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> Result<bool> {
         self.check_reachable()?;
+        self.team.context.line.set(self.line);
         let look = || self.is_done().then_some(());
         Ok(self.is_done() || self.team.waiter(self.operation).glance(look, || self.awaited())?.is_some())
     }
@@ -114,6 +119,7 @@ impl<'scope> Scope<'scope, '_> {
             team: self.team,
             transfers: &self.transfers,
             operation,
+            line: self.team.context.line.get(),
             pending,
             output,
             borrows: PhantomData,
@@ -122,7 +128,9 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Waits until one of `requests` is complete, removes it, and returns the index that it had and
     /// its output. The others keep their order. Returns `None` if there are no requests.
+    #[track_caller]
     pub fn wait_any<O>(&self, requests: &mut Vec<Request<'_, O>>) -> Result<Option<(usize, O)>> {
+        let _call = self.team.context.call("wait_any", None);
         if requests.is_empty() {
             return Ok(None);
         }

@@ -32,6 +32,7 @@ macro_rules! updates {
     ($($fetching:ident, $plain:ident = $action:ident: $bound:ident, $what:literal;)*) => {$(
         #[doc = concat!("Atomically ", $what, ", and returns the word's old value.")]
         #[inline]
+        #[track_caller]
         pub fn $fetching<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
             let call = (stringify!($fetching), Action::$action, true);
             self.own_context().update(call, at, [value; 2], |cell| T::$plain(cell, value))
@@ -39,6 +40,7 @@ macro_rules! updates {
 
         #[doc = concat!("Atomically ", $what, ". Like a put, it may land after the call returns.")]
         #[inline]
+        #[track_caller]
         pub fn $plain<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
             let call = (stringify!($plain), Action::$action, false);
             self.own_context().update(call, at, [value; 2], |cell| T::$plain(cell, value)).map(drop)
@@ -54,17 +56,20 @@ macro_rules! one_sided_calls {
             /// `data` may be changed on return. The copy is sure to have landed after
             /// [`quiet`](Self::quiet).
             #[inline(always)]
+            #[track_caller]
             pub fn put<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
                 self.own_context().put_slice(to, data)
             }
 
             /// Fills `into` from an array on some rank, which takes no part in it.
             #[inline(always)]
+            #[track_caller]
             pub fn get<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
                 self.own_context().get_slice(from, into)
             }
 
             /// Puts `count` elements: every `data_stride`th of `data`, to every `stride`th from `to`.
+            #[track_caller]
             pub fn put_strided<T: Pod>(
                 &self,
                 to: Remote<'_, T>,
@@ -73,10 +78,12 @@ macro_rules! one_sided_calls {
                 data_stride: usize,
                 count: usize,
             ) -> Result<()> {
+                let _call = self.own_context().call("put_strided", Some(to.place.rank));
                 self.own_context().put_every(to, data, Strides { remote: stride, local: data_stride, count })
             }
 
             /// Gets `count` elements: every `stride`th from `from`, to every `into_stride`th of `into`.
+            #[track_caller]
             pub fn get_strided<T: Pod>(
                 &self,
                 from: Remote<'_, T>,
@@ -85,6 +92,7 @@ macro_rules! one_sided_calls {
                 into_stride: usize,
                 count: usize,
             ) -> Result<()> {
+                let _call = self.own_context().call("get_strided", Some(from.place.rank));
                 self.own_context().get_every(
                     from,
                     into,
@@ -94,6 +102,7 @@ macro_rules! one_sided_calls {
 
             /// A [`put`](Self::put), and then a change to `flag`. Whoever sees the change sees the data.
             #[inline(always)]
+            #[track_caller]
             pub fn put_signal<T: Pod>(
                 &self,
                 to: Remote<'_, T>,
@@ -114,77 +123,92 @@ macro_rules! one_sided_calls {
 
             /// Returns once the puts and atomics so far have landed.
             #[inline]
+            #[track_caller]
             pub fn quiet(&self) -> Result<()> {
                 // Pairs with another rank's `quiet`: of two that put, quiet and get, one sees the other's put.
                 fence(SeqCst);
-                self.own_context().flush("quiet")?;
+                self.own_context().flush_for_quiet()?;
                 self.own_context().group.check()
             }
 
             /// Waits until `flag`, which must be on this rank, compares with `value` as `cmp` says.
             /// Returns the value that it saw.
             #[inline]
+            #[track_caller]
             pub fn wait_until<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<T> {
+                let _call = self.own_context().call("wait_until", None);
                 Watch::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
                     .wait_any()
                     .map(|(_, seen)| seen)
             }
 
             /// [`wait_until`](Self::wait_until) for any of `flags`. Returns the first such flag's index and value.
+            #[track_caller]
             pub fn wait_until_any<T: Atom>(
                 &self,
                 flags: &[RemoteAtomic<'_, T>],
                 cmp: Cmp,
                 value: T,
             ) -> Result<(usize, T)> {
+                let _call = self.own_context().call("wait_until_any", None);
                 Watch::new(self.waiter("wait_until_any"), flags, cmp, value)?.wait_any()
             }
 
             /// [`wait_until`](Self::wait_until) for each of `flags` in turn.
+            #[track_caller]
             pub fn wait_until_all<T: Atom>(
                 &self,
                 flags: &[RemoteAtomic<'_, T>],
                 cmp: Cmp,
                 value: T,
             ) -> Result<()> {
+                let _call = self.own_context().call("wait_until_all", None);
                 Watch::new(self.waiter("wait_until_all"), flags, cmp, value)?.wait_all()
             }
 
             /// Like [`wait_until`](Self::wait_until), but returns `None` instead of waiting.
+            #[track_caller]
             pub fn test<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<Option<T>> {
+                self.own_context().note_caller();
                 Ok(Watch::new(self.waiter("test"), slice::from_ref(&flag), cmp, value)?
                     .test_any()?
                     .map(|(_, seen)| seen))
             }
 
             /// Like [`wait_until_any`](Self::wait_until_any), but returns `None` instead of waiting.
+            #[track_caller]
             pub fn test_any<T: Atom>(
                 &self,
                 flags: &[RemoteAtomic<'_, T>],
                 cmp: Cmp,
                 value: T,
             ) -> Result<Option<(usize, T)>> {
+                self.own_context().note_caller();
                 Watch::new(self.waiter("test_any"), flags, cmp, value)?.test_any()
             }
 
             /// Whether all of `flags`, which must be on this rank, compare with `value` as `cmp` says.
+            #[track_caller]
             pub fn test_all<T: Atom>(
                 &self,
                 flags: &[RemoteAtomic<'_, T>],
                 cmp: Cmp,
                 value: T,
             ) -> Result<bool> {
+                self.own_context().note_caller();
                 Watch::new(self.waiter("test_all"), flags, cmp, value)?.test_all()
             }
 
             /// Atomically reads a word on any rank.
             #[inline]
+            #[track_caller]
             pub fn load<T: Atom>(&self, at: RemoteAtomic<'_, T>) -> Result<T> {
                 self.own_context().update(("load", Action::Load, true), at, [T::zeroed(); 2], T::atomic_load)
             }
 
             /// Atomically writes a word on any rank. Like a put, it may land after the call returns.
             #[inline]
+            #[track_caller]
             pub fn store<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
                 let near = |cell: &T::Cell| {
                     T::atomic_store(cell, value);
@@ -195,6 +219,7 @@ macro_rules! one_sided_calls {
 
             /// Atomically writes a word, and returns its old value.
             #[inline]
+            #[track_caller]
             pub fn swap<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
                 self.own_context()
                     .update(("swap", Action::Swap, true), at, [value; 2], |cell| T::atomic_swap(cell, value))
@@ -203,6 +228,7 @@ macro_rules! one_sided_calls {
             /// Atomically writes `new` if the word is `expected`. Returns the old value, so the write
             /// took place if that is `expected`.
             #[inline]
+            #[track_caller]
             pub fn compare_exchange<T: IntegerAtom>(
                 &self,
                 at: RemoteAtomic<'_, T>,
@@ -231,7 +257,9 @@ macro_rules! one_sided_calls {
             ///
             /// The lock is released also if `body` fails or panics. A wait for it that fails, by a
             /// timeout too, fails the lock's team.
+            #[track_caller]
             pub fn with_lock<R>(&self, lock: &Lock, body: impl FnOnce() -> Result<R>) -> Result<R> {
+                let _call = self.own_context().call("with_lock", None);
                 lock.hold(self.waiter("with_lock"), body)
             }
         }

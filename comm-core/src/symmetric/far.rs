@@ -260,6 +260,18 @@ impl Context {
         if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
     }
 
+    #[inline]
+    #[track_caller]
+    pub(super) fn flush_for_quiet(&self) -> Result<()> {
+        #[cold]
+        #[track_caller]
+        fn flush(context: &Context) -> Result<()> {
+            let _call = context.call("quiet", None);
+            context.flush("quiet")
+        }
+        if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self) }
+    }
+
     /// The flush of a barrier, which cannot be given up without leaving the ranks a barrier apart.
     #[inline]
     pub(crate) fn flush_for_barrier(&self) -> Result<()> {

@@ -44,6 +44,7 @@ impl Context {
     /// Does `action` to a word, for which `near` is the short way. The operands are the value and, for a
     /// compare-exchange, the one expected. Unless it `fetches`, the result means nothing.
     #[inline(always)]
+    #[track_caller]
     pub(super) fn update<T: Atom>(
         &self,
         (name, action, fetches): (&'static str, Action, bool),
@@ -64,6 +65,7 @@ impl Context {
 
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn update_slowly<T: Atom>(
         &self,
         (name, action, fetches): (&'static str, Action, bool),
@@ -72,6 +74,7 @@ impl Context {
         index: usize,
         operands: [T; 2],
     ) -> Result<T> {
+        let _call = self.call(name, Some(rank));
         let place = Place { segment, rank, index };
         let reach = place.resolve::<T>(self, (name, Some(Operation::Atomic)), 1, size_of::<T>())?;
         self.update_anywhere(name, (place, reach), action, operands, fetches)

@@ -43,13 +43,16 @@ impl Team {
     ///
     /// There is no heap size to set. If the ranks of a node together ask for more than the machine or
     /// the cgroup has left, all get [`Error::OutOfMemory`], and the team stays usable.
+    #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Symmetric<T>> {
         self.alloc_aligned(len, 1)
     }
 
     /// Like [`alloc`](Self::alloc), with each part at a multiple of `align` bytes, a power of two
     /// up to 1 GiB.
+    #[track_caller]
     pub fn alloc_aligned<T: Pod>(&self, len: usize, align: usize) -> Result<Symmetric<T>> {
+        let _call = self.context.call("alloc", None);
         if !align.is_power_of_two() || align > 1 << 30 {
             return Err(self.refuse(
                 Call::Alloc,
@@ -60,7 +63,9 @@ impl Team {
     }
 
     /// Allocates `len` atomic words on every rank, all zero. Collective.
+    #[track_caller]
     pub fn alloc_atomic<T: Atom>(&self, len: usize) -> Result<Atomics<T>> {
+        let _call = self.context.call("alloc_atomic", None);
         self.allocate::<T>(Call::AllocAtomic, len, 1).map(Atomics::new)
     }
 

@@ -33,7 +33,9 @@ thread_local! {
 
 impl Team {
     /// Makes a lock for this team's ranks. Collective.
+    #[track_caller]
     pub fn alloc_lock(&self) -> Result<Lock> {
+        let _call = self.context.call("alloc_lock", None);
         self.allocate::<u64>(Call::AllocLock, 2, 1).map(Lock)
     }
 }
@@ -85,7 +87,7 @@ impl Lock {
         let _ = HELD.try_with(|held| held.borrow_mut().push(self));
         let mut released = Ok(());
         let holding = Holding { lock: self, context, ticket, released: &mut released };
-        let result = body();
+        let result = context.interlude(body);
         drop(holding);
         result.and_then(|result| released.map(|()| result))
     }

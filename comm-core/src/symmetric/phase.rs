@@ -32,22 +32,27 @@ impl Team {
     /// `body` sees every put that any rank made before the call, and every rank sees what `body`
     /// wrote once the call returns. It may use the team, other arrays too. If the call fails or
     /// `body` panics, the array refuses all later access and the team fails.
+    #[track_caller]
     pub fn with_local<T: Pod, R>(
         &self,
         array: &mut Symmetric<T>,
         body: impl FnOnce(&mut [T]) -> R,
     ) -> Result<R> {
+        let _call = self.context.call("with_local", None);
         let (mine, len) = (array.as_mut_ptr(), array.len());
         let signature = self.begin(Call::WithLocal, Operation::WithLocal, array)?;
         self.phase(signature, &mut array.segment, |_| {
             // SAFETY: inside the phase each rank reaches only its own part, which holds `len` elements.
-            Ok(body(unsafe { std::slice::from_raw_parts_mut(mine, len) }))
+            let mine = unsafe { std::slice::from_raw_parts_mut(mine, len) };
+            Ok(self.context.interlude(|| body(mine)))
         })
     }
 
     /// [`all_reduce`](Self::all_reduce) on a symmetric array, in place and with no staging, and with
     /// the same bits. Collective over the team that allocated the array, as are its siblings.
+    #[track_caller]
     pub fn all_reduce_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
+        let _call = self.context.call("all_reduce_symmetric", None);
         self.check_op::<T>(Call::AllReduceSymmetric, op)?;
         let signature = self.begin(Call::AllReduceSymmetric, Operation::AllReduce, data)?.op(Some(op));
         let (len, op) = (data.len() * size_of::<T>(), BuiltIn::new::<T>(op, self.group()));
@@ -77,7 +82,9 @@ impl Team {
 
     /// Cuts the array into a block for each rank, and replaces block `r` on rank `r` with the result
     /// of `op` over all ranks' block `r`. The other blocks stay as they are.
+    #[track_caller]
     pub fn reduce_scatter_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
+        let _call = self.context.call("reduce_scatter_symmetric", None);
         let call = Call::ReduceScatterSymmetric;
         self.check_op::<T>(call, op)?;
         let block = self.block_of(call, data)?;
@@ -103,7 +110,9 @@ impl Team {
     }
 
     /// Copies the root's part of the array to every other rank's.
+    #[track_caller]
     pub fn broadcast_symmetric<T: Pod>(&self, data: &mut Symmetric<T>, root: usize) -> Result<()> {
+        let _call = self.context.call("broadcast_symmetric", Some(root));
         self.check_root(Call::BroadcastSymmetric, root)?;
         let signature = self.begin(Call::BroadcastSymmetric, Operation::Broadcast, data)?.root(root);
         let (me, len) = (self.rank(), data.len() * size_of::<T>());
@@ -122,7 +131,9 @@ impl Team {
     }
 
     /// Cuts the array into a block for each rank, and copies block `r` from rank `r` to all others.
+    #[track_caller]
     pub fn all_gather_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
+        let _call = self.context.call("all_gather_symmetric", None);
         let block = self.block_of(Call::AllGatherSymmetric, data)?;
         let signature = self.begin(Call::AllGatherSymmetric, Operation::AllGather, data)?;
         if self.spans_nodes() {
@@ -142,7 +153,9 @@ impl Team {
     }
 
     /// Cuts the array into a block for each rank, and swaps block `j` of rank `i` with block `i` of rank `j`.
+    #[track_caller]
     pub fn all_to_all_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
+        let _call = self.context.call("all_to_all_symmetric", None);
         let (me, block) = (self.rank(), self.block_of(Call::AllToAllSymmetric, data)?);
         let signature = self.begin(Call::AllToAllSymmetric, Operation::AllToAll, data)?;
         if self.spans_nodes() {

@@ -44,7 +44,7 @@ unsafe impl Sync for Segment {}
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Place<'a> {
     pub(super) segment: &'a Segment,
-    pub(super) rank: usize,
+    pub(crate) rank: usize,
     pub(super) index: usize,
 }
 

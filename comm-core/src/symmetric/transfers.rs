@@ -60,6 +60,7 @@ impl Context {
     }
 
     #[inline(always)]
+    #[track_caller]
     pub(super) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
         let Some(address) = to.place.at_once(self, data.len()) else {
             return self.put_slowly(to.place.segment, to.place.rank, to.place.index, data);
@@ -72,7 +73,9 @@ impl Context {
     /// The slow paths take a place in pieces, which lets the caller keep it in registers.
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn put_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, data: &[T]) -> Result<()> {
+        let _call = self.call("put", Some(rank));
         let place = Place { segment, rank, index };
         let to = place.resolve::<T>(self, ("put", Some(Operation::Put)), data.len(), size_of_val(data))?;
         // SAFETY: just resolved.
@@ -97,6 +100,7 @@ impl Context {
     }
 
     #[inline(always)]
+    #[track_caller]
     pub(super) fn put_and_signal<T: Pod>(
         &self,
         to: Remote<'_, T>,
@@ -128,6 +132,7 @@ impl Context {
 
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn put_and_signal_slowly<T: Pod>(
         &self,
         (segment, rank): (&Segment, usize),
@@ -137,6 +142,7 @@ impl Context {
         flag_index: usize,
         signal: Signal,
     ) -> Result<()> {
+        let _call = self.call("put_signal", Some(rank));
         let (name, place) = ("put_signal", Place { segment, rank, index });
         let flag_place = Place { segment: flags, rank: flag_rank, index: flag_index };
         // The flag is checked first, so that a call with a bad one changes nothing.
@@ -162,6 +168,7 @@ impl Context {
     }
 
     #[inline(always)]
+    #[track_caller]
     pub(super) fn get_slice<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
         let Some(address) = from.place.at_once::<T>(self, into.len()) else {
             return self.get_slowly(from.place.segment, from.place.rank, from.place.index, into);
@@ -173,7 +180,9 @@ impl Context {
 
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn get_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, into: &mut [T]) -> Result<()> {
+        let _call = self.call("get", Some(rank));
         let (place, len) = (Place { segment, rank, index }, size_of_val(into));
         match place.resolve::<T>(self, ("get", Some(Operation::Get)), into.len(), len)? {
             // SAFETY: as in `get_slice`.

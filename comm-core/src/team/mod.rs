@@ -95,7 +95,9 @@ impl Team {
 
     /// Ends the team once all its ranks have called this. Finalizing the team of all ranks leaves
     /// the job, and ends this rank's other teams too.
+    #[track_caller]
     pub fn finalize(self) -> Result<()> {
+        let _call = self.context.call("finalize", None);
         match &self.group().span {
             Some(span) => self.finalize_across(span)?,
             None => self.synchronize(Call::Finalize)?,

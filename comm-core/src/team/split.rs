@@ -13,23 +13,31 @@ impl Team {
     ///
     /// Each team has its own messages, flags and work space, so teams do not wait for each other
     /// and can be used from different threads at once.
+    #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Team> {
+        let _call = self.context.call("split", None);
         self.divide(Signature::new(Call::Split), color, key)
     }
 
     /// Makes a second team of the same ranks in the same order. Collective.
+    #[track_caller]
     pub fn duplicate(&self) -> Result<Team> {
+        let _call = self.context.call("duplicate", None);
         self.divide(Signature::new(Call::Duplicate), 0, 0)
     }
 
     /// Makes the team of the ranks on this rank's node. Collective.
+    #[track_caller]
     pub fn split_node(&self) -> Result<Team> {
+        let _call = self.context.call("split_node", None);
         self.divide(Signature::new(Call::SplitNode), self.topology().node(), 0)
     }
 
     /// Makes the team of the `count` ranks `start`, `start + stride`, and so on. Collective over all
     /// ranks of this team; those that are left out get `None`.
+    #[track_caller]
     pub fn split_strided(&self, start: usize, stride: usize, count: usize) -> Result<Option<Team>> {
+        let _call = self.context.call("split_strided", None);
         let stride = if count == 1 { 1 } else { stride };
         let last = count.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(start));
         if stride == 0 || last.is_none_or(|last| last >= self.size()) {
@@ -48,7 +56,9 @@ impl Team {
 
     /// Lays the ranks out in rows of `columns` and returns the teams of this rank's row and of its
     /// column. The last row may be short. Collective.
+    #[track_caller]
     pub fn split_2d(&self, columns: usize) -> Result<(Team, Team)> {
+        let _call = self.context.call("split_2d", None);
         if columns == 0 {
             return Err(self.refuse(Call::Split2d, "a grid needs at least 1 column".into()));
         }

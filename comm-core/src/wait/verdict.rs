@@ -67,7 +67,8 @@ impl<'a> Waiter<'a> {
                 // A rank that cannot be reached may have ended because of another, before it could say so.
                 let is_cause =
                     |other: &Departure| departure.fate == Fate::Unreached && other.fate.is_mishap();
-                self.group.lose(self.operation, self.group.departures().find(is_cause).unwrap_or(departure))
+                let call = format!("{}{}", self.operation, self.context.site());
+                self.group.lose(&call, self.group.departures().find(is_cause).unwrap_or(departure))
             }
             Verdict::Alone => Error::invalid(
                 self.operation,
