@@ -74,6 +74,20 @@ pub(crate) fn ring_size(settings: &Settings) -> usize {
 
 impl Job {
     pub(crate) fn start(
+        place: (Arc<Node>, Option<Network>),
+        rank: usize,
+        size: usize,
+        settings: Settings,
+        bootstrap: Option<Box<dyn Bootstrap>>,
+    ) -> Result<Team> {
+        let world = Self::world(place, rank, size, settings, bootstrap)?;
+        world.group().job.network.iter().try_for_each(|network| network.start_serving())?;
+        // No rank may use or let go of the region before all hold it.
+        world.synchronize(crate::collective::Call::Init).map(|()| world)
+    }
+
+    /// The team of all ranks, before they have met in it.
+    pub(crate) fn world(
         (node, network): (Arc<Node>, Option<Network>),
         rank: usize,
         size: usize,
@@ -103,10 +117,7 @@ impl Job {
         });
         let layout = Layout::new(job.node.seated().count(), job.ring_size);
         let region = Region::open_first(&job.node, layout.len())?;
-        let world = Team::new(&job, region, (0..size).collect(), rank, WORLD);
-        job.network.iter().try_for_each(|network| network.start_serving())?;
-        // No rank may use or let go of the region before all hold it.
-        world.synchronize(crate::collective::Call::Init).map(|()| world)
+        Ok(Team::new(&job, region, (0..size).collect(), rank, WORLD))
     }
 
     /// A number that ranks of the job have in common if and only if they share a node.

@@ -24,9 +24,11 @@ mod settings;
 mod site;
 mod statistics;
 mod symmetric;
+mod sync;
 mod system;
 mod team;
 mod threads;
+mod tiny;
 mod wait;
 mod watch;
 

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::settings::Settings;
+use crate::tiny::or_tiny;
 
 /// What begins every frame. Only the core knows what it means.
 pub type Head = [u64; 6];
 
 /// The longest body of a frame, and the longest native transfer. The core cuts longer ones up.
-pub const LONGEST_BODY: usize = 16 << 20;
+pub const LONGEST_BODY: usize = or_tiny(16 << 20, 64 << 10);
 
 /// What a link is opened with.
 #[derive(Clone, Copy)]

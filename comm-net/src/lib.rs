@@ -1,6 +1,8 @@
 //! The links that carry frames between nodes: TCP, and UCX found at run time.
 
 mod choice;
+#[cfg(test)]
+mod fuzz;
 mod tcp;
 #[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]
 mod ucx;

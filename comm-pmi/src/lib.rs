@@ -23,6 +23,8 @@
 mod ancestors;
 mod client;
 mod detect;
+#[cfg(test)]
+mod fuzz;
 mod hash;
 mod job;
 mod layout;

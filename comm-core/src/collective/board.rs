@@ -8,15 +8,15 @@
 //! have posted round `k - DEPTH`, and all have therefore read round `k - 2 * DEPTH`, whose note and
 //! data can be overwritten. No other acknowledgement is needed.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::signature::{Signature, mismatch};
 use crate::Result;
 use crate::copy::{self, Copier, Writer};
+use crate::sync::{AtomicU32, Plain};
 use crate::team::Group;
 use crate::team::commons::Ring;
+use crate::tiny::{first_count, or_tiny};
 
 pub(crate) const DEPTH: usize = 4;
 pub(crate) const SLOTS: usize = 2 * DEPTH;
@@ -26,7 +26,10 @@ pub(crate) const INLINE: usize = 32;
 
 /// Up to this many ranks all read each other's notes, which takes one hop. Beyond it rank 0 reads
 /// them and the rest read its summary: two hops, but traffic in proportion to the ranks.
-const MOST_WITHOUT_LEADER: usize = 16;
+const MOST_WITHOUT_LEADER: usize = or_tiny(16, 2);
+
+/// Every note is posted once before a sequence number wraps to zero.
+const FIRST_ROUND: u32 = first_count(SLOTS + 1);
 
 /// The most data in one round is this part of the ring, which must hold `SLOTS` rounds and a skip.
 const ROUNDS_IN_RING: usize = 16;
@@ -53,9 +56,9 @@ pub(crate) struct Note {
     /// One more than the round that the note was last posted for.
     sequence: AtomicU32,
     /// Where in the rank's staging ring the round's data lies.
-    at: UnsafeCell<u32>,
-    signature: UnsafeCell<Signature>,
-    payload: UnsafeCell<Payload>,
+    at: Plain<u32>,
+    signature: Plain<Signature>,
+    payload: Plain<Payload>,
 }
 
 impl Note {
@@ -71,9 +74,9 @@ impl Note {
     unsafe fn post(&self, round: u32, at: u32, signature: Signature, payload: Payload) {
         // SAFETY: the caller's promise.
         unsafe {
-            self.at.get().write(at);
-            self.signature.get().write(signature);
-            self.payload.get().write(payload);
+            self.at.write(at);
+            self.signature.write(signature);
+            self.payload.write(payload);
         }
         self.sequence.store(round.wrapping_add(1), Release);
     }
@@ -119,7 +122,7 @@ fn has_leader(group: &Group) -> bool {
 impl Board {
     pub(crate) fn new(group: &Group) -> Self {
         let (copier, writer) = (group.job.copier, group.job.writer());
-        Self { posted: 0, read: 0, arrived: 0, free: 0, is_warm: false, copier, writer }
+        Self { posted: FIRST_ROUND, read: FIRST_ROUND, arrived: 0, free: 0, is_warm: false, copier, writer }
     }
 
     /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the ring.
@@ -187,7 +190,7 @@ impl Board {
                 return false;
             }
             // SAFETY: the summary is posted.
-            if unsafe { summary.at.get().read() } != UNJUDGED {
+            if unsafe { summary.at.read() } != UNJUDGED {
                 return true;
             }
         }
@@ -235,14 +238,13 @@ impl Board {
         let mut round = Round { group, notes, folded: None };
         // SAFETY: every note of a complete round is posted, and so is the summary if this rank is led.
         unsafe {
-            let agreed = if has_leader(group) && group.rank != 0 && summary.at.get().read() != UNJUDGED {
-                let verdict = summary.at.get().read();
-                round.folded = (verdict == FOLDED).then(|| summary.payload.get().read());
+            let agreed = if has_leader(group) && group.rank != 0 && summary.at.read() != UNJUDGED {
+                let verdict = summary.at.read();
+                round.folded = (verdict == FOLDED).then(|| summary.payload.read());
                 verdict != DISAGREED
             } else {
-                let agrees = |(rank, note): (usize, &Note)| {
-                    rank == group.rank || note.signature.get().read() == signature
-                };
+                let agrees =
+                    |(rank, note): (usize, &Note)| rank == group.rank || note.signature.read() == signature;
                 let agreed = notes.iter().enumerate().all(agrees);
                 if has_leader(group) && group.rank == 0 && !signature.is_refused() {
                     round.folded = if agreed { fold(&round) } else { None };
@@ -263,7 +265,7 @@ impl Board {
             if agreed {
                 Ok(round)
             } else {
-                Err(group.fail(mismatch(notes.iter().map(|note| note.signature.get().read()))))
+                Err(group.fail(mismatch(notes.iter().map(|note| note.signature.read()))))
             }
         }
     }
@@ -281,7 +283,7 @@ impl Round<'_> {
     #[inline]
     pub(crate) fn payload(&self, rank: usize) -> Payload {
         // SAFETY: the note is posted, and its rank cannot reuse it before this rank posts again.
-        unsafe { self.notes[rank].payload.get().read() }
+        unsafe { self.notes[rank].payload.read() }
     }
 
     /// The data for which `rank` asked for room.
@@ -290,8 +292,8 @@ impl Round<'_> {
         let note = &self.notes[rank];
         // SAFETY: as in `payload`; an offset from `room_in_ring` lies in the ring.
         unsafe {
-            match note.at.get().read() {
-                IN_NOTE => note.payload.get().cast(),
+            match note.at.read() {
+                IN_NOTE => note.payload.as_ptr().cast(),
                 at => self.group.commons.ring(rank, Ring::Staging).add(at as usize).as_ptr(),
             }
         }

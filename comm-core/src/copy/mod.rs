@@ -11,6 +11,7 @@
 //! Streaming stores escape that order, so each streaming copy lies between two store fences.
 
 /// Defines a function that moves a few bytes through one register.
+#[cfg(not(any(loom, unicomm_sanitize)))]
 macro_rules! single_move {
     ($name:ident, $class:ident, $load:literal, $store:literal) => {
         /// # Safety
@@ -26,6 +27,10 @@ macro_rules! single_move {
     };
 }
 
+#[cfg(any(loom, unicomm_sanitize))]
+#[path = "visible.rs"]
+mod instructions;
+#[cfg(not(any(loom, unicomm_sanitize)))]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod instructions;

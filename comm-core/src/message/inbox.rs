@@ -5,17 +5,17 @@
 //! in a cell. A sender claims a cell and its bytes with one compare-exchange of the tail, fills
 //! them, and stores the cell's sequence number. The owner takes cells strictly in order.
 
-use std::cell::UnsafeCell;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use crate::copy::{self, Writer};
+use crate::sync::{AtomicU32, Plain};
 use crate::team::Group;
 use crate::team::commons::{Member, Ring};
+use crate::tiny::{first_count, or_tiny};
 
-pub(crate) const CELLS: usize = 256;
+pub(crate) const CELLS: usize = or_tiny(256, 8);
 
 /// The longest payload that travels in the cell itself.
 pub(crate) const INLINE: usize = 40;
@@ -39,29 +39,40 @@ pub(crate) struct Cell {
     /// One more than the number of the cell's latest claim, once that is filled.
     sequence: AtomicU32,
     /// Where a long payload starts, as a position in the ring of bytes.
-    at: UnsafeCell<u32>,
-    envelope: UnsafeCell<Envelope>,
-    payload: UnsafeCell<[u8; INLINE]>,
+    at: Plain<u32>,
+    envelope: Plain<Envelope>,
+    payload: Plain<[u8; INLINE]>,
 }
 
 const _: () = assert!(size_of::<Cell>() == LINE);
 
 /// A point in the queue: cells and bytes so far. Both wrap, and only differences have meaning.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Position {
     cells: u32,
     bytes: u32,
 }
 
+impl Default for Position {
+    fn default() -> Self {
+        Self::FIRST
+    }
+}
+
 impl Position {
+    /// What a word of zeros stands for. Every cell is filled once before a sequence number wraps to zero.
+    const FIRST: Self = Self { cells: first_count(CELLS + 3), bytes: first_count(75 * LINE) };
+
     #[inline]
     fn unpack(word: u64) -> Self {
-        Self { cells: word as u32, bytes: (word >> 32) as u32 }
+        let Self { cells, bytes } = Self::FIRST;
+        Self { cells: cells.wrapping_add(word as u32), bytes: bytes.wrapping_add((word >> 32) as u32) }
     }
 
     #[inline]
     fn pack(self) -> u64 {
-        u64::from(self.bytes) << 32 | u64::from(self.cells)
+        let Self { cells, bytes } = Self::FIRST;
+        u64::from(self.bytes.wrapping_sub(bytes)) << 32 | u64::from(self.cells.wrapping_sub(cells))
     }
 }
 
@@ -95,11 +106,11 @@ pub(crate) unsafe fn post(
             let bytes = group.commons.ring(to, Ring::Inbox).add(claim.bytes as usize & (ring_size - 1));
             writer.write(bytes.as_ptr(), payload, len);
         } else {
-            copy::short(cell.payload.get().cast(), payload, len);
+            copy::short(cell.payload.as_ptr().cast(), payload, len);
         }
         // The owner is polling this line, so it is written in one burst, after the long copy.
-        cell.at.get().write(claim.bytes);
-        cell.envelope.get().write(envelope);
+        cell.at.write(claim.bytes);
+        cell.envelope.write(envelope);
     }
     // Pairs with the acquire in `Reader::peek`.
     cell.sequence.store(claim.cells.wrapping_add(1), Release);
@@ -168,7 +179,7 @@ impl Reader {
             return None;
         }
         // SAFETY: the sender has finished with the cell, and no other can claim it before `pop`.
-        let (envelope, at) = unsafe { (cell.envelope.get().read(), cell.at.get().read()) };
+        let (envelope, at) = unsafe { (cell.envelope.read(), cell.at.read()) };
         let payload = if envelope.len as usize > INLINE {
             let offset = at as usize & (group.commons.layout.ring_size - 1);
             // SAFETY: the offset is below the ring's size.

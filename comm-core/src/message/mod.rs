@@ -26,11 +26,12 @@ use transfer::{Stage, Transfers};
 use crate::copy::{Copier, SingleCopy, Writer};
 use crate::network::Letter;
 use crate::team::Group;
+use crate::tiny::or_tiny;
 use crate::wait::Awaited;
 use crate::{Error, Result};
 
 /// The longest message that is sent without waiting for its receive.
-pub(crate) const EAGER: usize = 16 << 10;
+pub(crate) const EAGER: usize = or_tiny(16 << 10, 1 << 10);
 
 /// What a rank keeps for each rank that it sends to.
 struct Peer {

@@ -11,9 +11,10 @@ use super::window::Writing;
 use super::{Books, Frame, Owner, Token};
 use crate::link::{Head, LONGEST_BODY, Loss, Sink};
 use crate::message::{Label, TransferId};
+use crate::tiny::or_tiny;
 
 /// The longest message that goes to another node without waiting for its receive.
-pub(crate) const LONGEST_WHOLE: usize = 1 << 20;
+pub(crate) const LONGEST_WHOLE: usize = or_tiny(1 << 20, 32 << 10);
 
 const LONGEST_KEY: usize = 64 << 10;
 

@@ -9,6 +9,8 @@ mod arrival;
 mod enrolment;
 mod errand;
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod mailbox;
 mod progress;
 #[cfg(test)]

@@ -8,6 +8,8 @@ mod charter;
 pub(crate) mod handover;
 pub(crate) mod machine;
 mod meeting;
+#[cfg(any(loom, unicomm_sanitize))]
+mod one_mapping;
 mod region;
 mod single_copy;
 
@@ -24,6 +26,7 @@ pub(crate) use charter::Charter;
 pub(crate) use meeting::meet;
 pub(crate) use region::Region;
 
+pub(crate) use crate::sync::now;
 use crate::{Error, Result};
 
 /// The most ranks that one node can hold. A table with an entry per rank must fit in a staging slot.
@@ -69,7 +72,7 @@ struct Header {
 
 #[repr(C, align(128))]
 struct Seat {
-    fate: AtomicU32,
+    fate: crate::sync::AtomicU32,
     teams: AtomicU32,
     alive_at: AtomicU64,
     /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
@@ -105,12 +108,6 @@ impl Drop for Promise<'_> {
     fn drop(&mut self) {
         self.sum.fetch_sub(self.bytes, Relaxed);
     }
-}
-
-/// Nanoseconds on a clock that all processes of the node share.
-pub(crate) fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Node {

@@ -19,8 +19,11 @@ use crate::{Error, Result};
 /// others; all must have [opened](Self::open) it before any of them uses it.
 #[derive(Debug)]
 pub(crate) struct Region {
-    node: Arc<Node>,
+    #[cfg(not(any(loom, unicomm_sanitize)))]
     mapping: Mapping,
+    #[cfg(any(loom, unicomm_sanitize))]
+    mapping: Arc<Mapping>,
+    node: Arc<Node>,
     offset: u64,
     /// Whole pages, not counting the one after them that counts the holders.
     len: usize,
@@ -65,7 +68,11 @@ impl Region {
     pub(crate) fn open(node: &Arc<Node>, offset: u64, len: usize, align: usize) -> Result<Self> {
         let align = align.max(alignment(len));
         let len = len.next_multiple_of(page_size());
-        let mapping = node.file.map(offset, len + page_size(), align).map_err(|cause| Error::OutOfMemory {
+        #[cfg(not(any(loom, unicomm_sanitize)))]
+        let mapping = node.file.map(offset, len + page_size(), align);
+        #[cfg(any(loom, unicomm_sanitize))]
+        let mapping = super::one_mapping::map(node, offset, len + page_size(), align);
+        let mapping = mapping.map_err(|cause| Error::OutOfMemory {
             detail: format!(
                 "could not map {len} bytes of shared memory: {cause}; check `ulimit -v` and vm.max_map_count"
             ),

@@ -1,5 +1,7 @@
 //! The settings of a job: their values, and where each came from.
 
+#[cfg(test)]
+mod fuzz;
 mod interface;
 mod syntax;
 mod table;

@@ -1,11 +1,11 @@
 //! The types of atomic words, and what can be asked of them.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 
 use bytemuck::Pod;
 
 use super::update::{FLOAT, SIGNED};
+use crate::sync::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 
 /// A type that [`Atomics`](crate::Atomics) can hold: a 32- or 64-bit integer or float.
 pub trait Atom: Pod + PartialOrd + Send + Sync + sealed::Word {}

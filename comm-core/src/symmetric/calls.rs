@@ -2,7 +2,6 @@
 
 use std::slice;
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 
@@ -12,6 +11,7 @@ use super::update::Action;
 use super::{Atom, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal};
 use crate::Result;
 use crate::context::Context;
+use crate::sync::fence;
 use crate::team::Team;
 
 impl Team {

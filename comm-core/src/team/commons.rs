@@ -4,15 +4,15 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use comm_bytes::internal::HUGE_PAGE;
-use rustix::thread::futex;
 
 use crate::collective::board::{self, Note};
 use crate::message::inbox::{CELLS, Cell};
 use crate::node::Region;
+use crate::sync::{self, AtomicU32, AtomicU64, fence};
+use crate::tiny::or_tiny;
 
 /// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.
 #[repr(C, align(128))]
@@ -65,7 +65,7 @@ const NOTES_AT: usize = size_of::<Apart<AtomicU32>>();
 
 impl Layout {
     pub(crate) fn new(size: usize, ring_size: usize) -> Self {
-        let ring_size = ring_size.max(board::smallest_ring(size));
+        let ring_size = or_tiny(ring_size, 4 << 10).max(board::smallest_ring(size));
         let members_at = NOTES_AT + board::SLOTS * (size + 1) * size_of::<Note>();
         let member_stride = (size_of::<Member>() + size * size_of::<AtomicU64>()).next_multiple_of(128);
         let rings_at = (members_at + size * member_stride).next_multiple_of(ring_size.min(HUGE_PAGE));
@@ -151,12 +151,9 @@ impl Commons {
         asleep.store(1, Relaxed);
         // A full barrier: the announcement is visible before the last look for work.
         self.sleepers().fetch_add(1, SeqCst);
-        std::sync::atomic::fence(SeqCst);
+        fence(SeqCst);
         if !has_work() {
-            let limit =
-                futex::Timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
-            // Waking early, for a signal or any other reason, is harmless.
-            let _ = futex::wait(asleep, futex::Flags::empty(), 1, Some(&limit));
+            sync::sleep_while(asleep, 1, limit);
         }
         self.sleepers().fetch_sub(1, Relaxed);
         asleep.store(0, Relaxed);
@@ -181,7 +178,7 @@ impl Desk {
         #[cold]
         fn ring(asleep: &AtomicU32) {
             if asleep.swap(0, Relaxed) != 0 {
-                let _ = futex::wake(asleep, futex::Flags::empty(), i32::MAX as u32);
+                sync::wake(asleep);
             }
         }
         if self.asleep.load(Relaxed) != 0 {

@@ -1,7 +1,7 @@
 //! What a team shares with its contexts and arrays: who is in it, and whether it still works.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::commons::{Commons, Layout, Member};
@@ -9,6 +9,7 @@ use super::{FAR, Span, Topology};
 use crate::job::{Job, this_thread};
 use crate::network::TeamId;
 use crate::node::{Fate, Region};
+use crate::sync::fence;
 use crate::{Error, Result};
 
 /// In the gate: calls are counted.

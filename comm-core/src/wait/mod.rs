@@ -266,7 +266,7 @@ impl Waiter<'_> {
                 None => sleep(),
             }
         } else if !moved {
-            std::thread::yield_now();
+            crate::sync::yield_now();
         }
         Ok(turn)
     }
@@ -298,7 +298,7 @@ impl Waiter<'_> {
             }
         }
         if !group.job.spins {
-            std::thread::yield_now();
+            crate::sync::yield_now();
         }
         Ok(None)
     }

@@ -6,6 +6,8 @@ mod connection;
 mod door;
 mod events;
 mod frame;
+#[cfg(test)]
+pub(crate) mod fuzz;
 pub(crate) mod interfaces;
 mod lingering;
 mod meeting;

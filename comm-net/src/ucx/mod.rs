@@ -4,6 +4,8 @@
 //! the memory that the core names. Since a short one can overtake it, frames are numbered and put in order.
 
 mod engine;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod link;
 mod peer;
 mod raw;

@@ -22,4 +22,6 @@ mod supervisor;
 pub use self::launcher::{Launch, relaunch};
 pub use self::outcome::{Ending, Outcome};
 pub use self::rank::{connect, is_rank};
+#[cfg(test)]
+pub(crate) use self::remote::fuzz;
 pub use self::remote::{Hosts, serve_as_agent};

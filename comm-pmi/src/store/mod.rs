@@ -5,6 +5,8 @@
 
 mod client;
 mod frame;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! TCP rendezvous: ranks that no launcher connects meet at a store that one process serves.
 
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod guest;
 mod host;
 mod slurm;

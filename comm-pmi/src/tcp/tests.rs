@@ -313,7 +313,7 @@ fn a_bad_variable_is_named() {
         (
             torchrun::read as Reader,
             TORCHRUN,
-            "RANK=4 RANK=x WORLD_SIZE=0 WORLD_SIZE=9999999999 MASTER_ADDR= MASTER_PORT=0",
+            "RANK=4 RANK=x WORLD_SIZE=0 WORLD_SIZE=9999999999 MASTER_ADDR= MASTER_ADDR=[] MASTER_PORT=0",
         ),
         (slurm::read, SLURM, "SLURM_PROCID=-1 SLURM_JOB_ID= SLURM_STEP_NODELIST=n[1"),
     ] {

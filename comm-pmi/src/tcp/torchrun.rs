@@ -11,7 +11,12 @@ pub(super) fn read(variables: Variables<'_>, settings: &Settings) -> Result<Meet
     let host = match &settings.rendezvous_host {
         Some(host) => host.clone(),
         None if is_one_node => "127.0.0.1".into(),
-        None => required(variables, "MASTER_ADDR")?.trim_matches(['[', ']']).into(),
+        None => {
+            let text = required(variables, "MASTER_ADDR")?;
+            let refuse =
+                || Error::startup(format!("MASTER_ADDR is {text:?}, but must name the host of rank 0"));
+            Some(text.trim_matches(['[', ']'])).filter(|host| !host.is_empty()).ok_or_else(refuse)?.into()
+        }
     };
     let given_port = match settings.rendezvous_port {
         Some(port) if variables("MASTER_PORT").is_none() => port,

@@ -1,6 +1,8 @@
 //! The PMI-1 wire protocol, which hydra and `srun --mpi=pmi2` both serve.
 
 mod connection;
+#[cfg(test)]
+pub(crate) mod fuzz;
 
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -36,12 +38,20 @@ struct Wire {
 
 pub(crate) fn connect(settings: &Settings) -> Result<Session> {
     Session::open("pmi", settings, || {
-        let Greeting { mut connection, reply, rank, size, claim } =
-            if variables::is_set("PMI_PORT") && !has_descriptor() {
-                dial(settings)?
-            } else {
-                inherit(settings)?
-            };
+        let greeting = if variables::is_set("PMI_PORT") && !has_descriptor() {
+            dial(settings)?
+        } else {
+            inherit(settings)?
+        };
+        let mark = support::random().map_err(|error| Error::system("draw random bytes", error))?;
+        Wire::start(greeting, mark)
+    })
+}
+
+impl Wire {
+    /// Learns the server's limits, and puts `mark` under this rank.
+    fn start(greeting: Greeting, mark: [u8; 12]) -> Result<(Self, Identity)> {
+        let Greeting { mut connection, reply, rank, size, claim } = greeting;
         connection.demand("init pmi_version=1 pmi_subversion=1", "response_to_init", &reply)?;
 
         let limits = connection.demand("get_maxes", "maxes", &reply)?;
@@ -54,8 +64,7 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
         let store = named.field("kvsname").filter(|name| (1..=256).contains(&name.len()));
         let store = store.ok_or_else(|| connection.malformed(&named, "a kvsname of 1 to 256 bytes"))?;
 
-        let mark = support::random().map_err(|error| Error::system("draw random bytes", error))?;
-        let mut wire = Wire {
+        let mut wire = Self {
             store: store.to_owned(),
             connection,
             chunk_bytes: characters / 4 * 3,
@@ -67,7 +76,7 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
         wire.put(&mark_name(rank), &mark)?;
         let job_id = wire.store.clone();
         Ok((wire, Identity { rank, size, job_id }))
-    })
+    }
 }
 
 /// Whether `PMI_FD` names a socket that this process inherited, and is not just left over.
@@ -139,7 +148,11 @@ fn dial(settings: &Settings) -> Result<Greeting> {
         ))
     })?;
     let reply = Patience::for_reply(settings, &server);
-    let mut connection = Connection::new(stream.into(), server);
+    introduce(Connection::new(stream.into(), server), id, reply)
+}
+
+/// Asks a server that was called who this process is.
+fn introduce(mut connection: Connection, id: usize, reply: Patience) -> Result<Greeting> {
     connection.demand(&format!("initack pmiid={id}"), "initack", &reply)?;
     let mut setting =
         |name| connection.receive("set", &reply).and_then(|line| connection.number(&line, name));

@@ -12,6 +12,8 @@
 //! port is opened, and the only command that a shell ever reads is a constant.
 
 mod agent;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod hosts;
 mod order;
 mod relay;

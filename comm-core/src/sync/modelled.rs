@@ -1,0 +1,1 @@
+//! The atomics, futex and clock of the build for loom.

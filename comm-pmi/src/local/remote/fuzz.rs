@@ -1,0 +1,72 @@
+//! Any text as a list of hosts, and any bytes between the launcher and an agent.
+
+use comm_core::internal::MOST_LOCAL_RANKS;
+use comm_fuzz::{Input, Part, Seed};
+
+use super::Hosts;
+use super::order::Order;
+use super::wire::{GREETING, Wire};
+use crate::fuzz::socket_with;
+
+/// Every rank has one host, whose name a shell takes for nothing else.
+pub(crate) fn host_list() -> Part {
+    fn body(mut input: Input<'_>) -> bool {
+        let wanted = Some(input.number() as usize).filter(|&ranks| ranks > 0);
+        let Ok(hosts) = Hosts::new(&input.text(), wanted, None) else { return false };
+        let mut ranks = Vec::from_iter(hosts.shares.iter().flat_map(|share| share.1.iter().copied()));
+        ranks.sort_unstable();
+        assert!(
+            (1..=MOST_LOCAL_RANKS).contains(&ranks.len())
+                && ranks.into_iter().eq(0..wanted.unwrap_or(hosts.ranks()))
+        );
+        for (name, ranks) in &hosts.shares {
+            let is_special = |letter: char| {
+                letter.is_whitespace() || letter.is_control() || "'\"`$\\;&|<>(){}*?!#~".contains(letter)
+            };
+            assert!(!name.is_empty() && !name.starts_with('-') && !name.contains(is_special), "{name:?}");
+            assert!(!ranks.is_empty() && ranks.is_sorted());
+        }
+        true
+    }
+    let lists = [(0, "a:3, b\nc"), (5, "a,b:1,a"), (3, "me@[fd00::1]:2,fd00::2")];
+    Part { body, seeds: lists.map(|(ranks, list)| Seed::default().numbers(&[ranks]).rest(list)).into() }
+}
+
+/// The version and the messages that are read from `pieces`, with a look after each.
+fn hear<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Vec<(u8, u32, Vec<u8>)>) {
+    let (own, mut agent) = std::os::unix::net::UnixStream::pair().unwrap();
+    let mut wire = Wire::new(own.into(), socket_with(&[]).0, &[]).unwrap();
+    let (mut version, mut messages) = (None, Vec::new());
+    for piece in pieces {
+        std::io::Write::write_all(&mut agent, piece).unwrap();
+        wire.pump();
+        version = version.or_else(|| wire.greeting());
+        while let Some(message) = version.as_ref().and_then(|_| wire.next()) {
+            messages.push((message.kind as u8, message.number, message.body));
+        }
+        assert!(wire.chatter().chars().count() <= 256);
+    }
+    (version, messages)
+}
+
+/// How the stream is cut up changes nothing.
+pub(crate) fn agent_stream() -> Part {
+    fn body(mut input: Input<'_>) -> bool {
+        let (piece, bytes) = (1 + input.below(300), input.rest());
+        let whole = hear([bytes].into_iter());
+        assert_eq!(hear(bytes.chunks(piece.max(bytes.len() / 50))), whole);
+        !whole.1.is_empty()
+    }
+    let stream = format!("Welcome\n{GREETING}0.1.0\n\0\x01\0\0\0\x02\0\0\0hi\x09\0\0\0\0\0\0\0\0");
+    Part { body, seeds: vec![Seed::default().numbers(&[6]).rest(stream)] }
+}
+
+pub(crate) fn order() -> Part {
+    fn body(input: Input<'_>) -> bool {
+        let Some(bytes) = Order::decode(input.rest()).map(|order| order.encode()) else { return false };
+        assert_eq!(Order::decode(&bytes).map(|order| order.encode()), Some(bytes));
+        true
+    }
+    let fields = ["0,2", "4", "77", "true", "24x80,-", "1", "/tmp", "app", "--flag", "NAME", "value"];
+    Part { body, seeds: vec![fields.join("\0").into()] }
+}
