@@ -1,6 +1,6 @@
 //! The facts in the report. Their names are the keys of the JSON, so they only ever grow in number.
 
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use comm_core::Error;
 use comm_core::internal::{Settings, Simd};
@@ -121,7 +121,6 @@ impl Report {
         link: Link,
         errors: &[Error],
     ) -> Self {
-        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let variable =
             |&name| Some(Variable { name, value: env::var_os(name)?.to_string_lossy().into_owned() });
         let libraries = libraries(settings).into_iter().map(|library| Library {
@@ -135,7 +134,7 @@ impl Report {
         Self {
             version: FORMAT_VERSION,
             unicomm: env!("CARGO_PKG_VERSION"),
-            system: format!("Linux {} {}", kernel.trim(), env::consts::ARCH),
+            system: crate::machine::system(),
             launcher: launcher.map(|launcher| launcher.to_string()),
             launcher_variables: LAUNCHER_VARIABLES.iter().filter_map(variable).collect(),
             job: job.map(Layout::of),
@@ -183,10 +182,8 @@ impl Cpu {
         #[cfg(target_arch = "aarch64")]
         let features = detected!(is_aarch64_feature_detected: "neon" "lse" "fp16" "bf16" "sve" "sve2");
 
-        let listing = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let model = listing.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
         Self {
-            model: model.map(|(_, name)| name.trim().to_owned()),
+            model: crate::machine::cpu_model(),
             cores: thread::available_parallelism().map_or(1, usize::from),
             features,
             simd: Simd::best().to_string(),

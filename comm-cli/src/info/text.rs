@@ -3,6 +3,7 @@
 use comm_pmi::internal::ranges;
 
 use super::report::Report;
+use crate::units::{counted, printable};
 
 pub(super) fn render(report: &Report) -> String {
     let mut lines = vec![format!("unicomm {} on {}", report.unicomm, report.system)];
@@ -62,14 +63,10 @@ pub(super) fn render(report: &Report) -> String {
         }
     }
     // Variables can hold anything, and must not steer the terminal or pass for lines of the report.
-    lines.iter().map(|line| line.replace(char::is_control, "\u{fffd}") + "\n").collect()
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
 fn section(lines: &mut Vec<String>, title: String, rows: impl IntoIterator<Item = String>) {
     lines.extend([String::new(), title]);
     lines.extend(rows.into_iter().map(|row| format!("  {row}")));
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
