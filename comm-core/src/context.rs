@@ -41,15 +41,20 @@ const MOST_WRITERS: usize = 256;
 impl Team {
     /// Makes a context, so that another thread can make one-sided calls. Not collective.
     pub fn context(&self) -> Result<Context> {
-        self.group().check()?;
-        let mut context = Context::new(self.context.group.clone());
-        context.is_lent = true;
-        self.group().job.contexts.fetch_add(1, Relaxed);
-        Ok(context)
+        Context::lend(&self.context.group)
     }
 }
 
 impl Context {
+    /// One for the user to hold.
+    pub(crate) fn lend(group: &Arc<Group>) -> Result<Self> {
+        group.check()?;
+        let mut context = Self::new(group.clone());
+        context.is_lent = true;
+        group.job.contexts.fetch_add(1, Relaxed);
+        Ok(context)
+    }
+
     pub(crate) fn new(group: Arc<Group>) -> Self {
         let job = &group.job;
         Self {

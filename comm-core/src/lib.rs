@@ -29,6 +29,7 @@ mod system;
 mod team;
 mod threads;
 mod tiny;
+mod untyped;
 mod wait;
 mod watch;
 
@@ -65,4 +66,9 @@ pub mod internal {
     pub use crate::system::{random, reserve_descriptors};
     pub use crate::threads::{threads, threads_on_nodes};
     pub use crate::watch::Watch;
+
+    /// What the C interface builds on.
+    pub mod untyped {
+        pub use crate::untyped::*;
+    }
 }

@@ -55,6 +55,7 @@ calls! {
     BroadcastBytes = "broadcast_bytes" " from root {root}",
     ScatterBytes = "scatter_bytes" " from root {root}",
     BroadcastShared = "broadcast_shared" " from root {root}",
+    AllReduceAreas = "all_reduce" " of {len} x {type} with {op}",
 }
 
 impl Call {

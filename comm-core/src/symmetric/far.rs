@@ -279,7 +279,7 @@ impl Context {
     }
 
     /// Waits until all that any context of this rank has written to these members of teams has landed.
-    pub(super) fn flush_ranks<'g>(
+    pub(crate) fn flush_ranks<'g>(
         &self,
         operation: &'static str,
         ranks: impl Iterator<Item = (&'g Group, usize)>,

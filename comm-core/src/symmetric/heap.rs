@@ -83,7 +83,7 @@ impl Team {
         } else {
             let unit = align.max(if bytes >= HUGE_PAGE { HUGE_PAGE } else { page_size() });
             let stride = bytes.checked_next_multiple_of(unit).unwrap_or(usize::MAX);
-            (self.new_region(signature, bytes, stride, align)?, 0, stride)
+            (self.new_region(signature, (bytes, bytes), stride, align)?, 0, stride)
         };
         self.context.count_bytes(Operation::Alloc, bytes);
         let mut heap = self.heap.borrow_mut();
@@ -92,23 +92,33 @@ impl Team {
         Ok(unsafe { Segment::new(&self.context.group, region, offset, stride, len, heap.allocations - 1) })
     }
 
+    /// A region of its own with `len` bytes for each rank, whole pages that become resident only on use.
+    pub(super) fn reserve(&self, len: usize) -> Result<Segment> {
+        let region = self.new_region(Signature::of::<u8>(Call::Alloc, len), (0, len), len, 1)?;
+        let mut heap = self.heap.borrow_mut();
+        heap.allocations += 1;
+        // SAFETY: each rank's part is `len` long, starts at a page, and is handed out once.
+        Ok(unsafe { Segment::new(&self.context.group, region, 0, len, len, heap.allocations - 1) })
+    }
+
     fn place_in_slab(&self, signature: Signature, bytes: usize, align: usize) -> Result<(Arc<Block>, usize)> {
         let offset = self.heap.borrow().used.next_multiple_of(align);
         let current = self.heap.borrow().slab.clone().filter(|_| offset + bytes <= SLAB);
         let (slab, offset) = match current {
             Some(slab) => self.meet(signature).map(|()| (slab, offset))?,
-            None => (self.new_region(signature, SLAB, SLAB, 1)?, 0),
+            None => (self.new_region(signature, (SLAB, SLAB), SLAB, 1)?, 0),
         };
         let mut heap = self.heap.borrow_mut();
         (heap.slab, heap.used) = (Some(slab.clone()), offset + bytes);
         Ok((slab, offset))
     }
 
-    /// A region with `bytes` resident bytes for each rank of this node, `stride` apart, or an error on every rank.
+    /// A region with `open` bytes for each rank of this node, `stride` apart, of which the first `bytes` are
+    /// resident; or an error on every rank.
     fn new_region(
         &self,
         signature: Signature,
-        bytes: usize,
+        (bytes, open): (usize, usize),
         stride: usize,
         align: usize,
     ) -> Result<Arc<Block>> {
@@ -152,7 +162,7 @@ impl Team {
             unsafe {
                 self.open_window(
                     &block,
-                    NonNull::slice_from_raw_parts(block.region.start().add(part.start), bytes),
+                    NonNull::slice_from_raw_parts(block.region.start().add(part.start), open),
                 )
             };
             block.region.commit(part)

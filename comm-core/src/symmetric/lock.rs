@@ -94,27 +94,29 @@ impl Lock {
 
     fn await_turn(&self, waiter: Waiter<'_>) -> Result<u64> {
         let ticket = self.update(waiter.context, DRAWN, Action::Add, 1)?;
-        let began = waiter.group.is_far(0).then(Instant::now);
-        let (mut seen, mut due) = (None, Duration::ZERO);
-        let look = || {
-            let waited = began.map(|began| began.elapsed());
-            if waited.is_some_and(|waited| waited < due) {
-                return Step::Idle;
-            }
-            let serving = match self.update(waiter.context, SERVING, Action::Load, 0) {
-                Ok(serving) if serving != ticket => serving,
-                outcome => return Step::Done(outcome),
-            };
-            if let Some(waited) = waited {
-                let pause = ASK_EVERY * ticket.wrapping_sub(serving).min(1 << 16) as u32 + waited / 16;
-                due = waited + pause.min(ASK_AT_LEAST_EVERY);
-            }
-            if seen.replace(serving).is_some_and(|before| before != serving) {
-                Step::Moved
-            } else {
-                Step::Idle
-            }
-        };
-        waiter.until(look, || Awaited::AnyWriter)?
+        let distance = || Ok(ticket.wrapping_sub(self.update(waiter.context, SERVING, Action::Load, 0)?));
+        await_ticket(waiter, distance).map(|()| ticket)
     }
+}
+
+/// Waits until `distance`, which asks rank 0 how many tickets come before the caller's, gives 0.
+pub(super) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
+    let began = waiter.group.is_far(0).then(Instant::now);
+    let (mut seen, mut due) = (None, Duration::ZERO);
+    let look = || {
+        let waited = began.map(|began| began.elapsed());
+        if waited.is_some_and(|waited| waited < due) {
+            return Step::Idle;
+        }
+        let ahead = match distance() {
+            Ok(ahead @ 1..) => ahead,
+            outcome => return Step::Done(outcome.map(drop)),
+        };
+        if let Some(waited) = waited {
+            let pause = ASK_EVERY * ahead.min(1 << 16) as u32 + waited / 16;
+            due = waited + pause.min(ASK_AT_LEAST_EVERY);
+        }
+        if seen.replace(ahead).is_some_and(|before| before != ahead) { Step::Moved } else { Step::Idle }
+    };
+    waiter.until(look, || Awaited::AnyWriter)?
 }

@@ -2,6 +2,7 @@
 //!
 //! Safe code gets at it only by copy (see [`crate::copy`]), through atomics, or inside a [`phase`].
 
+pub(crate) mod area;
 mod array;
 mod atom;
 mod calls;

@@ -9,6 +9,7 @@ use super::far::Far;
 use super::windows::Block;
 use crate::context::Context;
 use crate::network::WindowId;
+use crate::node::Region;
 use crate::statistics::Operation;
 use crate::team::{Group, Team};
 use crate::wait::{Awaited, Waiter};
@@ -83,6 +84,19 @@ impl Segment {
             settles_at: 0,
             number,
         }
+    }
+
+    /// A second handle to the same memory, as `len` elements of another type.
+    ///
+    /// # Safety
+    /// They fit and are aligned, and no phase is ever held on either handle.
+    pub(super) unsafe fn view(&self, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(&self.group, self.block.clone(), self.window().1, self.stride, len, self.number) }
+    }
+
+    pub(super) fn region(&self) -> &Arc<Region> {
+        &self.block.region
     }
 
     /// The start of a seat's part. It may be followed only if the team has that seat.

@@ -4,6 +4,7 @@ pub(crate) mod commons;
 mod group;
 mod span;
 mod split;
+pub(crate) mod subset;
 mod topology;
 
 use std::cell::RefCell;

@@ -1,0 +1,102 @@
+//! An all-reduce from one range of an area to another, among some of the ranks that allocated them.
+
+use std::slice;
+
+use super::Area;
+use crate::Result;
+use crate::collective::board::Payload;
+use crate::collective::folding::{self, BuiltIn, Combine};
+use crate::collective::{Call, Signature};
+use crate::reduce::{Op, Reduce};
+use crate::statistics::Operation;
+use crate::team::Team;
+
+/// Up to this many bytes, staging them costs less than a second meeting.
+const LONGEST_STAGED: usize = 2 << 10;
+
+/// The fewest bytes that are worth giving a rank to work on.
+const SMALLEST_SHARE: usize = 256;
+
+/// An area and an offset in it.
+type Start<'a> = (&'a Area, usize);
+
+impl Area {
+    /// Sets `count` elements at `output`, on every rank of `team`, to the result of `op` over those at
+    /// `input`, with the bits of [`Team::all_reduce`].
+    ///
+    /// # Safety
+    /// The team of all ranks allocated both areas. The two ranges lie in them, are aligned for `T`, and are
+    /// the same or apart. No rank accesses them otherwise until the call returns.
+    #[inline]
+    pub unsafe fn all_reduce<T: Reduce>(
+        team: &Team,
+        input: Start<'_>,
+        output: Start<'_>,
+        count: usize,
+        op: Op,
+    ) -> Result<()> {
+        let len = count * size_of::<T>();
+        let mine = |(area, offset): Start<'_>| area.bytes.as_mut_ptr().wrapping_add(offset);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len > LONGEST_STAGED && !team.spans_nodes() && T::supports(op) {
+                let signature = Signature::of::<T>(Call::AllReduceAreas, count).op(Some(op));
+                if reduce_in_place(team, signature, BuiltIn::new::<T>(op, team.group()), input, output, len)?
+                {
+                    return Ok(());
+                }
+            }
+            if mine(input) != mine(output) {
+                team.context.copier.copy(mine(output), mine(input), len);
+            }
+            team.all_reduce(slice::from_raw_parts_mut(mine(output).cast::<T>(), count), op)
+        }
+    }
+}
+
+/// Has each rank fold a share for all, between two meetings. Returns false, after the first, if the ranks
+/// have named different ranges.
+///
+/// # Safety
+/// As for [`Area::all_reduce`], and the team is on one node.
+unsafe fn reduce_in_place(
+    team: &Team,
+    signature: Signature,
+    op: BuiltIn,
+    input: Start<'_>,
+    output: Start<'_>,
+    len: usize,
+) -> Result<bool> {
+    let (me, size, copier) = (team.rank(), team.size(), &team.context.copier);
+    team.context.enter(Operation::AllReduce, len)?;
+    let number = |area: &Area| area.bytes.segment.number;
+    let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
+    let mut are_alike = false;
+    team.exchange(
+        signature,
+        ranges,
+        |_| None,
+        |round| are_alike = (0..size).all(|rank| rank == me || round.payload(rank) == ranges),
+    )?;
+    if !are_alike {
+        return Ok(false);
+    }
+    let part = |(area, offset): Start<'_>, rank: usize, at: usize| {
+        let segment = &area.bytes.segment;
+        segment.part(segment.group.seat_of(team.group().members[rank])).wrapping_add(offset + at)
+    };
+    // Whole elements, and whole cache lines if the range starts at one.
+    let unit = if op.element().is_power_of_two() { 64 } else { 64 * op.element() };
+    let (share, strip) = (len.div_ceil(size).max(SMALLEST_SHARE).next_multiple_of(unit), folding::strip(&op));
+    let end = len.min((me + 1) * share);
+    for at in (len.min(me * share)..end).step_by(strip) {
+        let (len, result) = (strip.min(end - at), part(output, me, at));
+        let tools = (copier, &mut team.heap.borrow_mut().scratch);
+        // SAFETY: the caller's promise, and between the meetings this rank alone touches its share of every part.
+        unsafe {
+            folding::fold(&op, tools, result, len, size, |rank| part(input, rank, at).cast_const());
+            (me + 1..size).chain(0..me).for_each(|peer| copier.copy(part(output, peer, at), result, len));
+        }
+    }
+    team.meet(signature.closing()).map(|()| true)
+}
