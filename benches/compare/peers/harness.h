@@ -1,11 +1,13 @@
 /* The timing method of comm-cli/src/timing, for the peers' programs. Change the two together.
  *
  * usage: program start                  join the job and leave it
- *        program crowded                time a small all-reduce on more ranks than cores
+ *        program crowded                time small collectives on more ranks than cores
+ *        program matching               time two ranks with many messages or receives waiting
  *        program cases PAGE BYTES...    time two ranks, which meet through the empty file PAGE
  *        program across PAGE BYTES...   the same on two nodes of one machine, for pingpong and allreduce
  *
- * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds.
+ * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds;
+ * or, where ranks are not pinned: operation, ranks, "unpinned", microseconds.
  * If COMPARE_SENT_BYTES names a network card's counter, it also prints what one round adds to that. */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -19,18 +21,19 @@
 #include <unistd.h>
 
 enum { BATCHES = 5, WINDOW = 64, LINE = 64, BOUNCES = 500, FAR_NANOSECONDS = 140, PAGE = 4096, COUNTED_ROUNDS = 16 };
-static const double SHORTEST_BATCH = 0.002, SHORTEST_CROWDED_BATCH = 0.05;
+static const double SHORTEST_BATCH = 0.002, SHORTEST_UNPINNED_BATCH = 0.05;
 
 /* Each program defines these for its library. */
 static void prepare(size_t largest);
 static void time_cases(int size_count, const int *sizes);
+static void time_crowded(void);
+static void time_matching(void);
 static void barrier(int unused);
-static void allreduce(int bytes);
 static double slowest(double seconds);
 
 typedef struct { _Alignas(128) atomic_long count; } Flag;
 static struct { Flag arrived[2], ball[2]; double elapsed; int core[2]; } *control;
-static int me, is_across;
+static int me, job_size, is_across;
 
 static void fail(const char *action) { perror(action), exit(2); }
 
@@ -112,20 +115,20 @@ static void report(const char *name, void (*operation)(int), int bytes, int per_
     if (me == 0) printf("sent %s %d %ld\n", name, bytes, (count_in(counter) - before) / COUNTED_ROUNDS);
 }
 
-static double crowded_batch(int rounds) {
+static double unpinned_batch(void (*operation)(int), int argument, int rounds) {
     barrier(0);
     double start = now();
-    for (int i = 0; i < rounds; i++) allreduce(8);
+    for (int i = 0; i < rounds; i++) operation(argument);
     return slowest(now() - start);
 }
 
-static void report_crowded(void) {
-    int rounds = 2;
-    crowded_batch(rounds);
-    while (crowded_batch(rounds) < SHORTEST_CROWDED_BATCH) rounds *= 2;
+static void report_unpinned(const char *name, void (*operation)(int), int argument, int per_round) {
+    int rounds = 1;
+    unpinned_batch(operation, argument, rounds);
+    while (unpinned_batch(operation, argument, rounds) < SHORTEST_UNPINNED_BATCH) rounds *= 2;
     for (int i = 0; i < BATCHES; i++) {
-        double each = crowded_batch(rounds) / rounds;
-        if (me == 0) printf("allreduce 8 crowded %.4f\n", each * 1e6);
+        double each = unpinned_batch(operation, argument, rounds) / rounds / per_round;
+        if (me == 0) printf("%s %d unpinned %.4f\n", name, job_size, each * 1e6);
     }
 }
 
@@ -153,11 +156,13 @@ static void pin(void) {
 
 static void run(int rank, int ranks, int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
-    me = rank, is_across = !strcmp(mode, "across");
+    me = rank, job_size = ranks, is_across = !strcmp(mode, "across");
     if (me == 0) printf("ranks %d\n", ranks);
     if (!strcmp(mode, "crowded")) {
         prepare(PAGE);
-        report_crowded();
+        time_crowded();
+    } else if (!strcmp(mode, "matching") && ranks == 2) {
+        time_matching();
     } else if ((is_across || !strcmp(mode, "cases")) && argc > 3 && ranks == 2) {
         /* Buffers are never smaller than this, so that they lie alike whichever sizes are timed. */
         int size_count = argc - 3, sizes[size_count], largest = 16 << 20;

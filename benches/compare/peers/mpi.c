@@ -42,7 +42,7 @@ static void allreduce(int bytes) {
 
 static void broadcast(int bytes) {
     static int root;
-    root = !root;
+    root = (root + 1) % job_size;
     if (me == root) produce(input, bytes), MPI_Bcast(input, bytes, MPI_BYTE, root, WORLD);
     else MPI_Bcast(output, bytes, MPI_BYTE, root, WORLD), consume(output, bytes);
 }
@@ -70,6 +70,47 @@ static void time_cases(int size_count, const int *sizes) {
         report("allgather", allgather, sizes[i], 1);
         report("alltoall", alltoall, sizes[i], 1);
     }
+}
+
+static void time_crowded(void) {
+    report_unpinned("barrier", barrier, 0, 1);
+    report_unpinned("allreduce", allreduce, 8, 1);
+    report_unpinned("broadcast", broadcast, 8, 1);
+    report_unpinned("allgather", allgather, 8, 1);
+    report_unpinned("alltoall", alltoall, 8, 1);
+}
+
+enum { WAITING = 10000 };
+static long inbox[WAITING];
+
+static int tag_of(int i, int reversed) { return reversed ? WAITING - 1 - i : i; }
+
+static void send_all(int reversed) {
+    for (int i = 0; i < WAITING; i++) MPI_Send(inbox, 1, MPI_LONG, 1, tag_of(i, reversed), WORLD);
+}
+
+static void messages_wait(int reversed) {
+    if (me == 0) send_all(0);
+    barrier(0);
+    for (int i = 0; me == 1 && i < WAITING; i++)
+        MPI_Recv(inbox, 1, MPI_LONG, 0, tag_of(i, reversed), WORLD, MPI_STATUS_IGNORE);
+    barrier(0);
+}
+
+static void receives_wait(int reversed) {
+    static MPI_Request requests[WAITING];
+    static MPI_Status *volatile no_statuses = MPI_STATUSES_IGNORE;
+    for (int i = 0; me == 1 && i < WAITING; i++) MPI_Irecv(inbox + i, 1, MPI_LONG, 0, i, WORLD, requests + i);
+    barrier(0);
+    if (me == 0) send_all(reversed);
+    else MPI_Waitall(WAITING, requests, no_statuses);
+}
+
+static void time_matching(void) {
+    report_unpinned("messages-in-order", messages_wait, 0, WAITING);
+    report_unpinned("messages-reversed", messages_wait, 1, WAITING);
+    report_unpinned("receives-in-order", receives_wait, 0, WAITING);
+    report_unpinned("receives-reversed", receives_wait, 1, WAITING);
 }
 
 int main(int argc, char **argv) {

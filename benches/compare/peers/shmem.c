@@ -60,6 +60,14 @@ static void time_cases(int size_count, const int *sizes) {
     }
 }
 
+static void time_crowded(void) {
+    report_unpinned("barrier", barrier, 0, 1);
+    report_unpinned("allreduce", allreduce, 8, 1);
+}
+
+/* OpenSHMEM has no messages. */
+static void time_matching(void) {}
+
 int main(int argc, char **argv) {
     shmem_init();
     run(shmem_my_pe(), shmem_n_pes(), argc, argv);

@@ -62,8 +62,10 @@ pub(crate) enum Part {
     TwoSided,
     /// put_signal and allreduce_sym on two ranks.
     OneSided,
-    /// An 8-byte all-reduce on 8 ranks that share the two cores.
+    /// Small collectives on 4, 8 and 32 ranks that share the two cores.
     Crowded,
+    /// Messages on two ranks, with 10,000 waiting.
+    Matching,
     /// A two-rank job, from start to exit.
     Start,
     /// The processor time of an idle rank, on two nodes.

@@ -13,8 +13,6 @@ use crate::peers::{Installation, Peer};
 use crate::process::{self, Finished};
 use crate::ranks;
 
-pub(crate) const CROWDED_RANKS: usize = 8;
-
 const SOURCES: [(&str, &str); 3] = [
     ("harness.h", include_str!("../peers/harness.h")),
     ("mpi.c", include_str!("../peers/mpi.c")),
@@ -37,7 +35,9 @@ const PEER_ENVIRONMENT: [(&str, &str); 7] = [
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Job {
     Cases,
-    Crowded,
+    /// On this many ranks.
+    Crowded(usize),
+    Matching,
     Start,
 }
 
@@ -99,13 +99,14 @@ impl Program {
 
     /// Runs one job to its end.
     pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Finished> {
-        let ranks = if job == Job::Crowded { CROWDED_RANKS } else { 2 };
+        let ranks = if let Job::Crowded(ranks) = job { ranks } else { 2 };
         let mut command = self.launch(ranks, options);
         let page =
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {
             Job::Start => vec!["start".into()],
-            Job::Crowded => vec!["crowded".into()],
+            Job::Crowded(_) => vec!["crowded".into()],
+            Job::Matching => vec!["matching".into()],
             Job::Cases if self.peer.is_some() => {
                 let sizes = options.sizes().into_iter().map(|bytes| bytes.to_string().into());
                 ["cases".into(), page.path().into()].into_iter().chain(sizes).collect()

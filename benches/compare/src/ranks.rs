@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use comm_cli::timing::{Buffers, Case, Harness, Operation, crowded_all_reduce};
+use comm_cli::timing::{Buffers, Case, Harness, Operation};
 use rustix::time::{ClockId, clock_gettime};
 use unicomm::Team;
 
 use crate::samples::FEWEST;
+use crate::unpinned;
 
 /// The first argument with which this executable is a rank of a job, and not the comparison.
 pub(crate) const FLAG: &str = "--as-rank";
@@ -38,10 +39,8 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
     let mut lines = vec![format!("ranks {}", world.size())];
     match arguments {
         [mode] if mode == "start" => {}
-        [mode] if mode == "crowded" => {
-            let batches = crowded_all_reduce(&world)?;
-            lines.extend(batches.iter().map(|seconds| format!("allreduce 8 crowded {:.4}", seconds * 1e6)));
-        }
+        [mode] if mode == "crowded" => lines.extend(unpinned::crowded(&world)?),
+        [mode] if mode == "matching" => lines.extend(unpinned::matching(&world)?),
         [mode] if mode == "idle" => lines.extend(idle(&world)?),
         [mode, cases @ ..] if mode == "cases" => {
             lines.extend(time_cases(&world, Harness::start(&world)?, cases)?)
@@ -50,7 +49,7 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
             lines.extend(time_cases(&world, Harness::across(&world, directory.as_ref())?, cases)?);
         }
         _ => bail!(
-            "{FLAG} takes `start`, `crowded`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."
+            "{FLAG} takes `start`, `crowded`, `matching`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."
         ),
     }
     // Printed last, as the peers' buffered output is, so that the launcher never wakes during a batch.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use comm_cli::timing::{Case, Operation, Placement};
 
+use crate::unpinned::{CROWDED, MATCHING};
+
 /// With fewer samples than this, a median says too little to be shown.
 pub(crate) const FEWEST: usize = 3;
 
@@ -11,7 +13,8 @@ pub(crate) const FEWEST: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Measurement {
     Pair(Placement, Case),
-    Crowded,
+    /// One of the names in [`unpinned`](crate::unpinned), on this many ranks.
+    Unpinned(&'static str, usize),
     Start,
     /// No time, but the percent of a core that a rank uses.
     Idle {
@@ -46,13 +49,14 @@ fn parse(line: &str) -> Option<(Measurement, f64)> {
     if let Some((state, percent)) = line.strip_prefix("idle ").and_then(|rest| rest.split_once(' ')) {
         return Some((Measurement::Idle { is_waiting: state == "waiting" }, percent.parse().ok()?));
     }
-    let [operation, bytes, placement, time] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+    let [operation, count, placement, time] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         return None;
     };
-    let case = Operation::named(operation)?.of(bytes.parse().ok()?);
-    let measurement = match placement {
-        "crowded" => Measurement::Crowded,
-        _ => Measurement::Pair(Placement::named(placement)?, case),
+    let count = count.parse().ok()?;
+    let measurement = if placement == "unpinned" {
+        Measurement::Unpinned(CROWDED.iter().chain(&MATCHING).find(|names| names.0 == operation)?.0, count)
+    } else {
+        Measurement::Pair(Placement::named(placement)?, Operation::named(operation)?.of(count))
     };
     Some((measurement, time.parse().ok()?))
 }

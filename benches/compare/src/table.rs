@@ -4,8 +4,8 @@ use std::fmt;
 
 use comm_cli::timing::{Case, Operation, Placement};
 
-use crate::program::CROWDED_RANKS;
 use crate::samples::{FEWEST, Measurement, Samples};
+use crate::unpinned::{CROWDED, CROWDS, MATCHING, WAITING};
 
 /// The results of a comparison.
 #[derive(Debug)]
@@ -91,11 +91,17 @@ impl fmt::Display for Tables<'_> {
         let pairs = |placement| {
             self.times(cases.iter().map(|&case| (case.to_string(), Measurement::Pair(placement, case))), 1.0)
         };
-        let crowded = format!("{CROWDED_RANKS} ranks on 2 cores (microseconds)");
+        let crowded = CROWDS.into_iter().flat_map(|ranks| {
+            CROWDED
+                .map(|(name, label)| (format!("{label}, {ranks} ranks"), Measurement::Unpinned(name, ranks)))
+        });
+        let matching = MATCHING.map(|(name, label)| (label.into(), Measurement::Unpinned(name, 2)));
+        let queues = format!("Matching with {WAITING} waiting (microseconds a message)");
         let sections = [
             ("Two ranks on near cores (microseconds)", pairs(Placement::Near)),
             ("Two ranks on far cores (microseconds)", pairs(Placement::Far)),
-            (&crowded, self.times([("allreduce 8 B".into(), Measurement::Crowded)], 1.0)),
+            ("More ranks than cores (microseconds)", self.times(crowded, 1.0)),
+            (&queues, self.times(matching, 1.0)),
             ("Start to exit (milliseconds)", self.times([("2 ranks".into(), Measurement::Start)], 1e3)),
             ("Ratios on two ranks", self.summary()),
         ];

@@ -20,11 +20,11 @@ fn unicomm_is_timed_and_the_peers_are_said_to_be_missing() {
     if !has_two_cores() {
         return;
     }
-    let output = compare("--rounds 1 --parts crowded,start --deadline 60");
+    let output = compare("--rounds 1 --parts matching,start --deadline 60");
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert_eq!(text.matches("not installed").count(), 6, "{text}");
-    for row in ["| allreduce 8 B |", "| 2 ranks |"] {
+    for row in ["| messages wait, received in reverse |", "| 2 ranks |"] {
         let cells = text.lines().find_map(|line| line.strip_prefix(row)).unwrap_or_else(|| panic!("{text}"));
         let time: f64 = cells.split('|').next().unwrap().trim().parse().unwrap();
         assert!(time > 0.0, "{text}");

@@ -15,7 +15,6 @@
 //! `benches/compare/peers/harness.h` is the same method in C. Change the two together.
 
 mod case;
-mod crowded;
 mod data;
 mod gpu;
 mod harness;
@@ -24,7 +23,6 @@ mod timer;
 mod workload;
 
 pub use case::{Case, Operation};
-pub use crowded::crowded_all_reduce;
 pub use gpu::OnGpu;
 pub use harness::{Batch, Harness, Placement, allowed_cores};
 pub use library::Library;

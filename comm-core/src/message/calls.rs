@@ -151,7 +151,7 @@ impl Team {
         self.context.note_caller();
         let filter = self.filter("try_probe", from.into(), tag.into())?;
         self.group().check()?;
-        let look = || self.endpoint.borrow().probe(filter);
+        let look = || self.endpoint.borrow_mut().probe(filter);
         self.waiter("try_probe").glance(look, || filter.awaited())?.map(probed::<T>).transpose()
     }
 
@@ -180,7 +180,7 @@ impl Team {
         let filter = self.filter(operation, from, tag)?;
         self.group().check()?;
         self.waiter(operation)
-            .drive_until(|| self.endpoint.borrow().probe(filter).into(), || filter.awaited())
+            .drive_until(|| self.endpoint.borrow_mut().probe(filter).into(), || filter.awaited())
     }
 
     #[inline]

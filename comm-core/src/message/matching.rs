@@ -1,8 +1,7 @@
 //! Pairing messages with receives, whichever comes first, each in the order of its arrival.
 
-use std::collections::VecDeque;
-
 use super::inbox::INLINE;
+use super::queue::{Keyed, Place, Queue, Shape};
 use super::transfer::{Offer, TransferId};
 
 /// Messages of different lanes never match each other's receives.
@@ -46,18 +45,49 @@ pub(crate) enum Early {
     Offered(Offer),
 }
 
+const BY_SOURCE: Shape = 1;
+const BY_TAG: Shape = 2;
+
+impl Label {
+    fn key(self, shape: Shape) -> u64 {
+        let from = if shape & BY_SOURCE == 0 { 0 } else { self.from as u64 };
+        from << 32 | if shape & BY_TAG == 0 { 0 } else { u64::from(self.tag) }
+    }
+}
+
+impl Filter {
+    /// The key of the messages that it accepts, in the one shape that it has.
+    fn key(self, shape: Shape) -> Option<u64> {
+        let own = self.from.map_or(0, |_| BY_SOURCE) | self.tag.map_or(0, |_| BY_TAG);
+        let label = Label { from: self.from.unwrap_or(0), tag: self.tag.unwrap_or(0), ..Label::default() };
+        (shape == own).then(|| label.key(shape))
+    }
+}
+
+impl Keyed for (Label, Early) {
+    fn key(&self, shape: Shape) -> Option<u64> {
+        Some(self.0.key(shape))
+    }
+}
+
+impl Keyed for (Filter, TransferId) {
+    fn key(&self, shape: Shape) -> Option<u64> {
+        self.0.key(shape)
+    }
+}
+
 /// The messages and receives of one lane.
 #[derive(Default)]
 pub(crate) struct Matcher {
-    receives: VecDeque<(Filter, TransferId)>,
-    messages: VecDeque<(Label, Early)>,
+    receives: Queue<(Filter, TransferId)>,
+    messages: Queue<(Label, Early)>,
 }
 
 impl Matcher {
     /// Whether a new receive would be the first in line for whatever arrives next.
     #[inline]
-    pub(crate) fn is_next_in_line(&self, filter: Filter) -> bool {
-        self.receives.is_empty() && (self.messages.is_empty() || self.find_message(filter).is_none())
+    pub(crate) fn is_next_in_line(&mut self, filter: Filter) -> bool {
+        self.receives.is_empty() && (self.messages.is_empty() || self.place_of_message(filter).is_none())
     }
 
     #[inline]
@@ -65,13 +95,17 @@ impl Matcher {
         !self.receives.is_empty()
     }
 
-    pub(crate) fn find_message(&self, filter: Filter) -> Option<Label> {
-        self.messages.iter().map(|&(label, _)| label).find(|&label| filter.accepts(label))
+    fn place_of_message(&mut self, filter: Filter) -> Option<Place> {
+        let keys = || std::array::from_fn(|shape| filter.key(shape));
+        self.messages.find(|&(label, _)| filter.accepts(label), keys)
+    }
+
+    pub(crate) fn find_message(&mut self, filter: Filter) -> Option<Label> {
+        self.place_of_message(filter).map(|place| self.messages.get(place).0)
     }
 
     pub(crate) fn take_message(&mut self, filter: Filter) -> Option<(Label, Early)> {
-        let index = self.messages.iter().position(|&(label, _)| filter.accepts(label))?;
-        self.messages.remove(index)
+        self.place_of_message(filter).map(|place| self.messages.remove(place))
     }
 
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<TransferId> {
@@ -85,19 +119,85 @@ impl Matcher {
         label: Label,
         suits: impl FnOnce(TransferId) -> bool,
     ) -> Option<TransferId> {
-        let index = self.receives.iter().position(|(filter, _)| filter.accepts(label))?;
-        suits(self.receives[index].1).then(|| self.receives.remove(index))?.map(|(_, id)| id)
+        let keys = || std::array::from_fn(|shape| Some(label.key(shape)));
+        let place = self.receives.find(|(filter, _)| filter.accepts(label), keys)?;
+        suits(self.receives.get(place).1).then(|| self.receives.remove(place).1)
     }
 
     pub(crate) fn keep_message(&mut self, label: Label, message: Early) {
-        self.messages.push_back((label, message));
+        self.messages.push((label, message));
     }
 
     pub(crate) fn keep_receive(&mut self, filter: Filter, id: TransferId) {
-        self.receives.push_back((filter, id));
+        self.receives.push((filter, id));
     }
 
     pub(crate) fn forget_receive(&mut self, id: TransferId) {
-        self.receives.retain(|&(_, kept)| kept != id);
+        if let Some(place) = self.receives.scan(|&(_, kept)| kept == id) {
+            self.receives.remove(place);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// A message whose length is its name.
+    fn label(from: usize, tag: u32, bytes: usize) -> Label {
+        Label { from, tag, lane: Lane::User, bytes }
+    }
+
+    proptest! {
+        #[test]
+        fn matches_are_those_of_a_scan_in_order(
+            steps in prop::collection::vec((0..9u8, 0..3usize, 0..6u32, 0..8u8), 0..600),
+        ) {
+            let (mut matcher, mut messages, mut receives) = (Matcher::default(), Vec::new(), Vec::new());
+            for (name, &(action, from, tag, wild)) in steps.iter().enumerate() {
+                let label = label(from, tag, name);
+                let (from, tag) = ((wild & 3 != 0).then_some(from), (wild > 1).then_some(tag));
+                let filter = Filter { from, tag, lane: Lane::User };
+                // The queues grow in the first half and drain in the second.
+                let keeps = action % 4 < if name < steps.len() / 2 { 3 } else { 1 };
+                match action {
+                    0..4 if keeps => {
+                        matcher.keep_message(label, Early::Long(Box::default()));
+                        messages.push(label);
+                    }
+                    0..4 => {
+                        let first = messages.iter().position(|&label| filter.accepts(label));
+                        let taken = matcher.take_message(filter).map(|(label, _)| label.bytes);
+                        prop_assert_eq!(taken, first.map(|at| messages.remove(at).bytes));
+                    }
+                    4..8 if keeps => {
+                        matcher.keep_receive(filter, name as TransferId);
+                        receives.push((filter, name as TransferId));
+                    }
+                    4..8 => {
+                        let first = receives.iter().position(|(filter, _)| filter.accepts(label));
+                        prop_assert_eq!(matcher.take_receive(label), first.map(|at| receives.remove(at).1));
+                    }
+                    _ if receives.is_empty() => {}
+                    _ => matcher.forget_receive(receives.remove(name % receives.len()).1),
+                }
+                prop_assert_eq!(matcher.has_receives(), !receives.is_empty());
+            }
+        }
+    }
+
+    #[test]
+    fn a_message_that_is_never_received_keeps_no_room_for_those_after_it() {
+        let mut matcher = Matcher::default();
+        for tag in [0, 1] {
+            matcher.keep_message(label(0, tag, 0), Early::Long(Box::default()));
+        }
+        for tag in 1..10_000 {
+            matcher.keep_message(label(0, tag + 1, 0), Early::Long(Box::default()));
+            assert!(matcher.take_message(Filter { from: None, tag: Some(tag), lane: Lane::User }).is_some());
+            assert!(matcher.messages.places() < 64);
+        }
     }
 }

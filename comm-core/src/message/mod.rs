@@ -10,6 +10,7 @@ mod calls;
 mod far;
 pub(crate) mod inbox;
 mod matching;
+mod queue;
 mod receiving;
 mod sending;
 mod transfer;

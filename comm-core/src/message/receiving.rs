@@ -106,8 +106,8 @@ impl Endpoint {
     }
 
     /// The first message that a receive with this filter would take.
-    pub(crate) fn probe(&self, filter: Filter) -> Option<Label> {
-        self.matchers[filter.lane as usize].find_message(filter)
+    pub(crate) fn probe(&mut self, filter: Filter) -> Option<Label> {
+        self.matcher(filter.lane).find_message(filter)
     }
 
     /// A send to oneself never waits, since nobody else could end the wait.

@@ -1,0 +1,130 @@
+//! A queue from which entries leave in any order, and are found by source and tag however many wait.
+//!
+//! Programs mostly receive in the order of sending, so a search looks at the front first. Only one that
+//! fails there indexes the rest, and only for the kind of search that it is.
+
+use std::collections::{BTreeSet, VecDeque};
+
+/// How many places at the front a search looks through before it turns to an index.
+const FRONT: usize = 8;
+
+/// Which of source and tag a search goes by: a bit for each.
+pub(super) type Shape = usize;
+
+pub(super) const SHAPES: usize = 4;
+
+/// An entry's place in the order of arrival. It holds until the queue next changes.
+pub(super) type Place = usize;
+
+pub(super) trait Keyed {
+    /// What a search of this shape finds the entry by, if it finds it at all.
+    fn key(&self, shape: Shape) -> Option<u64>;
+}
+
+#[derive(Default)]
+struct Index {
+    entries: BTreeSet<(u64, Place)>,
+    /// It has every entry before this place, and none after.
+    end: Place,
+}
+
+pub(super) struct Queue<T> {
+    /// An entry that leaves from the middle leaves a gap. Neither end is ever one.
+    slots: VecDeque<Option<T>>,
+    first: Place,
+    gaps: usize,
+    indexes: Option<Box<[Index; SHAPES]>>,
+}
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { slots: VecDeque::new(), first: 0, gaps: 0, indexes: None }
+    }
+}
+
+impl<T: Keyed> Queue<T> {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, entry: T) {
+        self.slots.push_back(Some(entry));
+    }
+
+    /// The first entry that `fits`. `keys` gives, for each shape, the key that such entries have, if any can.
+    #[inline]
+    pub(super) fn find(
+        &mut self,
+        fits: impl Fn(&T) -> bool,
+        keys: impl FnOnce() -> [Option<u64>; SHAPES],
+    ) -> Option<Place> {
+        match self.slots.iter().take(FRONT).position(|slot| slot.as_ref().is_some_and(&fits)) {
+            Some(offset) => Some(self.first + offset),
+            None if self.slots.len() <= FRONT => None,
+            None => self.look_up(keys()),
+        }
+    }
+
+    /// Like [`find`](Self::find), for a property that has no key.
+    pub(super) fn scan(&self, fits: impl Fn(&T) -> bool) -> Option<Place> {
+        self.slots.iter().position(|slot| slot.as_ref().is_some_and(&fits)).map(|offset| self.first + offset)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, keys: [Option<u64>; SHAPES]) -> Option<Place> {
+        let (first, end) = (self.first, self.first + self.slots.len());
+        let first_with = |(shape, (index, key)): (Shape, (&mut Index, Option<u64>))| {
+            let key = key?;
+            for place in std::mem::replace(&mut index.end, end).max(first)..end {
+                let key = self.slots[place - first].as_ref().and_then(|entry| entry.key(shape));
+                index.entries.extend(key.map(|key| (key, place)));
+            }
+            index.entries.range((key, 0)..).next().filter(|found| found.0 == key).map(|found| found.1)
+        };
+        self.indexes.get_or_insert_default().iter_mut().zip(keys).enumerate().filter_map(first_with).min()
+    }
+
+    #[inline]
+    pub(super) fn get(&self, place: Place) -> &T {
+        self.slots[place - self.first].as_ref().expect("a place that was just found has an entry")
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, place: Place) -> T {
+        if place == self.first && self.gaps == 0 && self.indexes.is_none() {
+            return self.slots.pop_front().flatten().expect("a place that was just found has an entry");
+        }
+        self.remove_anywhere(place)
+    }
+
+    #[inline(never)]
+    fn remove_anywhere(&mut self, place: Place) -> T {
+        let entry = self.slots[place - self.first].take().expect("a place that was just found has an entry");
+        self.gaps += 1;
+        while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {
+            (self.first, self.gaps) = (self.first + 1, self.gaps - 1);
+        }
+        while self.slots.pop_back_if(|slot| slot.is_none()).is_some() {
+            self.gaps -= 1;
+        }
+        // The removals that made the gaps pay for closing them, and for indexing again.
+        if self.slots.is_empty() || self.gaps > FRONT + self.slots.len() / 4 * 3 {
+            self.slots.retain(Option::is_some);
+            (self.first, self.gaps, self.indexes) = (0, 0, None);
+        }
+        for (shape, index) in self.indexes.iter_mut().flat_map(|indexes| indexes.iter_mut().enumerate()) {
+            if let Some(key) = entry.key(shape).filter(|_| place < index.end) {
+                index.entries.remove(&(key, place));
+            }
+            index.end = index.end.min(self.first + self.slots.len());
+        }
+        entry
+    }
+
+    #[cfg(test)]
+    pub(super) fn places(&self) -> usize {
+        self.slots.len()
+    }
+}
