@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::bootstrap::Bootstrap;
-use crate::copy::{Copier, Writer};
+use crate::copy::{Caches, Copier, Target, Writer};
 use crate::link::{Enrolment, Link};
 use crate::network::{self, Network};
 use crate::node::{self, Fate, Node, Region, machine};
@@ -98,12 +98,11 @@ impl Job {
         if !simd.is_available() {
             return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
         }
-        let uncached_from =
-            if settings.non_temporal == Choice::Off { usize::MAX } else { machine::shared_cache_size() / 2 };
+        let caches = Caches { private: machine::private_cache_size(), shared: machine::shared_cache_size() };
         let job = Arc::new(Self {
             rank,
             simd,
-            copier: Copier::new(simd, uncached_from),
+            copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
             ring_size: ring_size(&settings),
             spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
             node,
@@ -144,8 +143,8 @@ impl Job {
         self.contexts.load(Relaxed) == 0 && lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here)
     }
 
-    pub(crate) fn writer(&self) -> Writer {
-        Writer::new(self.copier, self.settings.non_temporal)
+    pub(crate) fn writer(&self, target: Target) -> Writer {
+        Writer::new(self.copier, target, self.settings.non_temporal)
     }
 
     pub(crate) fn adopt(&self, group: &Arc<Group>) {

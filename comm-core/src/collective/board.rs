@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::signature::{Signature, mismatch};
 use crate::Result;
-use crate::copy::{self, Copier, Writer};
+use crate::copy::{self, Copier, Target, Writer};
 use crate::sync::{AtomicU32, Plain};
 use crate::team::Group;
 use crate::team::commons::Ring;
@@ -121,7 +121,7 @@ fn has_leader(group: &Group) -> bool {
 
 impl Board {
     pub(crate) fn new(group: &Group) -> Self {
-        let (copier, writer) = (group.job.copier, group.job.writer());
+        let (copier, writer) = (group.job.copier, group.job.writer(Target::Ring));
         Self { posted: FIRST_ROUND, read: FIRST_ROUND, arrived: 0, free: 0, is_warm: false, copier, writer }
     }
 

@@ -2,7 +2,7 @@
 
 use std::arch::asm;
 
-use super::Bulk;
+use super::Loops;
 use crate::reduce::Simd;
 
 single_move!(move_1, reg, "ldrb {value:w}, [{from}]", "strb {value:w}, [{to}]");
@@ -32,9 +32,8 @@ unsafe fn cached(to: *mut u8, from: *const u8, len: usize) {
     move_64(len - 64);
 }
 
-/// The loop that stores through the caches, and none that streams.
-pub(super) fn loops(_: Simd) -> (Bulk, Option<Bulk>) {
-    (cached, None)
+pub(super) fn loops(_: Simd) -> Loops {
+    Loops { cached, claiming: cached, streaming: cached }
 }
 
 /// Starts taking a line for writing. It cannot fault, whatever the address.

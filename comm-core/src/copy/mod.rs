@@ -40,7 +40,7 @@ mod writer;
 
 pub(crate) use race::{Race, Way};
 pub(crate) use single::{SINGLE_COPY_FROM, SingleCopy};
-pub(crate) use writer::{STREAM_FROM, Writer};
+pub(crate) use writer::{STREAM_FROM, Target, Writer};
 
 use crate::reduce::Simd;
 
@@ -64,35 +64,55 @@ pub(crate) fn prepare_to_write(start: *const u8, len: usize) {
     (0..len).step_by(64).for_each(|at| instructions::prefetch_for_write(start.wrapping_add(at)));
 }
 
+/// The ways in which this processor can store a long range. Where it lacks one, another stands in.
+#[derive(Clone, Copy, Debug)]
+struct Loops {
+    cached: Bulk,
+    /// Asks for each line a kilobyte before it writes it, and so for as much beyond the range. A store
+    /// that misses holds up those behind it, while many such requests can be under way at once.
+    claiming: Bulk,
+    /// Writes past the caches.
+    streaming: Bulk,
+}
+
+/// The sizes of a core's own cache and of the one that it shares, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Caches {
+    pub(crate) private: usize,
+    pub(crate) shared: usize,
+}
+
 /// The copy loops that suit this processor.
 #[derive(Clone, Copy, Debug)]
 pub struct Copier {
-    cached: Bulk,
-    /// Writes past the caches, where the processor can.
-    streaming: Option<Bulk>,
-    /// A buffer this long would leave the caches anyway, so reading its lines to overwrite them is waste.
-    uncached_from: usize,
+    loops: Loops,
+    caches: Caches,
 }
 
 impl Copier {
-    /// `simd` must be available.
-    pub(crate) fn new(simd: Simd, uncached_from: usize) -> Self {
-        let (cached, streaming) = instructions::loops(simd);
-        Self { cached, streaming, uncached_from }
+    /// `simd` must be available. Unless it `streams`, it never writes past the caches.
+    pub(crate) fn new(simd: Simd, caches: Caches, streams: bool) -> Self {
+        let loops = instructions::loops(simd);
+        Self { loops: if streams { loops } else { Loops { streaming: loops.claiming, ..loops } }, caches }
     }
 
     /// The best loops that write through the caches.
     pub fn cached() -> Self {
-        Self::new(Simd::best(), usize::MAX)
+        Self::new(Simd::best(), Caches { private: usize::MAX, shared: usize::MAX }, false)
     }
 
     /// The loops for filling a buffer of `len` bytes piece by piece.
     #[inline]
     pub(crate) fn for_filling(self, len: usize) -> Self {
-        match self.streaming {
-            Some(cached) if len >= self.uncached_from => Self { cached, ..self },
-            _ => self,
-        }
+        let cached = if len < self.caches.private / 2 {
+            self.loops.cached
+        } else if len < self.caches.shared / 2 {
+            self.loops.claiming
+        } else {
+            // The buffer would leave the caches anyway, so reading its lines to overwrite them is waste.
+            self.loops.streaming
+        };
+        Self { loops: Loops { cached, ..self.loops }, ..self }
     }
 
     /// Copies bytes that others may be writing.
@@ -102,7 +122,7 @@ impl Copier {
     #[inline(always)]
     pub unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) {
         // SAFETY: the caller's promise, and each branch gets the lengths that it is for.
-        unsafe { if len <= SHORT { short(to, from, len) } else { (self.cached)(to, from, len) } }
+        unsafe { if len <= SHORT { short(to, from, len) } else { (self.loops.cached)(to, from, len) } }
     }
 }
 
@@ -152,8 +172,8 @@ mod tests {
                 eprintln!("skipped the {simd} copy: this processor lacks it");
                 continue;
             }
-            let plain = Copier::new(simd, 1);
-            for copier in [plain, plain.for_filling(1)] {
+            let plain = Copier::new(simd, Caches { private: 2, shared: 4 }, true);
+            for copier in [plain, plain.for_filling(1), plain.for_filling(2)] {
                 for len in (0..700).chain([4095, 4096, 4097]) {
                     for (to, from) in [(0, 0), (1, 0), (16, 5), (33, 64), (63, 1)] {
                         let mut target = vec![255u8; to + len + 70];

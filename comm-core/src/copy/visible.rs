@@ -2,7 +2,7 @@
 //!
 //! They are ordinary accesses, so a put that races is reported there as the race that it is.
 
-use super::Bulk;
+use super::Loops;
 use crate::reduce::Simd;
 use crate::sync::{note_read, note_write};
 
@@ -28,8 +28,8 @@ macro_rules! moves {
 
 moves!(move_1 = 1, move_4 = 4, move_8 = 8, move_16 = 16);
 
-pub(super) fn loops(_: Simd) -> (Bulk, Option<Bulk>) {
-    (copy, Some(copy))
+pub(super) fn loops(_: Simd) -> Loops {
+    Loops { cached: copy, claiming: copy, streaming: copy }
 }
 
 pub(super) fn prefetch_for_write(_: *const u8) {}

@@ -15,6 +15,18 @@ const BYTES_BETWEEN_TIMINGS: usize = 64 << 10;
 /// Streamed bytes cost the reader more too, since it finds them in memory and not in a cache.
 const STREAMING_HANDICAP: f32 = 1.8;
 
+/// The blocks in which a long range is copied from its end.
+const BLOCK: usize = 32 << 10;
+
+/// What a writer writes into.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Target {
+    /// A ring, in which the next write goes on where this one ends.
+    Ring,
+    /// The user's array, in which the next lines may be in others' use.
+    Array,
+}
+
 /// Copies for one reader or one group of readers.
 ///
 /// An ordinary store must first take the line from the cache of whoever read it last. Between cores
@@ -22,14 +34,16 @@ const STREAMING_HANDICAP: f32 = 1.8;
 #[derive(Debug)]
 pub(crate) struct Writer {
     copier: Copier,
+    target: Target,
     streaming: Choice,
-    race: Race,
+    /// For ranges that the reader could find in a cache, and for longer ones.
+    races: [Race; 2],
     untimed_bytes: Cell<usize>,
 }
 
 impl Writer {
-    pub(crate) fn new(copier: Copier, streaming: Choice) -> Self {
-        Self { copier, streaming, race: Race::default(), untimed_bytes: Cell::new(0) }
+    pub(crate) fn new(copier: Copier, target: Target, streaming: Choice) -> Self {
+        Self { copier, target, streaming, races: Default::default(), untimed_bytes: Cell::new(0) }
     }
 
     /// # Safety
@@ -45,24 +59,44 @@ impl Writer {
     /// # Safety
     /// As for [`Copier::copy`], with `len` at least [`STREAM_FROM`].
     unsafe fn write_long(&self, to: *mut u8, from: *const u8, len: usize) {
-        let copy = |way| {
-            let bulk = self.copier.streaming.filter(|_| way == Way::Rival).unwrap_or(self.copier.cached);
-            // SAFETY: the caller's promise.
-            unsafe { bulk(to, from, len) }
+        let Copier { loops, caches } = &self.copier;
+        // SAFETY: the caller's promise.
+        let copy = |way| unsafe {
+            match (way, self.target) {
+                (Way::Rival, _) => (loops.streaming)(to, from, len),
+                (Way::Usual, Target::Ring) => (loops.claiming)(to, from, len),
+                (Way::Usual, Target::Array) if len < caches.private / 2 => (loops.cached)(to, from, len),
+                (Way::Usual, Target::Array) => self.write_backwards(to, from, len),
+            }
         };
+        // The source, the target and the other cores' data all compete for the shared cache.
+        let is_huge = len >= caches.shared / 4;
+        let race = &self.races[usize::from(is_huge)];
         match self.streaming {
             Choice::On => copy(Way::Rival),
             Choice::Off => copy(Way::Usual),
             Choice::Auto if self.untimed_bytes.get() + len < BYTES_BETWEEN_TIMINGS => {
                 self.untimed_bytes.set(self.untimed_bytes.get() + len);
-                copy(self.race.leader());
+                copy(race.leader());
             }
             Choice::Auto => {
                 self.untimed_bytes.set(0);
-                let (way, began) = (self.race.pick(), Instant::now());
+                let (way, began) = (race.pick(), Instant::now());
                 copy(way);
-                self.race.record(way, began, len, STREAMING_HANDICAP);
+                race.record(way, began, len, if is_huge { 1.0 } else { STREAMING_HANDICAP });
             }
+        }
+    }
+
+    /// Programs write and read from the start. So when source and target do not fit the cache together,
+    /// the end of the source is what is still in it, and the start of the target what should be.
+    ///
+    /// # Safety
+    /// As for [`Copier::copy`].
+    unsafe fn write_backwards(&self, to: *mut u8, from: *const u8, len: usize) {
+        for at in (0..len).step_by(BLOCK).rev() {
+            // SAFETY: the caller's promise, for a part of the range.
+            unsafe { self.copier.copy(to.add(at), from.add(at), BLOCK.min(len - at)) };
         }
     }
 }

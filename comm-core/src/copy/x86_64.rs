@@ -5,7 +5,7 @@
 
 use std::arch::asm;
 
-use super::Bulk;
+use super::{Bulk, Loops};
 use crate::reduce::Simd;
 
 single_move!(move_1, reg, "movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}");
@@ -16,7 +16,7 @@ single_move!(move_16, xmm_reg, "movups {value}, [{from}]", "movups [{to}], {valu
 /// A loop that stores whole cache lines, each as `$register`s at the given offsets. The first and
 /// the last 64 bytes are moved apart from it, unless they are whole lines too.
 macro_rules! bulk_copy {
-    ($name:ident, $mov:literal, $store:literal, [$($register:literal at $offset:literal),+], [$($fence:literal)?], [$($finish:literal)?]) => {
+    ($name:ident, $mov:literal, $store:literal, [$($register:literal at $offset:literal),+], [$($ahead:literal)?], [$($fence:literal)?], [$($finish:literal)?]) => {
         /// # Safety
         /// As for `Copier::copy`, with `len` above 128, on a processor with these registers.
         unsafe fn $name(to: *mut u8, from: *const u8, len: usize) {
@@ -32,6 +32,7 @@ macro_rules! bulk_copy {
                     $(concat!($mov, " [rdi + ", $offset, "], ", $register),)+
                     ".p2align 5",
                     "2:",
+                    $(concat!("prefetchw [rdi + rcx + ", $ahead, "]"),)?
                     $(concat!($mov, " ", $register, ", [rsi + rcx + ", $offset, "]"),)+
                     $(concat!($store, " [rdi + rcx + ", $offset, "], ", $register),)+
                     "add rcx, 64",
@@ -52,20 +53,22 @@ macro_rules! bulk_copy {
     };
 }
 
-bulk_copy!(cached_sse, "movups", "movups", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], [], []);
-bulk_copy!(streaming_sse, "movups", "movntps", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], ["sfence"], []);
-bulk_copy!(cached_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], [], ["vzeroupper"]);
-bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], ["sfence"], ["vzeroupper"]);
-bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], [], ["vzeroupper"]);
-bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], ["sfence"], ["vzeroupper"]);
+bulk_copy!(cached_sse, "movups", "movups", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], [], [], []);
+bulk_copy!(streaming_sse, "movups", "movntps", ["xmm0" at 0, "xmm1" at 16, "xmm2" at 32, "xmm3" at 48], [], ["sfence"], []);
+bulk_copy!(cached_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], [], [], ["vzeroupper"]);
+bulk_copy!(claiming_avx, "vmovups", "vmovups", ["ymm0" at 0, "ymm1" at 32], [1024], [], ["vzeroupper"]);
+bulk_copy!(streaming_avx, "vmovups", "vmovntps", ["ymm0" at 0, "ymm1" at 32], [], ["sfence"], ["vzeroupper"]);
+bulk_copy!(cached_avx512, "vmovups", "vmovups", ["zmm0" at 0], [], [], ["vzeroupper"]);
+bulk_copy!(claiming_avx512, "vmovups", "vmovups", ["zmm0" at 0], [1024], [], ["vzeroupper"]);
+bulk_copy!(streaming_avx512, "vmovups", "vmovntps", ["zmm0" at 0], [], ["sfence"], ["vzeroupper"]);
 
-/// The loop that stores through the caches, and the one that streams.
-pub(super) fn loops(simd: Simd) -> (Bulk, Option<Bulk>) {
-    match simd {
-        Simd::Avx512 => (cached_avx512, Some(streaming_avx512)),
-        Simd::Avx2 => (cached_avx, Some(streaming_avx)),
-        _ => (cached_sse, Some(streaming_sse)),
-    }
+pub(super) fn loops(simd: Simd) -> Loops {
+    let (cached, claiming, streaming): (Bulk, Bulk, Bulk) = match simd {
+        Simd::Avx512 => (cached_avx512, claiming_avx512, streaming_avx512),
+        Simd::Avx2 => (cached_avx, claiming_avx, streaming_avx),
+        _ => (cached_sse, cached_sse, streaming_sse),
+    };
+    Loops { cached, claiming, streaming }
 }
 
 /// Starts taking a line for writing. It cannot fault, whatever the address.

@@ -45,6 +45,14 @@ pub(crate) enum Early {
     Offered(Offer),
 }
 
+/// What [`Matcher::take_whole`] found.
+pub(crate) enum Found {
+    Whole(Label),
+    /// A message that it left in place.
+    Other,
+    Nothing,
+}
+
 const BY_SOURCE: Shape = 1;
 const BY_TAG: Shape = 2;
 
@@ -84,10 +92,10 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    /// Whether a new receive would be the first in line for whatever arrives next.
+    /// Whether nothing waits, so that a new receive would take whatever arrives next.
     #[inline]
-    pub(crate) fn is_next_in_line(&mut self, filter: Filter) -> bool {
-        self.receives.is_empty() && (self.messages.is_empty() || self.place_of_message(filter).is_none())
+    pub(crate) fn is_empty(&self) -> bool {
+        self.receives.is_empty() && self.messages.is_empty()
     }
 
     #[inline]
@@ -106,6 +114,20 @@ impl Matcher {
 
     pub(crate) fn take_message(&mut self, filter: Filter) -> Option<(Label, Early)> {
         self.place_of_message(filter).map(|place| self.messages.remove(place))
+    }
+
+    /// Copies the first message that matches into `into` and takes it, if its data is here and fits.
+    pub(crate) fn take_whole(&mut self, filter: Filter, into: &mut [u8]) -> Found {
+        let Some(place) = self.place_of_message(filter) else { return Found::Nothing };
+        let (label, message) = self.messages.get(place);
+        let data = match message {
+            Early::Short(data) => &data[..label.bytes],
+            Early::Long(data) => data,
+            Early::Offered(_) => return Found::Other,
+        };
+        let Some(into) = into.get_mut(..data.len()) else { return Found::Other };
+        into.copy_from_slice(data);
+        Found::Whole(self.messages.remove(place).0)
     }
 
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<TransferId> {

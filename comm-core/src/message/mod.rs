@@ -24,7 +24,7 @@ pub(crate) use matching::{Filter, Label, Lane};
 pub(crate) use transfer::TransferId;
 use transfer::{Stage, Transfers};
 
-use crate::copy::{Copier, SingleCopy, Writer};
+use crate::copy::{Copier, SingleCopy, Target, Writer};
 use crate::network::Letter;
 use crate::team::Group;
 use crate::tiny::or_tiny;
@@ -92,7 +92,7 @@ impl Endpoint {
             spent: 0,
             credit: allowance(group),
             queue: VecDeque::new(),
-            writer: group.job.writer(),
+            writer: group.job.writer(Target::Ring),
             has_used_ring: false,
         };
         Self {

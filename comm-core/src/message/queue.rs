@@ -3,7 +3,9 @@
 //! Programs mostly receive in the order of sending, so a search looks at the front first. Only one that
 //! fails there indexes the rest, and only for the kind of search that it is.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
 
 /// How many places at the front a search looks through before it turns to an index.
 const FRONT: usize = 8;
@@ -21,15 +23,40 @@ pub(super) trait Keyed {
     fn key(&self, shape: Shape) -> Option<u64>;
 }
 
+/// The places that have each key, as a chain. An entry that leaves stays in it until a search comes by.
 #[derive(Default)]
 struct Index {
-    entries: BTreeSet<(u64, Place)>,
-    /// It has every entry before this place, and none after.
-    end: Place,
+    /// The first and the last place of each chain.
+    chains: FxHashMap<u64, (Place, Place)>,
+    /// For each place that has been indexed, the next in its chain.
+    next: Vec<Place>,
+}
+
+impl Index {
+    /// Indexes the next place.
+    fn push(&mut self, key: Option<u64>) {
+        let place = self.next.len();
+        self.next.push(place);
+        if let Some(key) = key {
+            let (_, last) = self.chains.entry(key).or_insert((place, place));
+            self.next[std::mem::replace(last, place)] = place;
+        }
+    }
+
+    fn first(&mut self, key: u64, is_taken: impl Fn(Place) -> bool) -> Option<Place> {
+        let (first, last) = self.chains.get_mut(&key)?;
+        while !is_taken(*first) {
+            if first == last {
+                return None;
+            }
+            *first = self.next[*first];
+        }
+        Some(*first)
+    }
 }
 
 pub(super) struct Queue<T> {
-    /// An entry that leaves from the middle leaves a gap. Neither end is ever one.
+    /// An entry that leaves from behind the first leaves a gap.
     slots: VecDeque<Option<T>>,
     first: Place,
     gaps: usize,
@@ -74,14 +101,13 @@ impl<T: Keyed> Queue<T> {
 
     #[inline(never)]
     fn look_up(&mut self, keys: [Option<u64>; SHAPES]) -> Option<Place> {
-        let (first, end) = (self.first, self.first + self.slots.len());
+        let entry = |place: Place| self.slots.get(place.checked_sub(self.first)?)?.as_ref();
         let first_with = |(shape, (index, key)): (Shape, (&mut Index, Option<u64>))| {
             let key = key?;
-            for place in std::mem::replace(&mut index.end, end).max(first)..end {
-                let key = self.slots[place - first].as_ref().and_then(|entry| entry.key(shape));
-                index.entries.extend(key.map(|key| (key, place)));
+            for place in index.next.len()..self.first + self.slots.len() {
+                index.push(entry(place).and_then(|entry| entry.key(shape)));
             }
-            index.entries.range((key, 0)..).next().filter(|found| found.0 == key).map(|found| found.1)
+            index.first(key, |place| entry(place).is_some())
         };
         self.indexes.get_or_insert_default().iter_mut().zip(keys).enumerate().filter_map(first_with).min()
     }
@@ -106,19 +132,10 @@ impl<T: Keyed> Queue<T> {
         while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {
             (self.first, self.gaps) = (self.first + 1, self.gaps - 1);
         }
-        while self.slots.pop_back_if(|slot| slot.is_none()).is_some() {
-            self.gaps -= 1;
-        }
-        // The removals that made the gaps pay for closing them, and for indexing again.
-        if self.slots.is_empty() || self.gaps > FRONT + self.slots.len() / 4 * 3 {
+        // The removals since the last time pay for closing the gaps, and for indexing again.
+        if self.slots.is_empty() || self.first + self.gaps > FRONT + 8 * (self.slots.len() - self.gaps) {
             self.slots.retain(Option::is_some);
             (self.first, self.gaps, self.indexes) = (0, 0, None);
-        }
-        for (shape, index) in self.indexes.iter_mut().flat_map(|indexes| indexes.iter_mut().enumerate()) {
-            if let Some(key) = entry.key(shape).filter(|_| place < index.end) {
-                index.entries.remove(&(key, place));
-            }
-            index.end = index.end.min(self.first + self.slots.len());
         }
         entry
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::inbox::{Arrival, CELLS, INLINE};
-use super::matching::Early;
+use super::matching::{Early, Found};
 use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
 use super::{Endpoint, Filter, Label, Lane, cost};
 use crate::context::Context;
@@ -46,13 +46,24 @@ impl Endpoint {
         }
     }
 
-    /// Receives straight from the inbox if the next thing to arrive, very soon, is a whole message
-    /// that matches and fits.
+    /// Receives a whole message that matches and fits, if one is waiting or is the next thing to arrive,
+    /// very soon, in the inbox.
     #[inline(always)]
     pub(crate) fn try_recv(&mut self, context: &Context, into: &mut [u8], filter: Filter) -> Option<Label> {
         let group = &*context.group;
         let may_come_from_afar = || filter.from.is_none_or(|from| group.is_far(from));
-        if !self.matcher(Lane::User).is_next_in_line(filter) || group.span.is_some() && may_come_from_afar() {
+        let matcher = self.matcher(Lane::User);
+        if !matcher.is_empty() {
+            match matcher.take_whole(filter, into) {
+                Found::Whole(label) => {
+                    self.refund(group, label);
+                    return Some(label);
+                }
+                Found::Nothing if !matcher.has_receives() => {}
+                _ => return None,
+            }
+        }
+        if group.span.is_some() && may_come_from_afar() {
             return None;
         }
         let arrival = context.spin(|| self.reader.peek(group))?;
