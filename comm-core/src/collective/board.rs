@@ -11,6 +11,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::signature::{Signature, mismatch};
+use super::staging::{ROUNDS_IN_RING, Staging};
 use crate::Result;
 use crate::copy::{self, Copier, Target, Writer};
 use crate::sync::{AtomicU32, Plain};
@@ -30,9 +31,6 @@ const MOST_WITHOUT_LEADER: usize = or_tiny(16, 2);
 
 /// Every note is posted once before a sequence number wraps to zero.
 const FIRST_ROUND: u32 = first_count(SLOTS + 1);
-
-/// The most data in one round is this part of the ring, which must hold `SLOTS` rounds and a skip.
-const ROUNDS_IN_RING: usize = 16;
 
 /// The `at` of a note whose data is in its payload.
 const IN_NOTE: u32 = u32::MAX;
@@ -88,8 +86,7 @@ pub(crate) struct Board {
     read: u32,
     /// How many ranks, from 0, are known to have posted the round that is read next.
     arrived: usize,
-    /// Where the next data goes in this rank's staging ring.
-    free: usize,
+    staging: Staging,
     is_warm: bool,
     pub(crate) copier: Copier,
     pub(crate) writer: Writer,
@@ -122,7 +119,15 @@ fn has_leader(group: &Group) -> bool {
 impl Board {
     pub(crate) fn new(group: &Group) -> Self {
         let (copier, writer) = (group.job.copier, group.job.writer(Target::Ring));
-        Self { posted: FIRST_ROUND, read: FIRST_ROUND, arrived: 0, free: 0, is_warm: false, copier, writer }
+        Self {
+            posted: FIRST_ROUND,
+            read: FIRST_ROUND,
+            arrived: 0,
+            staging: Staging::default(),
+            is_warm: false,
+            copier,
+            writer,
+        }
     }
 
     /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the ring.
@@ -138,8 +143,10 @@ impl Board {
         if !self.is_warm {
             self.warm(group);
         }
-        let at = if self.free + len > group.commons.layout.ring_size { 0 } else { self.free };
-        (draft.at, self.free) = (at as u32, at + len.next_multiple_of(64));
+        let ring_size = group.commons.layout.ring_size;
+        let lap = self.writer.short_lap().map_or(ring_size, |lap| lap.max(SLOTS * len).min(ring_size));
+        let at = self.staging.place(self.posted as usize % SLOTS, len, lap);
+        draft.at = at as u32;
         // SAFETY: `at + len` is within the ring.
         unsafe { group.commons.ring(group.rank, Ring::Staging).add(at).as_ptr() }
     }
@@ -170,9 +177,12 @@ impl Board {
         self.posted = self.posted.wrapping_add(1);
 
         // Programs repeat themselves, so the next round is likely to be as long as this one.
-        if draft.at != IN_NOTE && self.free - (draft.at as usize) < copy::STREAM_FROM {
+        if draft.at != IN_NOTE && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
             let ring = group.commons.ring(group.rank, Ring::Staging).as_ptr();
-            copy::prepare_to_write(ring.wrapping_add(self.free), self.free - draft.at as usize);
+            copy::prepare_to_write(
+                ring.wrapping_add(self.staging.free),
+                self.staging.free - draft.at as usize,
+            );
         }
         // Without a leader, whoever posts last sees the round complete and wakes the others.
         if has_leader(group) {

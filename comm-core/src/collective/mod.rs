@@ -15,6 +15,7 @@ mod moving;
 mod plan;
 mod reductions;
 mod signature;
+mod staging;
 mod varying;
 
 pub(crate) use across::{Folding, Task};

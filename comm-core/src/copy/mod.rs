@@ -34,10 +34,12 @@ mod instructions;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod instructions;
+mod lap;
 mod race;
 mod single;
 mod writer;
 
+pub(crate) use lap::SHORT_LAP;
 pub(crate) use race::{Race, Way};
 pub(crate) use single::{SINGLE_COPY_FROM, SingleCopy};
 pub(crate) use writer::{STREAM_FROM, Target, Writer};
@@ -50,11 +52,13 @@ const SHORT: usize = 128;
 /// Copies more than [`SHORT`] bytes.
 type Bulk = unsafe fn(to: *mut u8, from: *const u8, len: usize);
 
+const LONGEST_PIECE: usize = 32 << 10;
+
 /// The bytes that go through a ring at a time, of `total`. The reader starts after the first piece,
 /// so pieces should be small; each costs a flag, so they should be few.
 #[inline]
 pub(crate) fn piece_size(total: usize) -> usize {
-    (total / 8).next_power_of_two().clamp(4 << 10, 32 << 10)
+    (total / 8).next_power_of_two().clamp(4 << 10, LONGEST_PIECE)
 }
 
 /// Starts taking the lines of a range from the caches of those who read them last, so that the next

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::Instant;
 
+use super::lap::{Lap, SHORT_LAP};
 use super::{Copier, Race, Way};
 use crate::settings::Choice;
 
@@ -38,12 +39,26 @@ pub(crate) struct Writer {
     streaming: Choice,
     /// For ranges that the reader could find in a cache, and for longer ones.
     races: [Race; 2],
+    lap: Lap,
     untimed_bytes: Cell<usize>,
 }
 
 impl Writer {
     pub(crate) fn new(copier: Copier, target: Target, streaming: Choice) -> Self {
-        Self { copier, target, streaming, races: Default::default(), untimed_bytes: Cell::new(0) }
+        Self {
+            copier,
+            target,
+            streaming,
+            races: Default::default(),
+            lap: Lap::default(),
+            untimed_bytes: Cell::new(0),
+        }
+    }
+
+    /// After how many bytes it is best to go back to the start of the ring, if not at its end.
+    #[inline]
+    pub(crate) fn short_lap(&self) -> Option<usize> {
+        self.lap.is_short().then_some(SHORT_LAP)
     }
 
     /// # Safety
@@ -72,19 +87,18 @@ impl Writer {
         // The source, the target and the other cores' data all compete for the shared cache.
         let is_huge = len >= caches.shared / 4;
         let race = &self.races[usize::from(is_huge)];
-        match self.streaming {
-            Choice::On => copy(Way::Rival),
-            Choice::Off => copy(Way::Usual),
-            Choice::Auto if self.untimed_bytes.get() + len < BYTES_BETWEEN_TIMINGS => {
-                self.untimed_bytes.set(self.untimed_bytes.get() + len);
-                copy(race.leader());
-            }
-            Choice::Auto => {
-                self.untimed_bytes.set(0);
-                let (way, began) = (race.pick(), Instant::now());
-                copy(way);
-                race.record(way, began, len, if is_huge { 1.0 } else { STREAMING_HANDICAP });
-            }
+        let is_timed = self.untimed_bytes.get() + len >= BYTES_BETWEEN_TIMINGS;
+        let way = match self.streaming {
+            Choice::On => Way::Rival,
+            Choice::Off => Way::Usual,
+            Choice::Auto if is_timed => race.pick(),
+            Choice::Auto => race.leader(),
+        };
+        self.untimed_bytes.update(|bytes| if is_timed { 0 } else { bytes + len });
+        let began = is_timed.then(Instant::now);
+        copy(way);
+        if let Some(began) = began {
+            self.lap.record(race.record(way, began, len, if is_huge { 1.0 } else { STREAMING_HANDICAP }));
         }
     }
 

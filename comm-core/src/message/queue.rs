@@ -43,6 +43,15 @@ impl Index {
         }
     }
 
+    /// Keeps as much room as it has just used: getting memory anew costs more than filling it.
+    fn clear(&mut self) {
+        let used = self.next.len();
+        self.chains.clear();
+        self.chains.shrink_to(used);
+        self.next.clear();
+        self.next.shrink_to(2 * used);
+    }
+
     fn first(&mut self, key: u64, is_taken: impl Fn(Place) -> bool) -> Option<Place> {
         let (first, last) = self.chains.get_mut(&key)?;
         while !is_taken(*first) {
@@ -61,11 +70,12 @@ pub(super) struct Queue<T> {
     first: Place,
     gaps: usize,
     indexes: Option<Box<[Index; SHAPES]>>,
+    is_indexed: bool,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { slots: VecDeque::new(), first: 0, gaps: 0, indexes: None }
+        Self { slots: VecDeque::new(), first: 0, gaps: 0, indexes: None, is_indexed: false }
     }
 }
 
@@ -101,6 +111,7 @@ impl<T: Keyed> Queue<T> {
 
     #[inline(never)]
     fn look_up(&mut self, keys: [Option<u64>; SHAPES]) -> Option<Place> {
+        self.is_indexed = true;
         let entry = |place: Place| self.slots.get(place.checked_sub(self.first)?)?.as_ref();
         let first_with = |(shape, (index, key)): (Shape, (&mut Index, Option<u64>))| {
             let key = key?;
@@ -119,7 +130,7 @@ impl<T: Keyed> Queue<T> {
 
     #[inline]
     pub(super) fn remove(&mut self, place: Place) -> T {
-        if place == self.first && self.gaps == 0 && self.indexes.is_none() {
+        if place == self.first && self.gaps == 0 && !self.is_indexed {
             return self.slots.pop_front().flatten().expect("a place that was just found has an entry");
         }
         self.remove_anywhere(place)
@@ -135,7 +146,10 @@ impl<T: Keyed> Queue<T> {
         // The removals since the last time pay for closing the gaps, and for indexing again.
         if self.slots.is_empty() || self.first + self.gaps > FRONT + 8 * (self.slots.len() - self.gaps) {
             self.slots.retain(Option::is_some);
-            (self.first, self.gaps, self.indexes) = (0, 0, None);
+            if let Some(indexes) = self.indexes.as_mut().filter(|_| self.is_indexed) {
+                indexes.iter_mut().for_each(Index::clear);
+            }
+            (self.first, self.gaps, self.is_indexed) = (0, 0, false);
         }
         entry
     }

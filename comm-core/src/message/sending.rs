@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::inbox::{self, Envelope, INLINE};
 use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
-use super::{EAGER, Endpoint, Label, Lane, allowance, cost};
+use super::{EAGER, Endpoint, Label, Lane, Peer, allowance, cost};
 use crate::Result;
 use crate::copy::piece_size;
 use crate::team::commons::Ring;
@@ -36,8 +36,11 @@ impl Endpoint {
             self.warm(group, to);
         }
         let envelope = Envelope { kind, from: group.rank as u32, word, len: len as u32 };
+        let Peer { seat, writer, .. } = &self.peers[to];
+        // A short lap holds less, which is harmless only while the receiver is there to empty it.
+        let lap = if kind == kind::CHUNK && group.job.spins { writer.short_lap() } else { None };
         // SAFETY: the caller's promise.
-        unsafe { inbox::post(group, self.peers[to].seat, envelope, payload, &self.peers[to].writer) }
+        unsafe { inbox::post(group, *seat, envelope, payload, writer, lap) }
     }
 
     #[cold]
