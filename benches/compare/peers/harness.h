@@ -8,6 +8,7 @@
  *
  * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds;
  * or, where ranks are not pinned: operation, ranks, "unpinned", microseconds.
+ * If COMPARE_UNALIGNED is set, private buffers begin 4 bytes after the start of their allocations.
  * If COMPARE_SENT_BYTES names a network card's counter, it also prints what one round adds to that. */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -54,10 +55,10 @@ static inline void consume(const void *buffer, size_t bytes) {
 
 /* Heap memory with every page touched. Zeroing it would be compiled to calloc, which touches none. */
 static float *touched(size_t bytes) {
-    float *buffer = malloc(bytes);
+    float *buffer = malloc(bytes += LINE);
     if (!buffer) fail("allocate a buffer");
     for (size_t i = 0; i < bytes / sizeof(float); i++) buffer[i] = 1.0f;
-    return buffer;
+    return buffer + (getenv("COMPARE_UNALIGNED") != NULL);
 }
 
 static double now(void) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use comm_cli::timing::Case;
-use comm_cli::timing::Operation::{AllReduce, PingPong};
+use comm_cli::timing::Operation::{AllReduce, Barrier, PingPong};
 
 use crate::peers::Peer;
 
@@ -37,6 +37,14 @@ pub(crate) struct Options {
     /// Message sizes [default: 8,1k,64k,1m,16m, and on two nodes 8,64k,1m].
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<usize>,
+
+    /// Time lengths from 1 byte to 64 MiB that are no round numbers, in buffers that are not aligned.
+    #[arg(long, conflicts_with_all = ["sizes", "nodes"])]
+    pub(crate) sweep: bool,
+
+    /// Do not tell near cores from far ones, on a machine whose cores all lie alike.
+    #[arg(long, conflicts_with = "nodes")]
+    pub(crate) one_placement: bool,
 
     /// What to measure [default: everything].
     #[arg(long, value_delimiter = ',')]
@@ -83,11 +91,15 @@ pub(crate) enum Link {
 
 impl Options {
     pub(crate) fn wants(&self, part: Part) -> bool {
-        self.parts.is_empty() || self.parts.contains(&part)
+        let is_usual = !self.sweep || matches!(part, Part::TwoSided | Part::OneSided);
+        if self.parts.is_empty() { is_usual } else { self.parts.contains(&part) }
     }
 
     /// In ascending order.
     pub(crate) fn sizes(&self) -> Vec<usize> {
+        if self.sweep {
+            return sweep();
+        }
         let usual: &[usize] = if self.nodes == 1 { &Case::SIZES } else { &[8, 64 << 10, 1 << 20] };
         let sizes = if self.sizes.is_empty() { usual } else { &self.sizes };
         sizes.iter().copied().collect::<BTreeSet<_>>().into_iter().collect()
@@ -95,13 +107,23 @@ impl Options {
 
     /// The cases to time on two ranks.
     pub(crate) fn cases(&self) -> Vec<Case> {
-        let runs = |case: &Case| self.nodes == 1 || matches!(case.operation, PingPong | AllReduce);
+        let runs = |case: &Case| {
+            (self.nodes == 1 || matches!(case.operation, PingPong | AllReduce))
+                && (case.operation == Barrier || case.bytes >= case.operation.element_bytes())
+        };
         let part = |case: &Case| if case.operation.is_one_sided() { Part::OneSided } else { Part::TwoSided };
         Case::compared(&self.sizes())
             .into_iter()
             .filter(|case| runs(case) && self.wants(part(case)))
             .collect()
     }
+}
+
+/// Odd lengths in steps of about two, each a little above a power of two. Libraries change their ways at
+/// powers of two, so a change for the worse shows most just after one.
+fn sweep() -> Vec<usize> {
+    let just_above = |power: u32| (1usize << power) + (1 << power >> 6) + 5;
+    [1, 3, 7].into_iter().chain((3..=25).map(just_above)).chain([(64 << 20) - 3]).collect()
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -114,8 +136,8 @@ fn size(text: &str) -> Result<usize, String> {
         _ => None,
     };
     unit.and_then(|unit| digits.parse::<usize>().ok()?.checked_mul(unit))
-        .filter(|bytes| (4..=LARGEST).contains(bytes) && bytes.is_multiple_of(4))
-        .ok_or_else(|| format!("give a multiple of 4 bytes from 4 to {}m, such as 8 or 64k", LARGEST >> 20))
+        .filter(|bytes| (1..=LARGEST).contains(bytes))
+        .ok_or_else(|| format!("give a number of bytes from 1 to {}m, such as 8 or 64k", LARGEST >> 20))
 }
 
 fn prefix(text: &str) -> Result<PathBuf, String> {
@@ -133,7 +155,7 @@ mod tests {
     #[test]
     fn sizes_are_read_as_people_type_them() {
         assert_eq!(["8", "64k", " 1 MiB"].map(size), [Ok(8), Ok(65_536), Ok(1_048_576)]);
-        for bad in ["", "0", "6", "-8", "1.5k", "257m", "1g", "18446744073709551615k", "é"] {
+        for bad in ["", "0", "-8", "1.5k", "257m", "1g", "18446744073709551615k", "é"] {
             assert!(size(bad).is_err(), "{bad}");
         }
     }

@@ -101,6 +101,7 @@ impl Program {
     pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Finished> {
         let ranks = if let Job::Crowded(ranks) = job { ranks } else { 2 };
         let mut command = self.launch(ranks, options);
+        command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
         let page =
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {
@@ -151,9 +152,9 @@ impl Program {
             command.args((ranks > 2).then_some("--oversubscribe"));
         }
         // The default heap of 256 MiB has to hold the array and a work array of the same size.
-        let largest = options.sizes().pop().filter(|&bytes| bytes > 64 << 20);
+        let largest = options.sizes().pop().filter(|&bytes| bytes > 32 << 20);
         if let (Peer::Oshmem, Some(bytes)) = (peer, largest) {
-            command.env("SHMEM_SYMMETRIC_SIZE", format!("{}M", 3 * (bytes >> 20)));
+            command.env("SHMEM_SYMMETRIC_SIZE", format!("{}M", 4 * (bytes >> 20).max(64)));
         }
         command.arg(&self.executable);
         command

@@ -24,11 +24,19 @@ pub(crate) enum Measurement {
 
 /// Microseconds, by measurement and program.
 #[derive(Debug, Default)]
-pub(crate) struct Samples(BTreeMap<(Measurement, &'static str), Vec<f64>>);
+pub(crate) struct Samples {
+    times: BTreeMap<(Measurement, &'static str), Vec<f64>>,
+    /// Whether all batches count as near.
+    pub(crate) has_one_placement: bool,
+}
 
 impl Samples {
     pub(crate) fn add(&mut self, program: &'static str, measurement: Measurement, microseconds: f64) {
-        self.0.entry((measurement, program)).or_default().push(microseconds);
+        let measurement = match measurement {
+            Measurement::Pair(_, case) if self.has_one_placement => Measurement::Pair(Placement::Near, case),
+            other => other,
+        };
+        self.times.entry((measurement, program)).or_default().push(microseconds);
     }
 
     /// Takes the batches from a program's output, where a library may have put lines of its own.
@@ -39,7 +47,8 @@ impl Samples {
     }
 
     pub(crate) fn median(&self, program: &'static str, measurement: Measurement) -> Option<f64> {
-        let mut times = self.0.get(&(measurement, program)).filter(|times| times.len() >= FEWEST)?.clone();
+        let mut times =
+            self.times.get(&(measurement, program)).filter(|times| times.len() >= FEWEST)?.clone();
         times.sort_by(f64::total_cmp);
         Some(times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]))
     }

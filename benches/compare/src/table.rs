@@ -67,7 +67,7 @@ impl Tables<'_> {
                 let mean = geometric_mean(ratios.iter().map(|(_, ratio)| *ratio).collect());
                 table.0.push(vec![
                     group.into(),
-                    placement.name().into(),
+                    if self.samples.has_one_placement { "any" } else { placement.name() }.into(),
                     format!("{} of {}", ratios.len(), cases.len()),
                     format!("{mean:.2}"),
                     format!("{lowest:.2}"),
@@ -97,8 +97,13 @@ impl fmt::Display for Tables<'_> {
         });
         let matching = MATCHING.map(|(name, label)| (label.into(), Measurement::Unpinned(name, 2)));
         let queues = format!("Matching with {WAITING} waiting (microseconds a message)");
+        let near = if self.samples.has_one_placement {
+            "Two ranks (microseconds)"
+        } else {
+            "Two ranks on near cores (microseconds)"
+        };
         let sections = [
-            ("Two ranks on near cores (microseconds)", pairs(Placement::Near)),
+            (near, pairs(Placement::Near)),
             ("Two ranks on far cores (microseconds)", pairs(Placement::Far)),
             ("More ranks than cores (microseconds)", self.times(crowded, 1.0)),
             (&queues, self.times(matching, 1.0)),
