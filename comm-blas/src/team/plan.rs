@@ -1,9 +1,12 @@
 //! Checks that the ranks' blocks fit together, and cuts their product into steps.
 
-use bytemuck::{Pod, Zeroable};
-use comm_core::{Error, Result};
+use std::fmt;
 
-use super::failed_on;
+use bytemuck::{Pod, Zeroable};
+use comm_core::{Error, Result, Team};
+
+use super::{disagree, failed_on};
+use crate::element::Kind;
 use crate::{Element, Matrix, Order};
 
 pub(super) const CALL: &str = "summa";
@@ -35,6 +38,13 @@ impl Notice {
             shapes: matrices.map(|matrix| matrix.shape().into()),
             forms: [form(matrices[0]), form(matrices[1])],
         }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = if self.is_on_gpu == 1 { "a GPU" } else { "the host" };
+        write!(f, "{CALL} of {} on {place}", Kind::NAMES.get(self.kind).unwrap_or(&"an unknown type"))
     }
 }
 
@@ -92,18 +102,19 @@ pub(super) fn steps(all: &[Notice], columns: usize, (row, column): (usize, usize
 }
 
 /// All ranks come to the same verdict.
-pub(super) fn check(all: &[Notice], columns: usize) -> Result<()> {
+pub(super) fn check(team: &Team, all: &[Notice], columns: usize) -> Result<()> {
     let refuse = |detail: String| Err(Error::invalid(CALL, detail));
     if let Some(rank) = all.iter().position(|notice| notice.is_valid == 0) {
         return Err(failed_on(CALL, rank));
     }
+    let differs = |notice: &Notice| (notice.kind, notice.is_on_gpu) != (all[0].kind, all[0].is_on_gpu);
+    if let Some(rank) = all.iter().position(differs) {
+        return Err(disagree(
+            team,
+            format!("rank 0 called {}, and rank {rank} called {}", all[0], all[rank]),
+        ));
+    }
     for (rank, notice) in all.iter().enumerate() {
-        if notice.kind != all[0].kind {
-            return refuse(format!("ranks 0 and {rank} multiply different types"));
-        }
-        if notice.is_on_gpu != all[0].is_on_gpu {
-            return refuse(format!("of ranks 0 and {rank}, one multiplies on the host and one on a GPU"));
-        }
         let [[a_rows, a_columns], [b_rows, b_columns], [c_rows, c_columns]] = notice.shapes;
         if (a_rows, b_columns) != (c_rows, c_columns) {
             return refuse(format!(

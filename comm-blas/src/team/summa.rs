@@ -23,7 +23,8 @@ impl Context {
     /// # Errors
     ///
     /// Blocks that do not fit together are an error on every rank, as is any rank's bad argument, and the grid
-    /// stays usable. After a lost rank or a timeout it does not.
+    /// stays usable. Ranks that differ in their type, or in whether they use a GPU, get [`Error::Mismatch`].
+    /// After that, a lost rank or a timeout, the grid is not usable.
     pub fn summa<'a, T: Element>(
         &self,
         grid: &Grid,
@@ -44,7 +45,7 @@ impl Context {
         if rows * columns == 1 {
             return self.gemm(alpha, a, b, beta, c).and_then(|()| self.synchronize());
         }
-        plan::check(&all, columns)?;
+        plan::check(&grid.team, &all, columns)?;
         if plan::is_empty(&all) {
             return Ok(());
         }

@@ -142,15 +142,55 @@ fn blocks_that_do_not_fit_are_an_error_on_every_rank() -> Result<()> {
                 other(context, &grid, fitting)
             }
         };
-        assert_invalid(
-            with(|context, grid, sizes| ones::<f32>(context, grid, sizes).map(drop)),
-            "different types",
-        );
         let halves = with(|context, grid, sizes| ones::<f16>(context, grid, sizes).map(drop));
         assert_invalid(halves, if me == 0 { "failed on rank 1" } else { "need a context on a GPU" });
         // The cut need not be even.
         assert_eq!(ones::<f64>(context, &grid, [2, 4 * me, 4, 1 + 2 * me, 2])?, 4.0);
         grid.finalize()
+    })
+}
+
+#[track_caller]
+fn assert_mismatch<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
+    let is_right =
+        matches!(&outcome, Err(error @ Error::Mismatch { .. }) if error.to_string().contains(words));
+    assert!(is_right, "expected a mismatch with {words:?}, and got {outcome:?}");
+}
+
+#[test]
+fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
+    fn product<T: Value<Factor: Value>>(context: &Context, grid: &Grid) -> Result<()> {
+        let (ones, mut c, one) =
+            ([T::narrow(Wide::ONE); 3], [T::narrow(Wide::ZERO)], Value::narrow(Wide::ONE));
+        let (a, b) = (Matrix::new(&ones, 1, 1, RowMajor)?, Matrix::new(&ones, 3, 1, RowMajor)?);
+        context.summa(grid, one, a, b, one, MatrixMut::new(&mut c, 1, 1, RowMajor)?)
+    }
+    on_ranks(On::Rust, 3, |world, context| {
+        let (grid, is_odd) = (Grid::new(world)?, world.rank() == 2);
+        product::<f64>(context, &grid)?;
+        assert_mismatch(
+            if is_odd { product::<f32>(context, &grid) } else { product::<f64>(context, &grid) },
+            "rank 0 called summa of f64 on the host, and rank 2 called summa of f32 on the host",
+        );
+        assert!(product::<f64>(context, &grid).is_err());
+
+        let x = [Complex::new(1.0f32, 2.0)];
+        type Call<'a> = &'a dyn Fn(&Team) -> Result<()>;
+        let dot = |team: &Team| context.team_dot(team, &x, &x).map(drop);
+        let dotc = |team: &Team| context.team_dotc(team, &x, &x).map(drop);
+        let cases: [(Call<'_>, Call<'_>, &str); 4] = [
+            (&dot, &dotc, "rank 0 called team_dot, and rank 2 called team_dotc"),
+            (&dotc, &dot, "rank 0 called team_dotc, and rank 2 called team_dot"),
+            (&dot, &|team| context.team_dot(team, &[1.0f64], &[1.0]).map(drop), "f64"),
+            (&dot, &|team| context.team_nrm2(team, &x).map(drop), "Max"),
+        ];
+        for (usual, odd, words) in cases {
+            let team = world.duplicate()?;
+            assert_mismatch(if is_odd { odd(&team) } else { usual(&team) }, words);
+            assert!(dot(&team).is_err());
+            world.barrier()?;
+        }
+        Ok(())
     })
 }
 
