@@ -26,6 +26,18 @@ pub(crate) fn named(variable: &str) -> Option<PathBuf> {
     path
 }
 
+/// Checks that a library defines each symbol, without loading it: it may need a later system than this.
+pub(crate) fn assert_exported(library: &Path, symbols: impl IntoIterator<Item = impl AsRef<str>>) {
+    let mut command = Command::new("nm");
+    command.args(["--dynamic", "--defined-only", "--format=just-symbols", "--without-symbol-versions"]);
+    let listing = command.arg(library).output().expect("nm should start").stdout;
+    let listing = String::from_utf8_lossy(&listing);
+    for symbol in symbols {
+        let symbol = symbol.as_ref();
+        assert!(listing.lines().any(|line| line == symbol), "{} lacks {symbol}", library.display());
+    }
+}
+
 /// The condition that a C function has a type, which is given in Rust's words.
 pub(crate) fn has_type(function: &str, result: &str, parameters: &[&str]) -> String {
     let parameters: Vec<_> = parameters.iter().map(|parameter| in_c(parameter)).collect();

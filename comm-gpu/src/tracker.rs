@@ -6,10 +6,12 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::Write;
 use std::panic::Location;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use comm_core::Result;
+use comm_core::internal::at_exit;
 
 use crate::Device;
 use crate::driver::Driver;
@@ -55,6 +57,37 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn live_handles() -> Vec<LiveHandle> {
     crate::local::sweep();
     register().alive.values().cloned().collect()
+}
+
+/// Has the process list its leaks when it ends well. Only then is it known what will never be dropped.
+pub(crate) fn report_leaks_at_exit() {
+    static ASKED: Once = Once::new();
+    ASKED.call_once(|| {
+        at_exit(|status| {
+            // What has been dropped and waits for queued work is no leak. Telling it from the rest would take
+            // calls of the driver, which may be shutting down by now.
+            if status == 0 && !crate::local::is_any_retired() {
+                _ = std::io::stderr().write_all(leaks().as_bytes());
+            }
+        })
+    });
+}
+
+/// A line for each call whose handles are alive on a GPU, or nothing.
+fn leaks() -> String {
+    let mut counts = BTreeMap::<String, usize>::new();
+    for handle in register().alive.values().filter(|handle| handle.device.is_some()) {
+        *counts.entry(handle.to_string()).or_default() += 1;
+    }
+    if counts.is_empty() {
+        return String::new();
+    }
+    format!(
+        "unicomm: process {} never freed these; drop them and finalize each Gpu, or set \
+         UNICOMM_GPU_REPORT_LEAKS=off\n{}",
+        std::process::id(),
+        counts.iter().map(|(what, count)| format!("  {count} x {what}\n")).collect::<String>()
+    )
 }
 
 type Free<H> = Box<dyn FnOnce(H) -> Result<()> + Send + Sync>;

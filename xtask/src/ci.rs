@@ -11,7 +11,8 @@ use crate::steps::{self, Step};
 use crate::{cluster_test, gpu_check, workspace};
 
 /// What the tests over ssh need, and the feature `link-pmix` to read the header.
-const PACKAGES_FOR_FULL: &[&str] = &["openssh-client", "openssh-server", "libclang-dev", "pkg-config"];
+const PACKAGES_FOR_FULL: &[&str] =
+    &["openssh-client", "openssh-server", "libamdhip64-dev", "libclang-dev", "pkg-config"];
 
 const OUTSIDE_PROGRAM: &str = r#"
 fn main() -> unicomm::Result<()> {

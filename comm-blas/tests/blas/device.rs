@@ -6,7 +6,7 @@ use unicomm::gpu::{Device, Gpu};
 use unicomm::{BackendErrorKind, Complex, Error, Op, Result};
 
 use crate::stand_in;
-use crate::support::{On, alone, assert_invalid, config, is_real, on_each, on_ranks, skip};
+use crate::support::{On, alone, assert_invalid, config, is_real, leave_out, on_each, on_ranks, skip};
 
 on_each!(modes_start_as_defaults_and_are_kept);
 
@@ -126,10 +126,19 @@ fn memory_must_be_where_the_context_is_on_gpu() -> Result<()> {
         // SAFETY: it lies within the array.
         let shifted = unsafe { device.slice_from_raw(array.as_mut_ptr().byte_add(8), 2) }?;
         assert_invalid(context.nrm2(shifted), "not aligned");
+        Ok(())
+    })
+}
 
-        let Ok(other) = Device::open(device.number() + 1) else {
-            return skip("another device needs a second GPU");
-        };
+#[test]
+fn each_context_keeps_to_its_device_on_gpu() -> Result<()> {
+    if is_real() && unicomm::gpu::devices()?.len() < 2 {
+        return skip("it needs two GPUs");
+    }
+    alone(On::Gpu, |context| {
+        let device = context.device().unwrap();
+        let (array, other) =
+            (device.alloc::<Complex<f64>>(4)?, Device::open(usize::from(device.number() == 0))?);
         let (there, second) = (other.alloc::<f32>(1)?, Context::new(&other)?);
         assert_invalid(context.nrm2(&there), &format!("x is on {other}, but must be on {device}"));
         assert_invalid(context.set_stream(&other.stream()?), "the stream is on");
@@ -143,7 +152,7 @@ fn memory_must_be_where_the_context_is_on_gpu() -> Result<()> {
 #[test]
 fn a_vendors_status_keeps_its_code() -> Result<()> {
     if is_real() {
-        return skip("only the stand-in fails on demand");
+        return leave_out("only the stand-in fails on demand");
     }
     alone(On::Gpu, |context| {
         let array = context.device().unwrap().alloc::<f32>(stand_in::FAILING_LENGTH)?;

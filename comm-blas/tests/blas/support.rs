@@ -36,7 +36,16 @@ pub(crate) fn is_real() -> bool {
     std::env::var_os("UNICOMM_TEST_GPU").is_some_and(|value| value == "real")
 }
 
+/// For a test that lacks something. Where every test is meant to run, that is a failure.
+#[track_caller]
 pub(crate) fn skip(reason: &str) -> Result<()> {
+    let is_required = ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
+    assert!(!is_required, "this test must not be skipped, but {reason}");
+    leave_out(reason)
+}
+
+/// For a test that is not meant for a run on real GPUs, whatever the machine has.
+pub(crate) fn leave_out(reason: &str) -> Result<()> {
     _ = writeln!(std::io::stderr(), "skipped: {reason}");
     Ok(())
 }
@@ -51,9 +60,6 @@ pub(crate) fn config(on: On) -> Option<Config> {
         (On::Library, None) => {
             let config = config.blas(BlasChoice::OpenBlas);
             if matches!(config.threads(1, |team| Context::new(&team).map(drop)), Err(Error::Library { .. })) {
-                let is_required =
-                    ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
-                assert!(!is_required, "OpenBLAS is not installed");
                 _ = skip("OpenBLAS is not installed");
                 return None;
             }

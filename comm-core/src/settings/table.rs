@@ -59,6 +59,8 @@ macro_rules! with_settings_table {
             gpu_map: Choice, "UNICOMM_GPU_MAP", "auto", CHOICE;
             /// Whether GPUs wait for each other in kernels; `auto` does unless ranks share a GPU.
             gpu_spin: Choice, "UNICOMM_GPU_SPIN", "auto", CHOICE;
+            /// Whether a process that ends well lists the GPU memory and handles that it never freed.
+            gpu_report_leaks: bool, "UNICOMM_GPU_REPORT_LEAKS", "on", SWITCH;
             /// The CUDA driver library to load.
             libcuda: Option<PathBuf>, "UNICOMM_LIBCUDA", "auto", LIBRARY;
             /// The NVRTC library that compiles users' kernels which come without PTX.

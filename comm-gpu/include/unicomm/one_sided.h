@@ -109,7 +109,8 @@ UNICOMM_INLINE Fetched<Context> create_context(Group group, const Team& team) {
         detail::fence_system();
     }
     slot = u32(detail::share(group, slot));
-    return {{slot == Context::INVALID ? Fault::NoContext : Fault::None}, Context(team, slot)};
+    Fault fault = slot == Context::INVALID ? detail::report(team, Fault::NoContext, team.rank) : Fault::None;
+    return {{fault}, Context(team, slot)};
 }
 
 // The group's earlier puts, atomics and plain stores have landed when this returns. Only the default

@@ -13,7 +13,7 @@ enum class Fault : u32 {
     BadArgument,  // A bitwise operator on floats, arrays that overlap, or a wait on another rank's flag.
     BadContext,   // The context was destroyed, or its creation failed.
     Mismatch,     // Another rank made a different collective call, or a bad one.
-    NoContext,    // Every context is in use. This is the only fault that the host is not told of.
+    NoContext,    // Every context is in use.
 };
 
 // True if the call succeeded.

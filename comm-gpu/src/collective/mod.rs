@@ -17,7 +17,7 @@ pub(crate) use self::pool::Pool;
 use self::reducing::Arithmetic;
 use crate::local::Span;
 use crate::staging::OnHost;
-use crate::team::lane::{Lane, Wait};
+use crate::team::lane::{Awaited, Lane, Wait};
 use crate::{Gpu, Slice, Stream};
 
 /// A rank's buffers, each cut into one block or a block for each rank.
@@ -209,7 +209,9 @@ impl Agreed<'_> {
 
     /// A team's collectives share its flags and work space, so each follows the last, whatever their streams.
     fn in_turn(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let wait = Wait { operation: self.calls[0].name(), release: None };
-        self.gpu.queue(wait, &self.lane, self.stream, || self.gpu.pool.in_turn(&self.lane, self.stream, body))
+        let wait = Wait { operation: self.calls[0].name(), release: None, on: Awaited::Latecomers };
+        self.gpu.queue(wait, &self.lane, self.stream, || {
+            self.gpu.pool.in_turn(self.gpu.rank(), &self.lane, self.stream, body)
+        })
     }
 }

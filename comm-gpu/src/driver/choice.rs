@@ -7,7 +7,7 @@ use comm_core::internal::Settings;
 use comm_core::{Error, GpuChoice, Result};
 
 use super::{Driver, Vendor};
-use crate::tracker::lock;
+use crate::tracker::{lock, report_leaks_at_exit};
 
 /// The vendors that this build has, in the order in which they are tried.
 pub const VENDORS: &[Vendor] = &[
@@ -61,6 +61,9 @@ pub fn driver(vendor: Vendor, settings: &Settings) -> Result<&'static dyn Driver
         None => {
             let driver = Box::leak(load(vendor, settings)?);
             loaded.push((driver, named.clone()));
+            if settings.gpu_report_leaks {
+                report_leaks_at_exit();
+            }
             Ok(driver)
         }
     }

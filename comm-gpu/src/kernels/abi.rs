@@ -183,9 +183,17 @@ pub const FOLD_INPUTS: usize = 8;
 /// How many contexts a rank's kernels can have at once.
 pub const CONTEXTS: usize = 256;
 
+/// The bytes with which a work space begins, which only its owner touches.
+const OWN_BYTES: usize = 4096;
+
+/// Where in a work space each of `ranks` counts the meetings that its users' kernels have come to.
+pub const fn user_row(ranks: usize) -> usize {
+    OWN_BYTES + MOST_BLOCKS * ranks * 8
+}
+
 /// The size of each rank's work space in a team of `ranks`: its own state, the flags and the packets.
 pub const fn work_bytes(ranks: usize) -> usize {
-    4096 + ((MOST_BLOCKS + 3) * ranks * 8).next_multiple_of(128) + 2 * ranks * 2 * ONE_SHOT_BYTES
+    OWN_BYTES + ((MOST_BLOCKS + 3) * ranks * 8).next_multiple_of(128) + 2 * ranks * 2 * ONE_SHOT_BYTES
 }
 
 /// The types that kernels reduce.
@@ -237,13 +245,17 @@ pub enum Fault {
     BadContext,
     /// Another rank made a different collective call, or a bad one.
     Mismatch,
+    /// Every context of the rank is in use.
+    NoContext,
 }
 
 impl Fault {
     /// The fault in [`Status::fault`], and the rank that the call was aimed at or waited for.
     pub fn decode(word: u64) -> Option<(Self, usize)> {
-        use Fault::{Aborted, BadArgument, BadContext, Mismatch, NoSuchRank, OutOfRange, Unmapped};
-        let all = [Aborted, NoSuchRank, Unmapped, OutOfRange, BadArgument, BadContext, Mismatch];
+        use Fault::{
+            Aborted, BadArgument, BadContext, Mismatch, NoContext, NoSuchRank, OutOfRange, Unmapped,
+        };
+        let all = [Aborted, NoSuchRank, Unmapped, OutOfRange, BadArgument, BadContext, Mismatch, NoContext];
         all.into_iter().find(|&fault| fault as u64 == word >> 32).map(|fault| (fault, word as u32 as usize))
     }
 }
@@ -259,6 +271,7 @@ impl std::fmt::Display for Fault {
                 "used a bitwise operator on floats, arrays that overlap, or another rank's flag in a wait"
             }
             Self::BadContext => "used a context that it had not created",
+            Self::NoContext => return write!(f, "asked for a context while all {CONTEXTS} were in use"),
             Self::Mismatch => {
                 "made a collective call that another rank made differently, or with a bad argument"
             }

@@ -11,5 +11,7 @@ pub(crate) use array::bytes_of;
 pub use array::{Array, Slice, Span};
 pub use handles::{Allocation, Event, Loaded};
 pub use retire::retire;
-pub(crate) use retire::{Activity, Horizon, RECLAIM_LIMIT, hold_frees, is_idle, reclaim, sweep};
+pub(crate) use retire::{
+    Activity, Horizon, RECLAIM_LIMIT, hold_frees, is_any_retired, is_idle, reclaim, sweep,
+};
 pub use stream::Stream;

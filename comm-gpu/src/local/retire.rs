@@ -139,6 +139,11 @@ pub fn retire(device: &Device, thing: impl Send + 'static) {
     sweep();
 }
 
+/// Whether anything that has been dropped is still waiting to be freed.
+pub(crate) fn is_any_retired() -> bool {
+    !lock(&BOOKS).retired.is_empty()
+}
+
 /// Keeps a thread that has found a device idle from freeing while another queues a wait on it.
 static FREEING: RwLock<()> = RwLock::new(());
 

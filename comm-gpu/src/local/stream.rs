@@ -67,7 +67,8 @@ impl Device {
         unsafe { self.adopt(RawStream(stream as usize), ()) }
     }
 
-    /// Uses a stream of cudarc, and keeps it alive.
+    /// Uses a stream of cudarc, and keeps it alive. It must be of this device's primary context, which is
+    /// what `CudaContext::new` opens.
     ///
     /// # Safety
     ///
@@ -77,6 +78,11 @@ impl Device {
         if self.vendor() != crate::Vendor::Cuda || stream.context().ordinal() != self.number() {
             let detail =
                 format!("the stream is on CUDA device {}, not on {self}", stream.context().ordinal());
+            return Err(Error::invalid("using a stream", detail));
+        }
+        // The driver cannot tell whose a default stream is, nor one from another copy of the library.
+        if stream.context().cu_ctx() as usize != self.context().0 {
+            let detail = format!("the stream does not belong to the primary context of {self}");
             return Err(Error::invalid("using a stream", detail));
         }
         // SAFETY: the clone keeps it.

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use comm_core::internal::{Settings, Watch};
 use comm_core::{Error, Operation, Result, Team};
 
+use super::roll::READ_LIMIT;
+use super::watcher::HOSTS_TURN;
 use crate::driver::Address;
 use crate::kernels::{Fault, Status};
 use crate::local::Allocation;
@@ -18,7 +20,10 @@ const ABORT: usize = std::mem::offset_of!(Status, abort) / 8;
 const FAULT: usize = std::mem::offset_of!(Status, fault) / 8;
 
 /// What is blamed when the watch finds a rank gone.
-const WORK: &str = "work on the GPU";
+pub(super) const WORK: &str = "work on the GPU";
+
+/// The most ranks that a message lists.
+const MOST_NAMED: usize = 8;
 
 /// How long the host waits for a failed team's streams to run dry, before it reports regardless.
 pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(2);
@@ -33,6 +38,8 @@ pub(crate) struct Health {
     /// The first failure, if this crate found it.
     failure: OnceLock<Error>,
     aborted_at: OnceLock<Instant>,
+    /// When a wait of the host began that has outlasted the timeout.
+    overdue_since: OnceLock<Instant>,
     has_ended_well: AtomicBool,
     counting_waits: Mutex<()>,
     /// Held while the courier may be sending from slots, which must not go back to their streams meanwhile.
@@ -48,6 +55,7 @@ impl Health {
             status,
             failure: OnceLock::new(),
             aborted_at: OnceLock::new(),
+            overdue_since: OnceLock::new(),
             has_ended_well: AtomicBool::new(false),
             counting_waits: Mutex::new(()),
             sending: Mutex::new(()),
@@ -124,6 +132,11 @@ impl Health {
         }
         self.check()?;
         self.survey()?;
+        if let Some(waited) = self.overdue() {
+            // The work ended too late, and before the watcher came round.
+            self.time_out(WORK, waited, Vec::new());
+            return self.check();
+        }
         let Some((fault, other)) = Fault::decode(self.status.word(FAULT).load(SeqCst)) else { return Ok(()) };
         self.status.word(FAULT).store(0, SeqCst);
         let detail = format!("a kernel on rank {} {fault}, in a call that concerned rank {other}", self.rank);
@@ -141,8 +154,12 @@ impl Health {
         if let Some(then) = self.aborted_at.get() {
             return then.elapsed() >= DRAIN_LIMIT;
         }
-        if self.settings().timeout.is_some_and(|limit| waited >= limit) {
-            self.time_out(WORK, waited);
+        if let Some(excess) = self.settings().timeout.and_then(|limit| waited.checked_sub(limit)) {
+            // The watcher finds out who is missing, unless it has stopped.
+            self.overdue_since.get_or_init(|| Instant::now() - waited);
+            if excess >= HOSTS_TURN + READ_LIMIT {
+                self.time_out(WORK, waited, Vec::new());
+            }
         } else if self.size > 1
             && !*was_reported
             && self.settings().warn_after.is_some_and(|after| waited >= after)
@@ -157,9 +174,26 @@ impl Health {
         false
     }
 
-    pub(super) fn time_out(&self, operation: &str, waited: Duration) {
-        let detail = self.describe(operation, waited) + ", longer than UNICOMM_TIMEOUT allows";
-        self.fail(Error::timeout(waited, (0..self.size).filter(|&rank| rank != self.rank).collect(), detail));
+    /// How long ago a wait of the host began, if one has outlasted the timeout.
+    pub(super) fn overdue(&self) -> Option<Duration> {
+        self.overdue_since.get().map(Instant::elapsed)
+    }
+
+    /// With no rank known to be `missing`, any other could have ended the wait.
+    pub(super) fn time_out(&self, operation: &str, waited: Duration, mut missing: Vec<usize>) {
+        if missing.is_empty() {
+            missing.extend((0..self.size).filter(|&rank| rank != self.rank));
+        }
+        let whom = match missing[..] {
+            [] => String::new(),
+            [rank] => format!(" for rank {rank}"),
+            _ if missing.len() == self.size - 1 => " for the other ranks".to_owned(),
+            _ if missing.len() <= MOST_NAMED => format!(" for ranks {missing:?}"),
+            _ => format!(" for ranks {:?} and {} more", &missing[..MOST_NAMED], missing.len() - MOST_NAMED),
+        };
+        let detail =
+            format!("{}{whom}, longer than UNICOMM_TIMEOUT allows", self.describe(operation, waited));
+        self.fail(Error::timeout(waited, missing, detail));
     }
 
     fn describe(&self, operation: &str, waited: Duration) -> String {

@@ -34,6 +34,18 @@ pub(crate) struct Wait {
     pub(crate) operation: &'static str,
     /// For a wait without a kernel on a flag of the program's: that flag, and a value that ends it.
     pub(crate) release: Option<(Address, u64)>,
+    pub(crate) on: Awaited,
+}
+
+/// Who can end a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Awaited {
+    Anyone,
+    Rank(usize),
+    /// The ranks that are not mapped here.
+    Unmapped,
+    /// The ranks whose streams have yet to come to the team's present collective.
+    Latecomers,
 }
 
 #[derive(Debug)]

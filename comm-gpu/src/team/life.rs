@@ -8,6 +8,7 @@ use comm_core::{Choice, Error, Result, Team};
 
 use super::agreement::{agree, on_all};
 use super::peers::{Peers, Route};
+use super::roll::Roll;
 use super::service::Service;
 use super::watcher::Watcher;
 use super::{Gpu, Health, Kernels};
@@ -59,7 +60,7 @@ impl Gpu {
         let mut heap = Heap::begin(&team, &mut peers, &control, settings.gpu_map == Choice::On)?;
         let is_mapped = on_all(&team, !peers.routes.contains(&Route::Staged))?;
         let site = Site { team: &team, peers: &peers, control: &control, settle: &|| Ok(()) };
-        let pool = Pool::new(&mut heap, &site, is_mapped)?;
+        let pool = Pool::new(&mut heap, &site, is_mapped, settings.timeout.is_some())?;
 
         let peer = |rank| Peer { work: pool.work.address(rank), flush: peers.flushes[rank] };
         let entries: Vec<_> = (0..team.size()).map(peer).collect();
@@ -92,6 +93,7 @@ impl Gpu {
                 stream: device.urgent_stream()?,
                 word: Allocation::new(&device, 8, Memory::Pinned)?,
                 arrivals: pool.arrivals(team.rank()),
+                roll: Roll::new(&device, team.rank(), &peers, &pool)?,
             };
             let staging =
                 teams.map(|teams| Staging::start(teams, &device, &health, heap.directory(), &kernels));

@@ -7,6 +7,7 @@ mod launch;
 mod life;
 mod one_sided;
 pub(crate) mod peers;
+mod roll;
 pub(crate) mod service;
 pub(crate) mod watcher;
 

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use comm_core::{Cmp, Error, Operation, Result, Signal};
 
 use super::Gpu;
-use super::lane::Wait;
+use super::lane::{Awaited, Wait};
 use crate::driver::Until;
 use crate::heap::{Place, Remote, RemoteFlag};
 use crate::kernels::{self, Kernel};
@@ -72,7 +72,7 @@ impl Gpu {
         apart(operation, to, data)?;
         self.health.enter(Operation::Put, data.bytes)?;
         if let (0, Some(staging)) = (to.address, &self.staging) {
-            let wait = Wait { operation, release: None };
+            let wait = Wait { operation, release: None, on: Awaited::Rank(to.rank) };
             return self.queue(wait, &lane, stream, || staging.put(&lane, to, data, signal, stream));
         }
         let (signal, flush) =
@@ -106,7 +106,7 @@ impl Gpu {
         self.health.enter(Operation::Get, into.bytes)?;
         match (from.address, &self.staging) {
             (0, Some(staging)) => {
-                let wait = Wait { operation: "get", release: None };
+                let wait = Wait { operation: "get", release: None, on: Awaited::Rank(from.rank) };
                 self.queue(wait, &lane, stream, || staging.get(&lane, from, into, stream))
             }
             // SAFETY: as in `send`.
@@ -133,7 +133,8 @@ impl Gpu {
             kernels::comparison(cmp).ok_or_else(|| Error::invalid(CALL, format!("GPUs lack {cmp:?}")))?;
         self.health.enter(Operation::WaitUntil, 0)?;
         let native = without_kernel(cmp, value).filter(|_| !self.peers.spins);
-        let wait = Wait { operation: CALL, release: native.map(|(_, value)| (flag.address, value)) };
+        let release = native.map(|(_, value)| (flag.address, value));
+        let wait = Wait { operation: CALL, release, on: Awaited::Anyone };
         let arguments = kernels::Wait { team: self.kernels.team, flag: flag.address, value, cmp: code };
         // SAFETY: the flag is a word of this rank's fine-grained memory.
         self.queue(wait, &lane, stream, || unsafe {
@@ -159,9 +160,8 @@ impl Gpu {
         self.fence(stream)?;
         let Some(staging) = &self.staging else { return Ok(()) };
         let lane = self.lane("quiet", stream)?;
-        self.queue(Wait { operation: "quiet", release: None }, &lane, stream, || {
-            lane.await_step(staging.flush(&lane, stream)?, stream)
-        })
+        let wait = Wait { operation: "quiet", release: None, on: Awaited::Unmapped };
+        self.queue(wait, &lane, stream, || lane.await_step(staging.flush(&lane, stream)?, stream))
     }
 
     fn flush(&self, stream: &Stream) -> Result<()> {

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use comm_core::{Error, Result};
 
 use super::Health;
-use super::health::DRAIN_LIMIT;
+use super::health::{DRAIN_LIMIT, WORK};
 use super::lane::{BEYOND, Lane, Wait};
+use super::roll::Roll;
 use super::service::Stop;
 use crate::Stream;
 use crate::driver::Address;
@@ -22,6 +23,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(10);
 const RELEASE_EVERY: Duration = Duration::from_micros(200);
 /// How long a wait may go on after a rank has left in good order, before that rank is blamed.
 pub(crate) const STANDSTILL: Duration = Duration::from_millis(500);
+/// How long a staged collective has to report its own timeout, since it begins a little after the stream's wait.
+pub(super) const HOSTS_TURN: Duration = Duration::from_secs(1);
 
 pub(super) struct Watcher {
     pub(super) health: Arc<Health>,
@@ -32,6 +35,7 @@ pub(super) struct Watcher {
     pub(super) word: Allocation,
     /// The flags on which streams wait for a meeting of the ranks.
     pub(super) arrivals: Span,
+    pub(super) roll: Roll,
 }
 
 impl Watcher {
@@ -45,25 +49,35 @@ impl Watcher {
                 // Only a kernel that really spins reports a fault for this.
                 self.health.abort_spins();
             }
-            let lanes = lock(&self.lanes).clone();
+            let (lanes, overdue) = (lock(&self.lanes).clone(), self.health.overdue());
             since = (lanes.iter())
                 .filter_map(|lane| {
                     let (number, wait) = lane.present_wait()?;
                     let key = (Arc::as_ptr(lane), number);
                     let began = since.get(&key).copied().unwrap_or_else(Instant::now);
+                    self.time(wait, began.elapsed().max(overdue.unwrap_or_default()));
                     self.judge(wait, began.elapsed(), left_at);
                     Some((key, began))
                 })
                 .collect();
+            if let Some(waited) = overdue.filter(|_| since.is_empty()) {
+                self.health.time_out(WORK, waited, self.roll.missing(None, &self.stream));
+            }
             std::thread::park_timeout(LOOK_EVERY);
         }
         self.drain(stop);
     }
 
-    fn judge(&self, wait: Wait, waited: Duration, left_at: Option<Instant>) {
-        if self.health.settings().timeout.is_some_and(|limit| waited >= limit) {
-            self.health.time_out(wait.operation, waited);
+    fn time(&self, wait: Wait, waited: Duration) {
+        let grace = if self.roll.is_left_to_the_host(wait.on) { HOSTS_TURN } else { Duration::ZERO };
+        let is_late =
+            self.health.settings().timeout.is_some_and(|limit| waited.saturating_sub(grace) >= limit);
+        if is_late && !self.health.has_failed() {
+            self.health.time_out(wait.operation, waited, self.roll.missing(Some(wait.on), &self.stream));
         }
+    }
+
+    fn judge(&self, wait: Wait, waited: Duration, left_at: Option<Instant>) {
         let Some((flag, _)) = wait.release.filter(|_| waited >= STANDSTILL) else { return };
         if left_at.is_some_and(|then| then.elapsed() >= STANDSTILL) {
             _ = self.health.require_everyone(wait.operation);

@@ -48,8 +48,9 @@ pub(crate) fn build(program: &str) -> Option<PathBuf> {
     // A GPU faults on an access that is not aligned, where the CPU would let it pass.
     compiler.args(["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-strict-aliasing"]);
     compiler.args(["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-o"]).arg(&draft).arg(&source);
+    let is_required = ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(env::var_os) != [None, None];
     let output = match compiler.output() {
-        Err(error) if error.kind() == ErrorKind::NotFound && env::var_os("XTASK_NO_SKIP").is_none() => {
+        Err(error) if error.kind() == ErrorKind::NotFound && !is_required => {
             _ = writeln!(std::io::stderr(), "skipped: running kernels on the CPU needs a C++ compiler");
             return None;
         }

@@ -22,7 +22,7 @@ fn stub(folder: &Path, symbols: &[&std::ffi::CStr]) -> PathBuf {
 #[test]
 fn each_way_to_lack_a_driver_has_its_own_error() -> Result<()> {
     if is_real() {
-        return skip("it builds libraries of its own");
+        return leave_out("it builds libraries of its own");
     }
     let folder = tempfile::tempdir().unwrap();
     let failure = |library: PathBuf| {
@@ -49,6 +49,23 @@ fn each_way_to_lack_a_driver_has_its_own_error() -> Result<()> {
 }
 
 #[test]
+fn a_rank_with_no_driver_fails_all() -> Result<()> {
+    let Some(mut config) = config(Way::Sharing, 2) else { return Ok(()) };
+    if is_rank(1) {
+        config = config
+            .libcuda(PathBuf::from("/absent/libcuda.so"))
+            .libhip(PathBuf::from("/absent/libamdhip64.so"));
+    }
+    config.processes(2, |team| {
+        let error = Gpu::new(&team).unwrap_err();
+        assert!(matches!(error, Error::Library { .. }) && error.to_string().contains("/absent"), "{error:?}");
+        assert_eq!(error.to_string().contains("on rank 1"), team.rank() == 0, "{error}");
+        assert_nothing_is_left();
+        team.finalize()
+    })
+}
+
+#[test]
 fn a_rank_with_no_device_fails_all() -> Result<()> {
     let Some(config) = config(Way::Sharing, 2) else { return Ok(()) };
     config.processes(2, |team| {
@@ -67,7 +84,7 @@ fn a_rank_with_no_device_fails_all() -> Result<()> {
 #[test]
 fn devices_are_dealt_out_in_turn_and_known_by_uuid() -> Result<()> {
     if is_real() {
-        return skip("it needs the stand-in's four devices");
+        return leave_out("it needs the stand-in's four devices");
     }
     // What each rank sees, the setting, the devices of the machine that they get, and whom rank 0 maps.
     let cases = [
@@ -91,7 +108,7 @@ fn devices_are_dealt_out_in_turn_and_known_by_uuid() -> Result<()> {
 #[test]
 fn a_refused_mapping_is_staged_unless_mapping_was_asked_for() -> Result<()> {
     if is_real() {
-        return skip("it needs the stand-in to refuse");
+        return leave_out("it needs the stand-in to refuse");
     }
     for map in [Choice::Auto, Choice::On] {
         let Some(config) = config(Way::Sharing, 2) else { return Ok(()) };
@@ -117,11 +134,12 @@ fn a_refused_mapping_is_staged_unless_mapping_was_asked_for() -> Result<()> {
 
 #[test]
 fn the_stand_in_aborts_on_what_the_vendors_forbid() -> Result<()> {
-    if is_real() || crate::stand_in::library().is_none() {
-        return skip("it is about the stand-in");
+    if is_real() {
+        return leave_out("it is about the stand-in");
     }
+    let Some(config) = config(Way::Sharing, 2) else { return Ok(()) };
     for misuse in ["none", "own handle", "middle", "free first", "use after free", "context"] {
-        let outcome = config(Way::Sharing, 2).unwrap().processes(2, |team| {
+        let outcome = config.processes(2, |team| {
             let (gpu, other) = (Gpu::new(&team)?, Gpu::with_device(&team, 1)?);
             let (stream, memory) =
                 (gpu.device().stream()?, Allocation::new(gpu.device(), 512, Memory::Device)?);

@@ -6,7 +6,7 @@ mod heat;
 use std::ffi::CStr;
 
 use bytemuck::{Pod, Zeroable};
-use unicomm::gpu::{DeviceArray, DeviceTeam, Gpu, Stream};
+use unicomm::gpu::{DeviceArray, DeviceTeam, Gpu, Module, Stream};
 use unicomm::{Error, Result, Team};
 
 use crate::support::*;
@@ -24,6 +24,11 @@ struct Trial {
     by_block: u64,
 }
 
+/// The kernels of `header.cu`. A real driver needs the real compiler, and the stand-in has them already.
+pub(crate) fn load(gpu: &Gpu) -> Result<Module> {
+    gpu.load(if is_real() { "" } else { ".entry" }, SOURCE)
+}
+
 /// Runs a kernel of `header.cu` to its end with all of its checks passed. Gives what the stream reported.
 fn run(
     team: &Team,
@@ -33,8 +38,7 @@ fn run(
     threads: u32,
     by_block: bool,
 ) -> Result<Option<Error>> {
-    // A real driver needs the real compiler, and the stand-in has the kernels already.
-    let module = gpu.load(if is_real() { "" } else { ".entry" }, SOURCE)?;
+    let module = load(gpu)?;
     let data = gpu.alloc::<u32>(RUN * (2 * gpu.size() + 2))?;
     let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(9)?);
     let trial = Trial {
@@ -70,6 +74,15 @@ fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
         assert_invalid(fault.map_or(Ok(()), Err), "past the end");
         gpu.barrier(stream)?;
         stream.synchronize()
+    })
+}
+
+#[test]
+fn an_empty_pool_of_contexts_is_reported_and_fills_again() -> Result<()> {
+    on_ranks(Way::Spinning, 1, |team, gpu, stream| {
+        let fault = run(team, gpu, stream, c"header_exhausted", 64, true)?;
+        assert_invalid(fault.map_or(Ok(()), Err), "asked for a context while all 256 were in use");
+        run(team, gpu, stream, c"header_calls", 64, true)?.map_or(Ok(()), Err)
     })
 }
 

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod collectives;
+mod cudarc;
 mod drivers;
 mod failures;
 mod header;
@@ -11,3 +12,4 @@ mod memory;
 mod one_sided;
 mod stand_in;
 mod support;
+mod timeouts;

@@ -71,7 +71,7 @@ fn the_heap_grows_and_reuses_what_all_have_dropped() -> Result<()> {
 #[test]
 fn memory_that_one_rank_lacks_is_an_error_on_all() -> Result<()> {
     if is_real() && std::env::var_os("UNICOMM_TEST_GPU_ALONE").is_none() {
-        return skip("one fills the GPU, and runs alone");
+        return leave_out("one fills the GPU, and runs alone");
     }
     on_ranks(Way::Sharing, 2, |_, gpu, stream| {
         let memory = gpu.device().info().memory;
@@ -145,26 +145,6 @@ fn the_programs_own_streams_and_memory_serve() -> Result<()> {
 }
 
 #[test]
-fn a_stream_of_cudarc_serves() -> Result<()> {
-    if !is_real() || unicomm::gpu::Device::open(0)?.vendor() != unicomm::gpu::Vendor::Cuda {
-        return skip("cudarc needs NVIDIA's own driver");
-    }
-    on_ranks(Way::Sharing, 2, |_, gpu, _| {
-        use cudarc::driver::{CudaContext, DevicePtr};
-        let theirs = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let data = theirs.clone_htod(&[1.5f32, 2.0]).unwrap();
-        // SAFETY: it is never captured.
-        let stream = unsafe { gpu.device().stream_from_cudarc(&theirs) }?;
-        // SAFETY: the memory outlives the copy back to the host.
-        let view = unsafe { gpu.device().slice_from_raw(data.device_ptr(&theirs).0 as *mut f32, 2) }?;
-        gpu.all_reduce(view, unicomm::Op::Sum, &stream)?;
-        assert_eq!(theirs.clone_dtoh(&data).unwrap(), [3.0, 4.0]);
-        theirs.synchronize().unwrap();
-        gpu.check()
-    })
-}
-
-#[test]
 fn leaks_are_counted_with_their_place() -> Result<()> {
     let Some(config) = config(Way::Sharing, 2) else { return Ok(()) };
     config.processes(2, |team| {
@@ -188,4 +168,37 @@ fn leaks_are_counted_with_their_place() -> Result<()> {
         );
         team.finalize()
     })
+}
+
+#[test]
+fn a_process_lists_its_leaks_when_it_ends_well() -> Result<()> {
+    const CASE: &str = "LEAK_CASE";
+    let Some(config) = config(Way::Sharing, 1) else { return Ok(()) };
+    let line = line!() + 5;
+    if let Ok(case) = std::env::var(CASE) {
+        let each = config.threads(1, |team| {
+            let gpu = Gpu::new(&team)?;
+            for _ in 0..2 {
+                let array = gpu.device().alloc::<u8>(1)?;
+                std::mem::forget((case != "none").then_some(array));
+            }
+            gpu.finalize()
+        });
+        std::process::exit(each.map(|_| i32::from(case == "failure"))?);
+    }
+    let complaint = |case: &str, setting: &str| {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]);
+        let output = again.env(CASE, case).env("UNICOMM_GPU_REPORT_LEAKS", setting).output().unwrap();
+        assert_eq!(output.status.code(), Some(i32::from(case == "failure")), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let (report, leak) =
+        (complaint("leak", ""), format!("2 x device allocation on device 0, made at {}:{line}:", file!()));
+    assert!(
+        report.contains("never freed") && report.contains(&leak) && report.lines().count() == 2,
+        "{report}"
+    );
+    assert_eq!([complaint("none", ""), complaint("leak", "off"), complaint("failure", "")], [""; 3]);
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -40,9 +41,23 @@ pub(crate) fn is_real() -> bool {
     std::env::var_os("UNICOMM_TEST_GPU").is_some_and(|value| value == "real")
 }
 
+/// For a test that lacks something. Where every test is meant to run, that is a failure.
+#[track_caller]
 pub(crate) fn skip(reason: &str) -> Result<()> {
+    let is_required = ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
+    assert!(!is_required, "this test must not be skipped, but {reason}");
+    leave_out(reason)
+}
+
+/// For a test that is not meant for this run on real GPUs, whatever the machine has.
+pub(crate) fn leave_out(reason: &str) -> Result<()> {
     _ = writeln!(std::io::stderr(), "skipped: {reason}");
     Ok(())
+}
+
+/// Whether this process is that rank of a test's job, which may then have settings of its own.
+pub(crate) fn is_rank(rank: usize) -> bool {
+    std::env::var("UNICOMM_JOB_RANK").is_ok_and(|mine| mine == rank.to_string())
 }
 
 /// Sets a variable in a rank's own process, before it has loaded a driver.
@@ -53,15 +68,25 @@ pub(crate) fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
 
 /// The settings for a way, or `None` if the test has been skipped.
 pub(crate) fn config(way: Way, ranks: usize) -> Option<Config> {
+    config_on(hip_headers(), way, ranks)
+}
+
+/// The headers for a run of all tests on the stand-in for HIP.
+pub(crate) fn hip_headers() -> Option<PathBuf> {
+    std::env::var_os("XTASK_HIP_HEADERS").map(PathBuf::from)
+}
+
+/// Likewise, where the stand-in is that for HIP if its headers are given.
+pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) -> Option<Config> {
     let mut config = Config::new().test_timeout(Duration::from_secs(100));
     if !is_real() {
         let library = crate::stand_in::library()?;
-        config = match std::env::var_os("XTASK_HIP_HEADERS") {
-            Some(include) => config.libhip(crate::hip_stand_in::over(library, include.as_ref())),
+        config = match hip_headers {
+            Some(include) => config.libhip(crate::hip_stand_in::over(library, &include)),
             None => config.libcuda(library.to_owned()),
         };
     }
-    let is_last = std::env::var("UNICOMM_JOB_RANK").is_ok_and(|rank| rank == (ranks - 1).to_string());
+    let is_last = is_rank(ranks - 1);
     Some(match way {
         Way::Spinning => config.gpu_spin(Choice::On).gpu_map(Choice::On),
         Way::Sharing => config.gpu_device(0),

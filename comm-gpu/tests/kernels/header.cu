@@ -200,6 +200,23 @@ UNICOMM_KERNEL void header_faults(const Trial t) {
     store(team, t.flags.at(me, FINISHED), 1);
 }
 
+// Launch it with one block. It takes contexts until there is none, and gives them back.
+UNICOMM_KERNEL void header_exhausted(const Trial t) {
+    using namespace trial;
+    u32 made = 0;
+    while (made <= detail::CONTEXTS && create_context(Block{}, t.team)) made++;
+    CHECK(made == detail::CONTEXTS);
+    UNICOMM_ROLLED
+    for (u32 slot = 0; slot < made; slot++) {
+        Context context(t.team, slot);
+        CHECK(destroy_context(Block{}, context));
+    }
+    store(t.team, t.flags.at(t.team.rank, FINISHED), 1);
+}
+
+// Launch it with one thread. It is only a barrier.
+UNICOMM_KERNEL void header_barrier(const unicomm::Team team) { barrier(unicomm::Thread{}, team); }
+
 // Launch it with one thread, on several ranks. The host is told of a mismatch, even after a lesser fault.
 UNICOMM_KERNEL void header_mismatches(const Trial t) {
     using namespace trial;

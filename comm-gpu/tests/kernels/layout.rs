@@ -22,8 +22,7 @@ fn the_twins_agree() {
     conditions.extend(comparisons.map(|cmp| format!("u32(Cmp::{cmp:?}) == {}", comparison(cmp).unwrap())));
     let faults = (0..32).filter_map(|code| Fault::decode(code << 32));
     conditions.extend(faults.map(|(fault, _)| format!("u32(Fault::{fault:?}) == {}", fault as u32)));
-    // The one fault that the host never sees comes after all that it knows.
-    conditions.push(format!("u32(Fault::NoContext) == {}", Fault::Mismatch as u32 + 1));
+    conditions.push(format!("OWN_BYTES + USER_ROW * 3 * 8 == {}", user_row(3)));
 
     let checks: String =
         conditions.iter().map(|condition| format!("static_assert({condition});\n")).collect();

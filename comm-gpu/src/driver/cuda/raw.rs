@@ -1,8 +1,7 @@
 //! The calls of the CUDA driver, with cudarc's types.
 //!
-//! cudarc's own loader ignores the user's choice of library, prefers a toolkit's stub and panics on a
-//! missing symbol, and it returns statuses as an enum, which a newer driver can overflow. So the symbols
-//! come from unicomm's finder, and the compiler checks each signature against cudarc's.
+//! The compiler checks each signature against cudarc's. The symbols come from unicomm's finder, for the
+//! reasons under "cudarc" in docs/gpu.md.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 

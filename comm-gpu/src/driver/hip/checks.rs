@@ -6,7 +6,7 @@ use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error};
 
 use super::raw::*;
-use crate::checks::{has_type, named, prove, sizes};
+use crate::checks::{assert_exported, has_type, named, prove, sizes};
 
 const PRELUDE: &str = "
 #define __HIP_PLATFORM_AMD__
@@ -73,6 +73,17 @@ fn the_real_runtime_has_every_symbol() {
         }
         Err(error) => panic!("{error}"),
     }
+}
+
+#[test]
+fn the_files_of_hip_7_have_every_symbol() {
+    let Some(folder) = named("XTASK_HIP_7_LIBRARIES") else { return };
+    let properties = Version::of(7).unwrap().get_properties.to_str().unwrap();
+    let calls = SIGNATURES.iter().map(|signature| signature.0);
+    assert_exported(&folder.join("libamdhip64.so.7"), calls.chain([properties]));
+    let compiler =
+        "CreateProgram CompileProgram DestroyProgram GetCode GetCodeSize GetProgramLog GetProgramLogSize";
+    assert_exported(&folder.join("libhiprtc.so.7"), compiler.split(' ').map(|name| format!("hiprtc{name}")));
 }
 
 #[cfg(not(feature = "link-hip"))]

@@ -2,7 +2,7 @@
 //! about real hardware.
 //!
 //! Device memory is a memory file, a stream is a thread, and kernels are the real source built for the CPU.
-//! There are four devices of 192 MiB, of which the last can reach no other. It has no dependencies, so that
+//! There are four devices of 256 MiB, of which the last can reach no other. It has no dependencies, so that
 //! a test can build it with rustc alone.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
@@ -17,7 +17,7 @@ use std::sync::{LazyLock, Mutex};
 
 const DEVICES: usize = 4;
 const ISLAND: usize = 3;
-const MEMORY: usize = 192 << 20;
+const MEMORY: usize = 256 << 20;
 /// A context's handle is this plus its device.
 const CONTEXT: usize = 0x1000;
 
@@ -84,7 +84,7 @@ calls! {
         *value = match attribute {
             16 => 2,
             75 => 7,
-            76 => 0,
+            76 | 115 => 0,
             _ => return 1,
         }
     }
@@ -102,6 +102,15 @@ calls! {
         let is_in_use = held == 1 && (memory::any_on(device) || streams::any_on(device));
         let is_last = RETAINED[device].fetch_sub(1, SeqCst) == 1;
         require(!(is_last && is_in_use), "releasing a context whose handles are alive")
+    }
+    // A context besides the primary one, in which no call can be made.
+    fn cuCtxCreate_v3(context: *mut usize, _affinities: usize, _count: c_int, _flags: u32, device: c_int) {
+        *context = 2 * CONTEXT + device as usize;
+        CURRENT.set(*context)
+    }
+    fn cuCtxDestroy_v2(context: usize) {
+        require(context >= 2 * CONTEXT, "destroying a primary context");
+        CURRENT.set(0)
     }
     fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
     fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }

@@ -156,6 +156,7 @@ calls! {
     fn cuCtxSynchronize() { synchronize_device() }
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { (*least, *greatest) = (0, -1) }
     fn cuStreamCreateWithPriority(stream: *mut usize, _flags: u32, _priority: c_int) { *stream = add(new_stream()) }
+    fn cuStreamCreate(stream: *mut usize, _flags: u32) { *stream = add(new_stream()) }
     fn cuStreamDestroy_v2(stream: usize) { destroy(stream) }
     fn cuStreamGetCtx(stream: usize, context: *mut usize) { *context = CONTEXT + find(stream).0 }
     fn cuStreamQuery(stream: usize) { return if is_idle(stream) { 0 } else { NOT_READY } }
@@ -189,6 +190,9 @@ calls! {
         *time = (to - from).as_secs_f32() * 1e3
     }
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
+    fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
     fn cuMemcpy2DAsync_v2(rows: *const Rows, stream: usize) {
         let Rows { from, to, width, height } = &*rows;
         require(from.kind == 4 && to.kind == 4 && from.pitch.min(to.pitch) >= *width, "this copy of rows");
@@ -202,7 +206,9 @@ calls! {
         })
     }
     fn cuModuleLoadData(module: *mut usize, image: *const c_char) {
-        if !CStr::from_ptr(image).to_string_lossy().contains(".entry") {
+        // PTX, or what NVRTC makes. The kernels that run are those built for the CPU.
+        let text = CStr::from_ptr(image).to_string_lossy();
+        if !text.contains(".entry") && !text.starts_with("\x7fELF") {
             return 218;
         }
         *module = add(Object::Module)
