@@ -2,12 +2,15 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 
-/// The top directory of the checkout.
+/// The top directory of the checkout, or of the copy that `XTASK_ROOT` names.
 pub(crate) fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a member of the workspace")
+    static COPY: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::var_os("XTASK_ROOT").map(PathBuf::from));
+    let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent();
+    COPY.as_deref().or(checkout).expect("xtask is a member of the workspace")
 }
 
 /// The prefix of a conda environment, such as `ompi5` or `mpich5`, whether or not it is installed.

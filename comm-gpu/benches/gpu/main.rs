@@ -1,11 +1,13 @@
 //! Times the GPU verbs against the driver's own copy and launch, and against NCCL on several GPUs.
 //!
-//! `cargo xtask gpu-test` builds and runs it. With `--nccl` it compares with NCCL on one GPU too.
+//! `cargo xtask gpu-test` builds and runs it. With `--nccl` it compares with NCCL on one GPU too, and with
+//! `--quick` it takes too few samples for its figures to mean anything.
 
 mod nccl;
 
 use std::time::Instant;
 
+use bytemuck::cast_slice;
 use unicomm::gpu::{Device, Gpu, Stream, devices};
 use unicomm::{Choice, Cmp, Config, Op, Result, Signal, Team};
 
@@ -19,8 +21,9 @@ type Work<'a> = &'a dyn Fn() -> Result<()>;
 /// The median seconds for each call of each work, in batches of `calls` that end with a wait. The works
 /// take turns, so that a change of clock speed touches all alike.
 fn time<const N: usize>(stream: &Stream, calls: usize, works: [Work<'_>; N]) -> Result<[f64; N]> {
+    let (count, calls) = if has_option("--quick") { (1, calls.min(2)) } else { (SAMPLES, calls) };
     let mut samples = [(); N].map(|()| Vec::new());
-    for _ in 0..=SAMPLES {
+    for _ in 0..=count {
         for (work, samples) in works.iter().zip(&mut samples) {
             let began = Instant::now();
             (0..calls).try_for_each(|_| work())?;
@@ -33,7 +36,7 @@ fn time<const N: usize>(stream: &Stream, calls: usize, works: [Work<'_>; N]) -> 
     stream.synchronize()?;
     Ok(samples.map(|mut samples| {
         samples[1..].sort_by(f64::total_cmp);
-        samples[1 + SAMPLES / 2]
+        samples[1 + count / 2]
     }))
 }
 
@@ -50,11 +53,19 @@ fn row(team: &Team, what: &str, bytes: usize, ours: f64, peer: Option<(&str, f64
     }
 }
 
+/// Elements whose period is no power of two.
+fn repeated<T: Copy>(len: usize, element: impl Fn(usize) -> T) -> Vec<T> {
+    const PERIOD: usize = 100_003;
+    let mut all = (0..len.min(PERIOD)).map(element).collect::<Vec<_>>().repeat(len.div_ceil(PERIOD));
+    all.truncate(len);
+    all
+}
+
 /// Rank 0 works while rank 1 leaves its GPU alone.
 fn one_sided(team: &Team, gpu: &Gpu, stream: &Stream, path: &str) -> Result<()> {
     let (inbox, flags) = (gpu.alloc::<u8>(LONG)?, gpu.alloc_flags(1)?);
     let (source, spare) = (gpu.device().alloc::<u8>(LONG)?, gpu.device().alloc::<u8>(LONG)?);
-    stream.upload(&source, &(0..LONG).map(|at| ((at * 2654435761) >> 13) as u8).collect::<Vec<_>>())?;
+    stream.upload(&source, &repeated(LONG, |at| ((at * 2654435761) >> 13) as u8))?;
     stream.synchronize()?;
     team.barrier()?;
     if team.rank() == 0 {
@@ -92,17 +103,30 @@ fn together(team: &Team, gpu: &Gpu, stream: &Stream, path: &str) -> Result<()> {
 
 fn all_reduce(team: &Team, gpu: &Gpu, stream: &Stream, path: &str, nccl: Option<&Nccl>) -> Result<()> {
     // The greatest of these stays what it is, however often it is reduced.
-    let data = gpu.alloc::<f32>(LONG / 4)?;
-    stream.upload(&data, &(0..LONG / 4).map(|at| ((at + team.rank()) % 1000) as f32).collect::<Vec<_>>())?;
+    let term = |rank: usize, at: usize| ((at + 331 * rank) % 1000) as f32;
+    let (data, mine) = (gpu.alloc::<f32>(LONG / 4)?, repeated(LONG / 4, |at| term(team.rank(), at)));
+    let greatest = repeated(LONG / 4, |at| (0..team.size()).map(|rank| term(rank, at)).fold(0.0, f32::max));
     for (bytes, size, calls) in
         [(8, "8 B", 20), (32 << 10, "32 KiB", 20), (1 << 20, "1 MiB", 10), (LONG, "64 MiB", 2)]
     {
         let what = format!("all_reduce, {size}, {} ranks, {path}", team.size());
-        let ours = || gpu.all_reduce(data.slice(..bytes / 4), Op::Max, stream);
+        let (len, ours) = (bytes / 4, || gpu.all_reduce(data.slice(..bytes / 4), Op::Max, stream));
+        // A time counts only for the right result.
+        let verify = |whose: &str, work: Work<'_>| -> Result<()> {
+            let mut found = vec![0.0; len];
+            stream.upload(data.slice(..len), &mine[..len])?;
+            work()?;
+            stream.download(data.slice(..len), &mut found)?;
+            let is_right = cast_slice::<f32, u8>(&found) == cast_slice::<f32, u8>(&greatest[..len]);
+            assert!(is_right, "{whose} gives a wrong result in {what}");
+            Ok(())
+        };
+        verify("unicomm", &ours)?;
         match nccl {
             Some(nccl) => {
                 // SAFETY: the array is on the communicator's device, and has that many elements.
-                let theirs = || unsafe { nccl.all_reduce_max(data.as_mut_ptr(), bytes / 4, stream) };
+                let theirs = || unsafe { nccl.all_reduce_max(data.as_mut_ptr(), len, stream) };
+                verify(&nccl.name, &theirs)?;
                 let [ours, theirs] = time(stream, 5 * calls, [&ours, &theirs])?;
                 row(team, &what, bytes, ours, Some((&nccl.name, theirs)));
             }
@@ -131,7 +155,8 @@ fn main() -> Result<()> {
     if has_option("--describe") {
         let device = Device::open(0)?;
         let (info, driver) = (device.info(), device.enter()?);
-        println!("{count} x {} ({}), {} {}", info.name, info.architecture, driver.vendor(), driver.version());
+        let (vendor, version, path) = (driver.vendor(), driver.version(), driver.path().display());
+        println!("{count} x {} ({}), {vendor} {version} from {path}", info.name, info.architecture);
         return Ok(());
     }
     for map in [Choice::Auto, Choice::Off] {

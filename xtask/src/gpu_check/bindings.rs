@@ -18,7 +18,9 @@ pub(super) fn later_hip() -> Result<()> {
     for suite in vendors::SUITES {
         unit_test(HIP_HEADERS, &[("XTASK_HIP_HEADERS", &vendors::headers_of(suite)?)])?;
     }
-    hip_stand_in(&vendors::headers_of(vendors::SUITES[1])?)?;
+    // HIP 6 is bound as 7 is, so one run serves for both.
+    hip_stand_in(&vendors::headers_of(vendors::ROCM_7)?)?;
+    unit_test("files_of_hip_7", &[("XTASK_HIP_7_LIBRARIES", &vendors::libraries_of(vendors::ROCM_7)?)])?;
     unit_test("hip::checks::the_fabrics", &[("XTASK_HSA_HEADERS", &vendors::path("hip6", "include")?)])?;
     unit_test(HIP_SYMBOLS, &[("XTASK_LIBHIP", &vendors::path("hip6", "lib/libamdhip64.so.6")?)])
 }
@@ -33,4 +35,14 @@ pub(super) fn link_hip() -> Result<()> {
 pub(super) fn cuda() -> Result<()> {
     let (headers, stub) = (vendors::toolkit("include")?, vendors::toolkit("lib/stubs/libcuda.so")?);
     unit_test("cuda::checks", &[("XTASK_CUDA_HEADERS", &headers), ("XTASK_LIBCUDA", &stub)])
+}
+
+pub(super) fn nccl() -> Result<()> {
+    let variables = [
+        ("XTASK_NCCL_HEADERS", vendors::nccl("include")?),
+        ("XTASK_LIBNCCL", vendors::nccl("lib/libnccl.so.2")?),
+        ("XTASK_RCCL_HEADERS", vendors::headers_of(vendors::ROCM_7)?),
+        ("CPATH", vendors::toolkit("include")?),
+    ];
+    test("cuda,hip", &["--test=nccl"], &mut |command| _ = command.envs(variables.clone()))
 }

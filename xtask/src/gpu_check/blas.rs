@@ -2,13 +2,12 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
 
 use super::{run_tests, vendors};
 use crate::process::{self, cargo};
-use crate::{setup, workspace};
+use crate::setup;
 
 const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
 
@@ -31,21 +30,14 @@ pub(super) fn install(full: bool) -> Result<()> {
     if !full {
         return Ok(());
     }
-    setup::debian(&[&HOST_LIBRARIES.map(|(package, _)| package)[..], &["python3-pip"]].concat())?;
+    setup::debian(&HOST_LIBRARIES.map(|(package, _)| package))?;
     setup::conda_environment("mkl", "lib/libmkl_rt.so", &["mkl"])?;
     for (major, wheels, folder) in WHEELS {
-        let target = workspace::environment(&format!("cublas{major}"))?;
-        if !target.join(folder).exists() {
-            let mut pip = Command::new("python3");
-            process::run(
-                pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"])
-                    .arg(target)
-                    .args(wheels),
-            )?;
-        }
+        vendors::wheels(&format!("cublas{major}"), folder, wheels)?;
     }
-    // Only the later suite has the common header in a package of its own.
-    for (suite, more) in vendors::SUITES.into_iter().zip([&[][..], &["libhipblas-common-dev"]]) {
+    // Only the later suites have the common header in a package of its own.
+    let more = [&[][..], &["libhipblas-common-dev"], &["libhipblas-common-dev", "libhipblas3"]];
+    for (suite, more) in vendors::SUITES.into_iter().zip(more) {
         if !vendors::headers_of(suite)?.join("hipblas").exists() {
             vendors::unpack(suite, &[&["libhipblas-dev"], more].concat())?;
         }
@@ -77,7 +69,8 @@ pub(super) fn cublas() -> Result<()> {
 pub(super) fn hipblas() -> Result<()> {
     let check =
         |suite| test(&["--lib", "hipblas"], &[("XTASK_HIPBLAS_HEADERS", &vendors::headers_of(suite)?)]);
-    vendors::SUITES.into_iter().try_for_each(check)
+    vendors::SUITES.into_iter().try_for_each(check)?;
+    test(&["--lib", "rocm_7"], &[("XTASK_HIP_7_LIBRARIES", &vendors::libraries_of(vendors::ROCM_7)?)])
 }
 
 /// OpenBLAS, BLIS and MKL, each with integers of both widths.

@@ -3,6 +3,8 @@
 mod bindings;
 mod blas;
 mod compilers;
+mod planted;
+mod rehearsal;
 mod vendors;
 
 use std::path::Path;
@@ -17,14 +19,17 @@ use crate::steps::{self, Step};
 pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `ptx`.
     pub(crate) checks: Vec<String>,
-    /// Add the checks that need NVIDIA's compilers, later versions of HIP and more BLAS libraries: 5 GB.
+    /// Add the checks that need NVIDIA's compilers, later versions of HIP and more BLAS libraries: 6 GB.
     #[arg(long)]
     pub(crate) full: bool,
     /// Install what the checks need first, from Debian and with --full from conda-forge and PyPI.
     #[arg(long)]
     pub(crate) install: bool,
+    /// Plant a fault for each check in a copy of the checkout, and require that the check fails.
+    #[arg(long)]
+    pub(crate) planted: bool,
     /// Renew the shipped PTX from its source, and check nothing.
-    #[arg(long, conflicts_with_all = ["checks", "full"])]
+    #[arg(long, conflicts_with_all = ["checks", "full", "planted"])]
     pub(crate) update: bool,
 }
 
@@ -48,7 +53,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             process::run(&mut crate::ci::clippy(&["--package=unicomm", "--package=comm-gpu", FEATURES]))
         }),
     ];
-    let extra: [Step<'_>; 10] = [
+    let extra: [Step<'_>; 12] = [
         ("ptxas", &compilers::ptxas),
         ("nvcc", &compilers::nvcc),
         ("nvrtc", &compilers::nvrtc),
@@ -59,7 +64,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("cublas", &blas::cublas),
         ("hipblas", &blas::hipblas),
         ("host-blas", &blas::host_libraries),
+        ("nccl", &bindings::nccl),
+        ("rehearsal", &rehearsal::run),
     ];
+    if arguments.planted {
+        return planted::run(&always, &extra, arguments);
+    }
     steps::run(&always, &extra, arguments.full, &arguments.checks)
 }
 

@@ -23,8 +23,9 @@ const ENVIRONMENTS: &[(&str, &str, &[&str])] = &[
     ("hip6", "lib/libamdhip64.so.6", &["hip-runtime-amd=6.3"]),
 ];
 
-/// Debian's later suites, which have the headers of later versions of HIP.
-pub(super) const SUITES: [&str; 2] = ["trixie", "forky"];
+/// Debian's later suites, which have the headers of later versions of HIP: 5.7, 6 and 7.
+pub(super) const SUITES: [&str; 3] = ["trixie", "forky", ROCM_7];
+pub(super) const ROCM_7: &str = "experimental";
 
 pub(super) fn install(full: bool) -> Result<()> {
     setup::debian(DEBIAN_PACKAGES)?;
@@ -34,8 +35,24 @@ pub(super) fn install(full: bool) -> Result<()> {
     for (name, proof, packages) in ENVIRONMENTS {
         setup::conda_environment(name, proof, packages)?;
     }
-    let mut missing = SUITES.into_iter().filter(|suite| headers_of(suite).is_err());
-    missing.try_for_each(|suite| unpack(suite, &["libamdhip64-dev"]))
+    for suite in SUITES.into_iter().filter(|suite| headers_of(suite).is_err()) {
+        let more: &[_] = if suite == ROCM_7 { &["libamdhip64-7", "libhiprtc7", "librccl-dev"] } else { &[] };
+        unpack(suite, &[&["libamdhip64-dev"], more].concat())?;
+    }
+    wheels("nccl", "nvidia/nccl", &["nvidia-nccl-cu12==2.32.*"])
+}
+
+/// Unpacks wheels into an environment, unless that has the folder `proof` already.
+pub(super) fn wheels(environment: &str, proof: &str, wheels: &[&str]) -> Result<()> {
+    let target = workspace::environment(environment)?;
+    if target.join(proof).exists() {
+        return Ok(());
+    }
+    setup::debian(&["python3-pip"])?;
+    let mut pip = Command::new("python3");
+    process::run(
+        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"]).arg(target).args(wheels),
+    )
 }
 
 /// Unpacks packages with an apt of its own, which leaves the system's lists and packages alone.
@@ -44,7 +61,11 @@ pub(super) fn unpack(suite: &str, packages: &[&str]) -> Result<()> {
     let root = scratch.path();
     fs::create_dir_all(root.join("lists/partial"))?;
     let key = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
-    fs::write(root.join("sources.list"), format!("deb [{key}] http://deb.debian.org/debian {suite} main\n"))?;
+    // A package leaves the experimental suite when it moves on to the unstable one.
+    let suites = [suite].into_iter().chain((suite == ROCM_7).then_some("sid"));
+    let sources = suites.map(|suite| format!("deb [{key}] http://deb.debian.org/debian {suite} main\n"));
+    fs::write(root.join("sources.list"), sources.collect::<String>())?;
+    let release = format!("--target-release={suite}");
     let places = [
         ("Etc::SourceList", "sources.list"),
         ("Etc::SourceParts", "none"),
@@ -54,7 +75,9 @@ pub(super) fn unpack(suite: &str, packages: &[&str]) -> Result<()> {
     ];
     fs::write(root.join("status"), "")?;
     let options = places.map(|(what, place)| format!("--option=Dir::{what}={}", root.join(place).display()));
-    for task in [&["update", "--option=Acquire::Languages=none"][..], &[&["download"], packages].concat()] {
+    for task in
+        [&["update", "--option=Acquire::Languages=none"][..], &[&["download", &release], packages].concat()]
+    {
         process::run(Command::new("apt-get").arg("-qq").args(&options).args(task).current_dir(root))?;
     }
     let target = workspace::environment(&format!("hip-{suite}"))?;
@@ -80,6 +103,15 @@ pub(super) fn toolkit(inside: &str) -> Result<PathBuf> {
 
 pub(super) fn headers_of(suite: &str) -> Result<PathBuf> {
     path(&format!("hip-{suite}"), "usr/include")
+}
+
+pub(super) fn libraries_of(suite: &str) -> Result<PathBuf> {
+    path(&format!("hip-{suite}"), "usr/lib/x86_64-linux-gnu")
+}
+
+/// A file or directory of NCCL's.
+pub(super) fn nccl(inside: &str) -> Result<PathBuf> {
+    path("nccl", &format!("nvidia/nccl/{inside}"))
 }
 
 /// Debian 12's HIP 5.2.

@@ -1,6 +1,6 @@
 //! Runs the GPU tests, examples and benchmarks on real GPUs, here or from a packed folder.
 
-mod pack;
+pub(crate) mod pack;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::process;
+
+/// What the table says if the devices are those of the tests' own driver.
+pub(crate) const STAND_IN_NOTICE: &str = "The driver was a stand-in: this shows nothing about a real GPU.";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -22,6 +25,9 @@ pub(crate) struct Arguments {
     /// Compare with NCCL even on one GPU.
     #[arg(long)]
     nccl: bool,
+    /// Build without optimization and take few samples. That shows that all runs, but not how fast.
+    #[arg(long)]
+    quick: bool,
     /// The seconds that each row may take.
     #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
     deadline: u64,
@@ -88,7 +94,7 @@ const PROGRAMS: &[Program] = &[
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if let Some(folder) = &arguments.pack {
-        return pack::into(folder);
+        return pack::into(folder, arguments.quick);
     }
     let words = &arguments.words;
     let is_chosen =
@@ -99,13 +105,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
     let scratch = tempfile::tempdir()?;
     if arguments.packed.is_none() {
-        pack::programs(scratch.path())?;
+        pack::programs(scratch.path(), arguments.quick)?;
     }
     let folder = std::path::absolute(arguments.packed.as_deref().unwrap_or(scratch.path()))?;
     // Without a GPU every row would fail in the same way.
     let mut describe = Command::new(folder.join("gpu_bench"));
     let machine = process::stdout(describe.arg("--describe").current_dir(&folder))
         .context("there is no GPU to test")?;
+
+    let notices = [
+        (machine.contains(" x stand-in "), STAND_IN_NOTICE),
+        (arguments.quick, "With --quick, the figures mean nothing."),
+    ];
+    let notices: String =
+        notices.iter().filter(|notice| notice.0).flat_map(|notice| [notice.1, "\n"]).collect();
 
     let (mut table, mut figures, mut all_passed) = (String::new(), String::new(), true);
     for program in chosen {
@@ -125,7 +138,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         figures.extend(lines.flat_map(|line| [line, "\n"]));
     }
     println!(
-        "\nunicomm {} on {machine}\n| Row | Result | Time |\n|---|---|---|\n{table}",
+        "\nunicomm {} on {machine}{notices}\n| Row | Result | Time |\n|---|---|---|\n{table}",
         env!("CARGO_PKG_VERSION")
     );
     if !figures.is_empty() {
@@ -144,13 +157,18 @@ impl Program {
         words.extend(self.variables.iter().map(|&variable| variable.to_owned()));
         words.push(format!("./{}", self.name));
         words.extend(self.arguments.iter().map(|&argument| argument.to_owned()));
-        words.extend((arguments.nccl && self.kind == "bench").then(|| "--nccl".to_owned()));
+        for (is_given, option) in [(arguments.nccl, "--nccl"), (arguments.quick, "--quick")] {
+            words.extend((is_given && self.kind == "bench").then(|| option.to_owned()));
+        }
         let deadline = Duration::from_secs(arguments.deadline);
-        let failure = match process::run_in_with_deadline(folder, &words, deadline, File::create(log)?)? {
+        let status = process::run_in_with_deadline(folder, &words, deadline, File::create(log)?)?;
+        let output = String::from_utf8_lossy(&fs::read(log)?).into_owned();
+        let failure = match status {
             None => Some(format!("not done after {} s", arguments.deadline)),
-            Some(status) => (!status.success()).then(|| status.to_string()),
+            Some(status) if !status.success() => Some(status.to_string()),
+            Some(_) => notes(&output).starts_with(", 0 ran").then(|| "it tested nothing".to_owned()),
         };
-        Ok((failure, String::from_utf8_lossy(&fs::read(log)?).into_owned()))
+        Ok((failure, output))
     }
 }
 

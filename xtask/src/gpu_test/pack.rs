@@ -17,10 +17,10 @@ const SCRIPT: &str =
     "#!/bin/sh\nhere=$(dirname \"$0\")\nexec \"$here/xtask\" gpu-test --packed \"$here\" \"$@\"\n";
 
 /// The programs, with a copy of this one to run them.
-pub(super) fn into(folder: &Path) -> Result<()> {
+pub(crate) fn into(folder: &Path, is_quick: bool) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     fs::create_dir_all(&folder).with_context(|| format!("could not make {}", folder.display()))?;
-    programs(&folder)?;
+    programs(&folder, is_quick)?;
     strip(&std::env::current_exe()?, &folder.join("xtask"))?;
     let script = folder.join("gpu-test");
     fs::write(&script, SCRIPT)?;
@@ -43,8 +43,9 @@ pub(super) fn into(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn programs(folder: &Path) -> Result<()> {
-    let mut cargo = process::cargo(["build", "--release", "--message-format=json-render-diagnostics"]);
+pub(super) fn programs(folder: &Path, is_quick: bool) -> Result<()> {
+    let mut cargo = process::cargo(["build", "--message-format=json-render-diagnostics"]);
+    cargo.args((!is_quick).then_some("--release"));
     cargo.args(["--no-default-features", "--features=unicomm/cuda,unicomm/hip"]);
     for program in PROGRAMS {
         cargo.args(["--package", program.package, &format!("--{}", program.kind), program.name]);

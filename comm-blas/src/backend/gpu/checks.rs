@@ -9,7 +9,7 @@ use std::path::Path;
 use comm_core::{BackendErrorKind, Error};
 use comm_gpu::Vendor;
 
-use self::support::{has_type, named, prove};
+use self::support::{assert_exported, has_type, named, prove};
 use super::load::open;
 use super::raw::*;
 
@@ -121,6 +121,13 @@ fn the_bindings_match_the_hipblas_headers() {
     let mut more = constants(if has_second || has_math { HIPBLAS.halves } else { EARLY_HIPBLAS_HALVES });
     more.extend(HIPBLAS.math_modes.iter().filter(|_| has_math));
     check(&include, HIPBLAS_PRELUDE, &HIPBLAS, &more, conditions);
+}
+
+#[test]
+fn the_file_of_rocm_7_has_every_symbol() {
+    let Some(folder) = named("XTASK_HIP_7_LIBRARIES") else { return };
+    let names = SIGNATURES.iter().flat_map(|(names, _)| names.iter());
+    assert_exported(&folder.join("libhipblas.so.3"), names.map(|name| HIPBLAS.symbol(name)));
 }
 
 #[test]

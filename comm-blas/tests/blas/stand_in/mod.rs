@@ -1,7 +1,7 @@
 //! Builds the stand-in for cuBLAS and hipBLAS, over comm-gpu's for the driver.
 
 #[path = "../../../../comm-gpu/tests/gpu/stand_in/mod.rs"]
-mod driver;
+pub(crate) mod driver;
 #[path = "../../../../comm-gpu/tests/gpu/hip_stand_in/mod.rs"]
 mod hip_driver;
 
@@ -29,7 +29,7 @@ pub(crate) fn settings(config: Config) -> Option<Config> {
     })
 }
 
-fn build(driver: &Path, is_hip: bool) -> PathBuf {
+pub(crate) fn build(driver: &Path, is_hip: bool) -> PathBuf {
     let mut hasher = DefaultHasher::new();
     (SOURCE, driver, is_hip).hash(&mut hasher);
     let library = driver.with_file_name(format!("blas-stand-in-{:x}.so", hasher.finish()));
