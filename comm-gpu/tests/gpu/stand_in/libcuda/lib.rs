@@ -74,6 +74,11 @@ calls! {
     fn cuGetErrorString(status: c_int, text: *mut *const c_char) {
         *text = if status == 2 { c"out of memory" } else { c"refused by the stand-in" }.as_ptr()
     }
+    // NVRTC calls this unchecked in any libcuda.so.1 that it finds.
+    fn cuGetExportTable(table: *mut usize, _id: usize) {
+        *table = 0;
+        return 801
+    }
     fn cuDriverGetVersion(version: *mut c_int) { *version = 12000 }
     fn cuDeviceGetCount(count: *mut c_int) { *count = VISIBLE.len() as c_int }
     fn cuDeviceGet(device: *mut c_int, number: c_int) { *device = number }
