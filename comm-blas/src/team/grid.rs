@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use comm_core::internal::OuterCall;
 use comm_core::{Error, Result, Team};
 use comm_gpu::Gpu;
 
@@ -28,14 +29,18 @@ pub(super) struct Axes {
 
 impl Grid {
     /// The squarest grid of all ranks, with no more rows than columns. Collective.
+    #[track_caller]
     pub fn new(team: &Team) -> Result<Self> {
+        let _call = OuterCall::here();
         let size = team.size();
         let rows = (1..=size.isqrt()).rev().find(|&rows| size.is_multiple_of(rows)).unwrap_or(1);
         Self::with_columns(team, size / rows)
     }
 
     /// A grid whose number of columns divides the number of ranks. Collective.
+    #[track_caller]
     pub fn with_columns(team: &Team, columns: usize) -> Result<Self> {
+        let _call = OuterCall::here();
         // This comes first, so that ranks that disagree learn of it.
         let teams = team.split_2d(columns)?.into();
         if !team.size().is_multiple_of(columns) {
@@ -66,7 +71,9 @@ impl Grid {
     }
 
     /// Ends it once all its ranks have called this.
+    #[track_caller]
     pub fn finalize(self) -> Result<()> {
+        let _call = OuterCall::here();
         let Axes { gpus, teams } = self.axes.into_inner().ok_or_else(broken)?;
         gpus.into_iter().flatten().try_for_each(Gpu::finalize)?;
         teams.into_iter().chain([self.team]).try_for_each(Team::finalize)

@@ -5,7 +5,7 @@ mod pipeline;
 mod plan;
 mod summa;
 
-use comm_core::internal::Watch;
+use comm_core::internal::{OuterCall, Watch};
 use comm_core::{Error, Op, Result, Team};
 
 pub use self::grid::Grid;
@@ -21,27 +21,33 @@ impl Context {
     /// All ranks get the same bits. If a rank's own part fails, it gets that error, and the others get
     /// [`Error::InvalidArgument`] with its number. The team stays usable. Ranks that disagree about the
     /// routine or the type get [`Error::Mismatch`], and the team fails.
+    #[track_caller]
     pub fn team_dot<'a, T: Number>(
         &self,
         team: &Team,
         x: impl Into<Vector<'a, T>>,
         y: impl Into<Vector<'a, T>>,
     ) -> Result<T> {
+        let _call = OuterCall::here();
         combine(DOT, team, self.dot(x, y), Op::Sum)
     }
 
     /// Likewise for [`dotc`](Self::dotc).
+    #[track_caller]
     pub fn team_dotc<'a, T: Number>(
         &self,
         team: &Team,
         x: impl Into<Vector<'a, T>>,
         y: impl Into<Vector<'a, T>>,
     ) -> Result<T> {
+        let _call = OuterCall::here();
         combine(DOTC, team, self.dotc(x, y), Op::Sum)
     }
 
     /// Likewise for [`nrm2`](Self::nrm2). Squaring the ranks' norms neither overflows nor underflows.
+    #[track_caller]
     pub fn team_nrm2<'a, T: Number>(&self, team: &Team, x: impl Into<Vector<'a, T>>) -> Result<T::Real> {
+        let _call = OuterCall::here();
         let mine = self.nrm2(x);
         let largest = combine("team_nrm2", team, mine.clone(), Op::Max)?.blas_real_part();
         let scale = if largest > 0.0 && largest.is_finite() { largest } else { 1.0 };

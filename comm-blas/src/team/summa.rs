@@ -1,6 +1,7 @@
 //! The matrix product across a grid, by van de Geijn and Watts's SUMMA.
 
 use bytemuck::Zeroable;
+use comm_core::internal::OuterCall;
 use comm_core::{Error, Result};
 
 use super::grid::broken;
@@ -25,6 +26,7 @@ impl Context {
     /// Blocks that do not fit together are an error on every rank, as is any rank's bad argument, and the grid
     /// stays usable. Ranks that differ in their type, or in whether they use a GPU, get [`Error::Mismatch`].
     /// After that, a lost rank or a timeout, the grid is not usable.
+    #[track_caller]
     pub fn summa<'a, T: Element>(
         &self,
         grid: &Grid,
@@ -34,6 +36,7 @@ impl Context {
         beta: T::Factor,
         c: impl Into<MatrixMut<'a, T>>,
     ) -> Result<()> {
+        let _call = OuterCall::here();
         let (a, b, mut c) = (a.into(), b.into(), c.into());
         let mut axes = grid.axes.borrow_mut();
         let checked = axes.as_ref().ok_or_else(broken).and_then(|_| self.check_blocks([&a, &b, &c.0]));

@@ -9,6 +9,7 @@ mod reducing;
 use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use comm_core::internal::OuterCall;
 use comm_core::{Error, Op, Operation, Result};
 
 pub(crate) use self::call::{Call, Kind};
@@ -50,7 +51,9 @@ struct Agreed<'a> {
 impl Gpu {
     /// Holds the stream until every rank's stream has come to its barrier. The puts that each queued before
     /// on that stream have then landed.
+    #[track_caller]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
+        let _call = OuterCall::here();
         let agreed =
             self.begin(Call::new(Kind::Barrier), Operation::Barrier, Ok(Buffers::default()), stream)?;
         self.quiet(stream)?;
@@ -61,12 +64,14 @@ impl Gpu {
     }
 
     /// Copies the root's `data` to every other rank's.
+    #[track_caller]
     pub fn broadcast<'a, T: Pod>(
         &self,
         data: impl Into<Slice<'a, T>>,
         root: usize,
         stream: &Stream,
     ) -> Result<()> {
+        let _call = OuterCall::here();
         let (data, is_root) = (data.into(), self.rank() == root);
         let buffers = self.check_rank("broadcast", "root", root).and_then(|()| {
             Ok(Buffers {
@@ -84,6 +89,7 @@ impl Gpu {
 
     /// Replaces each element of `data`, on every rank, with the result of `op` over all ranks. The bits are
     /// those that [`Team::all_reduce`](comm_core::Team::all_reduce) gives.
+    #[track_caller]
     pub fn all_reduce<'a, T: Number>(
         &self,
         data: impl Into<Slice<'a, T>>,
@@ -91,6 +97,7 @@ impl Gpu {
         stream: &Stream,
     ) -> Result<()> {
         const CALL: &str = "all_reduce";
+        let _call = OuterCall::here();
         let (data, arithmetic) = (data.into(), Arithmetic::of::<T>(CALL, op));
         let buffers = arithmetic.clone().and_then(|_| data.span(CALL, &self.device)).map(Buffers::in_place);
         let call = Call::new(Kind::AllReduce).of::<T>(data.len()).op(op);
@@ -104,6 +111,7 @@ impl Gpu {
     }
 
     /// Reduces `all` over the ranks, and gives block `r` of the result to rank `r`'s `mine`.
+    #[track_caller]
     pub fn reduce_scatter<'a, T: Number>(
         &self,
         all: impl Into<Slice<'a, T>>,
@@ -112,6 +120,7 @@ impl Gpu {
         stream: &Stream,
     ) -> Result<()> {
         const CALL: &str = "reduce_scatter";
+        let _call = OuterCall::here();
         let (mine, arithmetic) = (mine.into(), Arithmetic::of::<T>(CALL, op));
         let buffers =
             arithmetic.clone().and_then(|_| self.blocks(CALL, (all.into(), self.size()), (mine, 1)));
@@ -126,12 +135,14 @@ impl Gpu {
 
     /// Collects every rank's `mine`, in rank order, in every rank's `all`. `mine` may be this rank's own
     /// block of `all`.
+    #[track_caller]
     pub fn all_gather<'a, T: Pod>(
         &self,
         mine: impl Into<Slice<'a, T>>,
         all: impl Into<Slice<'a, T>>,
         stream: &Stream,
     ) -> Result<()> {
+        let _call = OuterCall::here();
         let mine = mine.into();
         let buffers = self.blocks("all_gather", (mine, 1), (all.into(), self.size()));
         self.begin(Call::new(Kind::AllGather).of::<T>(mine.len()), Operation::AllGather, buffers, stream)?
@@ -140,12 +151,14 @@ impl Gpu {
 
     /// Cuts both views into a block for each rank, and sends block `j` of rank `i`'s `outgoing` to block `i`
     /// of rank `j`'s `incoming`.
+    #[track_caller]
     pub fn all_to_all<'a, T: Pod>(
         &self,
         outgoing: impl Into<Slice<'a, T>>,
         incoming: impl Into<Slice<'a, T>>,
         stream: &Stream,
     ) -> Result<()> {
+        let _call = OuterCall::here();
         let outgoing = outgoing.into();
         let buffers = self.blocks("all_to_all", (outgoing, self.size()), (incoming.into(), self.size()));
         self.begin(Call::new(Kind::AllToAll).of::<T>(outgoing.len()), Operation::AllToAll, buffers, stream)?

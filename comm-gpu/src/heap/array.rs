@@ -5,6 +5,7 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use comm_core::internal::OuterCall;
 use comm_core::{Error, Operation, Result};
 
 use super::{Block, Location, Site, split};
@@ -59,12 +60,16 @@ pub(crate) struct Place {
 impl Gpu {
     /// Allocates `len` zeroed elements on every rank. Collective. If any rank's GPU has no room, all get
     /// [`Error::OutOfMemory`], and the team stays usable.
+    #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Symmetric<T>> {
+        let _call = OuterCall::here();
         self.take(Kind::Alloc, len)
     }
 
     /// Likewise for `len` flags.
+    #[track_caller]
     pub fn alloc_flags(&self, len: usize) -> Result<Flags> {
+        let _call = OuterCall::here();
         self.take(Kind::AllocFlags, len).map(Flags)
     }
 

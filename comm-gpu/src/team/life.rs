@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use comm_core::internal::Watch;
+use comm_core::internal::{OuterCall, Watch};
 use comm_core::{Choice, Error, Result, Team};
 
 use super::agreement::{agree, on_all};
@@ -41,6 +41,7 @@ impl Gpu {
 
     #[track_caller]
     fn open(parent: &Team, number: Option<usize>) -> Result<Self> {
+        let _call = OuterCall::here();
         let team = parent.duplicate()?;
         let watch = Watch::new(&team);
         let settings = watch.settings().clone();
@@ -119,7 +120,9 @@ impl Gpu {
 
     /// Waits for the work that is queued on this GPU, and ends the team's use of it once all ranks have
     /// called this. Symmetric arrays that are still held become local memory.
+    #[track_caller]
     pub fn finalize(mut self) -> Result<()> {
+        let _call = OuterCall::here();
         let (lanes, control) = (lock(&self.lanes).clone(), self.control.clone());
         self.health.check()?;
         self.lane("finalize", &control)?;
