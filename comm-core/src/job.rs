@@ -143,6 +143,11 @@ impl Job {
         self.contexts.load(Relaxed) == 0 && lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here)
     }
 
+    /// Whether the ranks outnumber their cores, and the user has not said how they are to wait.
+    pub(crate) fn takes_turns(&self) -> bool {
+        !self.spins && self.settings.spin == Choice::Auto
+    }
+
     pub(crate) fn writer(&self, target: Target) -> Writer {
         Writer::new(self.copier, target, self.settings.non_temporal)
     }

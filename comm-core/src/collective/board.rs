@@ -8,7 +8,7 @@
 //! have posted round `k - DEPTH`, and all have therefore read round `k - 2 * DEPTH`, whose note and
 //! data can be overwritten. No other acknowledgement is needed.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::signature::{Signature, mismatch};
 use super::staging::{ROUNDS_IN_RING, Staging};
@@ -31,6 +31,9 @@ const MOST_WITHOUT_LEADER: usize = or_tiny(16, 2);
 
 /// Every note is posted once before a sequence number wraps to zero.
 const FIRST_ROUND: u32 = first_count(SLOTS + 1);
+
+/// About as long as another core takes to switch to its next rank.
+const SPINS_PER_SWITCH: usize = 64;
 
 /// The `at` of a note whose data is in its payload.
 const IN_NOTE: u32 = u32::MAX;
@@ -144,7 +147,9 @@ impl Board {
             self.warm(group);
         }
         let ring_size = group.commons.layout.ring_size;
-        let lap = self.writer.short_lap().map_or(ring_size, |lap| lap.max(SLOTS * len).min(ring_size));
+        // Ranks that share cores keep little in a cache anyway, and every page that they use costs each a fault.
+        let lap = if group.job.spins { self.writer.short_lap().unwrap_or(ring_size) } else { 0 };
+        let lap = lap.max(SLOTS * len.next_multiple_of(64)).min(ring_size);
         let at = self.staging.place(self.posted as usize % SLOTS, len, lap);
         draft.at = at as u32;
         // SAFETY: `at + len` is within the ring.
@@ -211,6 +216,29 @@ impl Board {
             self.arrived += 1;
         }
         self.arrived == group.size()
+    }
+
+    /// Where ranks share cores: spins a little for the next round, if all that it waits for are on other
+    /// cores. Yielding would only pass this core round among ranks that wait too. Says whether it is complete.
+    pub(crate) fn linger(&mut self, group: &Group) -> bool {
+        let here = rustix::thread::sched_getcpu() as u32 + 1;
+        let core_of = |rank| &group.commons.member(rank).desk.core;
+        if core_of(group.rank).load(Relaxed) != here {
+            core_of(group.rank).store(here, Relaxed);
+        }
+        let notes = group.commons.notes(self.read);
+        let is_due = |rank: usize| has_leader(group) && rank == 0 || !notes[rank].is_posted(self.read);
+        let mut due = 0;
+        for rank in (0..group.size()).filter(|&rank| rank != group.rank && is_due(rank)) {
+            if [0, here].contains(&core_of(rank).load(Relaxed)) {
+                return false;
+            }
+            due += 1;
+        }
+        (0..SPINS_PER_SWITCH * (due + 1).min(8)).any(|_| {
+            std::hint::spin_loop();
+            self.is_complete(group)
+        })
     }
 
     /// The ranks that the next round waits for.

@@ -11,6 +11,10 @@ use crate::team::{Group, Team};
 use crate::wait::{Awaited, Step};
 use crate::{Error, Result};
 
+/// On how many of its first turns on a shared core a rank may [linger](Board::linger). If a round takes
+/// longer than that, somebody is busy.
+const LINGERINGS: u32 = 2;
+
 /// What a machine works with.
 pub(crate) struct Bench {
     pub(crate) board: Board,
@@ -304,7 +308,12 @@ impl Team {
     #[inline(never)]
     fn await_round_slowly(&self, operation: &'static str, board: &mut Board) -> Result<()> {
         let (group, board) = (self.group(), RefCell::new(board));
-        let look = || board.borrow_mut().is_complete(group).then_some(()).into();
+        let mut lingerings = if group.job.takes_turns() { 0..LINGERINGS } else { 0..0 };
+        let look = || {
+            let mut board = board.borrow_mut();
+            let is_complete = board.is_complete(group) || lingerings.next().is_some() && board.linger(group);
+            is_complete.then_some(()).into()
+        };
         self.waiter(operation).drive_until(look, || Awaited::Ranks(board.borrow().missing(group)))
     }
 

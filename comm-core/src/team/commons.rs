@@ -29,6 +29,8 @@ pub(crate) struct Desk {
     pub(crate) wanted: AtomicU32,
     /// 1 while a thread of the member sleeps on this word.
     asleep: AtomicU32,
+    /// Where ranks share cores: one more than the core on which the member last waited, or 0. Only a hint.
+    pub(crate) core: std::sync::atomic::AtomicU32,
 }
 
 /// A member's flags, followed in memory by a counter for each sender.
