@@ -2,6 +2,7 @@
 
 mod across;
 mod case;
+mod faults;
 mod launcher;
 mod mpi;
 mod plan;
@@ -11,6 +12,7 @@ mod ucx;
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
@@ -19,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 use self::case::Case;
 use self::launcher::Skip;
 use self::plan::Run;
-use self::programs::Programs;
+use self::programs::{Built, Programs};
 use self::table::{Label, Table, Verdict};
 use crate::setup::Source;
 use crate::{process, workspace};
@@ -31,6 +33,9 @@ pub(crate) struct Arguments {
     /// Run every case under every launcher, and not only a covering subset.
     #[arg(long)]
     pub(crate) full: bool,
+    /// Run only the table of faults.
+    #[arg(long, conflicts_with = "launcher")]
+    pub(crate) faults: bool,
     /// Run the tests under this command alone, such as "srun -N4". Every node must see the checkout.
     #[arg(long, value_name = "COMMAND")]
     pub(crate) launcher: Option<String>,
@@ -43,6 +48,18 @@ pub(crate) struct Arguments {
     /// Test optimized builds.
     #[arg(long)]
     pub(crate) release: bool,
+}
+
+impl Arguments {
+    fn selects(&self, label: &Label) -> bool {
+        self.filters.iter().all(|word| label.join(" ").contains(word))
+    }
+}
+
+/// Where runs write their output.
+struct Logs<'a> {
+    arguments: &'a Arguments,
+    directory: PathBuf,
 }
 
 struct Tester<'a> {
@@ -61,10 +78,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             plan::custom(words, arguments.full)
         }
     };
-    let mut tester = Tester { arguments, programs: Programs::build(arguments.release)?, discovered: None };
+    let built = Built::new(arguments.release, arguments.faults)?;
     let mut table = Table::new(&arguments.require);
+    if arguments.faults {
+        return faults::run(arguments, &built, &mut table).and_then(|()| table.finish());
+    }
+    let mut tester = Tester { arguments, programs: Programs::new(&built)?, discovered: None };
     let mut row = |label: Label, always: bool, test: &mut dyn FnMut(&Label) -> Result<Verdict>| {
-        if always || arguments.filters.iter().all(|word| label.join(" ").contains(word)) {
+        if always || arguments.selects(&label) {
             let start = Instant::now();
             let verdict = test(&label).unwrap_or_else(|error| Verdict::Failed(format!("{error:#}")));
             table.add(&label, start.elapsed(), verdict);
@@ -89,6 +110,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     for run in across::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
         row(run.label(), false, &mut |label| tester.across(run, label));
+    }
+    if arguments.launcher.is_none() {
+        faults::run(arguments, &built, &mut table)?;
     }
     table.finish()
 }
@@ -169,6 +193,18 @@ impl Tester<'_> {
         verdict
     }
 
+    fn observe(
+        &self,
+        words: &[String],
+        deadline: Duration,
+        label: &Label,
+        judge: impl FnOnce(ExitStatus, &str) -> Result<(), String>,
+    ) -> Result<Verdict> {
+        Logs { arguments: self.arguments, directory: self.programs.scratch.clone() }.observe(words, deadline, label, judge)
+    }
+}
+
+impl Logs<'_> {
     /// Runs a command with its output in a log, and shows the end of that if the run fails.
     fn observe(
         &self,
@@ -177,7 +213,7 @@ impl Tester<'_> {
         label: &Label,
         judge: impl FnOnce(ExitStatus, &str) -> Result<(), String>,
     ) -> Result<Verdict> {
-        let path = self.programs.scratch.join(label.join("-").replace([' ', ','], "_") + ".log");
+        let path = self.directory.join(label.join("-").replace([' ', ','], "_") + ".log");
         // Ranks and launchers write at once, and only appending keeps all that they write.
         let log = File::create(&path).and_then(|_| File::options().append(true).open(&path));
         let mut log = log.with_context(|| format!("could not write {}", path.display()))?;

@@ -29,37 +29,8 @@ impl Programs {
         self.scratch.join("heat.png")
     }
 
-    pub(super) fn build(release: bool) -> Result<Self> {
-        // The same selection as `cargo test --workspace`, so that the two share their work.
-        let mut cargo =
-            process::cargo(["test", "--workspace", "--no-run", "--message-format=json-render-diagnostics"]);
-        let output = cargo
-            .args(release.then_some("--release"))
-            .arg("--quiet")
-            .current_dir(workspace::root())
-            .stderr(Stdio::inherit())
-            .output()
-            .context("could not start cargo")?;
-        ensure!(output.status.success(), "the tests do not build");
-
-        let messages: Vec<Value> = output
-            .stdout
-            .split(|&byte| byte == b'\n')
-            .filter_map(|line| serde_json::from_slice(line).ok())
-            .collect();
-        let find = |kind: &str, name: &str| {
-            let is_wanted = |message: &&Value| {
-                let target = &message["target"];
-                target["kind"][0] == kind
-                    && target["name"] == name
-                    && message["profile"]["test"] == matches!(kind, "test" | "lib")
-            };
-            let path = messages.iter().filter(is_wanted).find_map(|message| message["executable"].as_str());
-            path.map(PathBuf::from).with_context(|| format!("cargo built no {kind} named {name}"))
-        };
-        let unicomm = find("bin", "unicomm")?;
-        let scratch = unicomm.with_file_name("cluster-test");
-        std::fs::create_dir_all(&scratch).with_context(|| format!("could not make {}", scratch.display()))?;
+    pub(super) fn new(built: &Built) -> Result<Self> {
+        let find = |kind, name| built.find(kind, name);
         Ok(Self {
             across: find("test", "across")?,
             beside_mpi: find("test", "mpi")?,
@@ -70,8 +41,48 @@ impl Programs {
             links: find("test", "links")?,
             net_units: find("lib", "comm_net")?,
             typed_mpi: find("test", "libraries")?,
-            unicomm,
-            scratch,
+            unicomm: find("bin", "unicomm")?,
+            scratch: built.scratch()?,
         })
+    }
+}
+
+/// What cargo said about the programs that it built.
+pub(super) struct Built(Vec<Value>);
+
+impl Built {
+    /// Builds every test and what they run, or with `only_faults` what the table of faults needs.
+    pub(super) fn new(release: bool, only_faults: bool) -> Result<Self> {
+        // The same selection as `cargo test --workspace`, so that the two share their work.
+        let what: &[_] = if only_faults { &["build", "--test=faults", "--bin=unicomm"] } else { &["test", "--no-run"] };
+        let output = process::cargo(what.iter().copied())
+            .args(["--workspace", "--message-format=json-render-diagnostics"])
+            .args(release.then_some("--release"))
+            .arg("--quiet")
+            .current_dir(workspace::root())
+            .stderr(Stdio::inherit())
+            .output()
+            .context("could not start cargo")?;
+        ensure!(output.status.success(), "the tests do not build");
+
+        let lines = output.stdout.split(|&byte| byte == b'\n');
+        Ok(Self(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()))
+    }
+
+    pub(super) fn find(&self, kind: &str, name: &str) -> Result<PathBuf> {
+        let is_wanted = |message: &&Value| {
+            let target = &message["target"];
+            target["kind"][0] == kind
+                && target["name"] == name
+                && (kind == "test" || message["profile"]["test"] == (kind == "lib"))
+        };
+        let path = self.0.iter().filter(is_wanted).find_map(|message| message["executable"].as_str());
+        path.map(PathBuf::from).with_context(|| format!("cargo built no {kind} named {name}"))
+    }
+
+    pub(super) fn scratch(&self) -> Result<PathBuf> {
+        let scratch = self.find("bin", "unicomm")?.with_file_name("cluster-test");
+        std::fs::create_dir_all(&scratch).with_context(|| format!("could not make {}", scratch.display()))?;
+        Ok(scratch)
     }
 }

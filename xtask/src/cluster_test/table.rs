@@ -9,6 +9,8 @@ use crate::setup::Source;
 
 pub(super) enum Verdict {
     Passed,
+    /// With what happened.
+    PassedWith(String),
     Failed(String),
     Skipped(Skip),
 }
@@ -37,6 +39,10 @@ impl Table {
                 self.passed += 1;
                 return println!("{}", line("passed".to_owned()));
             }
+            Verdict::PassedWith(note) => {
+                self.passed += 1;
+                return println!("{}", line(format!("passed: {note}")));
+            }
             Verdict::Skipped(skip) if skip.source.is_none_or(|source| !self.required.contains(&source)) => {
                 self.skipped += 1;
                 return println!("{}", line(format!("skipped: {}", skip.reason)));
@@ -57,5 +63,5 @@ impl Table {
 }
 
 fn row([launcher, ranks, case]: &Label, time: &str, result: &str) -> String {
-    format!("{launcher:<20}{ranks:<17}{case:<32}{time:>7}  {result}")
+    format!("{launcher:<20}{ranks:<17}{case:<44}{time:>7}  {result}")
 }

@@ -1,0 +1,190 @@
+//! The table itself: each fault, the operations that it strikes, and what the ranks must get.
+
+use std::time::Duration;
+
+use self::Expected::{CutOff, Ended, EndedOrLost, Everywhere, Lost, Passes, Refused};
+use crate::cluster_test::launcher::Launcher;
+use crate::cluster_test::mpi::{LIBRARIES, Library};
+use crate::setup::Source::{self, Conda, Debian};
+
+/// `UNICOMM_LINK_TIMEOUT` where a rank is stopped or the network is cut for good.
+pub(super) const SILENCE: Duration = Duration::from_secs(2);
+
+const WAITS: &[&str] = &["init", "recv", "send", "barrier", "all-reduce", "flag", "lock", "finalize"];
+const TRANSFERS: &[&str] = &["mid-send", "mid-recv", "mid-broadcast", "mid-put", "mid-get"];
+const SOME: &[&str] = &["init", "recv", "all-reduce", "flag", "lock", "finalize", "mid-recv", "mid-put"];
+const AFTER_INIT: &[&str] = &["recv", "all-reduce", "flag", "lock", "finalize"];
+const SIZES: &[&str] = &["short", "long"];
+
+/// What tests/faults does for each name is said in docs/development.md.
+#[rustfmt::skip]
+const FAULTS: &[(&str, &[&str], Expected)] = &[
+    ("killed",            WAITS,                            Lost("")),
+    ("killed",            TRANSFERS,                        Lost("")),
+    ("panics",            WAITS,                            Lost("panicked")),
+    ("returns",           WAITS,                            Lost("left")),
+    ("exits",             AFTER_INIT,                       Lost("")),
+    ("returns",           &["last-words"],                  Lost("")),
+    ("exits",             &["last-words"],                  Lost("")),
+    ("aborts",            &["barrier"],                     Ended),
+    ("stopped",           SOME,                             Passes),
+    ("signals",           &["init", "lock", "mid-recv"],    Passes),
+    ("other-kind",        SIZES,                            Everywhere("Mismatch", "broadcast")),
+    ("other-kind",        &["flag", "lock"],                Everywhere("Mismatch", "alloc_")),
+    ("other-kind",        &["last-call"],                   Everywhere("Mismatch", "finalize")),
+    ("other-length",      SIZES,                            Everywhere("Mismatch", "all_reduce")),
+    ("other-length",      &["recv"],                        Passes),
+    ("other-length-zero", SIZES,                            Everywhere("Mismatch", " 0 ")),
+    ("other-type",        SIZES,                            Everywhere("Mismatch", "f64")),
+    ("other-operator",    SIZES,                            Everywhere("Mismatch", "Max")),
+    ("other-root",        SIZES,                            Everywhere("Mismatch", "root 1")),
+    ("other-root-itself", SIZES,                            Everywhere("Mismatch", "root 2")),
+    ("other-array",       SIZES,                            Everywhere("Mismatch", "array")),
+    ("other-setting",     &["init"],                        Everywhere("Setting", "UNICOMM_RING_SIZE")),
+    ("bad-setting",       &["init", "init-with-mpi"],       Refused("UNICOMM_SPIN")),
+    ("outage",            SOME,                             Passes),
+    ("partition",         SOME,                             CutOff),
+    ("launcher-killed",   &["init", "barrier", "mid-recv"], Ended),
+    ("descriptors-0",     &["init"],                        Refused("open files")),
+    ("descriptors-1",     &["init"],                        Refused("open files")),
+    ("descriptors-0",     &["recv", "flag"],                Passes),
+    ("no-memory",         &["init"],                        Refused("ulimit -v")),
+    ("no-memory",         &["alloc"],                       Everywhere("OutOfMemory", "")),
+    ("tiny-dev-shm",      &["mid-put"],                     Passes),
+    ("no-dev-shm",        &["mid-put"],                     Passes),
+    ("no-process-vm",     &["send", "mid-broadcast"],       Passes),
+    ("forks",             AFTER_INIT,                       Passes),
+    ("forks-and-dies",    &["recv", "flag", "mid-recv"],    Lost("")),
+    ("spawns-and-dies",   &["recv", "mid-recv"],            Lost("")),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Expected {
+    /// Every rank gets the right results, and the job succeeds.
+    Passes,
+    /// Within a second every other rank gets `PeerLost` with the victim's rank, and some with these words.
+    Lost(&'static str),
+    /// Within a second every rank gets this error with these words. Its text names the victim.
+    Everywhere(&'static str, &'static str),
+    /// The victim's error has these words, and within a second every other rank gets one that names the victim.
+    Refused(&'static str),
+    /// Within a second of [`SILENCE`], every rank gets `PeerLost` with a rank of the other node.
+    CutOff,
+    /// The same with `Timeout`, where nothing but `UNICOMM_TIMEOUT` notices.
+    TimedOut,
+    /// The victim cannot connect to a peer and says why, and every rank gets `PeerLost`.
+    Starved,
+    /// The job is ended from outside, with a failing status.
+    Ended,
+    /// The launcher ends the job, and a rank that reports before that names the victim.
+    EndedOrLost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Transport {
+    SharedMemory,
+    Tcp,
+    Ucx(Source),
+    Mpi(Library),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Row {
+    pub(super) launcher: Launcher,
+    pub(super) transport: Transport,
+    pub(super) fault: &'static str,
+    pub(super) operation: &'static str,
+    pub(super) expected: Expected,
+}
+
+/// In full, every cell on four transports, and the deaths under the other libraries and launchers. The subset
+/// has each line of the table once, with the operations and transports taking turns.
+pub(super) fn plan(full: bool) -> Vec<Row> {
+    let [open_mpi4, others @ ..] = LIBRARIES;
+    let transports = [Transport::SharedMemory, Transport::Tcp, Transport::Ucx(Debian), Transport::Mpi(open_mpi4)];
+    let mut rows = Vec::new();
+    for (line, &(fault, operations, expected)) in FAULTS.iter().enumerate() {
+        for (column, transport) in transports.into_iter().enumerate() {
+            let cells = operations.iter().filter_map(|operation| Row::new(transport, None, fault, operation, expected));
+            let cells = Vec::from_iter(cells);
+            let is_in_subset = matches!(expected, Lost(_) | CutOff) && column < 3 || line % 4 == column;
+            let chosen = |index| full || is_in_subset && index == (line + column) % cells.len();
+            rows.extend((0..cells.len()).filter(|&index| chosen(index)).map(|index| cells[index].clone()));
+        }
+    }
+    if !full {
+        return rows;
+    }
+    let mut add = |transport, launcher: Option<&Launcher>, cells: &[(&'static str, &'static str, Expected)]| {
+        let row = |&(fault, operation, expected)| Row::new(transport, launcher, fault, operation, expected);
+        rows.extend(cells.iter().filter_map(row));
+    };
+    add(Transport::Ucx(Conda), None, &Vec::from_iter(TRANSFERS.iter().map(|&it| ("killed", it, Lost("")))));
+    let silent = [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
+    add(Transport::Ucx(Conda), None, &silent);
+    let deaths = [("killed", "init", Lost("")), ("killed", "barrier", Lost("")), ("panics", "barrier", Lost(""))];
+    for library in &others[..3] {
+        add(Transport::Mpi(*library), None, &deaths);
+        add(Transport::Mpi(*library), None, &[("returns", "flag", Lost("")), ("launcher-killed", "barrier", Ended)]);
+    }
+    for launcher in [Launcher::OpenMpi(Debian), Launcher::Hydra(Debian), Launcher::Slurm("pmix")] {
+        add(Transport::Tcp, Some(&launcher), &deaths);
+    }
+    add(Transport::Tcp, Some(&Launcher::Slurm("none")), &[deaths[1], ("forks", "recv", Passes)]);
+    rows
+}
+
+impl Row {
+    /// Fits the expectation to the transport and the launcher. `None` where the cell makes no sense.
+    fn new(
+        transport: Transport,
+        launcher: Option<&Launcher>,
+        fault: &'static str,
+        operation: &'static str,
+        expected: Expected,
+    ) -> Option<Self> {
+        let own = if let Transport::Mpi(library) = transport { library.launcher() } else { Launcher::Run };
+        let (launcher, is_mpi) = (launcher.cloned().unwrap_or(own), matches!(transport, Transport::Mpi(_)));
+        let ends_failed_jobs = launcher.serves_pmi() || launcher.serves_pmix();
+        let expected = match (fault, operation, expected) {
+            ("outage" | "partition", ..) if transport == Transport::SharedMemory => return None,
+            (_, "init-with-mpi", _) if !is_mpi => return None,
+            // Open MPI waits for ever for a descriptor, and whatever it does in `MPI_Init` is not unicomm's.
+            ("descriptors-0" | "descriptors-1" | "no-memory", "init" | "recv" | "flag", _) if is_mpi => return None,
+            ("partition" | "signals", "init", _) if is_mpi => return None,
+            ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Expected::Starved,
+            (_, _, CutOff) if is_mpi => Expected::TimedOut,
+            (_, "init", Lost(_) | Refused(_)) if ends_failed_jobs => EndedOrLost,
+            (_, "init", Lost(_)) => Lost(""),
+            ("returns" | "exits", ..) => expected,
+            (_, _, Lost(_)) if ends_failed_jobs => EndedOrLost,
+            _ => expected,
+        };
+        Some(Self { launcher, transport, fault, operation, expected })
+    }
+
+    /// Whether it spends most of its time asleep.
+    pub(super) fn is_drowsy(&self) -> bool {
+        matches!(self.fault, "stopped" | "outage" | "partition") || self.expected == EndedOrLost
+    }
+}
+
+impl Transport {
+    /// As a rank reports it, and as `UNICOMM_LINK` spells the links.
+    pub(super) fn kind(self) -> &'static str {
+        match self {
+            Self::SharedMemory => "shm",
+            Self::Tcp => "tcp",
+            Self::Ucx(_) => "ucx",
+            Self::Mpi(_) => "mpi",
+        }
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Ucx(Conda) => "ucx-conda",
+            Self::Mpi(library) => library.name(),
+            _ => self.kind(),
+        }
+    }
+}
