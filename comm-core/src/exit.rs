@@ -11,6 +11,9 @@ use rustix::fs::FileType;
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.
 pub const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
 
+/// How long a process that exits without finalizing waits for peers that take none of what it has sent.
+pub const PATIENCE_AT_EXIT: Duration = Duration::from_secs(5);
+
 /// Waits, but not long, until the launcher has read this process's output. One that is asked to abort the
 /// job throws away what is still in its pipes, which is often the reason.
 pub fn let_output_drain() {

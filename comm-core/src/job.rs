@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::bootstrap::Bootstrap;
+use crate::closing::Closing;
 use crate::copy::{Caches, Copier, Target, Writer};
 use crate::link::{Enrolment, Link};
 use crate::network::{self, Network};
@@ -33,6 +34,8 @@ pub(crate) struct Job {
 
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
+    /// A forked child has a copy of the bootstrap, but no right to it.
+    process: u32,
 }
 
 /// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
@@ -58,12 +61,17 @@ pub fn join(
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let (node, charter) = node::meet(&mut *bootstrap, &settings)?;
-    let network = match charter.filter(|_| node.seated().count() < size) {
+    // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
+    let network = match charter.filter(|_| !node.as_ref().is_ok_and(|node| node.seated().count() == size)) {
         Some(charter) => Some(network::enrol(&mut *bootstrap, (&node, &charter), &settings, open)?),
-        None => node.check_seats().map(|()| None)?,
+        None => node.clone()?.check_seats().map(|()| None)?,
     };
-    Job::start((node, network), rank, size, settings, Some(bootstrap))
+    let node = node?;
+    Job::start((node.clone(), network), rank, size, settings, Some(bootstrap))
+        .inspect_err(|_| node.depart(rank, Fate::Failed))
 }
+
+
 
 /// A ring that is well above a core's private cache has left its reader's cache by the time it is
 /// written again, which makes the write cheap.
@@ -113,6 +121,7 @@ impl Job {
 
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
+            process: std::process::id(),
         });
         let layout = Layout::new(job.node.seated().count(), job.ring_size);
         let region = Region::open_first(&job.node, layout.len())?;
@@ -153,6 +162,7 @@ impl Job {
     }
 
     pub(crate) fn adopt(&self, group: &Arc<Group>) {
+        crate::fork::withhold_team(group);
         let mut groups = lock(&self.groups);
         groups.retain(|group| group.strong_count() > 0);
         groups.push(Arc::downgrade(group));
@@ -168,7 +178,7 @@ impl Job {
         self.end_teams(Fate::Left);
         self.node.depart(self.rank, Fate::Left);
         let closed =
-            self.network.as_ref().map_or(Ok(()), |network| network.close(self.settings.link_timeout));
+            self.network.as_ref().map_or(Ok(()), |network| network.close(Closing::new(&self.settings)));
         closed.and(lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
     }
 
@@ -181,11 +191,21 @@ impl Job {
 
     pub(crate) fn abort(&self, status: i32) -> ! {
         crate::exit::let_output_drain();
-        if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
+        if self.process == std::process::id()
+            && let Some(bootstrap) = &mut *lock(&self.bootstrap)
+        {
             bootstrap.abort(status, "");
         }
         // Only the low byte reaches the parent, and a failure must not wrap round to success.
         std::process::exit(if status != 0 && status as u8 == 0 { 1 } else { status })
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            std::mem::forget(lock(&self.bootstrap).take());
+        }
     }
 }
 

@@ -5,12 +5,14 @@
 mod background;
 mod bootstrap;
 mod bytes;
+mod closing;
 mod collective;
 mod context;
 mod copy;
 mod error;
 mod error_fields;
 mod exit;
+mod fork;
 mod handshake;
 mod job;
 mod library;
@@ -50,9 +52,11 @@ pub use team::{Team, Topology};
 pub mod internal {
     pub use crate::background::{keeping_signals, spawn, without_signals};
     pub use crate::bootstrap::Bootstrap;
+    pub use crate::closing::Closing;
     pub use crate::collective::switch_points;
     pub use crate::copy::Copier;
-    pub use crate::exit::{PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
+    pub use crate::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
+    pub use crate::fork::withhold_socket;
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::job::join;
     pub use crate::library::{Attempt, Library, Search, Wanted};

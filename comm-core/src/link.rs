@@ -90,9 +90,14 @@ pub trait Link: Send {
         None
     }
 
+    /// How many bytes of frames that have left would still be lost if the process ended now.
+    fn undelivered(&mut self) -> usize {
+        0
+    }
+
     /// Ends the link in good order, so that what was sent arrives. Every rank calls it at about the
-    /// same time, with no memory lent, and what still comes in is thrown away. It may wait for peers,
-    /// but not for ever.
+    /// same time, with no memory lent, and what still comes in is thrown away. It waits for peers
+    /// as [`Closing`](crate::closing::Closing) says.
     fn close(self: Box<Self>) -> Result<()>;
 }
 

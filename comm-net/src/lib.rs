@@ -3,6 +3,8 @@
 mod choice;
 #[cfg(test)]
 mod fuzz;
+mod lingering;
+mod pulse;
 mod tcp;
 #[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]
 mod ucx;

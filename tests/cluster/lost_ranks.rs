@@ -250,8 +250,8 @@ fn abort_ends_the_whole_job_with_its_status() {
             dawdle();
         }
     });
-    for status in [42, 0] {
+    for (status, expected) in [(42, 42), (0, 1)] {
         let outcome = job.run(3, &status.to_string(), &[]);
-        assert_eq!(outcome.status, Some(status), "{outcome:#?}");
+        assert_eq!(outcome.status, Some(expected), "{outcome:#?}");
     }
 }

@@ -87,6 +87,10 @@ impl Part<'_> {
             return Ok(());
         }
         journal::wait_for("cue");
+        if matches!(self.fault, "returns" | "exits") {
+            // Under MPI its exit waits for the others.
+            journal::note(&format!("leaves {VICTIM}"));
+        }
         match self.fault {
             "panics" => panic!("the victim panics"),
             "returns" => Err(Stop::ReturnsEarly),

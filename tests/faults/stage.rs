@@ -27,7 +27,10 @@ const REMOVE_SHM: &str = "mount -t tmpfs none /mnt && cd /mnt && ln -s /proc/sel
 const SHRINK_SHM: &str = "mount -t tmpfs -o size=4k none /dev/shm";
 
 pub(crate) fn run(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
-    ensure!(fs::exists("/run/cluster/rsh")?, "this changes mounts and networks, so it runs only inside `nodes`");
+    ensure!(
+        fs::exists("/run/cluster/rsh")?,
+        "this changes mounts and networks, so it runs only inside `nodes`"
+    );
     // What this process has inherited would pass for a leak of the job's.
     // SAFETY: the call only sets a flag on each descriptor.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
@@ -37,14 +40,18 @@ pub(crate) fn run(fault: &str, operation: &str, command: &[&str]) -> Result<()> 
 }
 
 fn perform(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
-    if let Some(script) = [("no-dev-shm", REMOVE_SHM), ("tiny-dev-shm", SHRINK_SHM)].iter().find(|it| it.0 == fault) {
+    if let Some(script) =
+        [("no-dev-shm", REMOVE_SHM), ("tiny-dev-shm", SHRINK_SHM)].iter().find(|it| it.0 == fault)
+    {
         shell(&format!("for node in n1 n2; do /run/cluster/rsh $node '{0}' || exit; done; {0}", script.1))?;
     }
     let (processes, things) = (leftovers::processes(), leftovers::files_and_ports());
-    let mut launcher = Command::new(command[0]).args(&command[1..]).current_dir("/run/cluster/head").spawn()?;
+    let mut launcher =
+        Command::new(command[0]).args(&command[1..]).current_dir("/run/cluster/head").spawn()?;
 
     let all_have = |event: &str| (0..RANKS).all(|rank| journal::has(&format!("{event} {rank}")));
-    let has_failed = |launcher: &mut Child| journal::has("outcome") || !matches!(launcher.try_wait(), Ok(None));
+    let has_failed =
+        |launcher: &mut Child| journal::has("outcome") || !matches!(launcher.try_wait(), Ok(None));
     until(STARTING, "the ranks to get ready", || all_have("ready") || has_failed(&mut launcher))?;
     ensure!(all_have("ready"), "the job did not come to its operation");
     if operation.starts_with("mid-") {
@@ -55,7 +62,10 @@ fn perform(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
     }
     strike(fault, operation, &mut launcher)?;
 
-    let is_done = |rank| journal::has(&format!("outcome {rank}")) || !leftovers::is_alive(&process_of(rank));
+    let is_done = |rank| {
+        ["outcome", "leaves"].iter().any(|event| journal::has(&format!("{event} {rank}")))
+            || !leftovers::is_alive(&process_of(rank))
+    };
     until(PATIENCE, "each rank to report or end", || (0..RANKS).all(is_done))?;
     journal::note("end");
     until(PATIENCE, "the launcher to end", || !matches!(launcher.try_wait(), Ok(None)))?;
@@ -65,14 +75,17 @@ fn perform(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
         let name = fs::read_to_string(format!("/proc/{process}/comm")).unwrap_or_default();
         journal::note(&format!("left process {name}"));
     }
-    leftovers::files_and_ports().difference(&things).for_each(|thing| journal::note(&format!("left {thing}")));
+    leftovers::files_and_ports()
+        .difference(&things)
+        .for_each(|thing| journal::note(&format!("left {thing}")));
     journal::note("counted");
     Ok(())
 }
 
 /// Notes `fault` at the moment from which the ranks' time counts, and `cue` if the victim is to go on.
 fn strike(fault: &str, operation: &str, launcher: &mut Child) -> Result<()> {
-    let isolate = |how| shell(&format!("bridge link set dev v1 isolated {how}; bridge link set dev v2 isolated {how}"));
+    let isolate =
+        |how| shell(&format!("bridge link set dev v1 isolated {how}; bridge link set dev v2 isolated {how}"));
     let stop_rank_0_for = |time| {
         signal(0, Signal::STOP)?;
         journal::note("fault");

@@ -97,7 +97,7 @@ impl Offer {
 }
 
 fn accept(invitation: Invitation) -> Result<Bytes> {
-    let descriptor = invitation.fetch_now().map_err(handover_failed)?;
+    let descriptor = invitation.fetch().map_err(handover_failed)?;
     Ok(SharedMemory::try_from(descriptor)?.map()?)
 }
 

@@ -17,10 +17,10 @@ const CARD: u8 = 0;
 const BAD_SETTING: u8 = 1;
 const FAILURE: u8 = 2;
 
-/// Collective, in a job on several nodes.
+/// Collective, in a job whose ranks are not all on one node, be it because some could not join theirs.
 pub(crate) fn enrol(
     bootstrap: &mut dyn Bootstrap,
-    (node, charter): (&Arc<Node>, &Charter),
+    (node, charter): (&Result<Arc<Node>>, &Charter),
     settings: &Settings,
     open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
 ) -> Result<Network> {
@@ -30,16 +30,20 @@ pub(crate) fn enrol(
     // A rank that wants another link than rank 0 must still make the same fences.
     let agreed = Settings { link: charter.link(), ..settings.clone() };
     let opened = open(&Enrolment { rank, size, secret: &secret, settings: &agreed }, bootstrap);
-    let opened = charter.check(rank, settings).and_then(|()| node.check_seats()).and(opened);
-
-    let lowest = node.seated().next().unwrap_or(rank) as u32;
+    let opened = node.clone().and_then(|node| {
+        charter.check(rank, settings).and_then(|()| node.check_seats())?;
+        Ok((opened?, node))
+    });
     let value = match &opened {
-        Ok(link) => [&[CARD][..], &lowest.to_le_bytes(), &link.card()].concat(),
+        Ok((link, node)) => {
+            let lowest = node.seated().next().unwrap_or(rank) as u32;
+            [&[CARD][..], &lowest.to_le_bytes(), &link.card()].concat()
+        }
         Err(error @ Error::Setting { .. }) => [&[BAD_SETTING], error.to_string().as_bytes()].concat(),
         Err(error) => [&[FAILURE], error.to_string().as_bytes()].concat(),
     };
     let told = bootstrap.put(KEY, &value).and_then(|()| bootstrap.fence(true));
-    let mut link = opened.and_then(|link| told.map(|()| link))?;
+    let (mut link, node) = opened.and_then(|opened| told.map(|()| opened))?;
 
     let (mut node_of, mut cards) = (Vec::with_capacity(size), Vec::with_capacity(size));
     for peer in 0..size {
@@ -48,7 +52,7 @@ pub(crate) fn enrol(
         cards.push(card);
     }
     link.start(cards)?;
-    Network::new(link, node, rank, node_of.into())
+    Network::new(link, &node, rank, node_of.into())
 }
 
 fn read(peer: usize, value: &[u8]) -> Result<(u32, Vec<u8>)> {

@@ -8,6 +8,7 @@
 mod arrival;
 mod enrolment;
 mod errand;
+mod exiting;
 mod frame;
 #[cfg(test)]
 mod fuzz;
@@ -35,12 +36,12 @@ pub(crate) use self::mailbox::{Letter, TeamId};
 use self::progress::{Progress, Shared};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
-use crate::error::list_ranks;
+use crate::Result;
+use crate::closing::Closing;
 use crate::job::lock;
 use crate::link::{Link, Loss};
 use crate::node::{Fate, Node};
 use crate::team::commons::Desk;
-use crate::{Error, Result};
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
@@ -130,6 +131,7 @@ impl Network {
     /// Starts the progress thread. Until the world has a mailbox, nothing may be taken from the link.
     pub(crate) fn start_serving(&self) -> Result<()> {
         *lock(&self.progress) = Some(Progress::start(self.shared.clone())?);
+        exiting::deliver_at_exit(&self.shared);
         Ok(())
     }
 
@@ -176,27 +178,20 @@ impl Network {
         lock(&self.progress).iter().for_each(Progress::rouse);
     }
 
-    /// Ends the link in good order, unless its last frames take longer than `limit` to go. All teams have ended.
-    pub(crate) fn close(&self, limit: Option<Duration>) -> Result<()> {
+    /// Ends the link in good order, once its last frames have gone. All teams have ended.
+    pub(crate) fn close(&self, mut closing: Closing) -> Result<()> {
         drop(lock(&self.progress).take());
-        let (mut wire, began) = (self.lock(), Instant::now());
-        while !wire.books.sending.is_empty() && limit.is_none_or(|limit| began.elapsed() < limit) {
+        let (mut wire, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
+        while !wire.books.sending.is_empty() && sent.is_ok() {
             if !wire.poll(None) {
+                let slow = BTreeSet::from_iter(wire.books.sending.values().map(|sending| sending.peer));
+                sent = closing.check(began.elapsed(), &Vec::from_iter(slow));
                 std::thread::sleep((began.elapsed() / 16).min(Duration::from_millis(10)));
             }
         }
-        let slow =
-            Vec::from_iter(BTreeSet::from_iter(wire.books.sending.values().map(|sending| sending.peer)));
         // A link that still has memory of ours can only be dropped.
-        let closed = match wire.link.take().filter(|_| slow.is_empty()) {
-            Some(link) => link.close(),
-            None if slow.is_empty() => Ok(()),
-            None => {
-                let detail =
-                    format!("finalize: {} took no more data within UNICOMM_LINK_TIMEOUT", list_ranks(&slow));
-                Err(Error::timeout(began.elapsed(), slow, detail))
-            }
-        };
+        let link = wire.link.take();
+        let closed = sent.and_then(|()| link.map_or(Ok(()), Link::close));
         wire.books.lose_all(&Loss::Closed);
         closed
     }

@@ -62,6 +62,10 @@ impl Shared {
                 continue;
             }
             let mut wire = lock(&self.wire);
+            // Whoever takes the lock after stopping this thread may count on its being out of the link.
+            if self.must_stop.load(Relaxed) {
+                return;
+            }
             let moved = wire.poll(None);
             if std::mem::replace(&mut served, wire.books.served) != served {
                 served_at = Some(Instant::now());
@@ -75,6 +79,11 @@ impl Shared {
                 thread::yield_now();
             }
         }
+    }
+
+    pub(super) fn stop_serving(&self) {
+        self.must_stop.store(true, Relaxed);
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
     fn sleep(&self, limit: Duration) {
@@ -99,8 +108,7 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.shared.must_stop.store(true, Relaxed);
-        let _ = rustix::io::write(&self.shared.alarm, &1u64.to_ne_bytes());
+        self.shared.stop_serving();
         self.rouse();
         let _ = self.thread.take().map(JoinHandle::join);
     }

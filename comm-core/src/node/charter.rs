@@ -22,18 +22,20 @@ const LINKS: [(LinkChoice, &str); 4] = [
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Charter {
+    /// An index into `LINKS`. It comes first in every version, since it decides which fences follow.
+    link: u64,
     pub(super) invitation: Invitation,
     /// What the secret of the link is made from.
     pub(crate) secret: [u8; 32],
-    /// An index into `LINKS`.
-    link: u64,
+
     /// The setting, or 0 for `auto`, which may come to different sizes on different nodes.
     ring_size: u64,
 }
 
 impl Charter {
-    /// Collective, with one fence.
-    pub(super) fn publish(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<Self> {
+    /// Collective, with one fence. Where rank 0 has another version, it gives the error for that beside a
+    /// charter that serves only to tell the others.
+    pub(super) fn publish(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(Self, Result<()>)> {
         if bootstrap.rank() == 0 {
             let random =
                 || Invitation::random().map_err(|cause| Error::system("make the job's secret", cause));
@@ -42,7 +44,16 @@ impl Charter {
             bootstrap.put(KEY, &[VERSION.as_bytes(), b"\n", bytemuck::bytes_of(&charter)].concat())?;
         }
         bootstrap.fence(true)?;
-        Self::read(bootstrap.rank(), &bootstrap.get(0, KEY)?)
+        let value = bootstrap.get(0, KEY)?;
+        Ok(match Self::read(bootstrap.rank(), &value) {
+            Ok(charter) => (charter, Ok(())),
+            Err(error) => {
+                let link =
+                    value.iter().skip_while(|&&byte| byte != b'\n').nth(1).map(|&link| u64::from(link));
+                let link = link.filter(|&link| link < LINKS.len() as u64).unwrap_or(0);
+                (Self { link, ..Self::zeroed() }, Err(error))
+            }
+        })
     }
 
     fn of(settings: &Settings) -> Self {

@@ -13,7 +13,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-/// How long a socket may be bound and not yet listening, or gone, before a guest gives up.
+/// How long a socket may be bound and not yet listening before a guest gives up.
 const KNOCKING: Duration = Duration::from_secs(10);
 
 /// How many connections may be open without having shown the secret. Beyond it the oldest is dropped.
@@ -31,6 +31,12 @@ pub(crate) struct Invitation {
 pub(crate) struct Host {
     listener: OwnedFd,
     secret: [u8; 16],
+}
+
+/// What a rank has come to be on its node.
+pub(crate) enum Part {
+    Host(Host),
+    Guest(OwnedFd),
 }
 
 fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
@@ -66,26 +72,32 @@ impl Invitation {
         Ok(Some(Host { listener, secret: self.secret }))
     }
 
-    /// Gets the descriptor from this node's host. If the host ends, so does the wait.
-    pub(crate) fn fetch(&self) -> io::Result<OwnedFd> {
-        self.fetch_within(KNOCKING)
-    }
-
-    /// As [`fetch`](Self::fetch), from a host that is known to have listened, so a refusal is final.
-    pub(crate) fn fetch_now(&self) -> io::Result<OwnedFd> {
-        self.fetch_within(Duration::ZERO)
-    }
-
-    fn fetch_within(&self, patience: Duration) -> io::Result<OwnedFd> {
-        let (connection, address, began) = (socket(SocketFlags::empty())?, self.address()?, Instant::now());
+    /// Becomes the host or gets the descriptor from it. If the host fails first, another takes its place.
+    pub(crate) fn attend(&self) -> io::Result<Part> {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let began = Instant::now();
         loop {
-            match retry_on_intr(|| net::connect(&connection, &address)) {
-                Err(Errno::CONNREFUSED) if began.elapsed() < patience => {
-                    std::thread::sleep(began.elapsed() / 4)
+            if let Some(host) = self.host()? {
+                return Ok(Part::Host(host));
+            }
+            match self.fetch().map(Part::Guest) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
+                    ) && began.elapsed() < KNOCKING =>
+                {
+                    std::thread::sleep(began.elapsed() / 4);
                 }
-                connected => break connected?,
+                outcome => return outcome,
             }
         }
+    }
+
+    /// Gets the descriptor from this node's host. If the host ends, so does the wait.
+    pub(crate) fn fetch(&self) -> io::Result<OwnedFd> {
+        let (connection, address) = (socket(SocketFlags::empty())?, self.address()?);
+        retry_on_intr(|| net::connect(&connection, &address))?;
         if !is_same_user(&connection) {
             return Err(io::Error::new(
                 io::ErrorKind::PermissionDenied,
@@ -95,14 +107,17 @@ impl Invitation {
         retry_on_intr(|| net::send(&connection, &self.secret, SendFlags::NOSIGNAL))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        retry_on_intr(|| {
+        let received = retry_on_intr(|| {
             net::recvmsg(&connection, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
         })?;
         let descriptor = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
         });
-        descriptor.ok_or_else(|| io::Error::other("the rank that holds it has ended, or descriptors ran out"))
+        descriptor.ok_or_else(|| match received.bytes {
+            0 => io::Error::new(io::ErrorKind::UnexpectedEof, "the rank that holds it has ended"),
+            _ => Errno::MFILE.into(),
+        })
     }
 }
 
@@ -125,8 +140,10 @@ impl Host {
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
         let stopped = stop.as_fd();
         std::thread::scope(|scope| {
-            let server =
-                std::thread::Builder::new().spawn_scoped(scope, move || self.serve(descriptor, stopped))?;
+            let serve = move || self.serve(descriptor, stopped);
+            let server = crate::background::without_signals(|| {
+                std::thread::Builder::new().spawn_scoped(scope, serve)
+            })?;
             let outcome = {
                 let _stop = Stop(&stop);
                 work()

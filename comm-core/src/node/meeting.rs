@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::handover::{Host, Invitation};
+use super::handover::{Host, Invitation, Part};
 use super::{Charter, MOST_RANKS, Node};
 use crate::bootstrap::Bootstrap;
 use crate::job::{lock, ring_size};
@@ -16,10 +16,12 @@ const MOST_IN_JOB: usize = 1 << 16;
 
 /// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
 /// reaches that socket is on it, whatever the launcher believes. A job of one rank has no charter.
+///
+/// The inner error is this rank's alone. It has made both fences, and has yet to tell the others.
 pub(crate) fn meet(
     bootstrap: &mut dyn Bootstrap,
     settings: &Settings,
-) -> Result<(Arc<Node>, Option<Charter>)> {
+) -> Result<(Result<Arc<Node>>, Option<Charter>)> {
     let (rank, size, ring_size) = (bootstrap.rank(), bootstrap.size(), ring_size(settings));
     if rank >= size || size > MOST_IN_JOB {
         return Err(Error::startup(format!(
@@ -30,18 +32,27 @@ pub(crate) fn meet(
     }
     if size == 1 {
         let node = Arc::new(Node::create(1)?);
-        return node.sit(0, ring_size).map(|()| (node, None));
+        return node.sit(0, ring_size).map(|()| (Ok(node), None));
     }
 
-    let charter = Charter::publish(bootstrap, settings)?;
+    let (charter, is_readable) = Charter::publish(bootstrap, settings)?;
     let failed = |cause| Error::system(format!("share memory between rank {rank} and the others"), cause);
-    let (node, host) = open_once(charter.invitation, size, failed)?;
-    let mut sit_and_fence = || node.sit(rank, ring_size).and_then(|()| bootstrap.fence(false));
-    match host {
-        Some(host) => host.serve_during(node.file.as_fd(), sit_and_fence).map_err(failed)??,
-        None => sit_and_fence()?,
+    let mut fenced = None;
+    let node =
+        is_readable.and_then(|()| open_once(charter.invitation, size, failed)).and_then(|(node, host)| {
+            let mut sit_and_fence =
+                || fenced = Some(node.sit(rank, ring_size).and_then(|()| bootstrap.fence(false)));
+            match host.map(|host| host.serve_during(node.file.as_fd(), &mut sit_and_fence)) {
+                None => sit_and_fence(),
+                Some(Err(cause)) if node.seated().count() < size => return Err(failed(cause)),
+                Some(_) => {}
+            }
+            Ok(node)
+        });
+    match fenced.unwrap_or_else(|| bootstrap.fence(false)) {
+        Ok(()) => Ok((node, Some(charter))),
+        Err(error) => Err(node.err().unwrap_or(error)),
     }
-    Ok((node, Some(charter)))
 }
 
 /// This process's one view of the job's node, and the socket to serve if this call has made it.
@@ -59,11 +70,10 @@ fn open_once(
     {
         return Ok((node, None));
     }
-    let host = invitation.host().map_err(&failed)?;
-    let node = Arc::new(match host {
-        Some(_) => Node::create(size)?,
-        None => Node::open(invitation.fetch().map_err(&failed)?.into(), size)?,
-    });
+    let (node, host) = match invitation.attend().map_err(failed)? {
+        Part::Host(host) => (Arc::new(Node::create(size)?), Some(host)),
+        Part::Guest(file) => (Arc::new(Node::open(file.into(), size)?), None),
+    };
     open.push((invitation, Arc::downgrade(&node)));
     Ok((node, host))
 }

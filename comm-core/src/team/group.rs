@@ -117,7 +117,17 @@ impl Group {
 
     #[cold]
     pub(crate) fn failure(&self) -> Error {
+        if !self.commons.region.is_held_here() {
+            return Error::unusable(
+                "this process is a fork of a rank, and only the rank itself can use its teams",
+            );
+        }
         self.failure.wait().clone()
+    }
+
+    /// Fails every later call of a forked child, and tells nobody.
+    pub(crate) fn shut_gate(&self) {
+        self.gate.fetch_or(CLOSED, Relaxed);
     }
 
     #[inline]

@@ -99,6 +99,7 @@ impl Team {
     #[track_caller]
     pub fn finalize(self) -> Result<()> {
         let _call = self.context.call("finalize", None);
+        self.group().check()?;
         match &self.group().span {
             Some(span) => self.finalize_across(span)?,
             None => self.synchronize(Call::Finalize)?,
@@ -106,11 +107,12 @@ impl Team {
         if self.is_world { self.group().job.leave() } else { Ok(()) }
     }
 
-    /// Ends the whole job at once, with `status` as its exit status. No destructors run.
+    /// Ends the whole job at once, with `status` as its exit status, or 1 where that would pass for success.
+    /// No destructors run.
     ///
     /// Where the ranks are threads, that ends their process.
     pub fn abort(&self, status: i32) -> ! {
-        self.group().job.abort(status)
+        self.group().job.abort(if status == 0 { 1 } else { status })
     }
 
     /// Moves the team's pending operations along, and says whether any moved. A part that is in use

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Link, Settings, Sink};
+use comm_core::internal::{Closing, Head, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
@@ -38,8 +38,7 @@ struct MpiLink {
     shared: Arc<Shared>,
     runtime: &'static Runtime,
     rank: usize,
-    /// The longest that `close` waits.
-    patience: Duration,
+    closing: Closing,
     /// Whether anything has moved since `rest` last read the clock, which polls never do.
     has_moved: bool,
     quiet_since: Instant,
@@ -80,7 +79,7 @@ pub fn open(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn 
         shared: Shared::register(channel),
         runtime,
         rank,
-        patience: settings.timeout.unwrap_or(settings.startup_timeout),
+        closing: Closing::new(settings),
         has_moved: false,
         quiet_since: Instant::now(),
     }))
@@ -181,12 +180,14 @@ impl Link for MpiLink {
     }
 
     fn close(self: Box<Self>) -> Result<()> {
-        let start = Instant::now();
-        self.shared.wind_down(|_| start.elapsed() > self.patience);
+        let (start, mut closing, mut waited) = (Instant::now(), self.closing, Ok(()));
+        self.shared.wind_down(|_| {
+            waited = closing.check(start.elapsed(), &[]);
+            waited.is_err()
+        });
         match &self.shared.lock().stage {
             Stage::Over(outcome) => outcome.clone(),
-            _ if is_halted() => Ok(()),
-            _ => Err(Error::timeout(start.elapsed(), Vec::new(), "not every rank has closed the MPI link")),
+            _ => waited,
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::ptr::NonNull;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use comm_core::internal::{Head, LONGEST_BODY, Link, Loss, Sink};
 use comm_core::{Error, Result};
@@ -13,9 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, Shutdown};
 
 use super::{Peer, Tcp};
-
-/// How long peers may take nothing, where `UNICOMM_LINK_TIMEOUT` is off.
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::pulse::unacknowledged;
 
 /// An acknowledgement wakes nobody.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
@@ -45,7 +43,6 @@ impl Sink for Drain {
 }
 
 pub(super) fn close(link: &mut Tcp) -> Result<()> {
-    let patience = link.timeout.unwrap_or(PATIENCE);
     let mut drain = Drain { waste: Vec::with_capacity(LONGEST_BODY), broken: Vec::new() };
     let (mut ended, mut least, mut since) = (BTreeSet::new(), usize::MAX, Instant::now());
     (0..link.peers.len()).for_each(|peer| _ = link.divert(peer));
@@ -58,9 +55,9 @@ pub(super) fn close(link: &mut Tcp) -> Result<()> {
                     if ended.insert(rank) {
                         let _ = net::shutdown(&connection.socket.watched, Shutdown::Write);
                     }
-                    connection.socket.unacknowledged().saturating_sub(1)
+                    unacknowledged(connection).saturating_sub(1)
                 }
-                Peer::Open(connection) => connection.outbox.bytes_left() + connection.socket.unacknowledged(),
+                Peer::Open(connection) => connection.outbox.bytes_left() + unacknowledged(connection),
                 Peer::Idle | Peer::Lost => 0,
             };
             owed += left;
@@ -72,13 +69,8 @@ pub(super) fn close(link: &mut Tcp) -> Result<()> {
             return Ok(());
         } else if owed < least {
             (least, since) = (owed, Instant::now());
-        } else if since.elapsed() > patience {
-            let detail = format!(
-                "the TCP link closed with {owed} bytes undelivered, since the ranks {missing:?} took nothing \
-                 for {patience:?}"
-            );
-            return Err(Error::timeout(patience, missing, detail));
         }
+        link.closing.check(since.elapsed(), &missing)?;
         if !link.poll_all(&mut drain)? {
             let _ = rustix::event::poll(&mut [PollFd::new(&link.events, PollFlags::IN)], Some(&NAP));
         }

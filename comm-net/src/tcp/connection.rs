@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -125,9 +126,15 @@ impl Connection {
     }
 }
 
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 impl Drop for Connection {
     fn drop(&mut self) {
         // Closing with something unread would reset the connection, and lose what has yet to go out.
-        self.socket.discard_unread();
+        crate::pulse::discard_unread(&self.socket);
     }
 }

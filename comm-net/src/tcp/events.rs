@@ -60,6 +60,7 @@ impl Events {
 
     /// Reports `source` whenever `descriptor` can be read.
     pub(super) fn watch(&self, descriptor: OwnedFd, source: Source) -> io::Result<Watched> {
+        comm_core::internal::withhold_socket(&descriptor);
         epoll::add(&self.epoll, &descriptor, source.encode(), EventFlags::IN)?;
         Ok(Watched { descriptor, epoll: Arc::clone(&self.epoll) })
     }

@@ -84,7 +84,7 @@ impl Meeting {
     }
 
     fn add(&mut self, socket: Socket, address: SocketAddr, stage: Stage) {
-        self.beat.inspect(|&beat| socket.keep_alive(beat));
+        self.beat.inspect(|&beat| crate::pulse::keep_alive(&socket, beat));
         self.attempts.push(Attempt { socket, address, stage });
     }
 

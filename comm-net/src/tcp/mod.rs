@@ -9,7 +9,7 @@ mod frame;
 #[cfg(test)]
 pub(crate) mod fuzz;
 pub(crate) mod interfaces;
-mod lingering;
+
 mod meeting;
 mod opening;
 mod receiving;
@@ -21,7 +21,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Link, Loss, Sink, Verdict};
+use comm_core::internal::{Closing, Head, Link, Loss, Sink, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
@@ -34,7 +34,9 @@ use self::opening::Directory;
 pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
-use self::socket::{LOOKS, Socket};
+use self::socket::Socket;
+use crate::lingering::{linger, owed};
+use crate::pulse::{LOOKS, keep_alive};
 
 /// While one peer does all the talking, its socket is read directly, which saves a system call for each
 /// frame. The others are asked after once in this many polls.
@@ -63,6 +65,7 @@ struct Tcp {
     directory: Directory,
     timeout: Option<Duration>,
     next_look: Instant,
+    closing: Closing,
 }
 
 impl Tcp {
@@ -126,7 +129,7 @@ impl Tcp {
 
     fn connect(&mut self, rank: usize, socket: Socket) {
         if let Some((meeting, outbox)) = self.meeting(rank) {
-            meeting.beat.inspect(|&beat| socket.keep_alive(beat));
+            meeting.beat.inspect(|&beat| keep_alive(&socket, beat));
             self.peers[rank] = Peer::Open(Box::new(Connection::new(socket, rank, mem::take(outbox))));
         }
     }
@@ -254,7 +257,24 @@ impl Link for Tcp {
         LONG_SLEEP
     }
 
+    fn undelivered(&mut self) -> usize {
+        self.peers
+            .iter()
+            .map(|peer| if let Peer::Open(connection) = peer { owed(connection) } else { 0 })
+            .sum()
+    }
+
     fn close(mut self: Box<Self>) -> Result<()> {
         closing::close(&mut self)
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        linger(
+            self.peers
+                .drain(..)
+                .filter_map(|peer| if let Peer::Open(open) = peer { Some(open) } else { None }),
+        );
     }
 }

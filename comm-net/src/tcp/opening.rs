@@ -1,9 +1,9 @@
 //! Opens the link, and keeps what it knows of this rank and the others.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use comm_core::internal::{Claim, Enrolment, Link, random, reserve_descriptors};
+use comm_core::internal::{Claim, Closing, Enrolment, Link, random, reserve_descriptors};
 use comm_core::{Error, Result};
 
 use super::card::{Card, MOST_ADDRESSES};
@@ -12,8 +12,9 @@ use super::events::Events;
 use super::interfaces::{self, Interface, Standing};
 use super::meeting::Meeting;
 use super::receiving::Stage;
-use super::socket::{LOOKS, explain};
+use super::socket::explain;
 use super::{Peer, Tcp};
+use crate::pulse::beat_for;
 
 /// Opens the TCP link. It listens from now on, and connects to a peer when it first has a frame for it.
 pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
@@ -50,12 +51,8 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
         directory: Directory { me, card, secret: *secret, own, scopes, cards: Vec::new() },
         timeout,
         next_look: Instant::now(),
+        closing: Closing::new(settings),
     }))
-}
-
-/// The seconds between keepalive probes, within what the kernel accepts.
-fn beat_for(timeout: Duration) -> u16 {
-    (timeout / LOOKS).as_secs().clamp(1, i16::MAX as u64) as u16
 }
 
 pub(super) struct Directory {

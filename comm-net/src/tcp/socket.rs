@@ -2,18 +2,15 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::events::{Events, Source, Watched};
+use crate::pulse::Pulse;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-/// A socket is looked at this often in each `UNICOMM_LINK_TIMEOUT`.
-pub(super) const LOOKS: u32 = 5;
 
 /// Opens a socket for `address`'s family. Sockets that it accepts inherit its options.
 pub(super) fn open(address: SocketAddr) -> io::Result<OwnedFd> {
@@ -39,15 +36,12 @@ pub(super) fn explain(error: &io::Error) -> String {
 
 pub(super) struct Socket {
     pub(super) watched: Watched,
-    /// The segments that had arrived at the last look.
-    segments: u32,
-    /// The looks in a row that found no new one.
-    quiet_looks: u32,
+    pulse: Pulse,
 }
 
 impl Socket {
     pub(super) fn new(watched: Watched) -> Self {
-        Self { watched, segments: u32::MAX, quiet_looks: 0 }
+        Self { watched, pulse: Pulse::default() }
     }
 
     /// Begins to connect. The outcome shows when the socket is read.
@@ -69,58 +63,21 @@ impl Socket {
         Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
 
-    /// Makes the kernel send something every `beat` seconds, even while this process is stopped.
-    pub(super) fn keep_alive(&self, beat: u16) {
-        let (socket, beat) = (&self.watched, Duration::from_secs(beat.into()));
-        // A kernel without these options cannot count segments either, so `is_silent` is never misled.
-        let _ = sockopt::set_tcp_keepidle(socket, beat)
-            .and_then(|()| sockopt::set_tcp_keepintvl(socket, beat))
-            .and_then(|()| sockopt::set_socket_keepalive(socket, true));
-    }
-
-    /// Takes a look, and says whether nothing at all has arrived for a whole timeout.
-    ///
-    /// `TCP_USER_TIMEOUT` would also end a connection whose peer is stopped with its window full, and
-    /// keepalive alone does nothing while data is waiting. But a peer that is only stopped has a kernel
-    /// that sends data, acknowledgements or probes of its own.
+    /// See [`Pulse::is_silent`].
     pub(super) fn is_silent(&mut self) -> bool {
-        let segments = self.segments_in();
-        let is_uncounted = segments == 0 && self.far_end().is_some();
-        self.quiet_looks = if segments == self.segments && !is_uncounted { self.quiet_looks + 1 } else { 0 };
-        self.segments = segments;
-        self.quiet_looks >= LOOKS - 1
-    }
-
-    /// `tcpi_segs_in`, which is the 36th word of `struct tcp_info`. Zero if the kernel lacks it.
-    fn segments_in(&self) -> u32 {
-        let mut info = [0u32; 36];
-        let (socket, mut len) = (self.watched.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        // SAFETY: the kernel writes at most `len` bytes.
-        unsafe {
-            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
-        };
-        info[35]
-    }
-
-    /// The bytes that the peer's kernel has not acknowledged. The end of the stream counts as one.
-    pub(super) fn unacknowledged(&self) -> usize {
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: this request writes one `int`.
-        unsafe { libc::ioctl(self.watched.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-        bytes as usize
-    }
-
-    pub(super) fn discard_unread(&self) {
-        // SAFETY: with `MSG_TRUNC`, TCP drops the bytes and writes nowhere.
-        unsafe {
-            libc::recv(self.watched.as_fd().as_raw_fd(), std::ptr::null_mut(), 1 << 30, libc::MSG_TRUNC)
-        };
+        self.pulse.is_silent(&self.watched)
     }
 
     /// Sends a message of the handshake, which always fits in the buffer of a new socket.
     pub(super) fn say(&self, message: &[u8]) -> io::Result<()> {
         let sent = rustix::io::retry_on_intr(|| net::send(&self.watched, message, SendFlags::NOSIGNAL))?;
         if sent == message.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watched.as_fd()
     }
 }
 

@@ -73,6 +73,15 @@ impl Engine {
 
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let Self { peers, local, listed, .. } = self;
+        if let Some(timeout) = local.sockets.get_mut().is_due() {
+            for address in local.sockets.get_mut().cut_silent(&local.worker, timeout) {
+                for (rank, peer) in peers.iter_mut().enumerate() {
+                    if peer.on_silence(address, timeout) {
+                        list(listed, peer, rank);
+                    }
+                }
+            }
+        }
         let progressed = local.worker.progress(&mut |header, body| {
             // What is not from this job is dropped, and disturbs no peer.
             if let Some((from, number, label)) = local.wire.read(header)
@@ -133,6 +142,7 @@ impl Engine {
         if !self.is_drained || self.local.worker.has_events() {
             return Duration::ZERO;
         }
+        self.local.sockets.get_mut().note_sleep();
         let armed = self.local.worker.arm();
         self.is_armed = true;
         match armed {
@@ -144,6 +154,7 @@ impl Engine {
     }
 
     /// Says farewell to every connected peer, and goes on for at most `limit`. Returns those still connected.
+    /// It may be called again, to go on for longer.
     pub(super) fn leave(&mut self, wants_answer: bool, limit: Duration) -> Result<Vec<usize>> {
         self.local.leaving = Some(wants_answer);
         let mut active: Vec<_> = (0..self.peers.len()).filter(|&rank| self.peers[rank].is_active()).collect();

@@ -4,18 +4,20 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use comm_core::internal::{Enrolment, Head, Link, Native, Sink};
+use comm_core::internal::{Closing, Enrolment, Head, Link, Native, Sink};
 use comm_core::{Error, Result};
 
 use super::engine::Engine;
 use super::peer::{Local, Peer, Window, Work, payload};
 use super::safe::{Context, Worker};
+use super::sockets::{self, Sockets};
 use super::wire::Wire;
+use crate::lingering::linger;
 
-/// How long `close` waits for peers to confirm that they have everything, where `UNICOMM_LINK_TIMEOUT` is off.
-const LONGEST_CLOSING: Duration = Duration::from_secs(86_400);
+/// How often `close` looks at the clock, while peers have yet to confirm that they have everything.
+const CLOSING: Duration = Duration::from_millis(100);
 /// How long a link that is dropped lets the network card finish sending.
 const DROPPING: Duration = Duration::from_millis(2);
 
@@ -26,7 +28,7 @@ pub(super) struct UcxLink {
     descriptor: OwnedFd,
     card: Vec<u8>,
     size: usize,
-    closing: Duration,
+    closing: Closing,
 }
 
 // SAFETY: the worker is in serialized mode, so any one thread at a time may call it. Every `Rc` and raw
@@ -41,11 +43,11 @@ impl UcxLink {
         let (worker, address) = Worker::new(&context)?;
         let descriptor = (worker.descriptor().try_clone_to_owned())
             .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
-        let wire = Wire::new(enrolment.secret, rank);
+        let wire = Wire::new(enrolment.secret, rank, enrolment.size);
         let card = wire.seal(None, &[describe(&context.resources()).as_bytes(), &[0], &address].concat());
-        let local = Local { worker, wire, leaving: None };
-        let closing =
-            enrolment.settings.link_timeout.map_or(LONGEST_CLOSING, |limit| limit.min(LONGEST_CLOSING));
+        let sockets = Sockets::new(enrolment.settings.link_timeout).into();
+        let local = Local { worker, wire, leaving: None, sockets };
+        let closing = Closing::new(enrolment.settings);
         Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size, closing })
     }
 
@@ -141,14 +143,19 @@ impl Link for UcxLink {
         Some(self)
     }
 
+    fn undelivered(&mut self) -> usize {
+        self.engine.as_ref().map_or(0, |engine| sockets::undelivered(&engine.local.worker))
+    }
+
     fn close(mut self: Box<Self>) -> Result<()> {
-        let limit = self.closing;
-        let silent = self.engine()?.leave(true, limit)?;
-        let Some(first) = silent.first() else { return Ok(()) };
-        let others = if silent.len() > 1 { format!(" and {} more", silent.len() - 1) } else { String::new() };
-        let detail =
-            format!("rank {first}{others} did not confirm within {limit:?} that this rank's data arrived");
-        Err(Error::timeout(limit, silent, detail))
+        let began = Instant::now();
+        loop {
+            let missing = self.engine()?.leave(true, CLOSING)?;
+            if missing.is_empty() {
+                return Ok(());
+            }
+            self.closing.check(began.elapsed(), &missing)?;
+        }
     }
 }
 
@@ -201,6 +208,10 @@ impl Drop for UcxLink {
             && engine.local.leaving.is_none()
         {
             _ = engine.leave(false, DROPPING);
+            let owing = sockets::owing(&engine.local.worker);
+            // UCX must have finished with the sockets before another thread reads them.
+            self.engine = Err(Error::unusable("the link was dropped"));
+            linger(owing.into_iter());
         }
     }
 }

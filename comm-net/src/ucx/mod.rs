@@ -10,6 +10,7 @@ mod link;
 mod peer;
 mod raw;
 mod safe;
+mod sockets;
 mod wire;
 
 use std::path::PathBuf;

@@ -24,20 +24,27 @@ pub(super) enum Label {
 /// Tells this job's messages, cards and keys from any others.
 pub(super) struct Wire {
     secret: [u8; 32],
-    stamp: u64,
+    /// By peer: what this rank's messages to it carry, and what those from it must. Each is good for one
+    /// direction of one pair, so whoever takes over a dead rank's port learns nothing of use.
+    stamps: Box<[[u64; 2]]>,
     rank: u32,
 }
 
 impl Wire {
-    pub(super) fn new(secret: &[u8; 32], rank: u32) -> Self {
-        let digest = HMAC::mac(b"unicomm ucx stamp", secret);
-        Self { secret: *secret, stamp: u64::from_le_bytes(std::array::from_fn(|at| digest[at])), rank }
+    pub(super) fn new(secret: &[u8; 32], rank: u32, size: usize) -> Self {
+        let stamps = |peer: u32| {
+            let digest =
+                HMAC::mac(format!("unicomm ucx stamp {} {}", rank.min(peer), rank.max(peer)), secret);
+            let [up, down, ..] = bytemuck::cast::<_, [u64; 4]>(digest).map(u64::from_le);
+            if rank < peer { [up, down] } else { [down, up] }
+        };
+        Self { secret: *secret, stamps: (0..size as u32).map(stamps).collect(), rank }
     }
 
     /// A header and how many of its words count.
     #[inline]
-    pub(super) fn header(&self, number: u64, label: &Label) -> (Header, usize) {
-        let (stamp, origin) = (self.stamp, u64::from(self.rank) << 32 | u64::from(number as u32));
+    pub(super) fn header(&self, to: usize, number: u64, label: &Label) -> (Header, usize) {
+        let (stamp, origin) = (self.stamps[to][0], u64::from(self.rank) << 32 | u64::from(number as u32));
         match *label {
             Label::Hello => ([stamp, origin, 0, 0, 0, 0, 0, 0].map(u64::to_le), 2),
             Label::Frame([a, b, c, d, e, f]) => ([stamp, origin, a, b, c, d, e, f].map(u64::to_le), 8),
@@ -57,7 +64,8 @@ impl Wire {
             head => Label::Frame(<[[u8; 8]; 6]>::try_from(head).ok()?.map(u64::from_le_bytes)),
         };
         let origin = u64::from_le_bytes(*origin);
-        (u64::from_le_bytes(*stamp) == self.stamp).then_some(((origin >> 32) as usize, origin as u32, label))
+        let from = (origin >> 32) as usize;
+        (u64::from_le_bytes(*stamp) == self.stamps.get(from)?[1]).then_some((from, origin as u32, label))
     }
 
     /// UCX parses addresses and keys with no regard to their lengths, so they travel under a seal that says
@@ -85,14 +93,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_header_of_this_job_is_read() {
-        let (wire, stranger) = (Wire::new(&[1; 32], 5), Wire::new(&[2; 32], 5));
+    fn only_a_whole_header_of_this_job_and_pair_is_read() {
+        let [sender, wire, other, stranger] =
+            [(1, 5), (1, 3), (1, 4), (2, 3)].map(|(job, rank)| Wire::new(&[job; 32], rank, 6));
         for label in
             [Label::Hello, Label::Frame([1, 2, 3, 4, 5, u64::MAX]), Label::Farewell { wants_answer: true }]
         {
-            let (header, words) = wire.header(1 << 32 | 9, &label);
+            let (header, words) = sender.header(3, 1 << 32 | 9, &label);
             let bytes: &[u8] = bytemuck::cast_slice(&header[..words]);
             assert_eq!((wire.read(bytes), stranger.read(bytes)), (Some((5, 9, label)), None));
+            assert_eq!((other.read(bytes), sender.read(bytes)), (None, None));
             for len in [0, 8, bytes.len() - 1] {
                 assert_eq!(wire.read(&bytes[..len]), None);
             }

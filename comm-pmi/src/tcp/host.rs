@@ -60,6 +60,7 @@ impl Host {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
+        comm_core::internal::withhold_socket(&listener);
         let listener = Arc::new(listener);
         let desk = Desk {
             listener: Some(listener.clone()),

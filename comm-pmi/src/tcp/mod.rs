@@ -171,6 +171,7 @@ fn meet(
 
 /// Sends small messages at once, and notices within two minutes that the other node has gone silent.
 fn tune(socket: &TcpStream) {
+    comm_core::internal::withhold_socket(socket);
     use rustix::net::sockopt;
     let _ = socket.set_nodelay(true);
     let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(60));

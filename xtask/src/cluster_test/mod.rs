@@ -200,7 +200,8 @@ impl Tester<'_> {
         label: &Label,
         judge: impl FnOnce(ExitStatus, &str) -> Result<(), String>,
     ) -> Result<Verdict> {
-        Logs { arguments: self.arguments, directory: self.programs.scratch.clone() }.observe(words, deadline, label, judge)
+        Logs { arguments: self.arguments, directory: self.programs.scratch.clone() }
+            .observe(words, deadline, label, judge)
     }
 }
 

@@ -54,7 +54,8 @@ impl Built {
     /// Builds every test and what they run, or with `only_faults` what the table of faults needs.
     pub(super) fn new(release: bool, only_faults: bool) -> Result<Self> {
         // The same selection as `cargo test --workspace`, so that the two share their work.
-        let what: &[_] = if only_faults { &["build", "--test=faults", "--bin=unicomm"] } else { &["test", "--no-run"] };
+        let what: &[_] =
+            if only_faults { &["build", "--test=faults", "--bin=unicomm"] } else { &["test", "--no-run"] };
         let output = process::cargo(what.iter().copied())
             .args(["--workspace", "--message-format=json-render-diagnostics"])
             .args(release.then_some("--release"))

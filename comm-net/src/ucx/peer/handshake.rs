@@ -36,9 +36,9 @@ impl Peer {
     }
 
     pub(super) fn say_hello(&mut self, local: &Local) {
-        local.worker.seal_connections();
+        local.adopt_sockets();
         let Some(endpoint) = &self.endpoint else { return };
-        let (header, words) = local.wire.header(0, &Label::Hello);
+        let (header, words) = local.wire.header(self.rank, 0, &Label::Hello);
         // SAFETY: no memory is lent.
         let has_ended = unsafe { endpoint.send(Purpose::Hello, &header, words, Payload::Owned(Vec::new())) };
         self.handshake.has_said = true;
@@ -51,7 +51,7 @@ impl Peer {
             (&self.handshake, &self.endpoint)
         {
             let has_ended = endpoint.greet();
-            local.worker.seal_connections();
+            local.adopt_sockets();
             self.handshake.has_greeted = true;
             self.track(local, Purpose::Greet, has_ended);
         }

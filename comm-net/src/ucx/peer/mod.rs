@@ -4,6 +4,8 @@ mod handshake;
 mod incoming;
 mod outgoing;
 
+use std::cell::RefCell;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{Loss, Sink};
@@ -13,6 +15,7 @@ use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 pub(super) use self::outgoing::{Window, Work, payload};
 use super::safe::{Endpoint, Failure, Purpose, Ticket, Worker};
+use super::sockets::Sockets;
 use super::wire::Wire;
 
 /// How long frames are still taken from a peer that has failed, if UCX never runs out of work.
@@ -28,6 +31,14 @@ pub(super) struct Local {
     pub(super) wire: Wire,
     /// Set once the link is ending, to whether it waits for answers.
     pub(super) leaving: Option<bool>,
+    pub(super) sockets: RefCell<Sockets>,
+}
+
+impl Local {
+    /// Call it when UCX may have made a connection.
+    fn adopt_sockets(&self) {
+        self.sockets.borrow_mut().adopt(&self.worker);
+    }
 }
 
 pub(super) struct Peer {
@@ -164,6 +175,18 @@ impl Peer {
             _ => return,
         };
         self.stage = Stage::Draining(loss, Instant::now() + DRAINING);
+    }
+
+    /// Nothing has come from `address` for `timeout`. Returns whether that is this peer's.
+    pub(super) fn on_silence(&mut self, address: IpAddr, timeout: Duration) -> bool {
+        let is_its = matches!(self.stage, Stage::Open)
+            && self.is_active()
+            && self.devices.contains(&format!("({address})"));
+        if is_its {
+            let how = format!("its node at {address} went silent for {timeout:?} (UNICOMM_LINK_TIMEOUT)");
+            self.stage = Stage::Draining(Loss::Broken(how), Instant::now() + DRAINING);
+        }
+        is_its
     }
 
     /// Everything before its farewell has been delivered.

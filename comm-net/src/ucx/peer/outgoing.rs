@@ -258,7 +258,7 @@ impl Peer {
     /// Whether it has ended already, if there is an endpoint. It has the contract of `Endpoint::send`.
     #[inline]
     unsafe fn send(&mut self, local: &Local, purpose: Purpose, label: &Label, body: Payload) -> Option<bool> {
-        let (header, words) = local.wire.header(self.outgoing.next, label);
+        let (header, words) = local.wire.header(self.rank, self.outgoing.next, label);
         self.outgoing.next += 1;
         // SAFETY: the caller vouches for the body.
         self.endpoint.as_ref().map(|endpoint| unsafe { endpoint.send(purpose, &header, words, body) })

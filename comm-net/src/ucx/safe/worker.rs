@@ -117,6 +117,7 @@ impl Worker {
             address_flags: UCP_WORKER_ADDRESS_FLAG_NET_ONLY,
             ..Default::default()
         };
+        let before = descriptors::open();
         // SAFETY: each struct has the fields that its mask names. `shared` lasts as long as the worker that
         // is given its address. The worker's address is copied before it is released.
         as_a_guest(|| unsafe {
@@ -151,6 +152,7 @@ impl Worker {
                 check(UCS_ERR_UNSUPPORTED)?;
             }
             check((call.ucp_worker_get_efd)(handle, &mut descriptor))?;
+            descriptors::withhold_listeners(&before, &address);
             Ok((Self { shared, descriptor, last_rounds: LAST_ROUNDS }, address))
         })
     }
@@ -214,9 +216,15 @@ impl Worker {
         unsafe { (self.shared.call().ucp_worker_signal)(self.shared.handle) };
     }
 
-    /// Keeps the connections that were made since the last call from child programs.
-    pub(crate) fn seal_connections(&self) {
-        descriptors::seal_watched(self.descriptor);
+    /// Its TCP connections and their inodes, good until UCX is next called. It keeps them from child programs.
+    pub(crate) fn connections(&self) -> Vec<(BorrowedFd<'_>, u64)> {
+        let connection = |descriptor| {
+            // SAFETY: UCX closes what it watches only inside calls on the worker.
+            let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            rustix::net::sockopt::tcp_nodelay(socket).ok()?;
+            Some((socket, rustix::fs::fstat(socket).ok()?.st_ino))
+        };
+        descriptors::seal_watched(self.descriptor).into_iter().filter_map(connection).collect()
     }
 }
 

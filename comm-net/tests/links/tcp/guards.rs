@@ -181,7 +181,7 @@ fn a_stopped_peer_is_no_error_even_with_its_window_full() {
 #[test]
 fn closing_waits_for_a_stopped_peer_only_while_it_is_owed_something() {
     for len in [8, LONGEST_BODY] {
-        let mut ranks = on_loopback().with("UNICOMM_LINK_TIMEOUT", "2s").ranks::<2>();
+        let mut ranks = on_loopback().with("UNICOMM_TIMEOUT", "500ms").ranks::<2>();
         pass(&mut ranks, 0, 1);
         let token = ranks[0].send(1, Frame::numbered(1, len));
         assert!(ranks[0].link.recall(1, token));

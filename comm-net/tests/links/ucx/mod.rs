@@ -110,9 +110,9 @@ fn an_idle_link_lets_its_rank_sleep() {
 }
 
 #[test]
-fn closing_gives_up_on_a_silent_peer() {
+fn closing_waits_for_a_stopped_peer_until_the_timeout() {
     let Some(kind) = kind() else { return };
-    let mut ranks = kind.with("UNICOMM_LINK_TIMEOUT", "2s").ranks::<2>();
+    let mut ranks = kind.with("UNICOMM_TIMEOUT", "500ms").ranks::<2>();
     pass(&mut ranks, 0, 1);
     let [first, _silent] = ranks;
     let error = thread::spawn(|| first.link.close()).join().unwrap().unwrap_err();

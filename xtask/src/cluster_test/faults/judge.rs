@@ -67,8 +67,11 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     let complaint = output.lines().rev().find_map(|line| line.strip_prefix("Error: "));
     let (counted, _) = journal.one("counted").map_err(|lack| complaint.map_or(lack, str::to_owned))?;
     let (struck, status) = (journal.one("fault")?.0, journal.one("status")?.1);
-    let layout = format!(" {} {}", if row.transport == Transport::SharedMemory { 1 } else { 2 }, row.transport.kind());
-    require(journal.all("joined").all(|(_, joined)| joined.ends_with(&layout)), || "it ran on another transport".into())?;
+    let layout =
+        format!(" {} {}", if row.transport == Transport::SharedMemory { 1 } else { 2 }, row.transport.kind());
+    require(journal.all("joined").all(|(_, joined)| joined.ends_with(&layout)), || {
+        "it ran on another transport".into()
+    })?;
     let panics = output.matches(" panicked at ").count();
     require(panics <= usize::from(row.fault == "panics"), || "a check in a rank failed".into())?;
 
@@ -116,7 +119,11 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             Refused(_) => (loses_victim || kind != "Ok" && message.contains(&victim)) && is_in_place,
             CutOff => kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2),
             // A rank that times out in a collective fails the team for its neighbours.
-            TimedOut => kind == "Timeout" || kind == "PeerLost" && outcomes.iter().any(|other| Some(other.rank) == named && other.kind == "Timeout"),
+            TimedOut => {
+                kind == "Timeout"
+                    || kind == "PeerLost"
+                        && outcomes.iter().any(|other| Some(other.rank) == named && other.kind == "Timeout")
+            }
             Starved => kind == "PeerLost" && (rank != VICTIM || message.contains("open files")),
             Ended => kind != "Ok",
             EndedOrLost => loses_victim || kind != "Ok" && (rank == VICTIM || row.operation == "init"),
@@ -133,12 +140,16 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
     let limit = if row.operation == "init" && row.transport.kind() == "mpi" { EVENTUALLY } else { limit };
     for outcome @ Outcome { rank, after, step, kind, message, .. } in outcomes {
         require(is_right(outcome), || format!("rank {rank} got {kind} in its {step}: {message}"))?;
-        require(*after >= 0.0 || row.expected == Passes, || format!("rank {rank} got {kind} before the fault"))?;
+        require(*after >= 0.0 || row.expected == Passes, || {
+            format!("rank {rank} got {kind} before the fault")
+        })?;
         require(*after < limit, || format!("rank {rank} got {kind} only after {after:.2} s"))?;
     }
     require(outcomes.len() >= reporters, || format!("only {} ranks reported", outcomes.len()))?;
     if let Lost(words) = row.expected {
-        require(outcomes.iter().any(|outcome| outcome.message.contains(words)), || format!("no error says {words:?}"))?;
+        require(outcomes.iter().any(|outcome| outcome.message.contains(words)), || {
+            format!("no error says {words:?}")
+        })?;
     }
     let last = outcomes.iter().max_by(|one, other| one.after.total_cmp(&other.after));
     Ok(last.map_or(String::new(), |last| match last.kind {
@@ -158,7 +169,9 @@ mod tests {
         let good = "1.0 joined 0 2 tcp\n5.0 fault\n5.1 outcome 0 operation PeerLost 2 a\n\
                     5.2 outcome 1 operation PeerLost 2 b\n5.3 outcome 3 operation PeerLost 2 c\n\
                     5.4 status 137\n5.5 counted";
-        let verdict = |text: &str| judge(&row, &String::from_iter(text.lines().map(|line| format!("journal {line}\n"))));
+        let verdict = |text: &str| {
+            judge(&row, &String::from_iter(text.lines().map(|line| format!("journal {line}\n"))))
+        };
         assert_eq!(verdict(good).as_deref(), Ok("PeerLost in 300 ms"));
         let flaws = [
             ("2 tcp", "2 ucx"),

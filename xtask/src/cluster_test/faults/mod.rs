@@ -29,7 +29,8 @@ struct Runner<'a> {
 /// Rows run side by side: one for each core, and more of those that mostly sleep.
 pub(super) fn run(arguments: &Arguments, built: &Built, table: &mut Table) -> Result<()> {
     let logs = Logs { arguments, directory: built.scratch()? };
-    let runner = Runner { logs, faults: built.find("test", "faults")?, unicomm: built.find("bin", "unicomm")? };
+    let runner =
+        Runner { logs, faults: built.find("test", "faults")?, unicomm: built.find("bin", "unicomm")? };
     let chosen = rows::plan(arguments.full).into_iter().filter(|row| arguments.selects(&row.label()));
     let (drowsy, busy): (Vec<_>, Vec<_>) = chosen.partition(Row::is_drowsy);
     let cores = std::thread::available_parallelism().map_or(1, usize::from).min(8);
@@ -76,11 +77,18 @@ impl Runner<'_> {
         if let Some(skip) = row.launcher.obstacle(Halves(4))? {
             return Ok(Verdict::Skipped(skip));
         }
-        let role = |role: &str| [&self.faults.to_string_lossy(), role, row.fault, row.operation].map(str::to_owned);
+        let role =
+            |role: &str| [&self.faults.to_string_lossy(), role, row.fault, row.operation].map(str::to_owned);
         let mut words = row.launcher.surroundings(Halves(4));
         words.extend(role("stage"));
         // Rows that run side by side would bind their ranks to the same cores.
-        words.extend((row.launcher == Launcher::Run).then_some(["env", "UNICOMM_BIND=off"]).into_iter().flatten().map(str::to_owned));
+        words.extend(
+            (row.launcher == Launcher::Run)
+                .then_some(["env", "UNICOMM_BIND=off"])
+                .into_iter()
+                .flatten()
+                .map(str::to_owned),
+        );
         words.extend(row.launcher.words(row.placement(), &self.unicomm, &mut Vec::new())?);
         words.extend(["env", "RUST_BACKTRACE=0", launcher::UCX_OVER_TCP].map(str::to_owned));
         words.extend(row.settings());

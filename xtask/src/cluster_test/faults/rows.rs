@@ -101,11 +101,14 @@ pub(super) struct Row {
 /// has each line of the table once, with the operations and transports taking turns.
 pub(super) fn plan(full: bool) -> Vec<Row> {
     let [open_mpi4, others @ ..] = LIBRARIES;
-    let transports = [Transport::SharedMemory, Transport::Tcp, Transport::Ucx(Debian), Transport::Mpi(open_mpi4)];
+    let transports =
+        [Transport::SharedMemory, Transport::Tcp, Transport::Ucx(Debian), Transport::Mpi(open_mpi4)];
     let mut rows = Vec::new();
     for (line, &(fault, operations, expected)) in FAULTS.iter().enumerate() {
         for (column, transport) in transports.into_iter().enumerate() {
-            let cells = operations.iter().filter_map(|operation| Row::new(transport, None, fault, operation, expected));
+            let cells = operations
+                .iter()
+                .filter_map(|operation| Row::new(transport, None, fault, operation, expected));
             let cells = Vec::from_iter(cells);
             let is_in_subset = matches!(expected, Lost(_) | CutOff) && column < 3 || line % 4 == column;
             let chosen = |index| full || is_in_subset && index == (line + column) % cells.len();
@@ -115,17 +118,25 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     if !full {
         return rows;
     }
-    let mut add = |transport, launcher: Option<&Launcher>, cells: &[(&'static str, &'static str, Expected)]| {
+    let mut add = |transport,
+                   launcher: Option<&Launcher>,
+                   cells: &[(&'static str, &'static str, Expected)]| {
         let row = |&(fault, operation, expected)| Row::new(transport, launcher, fault, operation, expected);
         rows.extend(cells.iter().filter_map(row));
     };
     add(Transport::Ucx(Conda), None, &Vec::from_iter(TRANSFERS.iter().map(|&it| ("killed", it, Lost("")))));
-    let silent = [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
+    let silent =
+        [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
     add(Transport::Ucx(Conda), None, &silent);
-    let deaths = [("killed", "init", Lost("")), ("killed", "barrier", Lost("")), ("panics", "barrier", Lost(""))];
+    let deaths =
+        [("killed", "init", Lost("")), ("killed", "barrier", Lost("")), ("panics", "barrier", Lost(""))];
     for library in &others[..3] {
         add(Transport::Mpi(*library), None, &deaths);
-        add(Transport::Mpi(*library), None, &[("returns", "flag", Lost("")), ("launcher-killed", "barrier", Ended)]);
+        add(
+            Transport::Mpi(*library),
+            None,
+            &[("returns", "flag", Lost("")), ("launcher-killed", "barrier", Ended)],
+        );
     }
     for launcher in [Launcher::OpenMpi(Debian), Launcher::Hydra(Debian), Launcher::Slurm("pmix")] {
         add(Transport::Tcp, Some(&launcher), &deaths);
@@ -150,7 +161,9 @@ impl Row {
             ("outage" | "partition", ..) if transport == Transport::SharedMemory => return None,
             (_, "init-with-mpi", _) if !is_mpi => return None,
             // Open MPI waits for ever for a descriptor, and whatever it does in `MPI_Init` is not unicomm's.
-            ("descriptors-0" | "descriptors-1" | "no-memory", "init" | "recv" | "flag", _) if is_mpi => return None,
+            ("descriptors-0" | "descriptors-1" | "no-memory", "init" | "recv" | "flag", _) if is_mpi => {
+                return None;
+            }
             ("partition" | "signals", "init", _) if is_mpi => return None,
             ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Expected::Starved,
             (_, _, CutOff) if is_mpi => Expected::TimedOut,

@@ -1,0 +1,113 @@
+//! Watches over the sockets of UCX's TCP transport as the TCP link does over its own.
+//!
+//! Left to itself, UCX gives an idle connection up after some seconds of silence, and a busy one after a
+//! quarter of an hour.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use comm_core::internal::withhold_socket;
+use rustix::net::{self, Shutdown, SocketAddrAny, addr::SocketAddrStorage, sockopt};
+
+use super::safe::Worker;
+use crate::lingering::owed;
+use crate::pulse::{LOOKS, Pulse, beat_for, keep_alive};
+
+/// The clock is read once in this many polls, and after each sleep.
+const POLLS: u32 = 256;
+
+pub(super) struct Sockets {
+    /// `UNICOMM_LINK_TIMEOUT`.
+    timeout: Option<Duration>,
+    /// By inode.
+    pulses: BTreeMap<u64, Pulse>,
+    next_look: Instant,
+    polls_left: u32,
+}
+
+impl Sockets {
+    pub(super) fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, pulses: BTreeMap::new(), next_look: Instant::now(), polls_left: 0 }
+    }
+
+    /// Takes in the connections that are new, and forgets those that have gone. Gives each with its inode.
+    pub(super) fn adopt<'a>(&mut self, worker: &'a Worker) -> Vec<(BorrowedFd<'a>, u64)> {
+        let connections = worker.connections();
+        let mut known = std::mem::take(&mut self.pulses);
+        for &(socket, inode) in &connections {
+            let pulse = known.remove(&inode).unwrap_or_else(|| {
+                withhold_socket(socket);
+                match self.timeout {
+                    Some(timeout) => keep_alive(socket, beat_for(timeout)),
+                    None => _ = sockopt::set_socket_keepalive(socket, false),
+                }
+                Pulse::default()
+            });
+            self.pulses.insert(inode, pulse);
+        }
+        connections
+    }
+
+    /// The timeout, if it is time to call [`cut_silent`](Self::cut_silent).
+    #[inline]
+    pub(super) fn is_due(&mut self) -> Option<Duration> {
+        if let Some(left) = self.polls_left.checked_sub(1) {
+            self.polls_left = left;
+            return None;
+        }
+        self.polls_left = POLLS;
+        self.timeout.filter(|_| self.next_look <= Instant::now())
+    }
+
+    pub(super) fn note_sleep(&mut self) {
+        self.polls_left = 0;
+    }
+
+    /// Ends the connections on which nothing has come for `timeout`, and gives the addresses that they led to.
+    #[cold]
+    pub(super) fn cut_silent(&mut self, worker: &Worker, timeout: Duration) -> Vec<IpAddr> {
+        // Looks keep to their times, or the lateness of each would add up.
+        self.next_look = (self.next_look + timeout / LOOKS).max(Instant::now() + timeout / (2 * LOOKS));
+        let mut silent = Vec::new();
+        for (socket, inode) in self.adopt(worker) {
+            if self.pulses.get_mut(&inode).is_some_and(|pulse| pulse.is_silent(socket)) {
+                silent.extend(far_end(socket));
+                let _ = net::shutdown(socket, Shutdown::Both);
+            }
+        }
+        silent
+    }
+}
+
+/// The bytes that peers' kernels have yet to acknowledge.
+pub(super) fn undelivered(worker: &Worker) -> usize {
+    worker.connections().into_iter().map(|(socket, _)| owed(socket)).sum()
+}
+
+/// Copies of the sockets that have such bytes, which stay open when UCX closes its own.
+pub(super) fn owing(worker: &Worker) -> Vec<OwnedFd> {
+    let owing = worker.connections().into_iter().filter(|&(socket, _)| owed(socket) > 0);
+    owing
+        .filter_map(|(socket, _)| socket.try_clone_to_owned().ok())
+        .inspect(|copy| withhold_socket(copy))
+        .collect()
+}
+
+/// Unlike `getpeername`, this option also tells whom a socket is still calling.
+fn far_end(socket: BorrowedFd<'_>) -> Option<IpAddr> {
+    // It takes only the exact length of an address.
+    let read = |len: usize| {
+        let (mut storage, mut len) =
+            (std::mem::MaybeUninit::<SocketAddrStorage>::zeroed(), len as libc::socklen_t);
+        let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERNAME);
+        // SAFETY: the storage holds any address, and the kernel fills `len` bytes of it when it succeeds.
+        unsafe {
+            (libc::getsockopt(socket.as_raw_fd(), level, name, storage.as_mut_ptr().cast(), &mut len) == 0)
+                .then(|| SocketAddrAny::new(storage, len))
+        }
+    };
+    let address = read(size_of::<libc::sockaddr_in6>()).or_else(|| read(size_of::<libc::sockaddr_in>()))?;
+    Some(SocketAddr::try_from(address).ok()?.ip().to_canonical())
+}
