@@ -71,8 +71,6 @@ pub fn join(
         .inspect_err(|_| node.depart(rank, Fate::Failed))
 }
 
-
-
 /// A ring that is well above a core's private cache has left its reader's cache by the time it is
 /// written again, which makes the write cheap.
 pub(crate) fn ring_size(settings: &Settings) -> usize {

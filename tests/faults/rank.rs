@@ -103,6 +103,9 @@ impl Part<'_> {
     /// Likewise, for an operation that the victim enters with the others.
     pub(crate) fn announce(&self, world: Option<&Team>) {
         hardships::before_the_operation(self);
+        if self.fault == "descriptors-0" && self.me != VICTIM {
+            journal::wait_for(&format!("ready {VICTIM}"));
+        }
         if self.me == VICTIM {
             children::start(self.fault, world);
         }

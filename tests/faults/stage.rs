@@ -50,8 +50,9 @@ fn perform(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
         Command::new(command[0]).args(&command[1..]).current_dir("/run/cluster/head").spawn()?;
 
     let all_have = |event: &str| (0..RANKS).all(|rank| journal::has(&format!("{event} {rank}")));
-    let has_failed =
-        |launcher: &mut Child| journal::has("outcome") || !matches!(launcher.try_wait(), Ok(None));
+    let has_failed = |launcher: &mut Child| {
+        journal::text().contains(" set-up ") || !matches!(launcher.try_wait(), Ok(None))
+    };
     until(STARTING, "the ranks to get ready", || all_have("ready") || has_failed(&mut launcher))?;
     ensure!(all_have("ready"), "the job did not come to its operation");
     if operation.starts_with("mid-") {

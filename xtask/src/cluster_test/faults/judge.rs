@@ -81,8 +81,12 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     require(counted - struck < EVENTUALLY, || format!("the job took {:.1} s to end", counted - struck))?;
     if matches!(row.expected, Expected::Ended | Expected::EndedOrLost) {
         let lost = outcomes.iter().filter(|outcome| outcome.kind == "PeerLost").count();
-        let who = if row.fault == "launcher-killed" { "its helpers".into() } else { row.launcher.name() };
-        note = format!("{who} ended the job in {:.1} s; {lost} ranks had PeerLost first", counted - struck);
+        let ending = match row.expected {
+            Expected::Ended => "the job was ended".to_owned(),
+            _ if lost == RANKS - 1 => format!("{note}, and {} ended the job", row.launcher.name()),
+            _ => format!("{} ended the job first, with {lost} of 3 PeerLost,", row.launcher.name()),
+        };
+        note = format!("{ending} in {:.1} s", counted - struck);
     }
     // What MPI leaves open is its own.
     if row.fault == "spawns-and-dies" && row.transport.kind() != "mpi" {
@@ -117,6 +121,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             }
             Refused(words) if rank == VICTIM => message.contains(words) && is_in_place,
             Refused(_) => (loses_victim || kind != "Ok" && message.contains(&victim)) && is_in_place,
+            // Every rank has called it, so one that has heard of that may finish.
+            CutOff | TimedOut if row.operation == "finalize" && kind == "Ok" => true,
             CutOff => kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2),
             // A rank that times out in a collective fails the team for its neighbours.
             TimedOut => {
@@ -124,7 +130,7 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
                     || kind == "PeerLost"
                         && outcomes.iter().any(|other| Some(other.rank) == named && other.kind == "Timeout")
             }
-            Starved => kind == "PeerLost" && (rank != VICTIM || message.contains("open files")),
+
             Ended => kind != "Ok",
             EndedOrLost => loses_victim || kind != "Ok" && (rank == VICTIM || row.operation == "init"),
         }
@@ -132,8 +138,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
     let (reporters, limit) = match row.expected {
         Passes => (RANKS, EVENTUALLY),
         Lost(_) => (RANKS - 1, PROMPTLY),
-        Everywhere(..) | Refused(_) | Starved => (RANKS, PROMPTLY),
-        CutOff | TimedOut => (RANKS, SILENCE.as_secs_f64() + PROMPTLY),
+        Everywhere(..) | Refused(_) => (RANKS, PROMPTLY),
+        CutOff | TimedOut => (RANKS - usize::from(row.fault == "killed"), SILENCE.as_secs_f64() + PROMPTLY),
         Ended | EndedOrLost => (0, EVENTUALLY),
     };
     // A job that starts only after its fault has to load MPI first.

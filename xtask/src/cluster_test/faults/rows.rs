@@ -72,8 +72,7 @@ pub(super) enum Expected {
     CutOff,
     /// The same with `Timeout`, where nothing but `UNICOMM_TIMEOUT` notices.
     TimedOut,
-    /// The victim cannot connect to a peer and says why, and every rank gets `PeerLost`.
-    Starved,
+
     /// The job is ended from outside, with a failing status.
     Ended,
     /// The launcher ends the job, and a rank that reports before that names the victim.
@@ -165,8 +164,10 @@ impl Row {
                 return None;
             }
             ("partition" | "signals", "init", _) if is_mpi => return None,
-            ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Expected::Starved,
+            ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Refused("open files"),
             (_, _, CutOff) if is_mpi => Expected::TimedOut,
+            // Without `--kill-on-bad-exit`, nothing tells the others of a rank that never came to PMIx.
+            (_, "init", Lost(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
             (_, "init", Lost(_) | Refused(_)) if ends_failed_jobs => EndedOrLost,
             (_, "init", Lost(_)) => Lost(""),
             ("returns" | "exits", ..) => expected,
