@@ -8,6 +8,7 @@
  *
  * Rank 0 prints "ranks N", and then a line per batch: operation, bytes, placement, microseconds;
  * or, where ranks are not pinned: operation, ranks, "unpinned", microseconds.
+ * If COMPARE_ONE_PLACEMENT is set, every batch counts as near.
  * If COMPARE_UNALIGNED is set, private buffers begin 4 bytes after the start of their allocations.
  * If COMPARE_SENT_BYTES names a network card's counter, it also prints what one round adds to that. */
 #define _GNU_SOURCE
@@ -90,7 +91,9 @@ static double batch(void (*operation)(int), int bytes, int rounds) {
     return control->elapsed;
 }
 
-static int is_far(void) { return batch(bounce, 0, BOUNCES) / (2 * BOUNCES) > FAR_NANOSECONDS * 1e-9; }
+static int is_far(void) {
+    return !getenv("COMPARE_ONE_PLACEMENT") && batch(bounce, 0, BOUNCES) / (2 * BOUNCES) > FAR_NANOSECONDS * 1e-9;
+}
 
 static long count_in(const char *path) {
     long count;

@@ -102,6 +102,7 @@ impl Program {
         let ranks = if let Job::Crowded(ranks) = job { ranks } else { 2 };
         let mut command = self.launch(ranks, options);
         command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
+        command.envs(options.one_placement.then_some(("COMPARE_ONE_PLACEMENT", "1")));
         let page =
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {

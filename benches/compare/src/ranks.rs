@@ -63,6 +63,9 @@ fn time_cases(world: &Team, mut harness: Harness, cases: &[String]) -> Result<Ve
     let cases = cases.iter().map(|case| parse(case).with_context(|| format!("`{case}` is no case")));
     let cases = cases.collect::<Result<Vec<_>>>()?;
     let mut buffers = Buffers::new(cases.iter().map(|case| case.bytes).fold(SMALLEST_BUFFERS, usize::max));
+    if env::var_os("COMPARE_ONE_PLACEMENT").is_some() {
+        harness.pool_placements();
+    }
     if env::var_os("COMPARE_UNALIGNED").is_some() {
         buffers = buffers.offset(4);
     }

@@ -32,10 +32,6 @@ pub(crate) struct Samples {
 
 impl Samples {
     pub(crate) fn add(&mut self, program: &'static str, measurement: Measurement, microseconds: f64) {
-        let measurement = match measurement {
-            Measurement::Pair(_, case) if self.has_one_placement => Measurement::Pair(Placement::Near, case),
-            other => other,
-        };
         self.times.entry((measurement, program)).or_default().push(microseconds);
     }
 

@@ -69,6 +69,7 @@ pub struct Harness {
     me: usize,
     meetings: u64,
     bounces: u64,
+    tells_placements: bool,
 }
 
 impl Harness {
@@ -90,7 +91,18 @@ impl Harness {
             return Err(Error::invalid("timing", detail));
         }
         pin(team)?;
-        Ok(Self { page: share_page(team, directory)?, me: team.rank(), meetings: 0, bounces: 0 })
+        Ok(Self {
+            page: share_page(team, directory)?,
+            me: team.rank(),
+            meetings: 0,
+            bounces: 0,
+            tells_placements: true,
+        })
+    }
+
+    /// Takes the cores for near from now on, where they have one placement that is neither near nor far.
+    pub fn pool_placements(&mut self) {
+        self.tells_placements = false;
     }
 
     /// Warms up, chooses the number of rounds, and times a few batches of that many.
@@ -118,6 +130,9 @@ impl Harness {
 
     /// Bounces a flag to find out how the cores lie now.
     pub fn placement(&mut self) -> Result<Placement> {
+        if !self.tells_placements {
+            return Ok(Placement::Near);
+        }
         let (me, before) = (self.me, self.bounces);
         self.bounces += u64::from(BOUNCES);
         let elapsed = self.time(|Control { ball, .. }| {
