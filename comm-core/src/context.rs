@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
-use crate::copy::{Copier, Target, Writer};
+use crate::copy::{Copier, Writer};
 use crate::node::now;
 use crate::site::Line;
 use crate::statistics::{Operation, Tally};
@@ -88,9 +88,8 @@ impl Context {
     }
 
     pub(crate) fn writer_for(&self, rank_in_job: usize) -> &Writer {
-        let writers = self
-            .writers
-            .get_or_init(|| (0..MOST_WRITERS).map(|_| self.group.job.writer(Target::Array)).collect());
+        let writers =
+            self.writers.get_or_init(|| (0..MOST_WRITERS).map(|_| self.group.job.writer()).collect());
         &writers[rank_in_job % MOST_WRITERS]
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::bootstrap::Bootstrap;
 use crate::closing::Closing;
-use crate::copy::{Caches, Copier, Target, Writer};
+use crate::copy::{Caches, Copier, Writer};
 use crate::link::{Enrolment, Link};
 use crate::network::{self, Network};
 use crate::node::{self, Fate, Node, Region, machine};
@@ -155,8 +155,8 @@ impl Job {
         !self.spins && self.settings.spin == Choice::Auto
     }
 
-    pub(crate) fn writer(&self, target: Target) -> Writer {
-        Writer::new(self.copier, target, self.settings.non_temporal)
+    pub(crate) fn writer(&self) -> Writer {
+        Writer::new(self.copier, self.settings.non_temporal)
     }
 
     pub(crate) fn adopt(&self, group: &Arc<Group>) {

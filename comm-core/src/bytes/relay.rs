@@ -76,7 +76,7 @@ impl Machine for Relay<'_> {
     fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
         if group.rank == self.root && self.outcome.is_ok() {
             let len = self.piece_len(index);
-            let room = bench.board.room_in_ring(group, draft, len);
+            let room = bench.board.room_apart(group, draft, len);
             // SAFETY: the room has `len` bytes, which are this rank's until it posts the round.
             *self.outcome = unsafe { self.fill(room, len) };
         }

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::signature::{Signature, mismatch};
 use super::staging::{ROUNDS_IN_RING, Staging};
 use crate::Result;
-use crate::copy::{self, Copier, Target, Writer};
+use crate::copy::{self, Copier, Writer};
 use crate::sync::{AtomicU32, Plain};
 use crate::team::Group;
 use crate::team::commons::Ring;
@@ -24,6 +24,9 @@ pub(crate) const SLOTS: usize = 2 * DEPTH;
 
 /// The bytes that travel in the note itself.
 pub(crate) const INLINE: usize = 32;
+
+/// The bytes that travel in the lines after it.
+pub(crate) const ANNEX: usize = or_tiny(copy::WORTH_WATCHING, 64);
 
 /// Up to this many ranks all read each other's notes, which takes one hop. Beyond it rank 0 reads
 /// them and the rest read its summary: two hops, but traffic in proportion to the ranks.
@@ -37,6 +40,8 @@ const SPINS_PER_SWITCH: usize = 64;
 
 /// The `at` of a note whose data is in its payload.
 const IN_NOTE: u32 = u32::MAX;
+/// And of one whose data is in its annex.
+const IN_ANNEX: u32 = IN_NOTE - 1;
 
 /// The `at` of a summary.
 const AGREED: u32 = 0;
@@ -60,6 +65,8 @@ pub(crate) struct Note {
     at: Plain<u32>,
     signature: Plain<Signature>,
     payload: Plain<Payload>,
+    /// For data of a few lines. Readers know where this is, so they can watch it beside the first line.
+    annex: Plain<[u8; ANNEX]>,
 }
 
 impl Note {
@@ -90,6 +97,8 @@ pub(crate) struct Board {
     /// How many ranks, from 0, are known to have posted the round that is read next.
     arrived: usize,
     staging: Staging,
+    /// How many bytes the others are likely to put in their annexes for the round that was posted last.
+    expected: usize,
     is_warm: bool,
     pub(crate) copier: Copier,
     pub(crate) writer: Writer,
@@ -98,13 +107,20 @@ pub(crate) struct Board {
 /// A note being prepared.
 pub(crate) struct Draft {
     at: u32,
+    expected: usize,
     pub(crate) payload: Payload,
 }
 
 impl Draft {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self { at: IN_NOTE, payload: [0; _] }
+        Self { at: IN_NOTE, expected: 0, payload: [0; _] }
+    }
+
+    /// Says that the others will post `len` bytes in this round.
+    #[inline]
+    pub(crate) fn expect(&mut self, len: usize) {
+        self.expected = if len > INLINE && len <= ANNEX { len } else { 0 };
     }
 }
 
@@ -121,27 +137,33 @@ fn has_leader(group: &Group) -> bool {
 
 impl Board {
     pub(crate) fn new(group: &Group) -> Self {
-        let (copier, writer) = (group.job.copier, group.job.writer(Target::Ring));
+        let (copier, writer) = (group.job.copier, group.job.writer());
         Self {
             posted: FIRST_ROUND,
             read: FIRST_ROUND,
             arrived: 0,
             staging: Staging::default(),
+            expected: 0,
             is_warm: false,
             copier,
             writer,
         }
     }
 
-    /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the ring.
+    /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the annex or the ring.
     #[inline]
     pub(crate) fn room(&mut self, group: &Group, draft: &mut Draft, len: usize) -> *mut u8 {
-        if len <= INLINE { draft.payload.as_mut_ptr().cast() } else { self.room_in_ring(group, draft, len) }
+        if len <= INLINE { draft.payload.as_mut_ptr().cast() } else { self.room_apart(group, draft, len) }
     }
 
     /// Like [`room`](Self::room), but leaves the draft's payload free for another use.
     #[inline]
-    pub(crate) fn room_in_ring(&mut self, group: &Group, draft: &mut Draft, len: usize) -> *mut u8 {
+    pub(crate) fn room_apart(&mut self, group: &Group, draft: &mut Draft, len: usize) -> *mut u8 {
+        if len <= ANNEX {
+            draft.at = IN_ANNEX;
+            draft.expect(len);
+            return group.commons.notes(self.posted)[group.rank].annex.as_ptr().cast();
+        }
         assert!(len <= capacity(group));
         if !self.is_warm {
             self.warm(group);
@@ -179,10 +201,10 @@ impl Board {
                 group.commons.notes(self.posted)[group.size()].post(self.posted, UNJUDGED, signature, [0; _])
             };
         }
-        self.posted = self.posted.wrapping_add(1);
+        (self.posted, self.expected) = (self.posted.wrapping_add(1), draft.expected);
 
         // Programs repeat themselves, so the next round is likely to be as long as this one.
-        if draft.at != IN_NOTE && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
+        if draft.at < IN_ANNEX && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
             let ring = group.commons.ring(group.rank, Ring::Staging).as_ptr();
             copy::prepare_to_write(
                 ring.wrapping_add(self.staging.free),
@@ -214,6 +236,9 @@ impl Board {
             && (self.arrived == group.rank || notes[self.arrived].is_posted(self.read))
         {
             self.arrived += 1;
+        }
+        if self.arrived < group.size() {
+            copy::prepare_to_read(notes[self.arrived].annex.as_ptr().cast(), self.expected);
         }
         self.arrived == group.size()
     }
@@ -328,10 +353,11 @@ impl Round<'_> {
     #[inline]
     pub(crate) fn data(&self, rank: usize) -> *const u8 {
         let note = &self.notes[rank];
-        // SAFETY: as in `payload`; an offset from `room_in_ring` lies in the ring.
+        // SAFETY: as in `payload`; an offset from `room_apart` lies in the ring.
         unsafe {
             match note.at.read() {
                 IN_NOTE => note.payload.as_ptr().cast(),
+                IN_ANNEX => note.annex.as_ptr().cast(),
                 at => self.group.commons.ring(rank, Ring::Staging).add(at as usize).as_ptr(),
             }
         }

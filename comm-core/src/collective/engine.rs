@@ -135,7 +135,8 @@ pub(crate) struct Ticket(u64);
 
 impl Engine {
     pub(crate) fn new(group: &Group) -> Self {
-        let single_copy = std::array::from_fn(|_| SingleCopy::new(group.job.settings.single_copy));
+        let single_copy =
+            [false, true].map(|is_rooted| SingleCopy::new(group.job.settings.single_copy, is_rooted));
         let bench = Bench { board: Board::new(group), single_copy, scratch: Vec::new() };
         let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
         Self { bench, across, queue: VecDeque::new(), finished: 0, steps: 0 }

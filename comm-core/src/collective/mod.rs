@@ -35,7 +35,8 @@ pub fn switch_points(team: &Team) -> Vec<usize> {
     let (size, capacity) = (team.size(), board::capacity(team.group()));
     let piece = piece_size(usize::MAX).min(capacity);
     let slice = (capacity / (size + 1)).min(piece);
-    let mut points = vec![board::INLINE, inbox::INLINE, 128, piece_size(0), EAGER, piece, SINGLE_COPY_FROM];
+    let mut points =
+        vec![board::INLINE, board::ANNEX, inbox::INLINE, 128, piece_size(0), EAGER, piece, SINGLE_COPY_FROM];
     points.extend([board::INLINE / size, piece / size.saturating_sub(1).max(1), piece * board::DEPTH]);
     points.extend([slice, slice * size, 2 * slice * size, capacity / 2, folding::longest_direct(size)]);
     if let Some((limit, piece)) = team.engine.borrow().limits_across() {

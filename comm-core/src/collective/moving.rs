@@ -310,6 +310,9 @@ impl Machine for Move {
                 let start = (index - first) * self.piece;
                 let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
                 let room = bench.board.room(group, draft, len);
+                if self.pattern.is_rooted() {
+                    draft.expect(if len == 0 { self.block } else { 0 });
+                }
                 // SAFETY: the promise of `new`, and the room is for `len` bytes.
                 unsafe { self.buffers.post(bench, start, len, room) };
             }

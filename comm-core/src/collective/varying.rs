@@ -167,7 +167,7 @@ impl Machine for VaryingMove {
     fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
         let (start, offset) = (index * self.piece, self.piece_offset(index));
         let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
-        let room = bench.board.room_in_ring(group, draft, offset + len);
+        let room = bench.board.room_apart(group, draft, offset + len);
         // SAFETY: the promise of `new`, and the room is for the table and `len` bytes.
         unsafe {
             bench.board.copier.copy(room, self.table.as_ptr().cast(), offset);

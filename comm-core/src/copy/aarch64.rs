@@ -42,3 +42,10 @@ pub(super) fn prefetch_for_write(line: *const u8) {
     // SAFETY: a hint.
     unsafe { asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }
+
+/// Likewise for reading.
+#[inline(always)]
+pub(super) fn prefetch(line: *const u8) {
+    // SAFETY: a hint.
+    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+}

@@ -42,7 +42,7 @@ mod writer;
 pub(crate) use lap::SHORT_LAP;
 pub(crate) use race::{Race, Way};
 pub(crate) use single::{SINGLE_COPY_FROM, SingleCopy};
-pub(crate) use writer::{STREAM_FROM, Target, Writer};
+pub(crate) use writer::{STREAM_FROM, Writer};
 
 use crate::reduce::Simd;
 
@@ -66,6 +66,16 @@ pub(crate) fn piece_size(total: usize) -> usize {
 #[inline(always)]
 pub(crate) fn prepare_to_write(start: *const u8, len: usize) {
     (0..len).step_by(64).for_each(|at| instructions::prefetch_for_write(start.wrapping_add(at)));
+}
+
+/// The most bytes that a reader fetches again and again while it waits for their flag. More would hold up the
+/// writer for longer than they save.
+pub(crate) const WORTH_WATCHING: usize = 320;
+
+/// Starts bringing the lines of a range into this core's cache. The range need not be valid.
+#[inline(always)]
+pub(crate) fn prepare_to_read(start: *const u8, len: usize) {
+    (0..len).step_by(64).for_each(|at| instructions::prefetch(start.wrapping_add(at)));
 }
 
 /// The ways in which this processor can store a long range. Where it lacks one, another stands in.
@@ -103,6 +113,10 @@ impl Copier {
     /// The best loops that write through the caches.
     pub fn cached() -> Self {
         Self::new(Simd::best(), Caches { private: usize::MAX, shared: usize::MAX }, false)
+    }
+
+    pub(crate) fn caches(&self) -> Caches {
+        self.caches
     }
 
     /// The loops for filling a buffer of `len` bytes piece by piece.

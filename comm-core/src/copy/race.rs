@@ -67,13 +67,13 @@ impl Race {
             let overtaken = other > 0.0 && own.get() > other;
             self.turns.set(if overtaken { u32::MAX } else { self.turns.get().saturating_add(1) });
         } else {
-            own.set(cost);
+            let was_cold = own.replace(cost) == 0.0;
             self.turns.set(0);
             if cost < other {
                 // One turn proves little, so the old leader soon gets a chance to win its place back.
                 self.leader.set(way);
                 self.patience.set(0);
-            } else {
+            } else if !was_cold {
                 // The further behind the loser is, the more a trial costs, and the rarer it becomes.
                 let gap = (cost / other).min(4.0);
                 self.patience

@@ -8,23 +8,29 @@ use crate::settings::Choice;
 /// Below this, the system calls of a single copy cost more than the copy that they save.
 pub(crate) const SINGLE_COPY_FROM: usize = 256 << 10;
 
-/// A single copy takes the lines of the sender's own buffer, which slows its next write to them.
-const HANDICAP: f32 = 1.25;
+/// What the time of a single copy does not show. Where one rank sends, it takes the lines of that rank's
+/// buffer, which slows its next write to them. Where all send, it disturbs the caches less than the rings do.
+const HANDICAPS: [f32; 2] = [1.25, 0.9];
 
-/// A race for each of a few classes of length, each four times the last; [`Way::Rival`] is the single copy.
+/// A race for each of a few classes of length, each twice the last; [`Way::Rival`] is the single copy.
 #[derive(Debug)]
 pub(crate) struct SingleCopy {
     choice: Choice,
-    races: [Race; 5],
+    handicap: f32,
+    races: [Race; 8],
 }
 
 impl SingleCopy {
-    pub(crate) fn new(choice: Choice) -> Self {
-        Self { choice, races: Default::default() }
+    pub(crate) fn new(choice: Choice, is_one_way: bool) -> Self {
+        Self {
+            choice,
+            handicap: if is_one_way { HANDICAPS[0] } else { HANDICAPS[1] },
+            races: Default::default(),
+        }
     }
 
     fn race(&self, len: usize) -> &Race {
-        &self.races[((len / SINGLE_COPY_FROM).max(1).ilog2() as usize / 2).min(self.races.len() - 1)]
+        &self.races[((len / SINGLE_COPY_FROM).max(1).ilog2() as usize).min(self.races.len() - 1)]
     }
 
     pub(crate) fn is_allowed(&self) -> bool {
@@ -41,7 +47,7 @@ impl SingleCopy {
     }
 
     pub(crate) fn record(&self, way: Way, began: Instant, len: usize) {
-        self.race(len).record(way, began, len, HANDICAP);
+        self.race(len).record(way, began, len, self.handicap);
     }
 
     /// The kernel has refused, and would again.

@@ -19,13 +19,12 @@ const STREAMING_HANDICAP: f32 = 1.8;
 /// The blocks in which a long range is copied from its end.
 const BLOCK: usize = 32 << 10;
 
-/// What a writer writes into.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Target {
-    /// A ring, in which the next write goes on where this one ends.
-    Ring,
-    /// The user's array, in which the next lines may be in others' use.
-    Array,
+/// What comes after the range that is written.
+#[derive(Clone, Copy)]
+enum Beyond {
+    NextWrite,
+    /// Lines that others may be using.
+    Unknown,
 }
 
 /// Copies for one reader or one group of readers.
@@ -35,7 +34,6 @@ pub(crate) enum Target {
 #[derive(Debug)]
 pub(crate) struct Writer {
     copier: Copier,
-    target: Target,
     streaming: Choice,
     /// For ranges that the reader could find in a cache, and for longer ones.
     races: [Race; 2],
@@ -44,10 +42,9 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(copier: Copier, target: Target, streaming: Choice) -> Self {
+    pub(crate) fn new(copier: Copier, streaming: Choice) -> Self {
         Self {
             copier,
-            target,
             streaming,
             races: Default::default(),
             lap: Lap::default(),
@@ -61,27 +58,49 @@ impl Writer {
         self.lap.is_short().then_some(SHORT_LAP)
     }
 
+    /// Writes a range at whose end the next write will go on, as in a ring.
+    ///
     /// # Safety
     /// As for [`Copier::copy`].
     #[inline(always)]
     pub(crate) unsafe fn write(&self, to: *mut u8, from: *const u8, len: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if len < STREAM_FROM { self.copier.copy(to, from, len) } else { self.write_long(to, from, len) }
+            if len < STREAM_FROM {
+                self.copier.copy(to, from, len)
+            } else {
+                self.write_long(to, from, len, Beyond::NextWrite)
+            }
+        }
+    }
+
+    /// Writes a range, and leaves the lines beyond it where they are.
+    ///
+    /// # Safety
+    /// As for [`Copier::copy`].
+    #[inline(always)]
+    pub(crate) unsafe fn write_last(&self, to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len < STREAM_FROM {
+                self.copier.copy(to, from, len)
+            } else {
+                self.write_long(to, from, len, Beyond::Unknown)
+            }
         }
     }
 
     /// # Safety
     /// As for [`Copier::copy`], with `len` at least [`STREAM_FROM`].
-    unsafe fn write_long(&self, to: *mut u8, from: *const u8, len: usize) {
+    unsafe fn write_long(&self, to: *mut u8, from: *const u8, len: usize, beyond: Beyond) {
         let Copier { loops, caches } = &self.copier;
         // SAFETY: the caller's promise.
         let copy = |way| unsafe {
-            match (way, self.target) {
+            match (way, beyond) {
                 (Way::Rival, _) => (loops.streaming)(to, from, len),
-                (Way::Usual, Target::Ring) => (loops.claiming)(to, from, len),
-                (Way::Usual, Target::Array) if len < caches.private / 2 => (loops.cached)(to, from, len),
-                (Way::Usual, Target::Array) => self.write_backwards(to, from, len),
+                (Way::Usual, Beyond::NextWrite) => (loops.claiming)(to, from, len),
+                (Way::Usual, Beyond::Unknown) if len < caches.private / 2 => (loops.cached)(to, from, len),
+                (Way::Usual, Beyond::Unknown) => self.write_backwards(to, from, len),
             }
         };
         // The source, the target and the other cores' data all compete for the shared cache.

@@ -77,3 +77,10 @@ pub(super) fn prefetch_for_write(line: *const u8) {
     // SAFETY: a hint, which processors that lack it skip.
     unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }
+
+/// Likewise for reading.
+#[inline(always)]
+pub(super) fn prefetch(line: *const u8) {
+    // SAFETY: a hint.
+    unsafe { asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+}

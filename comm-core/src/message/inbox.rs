@@ -174,11 +174,24 @@ pub(crate) struct Arrival {
 pub(crate) struct Reader {
     head: Position,
     published: Position,
+    /// The length of the latest payload.
+    last_len: usize,
     /// The front cell, if it was found claimed and not filled, and when.
     blocked: std::cell::Cell<Option<(u32, Instant)>>,
 }
 
 impl Reader {
+    /// Watches the place of the next payload too, if the last was a few lines long. They then cross
+    /// beside the cell, and not after it.
+    #[inline(always)]
+    pub(crate) fn expect(&self, group: &Group) {
+        if (INLINE + 1..=copy::WORTH_WATCHING).contains(&self.last_len) {
+            let offset = self.head.bytes as usize & (group.commons.layout.ring_size - 1);
+            let ring = group.commons.ring(group.seat, Ring::Inbox).as_ptr();
+            copy::prepare_to_read(ring.wrapping_add(offset), self.last_len);
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn peek(&self, group: &Group) -> Option<Arrival> {
         let cell = &group.own().cells[self.head.cells as usize % CELLS];
@@ -203,6 +216,7 @@ impl Reader {
     #[inline(always)]
     pub(crate) fn pop(&mut self, group: &Group, arrival: Arrival) {
         let len = arrival.envelope.len as usize;
+        self.last_len = len;
         self.head.cells = self.head.cells.wrapping_add(1);
         if len > INLINE {
             self.head.bytes = arrival.at.wrapping_add(len.next_multiple_of(LINE) as u32);

@@ -24,7 +24,7 @@ pub(crate) use matching::{Filter, Label, Lane};
 pub(crate) use transfer::TransferId;
 use transfer::{Stage, Transfers};
 
-use crate::copy::{Copier, SingleCopy, Target, Writer};
+use crate::copy::{Copier, SingleCopy, Writer};
 use crate::network::Letter;
 use crate::team::Group;
 use crate::tiny::or_tiny;
@@ -92,7 +92,7 @@ impl Endpoint {
             spent: 0,
             credit: allowance(group),
             queue: VecDeque::new(),
-            writer: group.job.writer(Target::Ring),
+            writer: group.job.writer(),
             has_used_ring: false,
         };
         Self {
@@ -105,7 +105,7 @@ impl Endpoint {
             replies: Vec::new(),
             letters: VecDeque::new(),
             copier: group.job.copier,
-            single_copy: SingleCopy::new(group.job.settings.single_copy),
+            single_copy: SingleCopy::new(group.job.settings.single_copy, true),
             rings_to_warm: group.rings_to_warm(),
             own_ring_is_warm: false,
         }

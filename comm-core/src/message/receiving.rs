@@ -66,7 +66,10 @@ impl Endpoint {
         if group.span.is_some() && may_come_from_afar() {
             return None;
         }
-        let arrival = context.spin(|| self.reader.peek(group))?;
+        let arrival = context.spin(|| {
+            self.reader.expect(group);
+            self.reader.peek(group)
+        })?;
         let label = arrival.label();
         if arrival.envelope.kind != kind::WHOLE || !filter.accepts(label) || label.bytes > into.len() {
             return None;

@@ -16,7 +16,7 @@ use crate::collective::{Bench, Machine, Signature};
 use crate::team::{Group, Team};
 
 /// Above this, copying the array costs more than a second meeting.
-const LONGEST: usize = 2 << 10;
+const LONGEST: usize = 4 << 10;
 
 /// The word of the payload that says that the rank has accessed the array, and posts no data.
 const TOUCHED: usize = INLINE / 8 - 1;
@@ -40,7 +40,7 @@ impl Machine for Attempt<'_> {
         if !self.touched {
             let room = match self.len <= 8 * TOUCHED {
                 true => bench.board.room(group, draft, self.len),
-                false => bench.board.room_in_ring(group, draft, self.len),
+                false => bench.board.room_apart(group, draft, self.len),
             };
             // SAFETY: both have `len` bytes. A late put may race with this copy, which is then not used.
             unsafe { bench.board.copier.copy(room, self.mine, self.len) };

@@ -11,6 +11,7 @@ use comm_bytes::internal::HUGE_PAGE;
 use crate::collective::board::{self, Note};
 use crate::message::inbox::{CELLS, Cell};
 use crate::node::Region;
+use crate::symmetric::Landing;
 use crate::sync::{self, AtomicU32, AtomicU64, fence};
 use crate::tiny::or_tiny;
 
@@ -41,6 +42,7 @@ pub(crate) struct Member {
     pub(crate) tail: Apart<AtomicU64>,
     /// How many one-round reductions of symmetric arrays the member has finished.
     pub(crate) settled: Apart<AtomicU64>,
+    pub(crate) landing: Apart<Landing>,
     pub(crate) cells: [Cell; CELLS],
 }
 
