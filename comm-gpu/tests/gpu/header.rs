@@ -4,6 +4,7 @@
 mod heat;
 
 use std::ffi::CStr;
+use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 use unicomm::gpu::{DeviceArray, DeviceTeam, Gpu, Module, Stream};
@@ -27,6 +28,26 @@ struct Trial {
 /// The kernels of `header.cu`. A real driver needs the real compiler, and the stand-in has them already.
 pub(crate) fn load(gpu: &Gpu) -> Result<Module> {
     gpu.load(if is_real() { "" } else { ".entry" }, SOURCE)
+}
+
+/// Says that the test was skipped if a real machine lacks the compiler. Otherwise the kernels are then in the
+/// cache, so that ranks neither compile them side by side nor wait for each other meanwhile.
+pub(crate) fn can_compile() -> bool {
+    static IS_FOUND: LazyLock<bool> = LazyLock::new(|| {
+        let loaded = unicomm::threads(1, |team| Ok(load(&Gpu::new(&team)?).map(drop)));
+        !matches!(loaded.as_deref(), Ok([Err(Error::Library { .. })]))
+    });
+    let is_found = !is_real() || std::env::var_os("UNICOMM_JOB_RANK").is_some() || *IS_FOUND;
+    if !is_found {
+        _ = skip("the device header's tests need NVRTC or hiprtc");
+    }
+    is_found
+}
+
+/// [`on_ranks`], for a test that loads `header.cu`.
+#[track_caller]
+fn with_kernels(way: Way, ranks: usize, body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>) -> Result<()> {
+    if can_compile() { on_ranks(way, ranks, body) } else { Ok(()) }
 }
 
 /// Runs a kernel of `header.cu` to its end with all of its checks passed. Gives what the stream reported.
@@ -59,7 +80,7 @@ fn run(
 
 #[test]
 fn every_call_works_for_a_thread_and_for_a_block() -> Result<()> {
-    on_ranks(Way::Spinning, 3, |team, gpu, stream| {
+    with_kernels(Way::Spinning, 3, |team, gpu, stream| {
         for (threads, by_block) in [(32, false), (33, true), (256, true)] {
             run(team, gpu, stream, c"header_calls", threads, by_block)?.map_or(Ok(()), Err)?;
         }
@@ -69,7 +90,7 @@ fn every_call_works_for_a_thread_and_for_a_block() -> Result<()> {
 
 #[test]
 fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
-    on_ranks(Way::Spinning, 2, |team, gpu, stream| {
+    with_kernels(Way::Spinning, 2, |team, gpu, stream| {
         let fault = run(team, gpu, stream, c"header_faults", 1, false)?;
         assert_invalid(fault.map_or(Ok(()), Err), "past the end");
         gpu.barrier(stream)?;
@@ -79,7 +100,7 @@ fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
 
 #[test]
 fn an_empty_pool_of_contexts_is_reported_and_fills_again() -> Result<()> {
-    on_ranks(Way::Spinning, 1, |team, gpu, stream| {
+    with_kernels(Way::Spinning, 1, |team, gpu, stream| {
         let fault = run(team, gpu, stream, c"header_exhausted", 64, true)?;
         assert_invalid(fault.map_or(Ok(()), Err), "asked for a context while all 256 were in use");
         run(team, gpu, stream, c"header_calls", 64, true)?.map_or(Ok(()), Err)
@@ -88,7 +109,7 @@ fn an_empty_pool_of_contexts_is_reported_and_fills_again() -> Result<()> {
 
 #[test]
 fn a_rank_that_is_not_mapped_is_refused() -> Result<()> {
-    on_ranks(Way::Staged, 2, |team, gpu, stream| {
+    with_kernels(Way::Staged, 2, |team, gpu, stream| {
         let fault = run(team, gpu, stream, c"header_unmapped", 64, true)?;
         assert_invalid(fault.map_or(Ok(()), Err), "not mapped");
         Ok(())

@@ -62,9 +62,8 @@ fn in_a_staged_collective() -> Result<()> {
 
 #[test]
 fn in_a_collective_of_the_device_header() -> Result<()> {
-    if is_real() {
-        // This fills the cache of kernels, so that compiling does not count.
-        on_ranks(Way::Sharing, 1, |_, gpu, _| header::load(gpu).map(drop))?;
+    if !header::can_compile() {
+        return Ok(());
     }
     with_rank_1_late(Way::Spinning, header::load, |gpu, module, stream| {
         // SAFETY: that is the kernel's parameter.
