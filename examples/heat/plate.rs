@@ -12,6 +12,12 @@ const DIFFUSIVITY: f64 = 0.2;
 
 type Row = Vec<f64>;
 
+/// The rows that a rank works on. With more ranks than rows, the last ranks get none.
+pub(crate) fn rows_of(rank: usize, ranks: usize, size: usize) -> Range<usize> {
+    let first_row = |rank| size.min(rank * size / ranks.min(size));
+    first_row(rank)..first_row(rank + 1)
+}
+
 /// Some consecutive rows of the plate.
 pub(crate) struct Strip {
     /// The halo: a copy of the row above the strip.
