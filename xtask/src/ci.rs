@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::{self, cargo, stdout};
 use crate::setup::{self, Source};
 use crate::steps::{self, Step};
-use crate::{cluster_test, gpu_check, workspace};
+use crate::{cluster_test, gpu_check, soak, workspace};
 
 /// What the tests over ssh need, and the feature `link-pmix` to read the header.
 const PACKAGES_FOR_FULL: &[&str] =
@@ -64,7 +64,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
-    let extra: [Step<'_>; 6] = [
+    let extra: [Step<'_>; 7] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -80,6 +80,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             process::run(
                 cargo(["test", "--locked", "--workspace", "--release", "--tests"]).args(only_ignored),
             )
+        }),
+        ("soak", &|| {
+            let options = ["--minutes=0.5", "--kills=200"].map(String::from).into();
+            soak::run(&soak::Arguments { debug: true, options })
         }),
         ("use-from-git", &use_from_git),
     ];
