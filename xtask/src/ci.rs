@@ -120,6 +120,7 @@ fn link_pmix() -> Result<()> {
 /// Runs the example that links Open MPI through the `mpi` crate.
 fn rsmpi() -> Result<()> {
     let selection = ["--package=unicomm", "--features=rsmpi"];
+    process::run(clippy(&["--package=programs", "--features=rsmpi"]).env("MPICC", "mpicc.openmpi"))?;
     process::run(clippy(&selection).env("MPICC", "mpicc.openmpi"))?;
     let runner =
         "target.'cfg(unix)'.runner = 'timeout 120 mpirun.openmpi --allow-run-as-root --oversubscribe -n 3'";

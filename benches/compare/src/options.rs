@@ -18,6 +18,10 @@ const LARGEST: usize = 256 << 20;
 #[derive(Debug, clap::Parser)]
 #[command(name = "compare", bin_name = "cargo xtask compare")]
 pub(crate) struct Options {
+    /// Compare whole programs instead of single calls. Their MPI versions need libclang to build.
+    #[arg(long, conflicts_with_all = ["nodes", "sizes", "parts", "links", "congestion", "sweep"])]
+    pub(crate) suite: Option<Suite>,
+
     /// How many times each program runs, in turn with the others.
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,
@@ -61,6 +65,15 @@ pub(crate) struct Options {
     /// How long one run of one program may take.
     #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) deadline: u32,
+}
+
+/// A comparison of whole programs.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Suite {
+    /// Heat and the sample sort, beside the same written with the `mpi` crate.
+    Programs,
+    /// The time to start and each rank's memory, at 2, 16 and 128 ranks.
+    Scale,
 }
 
 /// Something that can be measured alone.

@@ -82,13 +82,12 @@ impl Program {
     pub(crate) fn build(peer: Peer, installation: &Installation, directory: &Path) -> Result<Self> {
         let executable = directory.join(peer.name());
         compile(peer, installation, &executable)?;
+        Ok(Self::of_peer(peer, installation, executable))
+    }
+
+    pub(crate) fn of_peer(peer: Peer, installation: &Installation, executable: PathBuf) -> Self {
         let description = peer.describe(&installation.version);
-        Ok(Self {
-            name: peer.name(),
-            description,
-            executable,
-            peer: Some((peer, installation.launcher.clone())),
-        })
+        Self { name: peer.name(), description, executable, peer: Some((peer, installation.launcher.clone())) }
     }
 
     /// Whether it has any of the cases that were asked for.
@@ -103,6 +102,7 @@ impl Program {
         let mut command = self.launch(ranks, options);
         command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
         command.envs(options.one_placement.then_some(("COMPARE_ONE_PLACEMENT", "1")));
+        command.args(self.peer.is_none().then_some(ranks::FLAG));
         let page =
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {
@@ -128,10 +128,10 @@ impl Program {
     }
 
     /// The command that starts `ranks` ranks, free to run on both of this process's cores.
-    fn launch(&self, ranks: usize, options: &Options) -> Command {
+    pub(crate) fn launch(&self, ranks: usize, options: &Options) -> Command {
         let Some((peer, launcher)) = &self.peer else {
             let mut command = Command::new(&self.executable);
-            command.env("UNICOMM_RANKS", ranks.to_string()).arg(ranks::FLAG);
+            command.env("UNICOMM_RANKS", ranks.to_string());
             return command;
         };
         let mut command = Command::new(launcher);
