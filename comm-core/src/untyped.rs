@@ -43,6 +43,11 @@ pub fn context_of(team: &Team) -> &Context {
     &team.context
 }
 
+/// The rank in the whole job of each of the team's.
+pub fn members_of(team: &Team) -> Arc<[usize]> {
+    team.group().members.clone()
+}
+
 /// As [`Context::quiet`], for the writes of all of this rank's contexts to members of this one's team.
 pub fn quiet_all(context: &Context) -> Result<()> {
     // Pairs with another rank's, as in `quiet`.

@@ -1,7 +1,5 @@
 //! An all-reduce from one range of an area to another, among some of the ranks that allocated them.
 
-use std::slice;
-
 use super::Area;
 use crate::Result;
 use crate::collective::board::Payload;
@@ -22,11 +20,11 @@ type Start<'a> = (&'a Area, usize);
 
 impl Area {
     /// Sets `count` elements at `output`, on every rank of `team`, to the result of `op` over those at
-    /// `input`, with the bits of [`Team::all_reduce`].
+    /// `input`, with the bits of [`Team::all_reduce`]. Returns `None`, on all, where that call must serve.
     ///
     /// # Safety
-    /// The team of all ranks allocated both areas. The two ranges lie in them, are aligned for `T`, and are
-    /// the same or apart. No rank accesses them otherwise until the call returns.
+    /// The team of all ranks allocated both areas. The two ranges lie in them, and are the same or apart.
+    /// No rank accesses them otherwise until the call returns.
     #[inline]
     pub unsafe fn all_reduce<T: Reduce>(
         team: &Team,
@@ -34,23 +32,15 @@ impl Area {
         output: Start<'_>,
         count: usize,
         op: Op,
-    ) -> Result<()> {
+    ) -> Option<Result<()>> {
         let len = count * size_of::<T>();
-        let mine = |(area, offset): Start<'_>| area.bytes.as_mut_ptr().wrapping_add(offset);
+        (len > LONGEST_STAGED && !team.spans_nodes() && T::supports(op)).then_some(())?;
+        let signature = Signature::of::<T>(Call::AllReduceAreas, count).op(Some(op));
         // SAFETY: the caller's promise.
-        unsafe {
-            if len > LONGEST_STAGED && !team.spans_nodes() && T::supports(op) {
-                let signature = Signature::of::<T>(Call::AllReduceAreas, count).op(Some(op));
-                if reduce_in_place(team, signature, BuiltIn::new::<T>(op, team.group()), input, output, len)?
-                {
-                    return Ok(());
-                }
-            }
-            if mine(input) != mine(output) {
-                team.context.copier.copy(mine(output), mine(input), len);
-            }
-            team.all_reduce(slice::from_raw_parts_mut(mine(output).cast::<T>(), count), op)
-        }
+        let outcome = unsafe {
+            reduce_in_place(team, signature, BuiltIn::new::<T>(op, team.group()), input, output, len)
+        };
+        outcome.map(|is_done| is_done.then_some(())).transpose()
     }
 }
 

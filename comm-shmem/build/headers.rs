@@ -1,0 +1,67 @@
+//! Writes `shmem.h` and `pshmem.h`.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use crate::table::{Family, Table};
+
+pub(crate) fn shmem(table: &Table) -> String {
+    include_str!("shmem.h.in")
+        .replace("@VERSION@", env!("CARGO_PKG_VERSION"))
+        .replace("@FUNCTIONS@", &prototypes(table, ""))
+        .replace("@GENERICS@", &generics(table))
+}
+
+pub(crate) fn pshmem(table: &Table) -> String {
+    include_str!("pshmem.h.in").replace("@FUNCTIONS@", &prototypes(table, "p"))
+}
+
+fn prototypes(table: &Table, prefix: &str) -> String {
+    let (mut text, mut section) = (String::new(), "");
+    for family in &table.families {
+        if std::mem::replace(&mut section, family.section) != section {
+            let _ = writeln!(text, "\n/* {section} */");
+        }
+        for function in table.expand(family) {
+            let list =
+                Vec::from_iter(function.parameters.iter().map(|it| it.kind.clone() + &it.name)).join(", ");
+            let list = if list.is_empty() { "void" } else { &list };
+            let line = format!("{}{prefix}{}({list});", function.result, function.name)
+                .replace("TYPE", function.element.map_or("", |element| element.c))
+                .replace("NORETURN", "UNICOMM_NORETURN void");
+            // C89 and C++ know these types only as extensions.
+            let is_extension = line.contains("_Complex") || line.contains("long long");
+            let _ = writeln!(text, "{}{line}", if is_extension { "UNICOMM_EXTENSION " } else { "" });
+        }
+    }
+    text
+}
+
+fn generics(table: &Table) -> String {
+    let families = Vec::from_iter(table.families.iter().filter(|family| family.is_generic));
+    let mut text = String::new();
+    for set in BTreeSet::from_iter(families.iter().map(|family| family.set)) {
+        let mut seen = BTreeSet::new();
+        let _ = write!(text, "#define UNICOMM_SELECT_{set}(prefix, suffix, pointer) _Generic(*(pointer)");
+        for member in table.members(set).into_iter().filter(|member| seen.insert(member.underlying)) {
+            let _ = write!(text, ", \\\n    {}: prefix##{}##suffix", member.c, member.name);
+        }
+        text += ")\n";
+    }
+    families.into_iter().fold(text + "\n", |text, family| text + &generic(family))
+}
+
+fn generic(family: &Family) -> String {
+    let suffix = family.name().strip_prefix("shmem_TYPENAME").expect("a generic family starts with its type");
+    let form = match family.parameters.len() {
+        count if family.has_context => {
+            format!("UNICOMM_AFTER_{}(__VA_ARGS__, UNICOMM_ON_CTX, UNICOMM_PLAIN, ~)", count + 1)
+        }
+        _ if family.parameters[0].name == "team" => "UNICOMM_ON_TEAM".into(),
+        _ => "UNICOMM_PLAIN".into(),
+    };
+    format!(
+        "#define shmem{suffix}(...) \\\n    {form}(UNICOMM_SELECT_{}, {suffix}, __VA_ARGS__)\n",
+        family.set
+    )
+}

@@ -1,0 +1,66 @@
+//! Atomic operations and locks. No operation here depends on more than a word's width.
+
+use std::ffi::c_int;
+
+use bytemuck::{Pod, cast};
+
+use crate::contexts::ContextHandle;
+use crate::failure::Call;
+use crate::lane::{Lane, Place};
+
+/// Defines a body that calls a method of the core's context on the word, with operands of its type.
+macro_rules! operations {
+    ($($name:ident($($operand:ident),*) $(-> $result:ident)? = $method:ident;)*) => {$(
+        #[inline(never)]
+        pub(crate) extern "C" fn $name<T: Pod>(
+            word: *const T,
+            $($operand: T,)*
+            pe: c_int,
+            call: Call,
+            context: ContextHandle,
+        ) $(-> $result)? {
+            let lane = Lane::get(call);
+            let pe = lane.target(call, context, pe);
+            let Place { area, offset } = lane.words(call, "the target", word, 1);
+            match size_of::<T>() {
+                4 => cast(call.check(lane.context().$method(area.narrow.at(pe, offset / 4), $(cast($operand)),*))),
+                _ => cast(call.check(lane.context().$method(area.wide.at(pe, offset / 8), $(cast($operand)),*))),
+            }
+        }
+    )*};
+}
+
+operations! {
+    fetch() -> T = load;
+    set(value) = store;
+    swap(value) -> T = swap;
+    compare_swap(expected, value) -> T = compare_exchange;
+    add(value) = atomic_add;
+    and(value) = atomic_and;
+    or(value) = atomic_or;
+    xor(value) = atomic_xor;
+    fetch_add(value) -> T = fetch_add;
+    fetch_and(value) -> T = fetch_and;
+    fetch_or(value) -> T = fetch_or;
+    fetch_xor(value) -> T = fetch_xor;
+}
+
+pub(crate) fn lock(word: *mut i64, call: Call) {
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let Place { area, offset } = lane.words(call, "lock", word, 1);
+    call.check(area.lock(lane.context(), offset / 8));
+}
+
+/// Returns 0 if it has taken the lock.
+pub(crate) fn try_lock(word: *mut i64, call: Call) -> c_int {
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let Place { area, offset } = lane.words(call, "lock", word, 1);
+    (!call.check(area.try_lock(lane.context(), offset / 8))).into()
+}
+
+pub(crate) fn unlock(word: *mut i64, call: Call) {
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let Place { area, offset } = lane.words(call, "lock", word, 1);
+    lane.quiet(call);
+    call.check(area.unlock(lane.context(), offset / 8));
+}

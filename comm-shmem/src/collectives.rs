@@ -1,0 +1,228 @@
+//! Collectives, on teams and on active sets. Those that return a status give 1 for `SHMEM_TEAM_INVALID`.
+
+use std::borrow::Cow;
+use std::ffi::c_int;
+use std::{ptr, slice};
+
+use bytemuck::Pod;
+use comm_core::internal::untyped::{self, Area};
+use unicomm::{Complex, Op, Result, Team};
+
+use crate::failure::Call;
+use crate::globals;
+use crate::lane::{Lane, Place};
+use crate::rma::{copy_spaced, spacing};
+use crate::teams::{self, Members};
+
+#[inline(always)]
+fn run(call: Call, members: Members, body: impl FnOnce(&Lane, &Team) -> Result<()>) -> c_int {
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let outcome = teams::with_members(call, members, |troop| troop.with(|team| body(lane, team)));
+    outcome.map(|outcome| call.check(outcome)).is_none().into()
+}
+
+#[inline(never)]
+pub(crate) fn sync(call: Call, members: Members) -> c_int {
+    run(call, members, |_, team| team.barrier())
+}
+
+#[inline(never)]
+pub(crate) fn barrier(call: Call, members: Members) {
+    run(call, members, |lane, team| {
+        // A barrier completes the writes that went through its own team.
+        if !ptr::eq(lane.context(), untyped::context_of(team)) {
+            lane.quiet(call);
+        }
+        team.barrier()
+    });
+}
+
+/// The `len` bytes of `dest`, which the collective alone may touch.
+unsafe fn output<'a>(call: Call, lane: &Lane, dest: *mut u8, len: usize) -> &'a mut [u8] {
+    if len == 0 {
+        return &mut [];
+    }
+    lane.place(call, "dest", dest, len);
+    // SAFETY: just checked, and the caller's promise.
+    unsafe { slice::from_raw_parts_mut(dest, len) }
+}
+
+/// The `len` bytes of `source`, or a copy if they overlap the `dest_len` bytes of `dest`.
+unsafe fn input<'a>(
+    call: Call,
+    lane: &Lane,
+    (source, len): (*const u8, usize),
+    (dest, dest_len): (*const u8, usize),
+) -> Cow<'a, [u8]> {
+    if len == 0 {
+        return Cow::Borrowed(&[]);
+    } else if lane.find(source, len).is_none() && !globals::is_constant(source, len) {
+        lane.not_symmetric(call, "source", source, len);
+    }
+    // SAFETY: just checked, and the caller's promise.
+    let bytes = unsafe { slice::from_raw_parts(source, len) };
+    let overlaps = source < dest.wrapping_add(dest_len) && dest < source.wrapping_add(len);
+    if overlaps { Cow::Owned(bytes.into()) } else { Cow::Borrowed(bytes) }
+}
+
+#[inline(never)]
+pub(crate) unsafe fn broadcast(
+    call: Call,
+    members: Members,
+    dest: *mut u8,
+    source: *const u8,
+    len: usize,
+    root: c_int,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    run(call, members, |lane, team| unsafe {
+        if root as usize >= team.size() {
+            call.fail(format_args!(
+                "PE_root {root} is out of range: the members are 0 to {}",
+                team.size() - 1
+            ));
+        }
+        if team.rank() != root as usize {
+            return team.broadcast(output(call, lane, dest, len), root as usize);
+        }
+        match lane.find(source, len) {
+            Some(_) => team.broadcast(slice::from_raw_parts_mut(source.cast_mut(), len), root as usize)?,
+            None => team.broadcast(input(call, lane, (source, len), (dest, 0)).to_mut(), root as usize)?,
+        }
+        // On an active set the root's `dest` stays as it is.
+        if matches!(members, Members::Team(_)) && len > 0 && dest.cast_const() != source {
+            lane.place(call, "dest", dest, len);
+            ptr::copy(source, dest, len);
+        }
+        Ok(())
+    })
+}
+
+#[inline(never)]
+pub(crate) unsafe fn fcollect(
+    call: Call,
+    members: Members,
+    dest: *mut u8,
+    source: *const u8,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    run(call, members, |lane, team| unsafe {
+        let total = len.saturating_mul(team.size());
+        team.all_gather(&input(call, lane, (source, len), (dest, total)), output(call, lane, dest, total))
+    })
+}
+
+#[inline(never)]
+pub(crate) unsafe fn collect(
+    call: Call,
+    members: Members,
+    dest: *mut u8,
+    source: *const u8,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    run(call, members, |lane, team| unsafe {
+        let mut lens = vec![0; team.size()];
+        team.all_gather(&[len], &mut lens)?;
+        let total = lens.iter().fold(0usize, |total, &len| total.saturating_add(len));
+        let mine = input(call, lane, (source, len), (dest, total));
+        team.all_gather_varying(&mine, output(call, lane, dest, total), &lens)
+    })
+}
+
+/// `count` elements of `element` bytes go to each member. The strides are those of `dest` and `source`.
+#[inline(never)]
+pub(crate) unsafe fn alltoall(
+    call: Call,
+    members: Members,
+    dest: *mut u8,
+    source: *const u8,
+    [dest_stride, source_stride]: [isize; 2],
+    count: usize,
+    element: usize,
+) -> c_int {
+    // SAFETY: the caller's promise, and both spans are checked.
+    run(call, members, |lane, team| unsafe {
+        let count = count.saturating_mul(team.size());
+        let [to, from] =
+            [dest_stride, source_stride].map(|stride| spacing(call, element, count, [stride, 1]));
+        let mut outgoing = input(call, lane, (source, from.span()), (dest, to.span()));
+        if from.remote != element {
+            outgoing = outgoing.chunks(from.remote).flat_map(|chunk| &chunk[..element]).copied().collect();
+        }
+        if to.remote == element {
+            return team.all_to_all(&outgoing, output(call, lane, dest, to.span()));
+        }
+        lane.place(call, "dest", dest, to.span());
+        let mut incoming = vec![0u8; outgoing.len()];
+        team.all_to_all(&outgoing, &mut incoming)?;
+        copy_spaced((dest, to.remote), (incoming.as_ptr(), element), element, count);
+        Ok(())
+    })
+}
+
+/// A type that the standard reduces.
+pub(crate) trait Operand: Pod {
+    fn reduce(team: &Team, data: &mut [Self], op: Op) -> Result<()>;
+
+    /// The same between two symmetric ranges, which are the same or apart, if the type has a quicker way.
+    unsafe fn reduce_between(_: &Team, _: [Place<'_>; 2], _count: usize, _: Op) -> Option<Result<()>> {
+        None
+    }
+}
+
+macro_rules! built_in {
+    ($($type:ty),*) => {$(
+        impl Operand for $type {
+            #[inline(never)]
+            fn reduce(team: &Team, data: &mut [Self], op: Op) -> Result<()> {
+                team.all_reduce(data, op)
+            }
+
+            #[inline]
+            unsafe fn reduce_between(team: &Team, places: [Place<'_>; 2], count: usize, op: Op) -> Option<Result<()>> {
+                let [from, to] = places.map(|place| (place.area, place.offset));
+                // SAFETY: the caller's promise, and the world allocates all symmetric memory.
+                unsafe { Area::all_reduce::<Self>(team, from, to, count, op) }
+            }
+        }
+    )*};
+}
+
+built_in!(i8, i16, i32, i64, u8, u16, u32, u64, f32, f64, Complex<f32>, Complex<f64>);
+
+#[inline(never)]
+pub(crate) unsafe fn reduce<T: Operand>(
+    call: Call,
+    members: Members,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+    op: Op,
+) -> c_int {
+    // SAFETY: the caller's promise, and both ranges are checked.
+    run(call, members, |lane, team| unsafe {
+        if count == 0 {
+            return T::reduce(team, &mut [], op);
+        }
+        let (to, len) = (lane.words(call, "dest", dest, count), count * size_of::<T>());
+        let distance = dest.addr().abs_diff(source.addr());
+        match lane.find(source.cast(), len) {
+            Some(_) if (1..len).contains(&distance) => {
+                call.fail("source and dest overlap, and are not the same")
+            }
+            Some(from) => {
+                if let Some(outcome) = T::reduce_between(team, [from, to], count, op) {
+                    return outcome;
+                }
+            }
+            None if globals::is_constant(source.cast(), len) => {}
+            None => lane.not_symmetric(call, "source", source.cast(), len),
+        }
+        if distance > 0 {
+            ptr::copy_nonoverlapping(source.cast::<u8>(), dest.cast(), len);
+        }
+        T::reduce(team, slice::from_raw_parts_mut(dest, count), op)
+    })
+}

@@ -1,0 +1,156 @@
+//! Starting and ending the library, and what can be asked about it.
+
+use std::ffi::{c_char, c_int};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{mem, ptr};
+
+use comm_core::internal::at_exit;
+use comm_core::internal::untyped::Anchor;
+use unicomm::{Result, Team};
+
+use crate::contexts::Contexts;
+use crate::failure::Call;
+use crate::lane::{self, Lane};
+use crate::library::{self, Guarded, Library, Stage};
+use crate::teams::{TeamConfig, Teams, Troop};
+use crate::writers::Writers;
+use crate::{environment, globals};
+
+pub(crate) const VENDOR: &str = concat!("unicomm ", env!("CARGO_PKG_VERSION"));
+
+const THREAD_SERIALIZED: c_int = 2;
+pub(crate) const THREAD_MULTIPLE: c_int = 3;
+
+/// How many calls of `shmem_init` have yet to be matched by one of `shmem_finalize`.
+static DEPTH: AtomicUsize = AtomicUsize::new(0);
+
+fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'static Library> {
+    if library::stage() != Stage::Unborn {
+        let library = library::running(call);
+        DEPTH.fetch_add(usize::from(!finalizes_at_exit), Relaxed);
+        return Ok(library);
+    }
+    let _call = call.enter();
+    environment::check()?;
+    let writers = Writers::now();
+    let world = unicomm::init()?;
+    let directory = globals::adopt(&world, &writers)?;
+    // This is also the barrier after which the globals of all PEs can be reached.
+    let shared = world.split_node()?;
+
+    let (pe, anchor, topology) = (world.rank(), Anchor::of(&world), world.topology().clone());
+    let [world, shared] = [world, shared].map(|team| Troop::new(team, TeamConfig::default(), thread_level));
+    let is_shared = thread_level == THREAD_MULTIPLE;
+    let library = library::begin(Library {
+        pe,
+        thread_level,
+        anchor,
+        teams: Guarded::new(Teams::new(shared), is_shared),
+        contexts: Guarded::new(Contexts::new(world.members.clone()), is_shared),
+        directory: Guarded::new(directory, is_shared),
+        removals: AtomicUsize::new(0),
+        world,
+    });
+    if !is_shared {
+        lane::open_sole(library);
+    }
+    DEPTH.store(1, Relaxed);
+    at_exit(move |status| exiting(status, finalizes_at_exit));
+
+    if pe == 0 {
+        environment::announce();
+    }
+    let (node, nodes, link) = (topology.node(), topology.node_count(), topology.link().unwrap_or("none"));
+    let process = std::process::id();
+    environment::debug(call, &format_args!("process {process}, on node {node} of {nodes}; link: {link}"));
+    Ok(library)
+}
+
+pub(crate) fn init(call: Call) {
+    call.check(start(call, THREAD_SERIALIZED, false));
+}
+
+pub(crate) fn start_pes(call: Call) {
+    call.check(start(call, THREAD_SERIALIZED, true));
+}
+
+pub(crate) unsafe fn init_thread(call: Call, requested: c_int, provided: *mut c_int) -> c_int {
+    if !(0..=THREAD_MULTIPLE).contains(&requested) {
+        call.report(&format_args!("the level is {requested}, and none of the SHMEM_THREAD constants"));
+        return 1;
+    }
+    let library = start(call, requested, false).inspect_err(|error| call.report(error));
+    if let (Ok(library), false) = (&library, provided.is_null()) {
+        // SAFETY: the caller's promise.
+        unsafe { call.give(provided, library.thread_level) };
+    }
+    library.is_err().into()
+}
+
+pub(crate) fn finalize(call: Call) {
+    if !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+        return;
+    }
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let library = lane.library;
+    lane.quiet(call);
+    if DEPTH.fetch_sub(1, Relaxed) > 1 {
+        return call.check(library.world.with(Team::barrier));
+    }
+    call.check(library.world.take().map_or(Ok(()), Team::finalize));
+    library::close(Stage::Finalized);
+    drop((library.teams.change(mem::take), library.directory.change(mem::take)));
+}
+
+/// A PE that exits in good order without finalizing completes its writes, and leaves the job.
+fn exiting(status: i32, finalizes: bool) {
+    if status != 0 || library::stage() != Stage::Running {
+        return;
+    }
+    let call = Call(&"exit");
+    crate::failure::note_exit();
+    if finalizes {
+        DEPTH.store(1, Relaxed);
+        return finalize(call);
+    }
+    let lane = Lane::get(call);
+    lane.quiet(call);
+    library::close(Stage::Finalized);
+    call.check(lane.library.anchor.leave());
+}
+
+/// These three go on answering after the library has been finalized.
+fn once_started(call: Call) -> &'static Library {
+    library::get().unwrap_or_else(|| library::refuse(call))
+}
+
+pub(crate) fn my_pe(call: Call) -> c_int {
+    once_started(call).pe as c_int
+}
+
+pub(crate) fn n_pes(call: Call) -> c_int {
+    once_started(call).world.members.len() as c_int
+}
+
+pub(crate) unsafe fn query_thread(call: Call, provided: *mut c_int) {
+    // SAFETY: the caller's promise.
+    unsafe { call.give(provided, once_started(call).thread_level) }
+}
+
+pub(crate) unsafe fn version(call: Call, major: *mut c_int, minor: *mut c_int) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        call.give(major, 1);
+        call.give(minor, 5);
+    }
+}
+
+pub(crate) unsafe fn name(call: Call, name: *mut c_char) {
+    call.require("name", name.cast());
+    // SAFETY: the caller promises `SHMEM_MAX_NAME_LEN` bytes.
+    unsafe {
+        ptr::copy_nonoverlapping(VENDOR.as_ptr().cast(), name, VENDOR.len());
+        name.add(VENDOR.len()).write(0);
+    }
+}

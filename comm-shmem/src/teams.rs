@@ -1,0 +1,238 @@
+//! Teams, and active sets, each of which becomes a team when it is first used.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use comm_core::internal::untyped;
+use unicomm::{Error, Result, Team};
+
+use crate::failure::Call;
+use crate::lane::Lane;
+use crate::library::{self, Guarded, Library, Stage};
+use crate::setup::THREAD_MULTIPLE;
+
+/// A `shmem_team_t`. No number is used twice, so a stale one is noticed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub(crate) struct TeamHandle(usize);
+
+pub(crate) const INVALID: TeamHandle = TeamHandle(0);
+pub(crate) const WORLD: TeamHandle = TeamHandle(1);
+const SHARED: TeamHandle = TeamHandle(2);
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct TeamConfig {
+    num_contexts: c_int,
+}
+
+const NUM_CONTEXTS: i64 = 1;
+
+/// Who takes part in a collective.
+#[derive(Clone, Copy)]
+pub(crate) enum Members {
+    Team(TeamHandle),
+    /// `PE_start`, `logPE_stride` and `PE_size`.
+    Set([c_int; 3]),
+}
+
+/// A team of the core, and what can be asked about it while another thread is in its collective.
+pub(crate) struct Troop {
+    /// It is taken only to be finalized.
+    team: Guarded<Option<Team>>,
+    /// The PE in the world of each member.
+    pub(crate) members: Arc<[usize]>,
+    rank: usize,
+    config: TeamConfig,
+}
+
+#[derive(Default)]
+pub(crate) struct Teams {
+    live: BTreeMap<TeamHandle, Arc<Troop>>,
+    sets: BTreeMap<[c_int; 3], Arc<Troop>>,
+    made: usize,
+}
+
+impl Troop {
+    pub(crate) fn new(team: Team, config: TeamConfig, thread_level: c_int) -> Self {
+        let (members, rank) = (untyped::members_of(&team), team.rank());
+        Self { team: Guarded::new(Some(team), thread_level == THREAD_MULTIPLE), members, rank, config }
+    }
+
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, body: impl FnOnce(&Team) -> R) -> R {
+        self.team.read(|team| body(team.as_ref().expect("the library is running")))
+    }
+
+    pub(crate) fn take(&self) -> Option<Team> {
+        self.team.change(Option::take)
+    }
+}
+
+impl Teams {
+    pub(crate) fn new(shared: Troop) -> Self {
+        Self { live: [(SHARED, Arc::new(shared))].into(), sets: BTreeMap::new(), made: SHARED.0 }
+    }
+}
+
+/// Runs `body` on a team, unless it is `SHMEM_TEAM_INVALID`.
+#[inline(always)]
+pub(crate) fn with<R>(call: Call, team: TeamHandle, body: impl FnOnce(&Troop) -> R) -> Option<R> {
+    with_members(call, Members::Team(team), body)
+}
+
+#[inline(always)]
+pub(crate) fn with_members<R>(call: Call, members: Members, body: impl FnOnce(&Troop) -> R) -> Option<R> {
+    let found;
+    let library = library::running(call);
+    Some(body(match members {
+        Members::Team(WORLD) => &library.world,
+        Members::Set([0, 0, size]) if size as usize == library.world.members.len() => &library.world,
+        Members::Team(INVALID) => return None,
+        _ => {
+            found = find(call, library, members);
+            &found
+        }
+    }))
+}
+
+fn find(call: Call, library: &Library, members: Members) -> Arc<Troop> {
+    match members {
+        Members::Team(team) => (library.teams.read(|teams| teams.live.get(&team).cloned()))
+            .unwrap_or_else(|| call.fail("the team has been destroyed, or was never made")),
+        Members::Set([start, log_stride, size]) => {
+            let set = [start, if size == 1 { 0 } else { log_stride }, size];
+            (library.teams.read(|teams| teams.sets.get(&set).cloned()))
+                .unwrap_or_else(|| form(call, library, set))
+        }
+    }
+}
+
+#[cold]
+fn form(call: Call, library: &Library, set @ [start, log_stride, size]: [c_int; 3]) -> Arc<Troop> {
+    let described =
+        format!("the active set with PE_start {start}, logPE_stride {log_stride} and PE_size {size}");
+    let (count, pe) = (library.world.members.len(), library.pe as i64);
+    let stride = if (0..31).contains(&log_stride) { 1i64 << log_stride } else { 0 };
+    let last = i64::from(start) + (i64::from(size) - 1) * stride;
+    if start < 0 || size < 1 || stride == 0 || last >= count as i64 {
+        call.fail(format_args!("{described} is out of range: the PEs are 0 to {}", count - 1));
+    } else if !(start.into()..=last).contains(&pe) || (pe - i64::from(start)) % stride != 0 {
+        call.fail(format_args!("this PE is not in {described}"));
+    }
+    let shape = (start as usize, stride as usize, size as usize);
+    let team = call.check(library.world.with(|world| untyped::subset(world, shape, 0)));
+    let troop = Arc::new(Troop::new(team, TeamConfig::default(), library.thread_level));
+    library.teams.change(|teams| teams.sets.insert(set, troop.clone()));
+    troop
+}
+
+pub(crate) fn my_pe(call: Call, team: TeamHandle) -> c_int {
+    with(call, team, |troop| troop.rank as c_int).unwrap_or(-1)
+}
+
+pub(crate) fn n_pes(call: Call, team: TeamHandle) -> c_int {
+    with(call, team, |troop| troop.members.len() as c_int).unwrap_or(-1)
+}
+
+pub(crate) unsafe fn get_config(call: Call, team: TeamHandle, mask: i64, into: *mut TeamConfig) -> c_int {
+    let config = with(call, team, |troop| troop.config).filter(|_| mask & !NUM_CONTEXTS == 0);
+    if let Some(config) = config.filter(|_| mask != 0) {
+        // SAFETY: the caller's promise.
+        unsafe { call.give(into, config) };
+    }
+    config.is_none().into()
+}
+
+pub(crate) fn translate(call: Call, from: TeamHandle, pe: c_int, to: TeamHandle) -> c_int {
+    let in_world = with(call, from, |troop| troop.members.get(pe as usize).copied()).flatten();
+    // The members of every team but the shared one are evenly spaced, so a guess is usually right.
+    let position = |members: &[usize], pe: usize| {
+        let step = members.get(1).map_or(1, |second| second.abs_diff(members[0]));
+        Some(pe.abs_diff(members[0]) / step)
+            .filter(|&guess| members.get(guess) == Some(&pe))
+            .or_else(|| members.iter().position(|&member| member == pe))
+    };
+    with(call, to, |troop| position(&troop.members, in_world?)).flatten().map_or(-1, |rank| rank as c_int)
+}
+
+/// A new team's configuration, its mask, and where its handle goes.
+type Wish = (*const TeamConfig, i64, *mut TeamHandle);
+
+/// Gives out the handle of a new team, or `SHMEM_TEAM_INVALID`.
+unsafe fn adopt(call: Call, team: Option<Team>, (config, mask, into): Wish) {
+    let library = library::running(call);
+    let handle = team.map_or(INVALID, |team| {
+        let config = if mask & NUM_CONTEXTS == 0 {
+            TeamConfig::default()
+        } else {
+            call.require("config", config.cast());
+            // SAFETY: the caller's promise.
+            unsafe { config.read() }
+        };
+        library.teams.change(|teams| {
+            teams.made += 1;
+            teams
+                .live
+                .insert(TeamHandle(teams.made), Arc::new(Troop::new(team, config, library.thread_level)));
+            TeamHandle(teams.made)
+        })
+    });
+    // SAFETY: the caller's promise.
+    unsafe { call.give(into, handle) };
+}
+
+/// Runs a split, and returns `None` if the parent is invalid or the core has refused on all its members.
+fn split<R>(call: Call, parent: TeamHandle, body: impl FnOnce(&Team) -> Result<R>) -> Option<R> {
+    let _call = call.enter();
+    match with(call, parent, |troop| troop.with(body))? {
+        Err(error @ (Error::OutOfMemory { .. } | Error::InvalidArgument { .. })) => {
+            crate::environment::debug(call, &error);
+            None
+        }
+        outcome => Some(call.check(outcome)),
+    }
+}
+
+pub(crate) unsafe fn split_strided(call: Call, parent: TeamHandle, triplet: [c_int; 3], wish: Wish) -> c_int {
+    let [start, stride, size] = triplet.map(i64::from);
+    let made = split(call, parent, |parent| {
+        // What is negative becomes too large, which the core refuses.
+        let first = start.min(start + (size - 1) * stride) as usize;
+        match parent.split_strided(first, stride.unsigned_abs() as usize, size as usize)? {
+            Some(team) if stride < 0 => team.split(0, team.size() - team.rank()).map(Some),
+            team => Ok(team),
+        }
+    });
+    let status = made.is_none().into();
+    // SAFETY: the caller's promise.
+    unsafe { adopt(call, made.flatten(), wish) };
+    status
+}
+
+pub(crate) unsafe fn split_2d(call: Call, parent: TeamHandle, columns: c_int, x: Wish, y: Wish) -> c_int {
+    let (row, column) = split(call, parent, |parent| parent.split_2d(columns.max(0) as usize)).unzip();
+    let status = row.is_none().into();
+    // SAFETY: the caller's promise.
+    unsafe {
+        adopt(call, row, x);
+        adopt(call, column, y);
+    }
+    status
+}
+
+pub(crate) fn destroy(call: Call, team: TeamHandle) {
+    if team == INVALID || !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+        return;
+    } else if team == WORLD || team == SHARED {
+        call.fail("a predefined team cannot be destroyed");
+    }
+    let (lane, _call) = (Lane::get(call), call.enter());
+    let troop = find(call, lane.library, Members::Team(team));
+    lane.quiet(call);
+    lane.library.teams.change(|teams| teams.live.remove(&team));
+    lane.library.contexts.change(|contexts| contexts.remove_those_of(team));
+    lane.note_removal();
+    call.check(troop.take().map_or(Ok(()), Team::finalize));
+}
