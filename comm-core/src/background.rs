@@ -2,6 +2,8 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 
 use crate::{Error, Result};
@@ -43,11 +45,37 @@ pub fn keeping_signals<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
+/// A process, and in the low half how many threads of [`spawn`] are in their bodies there. A fork has none.
+static RUNNING: AtomicU64 = AtomicU64::new(0);
+
+fn running_here(word: u64) -> u64 {
+    if word >> 32 == u64::from(std::process::id()) { word } else { u64::from(std::process::id()) << 32 }
+}
+
+/// Whether the process is known to have no thread but the caller and those of [`spawn`].
+pub(crate) fn is_only_thread() -> bool {
+    const THREADS: usize = 17;
+    let before = RUNNING.load(SeqCst);
+    let all = crate::system::process_status("self", THREADS).and_then(|count| count.parse().ok());
+    all == Some(running_here(before) as u32 + 1) && RUNNING.load(SeqCst) == before
+}
+
 /// Starts a thread that takes none of the program's signals.
 pub fn spawn<R: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> R + Send + 'static,
 ) -> Result<JoinHandle<R>> {
-    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
+    struct Running;
+    impl Drop for Running {
+        fn drop(&mut self) {
+            RUNNING.fetch_sub(1, SeqCst);
+        }
+    }
+    let counted = || {
+        let _ = RUNNING.fetch_update(SeqCst, SeqCst, |word| Some(running_here(word) + 1));
+        let _running = Running;
+        body()
+    };
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(counted))
         .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
 }

@@ -1,9 +1,10 @@
 //! One rank's part in a job: how it joins, and what all its teams have in common.
 
 use std::fmt;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
 
 use crate::bootstrap::Bootstrap;
 use crate::closing::Closing;
@@ -31,6 +32,10 @@ pub(crate) struct Job {
     pub(crate) ledger: Ledger,
     /// The contexts that the user holds.
     pub(crate) contexts: AtomicUsize,
+    /// Whether a thread is keeping its wait in the rank's diary.
+    pub(crate) is_diary_taken: AtomicBool,
+    /// When the rank published its last error, if that still stands.
+    pub(crate) failed_at: Mutex<Option<Instant>>,
 
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
@@ -89,7 +94,9 @@ impl Job {
         let world = Self::world(place, rank, size, settings, bootstrap)?;
         world.group().job.network.iter().try_for_each(|network| network.start_serving())?;
         // No rank may use or let go of the region before all hold it.
-        world.synchronize(crate::collective::Call::Init).map(|()| world)
+        world.synchronize(crate::collective::Call::Init)?;
+        world.group().job.network.iter().for_each(|network| network.lock().mark_acquaintances());
+        Ok(world)
     }
 
     /// The team of all ranks, before they have met in it.
@@ -116,6 +123,8 @@ impl Job {
             settings,
             ledger: Ledger::default(),
             contexts: AtomicUsize::new(0),
+            is_diary_taken: AtomicBool::new(false),
+            failed_at: Mutex::default(),
 
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
@@ -131,13 +140,16 @@ impl Job {
         self.network.as_ref().map_or(0, |network| network.node_of[rank])
     }
 
+    pub(crate) fn is_near(&self, rank: usize) -> bool {
+        self.node_of(rank) == self.node_of(self.rank)
+    }
+
     /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
     pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
         self.node.is_at_standstill(self.rank, span)
             && self.network.as_ref().is_none_or(|network| {
                 let mut wire = network.lock();
-                let far =
-                    (0..network.node_of.len()).filter(|&rank| self.node_of(rank) != self.node_of(self.rank));
+                let far = (0..network.node_of.len()).filter(|&rank| !self.is_near(rank));
                 // Every peer is asked, not only those before the first that is busy.
                 far.filter(|&rank| !wire.is_stuck(rank, span)).count() == 0
             })
@@ -147,7 +159,9 @@ impl Job {
     pub(crate) fn has_one_thread(&self) -> bool {
         let is_here =
             |group: Arc<Group>| group.gate() & CLOSED != 0 || group.thread.load(Relaxed) == this_thread();
-        self.contexts.load(Relaxed) == 0 && lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here)
+        let are_teams_here = lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here);
+        // Nothing tells which thread holds a context.
+        are_teams_here && (self.contexts.load(Relaxed) == 0 || crate::background::is_only_thread())
     }
 
     /// Whether the ranks outnumber their cores, and the user has not said how they are to wait.

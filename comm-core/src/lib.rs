@@ -24,6 +24,7 @@ mod reduce;
 mod scope;
 mod settings;
 mod site;
+mod slate;
 mod statistics;
 mod symmetric;
 mod sync;

@@ -9,8 +9,12 @@ use std::marker::PhantomData;
 use std::panic::Location;
 
 use crate::context::Context;
+use crate::slate::Text;
 
 pub(crate) type Line = &'static Location<'static>;
+
+/// A [`Site`] as other ranks get it.
+pub(crate) type SiteText = Text<160>;
 
 /// It is shown as the words that follow the name of a call, with a space before them.
 #[derive(Clone, Copy, Debug, PartialEq)]

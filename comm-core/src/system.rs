@@ -26,3 +26,9 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
     Ok(bytes)
 }
+
+/// A field of `/proc/PROCESS/stat`, counted from the one after the name, which may hold any letters.
+pub(crate) fn process_status(process: &str, field: usize) -> Option<String> {
+    let status = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    Some(String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(field)?.to_owned())
+}

@@ -64,6 +64,7 @@ pub fn quiet_all(context: &Context) -> Result<()> {
 #[inline(always)]
 pub fn wait<R>(context: &Context, operation: &'static str, mut look: impl FnMut() -> Option<R>) -> Result<R> {
     context.enter(Operation::WaitUntil, 0)?;
+    context.line.set(None);
     context.waiter(operation).until(|| look().into(), || Awaited::AnyWriter)
 }
 

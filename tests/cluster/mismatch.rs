@@ -1,9 +1,12 @@
 //! Ranks that disagree about a collective all get `Mismatch`, and only that team is spoiled.
 
+use std::sync::Barrier;
+
 use unicomm::{Op, Result, Team};
 
 use crate::support::assert_mentions;
 use crate::support::data::{Random, long};
+use crate::support::run::{Deadline, Tuning, Way, run};
 
 cases! {
     on_the_kind,
@@ -16,6 +19,7 @@ cases! {
     on_the_array_of_a_phase,
     in_a_scope,
     when_only_one_rank_is_refused,
+    the_error_says_where_each_rank_is,
 }
 
 /// Runs `call` on a copy of the team, telling one rank that it is the odd one. Every rank must get a
@@ -174,4 +178,55 @@ pub(crate) fn when_only_one_rank_is_refused(team: &Team) -> Result<()> {
         }
         team.broadcast(&mut [0_u8], 0)
     })
+}
+
+fn the_error_says_where_each_rank_is(team: &Team) -> Result<()> {
+    let (me, size) = (team.rank(), team.size());
+    if size == 1 {
+        return Ok(());
+    }
+    let first = |team: &Team| (team.barrier(), here!());
+    let second =
+        |team: &Team| (team.scope(|scope| scope.all_reduce::<u8>(&mut [], Op::Sum).map(drop)), here!());
+    let alone = team.split(me, 0)?;
+    let lines = [format!("rank 0 is {}", first(&alone).1), second(&alone).1];
+    let (result, _) = if me == 0 { first(&team.duplicate()?) } else { second(&team.duplicate()?) };
+    assert_mentions(&assert_fails!(result, Mismatch { .. }), &[&lines[0], &lines[1]]);
+
+    let counts = vec![1 + usize::from(me == 0); size];
+    let (mine, mut all) = (vec![0_u8; counts[me]], vec![0; counts[me] * size]);
+    let (result, line) = (team.duplicate()?.all_gather_varying(&mine, &mut all, &counts), here!());
+    assert_mentions(&assert_fails!(result, Mismatch { .. }), &[&line]);
+    Ok(())
+}
+
+/// No rank can get past a meeting outside unicomm while another waits for it inside.
+#[test]
+fn a_refusal_waits_for_nobody_and_nobody_waits_for_it() {
+    let _deadline = Deadline::new("a refusal");
+    let ways = [Way::Threads, Way::Nodes(&[0, 0, 1, 1, 2]), Way::Nodes(&[0, 1, 2, 3, 4])];
+    for (way, odd) in ways.into_iter().zip([2, 1, 3]) {
+        let outside = Barrier::new(5);
+        run(way, 5, Tuning::PLAIN.config(), &|world| {
+            let team = world.duplicate()?;
+            // If all are refused, the team goes on.
+            assert_fails!(team.broadcast(&mut [0_u8], 99), InvalidArgument { .. });
+            team.barrier()?;
+            if way != Way::Threads {
+                assert_fails!(team.broadcast(&mut [0_u8], 99), InvalidArgument { .. });
+            }
+            if team.rank() == odd {
+                assert_fails!(team.broadcast(&mut [0_u8], 99), InvalidArgument { .. });
+                _ = (outside.wait(), outside.wait());
+                assert_fails!(team.barrier(), Mismatch { .. });
+            } else {
+                outside.wait();
+                // Long enough that a send of it waits for its receive.
+                let message = assert_fails!(team.all_reduce(&mut [0_u8; 20_000], Op::Sum), Mismatch { .. });
+                assert_mentions(&message, &[&format!("rank {odd} called broadcast with a bad argument")]);
+                outside.wait();
+            }
+            Ok(())
+        });
+    }
 }

@@ -203,3 +203,44 @@ fn a_team_that_has_moved_to_another_thread_still_learns_that_no_writer_is_left()
     });
     job.map(drop)
 }
+
+/// The harness runs a test beside its main thread, so rank 0 is a fork.
+#[test]
+fn a_context_does_not_keep_a_wait_alive_in_a_process_with_one_thread() -> Result<()> {
+    config().processes(1, |_| {
+        let config = config().set("rendezvous_host", "127.0.0.1")?;
+        let id = config.unique_id()?;
+        let rank = |rank| -> Result<()> {
+            let world = config.init_with_id(&id, rank, 2)?;
+            let (flag, context) = (world.alloc_atomic::<u64>(1)?, world.context()?);
+            if rank == 0 { context.wait_until(flag.at(0, 0), Cmp::Eq, 1).map(drop) } else { Ok(()) }
+        };
+        // SAFETY: no other thread holds a lock that the child needs, and the child never returns.
+        let (child, mut status) = (unsafe { libc::fork() }, -1);
+        if child == 0 {
+            let is_lost = matches!(rank(0), Err(unicomm::Error::PeerLost { rank: 1, .. }));
+            // SAFETY: it has no preconditions.
+            unsafe { libc::_exit((!is_lost).into()) };
+        }
+        rank(1)?;
+        // SAFETY: the child is this process's own.
+        unsafe { libc::waitpid(child, &raw mut status, 0) };
+        assert_eq!(status, 0, "rank 0 did not lose rank 1");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_rank_that_has_lost_another_and_stays_does_not_keep_a_wait_alive() -> Result<()> {
+    let have_failed = std::sync::Barrier::new(2);
+    let job = config().threads(3, |team| {
+        let flag = team.alloc_atomic::<u64>(1)?;
+        match team.rank() {
+            0 => assert_fails!(team.wait_until(flag.at(0, 0), Cmp::Eq, 1), PeerLost { rank: 2, .. }),
+            1 => assert_fails!(team.recv(&mut [0_u8], 2, 0), PeerLost { rank: 2, .. }),
+            _ => return Ok(()),
+        };
+        Ok(_ = have_failed.wait())
+    });
+    job.map(drop)
+}

@@ -18,6 +18,7 @@ use crate::sync::{AtomicU32, Plain};
 use crate::team::Group;
 use crate::team::commons::Ring;
 use crate::tiny::{first_count, or_tiny};
+use crate::wait::Awaited;
 
 pub(crate) const DEPTH: usize = 4;
 pub(crate) const SLOTS: usize = 2 * DEPTH;
@@ -267,7 +268,7 @@ impl Board {
     }
 
     /// The ranks that the next round waits for.
-    pub(crate) fn missing(&self, group: &Group) -> Vec<usize> {
+    pub(crate) fn awaited(&self, group: &Group) -> Awaited {
         let notes = group.commons.notes(self.read);
         let missing =
             (0..group.size()).filter(|&rank| rank != group.rank && !notes[rank].is_posted(self.read));
@@ -281,13 +282,14 @@ impl Board {
         {
             missing.insert(0, 0);
         }
-        missing
+        Awaited::Collective(missing, self.read.into())
     }
 
     /// Opens a round for which [`is_complete`](Self::is_complete) has said yes, and checks that all
     /// ranks posted it for the same call. Its data stays valid until this rank next posts.
     ///
     /// Where the team has a leader, it runs `fold` and hands any result to all with its summary.
+    /// The caller fails the team with an error.
     #[inline(always)]
     pub(crate) fn open<'a>(
         &mut self,
@@ -325,11 +327,7 @@ impl Board {
             if !has_leader(group) || group.rank == 0 {
                 group.commons.wake_all();
             }
-            if agreed {
-                Ok(round)
-            } else {
-                Err(group.fail(mismatch(notes.iter().map(|note| note.signature.read()))))
-            }
+            if agreed { Ok(round) } else { Err(mismatch(notes.iter().map(|note| note.signature.read()))) }
         }
     }
 }

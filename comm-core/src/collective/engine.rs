@@ -7,6 +7,7 @@ use super::across::{Across, Task};
 use super::board::{Board, DEPTH, Draft, Payload, Round};
 use super::{Call, Signature};
 use crate::copy::SingleCopy;
+use crate::site::Site;
 use crate::team::{Group, Team};
 use crate::wait::{Awaited, Step};
 use crate::{Error, Result};
@@ -85,8 +86,8 @@ struct Run<M: ?Sized> {
 }
 
 impl<M: Machine + ?Sized> Run<M> {
-    /// Writes a round and reads a round, in turn, for as long as either can be done. An error has
-    /// failed the team.
+    /// Writes a round and reads a round, in turn, for as long as either can be done. The caller
+    /// fails the team with an error.
     #[inline(always)]
     fn advance(&mut self, group: &Group, bench: &mut Bench) -> Step<Result<()>> {
         let mut step = Step::Idle;
@@ -103,7 +104,7 @@ impl<M: Machine + ?Sized> Run<M> {
                 let round = bench.board.open(group, self.signature, |_| None);
                 if let Err(error) = round.and_then(|round| self.machine.read(self.read, group, bench, &round))
                 {
-                    return Step::Done(Err(group.fail(error)));
+                    return Step::Done(Err(error));
                 }
                 self.read += 1;
                 if self.read == self.machine.rounds() {
@@ -122,8 +123,8 @@ pub(crate) struct Engine {
     bench: Bench,
     /// In a team on several nodes, what takes the bench's place.
     across: Option<Box<Across>>,
-    /// Collectives that were started and not waited for. The first is running.
-    queue: VecDeque<Box<Run<dyn Collective>>>,
+    /// Collectives that were started and not waited for, and where. The first is running.
+    queue: VecDeque<(Box<Run<dyn Collective>>, Site)>,
     /// How many of those have finished, and how often one has advanced.
     finished: u64,
     steps: u64,
@@ -149,11 +150,12 @@ impl Engine {
 
     fn advance_queue(&mut self, team: &Team) -> bool {
         let (group, before) = (team.group(), self.steps);
-        while let Some(run) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
+        while let Some((run, site)) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
             if let Some(across) = &mut self.across {
                 // SAFETY: the first in the queue stays so until it is finished, and its buffers are valid.
-                let advanced =
-                    unsafe { across.advance(team, run.signature, &run.machine.task(), &mut self.steps) };
+                let advanced = unsafe {
+                    across.advance(team, (run.signature, Some(site)), &run.machine.task(), &mut self.steps)
+                };
                 if !matches!(advanced, Ok(true)) {
                     break;
                 }
@@ -161,8 +163,13 @@ impl Engine {
             } else {
                 let step = run.advance(group, &mut self.bench);
                 self.steps += u64::from(!matches!(step, Step::Idle));
-                if !matches!(step, Step::Done(Ok(()))) {
-                    break;
+                match step {
+                    Step::Done(Ok(())) => {}
+                    Step::Done(Err(error)) => {
+                        group.fail_round(error, *site);
+                        break;
+                    }
+                    _ => break,
                 }
             }
             self.queue.pop_front();
@@ -180,11 +187,9 @@ impl Engine {
     }
 
     pub(crate) fn awaited(&self, team: &Team) -> Awaited {
-        Awaited::Ranks(
-            self.across
-                .as_ref()
-                .map_or_else(|| self.bench.board.missing(team.group()), |across| across.missing(team)),
-        )
+        self.across
+            .as_ref()
+            .map_or_else(|| self.bench.board.awaited(team.group()), |across| across.awaited(team))
     }
 
     pub(super) fn limits_across(&self) -> Option<(usize, usize)> {
@@ -261,12 +266,18 @@ impl Team {
     #[inline(never)]
     pub(crate) unsafe fn run_across(&self, signature: Signature, task: &Task<'_>) -> Result<()> {
         let operation = signature.name();
+        // It counts from now, though earlier collectives may have to finish first.
+        self.engine
+            .try_borrow_mut()
+            .map(|_| self.group().count_collective())
+            .map_err(|_| reentered(operation))?;
         let mut engine = self.idle_engine(operation)?;
         let across = RefCell::new(engine.across.as_mut().expect("the team is on several nodes"));
         let look = || {
             let mut steps = 0;
             // SAFETY: the caller's promise, and the team fails unless the task is finished.
-            let advance = |()| unsafe { across.borrow_mut().advance(self, signature, task, &mut steps) };
+            let advance =
+                |()| unsafe { across.borrow_mut().advance(self, (signature, None), task, &mut steps) };
             match self.group().check().and_then(advance) {
                 Ok(false) if steps == 0 => Step::Idle,
                 Ok(false) => Step::Moved,
@@ -275,9 +286,7 @@ impl Team {
         };
         self.all_or_fail(operation, || match look() {
             Step::Done(outcome) => outcome,
-            _ => {
-                self.waiter(operation).drive_until(look, || Awaited::Ranks(across.borrow().missing(self)))?
-            }
+            _ => self.waiter(operation).drive_until(look, || across.borrow().awaited(self))?,
         })
     }
 
@@ -290,7 +299,7 @@ impl Team {
         self.all_or_fail(operation, || {
             loop {
                 match run.advance(group, &mut engine.bench) {
-                    Step::Done(outcome) => break outcome,
+                    Step::Done(outcome) => break outcome.map_err(|error| self.fail_round(error)),
                     _ => self.await_round(operation, &mut engine.bench.board)?,
                 }
             }
@@ -315,7 +324,12 @@ impl Team {
             let is_complete = board.is_complete(group) || lingerings.next().is_some() && board.linger(group);
             is_complete.then_some(()).into()
         };
-        self.waiter(operation).drive_until(look, || Awaited::Ranks(board.borrow().missing(group)))
+        self.waiter(operation).drive_until(look, || board.borrow().awaited(group))
+    }
+
+    #[cold]
+    fn fail_round(&self, error: Error) -> Error {
+        self.group().fail_round(error, self.context.site())
     }
 
     /// The short path, on one node, of a collective that is one round with its data in the notes. What
@@ -334,29 +348,29 @@ impl Team {
         draft.payload = payload;
         board.post(group, signature, &draft);
         self.await_round(operation, board).inspect_err(|_| drop(group.abandon(operation)))?;
-        board.open(group, signature, fold).map(|round| read(&round))
+        board.open(group, signature, fold).map(|round| read(&round)).map_err(|error| self.fail_round(error))
     }
 
     /// Starts a machine behind those already started.
     pub(crate) fn enqueue(&self, signature: Signature, machine: impl Collective + 'static) -> Result<Ticket> {
         let mut engine = self.engine.try_borrow_mut().map_err(|_| reentered(signature.name()))?;
         let ticket = Ticket(engine.finished + engine.queue.len() as u64);
-        engine.queue.push_back(Box::new(Run { signature, written: 0, read: 0, machine }));
+        let site = self.context.site();
+        if let Some(across) = &engine.across {
+            self.group().count_collective();
+            if signature.is_refused() {
+                across.announce_refusal(self.group(), (signature.name(), site));
+            }
+        }
+        engine.queue.push_back((Box::new(Run { signature, written: 0, read: 0, machine }), site));
         engine.progress(self);
         Ok(ticket)
     }
 
-    /// Turns down a collective's arguments. The rank still takes part in its first round, on one node
+    /// Turns down a collective's arguments. The rank still takes part in its first round,
     /// without waiting: if all were turned down the team goes on, and otherwise the rest learn of a mismatch.
     #[cold]
     pub(crate) fn refuse(&self, call: Call, detail: String) -> Error {
-        // On several nodes the round has steps, which nobody would take for a rank that has turned elsewhere.
-        if self.spans_nodes() && self.group().check().is_ok() {
-            return match self.run(Signature::refused(call), Meeting) {
-                Ok(()) | Err(Error::Mismatch { .. }) => Error::invalid(call.name(), detail),
-                Err(error) => error,
-            };
-        }
         let queued = self.group().check().and_then(|()| self.enqueue(Signature::refused(call), Meeting));
         queued.err().unwrap_or_else(|| Error::invalid(call.name(), detail))
     }

@@ -37,6 +37,7 @@ pub(super) enum Arriving {
     Whole(TeamId, Label, Vec<u8>),
     Writing(Writing),
     Key(u64, Vec<u8>),
+    Hearsay(Frame, Vec<u8>),
 }
 
 pub(super) struct Arrivals<'a, 'claim> {
@@ -68,6 +69,11 @@ impl Sink for Arrivals<'_, '_> {
             frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
                 self.books.place_put(frame, len)?
             }
+            frame @ (Frame::Accounts { .. }
+            | Frame::LastError {}
+            | Frame::Refusal { .. }
+            | Frame::Testimony { .. }
+            | Frame::Harmed {}) => Books::place_hearsay(frame, len)?,
             frame if len == 0 => {
                 (self.books.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
             }
@@ -92,6 +98,7 @@ impl Sink for Arrivals<'_, '_> {
             }
             // SAFETY: the link has written the body where `place_put` said.
             Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
+            Some(Arriving::Hearsay(frame, body)) => books.hear(from, frame, &body),
             Some(Arriving::Key(window, key)) => books.outbox.push(Outgoing::Learn(from, window, key)),
         }
     }
@@ -102,6 +109,7 @@ impl Sink for Arrivals<'_, '_> {
 
     fn lost(&mut self, peer: usize, loss: Loss) {
         self.books.lose(peer, loss);
+        self.books.witness(peer);
     }
 }
 
@@ -204,7 +212,7 @@ impl Books {
                 peer.landed = peer.landed.max(writes.min(peer.writes));
             }
             Frame::AskKey { window } => self.outbox.push(Outgoing::Key(peer, window)),
-            request => self.serve(peer, request)?,
+            request => self.be_asked(peer, request).or_else(|| self.serve(peer, request))?,
         }
         Some(())
     }

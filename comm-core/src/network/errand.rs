@@ -283,7 +283,7 @@ impl Errand {
 
 impl Books {
     #[inline]
-    fn draw_token(&mut self) -> Token {
+    pub(super) fn draw_token(&mut self) -> Token {
         self.last_token += 1;
         self.last_token
     }

@@ -65,6 +65,24 @@ frames! {
     Survey {},
     Stuck { nanoseconds },
 
+    /// Asks what the ranks on the receiver's node are doing, and how far they have come in the team.
+    Inquire { inquiry, team },
+    Accounts { inquiry },
+    /// Asks for leave to report a long wait.
+    Petition { inquiry, waited, collective, lease },
+    Ruling { inquiry, granted },
+    /// The wait that the sender has reported goes on.
+    StillWaiting {},
+    /// The sender's last error is in the body, or it has got over it.
+    LastError {},
+    /// The sender was refused the collectives that the body gives.
+    Refusal { team },
+    /// Asks what has become of a rank that cannot be reached, and which ranks are known to have come to harm.
+    AskWitness { rank },
+    /// That rank is gone. Its last error is in the body, if it had one.
+    Testimony { rank, fate },
+    Harmed {},
+
     /// Writes the body.
     Put { window, offset },
     /// Writes the body, and then updates a word of 64 bits.

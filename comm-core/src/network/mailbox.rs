@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::hearsay::Counters;
 use super::{Books, Frame, Token, Wire};
 use crate::message::{Label, TransferId};
 use crate::node::Fate;
-use crate::team::Departure;
+use crate::team::{Departure, Refusal, WORLD};
 
 /// The same on all of a team's ranks. The world is 0.
 pub(crate) type TeamId = u64;
@@ -52,13 +53,24 @@ pub(super) struct Mailbox {
     /// By rank in the job: who has said that it is out, and who has been asked to.
     departures: BTreeMap<usize, Departure>,
     watched: BTreeSet<usize>,
+    pub(super) refusals: BTreeMap<usize, Refusal>,
+    pub(super) counters: Counters,
 }
 
 impl Wire {
     /// Lets a team get frames. A frame for a team with no mailbox is taken to be for one that has ended.
     pub(crate) fn open_mailbox(&mut self, team: TeamId, members: Arc<[usize]>, has_letters: Arc<AtomicBool>) {
-        let (letters, departures, watched) = Default::default();
-        let mailbox = Mailbox { members, letters, has_letters, own_departure: None, departures, watched };
+        let (letters, departures, watched, refusals, counters) = Default::default();
+        let mailbox = Mailbox {
+            members,
+            letters,
+            has_letters,
+            own_departure: None,
+            departures,
+            watched,
+            refusals,
+            counters,
+        };
         self.books.mailboxes.insert(team, mailbox);
     }
 
@@ -115,7 +127,7 @@ impl Wire {
             usize::MAX => Departure { rank, ..departure },
             _ => departure,
         });
-        said.or_else(|| Some(Departure { rank, fate: self.loss_of(peer)?.fate() }))
+        said.or_else(|| Some(Departure { rank, fate: self.fate_of(peer)? }))
     }
 
     /// Makes sure that this rank will hear when a member is out. Returns whether that took a new connection.
@@ -170,12 +182,19 @@ impl Books {
             Some(mailbox) => mailbox.own_departure,
             None => Some(self.failed.get(&team).copied().unwrap_or(left)),
         };
+        self.answer_with_last_error(peer);
         departure.into_iter().for_each(|frame| self.answer(peer, frame));
     }
 
     /// Returns `None` if the frame makes no sense.
     pub(super) fn note_departure(&mut self, peer: usize, team: TeamId, cause: u64, fate: u64) -> Option<()> {
         let fate = Fate::from_code(fate.try_into().ok()?)?;
+        if team == WORLD {
+            self.peers[peer].has_left_world = true;
+            if cause == peer as u64 {
+                self.node.note_harm(peer, fate);
+            }
+        }
         if let Some(mailbox) = self.mailboxes.get_mut(&team) {
             (cause == SENDER || cause < mailbox.members.len() as u64).then_some(())?;
             mailbox.departures.entry(peer).or_insert(Departure { rank: cause as usize, fate });

@@ -12,6 +12,7 @@ mod exiting;
 mod frame;
 #[cfg(test)]
 mod fuzz;
+mod hearsay;
 mod mailbox;
 mod progress;
 #[cfg(test)]
@@ -31,12 +32,13 @@ pub(crate) use self::enrolment::enrol;
 use self::errand::{Errand, Outgoing, Sending};
 pub(crate) use self::errand::{Owner, Token};
 pub(crate) use self::frame::Frame;
+use self::hearsay::Hearsay;
 use self::mailbox::Mailbox;
 pub(crate) use self::mailbox::{Letter, TeamId};
 use self::progress::{Progress, Shared};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
-use crate::Result;
+use crate::{Error, Result};
 use crate::closing::Closing;
 use crate::job::lock;
 use crate::link::{Link, Loss};
@@ -74,6 +76,9 @@ struct Books {
     mailboxes: BTreeMap<TeamId, Mailbox>,
     /// The teams that have failed here and been dropped, for those who ask later.
     failed: BTreeMap<TeamId, Frame>,
+    hearsay: Hearsay,
+    /// Why the whole link has failed, which is this rank's doing and not its peers'.
+    link_failure: Option<Error>,
     windows: BTreeMap<WindowId, Window>,
     errands: BTreeMap<Token, Errand>,
     /// What the link has not finished with.
@@ -93,6 +98,12 @@ struct Books {
 #[derive(Default)]
 struct Peer {
     is_in_contact: bool,
+    /// Whether it was in contact by the end of `init`, and whether it has said since that it is out of the world.
+    is_acquainted: bool,
+    has_left_world: bool,
+    /// When it was lost, and what a witness has said about it.
+    lost_at: Option<Instant>,
+    said_fate: Option<Fate>,
     loss: Option<Loss>,
     arriving: Option<Arriving>,
     /// How many writes to its symmetric memory have been sent, and how many are known to have landed.
@@ -133,6 +144,10 @@ impl Network {
         *lock(&self.progress) = Some(Progress::start(self.shared.clone())?);
         exiting::deliver_at_exit(&self.shared);
         Ok(())
+    }
+
+    pub(crate) fn is_far(&self, rank: usize) -> bool {
+        self.node_of[rank] != self.node_of[self.rank]
     }
 
     /// A name for a team or a window that no other in the job has: never 0, and below 2^56.
@@ -217,6 +232,7 @@ impl Wire {
         let moved = link.poll(&mut Arrivals { books: &mut self.books, claim }).unwrap_or_else(|error| {
             self.link = None;
             self.books.lose_all(&Loss::Broken(error.to_string()));
+            self.books.link_failure = Some(error);
             true
         });
         if moved {
@@ -230,6 +246,10 @@ impl Wire {
     /// A number that grows while a long transfer with `peer` moves.
     pub(crate) fn strides_with(&self, peer: usize) -> u64 {
         self.books.peers[peer].strides
+    }
+
+    pub(crate) fn link_failure(&self) -> Option<Error> {
+        self.books.link_failure.clone()
     }
 
     /// How `peer` was lost, if it was.
@@ -246,6 +266,8 @@ impl Books {
             peers: (0..size).map(|_| Peer::default()).collect(),
             mailboxes: BTreeMap::new(),
             failed: BTreeMap::new(),
+            hearsay: Hearsay::default(),
+            link_failure: None,
             windows: BTreeMap::new(),
             errands: BTreeMap::new(),
             sending: BTreeMap::new(),
@@ -260,6 +282,7 @@ impl Books {
 
     fn lose(&mut self, peer: usize, loss: Loss) {
         self.peers[peer].loss.get_or_insert(loss);
+        self.peers[peer].lost_at.get_or_insert_with(Instant::now);
         self.peers[peer].arriving = None;
         // Its errands stay unfinished, and those who wait for them find out why.
         self.sending.retain(|_, sending| sending.peer != peer);

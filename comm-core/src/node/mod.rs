@@ -1,10 +1,12 @@
 //! The memory that all ranks of one machine share, and what it says about each of them.
 //!
 //! A node has one sparse memory file. It begins with the roster, a seat for each rank of the job, of
-//! which those of other nodes stay empty. Everything after that is handed out as [`Region`]s.
+//! which those of other nodes stay empty, and a [`diary`] for each.
+//! Everything after that is handed out as [`Region`]s.
 
 mod allotment;
 mod charter;
+mod diary;
 pub(crate) mod handover;
 pub(crate) mod machine;
 mod meeting;
@@ -23,6 +25,8 @@ use rustix::param::page_size;
 
 pub use allotment::Allotment;
 pub(crate) use charter::Charter;
+pub(crate) use diary::{Account, LastError, Petition, Waiting};
+use diary::{Diary, Harm, LastReport};
 pub(crate) use meeting::meet;
 pub(crate) use region::Region;
 
@@ -46,6 +50,8 @@ pub(crate) enum Fate {
     CutOff,
     /// A link never reached it, which is also how a rank looks that left in good order before it was called.
     Unreached,
+    /// It has found a mismatch that the other ranks in the collective cannot find for themselves.
+    Disagreed,
 }
 
 impl Fate {
@@ -55,7 +61,7 @@ impl Fate {
     }
 
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff, Self::Unreached]
+        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff, Self::Unreached, Self::Disagreed]
             .into_iter()
             .find(|&fate| fate as u32 == code)
     }
@@ -65,7 +71,7 @@ impl Fate {
 struct Header {
     /// The end of the last region. Offsets are never used twice, so a new region reads as zeros.
     claimed: AtomicU64,
-    reported_at: AtomicU64,
+    last_report: LastReport,
     /// The bytes of allocations that have passed their check and are not resident yet.
     promised: AtomicU64,
 }
@@ -74,6 +80,7 @@ struct Header {
 struct Seat {
     fate: crate::sync::AtomicU32,
     teams: AtomicU32,
+    harm: Harm,
     alive_at: AtomicU64,
     /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
     stuck_since: AtomicU64,
@@ -134,7 +141,7 @@ impl Node {
     }
 
     fn roster_len(ranks: usize) -> usize {
-        (size_of::<Header>() + ranks * size_of::<Seat>()).next_multiple_of(page_size())
+        (size_of::<Header>() + ranks * (size_of::<Seat>() + size_of::<Diary>())).next_multiple_of(page_size())
     }
 
     fn header(&self) -> &Header {
@@ -150,6 +157,13 @@ impl Node {
                 self.ranks,
             )
         }
+    }
+
+    pub(crate) fn diary(&self, rank: usize) -> &Diary {
+        assert!(rank < self.ranks);
+        let at = size_of::<Header>() + self.ranks * size_of::<Seat>() + rank * size_of::<Diary>();
+        // SAFETY: `ranks` diaries follow the seats; they are all atomics and valid as zeros.
+        unsafe { self.roster.start().add(at).cast().as_ref() }
     }
 
     /// Enters this rank in the roster. Peers may rely on that after the next fence.
@@ -281,12 +295,5 @@ impl Node {
             }
         }
         to.saturating_sub(from) >= span.as_nanos() as u64
-    }
-
-    /// Whether the caller should report a long wait: at most one rank does in each `interval`.
-    pub(crate) fn may_report(&self, interval: Duration) -> bool {
-        let time = now();
-        let due = |last: u64| last == 0 || u128::from(time.saturating_sub(last)) >= interval.as_nanos();
-        self.header().reported_at.fetch_update(Relaxed, Relaxed, |last| due(last).then_some(time)).is_ok()
     }
 }

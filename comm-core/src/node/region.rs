@@ -111,6 +111,10 @@ impl Region {
         self.mapping.start()
     }
 
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
+    }
+
     /// Whether the caller runs in the process that opened the region, and not in a fork of it.
     pub(crate) fn is_held_here(&self) -> bool {
         self.process == std::process::id()

@@ -156,16 +156,23 @@ impl<'scope> Scope<'scope, '_> {
 
     /// A lost rank fails the wait if any of the requests needs it, as it would fail the scope later.
     fn awaited_by_any<O>(requests: &[Request<'_, O>]) -> Awaited {
-        let mut ranks = Vec::new();
+        let (mut ranks, mut collective) = (Vec::new(), None);
         for request in requests {
             match request.awaited() {
                 Awaited::Ranks(needed) => ranks.extend(needed),
+                Awaited::Collective(needed, number) => {
+                    ranks.extend(needed);
+                    collective = Some(number);
+                }
                 anyone => return anyone,
             }
         }
         ranks.sort_unstable();
         ranks.dedup();
-        Awaited::Ranks(ranks)
+        match collective {
+            Some(number) => Awaited::Collective(ranks, number),
+            None => Awaited::Ranks(ranks),
+        }
     }
 }
 

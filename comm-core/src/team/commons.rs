@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use comm_bytes::internal::HUGE_PAGE;
 
+use super::dispute::Record;
 use crate::collective::board::{self, Note};
 use crate::message::inbox::{CELLS, Cell};
 use crate::node::Region;
@@ -44,6 +45,7 @@ pub(crate) struct Member {
     pub(crate) settled: Apart<AtomicU64>,
     pub(crate) landing: Apart<Landing>,
     pub(crate) cells: [Cell; CELLS],
+    pub(crate) record: Record,
 }
 
 /// Which of a member's two rings.

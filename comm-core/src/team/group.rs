@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::commons::{Commons, Layout, Member};
-use super::{FAR, Span, Topology};
+use super::{FAR, Span, Topology, WORLD};
 use crate::job::{Job, this_thread};
 use crate::network::TeamId;
 use crate::node::{Fate, Region};
@@ -32,6 +32,8 @@ pub(crate) struct Group {
     pub(crate) rank: usize,
     /// The rank in the whole job of each member.
     pub(crate) members: Arc<[usize]>,
+    /// The same on all its ranks, and another than that of any team which shares a rank with it.
+    pub(crate) name: u64,
     pub(crate) topology: Topology,
     /// Only if the ranks are on several nodes.
     pub(crate) span: Option<Span>,
@@ -59,6 +61,7 @@ impl Group {
         let group = Arc::new(Self {
             gate: AtomicU8::new(if job.settings.statistics { COUNTING } else { 0 }),
             rank,
+            name: if id == WORLD || network.is_some() { id } else { !region.offset() },
             span: network.map(|network| Span::new(network, id, &members, &topology)),
             seat: topology.neighbours().partition_point(|&neighbour| neighbour < rank),
             commons: Commons { region, layout: Layout::new(topology.neighbours().len(), job.ring_size) },
@@ -68,6 +71,14 @@ impl Group {
             thread: AtomicUsize::new(this_thread()),
             failure: OnceLock::new(),
         });
+        if let Some(span) = &group.span {
+            let counter = |(seat, &rank): (usize, &usize)| {
+                (group.members[rank], (&group.commons.member(seat).record.called).into())
+            };
+            let counters = group.topology.neighbours().iter().enumerate().map(counter).collect();
+            // SAFETY: `drop` removes the mailbox before the region goes.
+            unsafe { span.network.lock().lend_counters(id, counters) };
+        }
         job.adopt(&group);
         group
     }
@@ -146,7 +157,7 @@ impl Group {
 
     /// Takes this rank out of the team, and returns the error that every later call will give.
     #[cold]
-    fn close(&self, error: Error, departure: Departure) -> Error {
+    pub(super) fn close(&self, error: Error, departure: Departure) -> Error {
         let first = self.failure.set(error).is_ok();
         let is_held_here = self.commons.region.is_held_here();
         // Before the gate closes, since whoever sees it closed takes its buffers back.
@@ -161,6 +172,9 @@ impl Group {
             // Pairs with the fence in `still_offers`: the departure is visible before the caller
             // changes a buffer that a peer may be reading through the kernel.
             fence(SeqCst);
+            if first && self.name == WORLD && departure.rank == self.rank {
+                self.job.node.note_harm(self.rank, departure.fate);
+            }
             if first {
                 self.commons.wake_all();
             }
@@ -170,6 +184,11 @@ impl Group {
 
     /// Fails the team for a reason of this rank's own.
     pub(crate) fn fail(&self, error: Error) -> Error {
+        self.note_own_error(&error);
+        self.fail_quietly(error)
+    }
+
+    fn fail_quietly(&self, error: Error) -> Error {
         let fate = if std::thread::panicking() { Fate::Panicked } else { Fate::Failed };
         self.close(error, Departure { rank: self.rank, fate })
     }
@@ -178,26 +197,8 @@ impl Group {
     pub(crate) fn abandon(&self, what: &str) -> Error {
         let detail =
             format!("rank {} gave up {what} halfway, so the team cannot be used any more", self.rank);
-        self.fail(Error::Unusable { detail })
-    }
-
-    /// Fails the team because `operation` needs a member that is gone.
-    pub(crate) fn lose(&self, operation: &str, departure: Departure) -> Error {
-        let Departure { rank, fate } = departure;
-        let what = match fate {
-            Fate::Left => "has left the team; it may have returned early",
-            Fate::Failed => "has failed; see its own error",
-            Fate::Panicked => "has panicked",
-            Fate::Died => "has died",
-            Fate::CutOff | Fate::Unreached => &self.describe_cut(rank),
-        };
-        let in_job = match self.members[rank] {
-            in_job if in_job == rank => String::new(),
-            in_job => format!(" (rank {in_job} of the job)"),
-        };
-        let detail = format!("{operation} on rank {} cannot finish: rank {rank}{in_job} {what}", self.rank);
-        self.job.blame(self.members[rank]);
-        self.close(Error::peer_lost(rank, detail), departure)
+        let error = Error::Unusable { detail };
+        if self.job.has_just_failed() { self.fail_quietly(error) } else { self.fail(error) }
     }
 
     /// Ends the team on this rank.
@@ -209,7 +210,7 @@ impl Group {
     /// Why another member will do nothing more in this team, if so.
     pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
         if let Some(span) = self.span.as_ref().filter(|_| self.is_far(rank)) {
-            return span.departure_of(rank);
+            return span.departure_of(rank, &self.members);
         }
         let in_job = self.job.node.fate_of(self.members[rank]).map(|fate| Departure { rank, fate });
         let word = self.commons.member(self.seat_of(rank)).desk.departure.load(Acquire);
@@ -228,8 +229,19 @@ impl Group {
 
     /// The departures of all other members, as far as they are known.
     pub(crate) fn departures(&self) -> impl Iterator<Item = Departure> {
+        self.departed().map(|(_, departure)| departure)
+    }
+
+    /// The first cause of some member's death, panic or failure. One that lost another has failed, even if that
+    /// other only left.
+    pub(crate) fn mishap(&self) -> Option<Departure> {
+        self.departed().find(|(rank, why)| why.fate.is_mishap() || why.rank != *rank).map(|(_, why)| why)
+    }
+
+    fn departed(&self) -> impl Iterator<Item = (usize, Departure)> {
         let near = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
-        near.filter_map(|&rank| self.departure_of(rank)).chain(self.span.iter().flat_map(Span::departures))
+        near.filter_map(|&rank| Some((rank, self.departure_of(rank)?)))
+            .chain(self.span.iter().flat_map(|span| span.departures(&self.members)))
     }
 
     /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that

@@ -1,6 +1,8 @@
 //! A set of ranks that communicate, as one of them sees it.
 
+mod cause;
 pub(crate) mod commons;
+mod dispute;
 mod group;
 mod span;
 mod split;
@@ -12,6 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use commons::Layout;
+pub(crate) use dispute::{Refusal, with_sites};
 pub(crate) use group::{CLOSED, COUNTING, Departure, Group};
 pub(crate) use span::{FAR, Span};
 pub use topology::Topology;
@@ -58,6 +61,7 @@ impl Team {
     ) -> Self {
         let group = Group::new(job, region, members, rank, id);
         job.node.count_team(job.rank, 1);
+        job.forget_last_error();
         Self {
             endpoint: RefCell::new(Endpoint::new(&group)),
             engine: RefCell::new(Engine::new(&group)),

@@ -1,13 +1,14 @@
 //! What a team has besides, if its ranks are on several nodes.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Departure, Group, Topology};
 use crate::link::Loss;
-use crate::network::{Network, TeamId};
+use crate::network::{Frame, Network, TeamId, Wire};
 use crate::node::now;
 
 /// In place of a seat: the rank is on another node.
@@ -16,6 +17,10 @@ pub(crate) const FAR: usize = u32::MAX as usize;
 /// A wait that any rank could end watches all, but opens connections for that no faster than this.
 const NEW_WATCH_EVERY: Duration = Duration::from_millis(2);
 const MOST_NEW_WATCHES: u64 = 8;
+
+/// How often other nodes are asked about a member that cannot be reached, and how many ranks each time.
+const ASK_WITNESSES_EVERY: Duration = Duration::from_millis(100);
+const WITNESSES: usize = 4;
 
 pub(crate) struct Span {
     pub(crate) id: TeamId,
@@ -26,6 +31,10 @@ pub(crate) struct Span {
     pub(crate) has_letters: Arc<AtomicBool>,
     /// The time up to which the right to new connections has been used.
     watched_until: AtomicU64,
+    /// When witnesses were last asked, and how often they have been.
+    witnesses: Mutex<(u64, usize)>,
+    /// The numbers of the collectives that this rank was refused, unless they are known to be finished.
+    pub(super) refused: Mutex<BTreeSet<u64>>,
 }
 
 impl Span {
@@ -47,18 +56,21 @@ impl Span {
             seats: seats.into(),
             has_letters,
             watched_until: AtomicU64::new(0),
+            witnesses: Mutex::default(),
+            refused: Mutex::default(),
         }
     }
 
     /// Why a member on another node is out of the team, if it is known to be. If not, it will be.
-    pub(super) fn departure_of(&self, rank: usize) -> Option<Departure> {
+    pub(super) fn departure_of(&self, rank: usize, members: &[usize]) -> Option<Departure> {
         let mut wire = self.network.lock();
         wire.watch(self.id, rank);
+        self.ask_witnesses(&mut wire, &members[rank..=rank]);
         wire.departure_of(self.id, rank)
     }
 
     /// The departures that are known of the members on other nodes. Asks to hear of some more.
-    pub(super) fn departures(&self) -> Vec<Departure> {
+    pub(super) fn departures(&self, members: &[usize]) -> Vec<(usize, Departure)> {
         let (mut wire, time, each) = (self.network.lock(), now(), NEW_WATCH_EVERY.as_nanos() as u64);
         let mut until = self.watched_until.load(Relaxed).max(time.saturating_sub(MOST_NEW_WATCHES * each));
         let mut known = Vec::new();
@@ -66,19 +78,44 @@ impl Span {
             if until + each <= time && wire.watch(self.id, rank) {
                 until += each;
             }
-            known.extend(wire.departure_of(self.id, rank));
+            known.extend(wire.departure_of(self.id, rank).map(|departure| (rank, departure)));
         }
         self.watched_until.store(until, Relaxed);
+        self.ask_witnesses(&mut wire, members);
         known
+    }
+
+    /// A rank that cannot be reached may have died or left in good order. Its node knows which, and so do the
+    /// nodes that it was in contact with and any that have asked those. All are asked in turn.
+    fn ask_witnesses(&self, wire: &mut Wire, among: &[usize]) {
+        let unreached = Vec::from_iter(among.iter().copied().filter(|&rank| wire.is_unexplained(rank)));
+        let (asked_at, round) = &mut *crate::job::lock(&self.witnesses);
+        if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_WITNESSES_EVERY
+        {
+            return;
+        }
+        let (node_of, sought) = (&self.network.node_of, unreached[*round % unreached.len()]);
+        // Those of this node are asked through no link, but what they have seen is in the roster.
+        let can_answer = |&rank: &usize| self.network.is_far(rank) && wire.loss_of(rank).is_none();
+        let (beside, others): (Vec<usize>, Vec<usize>) = (sought..node_of.len())
+            .chain(0..sought)
+            .filter(can_answer)
+            .partition(|&rank| node_of[rank] == node_of[sought]);
+        for ranks in [beside, others] {
+            let in_turn =
+                (0..ranks.len().min(WITNESSES)).map(|step| ranks[(*round * WITNESSES + step) % ranks.len()]);
+            in_turn.for_each(|rank| wire.tell(rank, Frame::AskWitness { rank: sought as u64 }));
+        }
+        (*asked_at, *round) = (now(), *round + 1);
     }
 }
 
 impl Group {
-    /// What this rank's link says about the loss of a member, to follow its name in a message.
+    /// What this rank's link says about the loss of a rank of the job, to follow its name in a message.
     pub(super) fn describe_cut(&self, rank: usize) -> String {
         let Some(network) = &self.job.network else { return "cannot be reached".into() };
         let link = network.link_name;
-        match network.lock().loss_of(self.members[rank]) {
+        match network.lock().loss_of(rank) {
             Some(Loss::Unreachable(attempts)) => {
                 format!("cannot be reached over the {link} link: {attempts}")
             }

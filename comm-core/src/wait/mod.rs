@@ -1,19 +1,21 @@
 //! The one way to wait: spin, then yield, then sleep, all the while driving this thread's pending
 //! operations and watching for lost peers.
 
+mod inquiry;
+mod report;
 mod verdict;
 
-use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use self::report::Lookout;
 use self::verdict::{STANDSTILL, Verdict};
 use crate::context::Context;
-use crate::error::list_ranks;
+
 use crate::job::this_thread;
 use crate::node::now;
 use crate::team::{Group, Team};
-use crate::{Error, Result, scope};
+use crate::{Result, scope};
 
 /// Looks at the awaited flag alone, in line, before the full routine starts.
 const QUICK_SPINS: u32 = 128;
@@ -48,10 +50,23 @@ impl<R> From<Option<R>> for Step<R> {
 pub(crate) enum Awaited {
     /// It needs each of these.
     Ranks(Vec<usize>),
+    /// Likewise, in the team's collective or round of this number. Between nodes they are this rank's neighbours
+    /// in a tree, which may be waiting in turn.
+    Collective(Vec<usize>, u64),
     /// A message from any other rank would do.
     AnySender,
     /// Any rank, or another thread of this one, could write the flag.
     AnyWriter,
+}
+
+impl Awaited {
+    /// `None` if any rank would do.
+    pub(crate) fn ranks(&self) -> Option<&[usize]> {
+        match self {
+            Self::Ranks(ranks) | Self::Collective(ranks, _) => Some(ranks),
+            Self::AnySender | Self::AnyWriter => None,
+        }
+    }
 }
 
 /// One call's waiting.
@@ -97,7 +112,7 @@ struct Vigil<'a> {
     checked_at: u64,
     /// How far long transfers with the awaited ranks of other nodes had come then.
     strides: u64,
-    reported: bool,
+    lookout: Option<Box<Lookout<'a>>>,
     stuck: bool,
 }
 
@@ -194,7 +209,7 @@ impl Waiter<'_> {
                             idle_since: time,
                             checked_at: time,
                             strides: 0,
-                            reported: false,
+                            lookout: None,
                             stuck: false,
                         });
                         idle_turns = spins;
@@ -231,24 +246,31 @@ impl Waiter<'_> {
             vigil.checked_at = time;
             vigil.set_stuck(!moved && group.job.has_one_thread());
             let missing = awaited();
-            if let Some(verdict) = self.hopeless(&missing)
-                && self.catch_up()
-// A rank may have done its part and left since the list was made.
-&& self.hopeless(&awaited()) == Some(verdict)
+            // The neighbours in a collective time out together, and each should say whom that is due to.
+            let is_timing_out = matches!(missing, Awaited::Collective(..))
+                && group.span.is_some()
+                && group.job.settings.timeout.is_some_and(|limit| since(vigil.began) >= limit);
+            if let Some(verdict) = self.hopeless(&missing).filter(|verdict| !(is_timing_out && verdict.may_be_a_timeout())) && self.catch_up()
+                // A rank may have done its part and left since the list was made.
+                && self.hopeless(&awaited()) == Some(verdict)
             {
                 return match eventful_turn() {
                     Some(turn @ (Step::Done(()) | Step::Moved, _)) => Ok(Some(turn)),
                     _ => Err(self.give_up(verdict)),
                 };
             }
-            if let (Some(span), Awaited::Ranks(ranks)) = (&group.span, &missing) {
+            if let (Some(span), Some(ranks)) = (&group.span, missing.ranks()) {
                 let wire = span.network.lock();
                 let strides = ranks.iter().map(|&rank| wire.strides_with(group.members[rank])).sum();
                 if std::mem::replace(&mut vigil.strides, strides) != strides {
                     vigil.began = time;
                 }
             }
-            self.watch_the_clock(since(vigil.began), &missing, &mut vigil.reported)?;
+            vigil.lookout.get_or_insert_with(|| Lookout::new(group)).watch(
+                self,
+                since(vigil.began),
+                &missing,
+            )?;
         }
         let (idle, mut turn) = (since(vigil.idle_since), None);
         if idle >= YIELD_FOR[usize::from(group.job.spins)] {
@@ -287,12 +309,17 @@ impl Waiter<'_> {
         }
         let group = self.group;
         group.check()?;
-        if let Some(verdict @ Verdict::Lost(departure)) = self.hopeless(&awaited()) {
+        if let Some(verdict) = self.hopeless(&awaited()) {
             // One look after a rank has left in good order is no error; looking again and again is a wait.
-            let time = now();
-            let since =
-                *self.context.missed_since.borrow_mut().entry(group.members[departure.rank]).or_insert(time);
-            let is_due = departure.fate.is_mishap() || Duration::from_nanos(time - since) >= STANDSTILL;
+            let is_due = match verdict {
+                Verdict::Lost(departure) => {
+                    let (time, mut missed_since) = (now(), self.context.missed_since.borrow_mut());
+                    let since = *missed_since.entry(group.members[departure.rank]).or_insert(time);
+                    departure.fate.is_mishap() || Duration::from_nanos(time - since) >= STANDSTILL
+                }
+                Verdict::Refused(_) | Verdict::Disputed(_) => true,
+                Verdict::Alone => false,
+            };
             if is_due && self.catch_up() {
                 return turn().map(Some).ok_or_else(|| self.give_up(verdict));
             }
@@ -308,38 +335,5 @@ impl Waiter<'_> {
         if let Some(team) = self.team {
             team.group().thread.store(this_thread(), Relaxed);
         }
-    }
-
-    /// Reports a long wait, and ends it if the user has set a limit.
-    fn watch_the_clock(self, waited: Duration, awaited: &Awaited, reported: &mut bool) -> Result<()> {
-        let group = self.group;
-        let settings = &group.job.settings;
-        let describe = || {
-            let whom = match awaited {
-                // Between nodes a collective is passed along a tree, and a rank sees only its neighbours in that.
-                Awaited::Ranks(ranks) if !ranks.is_empty() && group.span.is_some() => {
-                    format!("{}, which may be waiting in turn", list_ranks(ranks))
-                }
-                Awaited::Ranks(ranks) if !ranks.is_empty() => list_ranks(ranks),
-                _ => "any rank".into(),
-            };
-            let (operation, rank, size) = (self.operation, group.rank, group.size());
-            format!("{operation} on rank {rank} of a team of {size} has waited {waited:.1?} for {whom}")
-        };
-        if settings.timeout.is_some_and(|limit| waited >= limit) {
-            let missing = match awaited {
-                Awaited::Ranks(ranks) => ranks.clone(),
-                _ => (0..group.size()).filter(|&rank| rank != group.rank).collect(),
-            };
-            return Err(Error::timeout(waited, missing, describe() + ", longer than UNICOMM_TIMEOUT allows"));
-        }
-        if let Some(interval) = settings.warn_after.filter(|&interval| !*reported && waited >= interval) {
-            *reported = true;
-            if group.job.node.may_report(interval) {
-                let report = format!("unicomm: {}; set UNICOMM_TIMEOUT to make that an error\n", describe());
-                let _ = std::io::stderr().write_all(report.as_bytes());
-            }
-        }
-        Ok(())
     }
 }

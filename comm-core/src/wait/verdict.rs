@@ -18,22 +18,35 @@ pub(super) enum Verdict {
     Lost(Departure),
     /// Only the waiting thread itself could end the wait.
     Alone,
+    /// Another rank was refused a collective that this one has called, from this number on.
+    Refused(u64),
+    /// A rank has found that about the collective that this one is in.
+    Disputed(Departure),
+}
+
+impl Verdict {
+    pub(super) fn may_be_a_timeout(self) -> bool {
+        matches!(self, Self::Lost(Departure { fate: Fate::Failed, .. }))
+    }
 }
 
 impl<'a> Waiter<'a> {
     /// Why the wait can never end, unless by what has been sent already.
     pub(super) fn hopeless(self, awaited: &Awaited) -> Option<Verdict> {
         let group = self.group;
-        let mishap = || self.group.departures().find(|departure| departure.fate.is_mishap());
+
         let lost = match awaited {
             Awaited::Ranks(ranks) if *ranks == [group.rank] => return Some(Verdict::Alone),
             Awaited::AnySender if group.size() == 1 => return Some(Verdict::Alone),
-            Awaited::Ranks(ranks) => {
+            &Awaited::Collective(_, number) if group.one_sided_refusal(number).is_some() => {
+                return Some(Verdict::Refused(number));
+            }
+            Awaited::Ranks(ranks) | Awaited::Collective(ranks, _) => {
                 let mut others = ranks.iter().filter(|&&rank| rank != group.rank);
                 others.find_map(|&rank| group.departure_of(rank)).or_else(|| self.blocker())
             }
             // Ranks that have finished and left are no reason to fail while others can still act.
-            Awaited::AnySender | Awaited::AnyWriter => mishap().or_else(|| {
+            Awaited::AnySender | Awaited::AnyWriter => group.mishap().or_else(|| {
                 let all_left = || {
                     self.group.departures().count() == group.size() - 1
                         && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread())
@@ -45,7 +58,10 @@ impl<'a> Waiter<'a> {
                     .filter(|_| all_left() || standstill())
             }),
         };
-        lost.map(Verdict::Lost)
+        lost.map(|departure| match (departure.fate, awaited) {
+            (Fate::Disagreed, Awaited::Collective(..)) => Verdict::Disputed(departure),
+            _ => Verdict::Lost(departure),
+        })
     }
 
     /// Handles all that was in the inbox when a verdict was reached, since that may end the wait after
@@ -70,6 +86,13 @@ impl<'a> Waiter<'a> {
                 let call = format!("{}{}", self.operation, self.context.site());
                 self.group.lose(&call, self.group.departures().find(is_cause).unwrap_or(departure))
             }
+            Verdict::Refused(number) => match self.group.one_sided_refusal(number) {
+                Some(refusal) => self.group.dispute_refusal(refusal, self.context.site()),
+                None => self.group.fail(Error::mismatch(
+                    "the ranks disagree about a collective: one called it with a bad argument",
+                )),
+            },
+            Verdict::Disputed(departure) => self.group.share_mismatch(departure),
             Verdict::Alone => Error::invalid(
                 self.operation,
                 format!("rank {} waits for a message from itself, and has sent none", self.group.rank),

@@ -24,6 +24,13 @@ macro_rules! assert_fails {
     };
 }
 
+/// How a message names the line on which this stands.
+macro_rules! here {
+    () => {
+        format!("at {}:{}", file!(), line!())
+    };
+}
+
 /// Asserts that a message mentions each of `words`.
 #[track_caller]
 pub(crate) fn assert_mentions(message: &str, words: &[&str]) {

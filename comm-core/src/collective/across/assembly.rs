@@ -58,7 +58,7 @@ pub(super) struct Assembly {
 }
 
 impl Assembly {
-    pub(super) fn new(tree: &Tree, size: usize) -> Self {
+    pub(super) fn new(tree: &Tree) -> Self {
         let (stages, _) = tree.climb(0, 0);
         let up = stages.iter().map(|stage| match *stage {
             Stage::Absorb(peer, _) => Hop { peer, sends: false, receives: Some(Side::Right) },
@@ -73,8 +73,7 @@ impl Assembly {
             Stage::Halve { .. } => None,
         });
         let limit = (RIDING_BUDGET / tree.depth().max(1)).max(SHORTEST_LIMIT);
-        // A dispute is followed by a round of all ranks' signatures.
-        let room = || vec![0; HEADER + limit.max(size * size_of::<Signature>())];
+        let room = || vec![0; HEADER + limit];
         Self {
             hops: up.chain(down).collect(),
             limit,
@@ -83,6 +82,21 @@ impl Assembly {
             mine: room(),
             len: 0,
             theirs: room(),
+        }
+    }
+
+    /// The ranks that this one talks to.
+    pub(super) fn neighbours(&self) -> Vec<usize> {
+        self.hops.iter().filter(|hop| hop.sends).map(|hop| hop.peer).collect()
+    }
+
+    /// Makes room for riders of `len` bytes together.
+    ///
+    /// # Safety
+    /// The last round is over.
+    pub(super) unsafe fn widen(&mut self, len: usize) {
+        for room in [&mut self.mine, &mut self.theirs] {
+            room.resize(room.len().max(HEADER + len), 0);
         }
     }
 

@@ -13,6 +13,8 @@ mod task;
 mod traffic;
 mod varying;
 
+use bytemuck::{Pod, Zeroable};
+
 use self::assembly::{Assembly, Header};
 use self::script::Script;
 use self::stages::Tree;
@@ -20,7 +22,9 @@ pub(crate) use self::task::{Folding, Task};
 use self::traffic::{Traffic, out_of_step};
 use super::Signature;
 use super::signature::mismatch;
-use crate::team::{Group, Team};
+use crate::site::{Site, SiteText};
+use crate::team::{Group, Team, with_sites};
+use crate::wait::Awaited;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +39,17 @@ enum Phase {
     Acting(usize),
 }
 
+/// What each rank adds to the roll call after a dispute.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Statement {
+    signature: Signature,
+    site: SiteText,
+}
+
+/// A collective's header, and where it was called unless that is where the team's present call was.
+type Origin<'a> = (Signature, Option<&'a Site>);
+
 /// One rank's part in the collective that is running, and what all have in common.
 pub(super) struct Across {
     tree: Tree,
@@ -44,6 +59,8 @@ pub(super) struct Across {
     script: Script,
     traffic: Traffic,
     phase: Phase,
+    /// Of the collective that is running, or else of the next.
+    number: u64,
     piece: usize,
 }
 
@@ -54,11 +71,12 @@ impl Across {
         Self {
             ordered_tree: (!tree.order().is_sorted())
                 .then(|| Tree::in_rank_order(&group.topology, rank, size)),
-            assembly: Assembly::new(&tree, size),
+            assembly: Assembly::new(&tree),
             tree,
             script: Script::default(),
             traffic: Traffic::default(),
             phase: Phase::Idle,
+            number: 1,
             piece: long_folds::piece_len(group),
         }
     }
@@ -68,8 +86,12 @@ impl Across {
         (self.assembly.limit, self.piece)
     }
 
-    pub(super) fn missing(&self, team: &Team) -> Vec<usize> {
-        self.traffic.missing(team)
+    pub(super) fn awaited(&self, team: &Team) -> Awaited {
+        Awaited::Collective(self.traffic.missing(team), self.number)
+    }
+
+    pub(super) fn announce_refusal(&self, group: &Group, call: (&str, Site)) {
+        group.announce_refusal(call, self.number, &self.assembly.neighbours());
     }
 
     /// Starts `task` or goes on with it, adds to `steps` if it moves, and says whether it is finished.
@@ -81,15 +103,15 @@ impl Across {
     pub(super) unsafe fn advance(
         &mut self,
         team: &Team,
-        signature: Signature,
+        origin: Origin<'_>,
         task: &Task<'_>,
         steps: &mut u64,
     ) -> Result<bool> {
         // SAFETY: the caller's promise.
         let is_finished =
-            unsafe { self.go_on(team, signature, task, steps) }.map_err(|error| team.group().fail(error))?;
+            unsafe { self.go_on(team, origin, task, steps) }.map_err(|error| team.group().fail(error))?;
         if is_finished {
-            self.phase = Phase::Idle;
+            (self.phase, self.number) = (Phase::Idle, self.number + 1);
         }
         Ok(is_finished)
     }
@@ -100,7 +122,7 @@ impl Across {
     unsafe fn go_on(
         &mut self,
         team: &Team,
-        signature: Signature,
+        (signature, site): Origin<'_>,
         task: &Task<'_>,
         steps: &mut u64,
     ) -> Result<bool> {
@@ -120,10 +142,7 @@ impl Across {
                         return Ok(false);
                     }
                     if self.assembly.header().signature != signature {
-                        let header = Header { signature: Signature::ROLL_CALL, released: 0 };
-                        // SAFETY: the rider is a reference, and the round is over.
-                        unsafe { self.assembly.begin(header, bytemuck::bytes_of(&signature)) };
-                        self.phase = Phase::Disputing;
+                        self.begin_roll_call(team, (signature, site));
                         continue;
                     }
                     team.remove_windows(self.assembly.header().released);
@@ -166,11 +185,24 @@ impl Across {
     }
 
     #[cold]
+    fn begin_roll_call(&mut self, team: &Team, (signature, site): Origin<'_>) {
+        let site = SiteText::new(site.copied().unwrap_or_else(|| team.context.site()));
+        let header = Header { signature: Signature::ROLL_CALL, released: 0 };
+        // SAFETY: the rider is a reference, and the round is over.
+        unsafe {
+            self.assembly.widen(team.size() * size_of::<Statement>());
+            self.assembly.begin(header, bytemuck::bytes_of(&Statement { signature, site }));
+        }
+        self.phase = Phase::Disputing;
+    }
+
+    #[cold]
     fn verdict(&self) -> Error {
-        let signatures =
-            self.assembly.rider().chunks_exact(size_of::<Signature>()).map(bytemuck::pod_read_unaligned);
-        let mut by_rank = Vec::from_iter(self.tree.order().zip(signatures));
+        let statements =
+            self.assembly.rider().chunks_exact(size_of::<Statement>()).map(bytemuck::pod_read_unaligned);
+        let mut by_rank: Vec<(usize, Statement)> = self.tree.order().zip(statements).collect();
         by_rank.sort_by_key(|&(rank, _)| rank);
-        mismatch(by_rank.into_iter().map(|(_, signature)| signature))
+        let error = mismatch(by_rank.iter().map(|(_, statement)| statement.signature));
+        with_sites(error, by_rank.iter().map(|&(rank, statement)| (rank, statement.site)))
     }
 }

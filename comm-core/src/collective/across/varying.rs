@@ -5,7 +5,8 @@ use crate::Result;
 use crate::collective::moving::{Pattern, Window};
 use crate::collective::varying::{Outgoing, checksum, counts_differ};
 use crate::collective::{Call, Signature};
-use crate::team::Team;
+use crate::site::SiteText;
+use crate::team::{Team, with_sites};
 
 impl Team {
     /// # Safety
@@ -70,12 +71,10 @@ impl Team {
         let differs = |[.., sent, expected]: &[usize; 4]| sent != expected;
         let reports =
             self.tell_all(signature, (0..self.size()).map(pair).find(differs).unwrap_or_default())?;
+        let sites = self.tell_all(signature, SiteText::new(self.context.site()))?;
         reports.into_iter().filter(differs).min().map_or(Ok(()), |[sender, receiver, sent, expected]| {
-            Err(self.group().fail(counts_differ(
-                call,
-                (sender, sent / element),
-                (receiver, expected / element),
-            )))
+            let error = counts_differ(call, (sender, sent / element), (receiver, expected / element));
+            Err(self.group().fail(with_sites(error, sites.into_iter().enumerate())))
         })
     }
 }

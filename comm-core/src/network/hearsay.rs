@@ -1,0 +1,246 @@
+//! What ranks tell other nodes for the sake of reports and errors. No call's result depends on it arriving.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::arrival::{Arriving, Placed};
+use super::{Books, Frame, TeamId, Token, Wire};
+use crate::link::Loss;
+use crate::node::{Account, Fate, LastError, MOST_RANKS, Petition};
+use crate::team::Refusal;
+
+/// How long witnesses have to say what became of a rank that cannot be reached.
+const HEARING: Duration = Duration::from_millis(400);
+
+/// The most ranks that one answer names as harmed. One member of a team is enough to end its waits.
+const MOST_HARMED: usize = 256;
+
+/// What has come for one inquiry.
+#[derive(Default)]
+pub(crate) struct Answers {
+    pub(crate) accounts: Vec<Account>,
+    pub(crate) may_report: Option<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Hearsay {
+    inquiries: BTreeMap<Token, Answers>,
+    /// By rank in the job, this rank's own too.
+    last_errors: BTreeMap<usize, LastError>,
+}
+
+/// For the members of a team on this node, by rank in the job: their count of its collectives.
+pub(crate) type Counters = BTreeMap<usize, NonNull<AtomicU64>>;
+
+impl Wire {
+    pub(crate) fn open_inquiry(&mut self) -> Token {
+        let token = self.books.draw_token();
+        self.books.hearsay.inquiries.insert(token, Answers::default());
+        token
+    }
+
+    pub(crate) fn answers(&mut self, inquiry: Token) -> &mut Answers {
+        self.books.hearsay.inquiries.entry(inquiry).or_default()
+    }
+
+    pub(crate) fn close_inquiry(&mut self, inquiry: Token) {
+        self.books.hearsay.inquiries.remove(&inquiry);
+    }
+
+    /// # Safety
+    /// The counters stay mapped until the team's mailbox is removed.
+    pub(crate) unsafe fn lend_counters(&mut self, team: TeamId, counters: Counters) {
+        if let Some(mailbox) = self.books.mailboxes.get_mut(&team) {
+            mailbox.counters = counters;
+        }
+    }
+
+    /// Tells all peers that are in contact. The others hear it with the answer to their watch.
+    pub(crate) fn tell_last_error(&mut self, error: Option<LastError>) {
+        let books = &mut self.books;
+        books.set_last_error(books.rank, error);
+        for peer in 0..books.peers.len() {
+            if books.peers[peer].is_in_contact {
+                books.answer_with(peer, Frame::LastError {}, bytemuck::cast_slice(error.as_slice()).into());
+            }
+        }
+        self.empty_outbox();
+    }
+
+    pub(crate) fn last_error_of(&self, peer: usize) -> Option<LastError> {
+        self.books.hearsay.last_errors.get(&peer).copied()
+    }
+
+    pub(crate) fn tell_refusal(&mut self, peer: usize, team: TeamId, refusal: &Refusal) {
+        self.books.answer_with(peer, Frame::Refusal { team }, bytemuck::bytes_of(refusal).into());
+        self.empty_outbox();
+    }
+
+    /// The last refusal that each member on another node has told of.
+    pub(crate) fn refusals(&self, team: TeamId) -> Vec<Refusal> {
+        self.books
+            .mailboxes
+            .get(&team)
+            .into_iter()
+            .flat_map(|mailbox| mailbox.refusals.values().copied())
+            .collect()
+    }
+
+    /// Whether `peer` cannot be reached, and nobody has said why.
+    pub(crate) fn is_unexplained(&self, peer: usize) -> bool {
+        let known = &self.books.peers[peer];
+        matches!(known.loss, Some(Loss::Unreachable(_))) && known.said_fate.is_none()
+    }
+
+    /// How `peer` came to be lost. For one that was never reached, others get a moment to say that.
+    pub(super) fn fate_of(&self, peer: usize) -> Option<Fate> {
+        let (known, fate) = (&self.books.peers[peer], self.loss_of(peer)?.fate());
+        let is_early =
+            || self.books.peers.len() > 2 && known.lost_at.is_some_and(|then| then.elapsed() < HEARING);
+        match (fate, self.books.node.harm_of(peer).or(known.said_fate)) {
+            (Fate::Unreached, _) if known.said_fate.is_none() && is_early() => None,
+            (Fate::Unreached, Some(said)) => Some(said),
+            _ => Some(fate),
+        }
+    }
+
+    /// Marks the peers of the job's first meeting. Each of them says when it leaves the world, so one whose
+    /// connection closes without that has died.
+    pub(crate) fn mark_acquaintances(&mut self) {
+        for peer in 0..self.books.peers.len() {
+            self.books.peers[peer].is_acquainted = self.books.peers[peer].is_in_contact;
+            self.books.witness(peer);
+        }
+    }
+}
+
+fn records<T: Pod>(body: &[u8]) -> impl Iterator<Item = T> {
+    body.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
+}
+
+impl Books {
+    /// Room for the body of one of this module's frames, if it is whole records and not too many.
+    pub(super) fn place_hearsay(frame: Frame, len: usize) -> Placed {
+        let (record, most) = match frame {
+            Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
+            Frame::LastError {} | Frame::Testimony { .. } => (size_of::<LastError>(), 1),
+            Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
+            Frame::Harmed {} => (size_of::<[u32; 2]>(), MOST_HARMED),
+            _ => return None,
+        };
+        let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
+        Some((NonNull::new(body.as_mut_ptr())?, Arriving::Hearsay(frame, body)))
+    }
+
+    /// Takes in what [`place_hearsay`](Self::place_hearsay) found room for, except records that make no sense.
+    pub(super) fn hear(&mut self, peer: usize, frame: Frame, body: &[u8]) {
+        let size = self.peers.len();
+        let last_error = || records(body).find(|error: &LastError| (error.origin as usize) < size);
+        match frame {
+            Frame::Accounts { inquiry } if let Some(answers) = self.hearsay.inquiries.get_mut(&inquiry) => {
+                let is_sound = |account: &Account| {
+                    account.waiting.awaited().chain([account.rank as usize]).all(|rank| rank < size)
+                };
+                answers.accounts.extend(records(body).filter(is_sound));
+            }
+            Frame::LastError {} => self.set_last_error(peer, last_error()),
+            Frame::Testimony { rank, fate } if let Some(known) = self.peers.get_mut(rank as usize) => {
+                known.said_fate = known.said_fate.or(Fate::from_code(fate as u32));
+                self.hearsay.last_errors.extend(last_error().map(|error| (rank as usize, error)));
+            }
+            Frame::Refusal { team } if let Some(mailbox) = self.mailboxes.get_mut(&team) => {
+                let is_its = |refusal: &Refusal| mailbox.members.get(refusal.rank as usize) == Some(&peer);
+                if let Some(refusal) = records(body).find(is_its) {
+                    mailbox.refusals.insert(peer, refusal);
+                }
+            }
+            Frame::Harmed {} => {
+                for [rank, fate] in records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size) {
+                    Fate::from_code(fate)
+                        .into_iter()
+                        .for_each(|fate| self.node.note_harm(rank as usize, fate));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Acts on a frame with no body, if it is one of this module's.
+    pub(super) fn be_asked(&mut self, peer: usize, frame: Frame) -> Option<()> {
+        match frame {
+            Frame::Inquire { inquiry, team } => {
+                let counters = self.mailboxes.get(&team).map(|mailbox| &mailbox.counters);
+                let account = |rank| {
+                    let counter = counters.and_then(|counters| counters.get(&rank));
+                    // SAFETY: the promise of whoever lent the counters.
+                    let collectives =
+                        counter.map_or(u64::MAX, |counter| unsafe { counter.as_ref() }.load(Relaxed));
+                    Account { collectives, ..self.node.account_of(rank) }
+                };
+                let accounts = Vec::from_iter(self.node.seated().map(account));
+                self.answer_with(peer, Frame::Accounts { inquiry }, bytemuck::cast_slice(&accounts).into());
+            }
+            Frame::Petition { inquiry, waited, collective, lease } => {
+                let granted = self.node.grant_report(Petition { waited, collective, lease }).into();
+                self.answer(peer, Frame::Ruling { inquiry, granted });
+            }
+            Frame::Ruling { inquiry, granted } => {
+                if let Some(answers) = self.hearsay.inquiries.get_mut(&inquiry) {
+                    // Where two ranks of a node were asked, the second finds the first one's grant.
+                    *answers.may_report.get_or_insert(false) |= granted != 0;
+                }
+            }
+            Frame::StillWaiting {} => self.node.renew_report(),
+            Frame::AskWitness { rank } => {
+                self.testify(peer, usize::try_from(rank).ok().filter(|&rank| rank < self.peers.len())?);
+                let harmed = (0..self.peers.len())
+                    .filter_map(|rank| Some([rank as u32, self.node.harm_of(rank)? as u32]));
+                let harmed = Vec::from_iter(harmed.take(MOST_HARMED));
+                self.answer_with(peer, Frame::Harmed {}, bytemuck::cast_slice(&harmed).into());
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn testify(&mut self, peer: usize, rank: usize) {
+        let (known, node) = (&self.peers[rank], &self.node);
+        let (has_left, error) = match node.has_left(rank) {
+            Some(has_left) => (has_left, node.diary(rank).last_error.read()),
+            None => (
+                known.has_left_world || known.said_fate.is_some(),
+                self.hearsay.last_errors.get(&rank).copied(),
+            ),
+        };
+        if let Some(fate) = node.harm_of(rank).or(has_left.then_some(Fate::Left)) {
+            let frame = Frame::Testimony { rank: rank as u64, fate: fate as u64 };
+            self.answer_with(peer, frame, bytemuck::cast_slice(error.as_slice()).into());
+        }
+    }
+
+    fn set_last_error(&mut self, rank: usize, error: Option<LastError>) {
+        match error {
+            Some(error) => self.hearsay.last_errors.insert(rank, error),
+            None => self.hearsay.last_errors.remove(&rank),
+        };
+    }
+
+    pub(super) fn answer_with_last_error(&mut self, peer: usize) {
+        if let Some(error) = self.hearsay.last_errors.get(&self.rank) {
+            self.answer_with(peer, Frame::LastError {}, bytemuck::bytes_of(error).into());
+        }
+    }
+
+    /// Tells this node of the death of `peer`, if this rank has seen it.
+    pub(super) fn witness(&self, peer: usize) {
+        let known = &self.peers[peer];
+        if known.is_acquainted && !known.has_left_world && known.loss == Some(Loss::Closed) {
+            self.node.note_harm(peer, Fate::Died);
+        }
+    }
+}
