@@ -97,10 +97,10 @@ pub(super) const FAULTS: &[Fault] = &[
     },
     Fault {
         checks: &["link-hip"],
-        what: "the linked runtime is bound to the wrong call",
-        file: "comm-gpu/src/driver/hip/raw.rs",
-        change: ["hip_sys::hiprt::$name as", "hip_sys::hiprt::hipGetLastError as"],
-        words: "use HIP 5, 6 or 7",
+        what: "a linked build refuses its own runtime",
+        file: "comm-gpu/src/driver/hip/load.rs",
+        change: ["settings.libhip.is_some()", "settings.libhip.is_none()"],
+        words: "this program is linked to its HIP",
     },
     Fault {
         checks: &["cublas"],
