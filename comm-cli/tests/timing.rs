@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use comm_cli::timing::{Buffers, Harness, Library, Operation, Rounds, allowed_cores};
+use comm_cli::timing::{Boundary, Buffers, Harness, Library, Operation, Placement, Rounds, allowed_cores};
 use unicomm::{Config, Error, Result, Team};
 
 fn config() -> Config {
@@ -64,6 +64,31 @@ fn both_ranks_are_pinned_apart_and_get_the_slower_one_s_time() {
     let [(batch, cores), (other_batch, other_cores)] = &outcome.unwrap()[..] else { panic!("two ranks") };
     assert!(batch == other_batch && batch.elapsed >= ROUND, "{batch:?} and {other_batch:?}");
     assert!(cores.len() == 1 && other_cores.len() == 1 && cores != other_cores);
+}
+
+#[test]
+fn a_rank_that_spins_in_the_harness_learns_that_its_peer_is_gone() {
+    if allowed_cores().unwrap().len() < 2 {
+        return eprintln!("skipped: the harness needs two cores");
+    }
+    let outcome = config().threads(2, |team| {
+        let mut harness = Harness::start(&team)?;
+        Ok((team.rank() == 0).then(|| harness.placement()))
+    });
+    assert!(
+        matches!(outcome.as_deref(), Ok([Some(Err(Error::PeerLost { rank: 1, .. })), None])),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn near_and_far_are_told_apart_only_where_a_run_has_seen_both() {
+    let one_place_and_a_stall = [[120.0, 140.0, 160.0, 190.0].repeat(5), vec![9000.0]].concat();
+    for crossings in [vec![], vec![60.0], vec![60.0, 900.0], one_place_and_a_stall] {
+        assert_eq!(Boundary::among(crossings), None);
+    }
+    let boundary = Boundary::among([20.0, 22.0, 25.0, 90.0].repeat(5)).unwrap();
+    assert_eq!([30.0, 70.0].map(|crossing| boundary.placement(crossing)), Placement::ALL);
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use comm_core::{Error, Result};
 
-use crate::Communicator;
 use crate::raw::{Api, Handle, RawStatus};
+use crate::{Communicator, link};
 
 /// The calls of a communicator as a C program makes them: no lock, probe or comparison of arguments.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +46,18 @@ impl<'a> Direct<'a> {
             functions.iprobe(constants.any_source, constants.any_tag, self.handle, &mut 0, &mut status)
         };
         self.api.check("MPI_Iprobe", code)
+    }
+
+    /// Ends the calls of a communicator that spans nodes, so that MPICH 4 can be finalized. Collective.
+    pub fn part(&self) -> Result<()> {
+        if !link::hangs_in_finalize(self.api) {
+            return Ok(());
+        }
+        link::pause_before_finalizing();
+        let me = self.communicator.rank();
+        (0..me).try_for_each(|peer| self.recv(&mut [0], peer).and_then(|()| self.send(&[0], peer)))?;
+        (me + 1..self.communicator.size())
+            .try_for_each(|peer| self.send(&[0], peer).and_then(|()| self.recv(&mut [0], peer)))
     }
 
     /// `MPI_Barrier`.

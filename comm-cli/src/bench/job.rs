@@ -1,6 +1,6 @@
 //! Starts the job and its pair, and lets the ranks agree on whether a step has failed.
 
-use comm_cli::timing::OnGpu;
+use comm_cli::timing::{OnGpu, Timer};
 use comm_core::internal::Settings;
 use comm_mpi::internal::Direct;
 use comm_mpi::{Communicator, ThreadLevel};
@@ -125,6 +125,10 @@ impl Job {
 
     pub(super) fn finalize(self) -> Result<()> {
         self.part.map_or(Ok(()), Group::finalize)?;
+        if let Some(mpi) = self.world.mpi().filter(|_| self.world.team.topology().node_count() > 1) {
+            mpi.part()?;
+            Timer::new(&self.world.team, Some(mpi)).settle()?;
+        }
         self.world.finalize()
     }
 

@@ -4,31 +4,25 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use comm_cli::timing::{Buffers, Case, Placement, Rounds, Timer};
+use comm_cli::timing::{Boundary, Buffers, Case, Rounds, Timer, Turn};
 use unicomm::Result;
 
 use super::arguments::Device;
 use super::job::{Failure, Group, Job};
 use super::plan::Plan;
 use super::progress::Progress;
-use super::record::{MPI, Measurement, UNICOMM};
+use super::record::Measurement;
 use super::rows::FEWEST_BATCHES;
-
-const LIBRARIES: [&str; 2] = [UNICOMM, MPI];
 
 /// The time for which a pass should stay with each case, at least.
 const VISIT: Duration = Duration::from_millis(130);
-
-/// How many turns past its time a case may take to get enough batches under one placement.
-const MOST_EXTRA_TURNS: usize = 20;
 
 /// What is known of one case so far, on the ranks that run it.
 #[derive(Clone)]
 struct Tally {
     /// The rounds in a batch of each library.
     rounds: [u64; 2],
-    /// Each library's seconds per operation.
-    samples: BTreeMap<Option<Placement>, [Vec<f64>; 2]>,
+    turns: Vec<Turn>,
 }
 
 /// A rank's means to run the cases of one group.
@@ -50,7 +44,7 @@ pub(super) fn measure(job: &Job, plan: &Plan) -> Result<Vec<Measurement>, Failur
 
     let passes = (plan.time.div_duration_f64(VISIT) as usize / plan.cases.len()).max(1);
     let visits = passes * plan.cases.len();
-    let mut tallies = vec![Tally { rounds: [1; 2], samples: BTreeMap::new() }; plan.cases.len()];
+    let mut tallies = vec![Tally { rounds: [1; 2], turns: Vec::new() }; plan.cases.len()];
     let mut progress =
         (world.rank() == 0).then(|| Progress::start(plan.cases.len(), world.size(), plan.time));
     let end = Instant::now() + plan.time;
@@ -112,21 +106,11 @@ impl<'a> Stage<'a> {
         contenders[0].run(1)?;
         contenders.extend(mpi.as_ref().map(|mpi| theirs.prepare(mpi, case)).transpose()?);
 
-        let mut extra_turns = 0;
         loop {
-            for (library, work) in contenders.iter_mut().enumerate() {
-                let sample = self.timer.sample(work, &mut tally.rounds[library])?;
-                let seconds = sample.seconds / case.operation.per_round() as f64;
-                tally.samples.entry(sample.placement).or_default()[library].push(seconds);
-            }
+            tally.turns.push(self.timer.turn(&mut contenders, &mut tally.rounds)?);
             let mut is_due = [u8::from(Instant::now() >= until)];
             team.broadcast(&mut is_due, 0)?;
-            extra_turns += usize::from(is_due[0]);
-            let is_enough =
-                |all: &[Vec<f64>; 2]| all[..contenders.len()].iter().all(|own| own.len() >= FEWEST_BATCHES);
-            if is_due == [1]
-                && (!is_last || tally.samples.values().any(is_enough) || extra_turns > MOST_EXTRA_TURNS)
-            {
+            if is_due == [1] && (!is_last || tally.turns.len() >= FEWEST_BATCHES) {
                 return Ok(());
             }
         }
@@ -136,12 +120,22 @@ impl<'a> Stage<'a> {
 /// Summarizes the tallies, and brings rank 0 those of a pair that it is not in.
 fn collect(job: &Job, plan: &Plan, tallies: Vec<Tally>) -> Result<Vec<Measurement>> {
     let world = &job.world.team;
+    let boundary = Boundary::among(
+        tallies.iter().flat_map(|tally| &tally.turns).filter_map(|turn| turn.crossing).collect(),
+    );
     let mut results = Vec::new();
     for (&case, tally) in plan.cases.iter().zip(tallies) {
+        let mut by_placement = BTreeMap::<_, Vec<_>>::new();
+        for turn in tally.turns {
+            by_placement
+                .entry(boundary.zip(turn.crossing).map(|(boundary, crossing)| boundary.placement(crossing)))
+                .or_default()
+                .push(turn);
+        }
         let mut own = Vec::new();
-        for (placement, samples) in tally.samples {
-            let measured = LIBRARIES.into_iter().zip(samples).filter(|(_, seconds)| !seconds.is_empty());
-            own.extend(measured.map(|(library, seconds)| Measurement::of(case, library, placement, seconds)));
+        for (placement, turns) in by_placement {
+            let contenders = 0..turns[0].seconds.len();
+            own.extend(contenders.map(|contender| Measurement::of(case, contender, placement, &turns)));
         }
         match plan.pair.filter(|pair| case.operation.is_pairwise() && pair[0] != 0) {
             Some([first, _]) if world.rank() == first => job.tell_first(&own)?,

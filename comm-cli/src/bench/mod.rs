@@ -43,8 +43,8 @@ fn show_again(file: &Path, arguments: &Arguments) -> Result<(), String> {
     if let Some(chosen) = arguments.chosen_operations() {
         record.results.retain(|result| chosen.iter().any(|operation| operation.name() == result.operation));
     }
-    if record.results.is_empty() {
-        return Err(format!("{file:?} has no results for these operations"));
+    if rows::rows(&record).is_empty() {
+        return Err(format!("{file:?} has no results of unicomm for the operations that were asked for"));
     }
     outputs.write(&record)
 }

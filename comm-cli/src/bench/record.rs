@@ -1,14 +1,14 @@
 //! The stored form of a run, which docs/bench.md describes. Files of every version must open for good.
 //!
 //! So a field is never renamed, and one that is added needs a default. Names are text and not enums, which
-//! lets this version show the operations and libraries of later ones.
+//! lets this version open files with the operations and libraries of later ones.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use comm_cli::timing::{Case, Placement};
+use comm_cli::timing::{Case, Placement, Turn};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -70,6 +70,7 @@ pub(super) struct Measurement {
     pub(super) bytes: usize,
     pub(super) library: String,
     pub(super) placement: Option<String>,
+    pub(super) crossing_seconds: Option<f64>,
     pub(super) batches: usize,
     pub(super) median_seconds: f64,
     pub(super) min_seconds: f64,
@@ -82,19 +83,19 @@ pub(super) struct Measurement {
 }
 
 impl Measurement {
-    /// `seconds` has a time for each batch, and at least one.
-    pub(super) fn of(case: Case, library: &str, placement: Option<Placement>, mut seconds: Vec<f64>) -> Self {
-        seconds.sort_by(f64::total_cmp);
-        let quantile = |share: f64| {
-            let at = share * (seconds.len() - 1) as f64;
-            let (below, above) = (seconds[at as usize], seconds[at.ceil() as usize]);
-            rounded(below + (above - below) * at.fract())
-        };
+    /// The contenders are unicomm and then MPI. There is at least one turn.
+    pub(super) fn of(case: Case, contender: usize, placement: Option<Placement>, turns: &[Turn]) -> Self {
+        let seconds: Vec<_> =
+            turns.iter().map(|turn| turn.seconds[contender] / case.operation.per_round() as f64).collect();
+        let crossings: Option<Vec<_>> = turns.iter().map(|turn| turn.crossing).collect();
+        let crossing_seconds = crossings.map(|crossings| quantile(&crossings, 0.5));
+        let quantile = |share| quantile(&seconds, share);
         Self {
             operation: case.operation.name().to_owned(),
             bytes: case.bytes,
-            library: library.to_owned(),
+            library: [UNICOMM, MPI][contender].to_owned(),
             placement: placement.map(|placement| placement.name().to_owned()),
+            crossing_seconds,
             batches: seconds.len(),
             median_seconds: quantile(0.5),
             min_seconds: quantile(0.0),
@@ -105,6 +106,14 @@ impl Measurement {
             operations_per_second: rounded(1.0 / quantile(0.5)),
         }
     }
+}
+
+/// `values` is not empty.
+pub(super) fn quantile(values: &[f64], share: f64) -> f64 {
+    let (mut sorted, at) = (values.to_vec(), share * (values.len() - 1) as f64);
+    sorted.sort_by(f64::total_cmp);
+    let (below, above) = (sorted[at as usize], sorted[at.ceil() as usize]);
+    rounded(below + (above - below) * at.fract())
 }
 
 /// To six digits, which is more than any run repeats.
@@ -144,13 +153,19 @@ impl Record {
                     "in results[{number}], the median and quartiles are not rising times above zero"
                 ));
             }
+            if record.libraries.iter().all(|library| library.name != result.library) {
+                return Err(format!(
+                    "results[{number}] is of {:?}, which is not in \"libraries\"",
+                    result.library
+                ));
+            }
             if !seen.insert((&result.operation, result.bytes, &result.library, &result.placement)) {
                 return Err(format!(
                     "results[{number}] repeats the case, library and placement of an earlier one"
                 ));
             }
         }
-        if record.results.is_empty() { Err("it has no results".to_owned()) } else { Ok(record) }
+        Ok(record)
     }
 }
 
@@ -162,7 +177,10 @@ mod tests {
 
     #[test]
     fn batches_give_their_quartiles_and_rates() {
-        let it = Measurement::of(Operation::Put.of(100), UNICOMM, None, vec![7.0, 1.0, 3.0, 2.0]);
+        let turns =
+            [14.0, 2.0, 6.0, 4.0].map(|round| Turn { crossing: Some(round), seconds: vec![0.5, round] });
+        let it = Measurement::of(Operation::PingPong.of(100), 1, None, &turns);
+        assert_eq!((it.library.as_str(), it.crossing_seconds), (MPI, Some(5.0)));
         assert_eq!((it.batches, it.min_seconds, it.median_seconds, it.max_seconds), (4, 1.0, 2.5, 7.0));
         assert_eq!((it.lower_quartile_seconds, it.upper_quartile_seconds), (1.75, 4.0));
         assert_eq!((it.bytes_per_second, it.operations_per_second), (40.0, 0.4));

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::record::{MPI, Measurement, Record, UNICOMM};
-use crate::units::counted;
+use super::record::{MPI, Measurement, Record, UNICOMM, quantile};
+use crate::units::{counted, scaled};
 
 /// Fewer batches than this under one placement are shown only if the case has nothing better.
 pub(super) const FEWEST_BATCHES: usize = 3;
@@ -78,6 +78,18 @@ pub(super) fn heading(record: &Record) -> Vec<String> {
             "; the pair is ranks {first} and {second}, on {}",
             if is_together { "one node" } else { "two nodes" }
         );
+    }
+
+    let mut crossings = BTreeMap::<_, Vec<_>>::new();
+    for (result, seconds) in
+        record.results.iter().filter_map(|result| Some((result, result.crossing_seconds?)))
+    {
+        crossings.entry(&result.placement).or_default().push(seconds);
+    }
+    for (number, (placement, seconds)) in crossings.iter().rev().enumerate() {
+        job += if number == 0 { "; a flag crosses between their cores in " } else { " or " };
+        job += &scaled(quantile(seconds, 0.5), "s");
+        job.extend(placement.iter().map(|placement| format!(" ({placement})")));
     }
 
     let gpus = record.nodes.iter().flat_map(|node| &node.gpus).map(|gpu| &gpu.name);

@@ -66,6 +66,8 @@ pub struct Batch {
 #[derive(Debug)]
 pub struct Harness {
     page: Mapping,
+    /// Carries nothing. A long spin asks it whether the peer is still there.
+    watch: Team,
     me: usize,
     meetings: u64,
     bounces: u64,
@@ -93,6 +95,7 @@ impl Harness {
         pin(team)?;
         Ok(Self {
             page: share_page(team, directory)?,
+            watch: team.duplicate()?,
             me: team.rank(),
             meetings: 0,
             bounces: 0,
@@ -124,7 +127,7 @@ impl Harness {
     /// Times one batch, or gives `None` if the placement changed under it.
     pub fn batch(&mut self, work: &mut Rounds<'_>, rounds: u64) -> Result<Option<Batch>> {
         let placement = self.placement()?;
-        let elapsed = self.time(|_| work.run(rounds))?;
+        let elapsed = self.elapsed(work, rounds)?;
         Ok((self.placement()? == placement).then_some(Batch { placement, rounds, elapsed }))
     }
 
@@ -133,28 +136,38 @@ impl Harness {
         if !self.tells_placements {
             return Ok(Placement::Near);
         }
+        Ok(if self.crossing()? > FAR_CROSSING.as_secs_f64() { Placement::Far } else { Placement::Near })
+    }
+
+    pub(super) fn elapsed(&mut self, work: &mut Rounds<'_>, rounds: u64) -> Result<Duration> {
+        self.time(|_| work.run(rounds))
+    }
+
+    /// The seconds that a flag now takes from one core to the other.
+    pub(super) fn crossing(&mut self) -> Result<f64> {
         let (me, before) = (self.me, self.bounces);
         self.bounces += u64::from(BOUNCES);
-        let elapsed = self.time(|Control { ball, .. }| {
+        let elapsed = self.time(|harness| {
+            let (ball, watch) = (&harness.control().ball, &harness.watch);
             for count in before + 1..before + 1 + u64::from(BOUNCES) {
                 if me == 0 {
                     ball[1].post(count);
-                    ball[0].reach(count, 1)?;
+                    ball[0].reach(count, 1, watch)?;
                 } else {
-                    ball[1].reach(count, 0)?;
+                    ball[1].reach(count, 0, watch)?;
                     ball[0].post(count);
                 }
             }
             Ok(())
         })?;
-        Ok(if elapsed > FAR_CROSSING * 2 * BOUNCES { Placement::Far } else { Placement::Near })
+        Ok(elapsed.as_secs_f64() / f64::from(2 * BOUNCES))
     }
 
     /// The time on rank 0's clock from when both ranks start `work` until both have finished it.
-    fn time(&mut self, work: impl FnOnce(&Control) -> Result<()>) -> Result<Duration> {
+    fn time(&mut self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Duration> {
         self.meet()?;
         let start = Instant::now();
-        work(self.control())?;
+        work(self)?;
         self.meet()?;
         // Relaxed: the meetings on either side order this store and the load below.
         if self.me == 0 {
@@ -168,7 +181,7 @@ impl Harness {
         self.meetings += 1;
         let (arrived, peer) = (&self.control().arrived, 1 - self.me);
         arrived[self.me].post(self.meetings);
-        arrived[peer].reach(self.meetings, peer)
+        arrived[peer].reach(self.meetings, peer, &self.watch)
     }
 
     fn control(&self) -> &Control {
@@ -196,10 +209,11 @@ impl Flag {
     }
 
     /// Spins without a pause instruction, which would take as long as the crossing that is measured.
-    fn reach(&self, count: u64, writer: usize) -> Result<()> {
+    fn reach(&self, count: u64, writer: usize, watch: &Team) -> Result<()> {
         let mut since = None;
         // Acquire: pairs with the store in `post`.
         while !(0..1 << 24).any(|_| self.0.load(Ordering::Acquire) >= count) {
+            watch.try_probe::<u8>(writer, 0)?;
             if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 let detail = format!("timing: rank {writer} has not answered for {PATIENCE:?}");
                 return Err(Error::timeout(PATIENCE, vec![writer], detail));

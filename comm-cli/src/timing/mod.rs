@@ -26,7 +26,7 @@ pub use case::{Case, Operation};
 pub use gpu::OnGpu;
 pub use harness::{Batch, Harness, Placement, allowed_cores};
 pub use library::Library;
-pub use timer::{Sample, Timer};
+pub use timer::{Boundary, Timer, Turn};
 pub use workload::{Buffers, Rounds};
 
 /// How many batches one measurement of a case takes.

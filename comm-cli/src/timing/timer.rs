@@ -12,16 +12,41 @@ use super::{Harness, Placement, Rounds};
 /// Ranks leave a barrier up to a latency of the network apart, which this hides.
 const SHORTEST_BATCH_BETWEEN_BARRIERS: Duration = Duration::from_millis(5);
 
-/// How many batches in a row may lose their placement before one is timed without.
-const MOST_DROPPED: usize = 20;
+/// Crossings that differ by more than this factor during a turn show that the cores were moved.
+const MOVED: f64 = 1.6;
 
-/// The time of one round, as the mean over a batch.
+/// How many such turns in a row are dropped before one is kept all the same.
+const MOST_DROPPED: usize = 10;
+
+/// A run has seen two placements if its crossings are this factor apart. Noise alone stays well below it.
+const APART: f64 = 2.5;
+
+/// One batch of each contender, one after the other and under one placement.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Turn {
+    /// The seconds that a flag took between the two cores meanwhile, if the ranks are pinned.
+    pub crossing: Option<f64>,
+    /// The seconds of each contender's round, as the mean over its batch.
+    pub seconds: Vec<f64>,
+}
+
+/// Tells near from far by the crossings of a whole run, since no fixed limit suits every processor.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sample {
-    /// How the cores lay, if that is known.
-    pub placement: Option<Placement>,
-    /// The time.
-    pub seconds: f64,
+pub struct Boundary(f64);
+
+impl Boundary {
+    /// `None` if the cores kept one placement. The lowest and highest twentieth do not count.
+    pub fn among(mut crossings: Vec<f64>) -> Option<Self> {
+        crossings.sort_by(f64::total_cmp);
+        let outliers = crossings.len().div_ceil(20);
+        let (low, high) = (crossings.get(outliers)?, crossings.iter().nth_back(outliers)?);
+        (high / low >= APART).then(|| Self((low * high).sqrt()))
+    }
+
+    /// The placement under which a flag takes this many seconds.
+    pub fn placement(self, crossing: f64) -> Placement {
+        if crossing > self.0 { Placement::Far } else { Placement::Near }
+    }
 }
 
 /// One rank's end of the timer. Every method is collective, and gives all ranks the same.
@@ -46,30 +71,20 @@ impl<'a> Timer<'a> {
         }
     }
 
-    /// Times one batch of `rounds` rounds, and first raises that number until a batch is long enough.
-    pub fn sample(&mut self, work: &mut Rounds<'_>, rounds: &mut u64) -> Result<Sample> {
+    /// Times a batch of each contender. Its number of `rounds` is first raised until that is long enough.
+    pub fn turn(&mut self, contenders: &mut [Rounds<'_>], rounds: &mut [u64]) -> Result<Turn> {
         let mut dropped = 0;
         loop {
-            // Whatever ran before has filled the caches with its own buffers.
-            work.run(*rounds / 8)?;
-            self.settle()?;
-            let (placement, elapsed, shortest) =
-                match self.harness.as_mut().filter(|_| dropped < MOST_DROPPED) {
-                    None => (None, self.between_barriers(work, *rounds)?, SHORTEST_BATCH_BETWEEN_BARRIERS),
-                    Some(harness) => match harness.batch(work, *rounds)? {
-                        Some(batch) => (Some(batch.placement), batch.elapsed, SHORTEST_BATCH),
-                        None => {
-                            dropped += 1;
-                            continue;
-                        }
-                    },
-                };
-            if elapsed >= shortest {
-                return Ok(Sample { placement, seconds: elapsed.as_secs_f64() / *rounds as f64 });
+            let (mut crossings, mut seconds) = (Vec::from_iter(self.crossing()?), Vec::new());
+            for (work, rounds) in contenders.iter_mut().zip(&mut *rounds) {
+                seconds.push(self.batch(work, rounds)?);
+                crossings.extend(self.crossing()?);
             }
-            // With a margin, so that the quicker of later batches are not the ones to be thrown away.
-            let factor = (1.5 * shortest.div_duration_f64(elapsed)).min(64.0);
-            *rounds = (*rounds as f64 * factor).ceil() as u64;
+            crossings.sort_by(f64::total_cmp);
+            match crossings[..] {
+                [least, .., most] if most > MOVED * least && dropped < MOST_DROPPED => dropped += 1,
+                _ => return Ok(Turn { crossing: crossings.get(crossings.len() / 2).copied(), seconds }),
+            }
         }
     }
 
@@ -84,6 +99,28 @@ impl<'a> Timer<'a> {
             }
             meeting.wait()
         })
+    }
+
+    fn crossing(&mut self) -> Result<Option<f64>> {
+        self.harness.as_mut().map(Harness::crossing).transpose()
+    }
+
+    fn batch(&mut self, work: &mut Rounds<'_>, rounds: &mut u64) -> Result<f64> {
+        loop {
+            // Whatever ran before has filled the caches with its own buffers.
+            work.run(*rounds / 8)?;
+            self.settle()?;
+            let (elapsed, shortest) = match &mut self.harness {
+                Some(harness) => (harness.elapsed(work, *rounds)?, SHORTEST_BATCH),
+                None => (self.between_barriers(work, *rounds)?, SHORTEST_BATCH_BETWEEN_BARRIERS),
+            };
+            if elapsed >= shortest {
+                return Ok(elapsed.as_secs_f64() / *rounds as f64);
+            }
+            // With a margin, so that the quicker of later batches are not the ones to be thrown away.
+            let factor = (1.5 * shortest.div_duration_f64(elapsed)).min(64.0);
+            *rounds = (*rounds as f64 * factor).ceil() as u64;
+        }
     }
 
     fn between_barriers(&self, work: &mut Rounds<'_>, rounds: u64) -> Result<Duration> {

@@ -16,7 +16,7 @@ use comm_core::{Error, Result};
 
 use super::channel::Channel;
 use super::nap;
-use crate::raw::Handle;
+use crate::raw::{Api, Handle};
 
 /// How long an exit waits for a thread that is in a link. That may be the exiting thread itself.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -30,14 +30,18 @@ static IS_HALTED: AtomicBool = AtomicBool::new(false);
 /// In `MPI_Finalize`, MPICH 4 over UCX waits for an answer from each rank that it has sent to, and then
 /// blocks without giving any more. So it hangs unless every such pair has sent both ways, which farewells
 /// to all see to, and no rank answers from an earlier call, which a pause does.
-fn hangs_in_finalize(channel: &Channel) -> bool {
-    channel.api.version.starts_with("MPICH Version: 4.")
+pub(crate) fn hangs_in_finalize(api: &Api) -> bool {
+    api.version.starts_with("MPICH Version: 4.")
 }
 
 const PAUSE_BEFORE_FINALIZING: Duration = Duration::from_millis(100);
 
-/// Whether a link has used such a library. It guards no other memory.
+/// Whether data has crossed nodes through such a library. It guards no other memory.
 static NEEDS_PAUSE: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn pause_before_finalizing() {
+    NEEDS_PAUSE.store(true, Relaxed);
+}
 
 /// A link's state. Whoever holds the lock may call MPI, unless the stage is `Over`.
 pub(super) struct Shared(Mutex<State>);
@@ -82,7 +86,9 @@ pub(super) fn is_halted() -> bool {
 impl Shared {
     /// The caller keeps MPI from being finalized meanwhile.
     pub(super) fn register(channel: Channel) -> Arc<Self> {
-        NEEDS_PAUSE.store(hangs_in_finalize(&channel), Relaxed);
+        if hangs_in_finalize(channel.api) {
+            pause_before_finalizing();
+        }
         let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open };
         let shared = Arc::new(Self(Mutex::new(state)));
         links().push(shared.clone());
@@ -159,7 +165,7 @@ impl State {
         let (api, channel) = (self.channel.api, &mut *self.channel);
         if matches!(self.stage, Stage::Open) {
             self.stage = Stage::Parting;
-            channel.dismiss_all(hangs_in_finalize(channel))?;
+            channel.dismiss_all(hangs_in_finalize(channel.api))?;
         }
         channel.sweep_next();
         let has_moved = channel.poll(&mut Nobody)?;

@@ -15,7 +15,7 @@ use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
 use self::ending::{Shared, Stage, is_halted};
-pub(crate) use self::ending::{end_all, halt_all};
+pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, pause_before_finalizing};
 use self::flights::Purpose;
 use self::wire::Layout;
 use crate::collectives::Call;

@@ -1,6 +1,7 @@
 //! Runs one body of tests over threads, processes and every real launcher.
 
 mod across;
+mod bench;
 mod case;
 mod faults;
 mod launcher;
@@ -110,6 +111,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     for run in across::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
         row(run.label(), false, &mut |label| tester.across(run, label));
+    }
+    for run in bench::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
+        row(run.label(), false, &mut |label| tester.bench(run, label));
     }
     if arguments.launcher.is_none() {
         faults::run(arguments, &built, &mut table)?;

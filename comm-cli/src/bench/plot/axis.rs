@@ -17,7 +17,7 @@ impl Axis {
     /// Likewise with powers of two, and always with 1.
     pub(super) fn ratios(values: impl Iterator<Item = f64>) -> Self {
         let label =
-            |value: f64| if value < 0.25 { format!("1/{}×", 1.0 / value) } else { format!("{value}×") };
+            |value: f64| if value < 1.0 { format!("1/{}×", 1.0 / value) } else { format!("{value}×") };
         Self::powers(values.chain([0.99, 1.01]), 2.0, label)
     }
 

@@ -52,8 +52,10 @@ pub(super) fn render(record: &Record) -> String {
         }
         y += PANEL_HEIGHT;
     }
+    let results = singles.iter().flat_map(|rows| [rows[0].ours].into_iter().chain(rows[0].theirs));
+    let longest = results.map(|result| result.median_seconds).fold(0.0, f64::max);
     for rows in singles {
-        y = bars(&mut canvas, y + 10.0, rows[0], usual);
+        y = bars(&mut canvas, y + 10.0, rows[0], longest, usual);
     }
     canvas.finish(WIDTH, y + MARGIN, &heading.join(". "))
 }
@@ -88,10 +90,9 @@ fn legend(canvas: &mut Canvas, y: f64, record: &Record, shown: &[&Row<'_>], usua
 }
 
 /// Draws the latencies of one case from `y` down, and gives where they end.
-fn bars(canvas: &mut Canvas, mut y: f64, row: &Row<'_>, usual: Option<&str>) -> f64 {
+fn bars(canvas: &mut Canvas, mut y: f64, row: &Row<'_>, longest: f64, usual: Option<&str>) -> f64 {
     let at = if row.ours.bytes > 0 { format!(" {}", size(row.ours.bytes)) } else { String::new() };
     canvas.text((MARGIN, y + 13.0), "panel", &shortened(&format!("{}{at}", row.ours.operation), 26));
-    let longest = row.theirs.map_or(0.0, |theirs| theirs.median_seconds).max(row.ours.median_seconds);
     for result in [row.ours].into_iter().chain(row.theirs) {
         let (x, width) = (MARGIN + 220.0, LONGEST_BAR * result.median_seconds / longest);
         let library = if result.library == UNICOMM { UNICOMM } else { MPI };

@@ -27,7 +27,7 @@ impl Quantity {
             Self::Latency => ("latency", "s"),
             Self::Bandwidth => ("bandwidth", "B/s"),
             Self::Rate => ("rate", "/s"),
-            Self::Ratio => ("speed over MPI's", "×"),
+            Self::Ratio => ("speed-up over MPI", "×"),
         }
     }
 
