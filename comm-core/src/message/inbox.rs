@@ -142,7 +142,7 @@ fn claim(member: &Member, len: usize, ring_size: u32, lap: Option<usize>) -> Opt
         // The first half of the lap has been read, so a sender that goes back there need not wait.
         let is_lap_over = lap.is_some_and(|lap| {
             let unread = start.bytes.wrapping_sub(head.bytes);
-            offset + len > lap as u32 && offset.saturating_sub(unread) >= len.max(lap as u32 / 2)
+            len > 0 && offset + len > lap as u32 && offset.saturating_sub(unread) >= len.max(lap as u32 / 2)
         });
         if len > before_end || is_lap_over {
             start.bytes = start.bytes.wrapping_add(before_end);

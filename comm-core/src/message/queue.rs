@@ -144,7 +144,8 @@ impl<T: Keyed> Queue<T> {
             (self.first, self.gaps) = (self.first + 1, self.gaps - 1);
         }
         // The removals since the last time pay for closing the gaps, and for indexing again.
-        if self.slots.is_empty() || self.first + self.gaps > FRONT + 8 * (self.slots.len() - self.gaps) {
+        let entries = self.slots.len() - self.gaps;
+        if entries <= FRONT / 2 || self.first + self.gaps > 8 * entries {
             self.slots.retain(Option::is_some);
             if let Some(indexes) = self.indexes.as_mut().filter(|_| self.is_indexed) {
                 indexes.iter_mut().for_each(Index::clear);

@@ -38,12 +38,12 @@ pub(crate) use self::mailbox::{Letter, TeamId};
 use self::progress::{Progress, Shared};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
-use crate::{Error, Result};
 use crate::closing::Closing;
 use crate::job::lock;
 use crate::link::{Link, Loss};
 use crate::node::{Fate, Node};
 use crate::team::commons::Desk;
+use crate::{Error, Result};
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
