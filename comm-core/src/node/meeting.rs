@@ -55,6 +55,11 @@ pub(crate) fn meet(
     }
 }
 
+/// The ranks on this one's node, in ascending order, for a job that makes no team. Collective, with two fences.
+pub fn ranks_on_this_node(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<Vec<usize>> {
+    Ok(meet(bootstrap, settings)?.0?.seated().collect())
+}
+
 /// This process's one view of the job's node, and the socket to serve if this call has made it.
 /// Ranks that are threads of one process share it, since a second descriptor would cost them their locks.
 fn open_once(

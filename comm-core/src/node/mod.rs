@@ -28,6 +28,7 @@ pub(crate) use charter::Charter;
 pub(crate) use diary::{Account, LastError, Petition, Waiting};
 use diary::{Diary, Harm, LastReport};
 pub(crate) use meeting::meet;
+pub use meeting::ranks_on_this_node;
 pub(crate) use region::Region;
 
 pub(crate) use crate::sync::now;

@@ -1,20 +1,14 @@
 //! Which ranks are on which node.
 //!
 //! Launchers get this wrong or leave it out, and containers share host names, so the ranks find out for
-//! themselves. It takes four fences at any size. Rank 0 fetches one value for each node, and every other
-//! rank fetches two in all.
-
-mod meeting;
+//! themselves, as they do for a team. It takes four fences at any size. Rank 0 fetches one value for each
+//! node, and every other rank fetches two in all.
 
 use std::fmt::Write;
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Settings, ranks_on_this_node};
 use comm_core::{Error, Result};
 
-use self::meeting::Meeting;
-use crate::support;
-
-const PLACE_KEY: &str = "layout/place";
 const NODE_KEY: &str = "layout/node";
 const TABLE_KEY: &str = "layout/table";
 
@@ -41,14 +35,8 @@ impl Layout {
             return Ok(Self { nodes: vec![Node::this(vec![0])], here: 0 });
         }
 
-        // A random name keeps two jobs on one node apart, whatever their launchers call them.
-        if rank == 0 {
-            let place = support::random::<16>().map_err(|error| Error::system("draw random bytes", error))?;
-            bootstrap.put(PLACE_KEY, &place)?;
-        }
-        bootstrap.fence(true)?;
-        let meeting = Meeting::at(&bootstrap.get(0, PLACE_KEY)?, settings.startup_limit())?;
-        if let Some(ranks) = meeting.attend(rank, || bootstrap.fence(false))? {
+        let ranks = ranks_on_this_node(bootstrap, settings)?;
+        if ranks.first() == Some(&rank) {
             bootstrap.put(NODE_KEY, Node::this(ranks).line().as_bytes())?;
         }
         bootstrap.fence(true)?;
