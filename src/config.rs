@@ -1,5 +1,7 @@
 //! Settings given in code, and the ways to start a job with them.
 
+use std::collections::BTreeMap;
+use std::convert::identity;
 use std::path::PathBuf;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +16,8 @@ use crate::{
 
 /// Settings given in code, which override the `UNICOMM_*` variables.
 ///
-/// Values are checked when a job starts, and a bad one gives [`Error::Setting`].
+/// Values are checked when a job starts, and a bad one gives [`Error::Setting`]. Where a setting can be
+/// `auto` or `off`, `None` says that for a number or a time, and [`set`](Self::set) for text or a path.
 ///
 /// ```
 /// use std::time::Duration;
@@ -29,17 +32,31 @@ pub struct Config {
     code: Settings,
 }
 
+/// Text and paths are taken as `impl Into<String>` and `impl Into<PathBuf>`, so that a literal will do.
+macro_rules! define_setter {
+    ($(#[$doc:meta])* $field:ident: Option<String>) => { define_setter!($(#[$doc])* $field takes String, Some); };
+    ($(#[$doc:meta])* $field:ident: Option<PathBuf>) => { define_setter!($(#[$doc])* $field takes PathBuf, Some); };
+    ($(#[$doc:meta])* $field:ident: $type:ty) => { define_setter!($(#[$doc])* $field takes $type, identity); };
+    ($(#[$doc:meta])* $field:ident takes $type:ty, $wrap:ident) => {
+        $(#[$doc])*
+        pub fn $field(mut self, value: impl Into<$type>) -> Self {
+            (self.code.$field, self.code.origins.$field) = ($wrap(value.into()), Origin::Code);
+            self
+        }
+    };
+}
+
 macro_rules! define_setters {
-    ($(#[doc = $help:literal] $field:ident: $type:ty, $name:literal, $default:literal, $syntax:ident;)*) => {
+    ($(
+        #[doc = $help:literal]
+        $field:ident: $type:ident $(<$inner:ident>)?, $name:literal, $default:literal, $syntax:ident;
+    )*) => {
         impl Config {
-            $(
+            $(define_setter!(
                 #[doc = $help]
                 #[doc = concat!("\n Overrides `", $name, "`.")]
-                pub fn $field(mut self, value: impl Into<$type>) -> Self {
-                    (self.code.$field, self.code.origins.$field) = (value.into(), Origin::Code);
-                    self
-                }
-            )*
+                $field: $type $(<$inner>)?
+            );)*
         }
     };
 }
@@ -100,16 +117,28 @@ impl Config {
         internal::threads(ranks, settings, body)
     }
 
-    /// For unicomm's own tests, and covered by no promise: [`threads`](Self::threads) that share memory
-    /// only if they have the same number in `node_of`, and otherwise talk over TCP on the loopback interface.
-    #[doc(hidden)]
+    /// [`threads`](Self::threads) as if on several nodes, for tests: rank `r` is on the node `node_of[r]`.
+    ///
+    /// Only ranks with the same number share memory. The others talk over TCP on the loopback interface,
+    /// whatever the settings `link` and `interface` say.
+    ///
+    /// ```
+    /// let nodes = unicomm::Config::new().threads_on_nodes(&[0, 0, 1], |team| Ok(team.topology().node()))?;
+    /// assert_eq!(nodes, [0, 0, 1]);
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     pub fn threads_on_nodes<R: Send>(
         &self,
-        node_of: &[u32],
+        node_of: &[usize],
         body: impl Fn(Team) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
-        let settings = self.clone().set("interface", "lo")?.resolve()?;
-        internal::threads_on_nodes(node_of, settings, comm_net::open_tcp, body)
+        let settings = self.clone().interface("lo").resolve()?;
+        warn_once();
+        // Any numbers will do, so a node goes by its lowest rank.
+        let mut lowest = BTreeMap::new();
+        let nodes =
+            Vec::from_iter(node_of.iter().zip(0..).map(|(node, rank)| *lowest.entry(node).or_insert(rank)));
+        internal::threads_on_nodes(&nodes, settings, comm_net::internal::open_tcp, body)
     }
 
     /// [`processes`](crate::processes()) with these settings.
@@ -122,7 +151,7 @@ impl Config {
     /// to each of them in its own way, and each calls [`init_with_id`](Self::init_with_id).
     ///
     /// ```
-    /// let config = unicomm::Config::new().set("rendezvous_host", "localhost")?;
+    /// let config = unicomm::Config::new().rendezvous_host("localhost");
     /// let text = config.unique_id()?.to_string();
     /// // Each rank, once it has been sent the text:
     /// let (rank, size) = (0, 1);

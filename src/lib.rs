@@ -30,14 +30,20 @@ mod link;
 pub mod mpi;
 mod processes;
 
-pub use comm_core::*;
+// Each item is named, here and below, so that nothing becomes public by being added to another crate.
+pub use comm_core::{
+    Atom, Atomics, BackendErrorKind, BlasChoice, BootstrapChoice, Choice, Cmp, Complex, Context, Error,
+    GpuChoice, Indexed, IntegerAtom, LinkChoice, Lock, Op, Operation, Ordered, Received, Reduce, Remote,
+    RemoteAtomic, Request, Result, Scope, Signal, Simd, Statistics, Status, Symmetric, Team, Topology, bf16,
+    f16,
+};
 pub use comm_pmi::UniqueId;
 
 pub use self::config::Config;
 
 /// Aligned, file-backed, shared and pooled buffers.
 pub mod bytes {
-    pub use comm_bytes::*;
+    pub use comm_bytes::{Backing, Bytes, Chunks, Error, Pool, SharedMemory, Storage};
 }
 
 /// BLAS on the host or a GPU, with whichever library is installed, and products across a team.
@@ -56,7 +62,10 @@ pub mod bytes {
 /// ```
 #[cfg(feature = "blas")]
 pub mod blas {
-    pub use comm_blas::*;
+    pub use comm_blas::{
+        AtomicsMode, Backend, Context, Download, Element, Grid, Library, LiveHandle, MathMode, Matrix,
+        MatrixMut, Number, Order, Place, PointerMode, Scalar, Vector, VectorMut, live_handles, shutdown,
+    };
 }
 
 /// Symmetric arrays in GPU memory, and the verbs of a team on them, in the order of streams.
@@ -77,7 +86,10 @@ pub mod blas {
 /// ```
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub mod gpu {
-    pub use comm_gpu::*;
+    pub use comm_gpu::{
+        Array, Device, DeviceArray, DeviceInfo, DeviceTeam, Flags, Gpu, HEADER, LiveHandle, Module, Number,
+        Remote, RemoteFlag, Slice, Stream, Symmetric, Vendor, devices, live_handles,
+    };
 }
 
 /// Joins the job that this process belongs to, and returns the team of all its ranks.

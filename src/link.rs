@@ -7,14 +7,14 @@ use crate::{Error, LinkChoice, Result};
 
 pub(crate) fn open(enrolment: &Enrolment<'_>, bootstrap: &mut dyn Bootstrap) -> Result<Box<dyn Link>> {
     match enrolment.settings.link {
-        LinkChoice::Tcp => comm_net::open_tcp(enrolment),
-        LinkChoice::Ucx => comm_net::open_ucx(enrolment),
+        LinkChoice::Tcp => comm_net::internal::open_tcp(enrolment),
+        LinkChoice::Ucx => comm_net::internal::open_ucx(enrolment),
         LinkChoice::Mpi => require(enrolment.settings).and(Err(Error::setting(
             "UNICOMM_LINK",
             "the MPI link needs a job that starts through MPI, by `init` or `init_with_mpi`; choose another link",
         ))),
         _ => {
-            let (link, decision) = comm_net::open_best(enrolment, bootstrap)?;
+            let (link, decision) = comm_net::internal::open_best(enrolment, bootstrap)?;
             if let (0, Some(warning)) = (enrolment.rank, decision.warning) {
                 report(&warning);
             }
@@ -27,7 +27,7 @@ pub(crate) fn open(enrolment: &Enrolment<'_>, bootstrap: &mut dyn Bootstrap) -> 
 /// trial of settings that would fail on two.
 pub(crate) fn require(settings: &Settings) -> Result<()> {
     match settings.link {
-        LinkChoice::Ucx => comm_net::require_ucx(settings),
+        LinkChoice::Ucx => comm_net::internal::require_ucx(settings),
         LinkChoice::Mpi if cfg!(not(feature = "mpi")) => Err(Error::library(
             "MPI",
             "UNICOMM_LINK asks for mpi, but this program was built without unicomm's feature `mpi`; turn that on",

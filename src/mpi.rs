@@ -17,7 +17,7 @@ use std::ops::ControlFlow;
 
 use comm_core::internal::Settings;
 use comm_mpi::internal;
-pub use comm_mpi::{Abi, Communicator, Number, Request, Scope, Status, ThreadLevel};
+pub use comm_mpi::{Abi, Communicator, Number, Request, Scope, ThreadLevel};
 
 use crate::config::{begin_once, join_with};
 use crate::{Config, Result, Team};

@@ -154,6 +154,27 @@ pub enum Error {
         /// The system's answer.
         cause: Arc<io::Error>,
     },
+
+    /// The program's own error, from [`Error::other`]. No call of unicomm makes one.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Other {
+        /// What the program gave. From a rank of `processes`, only its message is left.
+        cause: Arc<dyn std::error::Error + Send + Sync>,
+    },
+}
+
+impl Error {
+    /// Wraps an error or a message of the program's own, so that the body of a scope, a lock or a test can return it.
+    ///
+    /// ```
+    /// let outcome = unicomm::threads(2, |_| "ten".parse::<u32>().map_err(unicomm::Error::other));
+    /// let Err(unicomm::Error::Other { cause, .. }) = outcome else { panic!("that is no number") };
+    /// assert!(cause.is::<std::num::ParseIntError>());
+    /// ```
+    pub fn other(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other { cause: cause.into().into() }
+    }
 }
 
 /// What an outside library's status means, whichever library gave it.
@@ -273,6 +294,7 @@ impl fmt::Debug for Error {
             Self::Backend { .. } => "Backend",
             Self::Bytes(_) => "Bytes",
             Self::System { .. } => "System",
+            Self::Other { .. } => "Other",
         };
         write!(f, "{variant}: {self}")
     }

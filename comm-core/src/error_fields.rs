@@ -26,6 +26,7 @@ impl Error {
             Self::Setting { name, detail } => text(&[&"Setting", name, detail]),
             Self::KeyNotFound { rank, key } => text(&[&"KeyNotFound", rank, key]),
             Self::Bytes(error) => text(&[&"Bytes", error]),
+            Self::Other { cause } => text(&[&"Other", cause]),
             Self::System { action, cause } => {
                 text(&[&"System", action, &cause.raw_os_error().unwrap_or(0), cause])
             }
@@ -62,6 +63,7 @@ impl Error {
                 code => Self::system(action, io::Error::from_raw_os_error(code)),
             },
             ("Bytes", [detail]) => comm_bytes::Error::elsewhere(detail).into(),
+            ("Other", [cause]) => Self::other(cause.as_str()),
             ("Startup", [detail]) => Self::startup(detail),
             _ => return None,
         })

@@ -62,8 +62,9 @@ pub mod internal {
     pub use crate::job::join;
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
+    pub use crate::message::status;
     pub use crate::node::{Allotment, ranks_on_this_node};
-    pub use crate::reduce::Simd;
+    pub use crate::scope::received;
     pub use crate::settings::{
         Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
     };

@@ -35,11 +35,11 @@ impl Communicator {
     ///
     /// Unless the program has done so, this loads MPI and initializes it with [`ThreadLevel::Multiple`].
     pub fn world() -> Result<Self> {
-        Self::world_with(ThreadLevel::Multiple)
+        Self::world_with_level(ThreadLevel::Multiple)
     }
 
     /// [`world`](Self::world), asking for `level`. [`thread_level`](Self::thread_level) says what was given.
-    pub fn world_with(level: ThreadLevel) -> Result<Self> {
+    pub fn world_with_level(level: ThreadLevel) -> Result<Self> {
         Self::world_from(&Settings::from_env().map_err(refuse)?, level, Ok(()))
     }
 

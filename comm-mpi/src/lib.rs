@@ -33,9 +33,9 @@ mod runtime;
 mod scope;
 mod transfer;
 
-pub use comm_core::{BackendErrorKind, Complex, Error, Op, Result};
+pub use comm_core::{BackendErrorKind, Complex, Error, Op, Received, Result, Status};
 pub use communicator::Communicator;
-pub use messages::Status;
+
 pub use number::Number;
 pub use raw::Abi;
 pub use runtime::ThreadLevel;

@@ -3,22 +3,11 @@
 use std::ffi::c_int;
 
 use bytemuck::Pod;
-use comm_core::{Error, Result};
+use comm_core::internal::status;
+use comm_core::{Error, Result, Status};
 
 use crate::Communicator;
 use crate::runtime::Access;
-
-/// Describes a message that was received.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank that sent it.
-    pub source: usize,
-    /// Its tag.
-    pub tag: u32,
-    /// Its length in elements.
-    pub len: usize,
-}
 
 impl Communicator {
     /// Sends `data` to the rank `to`. It may wait for the receive.
@@ -35,7 +24,8 @@ impl Communicator {
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<Status> {
-        self.scope(|scope| scope.recv(into, from, tag)?.wait())
+        let message = self.scope(|scope| scope.recv(into, from, tag)?.wait())?;
+        Ok(status(message.source, message.tag, message.data.len()))
     }
 
     /// A peer and a tag as the library numbers them.

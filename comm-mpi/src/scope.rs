@@ -6,7 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
-use comm_core::Result;
+use comm_core::internal::received;
+use comm_core::{Received, Result};
 
 use crate::extent::Extent;
 use crate::raw::Handle;
@@ -30,7 +31,10 @@ pub struct Scope<'scope, 'env: 'scope> {
 pub struct Request<'scope, R> {
     communicator: &'scope Communicator,
     transfer: Transfer,
-    result: fn(Status) -> R,
+    /// A receive's buffer and its length, which `output` hands back. It is sound to call once, when the call is complete.
+    buffer: (*mut (), usize),
+    output: unsafe fn((*mut (), usize), Status) -> R,
+    _borrow: PhantomData<R>,
 }
 
 impl Communicator {
@@ -42,12 +46,12 @@ impl Communicator {
     /// ```no_run
     /// # let world = comm_mpi::Communicator::world()?;
     /// let (right, mut from_left) = ((world.rank() + 1) % world.size(), [0.0; 4]);
-    /// let status = world.scope(|scope| {
+    /// let message = world.scope(|scope| {
     ///     let request = scope.recv(&mut from_left, None, 0)?;
     ///     scope.send(&[1.5; 4], right, 0)?;
     ///     request.wait()
     /// })?;
-    /// assert_eq!((status.len, from_left), (4, [1.5; 4]));
+    /// assert_eq!(message.data, [1.5; 4]);
     /// # Ok::<(), comm_mpi::Error>(())
     /// ```
     ///
@@ -96,34 +100,45 @@ impl<'scope> Scope<'scope, '_> {
                 communicator.handle,
                 &mut request,
             );
-            mpi.check("MPI_Isend", code).map(|()| self.track(Transfer::of(request), drop))
+            mpi.check("MPI_Isend", code)
+                .map(|()| self.track(Transfer::of(request), (std::ptr::null_mut(), 0), |_, _| ()))
         }
     }
 
-    /// Starts [`Communicator::recv`]. The buffer can be read once the scope has ended.
+    /// Starts [`Communicator::recv`]. Waiting for it hands back the part of the buffer that was filled.
     ///
     /// It takes its message while this thread waits or tests in a call on any [`Communicator`]. Until then
     /// the sender of a long one may wait.
-    pub fn recv<T: Pod>(
+    pub fn recv<'a: 'scope, T: Pod>(
         &'scope self,
-        into: &'scope mut [T],
+        into: &'a mut [T],
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
-    ) -> Result<Request<'scope, Status>> {
+    ) -> Result<Request<'scope, Received<'a, T>>> {
         let (from, tag) = (from.into(), tag.into());
         let mpi = self.communicator.enter("recv")?;
         let (from, tag) = self.communicator.envelope(&mpi, "recv", from, tag)?;
-        let (bytes, element_bytes, data) = (size_of_val(into), size_of::<T>(), into.as_mut_ptr().cast());
+        let (bytes, element_bytes, len) = (size_of_val(into), size_of::<T>(), into.len());
+        let data = into.as_mut_ptr().cast();
         let receive =
             Receive { communicator: self.communicator.handle, from, tag, data, bytes, element_bytes };
+        let output = |(start, len): (*mut (), usize), status| {
+            // SAFETY: that is `into`, which is borrowed for `'a`, and the library has let go of it.
+            received(unsafe { std::slice::from_raw_parts_mut(start.cast(), len) }, status)
+        };
         // SAFETY: `into` may hold any bytes. It and the communicator, which is not `Sync`, are borrowed
         // until the scope has ended the transfer.
-        Ok(self.track(unsafe { Transfer::receive(&mpi, receive) }, |status| status))
+        Ok(self.track(unsafe { Transfer::receive(&mpi, receive) }, (data.cast(), len), output))
     }
 
-    fn track<R>(&'scope self, transfer: Transfer, result: fn(Status) -> R) -> Request<'scope, R> {
+    fn track<R>(
+        &'scope self,
+        transfer: Transfer,
+        buffer: (*mut (), usize),
+        output: unsafe fn((*mut (), usize), Status) -> R,
+    ) -> Request<'scope, R> {
         self.transfers.borrow_mut().push(transfer.clone());
-        Request { communicator: self.communicator, transfer, result }
+        Request { communicator: self.communicator, transfer, buffer, output, _borrow: PhantomData }
     }
 }
 
@@ -155,11 +170,13 @@ impl<R> Request<'_, R> {
     /// Waits until the call is complete.
     pub fn wait(self) -> Result<R> {
         let outcome = self.transfer.finish(self.communicator);
-        outcome.expect("only its request or its scope's end takes an outcome").map(self.result)
+        let status = outcome.expect("only its request or its scope's end takes an outcome")?;
+        // SAFETY: the call is complete, and this request, the only one for it, is used up.
+        Ok(unsafe { (self.output)(self.buffer, status) })
     }
 
     /// Moves the call along, and says whether [`wait`](Self::wait) would return at once.
-    pub fn test(&self) -> bool {
-        self.transfer.poll(self.communicator)
+    pub fn test(&self) -> Result<bool> {
+        Ok(self.transfer.poll(self.communicator))
     }
 }

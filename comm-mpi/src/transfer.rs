@@ -10,6 +10,7 @@ use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
+use comm_core::internal::status;
 use comm_core::{Error, Result};
 
 use crate::extent::Extent;
@@ -68,7 +69,7 @@ impl Transfer {
     ///
     /// The request is pending and nobody else's, and its buffers last until the transfer is over.
     pub(crate) unsafe fn of(request: Handle) -> Self {
-        let outcome = Ok(Status { source: 0, tag: 0, len: 0 });
+        let outcome = Ok(status(0, 0, 0));
         Self(Rc::new(RefCell::new(State::Moving { request, outcome, _discarded: Vec::new() })))
     }
 
@@ -206,7 +207,7 @@ impl Receive {
                  of elements of {unit} bytes; send and receive the same type"
             )))
         } else {
-            Ok(Status { source, tag: tag as u32, len: bytes / unit })
+            Ok(status(source, tag as u32, bytes / unit))
         };
         let (extent, mut request) = (Extent::of(mpi, bytes)?, Handle::default());
         // SAFETY: `data` has room for the message that was probed. This receive gets that very one, since

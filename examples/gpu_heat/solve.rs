@@ -22,7 +22,7 @@ struct Step {
 pub(crate) fn on_gpus(gpu: &Gpu, rows: usize, columns: usize, steps: usize) -> unicomm::Result<Vec<f64>> {
     let cells = (rows + 2) * columns;
     // NVIDIA's driver takes the PTX, and AMD's compiles the source.
-    let module = gpu.load(include_str!("relax.ptx"), include_str!("relax.cu"))?;
+    let module = gpu.load_module(include_str!("relax.ptx"), include_str!("relax.cu"))?;
     let stream = gpu.device().stream()?;
     let (plates, arrived) = (gpu.alloc::<f64>(2 * cells)?, gpu.alloc_flags(2)?);
     if gpu.rank() == 0 {
@@ -33,8 +33,8 @@ pub(crate) fn on_gpus(gpu: &Gpu, rows: usize, columns: usize, steps: usize) -> u
 
     let mut now = Step {
         team: gpu.device_team(&stream)?,
-        plates: plates.device_view(),
-        arrived: arrived.device_view(),
+        plates: plates.device_array(),
+        arrived: arrived.device_array(),
         rows: rows as u64,
         columns: columns as u64,
         step: 0,

@@ -50,7 +50,7 @@ fn every_wait_names_a_rank_that_is_lost_on_another_node() {
         for (wait, ranks, victim) in scenarios(fate) {
             let random = &mut Random::new(&[wait.len(), ranks]);
             let node_of =
-                Vec::from_iter((0..ranks).map(|rank| if rank < 2 { rank } else { random.below(3) } as u32));
+                Vec::from_iter((0..ranks).map(|rank| if rank < 2 { rank } else { random.below(3) }));
             let _deadline = Deadline::new(format!("{fate} of rank {victim} on {node_of:?} during {wait}"));
             let named = Mutex::new(Vec::new());
             let body = |world| lose(world, victim, fate, wait, &|rank| named.lock().unwrap().push(rank));

@@ -11,10 +11,10 @@ use crate::support::job::{Job, report};
 use crate::support::run::{Deadline, Tuning};
 use crate::support::{assert_mentions, panic_quietly};
 
-const LAYOUTS: [[u32; 4]; 3] = [[0, 0, 0, 0], [0, 1, 2, 3], [0, 1, 1, 0]];
+const LAYOUTS: [[usize; 4]; 3] = [[0, 0, 0, 0], [0, 1, 2, 3], [0, 1, 1, 0]];
 
 /// Each rank's error, unless it panicked or had none.
-fn errors(config: Config, layout: &[u32], body: impl Fn(Team) -> Result<()> + Sync) -> Vec<Option<Error>> {
+fn errors(config: Config, layout: &[usize], body: impl Fn(Team) -> Result<()> + Sync) -> Vec<Option<Error>> {
     let _deadline = Deadline::new(format!("a chain of failures on {layout:?}"));
     let errors = Mutex::new(vec![None; layout.len()]);
     let body = |world: Team| {

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use comm_core::internal::{Head, Link, Sink};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use unicomm::Result;
-use unicomm::internal::{Head, Link, Sink};
 
 use crate::random::Random;
 
@@ -66,7 +66,7 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub(crate) fn new(ranks: usize, seed: usize) -> Arc<Self> {
-        unicomm::internal::reserve_descriptors(4 * ranks).unwrap();
+        comm_core::internal::reserve_descriptors(4 * ranks).unwrap();
         let ports = (0..ranks).map(|_| Port::new()).collect();
         Arc::new(Self { seed, began: Instant::now(), ports, sent: 0.into(), is_in_lock_step: false.into() })
     }
@@ -142,7 +142,7 @@ impl Link for Simulated {
         let mut copy = vec![0; body.len()];
         // SAFETY: the caller keeps the body readable, and this copy allows for others writing it.
         unsafe {
-            unicomm::internal::Copier::cached().copy(copy.as_mut_ptr(), body.as_ptr().cast(), body.len())
+            comm_core::internal::Copier::cached().copy(copy.as_mut_ptr(), body.as_ptr().cast(), body.len())
         };
         let (fabric, random) = (&self.fabric, &mut self.random);
         let longest = USUAL_DELAY_IN_MICROSECONDS * if random.below(16) == 0 { 16 } else { 1 };
@@ -171,7 +171,7 @@ impl Link for Simulated {
             let Parcel { from, head, body } = entry.remove();
             let room = sink.place(from, &head, body.len()).expect("the core accepts its own frames");
             // SAFETY: the sink has lent that many bytes.
-            unsafe { unicomm::internal::Copier::cached().copy(room.as_ptr(), body.as_ptr(), body.len()) };
+            unsafe { comm_core::internal::Copier::cached().copy(room.as_ptr(), body.as_ptr(), body.len()) };
             sink.landed(from);
             moved = true;
         }

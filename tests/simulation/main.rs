@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use unicomm::internal::{self, Origin, Settings};
+use comm_core::internal::{self, Origin, Settings};
 use unicomm::{Error, Op, Result, Team};
 
 use self::link::Fabric;

@@ -1,7 +1,5 @@
 //! Which library a context takes, and how many threads.
 
-use std::path::PathBuf;
-
 use unicomm::blas::{Backend, Context, Place};
 use unicomm::{BlasChoice, Config, Error, Result};
 
@@ -16,7 +14,7 @@ fn an_installed_library_comes_before_the_built_in_one() -> Result<()> {
     assert_eq!(backend(Config::new().blas(BlasChoice::Rust))?, Backend::Rust);
     if std::env::var_os("UNICOMM_TEST_BLAS").is_none() && config(On::Library).is_some() {
         assert_eq!(backend(Config::new())?, Backend::OpenBlas);
-        let wrong = backend(Config::new().blas(BlasChoice::Mkl).libblas(PathBuf::from("libopenblas.so.0")));
+        let wrong = backend(Config::new().blas(BlasChoice::Mkl).libblas("libopenblas.so.0"));
         assert!(wrong.unwrap_err().to_string().contains("it lacks MKL_Get_Version_String"));
     }
     Ok(())
@@ -24,7 +22,7 @@ fn an_installed_library_comes_before_the_built_in_one() -> Result<()> {
 
 #[test]
 fn a_library_that_was_asked_for_has_no_fallback() {
-    let named = |name: &str| Config::new().libblas(PathBuf::from(name));
+    let named = |name: &str| Config::new().libblas(name);
     for (config, words) in [
         (named("/nowhere/libblas.so"), "/nowhere/libblas.so: cannot open"),
         (named("libm.so.6"), "it lacks cblas_dgemm"),

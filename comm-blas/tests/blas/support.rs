@@ -2,7 +2,6 @@
 
 use std::fmt::Debug;
 use std::io::Write;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use unicomm::blas::{Backend, Context, live_handles};
@@ -56,7 +55,7 @@ pub(crate) fn config(on: On) -> Option<Config> {
     match (on, std::env::var_os("UNICOMM_TEST_BLAS")) {
         (On::Rust, _) => Some(config.blas(BlasChoice::Rust)),
         // The threads of BLIS spin, which is slow beside other tests.
-        (On::Library, Some(path)) => Some(config.libblas(PathBuf::from(path)).blas_threads(1)),
+        (On::Library, Some(path)) => Some(config.libblas(path).blas_threads(1)),
         (On::Library, None) => {
             let config = config.blas(BlasChoice::OpenBlas);
             if matches!(config.threads(1, |team| Context::new(&team).map(drop)), Err(Error::Library { .. })) {

@@ -43,7 +43,7 @@ pub(super) fn describe(job: &Job, plan: &Plan) -> Result<Record> {
 fn link(name: &str, settings: &Settings) -> Library {
     let (version, path) = match name {
         "ucx" => {
-            let survey = comm_net::survey_ucx(settings);
+            let survey = comm_net::internal::survey_ucx(settings);
             (survey.version, survey.path)
         }
         "mpi" => {

@@ -145,7 +145,7 @@ impl Job {
 /// MPI runs at the level that `MPI_Init` gives, since it takes locks above that. Only the MPI link needs more.
 fn start_mpi(settings: &Settings) -> Result<Communicator, String> {
     let level = if settings.link == LinkChoice::Mpi { ThreadLevel::Multiple } else { ThreadLevel::Single };
-    let world = Communicator::world_with(level).map_err(|error| error.to_string())?;
+    let world = Communicator::world_with_level(level).map_err(|error| error.to_string())?;
     match settings.ranks {
         Some(ranks @ 2..) if world.size() == 1 => {
             Err(format!("UNICOMM_RANKS asks for {ranks} ranks, and MPI has one"))

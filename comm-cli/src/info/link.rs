@@ -2,7 +2,7 @@
 
 use comm_core::internal::{Enrolment, Settings};
 use comm_core::{Error, LinkChoice, Result};
-use comm_net::{Decision, Finding};
+use comm_net::internal::{Decision, Finding};
 use comm_pmi::Job;
 
 use super::report::{Attempt, Library, Link};
@@ -26,9 +26,9 @@ pub(super) fn choose(
         LinkChoice::Mpi => asked("mpi"),
         LinkChoice::Ucx => {
             let usable = if needed {
-                comm_net::open_ucx(&enrolment).map(drop)
+                comm_net::internal::open_ucx(&enrolment).map(drop)
             } else {
-                comm_net::require_ucx(settings)
+                comm_net::internal::require_ucx(settings)
             };
             problems.extend(usable.err());
             asked("ucx")
@@ -57,7 +57,7 @@ fn gather(job: &mut Job, mine: &Finding) -> Result<Vec<Finding>> {
 }
 
 pub(super) fn library(settings: &Settings) -> Library {
-    let survey = comm_net::survey_ucx(settings);
+    let survey = comm_net::internal::survey_ucx(settings);
     Library {
         name: "UCX",
         path: survey.path.map(|path| path.display().to_string()),

@@ -3,7 +3,8 @@
 use std::{env, thread};
 
 use comm_core::Error;
-use comm_core::internal::{Settings, Simd};
+use comm_core::Simd;
+use comm_core::internal::Settings;
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, libraries};
 use serde::Serialize;

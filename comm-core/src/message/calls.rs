@@ -20,6 +20,11 @@ pub struct Status {
     pub len: usize,
 }
 
+/// Makes a [`Status`], for a back end with messages of its own.
+pub fn status(source: usize, tag: u32, len: usize) -> Status {
+    Status { source, tag, len }
+}
+
 /// The unit in which a message is counted. Only an empty message fits a buffer of zero-sized elements.
 pub(crate) const fn element_size<T>() -> usize {
     if size_of::<T>() == 0 { 1 } else { size_of::<T>() }

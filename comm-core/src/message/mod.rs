@@ -18,8 +18,8 @@ mod transfer;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use calls::Status;
 pub(crate) use calls::element_size;
+pub use calls::{Status, status};
 pub(crate) use matching::{Filter, Label, Lane};
 pub(crate) use transfer::TransferId;
 use transfer::{Stage, Transfers};

@@ -9,7 +9,7 @@ use super::request::{Output, Pending, Request};
 use crate::Result;
 use crate::collective::folding::Goal;
 use crate::collective::{Collective, Plan};
-use crate::message::{Label, Lane, element_size};
+use crate::message::{Label, Lane, Status, element_size};
 use crate::network::{Owner, Token, Wire};
 use crate::reduce::{Op, Reduce};
 use crate::statistics::Operation;
@@ -25,6 +25,11 @@ pub struct Received<'a, T> {
     pub source: usize,
     /// Its tag.
     pub tag: u32,
+}
+
+/// The message that `status` describes, at the start of `buffer`.
+pub fn received<T>(buffer: &mut [T], status: Status) -> Received<'_, T> {
+    Received { data: &mut buffer[..status.len], source: status.source, tag: status.tag }
 }
 
 impl Output<()> {

@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
 
-pub use calls::Received;
+pub use calls::{Received, received};
 pub use request::Request;
 
 use crate::Result;

@@ -36,6 +36,12 @@ pub enum Choice {
     Off,
 }
 
+impl From<bool> for Choice {
+    fn from(is_on: bool) -> Self {
+        if is_on { Self::On } else { Self::Off }
+    }
+}
+
 /// How the ranks of a job find each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -36,10 +36,7 @@ const CHOICES: &[(&str, Choice)] = &[("auto", Choice::Auto), ("on", Choice::On),
 
 pub(super) const CHOICE: Syntax<Choice> = Syntax {
     accepts: "auto, on or off",
-    read: |text| {
-        let switch = read_switch(text).map(|on| if on { Choice::On } else { Choice::Off });
-        switch.or_else(|| read_word(CHOICES, text))
-    },
+    read: |text| read_switch(text).map(Choice::from).or_else(|| read_word(CHOICES, text)),
     show: |choice| show_word(CHOICES, choice),
 };
 

@@ -86,7 +86,7 @@ impl Compiler {
 
     fn run(&self, options: &[String], source: &str) -> Result<Vec<u8>> {
         let text = |text: &str| {
-            CString::new(text).map_err(|_| Error::invalid("load", "the source holds a zero byte"))
+            CString::new(text).map_err(|_| Error::invalid("load_module", "the source holds a zero byte"))
         };
         let (source, header) = (text(source)?, text(HEADER)?);
         let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?;

@@ -110,7 +110,7 @@ impl<T: Pod> Symmetric<T> {
     }
 
     /// The array, for a kernel that includes the device header.
-    pub fn device_view(&self) -> DeviceArray {
+    pub fn device_array(&self) -> DeviceArray {
         let (bases, offset) = (self.block.segment.table.start(), split(self.block.location).1 as u64);
         DeviceArray(kernels::Array { bases, offset, len: self.len as u64 })
     }
@@ -144,8 +144,8 @@ impl Flags {
     }
 
     /// The flags, as an `Array<u64>` for a kernel that includes the device header.
-    pub fn device_view(&self) -> DeviceArray {
-        self.0.device_view()
+    pub fn device_array(&self) -> DeviceArray {
+        self.0.device_array()
     }
 }
 

@@ -91,7 +91,7 @@ unsafe fn launch<A>(
     }
 }
 
-/// The program's own kernels on one GPU. Made by [`Gpu::load`].
+/// The program's own kernels on one GPU. Made by [`Gpu::load_module`].
 #[derive(Debug)]
 pub struct Module(Loaded);
 
@@ -111,10 +111,10 @@ impl Gpu {
     /// Loads kernels. On HIP it compiles `source`, which can include `unicomm.h`. On CUDA it takes `ptx`, or
     /// compiles `source` with NVRTC if that is empty. Not collective.
     #[track_caller]
-    pub fn load(&self, ptx: &str, source: &str) -> Result<Module> {
+    pub fn load_module(&self, ptx: &str, source: &str) -> Result<Module> {
         // The driver would take it for machine code, and follow its offsets.
         if ptx.starts_with("\x7fELF") {
-            return Err(Error::invalid("load", "that is a compiled module, not PTX"));
+            return Err(Error::invalid("load_module", "that is a compiled module, not PTX"));
         }
         Ok(Module(Loaded::new(&self.device, ptx, source)?))
     }

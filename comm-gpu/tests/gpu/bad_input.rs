@@ -38,7 +38,7 @@ fn one_sided_calls_check_their_places() -> Result<()> {
             assert_invalid(gpu.device().slice_from_raw(local.as_mut_ptr().byte_add(1), 1), "aligned");
             assert_invalid(gpu.device().stream_from_raw(2 as *mut _), "per-thread");
         }
-        assert!(gpu.load("this is no PTX", "nor is this C++").is_err());
+        assert!(gpu.load_module("this is no PTX", "nor is this C++").is_err());
         Ok(())
     })
 }

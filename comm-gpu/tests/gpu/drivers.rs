@@ -52,9 +52,7 @@ fn each_way_to_lack_a_driver_has_its_own_error() -> Result<()> {
 fn a_rank_with_no_driver_fails_all() -> Result<()> {
     let Some(mut config) = config(Way::Sharing, 2) else { return Ok(()) };
     if is_rank(1) {
-        config = config
-            .libcuda(PathBuf::from("/absent/libcuda.so"))
-            .libhip(PathBuf::from("/absent/libamdhip64.so"));
+        config = config.libcuda("/absent/libcuda.so").libhip("/absent/libamdhip64.so");
     }
     config.processes(2, |team| {
         let error = Gpu::new(&team).unwrap_err();

@@ -27,7 +27,7 @@ struct Trial {
 
 /// The kernels of `header.cu`. A real driver needs the real compiler, and the stand-in has them already.
 pub(crate) fn load(gpu: &Gpu) -> Result<Module> {
-    gpu.load(if is_real() { "" } else { ".entry" }, SOURCE)
+    gpu.load_module(if is_real() { "" } else { ".entry" }, SOURCE)
 }
 
 /// Says that the test was skipped if a real machine lacks the compiler. Otherwise the kernels are then in the
@@ -64,9 +64,9 @@ fn run(
     let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(9)?);
     let trial = Trial {
         team: gpu.device_team(stream)?,
-        data: data.device_view(),
-        reals: reals.device_view(),
-        flags: flags.device_view(),
+        data: data.device_array(),
+        reals: reals.device_array(),
+        flags: flags.device_array(),
         by_block: by_block.into(),
     };
     // SAFETY: that is the kernel's parameter, and the arrays stay until the barrier.

@@ -83,7 +83,7 @@ pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) ->
         let library = crate::stand_in::library()?;
         config = match hip_headers {
             Some(include) => config.libhip(crate::hip_stand_in::over(library, &include)),
-            None => config.libcuda(library.to_owned()),
+            None => config.libcuda(library),
         };
     }
     let is_last = is_rank(ranks - 1);

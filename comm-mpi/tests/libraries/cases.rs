@@ -68,19 +68,19 @@ fn scopes(world: &Communicator) -> Result<()> {
     for len in LENGTHS {
         let (mine, mut tested, mut forgotten) =
             (pattern(world.rank(), len), vec![0u8; len + 1], vec![0u8; len]);
-        let status = world.scope(|scope| {
+        let message = world.scope(|scope| {
             let request = scope.recv(&mut tested, None, 4)?;
             std::mem::forget(scope.recv(&mut forgotten, left, 5)?);
-            assert!(!request.test(), "nothing has been sent");
+            assert!(!request.test()?, "nothing has been sent");
             world.barrier()?;
             scope.send(&mine, right, 5)?;
             scope.send(&mine, right, 4)?.wait()?;
-            while !request.test() {
+            while !request.test()? {
                 thread::yield_now();
             }
             request.wait()
         })?;
-        assert_eq!((status.source, status.tag, status.len), (left, 4, len));
+        assert_eq!((message.source, message.tag, message.data.len()), (left, 4, len));
         assert!(tested[..len] == pattern(left, len) && forgotten == pattern(left, len));
     }
     Ok(())

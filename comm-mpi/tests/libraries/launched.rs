@@ -16,7 +16,7 @@ fn rank() -> Result<()> {
     };
     let handlers = fault_handlers();
     let level = if case == "funneled" { ThreadLevel::Funneled } else { ThreadLevel::Multiple };
-    let world = Communicator::world_with(level)?;
+    let world = Communicator::world_with_level(level)?;
     assert_eq!((world.thread_level(), fault_handlers()), (level, handlers));
     let mut busy = None;
     match case.as_str() {

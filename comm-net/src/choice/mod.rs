@@ -10,7 +10,7 @@ use comm_core::internal::{Bootstrap, Enrolment, Link};
 use comm_core::{LinkChoice, Result};
 
 use self::cards::Cards;
-use crate::open_tcp;
+use crate::tcp::open_tcp;
 
 const KEY: &str = "link-finding";
 

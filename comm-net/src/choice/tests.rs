@@ -70,7 +70,8 @@ fn ucx_is_looked_for_only_where_it_could_use_a_card() {
         matches!(&found, Finding::Unusable(text) if text.starts_with("fake_0: ") && text.contains(cause))
     );
     // An installed UCX starts, and does not have that card.
-    let cause = if crate::require_ucx(&settings("")).is_ok() { "offers only tcp/lo;" } else { "fake_0: " };
+    let cause =
+        if crate::ucx::require_ucx(&settings("")).is_ok() { "offers only tcp/lo;" } else { "fake_0: " };
     let found = finding(&card, "");
     assert!(matches!(&found, Finding::Unusable(text) if text.contains(cause)), "{found:?}");
 }

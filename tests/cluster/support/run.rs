@@ -42,11 +42,11 @@ pub(crate) enum Way {
     Threads,
     Processes,
     /// A thread on the node that this gives for its rank. Nodes talk over TCP.
-    Nodes(&'static [u32]),
+    Nodes(&'static [usize]),
 }
 
 /// Even and uneven nodes, in order and not, in numbers that are powers of two and not.
-const LAYOUTS: [&[u32]; 8] = [
+const LAYOUTS: [&[usize]; 8] = [
     &[0, 1],
     &[0, 1, 0, 0, 2],
     &[0, 0, 1, 1],

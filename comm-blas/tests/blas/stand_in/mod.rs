@@ -25,7 +25,7 @@ pub(crate) fn settings(config: Config) -> Option<Config> {
     let blas = BUILT.get_or_init(|| build(driver, hip.is_some())).clone();
     Some(match hip {
         Some(include) => config.libhip(hip_driver::over(driver, include.as_ref())).libhipblas(blas),
-        None => config.libcuda(driver.to_owned()).libcublas(blas),
+        None => config.libcuda(driver).libcublas(blas),
     })
 }
 

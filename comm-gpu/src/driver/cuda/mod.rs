@@ -282,7 +282,7 @@ impl Driver for Cuda {
             Compiler::nvrtc(self.nvrtc.as_deref())?.compile(&self.devices[device].architecture, source)?
         } else {
             CString::new(ptx)
-                .map_err(|_| Error::invalid("load", "the PTX holds a zero byte"))?
+                .map_err(|_| Error::invalid("load_module", "the PTX holds a zero byte"))?
                 .into_bytes_with_nul()
         };
         let mut module = null_mut();

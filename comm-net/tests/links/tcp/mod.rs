@@ -13,7 +13,7 @@ use comm_core::internal::Loss;
 use crate::rig::{Kind, Rank};
 
 fn on_loopback() -> Kind {
-    Kind::new(comm_net::open_tcp).with("UNICOMM_INTERFACE", "127.0.0.1")
+    Kind::new(comm_net::internal::open_tcp).with("UNICOMM_INTERFACE", "127.0.0.1")
 }
 
 conformance!(Some(super::on_loopback()));

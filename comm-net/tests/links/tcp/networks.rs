@@ -96,7 +96,7 @@ impl Node {
 }
 
 fn automatic() -> Kind {
-    Kind::new(comm_net::open_tcp)
+    Kind::new(comm_net::internal::open_tcp)
 }
 
 fn ranks_on<const N: usize>(nodes: [&Node; N], kind: &Kind) -> [Rank; N] {

@@ -13,7 +13,7 @@ use std::{env, thread};
 
 use comm_core::Error;
 use comm_core::internal::{LONGEST_BODY, Loss, Origin, Settings};
-use comm_net::{open_ucx_with, require_ucx, survey_ucx};
+use comm_net::internal::{open_ucx_with, require_ucx, survey_ucx};
 
 use crate::rig::{Frame, Kind, Opener, drive, pass};
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, io, mem, ptr, slice, thread};
 
 use comm_core::internal::LONGEST_BODY;
-use comm_net::open_ucx_with;
+use comm_net::internal::open_ucx_with;
 
 use super::{kind, kind_with};
 use crate::rig::{DEADLINE, Frame, Rank, drive};
