@@ -38,6 +38,11 @@ pub(crate) fn withhold_team(group: &Arc<Group>) {
     groups.push(Arc::downgrade(group));
 }
 
+/// The teams of every job of this process.
+pub(crate) fn teams() -> Vec<Arc<Group>> {
+    withheld().groups.iter().filter_map(Weak::upgrade).collect()
+}
+
 /// In a forked child, this descriptor's number leads to a socket that is connected to nothing.
 pub fn withhold_socket(socket: impl AsFd) {
     let number = socket.as_fd().as_raw_fd();

@@ -191,7 +191,8 @@ impl Job {
         self.node.depart(self.rank, Fate::Left);
         let closed =
             self.network.as_ref().map_or(Ok(()), |network| network.close(Closing::new(&self.settings)));
-        closed.and(lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
+        // After a failure the launcher is left to the exit status, since `MPI_Finalize` would wait for ever.
+        closed.and_then(|()| lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
     }
 
     /// Tells the launcher which rank of the job made this one fail.

@@ -56,7 +56,7 @@ pub mod internal {
     pub use crate::closing::Closing;
     pub use crate::collective::switch_points;
     pub use crate::copy::Copier;
-    pub use crate::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
+    pub use crate::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, announce_exit, at_exit, let_output_drain};
     pub use crate::fork::withhold_socket;
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::job::join;

@@ -27,7 +27,7 @@ impl Anchor {
         Context::lend(&self.0)
     }
 
-    /// As [`Team::abort`].
+    /// As [`Team::abort`], but a `status` of 0 ends the job with success.
     pub fn abort(&self, status: i32) -> ! {
         self.0.job.abort(status)
     }

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use comm_core::internal::{PAUSE_BEFORE_FAILING, at_exit};
+use comm_core::internal::{PAUSE_BEFORE_FAILING, announce_exit, at_exit};
 
 use crate::link;
 use crate::runtime::Runtime;
@@ -20,6 +20,7 @@ pub(crate) fn settle_at_exit(is_ours: bool) {
         link::halt_all();
         let is_due = is_ours && !IS_ABORTING.load(Ordering::Relaxed);
         let Some(runtime) = Runtime::get().filter(|_| is_due) else { return };
+        announce_exit();
         if status == 0 || runtime.world_size == 1 {
             _ = runtime.finalize();
         } else if !runtime.api.progress().1 {

@@ -6,8 +6,8 @@ use std::{env, fs, io, ptr};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use crate::VICTIM;
 use crate::rank::Part;
-use crate::{VICTIM, journal};
 
 pub(crate) fn from_the_start(part: &Part<'_>) {
     if part.fault == "signals" {
@@ -50,7 +50,6 @@ fn leave_descriptors(spare: &str) {
     let mut all = Vec::from_iter(std::iter::from_fn(|| fs::File::open("/").ok()));
     all.truncate(all.len() - spare.parse::<usize>().unwrap());
     std::mem::forget(all);
-    journal::note("fault");
 }
 
 fn leave_memory(spare: u64) {

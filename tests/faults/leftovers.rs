@@ -9,9 +9,9 @@ pub(crate) fn is_alive(process: &str) -> bool {
     status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
 }
 
+/// With those that have ended and are not reaped, whose other threads may still hold descriptors.
 pub(crate) fn processes() -> BTreeSet<String> {
-    let is_process = |name: &String| name.parse::<u32>().is_ok() && is_alive(name);
-    names_in("/proc").filter(is_process).collect()
+    names_in("/proc").filter(|name| name.parse::<u32>().is_ok()).collect()
 }
 
 /// What is in each host's `/dev/shm` and `TMPDIR`, the ports on which it listens, and its named Unix sockets.

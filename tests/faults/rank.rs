@@ -103,8 +103,10 @@ impl Part<'_> {
     /// Likewise, for an operation that the victim enters with the others.
     pub(crate) fn announce(&self, world: Option<&Team>) {
         hardships::before_the_operation(self);
-        if self.fault == "descriptors-0" && self.me != VICTIM {
+        // The victim has run out of descriptors before anybody calls it, and that call is the fault.
+        if self.fault == "descriptors-0" && self.me != VICTIM && world.is_some() {
             journal::wait_for(&format!("ready {VICTIM}"));
+            journal::note("fault");
         }
         if self.me == VICTIM {
             children::start(self.fault, world);

@@ -4,3 +4,4 @@ mod again;
 mod init;
 mod processes;
 mod rendezvous;
+mod versions;

@@ -73,8 +73,8 @@ impl Engine {
 
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let Self { peers, local, listed, .. } = self;
-        if let Some(timeout) = local.sockets.get_mut().is_due() {
-            for address in local.sockets.get_mut().cut_silent(&local.worker, timeout) {
+        if local.sockets.get_mut().is_due() {
+            for (address, timeout) in local.sockets.get_mut().look(&local.worker)? {
                 for (rank, peer) in peers.iter_mut().enumerate() {
                     if peer.on_silence(address, timeout) {
                         list(listed, peer, rank);

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::withhold_socket;
+use comm_core::{BackendErrorKind, Error, Result};
 use rustix::net::{self, Shutdown, SocketAddrAny, addr::SocketAddrStorage, sockopt};
 
 use super::safe::Worker;
@@ -17,19 +18,28 @@ use crate::pulse::{LOOKS, Pulse, beat_for, keep_alive};
 
 /// The clock is read once in this many polls, and after each sleep.
 const POLLS: u32 = 256;
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub(super) struct Sockets {
     /// `UNICOMM_LINK_TIMEOUT`.
     timeout: Option<Duration>,
     /// By inode.
     pulses: BTreeMap<u64, Pulse>,
+    looked_at: Instant,
+    /// When the pulses are next taken.
     next_look: Instant,
     polls_left: u32,
 }
 
 impl Sockets {
     pub(super) fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, pulses: BTreeMap::new(), next_look: Instant::now(), polls_left: 0 }
+        Self {
+            timeout,
+            pulses: BTreeMap::new(),
+            looked_at: Instant::now(),
+            next_look: Instant::now(),
+            polls_left: 0,
+        }
     }
 
     /// Takes in the connections that are new, and forgets those that have gone. Gives each with its inode.
@@ -50,30 +60,39 @@ impl Sockets {
         connections
     }
 
-    /// The timeout, if it is time to call [`cut_silent`](Self::cut_silent).
+    /// Whether it is time for a [`look`](Self::look).
     #[inline]
-    pub(super) fn is_due(&mut self) -> Option<Duration> {
-        if let Some(left) = self.polls_left.checked_sub(1) {
-            self.polls_left = left;
-            return None;
-        }
-        self.polls_left = POLLS;
-        self.timeout.filter(|_| self.next_look <= Instant::now())
+    pub(super) fn is_due(&mut self) -> bool {
+        let left = self.polls_left.checked_sub(1);
+        self.polls_left = left.unwrap_or(POLLS);
+        left.is_none() && self.looked_at.elapsed() >= LOOK_EVERY
     }
 
     pub(super) fn note_sleep(&mut self) {
         self.polls_left = 0;
     }
 
-    /// Ends the connections on which nothing has come for `timeout`, and gives the addresses that they led to.
+    /// Gives each address that has been silent, with the timeout. The error is that UCX no longer listens.
     #[cold]
-    pub(super) fn cut_silent(&mut self, worker: &Worker, timeout: Duration) -> Vec<IpAddr> {
+    pub(super) fn look(&mut self, worker: &Worker) -> Result<Vec<(IpAddr, Duration)>> {
+        self.looked_at = Instant::now();
+        if !worker.is_listening() {
+            let detail =
+                "UCX has stopped listening for peers, as it does on too many open files; raise `ulimit -n`";
+            return Err(Error::backend("UCX", BackendErrorKind::OutOfResources, 0, detail));
+        }
+        let timeout = self.timeout.filter(|_| self.next_look <= self.looked_at);
+        Ok(timeout.map_or(Vec::new(), |timeout| self.cut_silent(worker, timeout)))
+    }
+
+    /// Ends the connections on which nothing has come for `timeout`.
+    fn cut_silent(&mut self, worker: &Worker, timeout: Duration) -> Vec<(IpAddr, Duration)> {
         // Looks keep to their times, or the lateness of each would add up.
         self.next_look = (self.next_look + timeout / LOOKS).max(Instant::now() + timeout / (2 * LOOKS));
         let mut silent = Vec::new();
         for (socket, inode) in self.adopt(worker) {
             if self.pulses.get_mut(&inode).is_some_and(|pulse| pulse.is_silent(socket)) {
-                silent.extend(far_end(socket));
+                silent.extend(far_end(socket).map(|address| (address, timeout)));
                 let _ = net::shutdown(socket, Shutdown::Both);
             }
         }

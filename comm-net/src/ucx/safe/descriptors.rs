@@ -18,19 +18,40 @@ pub(super) fn sealing_new<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Keeps the worker's listeners from forked children. They are those whose port is in its `address`, among
-/// what was not open `before`.
-pub(super) fn withhold_listeners(before: &HashSet<RawFd>, address: &[u8]) {
-    for &descriptor in open().difference(before) {
-        // SAFETY: the calls below only ask about it, or fail.
-        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        if net::sockopt::socket_acceptconn(socket) == Ok(true)
-            && let Ok(own) = net::getsockname(socket).and_then(SocketAddr::try_from)
-            && address.array_windows().any(|&port| port == own.port().to_be_bytes())
-        {
-            comm_core::internal::withhold_socket(socket);
+/// A worker's TCP listener, which UCX closes for good if it ever fails to accept.
+pub(super) struct Listener {
+    descriptor: RawFd,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Those that were not open `before` and whose port is in the worker's `address`. It keeps them from
+    /// forked children.
+    pub(super) fn find(before: &HashSet<RawFd>, address: &[u8]) -> Vec<Self> {
+        let new = |&descriptor: &RawFd| Some(Self { descriptor, address: listens_at(descriptor)? });
+        let is_its =
+            |new: &Self| address.array_windows().any(|&port| port == new.address.port().to_be_bytes());
+        let listeners = Vec::from_iter(open().difference(before).filter_map(new).filter(is_its));
+        for listener in &listeners {
+            // SAFETY: it was open just now, and the call only asks about it.
+            comm_core::internal::withhold_socket(unsafe { BorrowedFd::borrow_raw(listener.descriptor) });
         }
+        listeners
     }
+
+    pub(super) fn is_open(&self) -> bool {
+        listens_at(self.descriptor) == Some(self.address)
+    }
+}
+
+fn listens_at(descriptor: RawFd) -> Option<SocketAddr> {
+    // SAFETY: the calls only ask about it, or fail.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    net::getsockname(socket)
+        .ok()
+        .filter(|_| net::sockopt::socket_acceptconn(socket) == Ok(true))?
+        .try_into()
+        .ok()
 }
 
 /// Sets close-on-exec on all that the epoll set `root` watches, itself or through other sets, and lists it.

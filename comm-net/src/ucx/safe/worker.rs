@@ -73,6 +73,7 @@ pub(super) type Receiver<'a> = &'a mut dyn FnMut(&[u8], Body<'_>);
 pub(crate) struct Worker {
     pub(super) shared: Rc<Shared>,
     descriptor: RawFd,
+    listeners: Vec<descriptors::Listener>,
     last_rounds: usize,
 }
 
@@ -152,8 +153,8 @@ impl Worker {
                 check(UCS_ERR_UNSUPPORTED)?;
             }
             check((call.ucp_worker_get_efd)(handle, &mut descriptor))?;
-            descriptors::withhold_listeners(&before, &address);
-            Ok((Self { shared, descriptor, last_rounds: LAST_ROUNDS }, address))
+            let listeners = descriptors::Listener::find(&before, &address);
+            Ok((Self { shared, descriptor, listeners, last_rounds: LAST_ROUNDS }, address))
         })
     }
 
@@ -214,6 +215,11 @@ impl Worker {
     pub(crate) fn wake(&self) {
         // SAFETY: as for `arm`.
         unsafe { (self.shared.call().ucp_worker_signal)(self.shared.handle) };
+    }
+
+    /// Whether peers that have yet to connect over TCP still can.
+    pub(crate) fn is_listening(&self) -> bool {
+        self.listeners.iter().all(descriptors::Listener::is_open)
     }
 
     /// Its TCP connections and their inodes, good until UCX is next called. It keeps them from child programs.

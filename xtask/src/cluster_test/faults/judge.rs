@@ -12,7 +12,7 @@ const PROMPTLY: f64 = 1.0;
 const EVENTUALLY: f64 = 10.0;
 
 /// How the files begin that launchers and MPI libraries leave when their processes are killed.
-const FOREIGN_FILES: &[&str] = &["ompi.", "vader_segment.", "sm_segment.", "prte", "pmix"];
+const FOREIGN_FILES: &[&str] = &["ompi.", "vader_segment.", "sm_segment.", "prte", "pmix", "mpich_shm_"];
 
 /// Each event's time, and its words.
 struct Journal<'a>(Vec<(f64, &'a str)>);
@@ -84,7 +84,7 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
         let ending = match row.expected {
             Expected::Ended => "the job was ended".to_owned(),
             _ if lost == RANKS - 1 => format!("{note}, and {} ended the job", row.launcher.name()),
-            _ => format!("{} ended the job first, with {lost} of 3 PeerLost,", row.launcher.name()),
+            _ => format!("{lost} of 3 had PeerLost before {} ended the job", row.launcher.name()),
         };
         note = format!("{ending} in {:.1} s", counted - struck);
     }
@@ -99,7 +99,11 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     };
     let (foreign, own): (Vec<_>, Vec<_>) = journal.all("left").map(|(_, thing)| thing).partition(is_foreign);
     require(own.is_empty(), || format!("it left {}", own.join(", ")))?;
-    Ok(if foreign.is_empty() { note } else { format!("{note}; Open MPI left {} files", foreign.len()) })
+    Ok(if foreign.is_empty() {
+        note
+    } else {
+        format!("{note}; MPI left files of its own ({})", foreign.len())
+    })
 }
 
 fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
@@ -119,8 +123,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
                 let names_victim = message.contains(&victim) || error == "OutOfMemory" && rank == VICTIM;
                 kind == error && message.contains(words) && names_victim && is_in_place
             }
-            Refused(words) if rank == VICTIM => message.contains(words) && is_in_place,
-            Refused(_) => (loses_victim || kind != "Ok" && message.contains(&victim)) && is_in_place,
+            Refused(words) if rank == VICTIM => message.contains(words),
+            Refused(_) => loses_victim || kind != "Ok" && message.contains(&victim) && is_in_place,
             // Every rank has called it, so one that has heard of that may finish.
             CutOff | TimedOut if row.operation == "finalize" && kind == "Ok" => true,
             CutOff => kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2),

@@ -127,8 +127,13 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     let silent =
         [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
     add(Transport::Ucx(Conda), None, &silent);
-    let deaths =
-        [("killed", "init", Lost("")), ("killed", "barrier", Lost("")), ("panics", "barrier", Lost(""))];
+    let deaths = [
+        ("bad-setting", "init", Refused("UNICOMM_SPIN")),
+        ("panics", "init", Lost("")),
+        ("killed", "init", Lost("")),
+        ("killed", "barrier", Lost("")),
+        ("panics", "barrier", Lost("")),
+    ];
     for library in &others[..3] {
         add(Transport::Mpi(*library), None, &deaths);
         add(
@@ -140,7 +145,11 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     for launcher in [Launcher::OpenMpi(Debian), Launcher::Hydra(Debian), Launcher::Slurm("pmix")] {
         add(Transport::Tcp, Some(&launcher), &deaths);
     }
-    add(Transport::Tcp, Some(&Launcher::Slurm("none")), &[deaths[1], ("forks", "recv", Passes)]);
+    add(
+        Transport::Tcp,
+        Some(&Launcher::Slurm("none")),
+        &[("killed", "barrier", Lost("")), ("forks", "recv", Passes)],
+    );
     rows
 }
 
@@ -165,6 +174,8 @@ impl Row {
             }
             ("partition" | "signals", "init", _) if is_mpi => return None,
             ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Refused("open files"),
+            // UCX 1.13 aborts a process in which it cannot start a thread.
+            ("no-memory", "init", _) if transport == Transport::Ucx(Debian) => Lost(""),
             (_, _, CutOff) if is_mpi => Expected::TimedOut,
             // Without `--kill-on-bad-exit`, nothing tells the others of a rank that never came to PMIx.
             (_, "init", Lost(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
