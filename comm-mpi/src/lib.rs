@@ -32,6 +32,7 @@ mod raw;
 mod runtime;
 mod scope;
 mod transfer;
+mod watchdog;
 
 pub use comm_core::{BackendErrorKind, Complex, Error, Op, Received, Result, Status};
 pub use communicator::Communicator;

@@ -13,7 +13,7 @@ use comm_core::{BootstrapChoice, Error, Result};
 
 use crate::find::{self, Launcher};
 use crate::raw::{Api, Handle};
-use crate::{exit, link};
+use crate::{exit, link, watchdog};
 
 /// How threads may use MPI.
 ///
@@ -97,7 +97,7 @@ impl User {
                 if level.is_none() {
                     check_thread(&api, thread_level(&api), "use MPI")?;
                 }
-                RUNTIME.get_or_init(|| Runtime::begin(api, level))
+                RUNTIME.get_or_init(|| watchdog::bounded(settings, || Runtime::begin(api, level)))
             }
         };
         let runtime = outcome.as_ref().map_err(Error::clone)?;

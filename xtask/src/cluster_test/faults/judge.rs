@@ -88,6 +88,10 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
         };
         note = format!("{ending} in {:.1} s", counted - struck);
     }
+    if row.expected == Expected::Aborted {
+        require(output.contains("MPI_Init has waited"), || "it did not say why it ended".into())?;
+        note = format!("{} ignored the rank, and UNICOMM_STARTUP_TIMEOUT ended the job", row.launcher.name());
+    }
     // What MPI leaves open is its own.
     if row.fault == "spawns-and-dies" && row.transport.kind() != "mpi" {
         let (_, inherited) = journal.one("inherited")?;
@@ -127,6 +131,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             Refused(_) => loses_victim || kind != "Ok" && message.contains(&victim) && is_in_place,
             // Every rank has called it, so one that has heard of that may finish.
             CutOff | TimedOut if row.operation == "finalize" && kind == "Ok" => true,
+            TimedOut | Aborted if row.operation == "init" && rank == VICTIM => kind == "Setting",
+            Aborted => false,
             CutOff => kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2),
             // A rank that times out in a collective fails the team for its neighbours.
             TimedOut => {
@@ -143,8 +149,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
         Passes => (RANKS, EVENTUALLY),
         Lost(_) => (RANKS - 1, PROMPTLY),
         Everywhere(..) | Refused(_) => (RANKS, PROMPTLY),
-        CutOff | TimedOut => (RANKS - usize::from(row.fault == "killed"), SILENCE.as_secs_f64() + PROMPTLY),
-        Ended | EndedOrLost => (0, EVENTUALLY),
+        CutOff | TimedOut => (RANKS - usize::from(row.operation == "init"), SILENCE.as_secs_f64() + PROMPTLY),
+        Ended | EndedOrLost | Aborted => (0, EVENTUALLY),
     };
     // A job that starts only after its fault has to load MPI first.
     let limit = if row.operation == "init" && row.transport.kind() == "mpi" { EVENTUALLY } else { limit };

@@ -64,7 +64,12 @@ impl Row {
         let settings = [
             ("LINK", self.transport.kind(), self.transport != Transport::SharedMemory),
             ("LINK_TIMEOUT", &silence, self.fault == "stopped" || self.expected == Expected::CutOff),
-            ("TIMEOUT", &silence, self.expected == Expected::TimedOut),
+            ("TIMEOUT", &silence, self.expected == Expected::TimedOut && self.operation != "init"),
+            (
+                "STARTUP_TIMEOUT",
+                &silence,
+                matches!(self.expected, Expected::TimedOut | Expected::Aborted) && self.operation == "init",
+            ),
             ("SINGLE_COPY", "on", self.fault == "no-process-vm"),
         ];
         settings.iter().filter(|it| it.2).map(|(name, value, _)| format!("UNICOMM_{name}={value}")).collect()

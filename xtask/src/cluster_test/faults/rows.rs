@@ -70,8 +70,10 @@ pub(super) enum Expected {
     Refused(&'static str),
     /// Within a second of [`SILENCE`], every rank gets `PeerLost` with a rank of the other node.
     CutOff,
-    /// The same with `Timeout`, where nothing but `UNICOMM_TIMEOUT` notices.
+    /// The same with `Timeout`, where nothing but `UNICOMM_TIMEOUT` or `UNICOMM_STARTUP_TIMEOUT` notices.
     TimedOut,
+    /// `MPI_Init` outlasts `UNICOMM_STARTUP_TIMEOUT`, which ends the job.
+    Aborted,
 
     /// The job is ended from outside, with a failing status.
     Ended,
@@ -177,8 +179,15 @@ impl Row {
             // UCX 1.13 aborts a process in which it cannot start a thread.
             ("no-memory", "init", _) if transport == Transport::Ucx(Debian) => Lost(""),
             (_, _, CutOff) if is_mpi => Expected::TimedOut,
-            // Without `--kill-on-bad-exit`, nothing tells the others of a rank that never came to PMIx.
-            (_, "init", Lost(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
+            // These launchers tell nobody of a rank that ended before it came to them.
+            (_, "init", Lost(_) | Refused(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
+            ("panics" | "bad-setting", "init", _) if matches!(launcher, Launcher::Hydra(_)) => {
+                if is_mpi {
+                    Expected::Aborted
+                } else {
+                    Expected::TimedOut
+                }
+            }
             (_, "init", Lost(_) | Refused(_)) if ends_failed_jobs => EndedOrLost,
             (_, "init", Lost(_)) => Lost(""),
             ("returns" | "exits", ..) => expected,
@@ -190,7 +199,8 @@ impl Row {
 
     /// Whether it spends most of its time asleep.
     pub(super) fn is_drowsy(&self) -> bool {
-        matches!(self.fault, "stopped" | "outage" | "partition") || self.expected == EndedOrLost
+        matches!(self.fault, "stopped" | "outage" | "partition")
+            || matches!(self.expected, EndedOrLost | Expected::TimedOut | Expected::Aborted)
     }
 }
 
