@@ -48,7 +48,8 @@ fn one_rank_of_another_version_fails_init_on_all() {
     }
     let fail = |rank| {
         let bootstrap = Stranger(comm_pmi::internal::from_unique_id(&id, rank, 3, &settings).unwrap());
-        join(Box::new(bootstrap), settings.clone(), |enrolment, _| comm_net::open_tcp(enrolment)).unwrap_err()
+        join(Box::new(bootstrap), settings.clone(), |enrolment, _| comm_net::internal::open_tcp(enrolment))
+            .unwrap_err()
     };
     let errors = thread::scope(|scope| {
         [0, 1, 2].map(|rank| scope.spawn(move || fail(rank))).map(|rank| rank.join().unwrap())
