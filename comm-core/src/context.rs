@@ -12,7 +12,8 @@ use crate::node::now;
 use crate::site::Line;
 use crate::statistics::{Operation, Tally};
 use crate::symmetric::Unflushed;
-use crate::team::{COUNTING, Group, Team};
+use crate::team::{COUNTING, Group, TRACING, Team};
+use crate::trace::OpenCalls;
 use crate::wait::Waiter;
 
 /// One-sided calls for one thread, with a [`fence`](Self::fence) and a [`quiet`](Self::quiet) of
@@ -29,6 +30,7 @@ pub struct Context {
     /// For each rank of the job that has left, when a test or probe first looked to it in vain.
     pub(crate) missed_since: RefCell<BTreeMap<usize, u64>>,
     pub(crate) unflushed: RefCell<Unflushed>,
+    pub(crate) open_calls: RefCell<OpenCalls>,
     /// Whether the user holds it, and not a team.
     is_lent: bool,
     /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
@@ -63,6 +65,7 @@ impl Context {
             spins_in_line: job.spins && !job.settings.statistics,
             missed_since: RefCell::default(),
             unflushed: RefCell::default(),
+            open_calls: RefCell::default(),
             is_lent: false,
             writers: OnceCell::new(),
             tally: job.ledger.draw(),
@@ -105,15 +108,30 @@ impl Context {
         if self.group.gate() & COUNTING != 0 {
             self.tally.count(operation, 1, bytes);
         }
+        self.trace_bytes(bytes, None);
         Ok(())
     }
 
     /// Counts bytes that were not known when the call began.
     #[inline]
     pub(crate) fn count_bytes(&self, operation: Operation, bytes: usize) {
+        self.count_from(operation, bytes, None);
+    }
+
+    /// Likewise, with the rank that they came from.
+    #[inline]
+    pub(crate) fn count_from(&self, operation: Operation, bytes: usize, from: Option<usize>) {
+        if self.group.gate() & (COUNTING | TRACING) != 0 {
+            self.count_slowly(operation, bytes, from);
+        }
+    }
+
+    #[cold]
+    fn count_slowly(&self, operation: Operation, bytes: usize, from: Option<usize>) {
         if self.group.gate() & COUNTING != 0 {
             self.tally.count(operation, 0, bytes);
         }
+        self.trace_bytes(bytes, from);
     }
 
     #[inline]

@@ -16,11 +16,15 @@ use crate::reduce::Simd;
 use crate::settings::{Choice, Settings};
 use crate::statistics::Ledger;
 use crate::team::{CLOSED, Group, Layout, Team, WORLD};
+use crate::trace::{Scribe, Trace};
 use crate::{Error, Result};
 
 pub(crate) struct Job {
     pub(crate) rank: usize,
     pub(crate) node: Arc<Node>,
+    /// Only with `UNICOMM_TRACE`. The scribe comes before the network, through which it sends its last events.
+    pub(crate) trace: Option<Arc<Trace>>,
+    pub(crate) scribe: Mutex<Option<Scribe>>,
     /// Only in a job on several nodes. It comes before the bootstrap, which must outlast a link over MPI.
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) settings: Settings,
@@ -94,9 +98,7 @@ impl Job {
         let world = Self::world(place, rank, size, settings, bootstrap)?;
         world.group().job.network.iter().try_for_each(|network| network.start_serving())?;
         // No rank may use or let go of the region before all hold it.
-        world.synchronize(crate::collective::Call::Init)?;
-        world.group().job.network.iter().for_each(|network| network.lock().mark_acquaintances());
-        Ok(world)
+        world.meet_for_init().map(|()| world)
     }
 
     /// The team of all ranks, before they have met in it.
@@ -119,6 +121,8 @@ impl Job {
             ring_size: ring_size(&settings),
             spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
             node,
+            trace: settings.trace.as_ref().map(|_| Trace::new(settings.trace_calls)),
+            scribe: Mutex::default(),
             network: network.map(Arc::new),
             settings,
             ledger: Ledger::default(),
@@ -187,6 +191,7 @@ impl Job {
 
     /// Ends every team of this rank and tells the launcher.
     pub(crate) fn leave(&self) -> Result<()> {
+        drop(lock(&self.scribe).take());
         self.end_teams(Fate::Left);
         self.node.depart(self.rank, Fate::Left);
         let closed =
@@ -203,6 +208,7 @@ impl Job {
     }
 
     pub(crate) fn abort(&self, status: i32) -> ! {
+        self.trace.iter().for_each(|trace| trace.flush());
         crate::exit::let_output_drain();
         if self.process == std::process::id()
             && let Some(bootstrap) = &mut *lock(&self.bootstrap)

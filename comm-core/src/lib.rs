@@ -32,6 +32,7 @@ mod system;
 mod team;
 mod threads;
 mod tiny;
+mod trace;
 mod untyped;
 mod wait;
 mod watch;

@@ -10,6 +10,7 @@ use std::panic::Location;
 
 use crate::context::Context;
 use crate::slate::Text;
+use crate::team::TRACING;
 
 pub(crate) type Line = &'static Location<'static>;
 
@@ -79,9 +80,18 @@ impl Drop for OuterCall {
     }
 }
 
-/// A call that is under way.
+/// A call that is under way, with its context if it is traced.
 #[must_use]
-pub(crate) struct Underway<'a>(PhantomData<&'a Context>);
+pub(crate) struct Underway<'a>(Option<&'a Context>);
+
+impl Drop for Underway<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(context) = self.0 {
+            context.end_traced();
+        }
+    }
+}
 
 impl Context {
     /// Notes the caller's line. Enough for a call that has found the team's gate at zero.
@@ -99,9 +109,18 @@ impl Context {
     }
 
     #[inline(always)]
-    pub(crate) fn call_from(&self, line: Option<Line>, _: &'static str, _: Option<usize>) -> Underway<'_> {
+    pub(crate) fn call_from(
+        &self,
+        line: Option<Line>,
+        name: &'static str,
+        peer: Option<usize>,
+    ) -> Underway<'_> {
         self.line.set(line);
-        Underway(PhantomData)
+        if self.group.gate() & TRACING == 0 {
+            return Underway(None);
+        }
+        self.begin_traced(name, peer);
+        Underway(Some(self))
     }
 
     /// Runs the user's `body` inside a call, which is at its own line again afterwards.

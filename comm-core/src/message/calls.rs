@@ -277,8 +277,9 @@ impl Team {
 
     pub(crate) fn finish_transfer(&self, id: TransferId) -> Result<Option<Label>> {
         let received = self.endpoint.borrow_mut().finish(id)?;
-        let counted = received.filter(|label| label.lane == Lane::User);
-        self.context.count_bytes(Operation::Recv, counted.map_or(0, |label| label.bytes));
+        if let Some(label) = received.filter(|label| label.lane == Lane::User) {
+            self.context.count_from(Operation::Recv, label.bytes, Some(label.from));
+        }
         Ok(received)
     }
 }

@@ -56,7 +56,10 @@ pub(super) fn room_for(len: usize) -> Option<(NonNull<u8>, Vec<u8>)> {
 
 impl Sink for Arrivals<'_, '_> {
     fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
-        self.books.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?.is_in_contact = true;
+        let peer = self.books.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?;
+        if !std::mem::replace(&mut peer.is_in_contact, true) && self.books.is_finished {
+            self.books.answer(from, Frame::Farewell {});
+        }
         let (room, arriving) = match Frame::decode(head)? {
             Frame::Whole { team, from: sender, tag, matched } => {
                 self.place_whole(from, team, (sender, tag, len), matched)?
@@ -73,6 +76,7 @@ impl Sink for Arrivals<'_, '_> {
             | Frame::LastError {}
             | Frame::Refusal { .. }
             | Frame::Testimony { .. }
+            | Frame::Trace {}
             | Frame::Harmed {}) => Books::place_hearsay(frame, len)?,
             frame if len == 0 => {
                 (self.books.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)

@@ -61,6 +61,8 @@ frames! {
     Watch { team },
     /// The sender is out of the team, because `cause`, a rank of the team, met `fate`.
     Depart { team, cause, fate },
+    /// The sender is out of all its teams, so the end of its connection is no death.
+    Farewell {},
     /// Asks for how long the receiver has had nothing to do.
     Survey {},
     Stuck { nanoseconds },
@@ -82,6 +84,8 @@ frames! {
     /// That rank is gone. Its last error is in the body, if it had one.
     Testimony { rank, fate },
     Harmed {},
+    /// Lines for the trace file, which rank 0 has open.
+    Trace {},
 
     /// Writes the body.
     Put { window, offset },

@@ -1,10 +1,11 @@
-//! What ranks tell other nodes for the sake of reports and errors. No call's result depends on it arriving.
+//! What ranks tell other nodes for the sake of reports, errors and traces.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 
@@ -13,12 +14,18 @@ use super::{Books, Frame, TeamId, Token, Wire};
 use crate::link::Loss;
 use crate::node::{Account, Fate, LastError, MOST_RANKS, Petition};
 use crate::team::Refusal;
+use crate::trace::TraceFile;
 
 /// How long witnesses have to say what became of a rank that cannot be reached.
 const HEARING: Duration = Duration::from_millis(400);
 
+/// Many ranks may ask at once, and an account takes system calls.
+const KEEP_ACCOUNTS: Duration = Duration::from_millis(100);
+
 /// The most ranks that one answer names as harmed. One member of a team is enough to end its waits.
 const MOST_HARMED: usize = 256;
+
+pub(crate) const LONGEST_TRACE: usize = 256 << 10;
 
 /// What has come for one inquiry.
 #[derive(Default)]
@@ -32,6 +39,9 @@ pub(super) struct Hearsay {
     inquiries: BTreeMap<Token, Answers>,
     /// By rank in the job, this rank's own too.
     last_errors: BTreeMap<usize, LastError>,
+    trace_file: Option<Arc<TraceFile>>,
+    /// Those of this node, and when they were read.
+    accounts: Option<(Instant, Vec<Account>)>,
 }
 
 /// For the members of a team on this node, by rank in the job: their count of its collectives.
@@ -66,7 +76,7 @@ impl Wire {
         books.set_last_error(books.rank, error);
         for peer in 0..books.peers.len() {
             if books.peers[peer].is_in_contact {
-                books.answer_with(peer, Frame::LastError {}, bytemuck::cast_slice(error.as_slice()).into());
+                books.answer_with(peer, Frame::LastError {}, body_of(error));
             }
         }
         self.empty_outbox();
@@ -91,6 +101,21 @@ impl Wire {
             .collect()
     }
 
+    pub(crate) fn receive_traces(&mut self, file: Option<Arc<TraceFile>>) {
+        self.books.hearsay.trace_file = file;
+    }
+
+    /// It counts as a write, so a flush of rank 0 waits until the lines are in the file.
+    pub(crate) fn send_trace(&mut self, lines: &[u8]) {
+        self.books.peers[0].writes += 1;
+        self.books.answer_with(0, Frame::Trace {}, lines.into());
+        self.empty_outbox();
+    }
+
+    pub(crate) fn is_sending_to(&self, peer: usize) -> bool {
+        self.books.sending.values().any(|sending| sending.peer == peer)
+    }
+
     /// Whether `peer` cannot be reached, and nobody has said why.
     pub(crate) fn is_unexplained(&self, peer: usize) -> bool {
         let known = &self.books.peers[peer];
@@ -105,6 +130,7 @@ impl Wire {
         match (fate, self.books.node.harm_of(peer).or(known.said_fate)) {
             (Fate::Unreached, _) if known.said_fate.is_none() && is_early() => None,
             (Fate::Unreached, Some(said)) => Some(said),
+            (Fate::Died, said) if known.has_said_farewell => said.or(Some(Fate::Left)),
             _ => Some(fate),
         }
     }
@@ -119,6 +145,10 @@ impl Wire {
     }
 }
 
+fn body_of(error: Option<LastError>) -> Vec<u8> {
+    bytemuck::cast_slice(error.map(LastError::across_nodes).as_slice()).into()
+}
+
 fn records<T: Pod>(body: &[u8]) -> impl Iterator<Item = T> {
     body.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
@@ -130,6 +160,7 @@ impl Books {
             Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
             Frame::LastError {} | Frame::Testimony { .. } => (size_of::<LastError>(), 1),
             Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
+            Frame::Trace {} => (1, LONGEST_TRACE),
             Frame::Harmed {} => (size_of::<[u32; 2]>(), MOST_HARMED),
             _ => return None,
         };
@@ -140,7 +171,8 @@ impl Books {
     /// Takes in what [`place_hearsay`](Self::place_hearsay) found room for, except records that make no sense.
     pub(super) fn hear(&mut self, peer: usize, frame: Frame, body: &[u8]) {
         let size = self.peers.len();
-        let last_error = || records(body).find(|error: &LastError| (error.origin as usize) < size);
+        let last_error =
+            || records(body).map(LastError::across_nodes).find(|error| (error.origin as usize) < size);
         match frame {
             Frame::Accounts { inquiry } if let Some(answers) = self.hearsay.inquiries.get_mut(&inquiry) => {
                 let is_sound = |account: &Account| {
@@ -159,6 +191,7 @@ impl Books {
                     mailbox.refusals.insert(peer, refusal);
                 }
             }
+            Frame::Trace {} if let Some(file) = &self.hearsay.trace_file => file.append(body),
             Frame::Harmed {} => {
                 for [rank, fate] in records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size) {
                     Fate::from_code(fate)
@@ -174,15 +207,21 @@ impl Books {
     pub(super) fn be_asked(&mut self, peer: usize, frame: Frame) -> Option<()> {
         match frame {
             Frame::Inquire { inquiry, team } => {
+                let mut kept =
+                    self.hearsay.accounts.take().filter(|(then, _)| then.elapsed() < KEEP_ACCOUNTS);
+                let read =
+                    || (Instant::now(), self.node.seated().map(|rank| self.node.account_of(rank)).collect());
+                let (_, accounts) = kept.get_or_insert_with(read);
                 let counters = self.mailboxes.get(&team).map(|mailbox| &mailbox.counters);
-                let account = |rank| {
-                    let counter = counters.and_then(|counters| counters.get(&rank));
+                let with_count = |account: &Account| {
+                    let counter = counters.and_then(|counters| counters.get(&(account.rank as usize)));
                     // SAFETY: the promise of whoever lent the counters.
                     let collectives =
                         counter.map_or(u64::MAX, |counter| unsafe { counter.as_ref() }.load(Relaxed));
-                    Account { collectives, ..self.node.account_of(rank) }
+                    Account { collectives, ..*account }
                 };
-                let accounts = Vec::from_iter(self.node.seated().map(account));
+                let accounts = Vec::from_iter(accounts.iter().map(with_count));
+                self.hearsay.accounts = kept;
                 self.answer_with(peer, Frame::Accounts { inquiry }, bytemuck::cast_slice(&accounts).into());
             }
             Frame::Petition { inquiry, waited, collective, lease } => {
@@ -195,6 +234,7 @@ impl Books {
                     *answers.may_report.get_or_insert(false) |= granted != 0;
                 }
             }
+            Frame::Farewell {} => self.peers[peer].has_said_farewell = true,
             Frame::StillWaiting {} => self.node.renew_report(),
             Frame::AskWitness { rank } => {
                 self.testify(peer, usize::try_from(rank).ok().filter(|&rank| rank < self.peers.len())?);
@@ -219,7 +259,7 @@ impl Books {
         };
         if let Some(fate) = node.harm_of(rank).or(has_left.then_some(Fate::Left)) {
             let frame = Frame::Testimony { rank: rank as u64, fate: fate as u64 };
-            self.answer_with(peer, frame, bytemuck::cast_slice(error.as_slice()).into());
+            self.answer_with(peer, frame, body_of(error));
         }
     }
 
@@ -231,8 +271,8 @@ impl Books {
     }
 
     pub(super) fn answer_with_last_error(&mut self, peer: usize) {
-        if let Some(error) = self.hearsay.last_errors.get(&self.rank) {
-            self.answer_with(peer, Frame::LastError {}, bytemuck::bytes_of(error).into());
+        if let Some(&error) = self.hearsay.last_errors.get(&self.rank) {
+            self.answer_with(peer, Frame::LastError {}, body_of(Some(error)));
         }
     }
 

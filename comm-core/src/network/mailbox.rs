@@ -106,6 +106,13 @@ impl Wire {
                 self.tell(peer, frame);
             }
         }
+        // A peer that came into contact after this rank left some team has not been told of that.
+        self.books.is_finished = self.books.mailboxes.values().all(|mailbox| mailbox.own_departure.is_some());
+        for peer in 0..self.books.peers.len() {
+            if self.books.is_finished && self.books.peers[peer].is_in_contact {
+                self.tell(peer, Frame::Farewell {});
+            }
+        }
     }
 
     /// Forgets a team that this rank is out of.

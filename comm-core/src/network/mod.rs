@@ -33,6 +33,7 @@ use self::errand::{Errand, Outgoing, Sending};
 pub(crate) use self::errand::{Owner, Token};
 pub(crate) use self::frame::Frame;
 use self::hearsay::Hearsay;
+pub(crate) use self::hearsay::LONGEST_TRACE;
 use self::mailbox::Mailbox;
 pub(crate) use self::mailbox::{Letter, TeamId};
 use self::progress::{Progress, Shared};
@@ -76,6 +77,8 @@ struct Books {
     mailboxes: BTreeMap<TeamId, Mailbox>,
     /// The teams that have failed here and been dropped, for those who ask later.
     failed: BTreeMap<TeamId, Frame>,
+    /// Whether this rank is out of all its teams.
+    is_finished: bool,
     hearsay: Hearsay,
     /// Why the whole link has failed, which is this rank's doing and not its peers'.
     link_failure: Option<Error>,
@@ -101,6 +104,7 @@ struct Peer {
     /// Whether it was in contact by the end of `init`, and whether it has said since that it is out of the world.
     is_acquainted: bool,
     has_left_world: bool,
+    has_said_farewell: bool,
     /// When it was lost, and what a witness has said about it.
     lost_at: Option<Instant>,
     said_fate: Option<Fate>,
@@ -266,6 +270,7 @@ impl Books {
             peers: (0..size).map(|_| Peer::default()).collect(),
             mailboxes: BTreeMap::new(),
             failed: BTreeMap::new(),
+            is_finished: false,
             hearsay: Hearsay::default(),
             link_failure: None,
             windows: BTreeMap::new(),

@@ -39,6 +39,15 @@ pub(crate) struct LastError {
     pub(crate) origin: u32,
     pub(crate) fate: u64,
     pub(crate) text: Text<1024>,
+    /// On this node's clock.
+    pub(crate) time: u64,
+}
+
+impl LastError {
+    /// Nodes have their own clocks, so between them it has its age in place of its time. This converts either way.
+    pub(crate) fn across_nodes(self) -> Self {
+        Self { time: now().wrapping_sub(self.time), ..self }
+    }
 }
 
 #[repr(C, align(128))]

@@ -156,6 +156,22 @@ pub(super) const LIBRARY: Syntax<Option<PathBuf>> = Syntax {
     show: |path| path.as_ref().map_or("auto".into(), |path| path.display().to_string()),
 };
 
+/// A switch is refused, or `UNICOMM_TRACE=1` would leave a file of that name.
+pub(super) const FILE: Syntax<Option<PathBuf>> = Syntax {
+    accepts: "off, or the path of a file",
+    read: |text| match read_switch(text) {
+        Some(is_on) => (!is_on).then_some(None),
+        None => (!text.is_empty()).then(|| Some(text.into())),
+    },
+    show: |path| path.as_ref().map_or("off".into(), |path| path.display().to_string()),
+};
+
+pub(super) const COUNT: Syntax<u64> = Syntax {
+    accepts: "a whole number from 1",
+    read: |text| text.parse().ok().filter(|&count| count > 0),
+    show: u64::to_string,
+};
+
 /// Never shown, because what `unicomm info` prints is pasted into bug reports.
 pub(super) const SECRET: Syntax<Option<String>> = Syntax {
     accepts: "any text",

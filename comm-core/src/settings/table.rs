@@ -81,6 +81,10 @@ macro_rules! with_settings_table {
             libhipblas: Option<PathBuf>, "UNICOMM_LIBHIPBLAS", "auto", LIBRARY;
             /// Whether teams count their calls, bytes and time spent waiting.
             statistics: bool, "UNICOMM_STATISTICS", "off", SWITCH;
+            /// The file to which a timeline of all ranks' calls is written, for Perfetto.
+            trace: Option<PathBuf>, "UNICOMM_TRACE", "off", FILE;
+            /// The most calls of each rank that the timeline holds.
+            trace_calls: u64, "UNICOMM_TRACE_CALLS", "100000", COUNT;
             /// The longest that the ranks of one call of `processes` may run.
             test_timeout: Option<Duration>, "UNICOMM_TEST_TIMEOUT", "2min", TIME_LIMIT;
         }

@@ -136,6 +136,19 @@ macro_rules! one_sided_calls {
             #[inline]
             #[track_caller]
             pub fn wait_until<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<T> {
+                if self.own_context().group.gate() != 0 {
+                    return self.wait_until_slowly(flag, cmp, value);
+                }
+                self.own_context().note_caller();
+                Watch::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
+                    .wait_any()
+                    .map(|(_, seen)| seen)
+            }
+
+            #[cold]
+            #[inline(never)]
+            #[track_caller]
+            fn wait_until_slowly<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<T> {
                 let _call = self.own_context().call("wait_until", None);
                 Watch::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
                     .wait_any()

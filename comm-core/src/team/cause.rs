@@ -9,11 +9,14 @@ use std::time::{Duration, Instant};
 use super::{Departure, Group};
 use crate::Error;
 use crate::job::{Job, lock};
-use crate::node::{Fate, LastError};
+use crate::node::{Fate, LastError, now};
 use crate::slate::Text;
 
 /// What a rank gives up this soon after an error, it gives up because of it.
 const AFTERMATH: Duration = Duration::from_secs(1);
+
+/// A rank that ends later than this after losing another, which lives on, may have got over that.
+const RECENT: Duration = Duration::from_secs(2);
 
 impl Job {
     fn publish(&self, error: Option<LastError>) {
@@ -44,23 +47,42 @@ impl Group {
     /// Keeps an error that began on this rank for those who will lose the rank because of it.
     pub(crate) fn note_own_error(&self, error: &Error) {
         let rank = self.job.rank as u32;
-        self.note(LastError { named: rank, origin: rank, fate: Fate::Failed as u64, text: Text::new(error) });
+        self.note(
+            error,
+            LastError {
+                named: rank,
+                origin: rank,
+                fate: Fate::Failed as u64,
+                text: Text::new(error),
+                time: 0,
+            },
+        );
     }
 
-    fn note(&self, error: LastError) {
+    fn note(&self, error: &Error, history: LastError) {
         if self.check().is_ok() && self.commons.region.is_held_here() {
-            self.job.publish(Some(error));
+            self.job.publish(Some(LastError { time: now(), ..history }));
+            self.job.trace.iter().for_each(|trace| trace.note_error(error));
         }
     }
 
     /// What lies behind a departure: as its rank has said, or else as another member has heard.
-    fn history_of(&self, Departure { rank, fate }: Departure) -> LastError {
+    fn history_of(&self, departure: Departure) -> LastError {
+        let rank = departure.rank;
         let named = self.members[rank] as u32;
         let says_more =
             |error: &LastError| error.named == named && (error.origin != named || !error.text.is_empty());
         let heard = || self.members.iter().find_map(|&other| self.job.last_error_of(other).filter(says_more));
-        let plain = LastError { named, origin: named, fate: fate as u64, text: Text::new("") };
-        self.job.last_error_of(self.members[rank]).or_else(heard).unwrap_or(plain)
+
+        self.job
+            .last_error_of(self.members[rank])
+            .or_else(heard)
+            .unwrap_or_else(|| self.without_history(departure))
+    }
+
+    fn without_history(&self, Departure { rank, fate }: Departure) -> LastError {
+        let named = self.members[rank] as u32;
+        LastError { named, origin: named, fate: fate as u64, text: Text::new(""), time: 0 }
     }
 
     /// Fails the team because `call` needs a member that is gone.
@@ -69,37 +91,49 @@ impl Group {
         if let Some(error) = link_failure.filter(|_| departure.fate == Fate::CutOff) {
             return self.fail(error);
         }
-        let history = self.history_of(departure);
-        let (origin, lost) = (history.origin as usize, departure.rank);
+        let mut history = self.history_of(departure);
+        let (origin, lost) = (history.origin as usize, self.members[departure.rank]);
         let fate = Fate::from_code(history.fate as u32).unwrap_or(Fate::Failed);
-        let (story, first) = if origin == self.members[lost] {
+        let member =
+            self.members.iter().position(|&member| member == origin).filter(|&rank| rank != self.rank);
+        let has_departed = origin != lost && member.is_some_and(|rank| self.departure_of(rank).is_some());
+        let is_recent = Duration::from_nanos(now().wrapping_sub(history.time)) < RECENT;
+        let (story, first) = if origin == lost {
             (self.tell(origin, departure.fate, &history), departure)
-        } else {
+        } else if has_departed || is_recent || fate == Fate::Died {
+            let (cause, effect) = (self.tell(origin, fate, &history), self.name_in_error(lost));
             // A rank that has only left some other team has done this one no wrong.
-            let is_out =
-                |&rank: &usize| rank != self.rank && (fate.is_mishap() || self.departure_of(rank).is_some());
-            let first = self.members.iter().position(|&member| member == origin).filter(is_out);
-            let (cause, effect) = (self.tell(origin, fate, &history), self.name_in_error(self.members[lost]));
+            let first = member.filter(|_| has_departed || fate.is_mishap());
             let story = format!("{effect} has ended after an error, whose first cause is that {cause}");
             (story, first.map_or(departure, |rank| Departure { rank, fate }))
+        } else {
+            let earlier = self.tell(origin, fate, &history);
+            history = self.without_history(departure);
+            (
+                format!("{}; earlier it had found that {earlier}", self.tell(lost, departure.fate, &history)),
+                departure,
+            )
         };
-        self.note(LastError { named: self.members[first.rank] as u32, ..history });
-        self.job.blame(origin);
         let detail = format!("{call} on rank {} cannot finish: {story}", self.rank);
-        self.close(Error::peer_lost(first.rank, detail), first)
+        let error = Error::peer_lost(first.rank, detail);
+        self.note(&error, LastError { named: self.members[first.rank] as u32, ..history });
+        self.job.blame(history.origin as usize);
+        self.close(error, first)
     }
 
     /// Fails the team with the mismatch that another member has found in the collective that this rank is in.
     pub(crate) fn share_mismatch(&self, departure: Departure) -> Error {
         let history = self.history_of(departure);
-        self.note(LastError { named: self.members[departure.rank] as u32, ..history });
+
         let detail = match history.text.is_empty() {
             true => {
                 format!("the ranks disagree about a collective; see the error of rank {}", departure.rank)
             }
             false => history.text.to_string(),
         };
-        self.close(Error::mismatch(detail), departure)
+        let error = Error::mismatch(detail);
+        self.note(&error, LastError { named: self.members[departure.rank] as u32, ..history });
+        self.close(error, departure)
     }
 
     /// Says what became of a rank of the job.

@@ -16,6 +16,8 @@ use crate::{Error, Result};
 pub(crate) const COUNTING: u8 = 1;
 /// In the gate: the team has failed or ended.
 pub(crate) const CLOSED: u8 = 2;
+/// In the gate: calls are traced.
+pub(crate) const TRACING: u8 = 4;
 
 /// Why a member is out of the team: the fate of `rank`, which is that member or the first cause of
 /// its failure.
@@ -59,7 +61,9 @@ impl Group {
         let network = job.network.as_ref().filter(|_| topology.node_count() > 1);
         topology.link = network.map(|network| network.link_name);
         let group = Arc::new(Self {
-            gate: AtomicU8::new(if job.settings.statistics { COUNTING } else { 0 }),
+            gate: AtomicU8::new(
+                (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING),
+            ),
             rank,
             name: if id == WORLD || network.is_some() { id } else { !region.offset() },
             span: network.map(|network| Span::new(network, id, &members, &topology)),
@@ -117,7 +121,7 @@ impl Group {
     }
 
     pub(crate) fn stop_counting(&self) {
-        self.gate.fetch_and(!COUNTING, Relaxed);
+        self.gate.fetch_and(!(COUNTING | TRACING), Relaxed);
     }
 
     /// Fails if the team has. Once it has, nothing may touch the buffers of its pending operations.

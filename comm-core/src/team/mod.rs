@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub(crate) use commons::Layout;
 pub(crate) use dispute::{Refusal, with_sites};
-pub(crate) use group::{CLOSED, COUNTING, Departure, Group};
+pub(crate) use group::{CLOSED, COUNTING, Departure, Group, TRACING};
 pub(crate) use span::{FAR, Span};
 pub use topology::Topology;
 
@@ -102,13 +102,14 @@ impl Team {
     /// the job, and ends this rank's other teams too.
     #[track_caller]
     pub fn finalize(self) -> Result<()> {
-        let _call = self.context.call("finalize", None);
+        let call = self.context.call("finalize", None);
         self.group().check()?;
         match &self.group().span {
             Some(span) => self.finalize_across(span)?,
             None => self.synchronize(Call::Finalize)?,
         }
-        if self.is_world { self.group().job.leave() } else { Ok(()) }
+        drop(call);
+        if self.is_world { self.finish_trace().and_then(|()| self.group().job.leave()) } else { Ok(()) }
     }
 
     /// Ends the whole job at once, with `status` as its exit status, or 1 where that would pass for success.
@@ -135,6 +136,8 @@ impl Team {
 impl Drop for Team {
     fn drop(&mut self) {
         let group = self.group();
+        // The others may end as soon as they hear of this, and rank 0 takes in the trace.
+        group.job.trace.iter().filter(|_| self.is_world).for_each(|trace| trace.flush());
         group.end(if std::thread::panicking() { Fate::Panicked } else { Fate::Left });
         if group.commons.region.is_held_here() {
             group.job.node.count_team(group.job.rank, -1);

@@ -20,9 +20,9 @@ const STAND_INS: usize = 3;
 const MOST_NEW_NODES: usize = 64;
 const LONGEST: Duration = Duration::from_secs(5);
 
-/// One rank reports, but all may time out. Those ask every node only of a team on so few, and in a larger one
+/// One rank reports, but all may time out. Those ask every node only in a team of so few ranks, and in a larger one
 /// follow the chain of waits, which is as long as the tree is deep.
-const MOST_NODES_FOR_ALL_TO_ASK: usize = 32;
+const MOST_RANKS_FOR_ALL_TO_ASK: usize = 128;
 
 const MOST_RANKS_DESCRIBED: usize = 256;
 const MOST_LINES: usize = 12;
@@ -66,7 +66,7 @@ impl<'a> Inquiry<'a> {
         Self {
             group,
             ticket: group.job.network.as_deref().map(Ticket::new),
-            asks_all_nodes: is_only_one || group.topology.node_count() <= MOST_NODES_FOR_ALL_TO_ASK,
+            asks_all_nodes: is_only_one || group.size() <= MOST_RANKS_FOR_ALL_TO_ASK,
             began: Instant::now(),
             asked: BTreeMap::new(),
             accounts: BTreeMap::new(),

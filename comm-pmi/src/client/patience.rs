@@ -57,7 +57,8 @@ impl Patience {
             )
         };
         let awaited = format!("all {size} ranks to {event} (this is rank {rank})");
-        Self { awaited, limit, warn_after: settings.warn_after, advice }
+        // The ranks cannot agree on who reports before they have met. Two do, in case one is the missing rank.
+        Self { awaited, limit, warn_after: settings.warn_after.filter(|_| *rank < 2), advice }
     }
 
     /// For the last request of a failing process, whose outcome nobody reads.
