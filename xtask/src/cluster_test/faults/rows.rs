@@ -99,7 +99,7 @@ pub(super) struct Row {
 }
 
 /// In full, every cell on four transports, and the deaths under the other libraries and launchers. The subset
-/// has each line of the table once, with the operations and transports taking turns.
+/// has a cell or three of each line, with the operations and transports taking turns.
 pub(super) fn plan(full: bool) -> Vec<Row> {
     let [open_mpi4, others @ ..] = LIBRARIES;
     let transports =
