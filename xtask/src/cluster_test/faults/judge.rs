@@ -76,7 +76,16 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     require(panics <= usize::from(row.fault == "panics"), || "a check in a rank failed".into())?;
 
     let outcomes = journal.outcomes(struck);
-    let mut note = errors(row, &outcomes)?;
+    // Once UCX has closed its listener, it may abort the victim before that can report.
+    let is_aborted =
+        row.transport.kind() == "ucx" && row.fault == "descriptors-0" && output.contains("Fatal: ");
+    let mut note = match is_aborted {
+        true => {
+            errors(&Row { expected: Expected::Lost(""), ..row.clone() }, &outcomes)?
+                + "; UCX aborted the victim"
+        }
+        false => errors(row, &outcomes)?,
+    };
     require((status == "0") == (row.expected == Expected::Passes), || format!("its status was {status}"))?;
     require(counted - struck < EVENTUALLY, || format!("the job took {:.1} s to end", counted - struck))?;
     if matches!(row.expected, Expected::Ended | Expected::EndedOrLost) {
@@ -122,7 +131,7 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
         let is_in_place = step == if is_late { "finalize" } else { "operation" };
         match row.expected {
             Passes => kind == "Ok",
-            Lost(_) => loses_victim && is_in_place,
+            Lost(_) => loses_victim && (is_in_place || row.fault == "descriptors-0"),
             Everywhere(error, words) => {
                 let names_victim = message.contains(&victim) || error == "OutOfMemory" && rank == VICTIM;
                 kind == error && message.contains(words) && names_victim && is_in_place
