@@ -8,6 +8,8 @@ const VICTIM: usize = 2;
 
 /// The seconds from a fault to each rank's error.
 const PROMPTLY: f64 = 1.0;
+/// The seconds for which a wait that has timed out asks silent nodes what their ranks are doing.
+const INQUIRY: f64 = 1.0;
 /// The seconds from a fault to the end of a job that is only delayed, or that its launcher ends.
 const EVENTUALLY: f64 = 10.0;
 
@@ -158,7 +160,10 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
         Passes => (RANKS, EVENTUALLY),
         Lost(_) => (RANKS - 1, PROMPTLY),
         Everywhere(..) | Refused(_) => (RANKS, PROMPTLY),
-        CutOff | TimedOut => (RANKS - usize::from(row.operation == "init"), SILENCE.as_secs_f64() + PROMPTLY),
+        CutOff => (RANKS, SILENCE.as_secs_f64() + PROMPTLY),
+        TimedOut => {
+            (RANKS - usize::from(row.operation == "init"), SILENCE.as_secs_f64() + INQUIRY + PROMPTLY)
+        }
         Ended | EndedOrLost | Aborted => (0, EVENTUALLY),
     };
     // A job that starts only after its fault has to load MPI first.

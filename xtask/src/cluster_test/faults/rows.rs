@@ -175,6 +175,8 @@ impl Row {
                 return None;
             }
             ("partition" | "signals", "init", _) if is_mpi => return None,
+            // Whether MPI holds a buffer just then is chance, and if it does the job aborts only after 11 s more.
+            ("partition", "mid-recv" | "mid-put", _) if is_mpi => return None,
             ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Refused("open files"),
             // UCX 1.13 aborts a process in which it cannot start a thread.
             ("no-memory", "init", _) if transport == Transport::Ucx(Debian) => Lost(""),
