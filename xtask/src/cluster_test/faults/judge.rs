@@ -153,6 +153,10 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             }
 
             Ended => kind != "Ok",
+            // The launcher kills one rank after another, and the victim's death may not have come through by then.
+            EndedOrLost if kind == "PeerLost" && outcomes.iter().all(|other| Some(other.rank) != named) => {
+                true
+            }
             EndedOrLost => loses_victim || kind != "Ok" && (rank == VICTIM || row.operation == "init"),
         }
     };

@@ -77,7 +77,7 @@ pub(super) enum Expected {
 
     /// The job is ended from outside, with a failing status.
     Ended,
-    /// The launcher ends the job, and a rank that reports before that names the victim.
+    /// The launcher ends the job, and a rank that reports before that names the victim or one that it has killed.
     EndedOrLost,
 }
 
@@ -177,6 +177,8 @@ impl Row {
             ("partition" | "signals", "init", _) if is_mpi => return None,
             // Whether MPI holds a buffer just then is chance, and if it does the job aborts only after 11 s more.
             ("partition", "mid-recv" | "mid-put", _) if is_mpi => return None,
+            // Its library aborts the survivors, after which its `mpirun` sometimes never exits.
+            ("killed", "barrier", _) if transport == Transport::Mpi(Library::OpenMpi(Conda)) => return None,
             ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Refused("open files"),
             // UCX 1.13 aborts a process in which it cannot start a thread.
             ("no-memory", "init", _) if transport == Transport::Ucx(Debian) => Lost(""),
