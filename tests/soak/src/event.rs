@@ -59,8 +59,8 @@ pub(crate) struct Gauge {
     pub(crate) slack: u64,
 }
 
-/// The slack covers what rises to a bound: queues keep their greatest capacity, and malloc keeps freed
-/// blocks and the pages around those in use.
+/// The slack covers what rises to a bound: queues keep their greatest capacity, and malloc keeps the
+/// pages around the blocks in use.
 pub(crate) const GAUGES: [Gauge; 7] = [
     Gauge { name: "heap in use, KiB", slack: 512 },
     Gauge { name: "resident private, KiB", slack: 4096 },

@@ -185,6 +185,8 @@ fn launch(plan: &Plan, link: &str, socket: &Path, log: &Path) -> Result<Child> {
         ("UNICOMM_WARN_AFTER", "45s"),
         // The launcher must not end a rank that hangs before that has been seen.
         ("UNICOMM_GRACE", "10min"),
+        // Freed blocks in this cache of malloc's count as in use, and it fills slowly.
+        ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),
     ]);
     command.env(MARK, plan.job.to_string()).current_dir(Path::new(CLUSTER).join("head"));
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);

@@ -1,5 +1,7 @@
 //! Jobs that last through the soak: no call may fail, and what their ranks hold must stay flat.
 
+use std::iter;
+
 use anyhow::{Result, bail, ensure};
 
 use super::job::{Job, Pauses};
@@ -24,7 +26,12 @@ pub(super) fn run(
         let mut samples = vec![Vec::<Sample>::new(); plan.ranks];
         while let Some((rank, event)) = job.next_event()? {
             match event {
-                Event::Failed(failure) => bail!("rank {rank} got an error in {}", failure.text),
+                Event::Failed(failure) => {
+                    // Another rank's wrong result may be the cause, and its report on the way.
+                    let rest = iter::from_fn(|| job.next_event().transpose()).find_map(Result::err);
+                    let error = format!("rank {rank} got an error in {}", failure.text);
+                    bail!(rest.map_or(error.clone(), |other| format!("{other:#}\nAnd {error}")));
+                }
                 Event::Sample(sample) => samples[rank].push(sample),
                 _ => continue,
             }

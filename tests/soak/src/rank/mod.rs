@@ -104,5 +104,8 @@ fn warm_up(world: &Team) -> Result<()> {
         world.barrier()?;
     }
     world.reduce_scatter(&vec![0_u64; size << 20], &mut vec![0; 1 << 20], Op::Sum)?;
+    world.scan(&mut vec![0_u64; size << 17], Op::Sum)?;
+    world.all_to_all(&vec![0_u8; size * RING], &mut vec![0; size * RING])?;
+    (0..size).try_for_each(|root| world.broadcast(&mut incoming, root))?;
     (0..RING / MESSAGE).try_for_each(|_| world.all_gather(&outgoing, &mut incoming[..size * MESSAGE]))
 }
