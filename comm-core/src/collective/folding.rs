@@ -14,6 +14,7 @@ use super::{Folding, Task};
 use crate::Result;
 use crate::copy::{Copier, piece_size};
 use crate::reduce::{Kernel, Op, Reduce};
+use crate::sync;
 use crate::team::Group;
 
 /// Reading this many more bytes costs as much as the sliced algorithm's extra round.
@@ -69,6 +70,9 @@ impl Combine for BuiltIn {
 
     #[inline]
     unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
+        sync::note_read(left, len);
+        sync::note_read(right, len);
+        sync::note_write(out, len);
         // SAFETY: the caller's promise is the kernel's requirement.
         unsafe { (self.kernel)(out, left, right, (len as u32 / self.element as u32) as usize) }
     }

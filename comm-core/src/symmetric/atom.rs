@@ -1,6 +1,6 @@
 //! The types of atomic words, and what can be asked of them.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use bytemuck::Pod;
 
@@ -169,7 +169,7 @@ macro_rules! floats {
             #[inline]
             fn atomic_add(cell: &$cell, value: Self) -> Self {
                 let add = |bits| Some((Self::from_bits(bits) + value).to_bits());
-                Self::from_bits(cell.fetch_update(AcqRel, Acquire, add).unwrap_or_else(|bits| bits))
+                Self::from_bits(cell.fetch_update(AcqRel, Relaxed, add).unwrap_or_else(|bits| bits))
             }
         }
     )*};

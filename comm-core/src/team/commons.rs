@@ -155,8 +155,8 @@ impl Commons {
     pub(crate) fn sleep(&self, seat: usize, limit: Duration, has_work: impl FnOnce() -> bool) {
         let asleep = &self.member(seat).desk.asleep;
         asleep.store(1, Relaxed);
-        // A full barrier: the announcement is visible before the last look for work.
-        self.sleepers().fetch_add(1, SeqCst);
+        self.sleepers().fetch_add(1, Relaxed);
+        // Pairs with the fence of a rank that leaves: the announcement is visible before the last look for work.
         fence(SeqCst);
         if !has_work() {
             sync::sleep_while(asleep, 1, limit);

@@ -1,1 +1,0 @@
-//! The atomics, futex and clock of the build for loom.

@@ -1,0 +1,68 @@
+//! Runs the tests under AddressSanitizer and ThreadSanitizer.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::{Filters, TINY, UNSTABLE_FLAGS, VISIBLE, cargo_test};
+use crate::process::{self, stdout};
+use crate::{setup, workspace};
+
+#[derive(Debug, Default, clap::Args)]
+pub(crate) struct Arguments {
+    /// Run under this sanitizer alone.
+    #[arg(long, value_enum)]
+    only: Option<Sanitizer>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Sanitizer {
+    /// Accesses out of bounds or after a free, and leaks.
+    Address,
+    /// Data races.
+    Thread,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let is_chosen = |sanitizer| arguments.only.is_none_or(|only| only == sanitizer);
+    let address = if is_chosen(Sanitizer::Address) { address(&arguments.filters) } else { Ok(()) };
+    let thread = if is_chosen(Sanitizer::Thread) { thread(&arguments.filters) } else { Ok(()) };
+    address.and(thread)
+}
+
+const PROGRAMS: [&str; 5] =
+    ["--package=unicomm", "--no-default-features", "--test=cluster", "--test=bytes", "--no-fail-fast"];
+
+fn address(filters: &Filters) -> Result<()> {
+    let mut command = cargo_test("address", &[&VISIBLE[..], &["-Zsanitizer=address"]].concat());
+    command.envs([UNSTABLE_FLAGS]).env("ASAN_OPTIONS", "allocator_may_return_null=1");
+    process::run(command.args(PROGRAMS).arg("--").args(&filters.words))
+}
+
+fn thread(filters: &Filters) -> Result<()> {
+    let mut command = cargo_test("thread", &[&VISIBLE[..], &[TINY, "-Zsanitizer=thread"]].concat());
+    command.envs([UNSTABLE_FLAGS]).env("TSAN_OPTIONS", "allocator_may_return_null=1");
+    // The standard library's locks and counts must be instrumented too, or all that they order is reported.
+    command.arg("-Zbuild-std").env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source()?);
+    process::run(command.args(PROGRAMS).arg("--").args(&filters.words))
+}
+
+/// The source of this compiler's standard library: rustup's component, or else conda-forge's package.
+fn library_source() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let rustc = |argument| stdout(Command::new("rustc").arg(argument));
+    let own = Path::new(rustc("--print=sysroot")?.trim()).join(LIBRARY);
+    if own.is_dir() {
+        return Ok(own);
+    }
+    let version = rustc("--version")?;
+    let version = version.split(' ').nth(1).context("rustc does not say its version")?;
+    let name = format!("rust-src-{version}");
+    setup::conda_environment(&name, LIBRARY, &["--no-deps", &format!("rust-src={version}")]).context(
+        "ThreadSanitizer needs the standard library's source; run `rustup component add rust-src`",
+    )?;
+    Ok(workspace::environment(&name)?.join(LIBRARY))
+}
