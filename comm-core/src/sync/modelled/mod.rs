@@ -13,8 +13,6 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed};
 use std::time::Duration;
 
-pub(crate) use loom::thread::yield_now;
-
 pub(crate) use self::atomics::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 #[cfg(test)]
 pub(super) use self::weakening::{take_used, weaken};
@@ -55,6 +53,8 @@ struct Execution {
     sleepers: Vec<(usize, loom::thread::Thread)>,
     clock: Clock,
     time: Duration,
+    /// How many more yields may pass before the rest of the run is left to one schedule.
+    yields_left: Option<usize>,
 }
 
 thread_local! {
@@ -76,7 +76,23 @@ pub(super) fn begin_execution(clock: Clock) {
         sleepers: Vec::new(),
         clock,
         time: Duration::from_secs(1),
+        yields_left: None,
     }));
+}
+
+/// Tries every schedule from here to the ranks' next `yields` yields. Two that wait can take turns for ever.
+#[cfg(test)]
+pub(super) fn explore(yields: usize) {
+    with_execution(|execution| execution.yields_left = Some(yields));
+    loom::explore();
+}
+
+pub(crate) fn yield_now() {
+    match with_execution(|execution| execution.yields_left) {
+        Some(0) => loom::skip_branch(),
+        left => with_execution(|execution| execution.yields_left = left.map(|left| left - 1)),
+    }
+    loom::thread::yield_now();
 }
 
 /// From now on, loom hears of the reads and writes in this range.

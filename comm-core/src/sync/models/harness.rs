@@ -22,6 +22,8 @@ pub(super) struct Model {
     pub(super) clock: Clock,
     /// How often a schedule may interrupt a rank that could go on. `LOOM_MAX_PREEMPTIONS` overrides it.
     pub(super) preemptions: usize,
+    /// See [`modelled::explore`].
+    pub(super) yields: usize,
     pub(super) ranks: usize,
     pub(super) body: Arc<Body>,
 }
@@ -32,7 +34,14 @@ impl Model {
         ranks: usize,
         body: impl Fn(&Team, Begin<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), clock: Clock::default(), preemptions: 2, ranks, body: Arc::new(body) }
+        Self {
+            name: name.into(),
+            clock: Clock::default(),
+            preemptions: 2,
+            yields: 3,
+            ranks,
+            body: Arc::new(body),
+        }
     }
 
     /// Returns the number of executions.
@@ -52,7 +61,8 @@ impl Model {
 
     fn execute(&self) {
         modelled::begin_execution(self.clock);
-        let (size, off) = (self.ranks, Choice::Off);
+        let (size, yields, off) =
+            (self.ranks, std::env::var("YIELDS").map_or(self.yields, |y| y.parse().unwrap()), Choice::Off);
         let settings =
             Settings { spin: off, non_temporal: off, ring_size: Some(64 << 10), ..Settings::default() };
         let (node, absent) = (Arc::new(Node::create(size).unwrap()), Arc::new(AtomicUsize::new(size)));
@@ -64,7 +74,7 @@ impl Model {
                 let team = Job::start((node, None), rank, size, settings, None).unwrap();
                 let begin = || {
                     if absent.fetch_sub(1, Relaxed) == 1 {
-                        loom::explore();
+                        modelled::explore(yields);
                     }
                     while absent.load(Relaxed) > 0 {
                         yield_now();

@@ -23,7 +23,7 @@ fn stream(team: &Team, begin: Begin<'_>, len: usize, count: usize, explored: usi
     Ok(())
 }
 
-/// The sender finds the inbox full, and goes on as the receiver empties it.
+/// The sender finds the inbox full, and goes on once the receiver has freed enough cells to say so.
 fn full_inbox(team: &Team, begin: Begin<'_>) -> Result<()> {
     if team.rank() == 0 {
         (0..CELLS).try_for_each(|number| team.send(&[number], 1, 0))?;
@@ -31,7 +31,7 @@ fn full_inbox(team: &Team, begin: Begin<'_>) -> Result<()> {
         return team.send(&[CELLS], 1, 0);
     }
     begin();
-    for number in 0..=CELLS {
+    for number in 0..CELLS / 4 {
         let mut received = [0];
         team.recv(&mut received, 0, 0)?;
         assert_eq!(received, [number]);
@@ -65,13 +65,17 @@ fn rounds<const N: usize>(team: &Team, begin: Begin<'_>, explored: usize) -> Res
     Ok(())
 }
 
-/// The root runs ahead, through more rounds than it has notes and more bytes than its ring holds.
+/// The root runs ahead, through more rounds than it has notes and more bytes than its ring holds, and then two more.
 fn pipeline(team: &Team, begin: Begin<'_>) -> Result<()> {
     let sent = Vec::from_iter(0..600_u64);
-    let mut data = if team.rank() == 0 { sent.clone() } else { vec![0; sent.len()] };
-    begin();
-    team.broadcast(&mut data, 0)?;
-    assert_eq!(data, sent);
+    for (len, is_explored) in [(sent.len(), false), (40, true)] {
+        let mut data = if team.rank() == 0 { sent[..len].to_vec() } else { vec![0; len] };
+        if is_explored {
+            begin();
+        }
+        team.broadcast(&mut data, 0)?;
+        assert_eq!(data, sent[..len]);
+    }
     Ok(())
 }
 
