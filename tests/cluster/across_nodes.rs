@@ -203,7 +203,7 @@ fn a_rank_that_only_sends_gets_its_credit_back() {
     let _deadline = Deadline::new("a one-way stream");
     let received = std::sync::Barrier::new(2);
     run(Way::Nodes(&[0, 1]), 2, config(), &|team| {
-        let mut data = vec![0_u8; 64 << 10];
+        let mut data = vec![0_u8; 32 << 10];
         for _ in 0..300 {
             // The second message is received first, so the first must not wait for its receive.
             match team.rank() {

@@ -16,7 +16,7 @@ cases! {
 fn a_sender_far_ahead_is_held_back(team: &Team) -> Result<()> {
     const MOST_BUFFERED: usize = 32 << 20;
     // An empty message takes memory too, once it is buffered.
-    for len in [0, 2000] {
+    for len in [0, 1000] {
         let most = (MOST_BUFFERED / (len + 64)) as u64;
         let (sent, stop) = (team.alloc_atomic::<u64>(1)?, team.alloc_atomic::<u64>(1)?);
         let data = pattern(&[], len);

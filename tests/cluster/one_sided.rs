@@ -204,3 +204,15 @@ fn a_wait_can_cover_any_or_all_of_many_flags(team: &Team) -> Result<()> {
     assert!(team.test_all(&mine, Cmp::Eq, 7)?);
     Ok(())
 }
+
+/// `cargo xtask sanitize` needs this to be reported, which shows that the ranks' memory is being watched.
+#[test]
+#[cfg(unicomm_sanitize)]
+#[ignore = "it races on purpose"]
+fn a_planted_race() -> Result<()> {
+    let job = unicomm::threads(2, |team| {
+        let array = team.alloc::<usize>(1)?;
+        team.put(array.at(0, 0), &[team.rank()]).and_then(|()| team.barrier())
+    });
+    job.map(drop)
+}

@@ -30,7 +30,7 @@ fn a_message_behind_a_stalled_sender_outlives_its_own_sender() -> Result<()> {
     // The handler gets a process of its own.
     config().processes(1, |_| {
         let job = config().threads(3, |team| match team.rank() {
-            0 => team.recv(&mut [0_u8], 1, 0).and_then(|_| team.recv(&mut [0_u8; 4096], 2, 0)).map(drop),
+            0 => team.recv(&mut [0_u8], 1, 0).and_then(|_| team.recv(&mut [0_u8; 1024], 2, 0)).map(drop),
             1 => {
                 while !STALLED.load(SeqCst) {
                     sleep(Duration::from_millis(1));
@@ -43,7 +43,7 @@ fn a_message_behind_a_stalled_sender_outlives_its_own_sender() -> Result<()> {
                 let page = libc::mmap(std::ptr::null_mut(), 4096, libc::PROT_NONE, flags, -1, 0);
                 PAGE.store(page as usize, SeqCst);
                 libc::signal(libc::SIGSEGV, stall as *const () as usize);
-                team.send(std::slice::from_raw_parts(page.cast::<u8>(), 4096), 0, 0)
+                team.send(std::slice::from_raw_parts(page.cast::<u8>(), 1024), 0, 0)
             },
         });
         job.map(drop)

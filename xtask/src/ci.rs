@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::{self, cargo, stdout};
 use crate::setup::{self, Source};
 use crate::steps::{self, Step};
-use crate::{cluster_test, gpu_check, soak, workspace};
+use crate::{cluster_test, gpu_check, soak, verify, workspace};
 
 /// What the tests over ssh need, and the feature `link-pmix` to read the header.
 const PACKAGES_FOR_FULL: &[&str] =
@@ -28,7 +28,8 @@ fn main() -> unicomm::Result<()> {
 pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `clippy`.
     checks: Vec<String>,
-    /// Add every cluster test, the other sets of features, the big tests, and use from a git URL.
+    /// Add every cluster test, the other sets of features, the big tests, loom, tiny rings, the
+    /// sanitizers, and use from a git URL.
     #[arg(long)]
     full: bool,
     /// Install what the checks need first. Without --full, conda-forge is left out if it has no installer.
@@ -64,7 +65,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
-    let extra: [Step<'_>; 7] = [
+    let extra: [Step<'_>; 10] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -85,6 +86,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             let options = ["--minutes=0.5", "--kills=200"].map(String::from).into();
             soak::run(&soak::Arguments { debug: true, options })
         }),
+        ("loom", &verify::loom),
+        ("tiny", &|| verify::tiny(&Default::default())),
+        ("sanitize", &|| verify::sanitize::run(&Default::default())),
         ("use-from-git", &use_from_git),
     ];
 

@@ -247,7 +247,7 @@ impl Board {
     /// Where ranks share cores: spins a little for the next round, if all that it waits for are on other
     /// cores. Yielding would only pass this core round among ranks that wait too. Says whether it is complete.
     pub(crate) fn linger(&mut self, group: &Group) -> bool {
-        let here = rustix::thread::sched_getcpu() as u32 + 1;
+        let here = crate::sync::this_core() + 1;
         let core_of = |rank| &group.commons.member(rank).desk.core;
         if core_of(group.rank).load(Relaxed) != here {
             core_of(group.rank).store(here, Relaxed);

@@ -14,9 +14,10 @@ use crate::collective::board::{Draft, INLINE, Round};
 use crate::collective::folding::{self, BuiltIn};
 use crate::collective::{Bench, Machine, Signature};
 use crate::team::{Group, Team};
+use crate::tiny::or_tiny;
 
-/// Above this, copying the array costs more than a second meeting.
-const LONGEST: usize = 4 << 10;
+/// Above this, copying the array costs more than a second meeting. It fits one round of the smallest ring.
+const LONGEST: usize = or_tiny(4 << 10, 256);
 
 /// The word of the payload that says that the rank has accessed the array, and posts no data.
 const TOUCHED: usize = INLINE / 8 - 1;

@@ -26,6 +26,12 @@ pub(crate) fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// The core that this thread was on a moment ago.
+#[inline]
+pub(crate) fn this_core() -> u32 {
+    rustix::thread::sched_getcpu() as u32
+}
+
 /// Tells loom of a read that is not atomic.
 #[inline(always)]
 pub(crate) fn note_read(_start: *const u8, _len: usize) {}

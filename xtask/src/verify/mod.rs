@@ -31,6 +31,10 @@ const UNSTABLE_FLAGS: (&str, &str) = ("RUSTC_BOOTSTRAP", "1");
 
 const TINY: &str = "--cfg=unicomm_tiny";
 
+/// Processes run the same code as threads, `launched` repeats the other cases, and `scale` is slow and
+/// measures the usual rings.
+const LEFT_OUT: [&str; 3] = ["--skip=::processes", "--skip=launched::", "--skip=scale::"];
+
 /// What follows a task's name.
 #[derive(Debug, Default, clap::Args)]
 pub(crate) struct Filters {
@@ -46,5 +50,5 @@ pub(crate) fn loom() -> Result<()> {
 pub(crate) fn tiny(filters: &Filters) -> Result<()> {
     let mut command = cargo_test("tiny", &[TINY]);
     command.args(["--package=unicomm", "--no-default-features", "--test=cluster", "--test=bytes"]);
-    process::run(command.args(["--no-fail-fast", "--"]).args(&filters.words))
+    process::run(command.args(["--no-fail-fast", "--"]).args(LEFT_OUT).args(&filters.words))
 }

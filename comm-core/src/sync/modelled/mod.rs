@@ -131,6 +131,10 @@ pub(crate) fn now() -> u64 {
     })
 }
 
+pub(crate) fn this_core() -> u32 {
+    0
+}
+
 pub(crate) fn sleep_while(word: &AtomicU32, value: u32, _: Duration) {
     if !with_execution(|execution| execution.clock.sleeps_for_ever) {
         return yield_now();

@@ -26,9 +26,8 @@ fn handover<T: Atom>(
 ) -> Model {
     Model::new(format!("{name} of {}", type_name::<T>()), 2, move |team, begin| {
         let (data, words) = (team.alloc(1)?, team.alloc_atomic::<T>(1)?);
-        if team.rank() == 0 {
-            team.store(words.at(1, 0), old)?;
-        }
+        // A handle's first access takes the slow way, on which one type stands in for another of its width.
+        team.store(words.at(team.rank(), 0), old)?;
         team.barrier()?;
         begin();
         if team.rank() == 0 {

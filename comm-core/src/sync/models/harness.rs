@@ -61,8 +61,7 @@ impl Model {
 
     fn execute(&self) {
         modelled::begin_execution(self.clock);
-        let (size, yields, off) =
-            (self.ranks, std::env::var("YIELDS").map_or(self.yields, |y| y.parse().unwrap()), Choice::Off);
+        let (size, yields, off) = (self.ranks, self.yields, Choice::Off);
         let settings =
             Settings { spin: off, non_temporal: off, ring_size: Some(64 << 10), ..Settings::default() };
         let (node, absent) = (Arc::new(Node::create(size).unwrap()), Arc::new(AtomicUsize::new(size)));

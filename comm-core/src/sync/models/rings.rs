@@ -88,7 +88,8 @@ pub(super) fn models() -> Vec<Model> {
         Model::new("a full inbox", 2, full_inbox),
         Model::new("two senders", 3, two_senders),
         Model::new("rounds in notes", 2, |team, begin| rounds::<1>(team, begin, 3)),
-        Model::new("rounds in the ring", 2, |team, begin| rounds::<8>(team, begin, 2)),
+        Model::new("rounds in the annex", 2, |team, begin| rounds::<8>(team, begin, 2)),
+        Model::new("rounds in the ring", 2, |team, begin| rounds::<16>(team, begin, 2)),
         brief(Model::new("a round with a leader", 3, |team, begin| rounds::<1>(team, begin, 1))),
         brief(Model::new("a pipeline of rounds", 2, pipeline)),
     ]
