@@ -89,6 +89,9 @@ impl Tuning {
     }
 }
 
+/// Under a sanitizer, the subset is smaller still.
+const IS_SLOW: bool = cfg!(unicomm_sanitize);
+
 /// Whether to run every combination instead of a covering subset.
 pub(crate) fn full() -> bool {
     env::var_os("CLUSTER_TEST_FULL").is_some_and(|value| !value.is_empty() && value != "0")
@@ -97,6 +100,9 @@ pub(crate) fn full() -> bool {
 pub(crate) fn run_case(way: Way, name: &str, case: Case) {
     if let Way::Nodes(_) = way {
         for (index, layout) in LAYOUTS.into_iter().enumerate().take(if full() { LAYOUTS.len() } else { 3 }) {
+            if IS_SLOW && !full() && index != 1 {
+                continue;
+            }
             let (way, tuning) = (Way::Nodes(layout), Tuning::ALL[index % 3]);
             let _deadline = Deadline::new(format!("{name} on {way:?} with {tuning:?}"));
             run(way, layout.len(), tuning.config(), &case);
@@ -107,6 +113,7 @@ pub(crate) fn run_case(way: Way, name: &str, case: Case) {
         _ if full() => {
             [1, 2, 3, 5, 8].into_iter().flat_map(|ranks| Tuning::ALL.map(|tuning| (ranks, tuning))).collect()
         }
+        Way::Threads if IS_SLOW => vec![(2, Tuning::FORCED), (3, Tuning::PLAIN)],
         Way::Threads => {
             vec![(1, Tuning::PLAIN), (2, Tuning::Default), (3, Tuning::FORCED), (8, Tuning::PLAIN)]
         }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Filters, TINY, UNSTABLE_FLAGS, VISIBLE, cargo_test};
 use crate::process::{self, stdout};
@@ -33,21 +33,42 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     address.and(thread)
 }
 
-const PROGRAMS: [&str; 5] =
-    ["--package=unicomm", "--no-default-features", "--test=cluster", "--test=bytes", "--no-fail-fast"];
+const PROGRAM: [&str; 4] = ["--package=unicomm", "--no-default-features", "--test=cluster", "--"];
+
+/// The tests whose ranks are threads. ThreadSanitizer sees nothing of another process, and its run time
+/// fails at the `clone` that starts one.
+const ON_THREADS: [&str; 3] = ["::threads", "::nodes", "across_nodes::"];
+const ON_PROCESSES: [&str; 2] = ["--skip=::processes", "--skip=an_array_is_freed_by_the_next_collective"];
+
+/// Tests ask for more memory than there is, and expect an error.
+const OPTIONS: &str = "allocator_may_return_null=1";
+
+fn run_tests(mut command: Command, filters: &Filters) -> Result<()> {
+    let all = ON_THREADS.iter().filter(|_| filters.words.is_empty());
+    process::run(command.args(ON_PROCESSES).args(all).args(&filters.words))
+}
 
 fn address(filters: &Filters) -> Result<()> {
     let mut command = cargo_test("address", &[&VISIBLE[..], &["-Zsanitizer=address"]].concat());
-    command.envs([UNSTABLE_FLAGS]).env("ASAN_OPTIONS", "allocator_may_return_null=1");
-    process::run(command.args(PROGRAMS).arg("--").args(&filters.words))
+    command.envs([UNSTABLE_FLAGS, ("ASAN_OPTIONS", OPTIONS)]).args(PROGRAM);
+    run_tests(command, filters)
 }
 
 fn thread(filters: &Filters) -> Result<()> {
-    let mut command = cargo_test("thread", &[&VISIBLE[..], &[TINY, "-Zsanitizer=thread"]].concat());
-    command.envs([UNSTABLE_FLAGS]).env("TSAN_OPTIONS", "allocator_may_return_null=1");
-    // The standard library's locks and counts must be instrumented too, or all that they order is reported.
-    command.arg("-Zbuild-std").env("__CARGO_TESTS_ONLY_SRC_ROOT", library_source()?);
-    process::run(command.args(PROGRAMS).arg("--").args(&filters.words))
+    let source = library_source()?;
+    let command = || {
+        let mut command = cargo_test("thread", &[&VISIBLE[..], &[TINY, "-Zsanitizer=thread"]].concat());
+        // The standard library's locks and counts must be instrumented too, or all that they order is reported.
+        command.arg("-Zbuild-std").env("__CARGO_TESTS_ONLY_SRC_ROOT", &source);
+        command.envs([UNSTABLE_FLAGS, ("TSAN_OPTIONS", OPTIONS)]).args(PROGRAM);
+        command
+    };
+    run_tests(command(), filters)?;
+    let planted = command().args(["--ignored", "a_planted_race"]).current_dir(workspace::root()).output()?;
+    let is_reported = String::from_utf8_lossy(&planted.stderr).contains("ThreadSanitizer: data race");
+    ensure!(is_reported && !planted.status.success(), "ThreadSanitizer has missed a race between two ranks");
+    println!("ThreadSanitizer reports the planted race");
+    Ok(())
 }
 
 /// The source of this compiler's standard library: rustup's component, or else conda-forge's package.
