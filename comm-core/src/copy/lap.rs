@@ -59,7 +59,7 @@ mod tests {
         let lap = Lap::default();
         let write = |index: &usize| {
             let is_short = lap.way.get() == Way::Rival;
-            let interruption = if index % 97 == 0 { 5.0 } else { 1.0 };
+            let interruption = if index.is_multiple_of(97) { 5.0 } else { 1.0 };
             lap.record(interruption * if is_short { penalty } else { 1.0 });
             is_short
         };

@@ -51,6 +51,8 @@ fn run_tests(mut command: Command, filters: &Filters) -> Result<()> {
 fn address(filters: &Filters) -> Result<()> {
     let mut command = cargo_test("address", &[&VISIBLE[..], &["-Zsanitizer=address"]].concat());
     command.envs([UNSTABLE_FLAGS, ("ASAN_OPTIONS", OPTIONS)]).args(PROGRAM);
+    // It leaks on purpose.
+    command.arg("--skip=a_forgotten_array_or_context_blocks_nothing");
     run_tests(command, filters)
 }
 

@@ -21,13 +21,16 @@ pub(super) enum Event {
     Lose(usize),
 }
 
+/// Memory of the rank's, unless it has been taken back.
+type Lent = Option<NonNull<[u8]>>;
+
 #[derive(Default)]
 pub(super) struct State {
     pub(super) next: Option<Event>,
     pub(super) lost: Vec<usize>,
-    /// By peer and by token, with the memory unless it has been taken back.
-    arriving: BTreeMap<usize, Option<NonNull<[u8]>>>,
-    sending: BTreeMap<u64, (usize, Option<NonNull<[u8]>>)>,
+    /// By peer, and by token.
+    arriving: BTreeMap<usize, Lent>,
+    sending: BTreeMap<u64, (usize, Lent)>,
 }
 
 // SAFETY: the memory is lent to the link, not to a thread.

@@ -32,8 +32,10 @@ pub(crate) fn host_list() -> Part {
     Part { body, seeds: lists.map(|(ranks, list)| Seed::default().numbers(&[ranks]).rest(list)).into() }
 }
 
+type Messages = Vec<(u8, u32, Vec<u8>)>;
+
 /// The version and the messages that are read from `pieces`, with a look after each.
-fn hear<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Vec<(u8, u32, Vec<u8>)>) {
+fn hear<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Messages) {
     let (own, mut agent) = std::os::unix::net::UnixStream::pair().unwrap();
     let mut wire = Wire::new(own.into(), socket_with(&[]).0, &[]).unwrap();
     let (mut version, mut messages) = (None, Vec::new());
