@@ -151,7 +151,7 @@ fn quiet_covers_an_array_after_another_team_has_ended() {
         let array = world.alloc::<u8>(4 << 20)?;
         for round in 1..=10 {
             let other = world.duplicate()?;
-            world.put(other.alloc::<u8>(1)?.at(1, 0), &[1])?;
+            world.put(other.alloc::<u8>(2)?.at(1, world.rank()), &[1])?;
             other.finalize()?;
             if world.rank() == 0 {
                 world.put(array.at(1, 0), &vec![round; array.len()]).and_then(|()| world.quiet())?;
