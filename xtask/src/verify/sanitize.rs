@@ -58,11 +58,13 @@ fn address(filters: &Filters) -> Result<()> {
 
 fn thread(filters: &Filters) -> Result<()> {
     let source = library_source()?;
+    let suppressions = workspace::root().join("xtask/src/verify/races.txt");
+    let options = format!("{OPTIONS} suppressions=\"{}\"", suppressions.display());
     let command = || {
         let mut command = cargo_test("thread", &[&VISIBLE[..], &[TINY, "-Zsanitizer=thread"]].concat());
         // The standard library's locks and counts must be instrumented too, or all that they order is reported.
         command.arg("-Zbuild-std").env("__CARGO_TESTS_ONLY_SRC_ROOT", &source);
-        command.envs([UNSTABLE_FLAGS, ("TSAN_OPTIONS", OPTIONS)]).args(PROGRAM);
+        command.envs([UNSTABLE_FLAGS, ("TSAN_OPTIONS", options.as_str())]).args(PROGRAM);
         command
     };
     run_tests(command(), filters)?;
