@@ -9,6 +9,7 @@ pub(crate) fn shmem(table: &Table) -> String {
     include_str!("shmem.h.in")
         .replace("@VERSION@", env!("CARGO_PKG_VERSION"))
         .replace("@FUNCTIONS@", &prototypes(table, ""))
+        .replace("@WIDENED@", &widened(table))
         .replace("@GENERICS@", &generics(table))
 }
 
@@ -37,10 +38,23 @@ fn prototypes(table: &Table, prefix: &str) -> String {
     text
 }
 
+fn widened(table: &Table) -> String {
+    let mut text = String::new();
+    for (old, new) in table.families.iter().filter_map(|old| Some((old, table.successor(old)?))) {
+        let standard = Vec::from_iter(table.members(old.set).into_iter().map(|member| member.name));
+        for member in table.members(new.set).into_iter().filter(|member| !standard.contains(&member.name)) {
+            let [old, new] = [old, new].map(|family| family.name().replace("TYPENAME", member.name));
+            let _ = writeln!(text, "#define {old} {new}");
+        }
+    }
+    text
+}
+
 fn generics(table: &Table) -> String {
     let families = Vec::from_iter(table.families.iter().filter(|family| family.is_generic));
+    let set_of = |family: &Family| table.successor(family).unwrap_or(family).set;
     let mut text = String::new();
-    for set in BTreeSet::from_iter(families.iter().map(|family| family.set)) {
+    for set in BTreeSet::from_iter(families.iter().map(|family| set_of(family))) {
         let mut seen = BTreeSet::new();
         let _ = write!(text, "#define UNICOMM_SELECT_{set}(prefix, suffix, pointer) _Generic(*(pointer)");
         for member in table.members(set).into_iter().filter(|member| seen.insert(member.underlying)) {
@@ -48,10 +62,10 @@ fn generics(table: &Table) -> String {
         }
         text += ")\n";
     }
-    families.into_iter().fold(text + "\n", |text, family| text + &generic(family))
+    families.into_iter().fold(text + "\n", |text, family| text + &generic(family, set_of(family)))
 }
 
-fn generic(family: &Family) -> String {
+fn generic(family: &Family, set: &str) -> String {
     let suffix = family.name().strip_prefix("shmem_TYPENAME").expect("a generic family starts with its type");
     let form = match family.parameters.len() {
         count if family.has_context => {
@@ -60,8 +74,5 @@ fn generic(family: &Family) -> String {
         _ if family.parameters[0].name == "team" => "UNICOMM_ON_TEAM".into(),
         _ => "UNICOMM_PLAIN".into(),
     };
-    format!(
-        "#define shmem{suffix}(...) \\\n    {form}(UNICOMM_SELECT_{}, {suffix}, __VA_ARGS__)\n",
-        family.set
-    )
+    format!("#define shmem{suffix}(...) \\\n    {form}(UNICOMM_SELECT_{set}, {suffix}, __VA_ARGS__)\n")
 }

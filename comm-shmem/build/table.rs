@@ -20,6 +20,7 @@ pub(crate) struct Family {
     pub(crate) set: &'static str,
     pub(crate) has_context: bool,
     pub(crate) is_generic: bool,
+    is_widened: bool,
     result: Declaration,
     pub(crate) parameters: Vec<Declaration>,
     body: &'static str,
@@ -73,6 +74,11 @@ impl Table {
         members
     }
 
+    /// The present name of a widened family: the first that does the same.
+    pub(crate) fn successor(&self, family: &Family) -> Option<&Family> {
+        self.families.iter().find(|other| family.is_widened && other.body == family.body)
+    }
+
     pub(crate) fn expand<'a>(&'a self, family: &'a Family) -> Vec<Function<'a>> {
         let elements = if family.set == "-" {
             vec![None]
@@ -111,6 +117,7 @@ impl Family {
             set: flags[0],
             has_context: flags.contains(&"ctx"),
             is_generic: flags.contains(&"generic"),
+            is_widened: flags.contains(&"widened"),
             result: Declaration::parse(head),
             parameters: list.split(',').filter(|&text| text != "void").map(Declaration::parse).collect(),
             body,

@@ -71,12 +71,13 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     let mut next = COPIES.replace(ptr::null_mut());
     for pages in shared().iter().map(Adopted::pages) {
-        let (len, how) = (pages.len(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+        // UCX replaces the C library's `mremap` with one that takes locks and drops the last argument.
+        let (len, how) = (pages.len(), (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize);
         // SAFETY: the copy takes the place of what it is a copy of, and the child has no other thread.
         unsafe {
             if next.is_null()
                 || next == libc::MAP_FAILED
-                || libc::mremap(next, len, len, how, pages.cast::<c_void>().as_ptr()) == libc::MAP_FAILED
+                || libc::syscall(libc::SYS_mremap, next, len, len, how, pages.cast::<c_void>().as_ptr()) == -1
             {
                 let message = "unicomm: fork: there is no memory for the child's global variables\n";
                 libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());

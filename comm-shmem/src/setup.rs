@@ -58,6 +58,9 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     DEPTH.store(1, Relaxed);
     at_exit(move |status| exiting(status, finalizes_at_exit));
 
+    if library.world.members.len() > 1 {
+        write_whole_lines();
+    }
     if pe == 0 {
         environment::announce();
     }
@@ -65,6 +68,25 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     let process = std::process::id();
     environment::debug(call, &format_args!("process {process}, on node {node} of {nodes}; link: {link}"));
     Ok(library)
+}
+
+/// Makes a pipe to the launcher behave like a terminal. Otherwise all that a PE has printed would be lost when
+/// another ends the job.
+fn write_whole_lines() {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+        fn __fbufsize(stream: *mut libc::FILE) -> usize;
+    }
+    // SAFETY: zeros are a `stat`, and the stream is the C library's own. One with no buffer has a size of 1.
+    unsafe {
+        let mut status: libc::stat = mem::zeroed();
+        libc::fstat(libc::STDOUT_FILENO, &mut status);
+        if matches!(status.st_mode & libc::S_IFMT, libc::S_IFIFO | libc::S_IFSOCK) && __fbufsize(stdout) != 1
+        {
+            libc::setvbuf(stdout, ptr::null_mut(), libc::_IOLBF, 0);
+            libc::fflush(stdout);
+        }
+    }
 }
 
 pub(crate) fn init(call: Call) {

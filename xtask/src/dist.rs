@@ -11,6 +11,8 @@ use serde_json::Value;
 use crate::process::{self, stdout};
 use crate::workspace;
 
+pub(crate) const BUILD: [&str; 4] = ["build", "--locked", "--package=comm-shmem", "--package=comm-cli"];
+
 pub(crate) const STATIC: &str = "libunicomm_shmem.a";
 pub(crate) const SHARED: &str = "libunicomm_shmem.so";
 /// Programs record this name, so it changes only if they would break.
@@ -40,7 +42,7 @@ pub(crate) struct Parts {
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let prefix = std::path::absolute(&arguments.prefix).context("--prefix needs a directory")?;
     fs::create_dir_all(&prefix).with_context(|| format!("could not make {}", prefix.display()))?;
-    let mut cargo = process::cargo(["build", "--locked", "--package=comm-shmem", "--package=comm-cli"]);
+    let mut cargo = process::cargo(BUILD);
     cargo.arg("--message-format=json-render-diagnostics").args((!arguments.debug).then_some("--release"));
     let messages = stdout(cargo.stderr(Stdio::inherit())).ok().context("the libraries do not build")?;
     let messages = Vec::from_iter(messages.lines().filter_map(|line| serde_json::from_str(line).ok()));

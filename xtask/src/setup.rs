@@ -9,6 +9,7 @@ use crate::{process, workspace};
 
 /// Open MPI 4, hydra 4, Slurm, PMIx and UCX with their headers, OpenBLAS, and what makes nodes of namespaces.
 pub(crate) const DEBIAN_PACKAGES: &[&str] = &[
+    "g++",
     "iproute2",
     "libmpich-dev",
     "libopenblas0-pthread",
@@ -17,6 +18,7 @@ pub(crate) const DEBIAN_PACKAGES: &[&str] = &[
     "libucx-dev",
     "mpich",
     "openmpi-bin",
+    "pkg-config",
     "slurm-client",
     "slurmctld",
     "slurmd",

@@ -68,12 +68,8 @@ impl Team {
             if let Some(settles_at) = self.meet_and_try_to_reduce(signature, segment, touched, op, len)? {
                 return Ok(settles_at);
             }
-            // Whole cache lines of whole elements, so that no two ranks write the same line.
-            let unit = if size_of::<T>().is_power_of_two() { 64 } else { 64 * size_of::<T>() };
-            let share = len.div_ceil(self.size()).max(SMALLEST_SHARE).next_multiple_of(unit);
-            let mine = len.min(self.rank() * share)..len.min((self.rank() + 1) * share);
             // SAFETY: inside the phase this rank alone touches its share of every part.
-            unsafe { self.fold_parts(segment, op, mine, true) };
+            unsafe { self.fold_parts(segment, op, self.share_of(len, size_of::<T>()), true) };
             self.meet(signature.closing()).map(|()| 0)
         })?;
         segment.reopen(settles_at);
@@ -274,22 +270,42 @@ impl Team {
     /// # Safety
     /// The range is whole elements within the array, and no other rank touches it in any part.
     unsafe fn fold_parts(&self, parts: &Segment, op: BuiltIn, range: Range<usize>, to_all: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fold_between(|rank| parts.part(rank), |rank| parts.part(rank), op, range, to_all) }
+    }
+
+    /// Which of `len` bytes this rank folds for all.
+    #[inline]
+    pub(super) fn share_of(&self, len: usize, element: usize) -> Range<usize> {
+        // Whole cache lines of whole elements, so that no two ranks write the same line.
+        let unit = if element.is_power_of_two() { 64 } else { 64 * element };
+        let share = len.div_ceil(self.size()).max(SMALLEST_SHARE).next_multiple_of(unit);
+        len.min(self.rank() * share)..len.min((self.rank() + 1) * share)
+    }
+
+    /// [`fold_parts`](Self::fold_parts), from each rank's `input` to its `output`, which is the same or apart.
+    ///
+    /// # Safety
+    /// The range is whole elements within all of those, and no other rank touches it in any.
+    #[inline]
+    pub(super) unsafe fn fold_between(
+        &self,
+        input: impl Fn(usize) -> *mut u8,
+        output: impl Fn(usize) -> *mut u8,
+        op: BuiltIn,
+        range: Range<usize>,
+        to_all: bool,
+    ) {
         let (copier, strip) = (&self.context.copier, folding::strip(&op));
         let mut heap = self.heap.borrow_mut();
         for at in range.clone().step_by(strip) {
-            let (len, part) = (strip.min(range.end - at), |rank| parts.part(rank).wrapping_add(at));
+            let (len, result) = (strip.min(range.end - at), output(self.rank()).wrapping_add(at));
+            let operand = |rank| input(rank).wrapping_add(at).cast_const();
             // SAFETY: the caller's promise.
             unsafe {
-                folding::fold(
-                    &op,
-                    (copier, &mut heap.scratch),
-                    part(self.rank()),
-                    len,
-                    self.size(),
-                    |rank| part(rank).cast_const(),
-                );
+                folding::fold(&op, (copier, &mut heap.scratch), result, len, self.size(), operand);
                 for peer in self.others().filter(|_| to_all) {
-                    copier.copy(part(peer), part(self.rank()), len);
+                    copier.copy(output(peer).add(at), result, len);
                 }
             }
         }

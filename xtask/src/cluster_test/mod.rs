@@ -8,6 +8,7 @@ mod launcher;
 mod mpi;
 mod plan;
 mod programs;
+mod shmem;
 mod table;
 mod ucx;
 
@@ -37,6 +38,9 @@ pub(crate) struct Arguments {
     /// Run only the table of faults.
     #[arg(long, conflicts_with = "launcher")]
     pub(crate) faults: bool,
+    /// Run only the C programs of OpenSHMEM, and build nothing else.
+    #[arg(long, conflicts_with_all = ["launcher", "faults"])]
+    pub(crate) shmem: bool,
     /// Run the tests under this command alone, such as "srun -N4". Every node must see the checkout.
     #[arg(long, value_name = "COMMAND")]
     pub(crate) launcher: Option<String>,
@@ -79,10 +83,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             plan::custom(words, arguments.full)
         }
     };
-    let built = Built::new(arguments.release, arguments.faults)?;
+    let built = Built::new(arguments)?;
     let mut table = Table::new(&arguments.require);
     if arguments.faults {
         return faults::run(arguments, &built, &mut table).and_then(|()| table.finish());
+    } else if arguments.shmem {
+        return shmem::run(arguments, &built, &mut table).and_then(|()| table.finish());
     }
     let mut tester = Tester { arguments, programs: Programs::new(&built)?, discovered: None };
     let mut row = |label: Label, always: bool, test: &mut dyn FnMut(&Label) -> Result<Verdict>| {
@@ -116,6 +122,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         row(run.label(), false, &mut |label| tester.bench(run, label));
     }
     if arguments.launcher.is_none() {
+        shmem::run(arguments, &built, &mut table)?;
         faults::run(arguments, &built, &mut table)?;
     }
     table.finish()

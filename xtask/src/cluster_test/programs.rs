@@ -6,7 +6,8 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::{process, workspace};
+use super::Arguments;
+use crate::{dist, process, workspace};
 
 pub(super) struct Programs {
     pub(super) across: PathBuf,
@@ -51,14 +52,18 @@ impl Programs {
 pub(super) struct Built(Vec<Value>);
 
 impl Built {
-    /// Builds every test and what they run, or with `only_faults` what the table of faults needs.
-    pub(super) fn new(release: bool, only_faults: bool) -> Result<Self> {
-        // The same selection as `cargo test --workspace`, so that the two share their work.
-        let what: &[_] =
-            if only_faults { &["build", "--test=faults", "--bin=unicomm"] } else { &["test", "--no-run"] };
+    /// Builds every test and what they run, or only what the part that was asked for needs.
+    pub(super) fn new(arguments: &Arguments) -> Result<Self> {
+        // The same selection as `cargo test --workspace` or `dist`, so that they share their work.
+        let what: &[_] = match arguments {
+            Arguments { faults: true, .. } => &["build", "--workspace", "--test=faults", "--bin=unicomm"],
+            Arguments { shmem: true, .. } => &dist::BUILD,
+            // `cargo test` itself would leave out comm-shmem, which no test links.
+            _ => &["build", "--workspace", "--lib", "--tests", "--examples"],
+        };
         let output = process::cargo(what.iter().copied())
-            .args(["--workspace", "--message-format=json-render-diagnostics"])
-            .args(release.then_some("--release"))
+            .arg("--message-format=json-render-diagnostics")
+            .args(arguments.release.then_some("--release"))
             .arg("--quiet")
             .current_dir(workspace::root())
             .stderr(Stdio::inherit())
@@ -79,6 +84,10 @@ impl Built {
         };
         let path = self.0.iter().filter(is_wanted).find_map(|message| message["executable"].as_str());
         path.map(PathBuf::from).with_context(|| format!("cargo built no {kind} named {name}"))
+    }
+
+    pub(super) fn shmem(&self) -> Result<dist::Parts> {
+        dist::Parts::among(&self.0)
     }
 
     pub(super) fn scratch(&self) -> Result<PathBuf> {

@@ -3,7 +3,7 @@
 use super::Area;
 use crate::Result;
 use crate::collective::board::Payload;
-use crate::collective::folding::{self, BuiltIn, Combine};
+use crate::collective::folding::{BuiltIn, Combine};
 use crate::collective::{Call, Signature};
 use crate::reduce::{Op, Reduce};
 use crate::statistics::Operation;
@@ -11,9 +11,6 @@ use crate::team::Team;
 
 /// Up to this many bytes, staging them costs less than a second meeting.
 const LONGEST_STAGED: usize = 2 << 10;
-
-/// The fewest bytes that are worth giving a rank to work on.
-const SMALLEST_SHARE: usize = 256;
 
 /// An area and an offset in it.
 type Start<'a> = (&'a Area, usize);
@@ -57,7 +54,7 @@ unsafe fn reduce_in_place(
     output: Start<'_>,
     len: usize,
 ) -> Result<bool> {
-    let (me, size, copier) = (team.rank(), team.size(), &team.context.copier);
+    let (me, size) = (team.rank(), team.size());
     team.context.enter(Operation::AllReduce, len)?;
     let number = |area: &Area| area.bytes.segment.number;
     let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
@@ -71,22 +68,12 @@ unsafe fn reduce_in_place(
     if !are_alike {
         return Ok(false);
     }
-    let part = |(area, offset): Start<'_>, rank: usize, at: usize| {
+    let part = |(area, offset): Start<'_>, rank: usize| {
         let segment = &area.bytes.segment;
-        segment.part(segment.group.seat_of(team.group().members[rank])).wrapping_add(offset + at)
+        segment.part(segment.group.seat_of(team.group().members[rank])).wrapping_add(offset)
     };
-    // Whole elements, and whole cache lines if the range starts at one.
-    let unit = if op.element().is_power_of_two() { 64 } else { 64 * op.element() };
-    let (share, strip) = (len.div_ceil(size).max(SMALLEST_SHARE).next_multiple_of(unit), folding::strip(&op));
-    let end = len.min((me + 1) * share);
-    for at in (len.min(me * share)..end).step_by(strip) {
-        let (len, result) = (strip.min(end - at), part(output, me, at));
-        let tools = (copier, &mut team.heap.borrow_mut().scratch);
-        // SAFETY: the caller's promise, and between the meetings this rank alone touches its share of every part.
-        unsafe {
-            folding::fold(&op, tools, result, len, size, |rank| part(input, rank, at).cast_const());
-            (me + 1..size).chain(0..me).for_each(|peer| copier.copy(part(output, peer, at), result, len));
-        }
-    }
+    let share = team.share_of(len, op.element());
+    // SAFETY: the caller's promise, and between the meetings this rank alone touches its share of every part.
+    unsafe { team.fold_between(|rank| part(input, rank), |rank| part(output, rank), op, share, true) };
     team.meet(signature.closing()).map(|()| true)
 }

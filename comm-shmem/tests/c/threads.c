@@ -1,0 +1,62 @@
+/* SHMEM_THREAD_MULTIPLE, and a thread that writes global variables while the library starts. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+#include "check.h"
+
+enum { THREADS = 3, ROUNDS = 50 };
+
+static atomic_long writes, has_started;
+/* Makes the move of the globals take long enough for the writer to run into it. */
+static char ballast[8 << 20];
+static shmem_team_t teams[THREADS];
+static long counter, go, sums[THREADS], late[THREADS];
+
+static void *write_globals(void *count) {
+    for (; !has_started; ++*(long *)count) writes++;
+    return NULL;
+}
+
+static void *work(void *argument) {
+    long thread = (long)argument;
+    shmem_ctx_t own;
+    CHECK(shmem_ctx_create(SHMEM_CTX_PRIVATE, &own) == 0);
+    /* This blocks until the main thread of another PE is through its collectives. */
+    shmem_wait_until(&go, SHMEM_CMP_EQ, 1);
+    for (int round = 0; round < ROUNDS; round++) {
+        shmem_atomic_inc(&counter, round % PES), shmem_atomic_fetch_inc(own, &counter, round % PES);
+        sums[thread] = thread + round, shmem_sum_reduce(teams[thread], sums + thread, sums + thread, 1);
+        CHECK(sums[thread] == PES * (thread + round));
+    }
+    shmem_ctx_destroy(own);
+    /* The main thread's barrier has to complete this. */
+    shmem_p(late + thread, 1, RIGHT);
+    return NULL;
+}
+
+int main(void) {
+    pthread_t threads[THREADS];
+    struct sigaction action;
+    long count = 0;
+    int provided;
+    memset(ballast, 1, sizeof ballast);
+    pthread_create(threads, NULL, write_globals, &count);
+    if (shmem_init_thread(SHMEM_THREAD_MULTIPLE, &provided)) return 1;
+    has_started = 1;
+    pthread_join(threads[0], NULL), sigaction(SIGSEGV, NULL, &action);
+    CHECK(provided == SHMEM_THREAD_MULTIPLE && writes == count && action.sa_handler == SIG_DFL);
+
+    for (long i = 0; i < THREADS; i++) {
+        CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, PES, NULL, 0, teams + i) == 0);
+        pthread_create(threads + i, NULL, work, (void *)i);
+    }
+    shmem_barrier_all(), shmem_p(&go, 1, RIGHT);
+    for (int round = 0; round < ROUNDS / 5; round++) shmem_free(shmem_malloc(20000));
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    shmem_barrier_all();
+    for (int i = 0; i < THREADS; i++) CHECK(late[i] == 1);
+    shmem_sum_reduce(SHMEM_TEAM_WORLD, &counter, &counter, 1);
+    CHECK(counter == 2 * THREADS * ROUNDS * PES);
+    finish();
+}
