@@ -62,6 +62,10 @@ pub(crate) struct Options {
     #[arg(long = "prefix", value_name = "DIRECTORY", value_parser = prefix)]
     pub(crate) prefixes: Vec<PathBuf>,
 
+    /// Time the OpenSHMEM library that `cargo xtask dist` has put in DIRECTORY, in place of the Rust calls.
+    #[arg(long, value_name = "DIRECTORY", value_parser = prefix, conflicts_with_all = ["suite", "nodes"])]
+    pub(crate) shmem: Option<PathBuf>,
+
     /// How long one run of one program may take.
     #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) deadline: u32,

@@ -49,6 +49,8 @@ pub(crate) struct Program {
     pub(crate) executable: PathBuf,
     /// The peer and its launcher. unicomm starts its own ranks.
     peer: Option<(Peer, PathBuf)>,
+    /// Whether it is one of the programs in `peers`.
+    is_in_c: bool,
 }
 
 /// Compiles a peer's program, with the sources put beside it.
@@ -75,7 +77,21 @@ impl Program {
         let build = if cfg!(debug_assertions) { ", NOT OPTIMISED" } else { "" };
         let description = format!("unicomm {}{build}", env!("CARGO_PKG_VERSION"));
         let executable = env::current_exe().context("could not find this executable")?;
-        Ok(Self { name: "unicomm", description, executable, peer: None })
+        Ok(Self { name: "unicomm", description, executable, peer: None, is_in_c: false })
+    }
+
+    /// The OpenSHMEM peer's program, compiled in `directory` against unicomm's library under `prefix`.
+    pub(crate) fn unicomm_from_c(prefix: &Path, directory: &Path) -> Result<Self> {
+        let [compiler, launcher] = ["oshcc", "oshrun"].map(|name| prefix.join("bin").join(name));
+        let executable = directory.join("unicomm");
+        compile(Peer::Oshmem, &Installation { version: String::new(), compiler, launcher }, &executable)?;
+        Ok(Self {
+            name: "unicomm",
+            description: "unicomm's OpenSHMEM".into(),
+            executable,
+            peer: None,
+            is_in_c: true,
+        })
     }
 
     /// Compiles a peer's program in `directory`.
@@ -87,7 +103,13 @@ impl Program {
 
     pub(crate) fn of_peer(peer: Peer, installation: &Installation, executable: PathBuf) -> Self {
         let description = peer.describe(&installation.version);
-        Self { name: peer.name(), description, executable, peer: Some((peer, installation.launcher.clone())) }
+        Self {
+            name: peer.name(),
+            description,
+            executable,
+            peer: Some((peer, installation.launcher.clone())),
+            is_in_c: true,
+        }
     }
 
     /// Whether it has any of the cases that were asked for.
@@ -102,14 +124,14 @@ impl Program {
         let mut command = self.launch(ranks, options);
         command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
         command.envs(options.one_placement.then_some(("COMPARE_ONE_PLACEMENT", "1")));
-        command.args(self.peer.is_none().then_some(ranks::FLAG));
+        command.args((!self.is_in_c).then_some(ranks::FLAG));
         let page =
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {
             Job::Start => vec!["start".into()],
             Job::Crowded(_) => vec!["crowded".into()],
             Job::Matching => vec!["matching".into()],
-            Job::Cases if self.peer.is_some() => {
+            Job::Cases if self.is_in_c => {
                 let sizes = options.sizes().into_iter().map(|bytes| bytes.to_string().into());
                 ["cases".into(), page.path().into()].into_iter().chain(sizes).collect()
             }
