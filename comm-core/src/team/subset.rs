@@ -9,7 +9,6 @@ use crate::{Error, Result};
 /// Makes the team of the `count` ranks `start`, `start + stride`, and so on, of `parent`. Those ranks call
 /// it, and no others. They talk by messages with `tag`, which they must not use otherwise.
 pub fn subset(parent: &Team, (start, stride, count): (usize, usize, usize), tag: u32) -> Result<Team> {
-    let (group, job) = (parent.group(), &parent.group().job);
     let last = count.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(start));
     let is_valid = stride > 0 && last.is_some_and(|last| last < parent.size());
     let ranks = Vec::from_iter((0..if is_valid { count } else { 0 }).map(|step| start + step * stride));
@@ -21,6 +20,13 @@ pub fn subset(parent: &Team, (start, stride, count): (usize, usize, usize), tag:
         );
         Error::invalid("subset", detail)
     })?;
+    // The others are waiting for a message, and learn of a failure only from the parent's.
+    form(parent, &ranks, rank, stride, tag).map_err(|error| parent.group().fail(error))
+}
+
+/// Makes the team of `ranks`, in which this one is number `rank`.
+fn form(parent: &Team, ranks: &[usize], rank: usize, stride: usize, tag: u32) -> Result<Team> {
+    let (group, job, start, count) = (parent.group(), &parent.group().job, ranks[0], ranks.len());
     let near = Vec::from_iter((0..count).filter(|&member| !group.is_far(ranks[member])));
     let len = Layout::new(near.len(), job.ring_size).len();
 
@@ -29,7 +35,7 @@ pub fn subset(parent: &Team, (start, stride, count): (usize, usize, usize), tag:
     let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
     let place = |member: usize| job.node_of(group.members[ranks[member]]);
     let mine = [stride as u64, count as u64, offset, name];
-    let [.., offset, name] = confer(parent, &ranks, tag, mine, |all| {
+    let [.., offset, name] = confer(parent, ranks, tag, mine, |all| {
         if let Some(other) = all.iter().position(|theirs| theirs[..2] != mine[..2]) {
             return Err(Error::mismatch(format!(
                 "the ranks disagree about a set of ranks from {start}: rank {start} counts {count} with a stride \
@@ -46,7 +52,7 @@ pub fn subset(parent: &Team, (start, stride, count): (usize, usize, usize), tag:
     let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
     let team = Team::new(job, Region::open(&job.node, offset, len, 1)?, members, rank, name);
     // The team exists on all its ranks before any sends to it.
-    confer(parent, &ranks, tag, [0; 4], |_| Ok(())).map(|_| team)
+    confer(parent, ranks, tag, [0; 4], |_| Ok(())).map(|_| team)
 }
 
 /// Gathers every rank's words at the first, which changes them, and deals them out again.
@@ -68,4 +74,29 @@ fn confer(
     change(&mut all)?;
     all.iter().zip(ranks).skip(1).try_for_each(|(words, &rank)| parent.send(words, rank, tag))?;
     Ok(all[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+    use crate::settings::Settings;
+
+    #[test]
+    fn ranks_that_name_different_sets_all_get_an_error() {
+        let settings = Settings { timeout: Some(std::time::Duration::from_secs(30)), ..Settings::default() };
+        let all_are_back = Barrier::new(3);
+        let errors = crate::threads::threads(3, settings, |world| {
+            let error = subset(&world, (0, 1, 2 + world.rank().min(1)), 0).err();
+            all_are_back.wait();
+            Ok(error)
+        });
+        let errors = errors.unwrap();
+        assert!(matches!(errors[0], Some(Error::Mismatch { .. })), "{errors:?}");
+        assert!(
+            errors[1..].iter().all(|error| matches!(error, Some(Error::PeerLost { rank: 0, .. }))),
+            "{errors:?}"
+        );
+    }
 }
