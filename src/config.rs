@@ -1,7 +1,6 @@
 //! Settings given in code, and the ways to start a job with them.
 
 use std::collections::BTreeMap;
-use std::convert::identity;
 use std::path::PathBuf;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -32,15 +31,17 @@ pub struct Config {
     code: Settings,
 }
 
-/// Text and paths are taken as `impl Into<String>` and `impl Into<PathBuf>`, so that a literal will do.
+/// A setter takes what lets its caller write a literal: `4` or `None`, `"lo"`, `true` for a [`Choice`].
 macro_rules! define_setter {
-    ($(#[$doc:meta])* $field:ident: Option<String>) => { define_setter!($(#[$doc])* $field takes String, Some); };
-    ($(#[$doc:meta])* $field:ident: Option<PathBuf>) => { define_setter!($(#[$doc])* $field takes PathBuf, Some); };
-    ($(#[$doc:meta])* $field:ident: $type:ty) => { define_setter!($(#[$doc])* $field takes $type, identity); };
-    ($(#[$doc:meta])* $field:ident takes $type:ty, $wrap:ident) => {
+    ($docs:tt $field:ident: Option<String>) => { define_setter!($docs $field takes impl Into<String>, |text| Some(text.into())); };
+    ($docs:tt $field:ident: Option<PathBuf>) => { define_setter!($docs $field takes impl Into<PathBuf>, |path| Some(path.into())); };
+    ($docs:tt $field:ident: Option<$type:ty>) => { define_setter!($docs $field takes impl Into<Option<$type>>, |value| value.into()); };
+    ($docs:tt $field:ident: Choice) => { define_setter!($docs $field takes impl Into<Choice>, |choice| choice.into()); };
+    ($docs:tt $field:ident: $type:ty) => { define_setter!($docs $field takes $type, |value| value); };
+    ({ $(#[$doc:meta])* } $field:ident takes $type:ty, |$value:ident| $stored:expr) => {
         $(#[$doc])*
-        pub fn $field(mut self, value: impl Into<$type>) -> Self {
-            (self.code.$field, self.code.origins.$field) = ($wrap(value.into()), Origin::Code);
+        pub fn $field(mut self, $value: $type) -> Self {
+            (self.code.$field, self.code.origins.$field) = ($stored, Origin::Code);
             self
         }
     };
@@ -53,8 +54,7 @@ macro_rules! define_setters {
     )*) => {
         impl Config {
             $(define_setter!(
-                #[doc = $help]
-                #[doc = concat!("\n Overrides `", $name, "`.")]
+                { #[doc = $help] #[doc = concat!("\n Overrides `", $name, "`.")] }
                 $field: $type $(<$inner>)?
             );)*
         }

@@ -23,6 +23,18 @@
 //!
 //! [`Team`] has the operations, and [`Config`] the settings. [`threads`] runs ranks as threads of one
 //! process, and [`processes`] runs them as processes from inside an ordinary `#[test]`.
+//!
+//! | For | See |
+//! |---|---|
+//! | Messages | [`Team::send`], [`Team::recv`], [`Team::send_recv`] |
+//! | Collectives | [`Team::all_reduce`], [`Team::broadcast`], [`Team::all_to_all`] and their neighbours |
+//! | Non-blocking calls | [`Team::scope`] |
+//! | One-sided access | [`Symmetric`], [`Atomics`], [`Team::put_signal`], [`Team::with_local`] |
+//! | Smaller teams, and threads | [`Team::split`], [`Context`] |
+//! | Failures | [`Error`] |
+//!
+//! The module `gpu` needs the feature `cuda` or `hip`, and `blas` the feature of that name. The manual is in the
+//! package's folder `docs`.
 
 mod config;
 mod link;
@@ -164,6 +176,10 @@ pub fn processes(ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct ReadmeRuns;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/getting-started.md")]
+struct GettingStartedRuns;
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]

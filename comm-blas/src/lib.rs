@@ -10,6 +10,7 @@ mod team;
 mod view;
 
 pub use backend::{Backend, Library};
+use comm_core::internal::lock;
 pub use comm_gpu::{LiveHandle, live_handles};
 pub use context::{AtomicsMode, Context, MathMode, Place, PointerMode, shutdown};
 pub use element::{Element, Number};
@@ -21,11 +22,6 @@ pub use view::{Matrix, MatrixMut, Order, Scalar, Vector, VectorMut};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::backend::{Survey, survey};
-}
-
-/// No invariant in this crate spans a panic, so poison means nothing.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 fn zeroed<T: bytemuck::Zeroable>(len: usize) -> comm_core::Result<Vec<T>> {

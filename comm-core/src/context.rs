@@ -20,6 +20,22 @@ use crate::wait::Waiter;
 /// their own. Made by [`Team::context`].
 ///
 /// A context can move to another thread but not be shared. Once its team has ended, its calls fail.
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(2, |team| {
+///     let (counter, context) = (team.alloc_atomic::<u64>(1)?, team.context()?);
+///     let place = counter.at(0, 0);
+///     std::thread::scope(|threads| {
+///         let helper = threads.spawn(move || context.atomic_add(place, 1).and_then(|()| context.quiet()));
+///         helper.join().unwrap()
+///     })?;
+///     team.barrier()?;
+///     assert_eq!(team.load(place)?, 2);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 pub struct Context {
     pub(crate) group: Arc<Group>,
     pub(crate) copier: Copier,

@@ -168,6 +168,7 @@ impl Error {
     /// Wraps an error or a message of the program's own, so that the body of a scope, a lock or a test can return it.
     ///
     /// ```
+    /// # use comm_core::internal::facade as unicomm;
     /// let outcome = unicomm::threads(2, |_| "ten".parse::<u32>().map_err(unicomm::Error::other));
     /// let Err(unicomm::Error::Other { cause, .. }) = outcome else { panic!("that is no number") };
     /// assert!(cause.is::<std::num::ParseIntError>());

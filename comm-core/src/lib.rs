@@ -60,7 +60,7 @@ pub mod internal {
     pub use crate::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, announce_exit, at_exit, let_output_drain};
     pub use crate::fork::withhold_socket;
     pub use crate::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
-    pub use crate::job::join;
+    pub use crate::job::{join, lock};
     pub use crate::library::{Attempt, Library, Search, Wanted};
     pub use crate::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::message::status;
@@ -73,6 +73,19 @@ pub mod internal {
     pub use crate::system::{random, reserve_descriptors};
     pub use crate::threads::{threads, threads_on_nodes};
     pub use crate::watch::Watch;
+
+    /// Stands in for the `unicomm` crate in this one's examples, so that they read as a user's program.
+    pub mod facade {
+        pub use comm_bytes as bytes;
+
+        pub use crate::{Cmp, Error, Op, Signal};
+        use crate::{Result, Team};
+
+        /// As `unicomm::threads`, with the default settings.
+        pub fn threads<R: Send>(ranks: usize, body: impl Fn(Team) -> Result<R> + Sync) -> Result<Vec<R>> {
+            super::threads(ranks, super::Settings::default(), body)
+        }
+    }
 
     /// What the C interface builds on.
     pub mod untyped {

@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
 use std::panic::Location;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
 
 use comm_core::Result;
 use comm_core::internal::at_exit;
+pub(crate) use comm_core::internal::lock;
 
 use crate::Device;
 use crate::driver::Driver;
@@ -45,11 +46,6 @@ struct Register {
 fn register() -> MutexGuard<'static, Register> {
     static REGISTER: Mutex<Register> = Mutex::new(Register { alive: BTreeMap::new(), next: 0 });
     lock(&REGISTER)
-}
-
-/// No invariant in this crate spans a panic, so poison means nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The allocations, mappings, streams, events, modules and library handles that this process holds

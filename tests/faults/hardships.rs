@@ -1,13 +1,11 @@
 //! What a rank does to its own process, to make the system refuse or interrupt it.
 
-use std::mem::offset_of;
-use std::{env, fs, io, ptr};
+use std::{env, fs, ptr};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::VICTIM;
 use crate::rank::Part;
+use crate::{VICTIM, seccomp};
 
 pub(crate) fn from_the_start(part: &Part<'_>) {
     if part.fault == "signals" {
@@ -17,7 +15,7 @@ pub(crate) fn from_the_start(part: &Part<'_>) {
 
 pub(crate) fn before_the_operation(part: &Part<'_>) {
     match part.fault {
-        "no-process-vm" => refuse_single_copies(),
+        "no-process-vm" => seccomp::refuse_single_copies(libc::EPERM),
         _ if part.me != VICTIM => {}
         "no-memory" => leave_memory(6 << 20),
         // SAFETY: no other thread reads the environment, as those of MPI have finished starting.
@@ -56,23 +54,4 @@ fn leave_memory(spare: u64) {
     let pages = fs::read_to_string("/proc/self/statm").unwrap();
     let pages: u64 = pages.split(' ').next().unwrap().parse().unwrap();
     limit(Resource::As, pages * rustix::param::page_size() as u64 + spare);
-}
-
-fn refuse_single_copies() {
-    let step = |code: u32, k: u32, jt: u8| sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, offset_of!(libc::seccomp_data, nr) as u32, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_readv as u32, 2),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_writev as u32, 1),
-        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-    ];
-    let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: `program` and its steps outlive the calls, and the last call is given no buffers.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, u64::from(libc::SECCOMP_MODE_FILTER), &program), 0);
-        assert_eq!(libc::process_vm_readv(libc::getpid(), ptr::null(), 0, ptr::null(), 0, 0), -1);
-    }
-    assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EPERM));
 }

@@ -10,6 +10,8 @@ mod journal;
 mod leftovers;
 mod operations;
 mod rank;
+#[path = "../cluster/support/seccomp.rs"]
+mod seccomp;
 mod stage;
 
 use std::process::ExitCode;

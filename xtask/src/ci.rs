@@ -1,11 +1,12 @@
 //! The checks that every change must pass.
 
-use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::process::{self, cargo, stdout};
+use crate::release::outside::Outside;
+use crate::release::{aarch64, api, features};
 use crate::setup::{self, Source};
 use crate::steps::{self, Step};
 use crate::{cluster_test, gpu_check, soak, verify, workspace};
@@ -14,22 +15,12 @@ use crate::{cluster_test, gpu_check, soak, verify, workspace};
 const PACKAGES_FOR_FULL: &[&str] =
     &["openssh-client", "openssh-server", "libamdhip64-dev", "libclang-dev", "pkg-config"];
 
-const OUTSIDE_PROGRAM: &str = r#"
-fn main() -> unicomm::Result<()> {
-    let world = unicomm::init()?;
-    let mut total = [world.rank() + 1];
-    world.all_reduce(&mut total, unicomm::Op::Sum)?;
-    println!("total {}", total[0]);
-    world.finalize()
-}
-"#;
-
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `clippy`.
     checks: Vec<String>,
     /// Add every cluster test, the other sets of features, the big tests, loom, tiny rings, the
-    /// sanitizers, and use from a git URL.
+    /// sanitizers, aarch64, and use from packages and from a git URL.
     #[arg(long)]
     full: bool,
     /// Install what the checks need first. Without --full, conda-forge is left out if it has no installer.
@@ -49,8 +40,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let require = if with_conda { vec![Source::Debian, Source::Conda] } else { vec![Source::Debian] };
     let cluster = cluster_test::Arguments { full, require, ..Default::default() };
     let gpu = gpu_check::Arguments { full, install: arguments.install, ..Default::default() };
+    let outside = Outside::new()?;
 
-    let always: [Step<'_>; 6] = [
+    let always: [Step<'_>; 7] = [
         ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
         ("tests", &|| {
             let no_skip = full.then_some(("UNICOMM_TEST_NO_SKIP", "1"));
@@ -62,10 +54,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
                 cargo(["doc", "--locked", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
             )
         }),
+        ("api", &|| api::run(&api::Arguments { check: true })),
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
-    let extra: [Step<'_>; 10] = [
+    let extra: [Step<'_>; 13] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -89,7 +82,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("loom", &verify::loom),
         ("tiny", &|| verify::tiny(&Default::default())),
         ("sanitize", &|| verify::sanitize::run(&Default::default())),
-        ("use-from-git", &use_from_git),
+        ("features", &features::run),
+        ("aarch64", &aarch64::run),
+        ("packages", &|| outside.use_packages()),
+        ("use-from-git", &|| outside.use_git()),
     ];
 
     steps::run(&always, &extra, full, &arguments.checks)
@@ -103,11 +99,7 @@ pub(crate) fn clippy(selection: &[&str]) -> Command {
 
 /// Checks the bindings against the header, then runs a linked build under a real launcher.
 fn link_pmix() -> Result<()> {
-    let directory = |variable| {
-        stdout(Command::new("pkg-config").args(["--variable", variable, "pmix"]))
-            .map(|text| text.trim().to_owned())
-    };
-    let variables = [("PMIX_INCLUDE_DIR", directory("includedir")?), ("PMIX_LIB_DIR", directory("libdir")?)];
+    let variables = features::pmix_directories()?;
     let selection = ["--package=comm-pmi", "--features=link-pmix"];
     process::run(clippy(&selection).envs(variables.clone()))?;
     process::run(cargo(["test", "--locked"]).args(selection).envs(variables.clone()))?;
@@ -132,41 +124,5 @@ fn rsmpi() -> Result<()> {
     let output =
         stdout(launched.args(selection).env("MPICC", "mpicc.openmpi").current_dir(workspace::root()))?;
     ensure!(output.contains("3 ranks add up to 6"), "the example did not run as three ranks:\n{output}");
-    Ok(())
-}
-
-/// Does what a new user does, with the last commit: depends on it, and installs the command from it.
-fn use_from_git() -> Result<()> {
-    let outside = tempfile::tempdir().context("could not make a temporary directory")?;
-    let outside = outside.path();
-    // A bare clone has a branch at HEAD even where the checkout has none.
-    process::run(
-        Command::new("git").args(["clone", "--quiet", "--bare", "."]).arg(outside.join("unicomm.git")),
-    )?;
-    let url = format!("file://{}/unicomm.git", outside.display());
-    let target = outside.join("target");
-    let cargo_in = |directory: &str, arguments: &[&str]| {
-        let mut command = cargo(arguments.iter().copied());
-        process::run(command.current_dir(outside.join(directory)).env("CARGO_TARGET_DIR", &target))
-    };
-    cargo_in("", &["new", "--quiet", "--vcs=none", "app"])?;
-    fs::write(outside.join("app/src/main.rs"), OUTSIDE_PROGRAM)?;
-    cargo_in("app", &["add", "--quiet", "--git", &url, "unicomm"])?;
-    cargo_in("app", &["build", "--quiet"])?;
-    cargo_in("", &["install", "--quiet", "--root=installed", "--git", &url, "comm-cli"])?;
-
-    let bounded = || {
-        let mut command = Command::new("timeout");
-        command.arg("60");
-        command
-    };
-    let (app, unicomm) = (target.join("debug/app"), outside.join("installed/bin/unicomm"));
-    for command in [
-        bounded().arg(&app).env("UNICOMM_RANKS", "3"),
-        bounded().arg(&unicomm).args(["run", "-n", "3"]).arg(&app),
-    ] {
-        let output = stdout(command)?;
-        ensure!(output == "total 6\n".repeat(3), "`{}` printed {output:?}", process::describe(command));
-    }
     Ok(())
 }

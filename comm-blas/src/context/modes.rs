@@ -58,7 +58,7 @@ impl Context {
         stream.check_device(CALL, device)?;
         // A hipBLAS handle has one work space, which two streams must not use at once.
         if device.vendor() == Vendor::Hip && old.raw() != stream.raw() {
-            let earlier = Event::new(device, false)?;
+            let earlier = Event::new(device)?;
             earlier.record(old).and_then(|()| earlier.hold(stream))?;
         }
         let (_current, live) = (device.enter()?, call.live_mut());

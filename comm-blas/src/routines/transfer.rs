@@ -234,7 +234,7 @@ impl Call<'_> {
             Some(spare) => Ok(spare),
             None => Ok(Staging {
                 memory: Allocation::new(device, bytes, Memory::Pinned)?,
-                used: Event::new(device, false)?,
+                used: Event::new(device)?,
             }),
         }
     }

@@ -161,9 +161,9 @@ impl<T: Element> Pipeline<'_, T> {
                 axes.gpus[side] = Some(Gpu::with_device(&axes.teams[side], device.number())?);
             }
         }
-        let (transfer, filled) = (device.stream()?, Event::new(device, false)?);
+        let (transfer, filled) = (device.stream()?, Event::new(device)?);
         // For each turn, the last product that read its buffers; at first, the work that wrote the blocks.
-        let read = [Event::new(device, false)?, Event::new(device, false)?];
+        let read = [Event::new(device)?, Event::new(device)?];
         read.iter().try_for_each(|event| event.record(&compute))?;
         for (step, (buffers, read)) in self.steps.iter().zip(buffers.iter().zip(&read).cycle()) {
             read.hold(&transfer)?;

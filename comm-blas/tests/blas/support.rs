@@ -1,12 +1,16 @@
 //! Runs a test on each back end, in processes of its own.
 
+#[path = "../../../comm-gpu/tests/gpu/skipping.rs"]
+mod skipping;
+
 use std::fmt::Debug;
-use std::io::Write;
 use std::time::Duration;
 
 use unicomm::blas::{Backend, Context, live_handles};
 use unicomm::gpu::Gpu;
 use unicomm::{BlasChoice, Config, Error, Result, Team};
+
+pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum On {
@@ -30,24 +34,6 @@ macro_rules! on_each {
     )*};
 }
 pub(crate) use on_each;
-
-pub(crate) fn is_real() -> bool {
-    std::env::var_os("UNICOMM_TEST_GPU").is_some_and(|value| value == "real")
-}
-
-/// For a test that lacks something. Where every test is meant to run, that is a failure.
-#[track_caller]
-pub(crate) fn skip(reason: &str) -> Result<()> {
-    let is_required = ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
-    assert!(!is_required, "this test must not be skipped, but {reason}");
-    leave_out(reason)
-}
-
-/// For a test that is not meant for a run on real GPUs, whatever the machine has.
-pub(crate) fn leave_out(reason: &str) -> Result<()> {
-    _ = writeln!(std::io::stderr(), "skipped: {reason}");
-    Ok(())
-}
 
 /// The settings for a back end, or `None` if the test has been skipped.
 pub(crate) fn config(on: On) -> Option<Config> {

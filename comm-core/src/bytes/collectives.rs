@@ -27,6 +27,18 @@ impl Team {
     /// A window that is not loaded is read once, a piece at a time, while the ranks take in the pieces
     /// before. If the root cannot read it, or any rank lacks the memory, every rank gets an error and
     /// the team is still usable. [`broadcast_shared`](Self::broadcast_shared) needs the memory only once.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// use unicomm::bytes::Bytes;
+    ///
+    /// unicomm::threads(3, |team| {
+    ///     let data = if team.rank() == 0 { Bytes::from_static(b"mesh") } else { Bytes::new() };
+    ///     assert_eq!(team.broadcast_bytes(&data, 0)?.read()?, b"mesh");
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn broadcast_bytes(&self, data: &Bytes, root: usize) -> Result<Bytes> {
         let _call = self.context.call("broadcast_bytes", Some(root));

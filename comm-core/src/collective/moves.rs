@@ -51,6 +51,17 @@ impl Team {
     }
 
     /// Copies the root's `data` to every other rank's.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let mut seed = [if team.rank() == 0 { 42u64 } else { 0 }];
+    ///     team.broadcast(&mut seed, 0)?;
+    ///     assert_eq!(seed, [42]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[inline]
     #[track_caller]
     pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
@@ -103,6 +114,17 @@ impl Team {
 
     /// Cuts both buffers into a block for each rank, and sends block `j` of rank `i`'s `outgoing` to
     /// block `i` of rank `j`'s `incoming`.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (me, mut incoming) = (team.rank(), [0; 3]);
+    ///     team.all_to_all(&[10 * me, 10 * me + 1, 10 * me + 2], &mut incoming)?;
+    ///     assert_eq!(incoming, [me, 10 + me, 20 + me]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn all_to_all<T: Pod>(&self, outgoing: &[T], incoming: &mut [T]) -> Result<()> {
         let _call = self.context.call("all_to_all", None);
@@ -164,6 +186,17 @@ impl Team {
     }
 
     /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`, packed one after another.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (mine, mut all) = (vec![team.rank(); team.rank()], [0; 3]);
+    ///     team.all_gather_varying(&mine, &mut all, &[0, 1, 2])?;
+    ///     assert_eq!(all, [1, 2, 2]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
         let _call = self.context.call("all_gather_varying", None);

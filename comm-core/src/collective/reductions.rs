@@ -69,6 +69,19 @@ impl Team {
     /// All ranks get the same bits, in every run and at every length: on one node, every reduction
     /// folds from left to right in rank order, `(r0 + r1) + r2` and so on. On several, it folds along
     /// a tree that depends only on which ranks share a node.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// use unicomm::Op;
+    ///
+    /// unicomm::threads(4, |team| {
+    ///     let mut data = [1.0, team.rank() as f64];
+    ///     team.all_reduce(&mut data, Op::Sum)?;
+    ///     assert_eq!(data, [4.0, 6.0]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[inline]
     #[track_caller]
     pub fn all_reduce<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
@@ -120,6 +133,19 @@ impl Team {
 
     /// Replaces `data` on rank `r` with the result of `op` over the ranks before `r`. Rank 0 gets the
     /// operator's identity: 0 for a sum, 1 for a product, the largest value for a minimum, and so on.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// use unicomm::Op;
+    ///
+    /// unicomm::threads(3, |team| {
+    ///     let mut offset = [[5, 3, 4][team.rank()]]; // each rank's count
+    ///     team.exclusive_scan(&mut offset, Op::Sum)?;
+    ///     assert_eq!(offset, [[0, 5, 8][team.rank()]]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn exclusive_scan<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
         let _call = self.context.call("exclusive_scan", None);
@@ -130,6 +156,17 @@ impl Team {
     ///
     /// `combine` should be associative, but need not commute: its first argument comes from lower
     /// ranks than its second. Any rank may run it for any element. If it panics, the team fails.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let mut range = [[team.rank(); 2]];
+    ///     team.all_reduce_with(&mut range, |a, b| [a[0].min(b[0]), a[1].max(b[1])])?;
+    ///     assert_eq!(range, [[0, 2]]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn all_reduce_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
         let _call = self.context.call("all_reduce_with", None);

@@ -71,6 +71,21 @@ impl Team {
     ///
     /// `None` matches *any* rank or tag; it does not mean "no neighbour". A message that is longer
     /// than `into` is used up and gives [`Error::Truncated`].
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(2, |team| {
+    ///     if team.rank() == 0 {
+    ///         team.send(&[1.5, 2.5], 1, 7)?;
+    ///     } else {
+    ///         let mut buffer = [0.0; 8];
+    ///         let status = team.recv(&mut buffer, None, 7)?;
+    ///         assert_eq!((status.source, &buffer[..status.len]), (0, &[1.5, 2.5][..]));
+    ///     }
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[inline]
     #[track_caller]
     pub fn recv<T: Pod>(
@@ -114,6 +129,17 @@ impl Team {
 
     /// Sends `data` to rank `to` and receives from rank `from` at the same time, both with `tag`.
     /// Ranks in a ring can all call this without waiting for each other forever.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (me, mut from_left) = (team.rank(), [0]);
+    ///     team.send_recv(&[me], (me + 1) % 3, &mut from_left, (me + 2) % 3, 0)?;
+    ///     assert_eq!(from_left, [(me + 2) % 3]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn send_recv<T: Pod>(
         &self,

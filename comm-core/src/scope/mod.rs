@@ -52,6 +52,26 @@ impl Team {
     /// pending is cancelled; where that leaves a peer halfway, the team fails.
     ///
     /// Pending calls advance whenever this thread waits or tests in any unicomm call.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// use unicomm::Op;
+    ///
+    /// unicomm::threads(2, |team| {
+    ///     let other = 1 - team.rank();
+    ///     let (mine, mut theirs, mut count) = ([team.rank(); 4], [0; 4], [1]);
+    ///     team.scope(|scope| {
+    ///         let message = scope.recv(&mut theirs, other, 0)?;
+    ///         scope.send(&mine, other, 0)?;
+    ///         scope.all_reduce(&mut count, Op::Sum)?;
+    ///         assert_eq!(message.wait()?.data, [other; 4]);
+    ///         Ok(())
+    ///     })?;
+    ///     assert_eq!(count, [2]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn scope<'env, R>(
         &'env self,

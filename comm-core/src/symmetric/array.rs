@@ -13,6 +13,20 @@ use super::segment::{Place, Segment};
 /// Other ranks can write it at any time, so it lends no references. Use `put` and `get`, or
 /// [`with_local`](crate::Team::with_local). Dropping it waits for nobody; the contents stay until
 /// every rank has dropped its handle.
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(2, |team| {
+///     let (me, other) = (team.rank(), 1 - team.rank());
+///     let (array, mut copy) = (team.alloc::<usize>(4)?, [0; 4]);
+///     team.put(array.at(other, 2), &[me + 1; 2])?;
+///     team.barrier()?;
+///     team.get(array.at(me, 0), &mut copy)?;
+///     assert_eq!(copy, [0, 0, other + 1, other + 1]);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 pub struct Symmetric<T> {
     pub(super) segment: Segment,
     element: PhantomData<fn(T) -> T>,
@@ -20,6 +34,18 @@ pub struct Symmetric<T> {
 
 /// Like [`Symmetric`], for words that are accessed atomically. Made by
 /// [`Team::alloc_atomic`](crate::Team::alloc_atomic).
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(3, |team| {
+///     let counter = team.alloc_atomic::<u64>(1)?;
+///     let ticket = team.fetch_add(counter.at(0, 0), 1)?;
+///     team.barrier()?;
+///     assert!(ticket < 3 && team.load(counter.at(0, 0))? == 3);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 pub struct Atomics<T> {
     segment: Segment,
     element: PhantomData<fn(T) -> T>,

@@ -101,6 +101,22 @@ macro_rules! one_sided_calls {
             }
 
             /// A [`put`](Self::put), and then a change to `flag`. Whoever sees the change sees the data.
+            ///
+            /// ```
+            /// # use comm_core::internal::facade as unicomm;
+            /// use unicomm::{Cmp, Signal};
+            ///
+            /// unicomm::threads(2, |team| {
+            ///     let (me, other) = (team.rank(), 1 - team.rank());
+            ///     let (inbox, ready, mut got) = (team.alloc::<usize>(1)?, team.alloc_atomic::<u64>(1)?, [9]);
+            ///     team.put_signal(inbox.at(other, 0), &[me], ready.at(other, 0), Signal::Set(1))?;
+            ///     team.wait_until(ready.at(me, 0), Cmp::Eq, 1)?;
+            ///     team.get(inbox.at(me, 0), &mut got)?;
+            ///     assert_eq!(got, [other]);
+            ///     team.finalize()
+            /// })?;
+            /// # Ok::<(), unicomm::Error>(())
+            /// ```
             #[inline(always)]
             #[track_caller]
             pub fn put_signal<T: Pod>(

@@ -14,6 +14,22 @@ use crate::{Error, Result};
 
 /// A lock that one thread of one rank holds at a time, and that is granted in the order of asking.
 /// Made by [`Team::alloc_lock`] and taken with [`Team::with_lock`].
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(3, |team| {
+///     let (lock, total, mut value) = (team.alloc_lock()?, team.alloc::<u32>(1)?, [0]);
+///     team.with_lock(&lock, || {
+///         team.get(total.at(0, 0), &mut value)?;
+///         team.put(total.at(0, 0), &[value[0] + 1])
+///     })?;
+///     team.barrier()?;
+///     team.get(total.at(0, 0), &mut value)?;
+///     assert_eq!(value, [3]);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Lock(Segment);
 

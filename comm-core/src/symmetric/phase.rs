@@ -32,6 +32,20 @@ impl Team {
     /// `body` sees every put that any rank made before the call, and every rank sees what `body`
     /// wrote once the call returns. It may use the team, other arrays too. If the call fails or
     /// `body` panics, the array refuses all later access and the team fails.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// use unicomm::Op;
+    ///
+    /// unicomm::threads(3, |team| {
+    ///     let mut array = team.alloc::<f32>(1000)?;
+    ///     team.with_local(&mut array, |mine| mine.fill(1.0))?;
+    ///     team.all_reduce_symmetric(&mut array, Op::Sum)?;
+    ///     assert_eq!(team.with_local(&mut array, |mine| mine[999])?, 3.0);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn with_local<T: Pod, R>(
         &self,

@@ -38,6 +38,17 @@ pub(crate) const WORLD: TeamId = 0;
 /// All ranks of a team must call its collectives in the same order, with arguments that agree;
 /// otherwise all get [`Error::Mismatch`](crate::Error::Mismatch). Dropping a team waits for nobody,
 /// and ranks that still need this one get [`Error::PeerLost`](crate::Error::PeerLost).
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(3, |team| {
+///     let mut ranks = vec![0; team.size()];
+///     team.all_gather(&[team.rank()], &mut ranks)?;
+///     assert_eq!(ranks, [0, 1, 2]);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 pub struct Team {
     pub(crate) context: Context,
     pub(crate) endpoint: RefCell<Endpoint>,

@@ -13,6 +13,17 @@ impl Team {
     ///
     /// Each team has its own messages, flags and work space, so teams do not wait for each other
     /// and can be used from different threads at once.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(4, |team| {
+    ///     let half = team.split(team.rank() % 2, 0)?;
+    ///     assert_eq!((half.rank(), half.size()), (team.rank() / 2, 2));
+    ///     half.finalize()?;
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
     #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Team> {
         let _call = self.context.call("split", None);

@@ -64,7 +64,7 @@ impl Pool {
             rounds: Counter::default(),
             meetings: Counter::default(),
             one_shots: Counter::default(),
-            last: agree(site.team, "Gpu::new", Event::new(site.control.device(), false))?,
+            last: agree(site.team, "Gpu::new", Event::new(site.control.device()))?,
             last_lane: RefCell::default(),
         })
     }

@@ -77,8 +77,8 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// Waits for all work on a stream.
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
 
-    /// Makes an event, which can be timed only if that is asked for.
-    fn create_event(&self, is_timed: bool) -> Result<RawEvent>;
+    /// Makes an event, which keeps no time.
+    fn create_event(&self) -> Result<RawEvent>;
     /// Destroys an event, without waiting for it.
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
     /// Makes `event` stand for the work that is on `stream` now.
@@ -87,8 +87,6 @@ pub trait Driver: fmt::Debug + Send + Sync {
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
     /// Makes later work on `stream` wait for that work.
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
-    /// The milliseconds between two timed events that are done.
-    unsafe fn elapsed(&self, from: RawEvent, to: RawEvent) -> Result<f32>;
 
     /// Queues a copy between ranges that do not overlap, in any memory: host, device or mapped.
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: RawStream) -> Result<()>;

@@ -106,8 +106,8 @@ pub struct Event {
 impl Event {
     /// An event that stands for no work yet.
     #[track_caller]
-    pub fn new(device: &Device, is_timed: bool) -> Result<Self> {
-        let raw = device.enter()?.create_event(is_timed)?;
+    pub fn new(device: &Device) -> Result<Self> {
+        let raw = device.enter()?.create_event()?;
         // SAFETY: the tracker calls this once, and the driver lets pending work finish.
         let handle = Tracked::new(device, "event", raw, |driver, raw| unsafe { driver.destroy_event(raw) });
         Ok(Self { handle, device: device.clone() })
@@ -135,12 +135,6 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: it is alive, and of this device.
         unsafe { self.device.enter()?.event_is_done(self.raw()) }
-    }
-
-    /// The seconds from `earlier` to this. Both are timed and done.
-    pub fn seconds_since(&self, earlier: &Self) -> Result<f64> {
-        // SAFETY: both are alive, and the driver refuses events that it cannot compare.
-        unsafe { self.device.enter()?.elapsed(earlier.raw(), self.raw()) }.map(|time| f64::from(time) / 1e3)
     }
 }
 

@@ -89,7 +89,7 @@ impl Activity {
         }
         match &*lock(&self.state) {
             State::Open(stream) => {
-                let event = Event::new(&self.device, false)?;
+                let event = Event::new(&self.device)?;
                 // SAFETY: as in `is_idle`.
                 unsafe { self.device.enter()?.record(event.raw(), *stream) }?;
                 Ok(Some(Arc::new(event)))

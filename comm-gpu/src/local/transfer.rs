@@ -147,7 +147,7 @@ impl Stream {
             Some(bounce) => bounce,
             None => Bounce {
                 memory: Allocation::new(device, 2 * wanted, Memory::Pinned)?,
-                uses: [Event::new(device, false)?, Event::new(device, false)?],
+                uses: [Event::new(device)?, Event::new(device)?],
                 turn: 0,
             },
         };

@@ -105,7 +105,7 @@ fn a_rank_that_leaves_ends_waits() -> Result<()> {
 #[test]
 fn dropping_a_gpu_with_work_queued_fails_the_team_and_does_not_wait() -> Result<()> {
     on_pair(Way::Sharing, |team, gpu, stream| {
-        let (flags, done) = (gpu.alloc_flags(1)?, Event::new(gpu.device(), false)?);
+        let (flags, done) = (gpu.alloc_flags(1)?, Event::new(gpu.device())?);
         gpu.wait_until(flags.at(gpu.rank(), 0), Cmp::Ge, 1, stream)?;
         // This follows a wait that is given up, so its target must not take it for success.
         gpu.signal(flags.at(1 - gpu.rank(), 0), Signal::Set(1), stream)?;

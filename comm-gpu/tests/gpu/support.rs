@@ -1,13 +1,17 @@
 //! Runs a test's ranks in each of the ways in which they can reach each other.
 
+#[path = "skipping.rs"]
+mod skipping;
+
 use std::fmt::Debug;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytemuck::Pod;
 use unicomm::gpu::{Gpu, Slice, Stream, live_handles};
 use unicomm::{Choice, Config, Error, Result, Team};
+
+pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -36,24 +40,6 @@ macro_rules! in_every_way {
     )*};
 }
 pub(crate) use in_every_way;
-
-pub(crate) fn is_real() -> bool {
-    std::env::var_os("UNICOMM_TEST_GPU").is_some_and(|value| value == "real")
-}
-
-/// For a test that lacks something. Where every test is meant to run, that is a failure.
-#[track_caller]
-pub(crate) fn skip(reason: &str) -> Result<()> {
-    let is_required = ["XTASK_NO_SKIP", "UNICOMM_TEST_NO_SKIP"].map(std::env::var_os) != [None, None];
-    assert!(!is_required, "this test must not be skipped, but {reason}");
-    leave_out(reason)
-}
-
-/// For a test that is not meant for this run on real GPUs, whatever the machine has.
-pub(crate) fn leave_out(reason: &str) -> Result<()> {
-    _ = writeln!(std::io::stderr(), "skipped: {reason}");
-    Ok(())
-}
 
 /// Whether this process is that rank of a test's job, which may then have settings of its own.
 pub(crate) fn is_rank(rank: usize) -> bool {

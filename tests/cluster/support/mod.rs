@@ -7,6 +7,7 @@ pub(crate) mod data;
 pub(crate) mod job;
 pub(crate) mod order;
 mod random;
+pub(crate) mod seccomp;
 pub(crate) mod serial;
 
 /// Asserts that a call failed with the given variant of `Error`, and gives the error's message.

@@ -1,13 +1,11 @@
 //! Runs the tests under AddressSanitizer and ThreadSanitizer.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::{Filters, TINY, UNSTABLE_FLAGS, VISIBLE, cargo_test};
-use crate::process::{self, stdout};
-use crate::{setup, workspace};
+use crate::{process, toolchain, workspace};
 
 #[derive(Debug, Default, clap::Args)]
 pub(crate) struct Arguments {
@@ -57,7 +55,7 @@ fn address(filters: &Filters) -> Result<()> {
 }
 
 fn thread(filters: &Filters) -> Result<()> {
-    let source = library_source()?;
+    let source = toolchain::library_source()?;
     let suppressions = workspace::root().join("xtask/src/verify/races.txt");
     let options = format!("{OPTIONS} suppressions=\"{}\"", suppressions.display());
     let command = || {
@@ -73,21 +71,4 @@ fn thread(filters: &Filters) -> Result<()> {
     ensure!(is_reported && !planted.status.success(), "ThreadSanitizer has missed a race between two ranks");
     println!("ThreadSanitizer reports the planted race");
     Ok(())
-}
-
-/// The source of this compiler's standard library: rustup's component, or else conda-forge's package.
-fn library_source() -> Result<PathBuf> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let rustc = |argument| stdout(Command::new("rustc").arg(argument));
-    let own = Path::new(rustc("--print=sysroot")?.trim()).join(LIBRARY);
-    if own.is_dir() {
-        return Ok(own);
-    }
-    let version = rustc("--version")?;
-    let version = version.split(' ').nth(1).context("rustc does not say its version")?;
-    let name = format!("rust-src-{version}");
-    setup::conda_environment(&name, LIBRARY, &["--no-deps", &format!("rust-src={version}")]).context(
-        "ThreadSanitizer needs the standard library's source; run `rustup component add rust-src`",
-    )?;
-    Ok(workspace::environment(&name)?.join(LIBRARY))
 }

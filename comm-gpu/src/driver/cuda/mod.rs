@@ -199,9 +199,9 @@ impl Driver for Cuda {
         call!(self.calls, cuStreamSynchronize(stream.0 as _))
     }
 
-    fn create_event(&self, is_timed: bool) -> Result<RawEvent> {
+    fn create_event(&self) -> Result<RawEvent> {
         let mut event = null_mut();
-        let flags = if is_timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint };
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
         // SAFETY: it writes one handle.
         unsafe { call!(self.calls, cuEventCreate(&mut event, flags)) }.map(|()| RawEvent(event as usize))
     }
@@ -220,11 +220,6 @@ impl Driver for Cuda {
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         call!(self.calls, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
-    }
-
-    unsafe fn elapsed(&self, from: RawEvent, to: RawEvent) -> Result<f32> {
-        let mut time = 0.0;
-        call!(self.calls, cuEventElapsedTime(&mut time, from.0 as _, to.0 as _)).map(|()| time)
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: RawStream) -> Result<()> {

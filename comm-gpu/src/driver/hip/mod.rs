@@ -196,10 +196,10 @@ impl Driver for Hip {
         call!(self, hipStreamSynchronize(stream))
     }
 
-    fn create_event(&self, is_timed: bool) -> Result<RawEvent> {
-        let (mut event, flags) = (RawEvent(0), if is_timed { 0 } else { hipEventDisableTiming });
+    fn create_event(&self) -> Result<RawEvent> {
+        let mut event = RawEvent(0);
         // SAFETY: it writes one handle.
-        unsafe { call!(self, hipEventCreateWithFlags(&mut event, flags)) }.map(|()| event)
+        unsafe { call!(self, hipEventCreateWithFlags(&mut event, hipEventDisableTiming)) }.map(|()| event)
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
@@ -216,11 +216,6 @@ impl Driver for Hip {
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         call!(self, hipStreamWaitEvent(stream, event, 0))
-    }
-
-    unsafe fn elapsed(&self, from: RawEvent, to: RawEvent) -> Result<f32> {
-        let mut milliseconds = 0.0;
-        call!(self, hipEventElapsedTime(&mut milliseconds, from, to)).map(|()| milliseconds)
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: RawStream) -> Result<()> {

@@ -193,7 +193,6 @@ calls! {
     hipEventDestroy(hipEvent_t) -> hipError_t;
     hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
     hipEventQuery(hipEvent_t) -> hipError_t;
-    hipEventElapsedTime(*mut f32, hipEvent_t, hipEvent_t) -> hipError_t;
     hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
     hipMemcpy2DAsync(
         *mut c_void, usize, *const c_void, usize, usize, usize, hipMemcpyKind, hipStream_t

@@ -154,9 +154,6 @@ hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
 hipError_t hipEventDestroy(hipEvent_t event) { return CU(cuEventDestroy_v2, event); }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return CU(cuEventRecord, event, stream); }
 hipError_t hipEventQuery(hipEvent_t event) { return CU(cuEventQuery, event); }
-hipError_t hipEventElapsedTime(float* time, hipEvent_t from, hipEvent_t to) {
-    return CU(cuEventElapsedTime, time, from, to);
-}
 
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
     return REQUIRE(kind == hipMemcpyDefault), CU(cuMemcpyAsync, to, from, bytes, stream);

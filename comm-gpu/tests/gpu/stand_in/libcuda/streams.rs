@@ -185,10 +185,6 @@ calls! {
         queue(stream, move || _ = done.set(Instant::now()))
     }
     fn cuEventQuery(handle: usize) { return if event(handle).get().is_some() { 0 } else { NOT_READY } }
-    fn cuEventElapsedTime(time: *mut f32, from: usize, to: usize) {
-        let [Some(from), Some(to)] = [from, to].map(|handle| event(handle).get().copied()) else { return NOT_READY };
-        *time = (to - from).as_secs_f32() * 1e3
-    }
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) { copy(to, from, len, stream) }

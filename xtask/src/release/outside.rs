@@ -1,0 +1,110 @@
+//! Does what a new user does, outside the checkout: builds the manual's first program and the command, and runs a job.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::manifests::{Manifests, VERSION};
+use crate::process::{self, cargo, stdout};
+use crate::workspace;
+
+/// One directory for both checks, so that they share the builds of other people's crates.
+pub(crate) struct Outside(TempDir);
+
+impl Outside {
+    pub(crate) fn new() -> Result<Self> {
+        tempfile::tempdir().map(Self).context("could not make a temporary directory")
+    }
+
+    /// With the archives that `cargo package` makes of the working tree.
+    pub(crate) fn use_packages(&self) -> Result<()> {
+        let manifests = Manifests::read()?;
+        // The build below verifies them, once for all.
+        let mut package = cargo(["package", "--locked", "--quiet", "--allow-dirty", "--no-verify"]);
+        process::run(package.args(manifests.selection()))?;
+
+        let folder = self.path("packages");
+        fs::create_dir(&folder)?;
+        let mut manifest =
+            format!("[workspace]\nmembers = ['comm-cli-{VERSION}']\nresolver = '3'\n\n[patch.crates-io]\n");
+        for name in manifests.crates.keys() {
+            let stem = format!("{name}-{VERSION}");
+            let archive = manifests.target.join(format!("package/{stem}.crate"));
+            process::run(Command::new("tar").arg("-xzf").arg(archive).current_dir(&folder))?;
+            for file in ["LICENSE-APACHE", "LICENSE-MIT", "README.md"] {
+                ensure!(folder.join(&stem).join(file).is_file(), "the package {name} lacks {file}");
+            }
+            if name != "comm-cli" {
+                manifest += &format!("{name} = {{ path = '{stem}' }}\n");
+            }
+        }
+        let header = folder.join(format!("comm-gpu-{VERSION}/include/unicomm.h"));
+        ensure!(header.is_file(), "the package comm-gpu lacks the header that users' kernels include");
+        fs::write(folder.join("Cargo.toml"), manifest)?;
+        fs::copy(workspace::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+
+        self.new_program("packages")?;
+        let app = folder.join("app/Cargo.toml");
+        let features = "['blas', 'bytes', 'cuda', 'hip']";
+        let dependency = format!("unicomm = {{ version = '{VERSION}', features = {features} }}\n");
+        fs::write(&app, fs::read_to_string(&app)? + &dependency)?;
+        self.cargo("packages", &["build", "--workspace"])?;
+        self.run_job(&self.path("target/debug/unicomm"))
+    }
+
+    /// With the last commit, by a git URL.
+    pub(crate) fn use_git(&self) -> Result<()> {
+        // A bare clone has a branch at HEAD even where the checkout has none.
+        process::run(
+            Command::new("git").args(["clone", "--quiet", "--bare", "."]).arg(self.path("unicomm.git")),
+        )?;
+        let url = format!("file://{}", self.path("unicomm.git").display());
+        self.new_program("")?;
+        self.cargo("app", &["add", "--git", &url, "unicomm"])?;
+        self.cargo("app", &["build"])?;
+        self.cargo("", &["install", "--debug", "--locked", "--root=installed", "--git", &url, "comm-cli"])?;
+        self.run_job(&self.path("installed/bin/unicomm"))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn cargo(&self, folder: &str, arguments: &[&str]) -> Result<()> {
+        let mut command = cargo(arguments.iter().copied());
+        command.arg("--quiet").current_dir(self.path(folder)).env("CARGO_TARGET_DIR", self.path("target"));
+        process::run(command.envs([("CARGO_INCREMENTAL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")]))
+    }
+
+    /// Makes the crate `app` in `folder`.
+    fn new_program(&self, folder: &str) -> Result<()> {
+        let page = fs::read_to_string(workspace::root().join("docs/getting-started.md"))?;
+        let program = page.split("```").find_map(|block| block.strip_prefix("rust\n"));
+        self.cargo(folder, &["new", "--vcs=none", "app"])?;
+        Ok(fs::write(
+            self.path(folder).join("app/src/main.rs"),
+            program.context("the manual has no program")?,
+        )?)
+    }
+
+    fn run_job(&self, unicomm: &Path) -> Result<()> {
+        let bounded = || {
+            let mut command = Command::new("timeout");
+            command.arg("60").current_dir(self.0.path());
+            command
+        };
+        let app = self.path("target/debug/app");
+        for command in [
+            bounded().arg(&app).env("UNICOMM_RANKS", "4"),
+            bounded().arg(unicomm).args(["run", "-n", "4"]).arg(&app),
+        ] {
+            let output = stdout(command)?;
+            let expected = "the numbers of 4 ranks add up to 6\n";
+            ensure!(output == expected, "`{}` printed {output:?}", process::describe(command));
+        }
+        Ok(())
+    }
+}
