@@ -9,7 +9,7 @@ use unicomm::{Cmp, Config, Error, Op, Result, Team};
 use crate::lost_ranks::named_rank;
 use crate::support::job::{Job, report};
 use crate::support::run::{Deadline, Tuning};
-use crate::support::{assert_mentions, panic_quietly};
+use crate::support::{assert_mentions, meet_outside, panic_quietly};
 
 const LAYOUTS: [[usize; 4]; 3] = [[0, 0, 0, 0], [0, 1, 2, 3], [0, 1, 1, 0]];
 
@@ -64,7 +64,9 @@ fn a_mismatch_is_told_to_those_who_lose_its_ranks() {
     for layout in LAYOUTS {
         let trouble = |pair: &Team| pair.all_reduce(&mut [0_u8], [Op::Min, Op::Max][pair.rank()]);
         let errors = errors(Tuning::PLAIN.config(), &layout, |world| chain(world, &trouble));
-        assert_lost(&errors[3], 1, &["the ranks disagree", "with Min", "with Max"]);
+        // Either of the two is a first cause.
+        let first = errors[3].as_ref().map_or(0, named_rank).min(1);
+        assert_lost(&errors[3], first, &["the ranks disagree", "with Min", "with Max"]);
     }
 }
 
@@ -74,7 +76,7 @@ fn a_timeout_is_told_to_those_who_lose_its_rank() {
         let (given_up, is_over) = (Barrier::new(2), Barrier::new(2));
         let config = Tuning::PLAIN.config().timeout(Duration::from_millis(500));
         let errors = errors(config, &layout, |world| match world.rank() {
-            0 => Ok(_ = is_over.wait()),
+            0 => meet_outside(&is_over),
             1 => world.barrier().inspect_err(|_| _ = given_up.wait()),
             _ => {
                 given_up.wait();
@@ -139,9 +141,60 @@ fn a_wait_for_anybody_hears_of_a_rank_that_it_was_never_in_contact_with() {
                         .inspect_err(|_| _ = has_heard.wait())
                 }
                 3 => panic_quietly(),
-                _ => Ok(_ = has_heard.wait()),
+                _ => meet_outside(&has_heard),
             }
         });
         assert_lost(&errors[0], 3, &["rank 3 has panicked"]);
     }
+}
+
+#[test]
+fn a_rank_that_lives_on_is_not_blamed_for_an_old_error() {
+    let has_heard = Barrier::new(2);
+    let errors = errors(Tuning::PLAIN.config(), &[0, 1, 2], |world| {
+        let pair = world.split(world.rank() / 2, 0)?;
+        match world.rank() {
+            0 => {
+                let give_up = |_: &mut [u8]| panic_quietly();
+                let mut array = pair.alloc::<u8>(1)?;
+                _ = catch_unwind(AssertUnwindSafe(|| pair.with_local(&mut array, give_up)));
+                meet_outside(&has_heard)
+            }
+            1 => {
+                assert_fails!(pair.with_local(&mut pair.alloc::<u8>(1)?, |_| ()), PeerLost { rank: 0, .. });
+                world.send(&[0_u8], 2, 0)?;
+                std::thread::sleep(Duration::from_millis(2100));
+                Ok(())
+            }
+            _ => (0..2)
+                .try_for_each(|_| world.recv(&mut [0_u8], 1, 0).map(drop))
+                .inspect_err(|_| _ = has_heard.wait()),
+        }
+    });
+    assert_lost(&errors[2], 1, &["rank 1 has left the team", "earlier it had found that rank 0"]);
+}
+
+/// Rank 3 is first in contact with rank 0 when it has already left the team, so it never tells it of that.
+#[test]
+fn a_rank_that_ends_in_good_order_has_not_died() {
+    let errors = errors(Tuning::PLAIN.config(), &[0, 1, 2, 3], |world| {
+        let team = world.duplicate()?;
+        match world.rank() {
+            0 => {
+                world.recv(&mut [0_u8], 3, 0)?;
+                std::thread::sleep(Duration::from_millis(200));
+                team.recv(&mut [0_u8], None, None).map(drop)
+            }
+            1 => {
+                std::thread::sleep(Duration::from_millis(500));
+                team.send(&[0_u8], 0, 0)
+            }
+            2 => Ok(()),
+            _ => {
+                drop(team);
+                world.send(&[0_u8], 0, 0)
+            }
+        }
+    });
+    assert!(errors.iter().all(Option::is_none), "{errors:?}");
 }

@@ -32,4 +32,5 @@ mod scopes;
 mod slow_ranks;
 mod statistics;
 mod teams;
+mod traces;
 mod verdicts;

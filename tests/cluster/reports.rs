@@ -7,9 +7,9 @@ use std::time::Duration;
 use unicomm::bytes::Bytes;
 use unicomm::{Cmp, Config, Error, Op, Result, Team};
 
-use crate::support::assert_mentions;
 use crate::support::job::{Job, Outcome, report};
 use crate::support::run::Deadline;
+use crate::support::{assert_mentions, meet_outside};
 
 const WARN_AFTER: Duration = Duration::from_millis(600);
 const STDERR: &str = "CLUSTER_TEST_STDERR";
@@ -127,7 +127,7 @@ fn a_timeout_names_the_late_rank_and_not_a_neighbour_in_the_tree() {
             Some(error @ Error::PeerLost { .. }) => assert_mentions(&error.to_string(), &["for rank 5,"]),
             other => assert!(other.is_none(), "{other:?}"),
         }
-        Ok(_ = end.wait())
+        meet_outside(&end)
     };
     let config = Config::new().timeout(Duration::from_millis(700));
     config.threads_on_nodes(&[0, 0, 1, 1, 2, 2, 3, 3], job).unwrap();
@@ -176,14 +176,14 @@ fn every_kind_of_wait_gives_the_line_of_its_call() {
         let body = |team: Team| {
             if team.rank() == 0 {
                 *seen.lock().unwrap() = Some(wait(team));
-                return Ok(_ = given_up.wait());
+                return meet_outside(&given_up);
             }
             match name {
                 "wait_until" => team.alloc_atomic::<u64>(1).map(|_| _ = given_up.wait()),
                 "with_lock" => {
                     team.with_lock(&team.alloc_lock()?, || team.barrier().map(|()| _ = given_up.wait()))
                 }
-                _ => Ok(_ = given_up.wait()),
+                _ => meet_outside(&given_up),
             }
         };
         _ = Config::new().timeout(Duration::from_millis(500)).threads(2, body);

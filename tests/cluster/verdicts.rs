@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use unicomm::{Cmp, Config, Result};
 
+use crate::support::meet_outside;
+
 /// Longer than any wait takes to be judged hopeless.
 const PAST_JUDGEMENT: Duration = Duration::from_millis(800);
 
@@ -240,7 +242,7 @@ fn a_rank_that_has_lost_another_and_stays_does_not_keep_a_wait_alive() -> Result
             1 => assert_fails!(team.recv(&mut [0_u8], 2, 0), PeerLost { rank: 2, .. }),
             _ => return Ok(()),
         };
-        Ok(_ = have_failed.wait())
+        meet_outside(&have_failed)
     });
     job.map(drop)
 }

@@ -50,6 +50,12 @@ pub(crate) fn dawdle() {
     std::thread::sleep(std::time::Duration::from_millis(10));
 }
 
+/// Waits for other ranks of this process, outside unicomm.
+pub(crate) fn meet_outside(barrier: &std::sync::Barrier) -> unicomm::Result<()> {
+    barrier.wait();
+    Ok(())
+}
+
 /// Panics without the message that would clutter the output of a passing test.
 pub(crate) fn panic_quietly() -> ! {
     std::panic::resume_unwind(Box::new("a panic that the test intends"))
