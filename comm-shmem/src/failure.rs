@@ -4,12 +4,21 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::Write;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 use std::{env, process, ptr, thread};
 
-use comm_core::internal::{OuterCall, PAUSE_BEFORE_FAILING};
+use comm_core::internal::{OuterCall, PAUSE_BEFORE_FAILING, spawn};
 use unicomm::{Error, Result};
 
 use crate::library::{self, Stage};
+
+/// How long a process that is ending waits for the program's threads.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+unsafe extern "C" {
+    pub(crate) static stdout: *mut libc::FILE;
+}
 
 /// The C function that was called. It fits in a register.
 #[derive(Clone, Copy)]
@@ -58,7 +67,7 @@ impl Call {
             self.fail(error);
         }
         // The lost PE's status is the job's, and if that PE is ending the job there is nothing to say.
-        begin_ending();
+        begin_ending(1);
         thread::sleep(PAUSE_BEFORE_FAILING);
         self.report(&error);
         exit(1)
@@ -68,7 +77,7 @@ impl Call {
     #[cold]
     #[inline(never)]
     pub(crate) fn fail(self, cause: impl Display) -> ! {
-        let stage = begin_ending();
+        let stage = begin_ending(1);
         self.report(&cause);
         end(stage, 1)
     }
@@ -85,7 +94,7 @@ impl Call {
 }
 
 pub(crate) fn global_exit(status: c_int) -> ! {
-    end(begin_ending(), status)
+    end(begin_ending(status), status)
 }
 
 thread_local! {
@@ -98,13 +107,30 @@ pub(crate) fn note_exit() {
 }
 
 /// Lets one thread through, with the program's output flushed, and returns the stage that it found.
-fn begin_ending() -> Stage {
+fn begin_ending(status: c_int) -> Stage {
+    static FIRST_STATUS: OnceLock<c_int> = OnceLock::new();
+    let status = *FIRST_STATUS.get_or_init(|| status);
+    let give_up = move || {
+        thread::sleep(PATIENCE);
+        // SAFETY: it takes any status.
+        unsafe { libc::_exit(status) }
+    };
     let before = library::close(Stage::Ending);
-    while before == Stage::Ending && !IS_EXITING.get() {
-        thread::park();
+    // An exit handler may be waiting for this thread.
+    if before == Stage::Ending && !IS_EXITING.get() {
+        give_up();
     }
-    // SAFETY: a null pointer means every stream.
-    unsafe { libc::fflush(ptr::null_mut()) };
+    // Flushing all streams waits for any thread that is reading one, and then keeps `exit` waiting too.
+    let (done, is_done) = mpsc::channel::<()>();
+    // SAFETY: the stream is the C library's own, and a null pointer means every stream.
+    let _ = spawn("unicomm flush", move || unsafe {
+        libc::fflush(stdout);
+        libc::fflush(ptr::null_mut());
+        drop(done);
+    });
+    if is_done.recv_timeout(PATIENCE / 2) == Err(mpsc::RecvTimeoutError::Timeout) {
+        let _ = spawn("unicomm exit", give_up);
+    }
     before
 }
 

@@ -213,7 +213,7 @@ impl Lane {
 const NO_MEMBERS: (ContextHandle, *const [usize]) = (ContextHandle(0), &[]);
 
 #[cold]
-pub(crate) fn no_such_pe(call: Call, pe: c_int, size: usize) -> ! {
+fn no_such_pe(call: Call, pe: c_int, size: usize) -> ! {
     call.fail(format_args!("PE {pe} is out of range: the PEs are 0 to {}", size - 1))
 }
 

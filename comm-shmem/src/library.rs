@@ -19,13 +19,16 @@ pub(crate) enum Stage {
     Unborn,
     Running,
     Finalized,
+    /// The program is exiting, and has not finalized.
+    Left,
     /// This process is the child of a PE's `fork`.
     Forked,
     /// A thread is ending the job.
     Ending,
 }
 
-const STAGES: [Stage; 5] = [Stage::Unborn, Stage::Running, Stage::Finalized, Stage::Forked, Stage::Ending];
+const STAGES: [Stage; 6] =
+    [Stage::Unborn, Stage::Running, Stage::Finalized, Stage::Left, Stage::Forked, Stage::Ending];
 
 static STAGE: AtomicU8 = AtomicU8::new(0);
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
@@ -36,6 +39,8 @@ pub(crate) struct Library {
     pub(crate) thread_level: i32,
     pub(crate) anchor: Anchor,
     pub(crate) world: Troop,
+    /// A second world on which active sets are formed, if another thread can be in a collective of the first.
+    pub(crate) former: Option<Troop>,
     pub(crate) teams: Guarded<Teams>,
     pub(crate) contexts: Guarded<Contexts>,
     pub(crate) directory: Guarded<Directory>,
@@ -108,6 +113,7 @@ pub(crate) fn running(call: Call) -> &'static Library {
 pub(crate) fn refuse(call: Call) -> ! {
     call.fail(match stage() {
         Stage::Unborn => "it was called before shmem_init",
+        Stage::Left => "this PE has left the job at exit; register exit handlers after shmem_init",
         Stage::Forked => "it was called in the child of a fork, which is not a PE",
         Stage::Ending => "it was called while the job was being ended",
         _ => "it was called after shmem_finalize",

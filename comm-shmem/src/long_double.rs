@@ -74,6 +74,8 @@ impl LongDouble {
 
 impl Operand for LongDouble {
     fn reduce(team: &Team, data: &mut [Self], op: Op) -> Result<()> {
+        // The core cannot compare functions, so this has the PEs compare their operators.
+        team.all_reduce::<u8>(&mut [], op)?;
         team.all_reduce_with(data, |left, right| Self::combine(op, left, right))
     }
 }

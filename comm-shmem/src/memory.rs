@@ -5,14 +5,13 @@ use std::ffi::c_int;
 use std::ptr;
 
 use comm_core::internal::untyped::Area;
-use unicomm::Error;
+use unicomm::{Error, Op};
 
-use crate::collectives;
 use crate::failure::Call;
 use crate::globals;
-use crate::lane::{Lane, Place, no_such_pe};
+use crate::lane::{Lane, Place};
 use crate::library::{self, Stage};
-use crate::teams::{self, Members, TeamHandle, WORLD};
+use crate::teams::{self, TeamHandle};
 
 /// A range of this PE's addresses that is its part of an area.
 #[derive(Clone, Copy)]
@@ -33,15 +32,20 @@ impl Block {
 
 /// The areas, by the address at which the program sees them.
 #[derive(Default)]
-pub(crate) struct Directory(BTreeMap<usize, Box<Area>>);
+pub(crate) struct Directory {
+    /// Each with a number that is the same on all PEs.
+    areas: BTreeMap<usize, (u64, Box<Area>)>,
+    made: u64,
+}
 
 impl Directory {
     pub(crate) fn insert(&mut self, start: *const u8, area: Area) {
-        self.0.insert(start.addr(), Box::new(area));
+        self.made += 1;
+        self.areas.insert(start.addr(), (self.made, Box::new(area)));
     }
 
     pub(crate) fn find(&self, address: usize) -> Option<Block> {
-        let (&start, area) = self.0.range(..=address).next_back()?;
+        let (&start, (_, area)) = self.areas.range(..=address).next_back()?;
         Some(Block { start, len: area.bytes.len(), area: &raw const **area })
             .filter(|block| block.holds(address))
     }
@@ -81,10 +85,17 @@ pub(crate) fn free(call: Call, start: *mut u8) {
     if start.is_null() || !matches!(library::stage(), Stage::Unborn | Stage::Running) {
         return;
     }
-    let lane = Lane::get(call);
+    let (lane, _call) = (Lane::get(call), call.enter());
     allocated(call, lane, start);
-    collectives::barrier(call, Members::Team(WORLD));
-    let area = lane.library.directory.change(|directory| directory.0.remove(&start.addr()));
+    // A barrier, in which the PEs compare their blocks.
+    lane.quiet(call);
+    let number = lane.library.directory.read(|directory| directory.areas[&start.addr()].0);
+    let mut extremes = [number, !number];
+    call.check(lane.library.world.with(|world| world.all_reduce(&mut extremes, Op::Max)));
+    if extremes != [number, !number] {
+        call.fail(format_args!("the PEs name different blocks; this one names {start:p}"));
+    }
+    let area = lane.library.directory.change(|directory| directory.areas.remove(&start.addr()));
     lane.note_removal();
     drop(area);
 }
@@ -114,10 +125,8 @@ pub(crate) fn is_accessible(call: Call, address: *const u8, pe: c_int) -> c_int 
 
 pub(crate) fn pointer(call: Call, team: TeamHandle, address: *const u8, pe: c_int) -> *mut u8 {
     let lane = Lane::get(call);
-    let in_world = |troop: &teams::Troop| {
-        troop.members.get(pe as usize).copied().unwrap_or_else(|| no_such_pe(call, pe, troop.members.len()))
-    };
-    let Some(pe) = teams::with(call, team, in_world) else { return ptr::null_mut() };
+    let in_world = teams::with(call, team, |troop| troop.members.get(pe as usize).copied());
+    let Some(pe) = in_world.flatten() else { return ptr::null_mut() };
     match lane.find(address, 1) {
         Some(_) if pe == lane.library.pe => address.cast_mut(),
         Some(Place { area, offset }) => {

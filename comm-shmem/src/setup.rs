@@ -10,7 +10,7 @@ use comm_core::internal::untyped::Anchor;
 use unicomm::{Result, Team};
 
 use crate::contexts::Contexts;
-use crate::failure::Call;
+use crate::failure::{Call, stdout};
 use crate::lane::{self, Lane};
 use crate::library::{self, Guarded, Library, Stage};
 use crate::teams::{TeamConfig, Teams, Troop};
@@ -39,9 +39,12 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     // This is also the barrier after which the globals of all PEs can be reached.
     let shared = world.split_node()?;
 
-    let (pe, anchor, topology) = (world.rank(), Anchor::of(&world), world.topology().clone());
-    let [world, shared] = [world, shared].map(|team| Troop::new(team, TeamConfig::default(), thread_level));
     let is_shared = thread_level == THREAD_MULTIPLE;
+    let former = is_shared.then(|| world.duplicate()).transpose()?;
+
+    let (pe, anchor, topology) = (world.rank(), Anchor::of(&world), world.topology().clone());
+    let troop = |team| Troop::new(team, TeamConfig::default(), thread_level);
+    let (world, shared) = (troop(world), troop(shared));
     let library = library::begin(Library {
         pe,
         thread_level,
@@ -50,6 +53,7 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
         contexts: Guarded::new(Contexts::new(world.members.clone()), is_shared),
         directory: Guarded::new(directory, is_shared),
         removals: AtomicUsize::new(0),
+        former: former.map(troop),
         world,
     });
     if !is_shared {
@@ -74,7 +78,7 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
 /// another ends the job.
 fn write_whole_lines() {
     unsafe extern "C" {
-        static stdout: *mut libc::FILE;
+
         fn __fbufsize(stream: *mut libc::FILE) -> usize;
     }
     // SAFETY: zeros are a `stat`, and the stream is the C library's own. One with no buffer has a size of 1.
@@ -138,7 +142,7 @@ fn exiting(status: i32, finalizes: bool) {
     }
     let lane = Lane::get(call);
     lane.quiet(call);
-    library::close(Stage::Finalized);
+    library::close(Stage::Left);
     call.check(lane.library.anchor.leave());
 }
 

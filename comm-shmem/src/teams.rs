@@ -122,7 +122,8 @@ fn form(call: Call, library: &Library, set @ [start, log_stride, size]: [c_int; 
         call.fail(format_args!("this PE is not in {described}"));
     }
     let shape = (start as usize, stride as usize, size as usize);
-    let team = call.check(library.world.with(|world| untyped::subset(world, shape, 0)));
+    let former = library.former.as_ref().unwrap_or(&library.world);
+    let team = call.check(former.with(|world| untyped::subset(world, shape, 0)));
     let troop = Arc::new(Troop::new(team, TeamConfig::default(), library.thread_level));
     library.teams.change(|teams| teams.sets.insert(set, troop.clone()));
     troop

@@ -50,7 +50,7 @@ impl Writers {
     /// signal handlers wait too.
     pub(crate) fn hold(&self, pages: NonNull<[u8]>, work: &mut dyn FnMut()) {
         extern "C" fn try_again(_: c_int) {
-            // SAFETY: a system call with no arguments. It is made through the GOT, which needs no binding.
+            // SAFETY: a system call with no arguments. A static link binds all calls at load time, so none writes.
             unsafe { libc::sched_yield() };
         }
         let began = Instant::now();

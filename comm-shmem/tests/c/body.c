@@ -20,7 +20,7 @@ static void queries(void) {
     CHECK(level == SHMEM_THREAD_SERIALIZED && _my_pe() == ME && _num_pes() == PES);
     CHECK(shmem_pe_accessible(RIGHT) && !shmem_pe_accessible(PES) && !shmem_pe_accessible(-1));
     CHECK(shmem_addr_accessible(initialized, RIGHT) && !shmem_addr_accessible(&on_stack, RIGHT));
-    CHECK(!shmem_ptr(&on_stack, ME) && shmem_ptr(initialized, ME) == initialized);
+    CHECK(!shmem_ptr(&on_stack, ME) && !shmem_ptr(initialized, PES) && shmem_ptr(initialized, ME) == initialized);
 }
 
 static long resident_shared_kib(void) {

@@ -1,4 +1,5 @@
 /* The last PE does what the argument names, while the others wait for it. */
+#include <pthread.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -6,6 +7,12 @@
 #include "check.h"
 
 #define IS(name) !strcmp(argv[1], name)
+
+/* Keeps a stream's lock, as a thread does that waits for input. */
+static void *hold(void *stream) {
+    for (flockfile(stream);;) pause();
+    return NULL;
+}
 
 int main(int argc, char **argv) {
     static long word[2], sync_words[SHMEM_SYNC_SIZE];
@@ -29,9 +36,24 @@ int main(int argc, char **argv) {
         return printf("PE %d ends\n", ME), 0;
     }
     if (IS("after-finalize")) shmem_finalize(), shmem_quiet();
+    if (IS("other-block")) {
+        long *other = shmem_malloc(8);
+        shmem_free(ME ? other : block);
+    }
+    if (IS("other-operator")) {
+        static long double number;
+        (ME ? shmem_longdouble_sum_reduce : shmem_longdouble_max_reduce)(SHMEM_TEAM_WORLD, &number, &number, 1);
+    }
     if (ME == PES - 1) {
         printf("the last words\n");
         if (IS("not-symmetric")) shmem_long_p(&on_stack, 1, 0);
+        if (IS("beside-a-reader")) {
+            pthread_t reader;
+            FILE *stream = tmpfile();
+            pthread_create(&reader, NULL, hold, stream);
+            while (!ftrylockfile(stream)) funlockfile(stream), usleep(1000);
+            shmem_long_p(&on_stack, 1, 0);
+        }
         if (IS("freed")) shmem_long_g(freed, 0);
         if (IS("past-the-end")) shmem_long_put(block, word, 2, 0);
         if (IS("huge-count")) shmem_long_get(word, block, SIZE_MAX / 8 + 2, 0);

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -35,6 +36,17 @@ static void *work(void *argument) {
     return NULL;
 }
 
+static void *meet_all(void *unused) { return shmem_barrier_all(), unused; }
+
+/* PE 0 forms an active set while its other thread is in a barrier, which PE 1 joins only afterwards. */
+static void form_beside_a_barrier(void) {
+    static long sync_words[SHMEM_SYNC_SIZE];
+    pthread_t other;
+    if (ME == 0) pthread_create(&other, NULL, meet_all, NULL), usleep(50000);
+    if (ME < 2 && PES > 2) shmem_sync(0, 0, 2, sync_words);
+    ME == 0 ? (void)pthread_join(other, NULL) : shmem_barrier_all();
+}
+
 int main(void) {
     pthread_t threads[THREADS];
     struct sigaction action;
@@ -58,5 +70,5 @@ int main(void) {
     for (int i = 0; i < THREADS; i++) CHECK(late[i] == 1);
     shmem_sum_reduce(SHMEM_TEAM_WORLD, &counter, &counter, 1);
     CHECK(counter == 2 * THREADS * ROUNDS * PES);
-    finish();
+    form_beside_a_barrier(), finish();
 }

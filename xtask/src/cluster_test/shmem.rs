@@ -35,7 +35,7 @@ const ENDER: Program = ("endings", &["endings.c"], &[]);
 /// A case of endings.c, the job's status, and what it must print. `LAST` stands for the last PE.
 type Ending = (&'static str, i32, &'static [&'static str]);
 
-const ENDINGS: [Ending; 23] = [
+const ENDINGS: [Ending; 26] = [
     ("global-exit-0", 0, &["the last words"]),
     ("not-symmetric", 1, &["shmem_long_p on PE LAST: dest", "is not symmetric", "the last words"]),
     ("mismatch", 1, &["disagree", "all_reduce of 2 x i64", "barrier"]),
@@ -55,6 +55,9 @@ const ENDINGS: [Ending; 23] = [
     ("bad-stride", 1, &["shmem_long_iput on PE LAST: a stride is 0"]),
     ("bad-comparison", 1, &["shmem_long_wait_until on PE LAST: cmp is 0"]),
     ("bad-free", 1, &["shmem_free on PE LAST", "did not come from shmem_malloc"]),
+    ("other-block", 1, &["shmem_free on PE ", "the PEs name different blocks"]),
+    ("other-operator", 1, &["disagree", "with Max", "with Sum"]),
+    ("beside-a-reader", 1, &["shmem_long_p on PE LAST: dest", "the last words"]),
     ("bad-set", 1, &["shmem_barrier on PE LAST: this PE is not in the active set"]),
     ("stale-team", 1, &["shmem_team_sync on PE LAST: the team has been destroyed"]),
     ("stale-context", 1, &["shmem_ctx_long_p on PE LAST: the context has been destroyed"]),
