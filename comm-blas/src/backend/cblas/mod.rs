@@ -111,7 +111,11 @@ impl HostBlas for Cblas {
         // On complex numbers, Debian's OpenBLAS 0.3.21 reads one stride past the end of a strided dot's
         // vectors and of a plain gemv's `x`, and faults if nothing is mapped there.
         let is_complex = matches!(kind, Kind::Complex32 | Kind::Complex64);
-        if is_complex && matches!(routine, Routine::Dot { x, y, .. } if x.leading != 1 || y.leading != 1) {
+        let overreads =
+            is_complex && matches!(routine, Routine::Dot { x, y, .. } if x.leading != 1 || y.leading != 1);
+        // With AVX-512, its `scasum` gives wrong sums for most lengths.
+        let miscounts = kind == Kind::Complex32 && matches!(routine, Routine::Asum { .. });
+        if overreads || miscounts {
             // SAFETY: the caller vouches for the addresses.
             return unsafe { rust::RUST.run(kind, routine) };
         }
