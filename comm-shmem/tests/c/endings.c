@@ -14,12 +14,18 @@ static void *hold(void *stream) {
     return NULL;
 }
 
+static void finalize_late(void) {
+    shmem_finalize();
+    printf("the handler went on\n");
+}
+
 int main(int argc, char **argv) {
     static long word[2], sync_words[SHMEM_SYNC_SIZE];
     long on_stack = 0;
     shmem_team_t team;
     shmem_ctx_t context;
     if (argc != 2) return 2;
+    if (IS("older-handler")) atexit(finalize_late);
     if (IS("before-init")) shmem_barrier_all();
     IS("implicit-finalize") ? start_pes(0) : shmem_init();
     printf("PE %d has begun\n", ME);
@@ -35,6 +41,7 @@ int main(int argc, char **argv) {
         if (ME != 0) shmem_atomic_inc(word + 1, 0);
         return printf("PE %d ends\n", ME), 0;
     }
+    if (IS("older-handler")) return shmem_barrier_all(), 0;
     if (IS("after-finalize")) shmem_finalize(), shmem_quiet();
     if (IS("other-block")) {
         long *other = shmem_malloc(8);

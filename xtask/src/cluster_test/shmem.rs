@@ -35,7 +35,7 @@ const ENDER: Program = ("endings", &["endings.c"], &[]);
 /// A case of endings.c, the job's status, and what it must print. `LAST` stands for the last PE.
 type Ending = (&'static str, i32, &'static [&'static str]);
 
-const ENDINGS: [Ending; 26] = [
+const ENDINGS: [Ending; 27] = [
     ("global-exit-0", 0, &["the last words"]),
     ("not-symmetric", 1, &["shmem_long_p on PE LAST: dest", "is not symmetric", "the last words"]),
     ("mismatch", 1, &["disagree", "all_reduce of 2 x i64", "barrier"]),
@@ -46,6 +46,7 @@ const ENDINGS: [Ending; 26] = [
     ("killed", 137, &["shmem_barrier_all on PE 0", "rank LAST has died"]),
     ("before-init", 1, &["shmem_barrier_all on PE LAST: it was called before shmem_init"]),
     ("after-finalize", 1, &["shmem_quiet on PE LAST: it was called after shmem_finalize"]),
+    ("older-handler", 0, &["the handler went on"]),
     ("in-child", 1, &["shmem_barrier_all on PE LAST: it was called in the child of a fork"]),
     ("freed", 1, &["shmem_long_g on PE LAST: source", "is not symmetric"]),
     ("past-the-end", 1, &["shmem_long_put on PE LAST: 16 bytes from dest", "has 8 more"]),

@@ -28,8 +28,9 @@ impl Outside {
 
         let folder = self.path("packages");
         fs::create_dir(&folder)?;
-        let mut manifest =
-            format!("[workspace]\nmembers = ['comm-cli-{VERSION}']\nresolver = '3'\n\n[patch.crates-io]\n");
+        let mut manifest = format!(
+            "[workspace]\nmembers = ['comm-cli-{VERSION}', 'comm-shmem-{VERSION}']\nresolver = '3'\n\n[patch.crates-io]\n"
+        );
         for name in manifests.crates.keys() {
             let stem = format!("{name}-{VERSION}");
             let archive = manifests.target.join(format!("package/{stem}.crate"));
@@ -37,7 +38,7 @@ impl Outside {
             for file in ["LICENSE-APACHE", "LICENSE-MIT", "README.md"] {
                 ensure!(folder.join(&stem).join(file).is_file(), "the package {name} lacks {file}");
             }
-            if name != "comm-cli" {
+            if !matches!(name.as_str(), "comm-cli" | "comm-shmem") {
                 manifest += &format!("{name} = {{ path = '{stem}' }}\n");
             }
         }
