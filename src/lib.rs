@@ -72,6 +72,24 @@ pub mod bytes {
 /// world.finalize()?;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
+///
+/// Across a team, each rank holds one block of each matrix:
+///
+/// ```
+/// use unicomm::blas::{Context, Grid, Matrix, MatrixMut, Order::RowMajor};
+///
+/// unicomm::threads(4, |team| {
+///     let (context, grid) = (Context::new(&team)?, Grid::new(&team)?);
+///     let (rows, columns) = grid.block_of(6, 6);
+///     let (m, n) = (rows.len(), columns.len());
+///     let (ones, mut c) = (vec![1.0; m * n], vec![0.0; m * n]);
+///     let a = Matrix::new(&ones, m, n, RowMajor)?;
+///     context.summa(&grid, 1.0, a, a, 0.0, MatrixMut::new(&mut c, m, n, RowMajor)?)?;
+///     assert_eq!(c, [6.0; 9]);
+///     grid.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
 #[cfg(feature = "blas")]
 pub mod blas {
     pub use comm_blas::{
@@ -83,15 +101,21 @@ pub mod blas {
 /// Symmetric arrays in GPU memory, and the verbs of a team on them, in the order of streams.
 ///
 /// ```no_run
-/// use unicomm::{Op, gpu::Gpu};
+/// use unicomm::{Cmp, Op, Signal, gpu::Gpu};
 ///
 /// let world = unicomm::init()?;
 /// let gpu = Gpu::new(&world)?;
 /// let (stream, data) = (gpu.device().stream()?, gpu.alloc::<f32>(1024)?);
 /// stream.upload(&data, &[world.rank() as f32; 1024])?;
 /// gpu.all_reduce(&data, Op::Sum, &stream)?;
+///
+/// // Hand the sums to the next rank, and wait for those of the previous one.
+/// let (me, right) = (world.rank(), (world.rank() + 1) % world.size());
+/// let (inbox, ready) = (gpu.alloc::<f32>(1024)?, gpu.alloc_flags(1)?);
+/// gpu.put_signal(inbox.at(right, 0), &data, ready.at(right, 0), Signal::Set(1), &stream)?;
+/// gpu.wait_until(ready.at(me, 0), Cmp::Eq, 1, &stream)?;
 /// let mut sums = [0.0; 1024];
-/// stream.download(&data, &mut sums)?;
+/// stream.download(&inbox, &mut sums)?;
 /// gpu.finalize()?;
 /// world.finalize()?;
 /// # Ok::<(), unicomm::Error>(())
