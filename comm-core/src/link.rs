@@ -55,6 +55,10 @@ pub trait Link: Send {
     /// be connecting.
     fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()>;
 
+    /// Names one rank on another node, straight after [`start`](Self::start). A link that can tell a silent network
+    /// only once it has reached somebody may connect to it.
+    fn introduce(&mut self, _peer: usize) {}
+
     /// Sends a frame. Returns `true` if it has left, so that it arrives even if this link is never
     /// called again. Otherwise a later [`poll`](Self::poll) reports `token` to [`Sink::done`] or the
     /// peer to [`Sink::lost`]. The core sends nothing to a peer that was reported lost.

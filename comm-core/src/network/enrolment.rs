@@ -52,6 +52,10 @@ pub(crate) fn enrol(
         cards.push(card);
     }
     link.start(cards)?;
+    let mut from_opposite = (0..size).map(|step| (rank + size / 2 + step) % size);
+    if let Some(peer) = from_opposite.find(|&peer| node_of[peer] != node_of[rank]) {
+        link.introduce(peer);
+    }
     Network::new(link, &node, rank, node_of.into())
 }
 

@@ -22,6 +22,8 @@ pub(super) struct Channel {
     layout: Layout,
     rank: usize,
     peers: Vec<Peer>,
+    /// For the sentry to take.
+    pub(super) newly_met: Vec<usize>,
     /// The peers whose next opening needs a receive. The next poll posts it, off the path of a reply.
     unheard: Vec<usize>,
     /// The peers that have been sent their farewell, and whose loss is still to be reported.
@@ -52,6 +54,7 @@ impl Channel {
             layout: Layout::of(api),
             rank,
             peers: (0..size).map(|_| Peer::default()).collect(),
+            newly_met: Vec::new(),
             unheard: Vec::new(),
             leaving: Vec::new(),
             polls_until_sweep: 0,
@@ -124,7 +127,7 @@ impl Channel {
         while let Some((peer, purpose)) = self.flights.take_finished(&mut position) {
             match purpose {
                 Purpose::Send { token } => sink.done(token),
-                Purpose::Courtesy => {}
+                Purpose::Courtesy | Purpose::Ping => {}
                 Purpose::Listen => self.take_opening(peer, sink)?,
                 Purpose::Land => {
                     sink.landed(peer);
@@ -133,11 +136,31 @@ impl Channel {
                 Purpose::Discard => self.unheard.push(peer),
             }
         }
-        // MPI cannot take back a request, so a loss waits for the peer's flights. A link that has ended
-        // goes on taking messages for that reason.
+        self.report_losses(sink);
+        Ok(true)
+    }
+
+    /// MPI cannot take back a request, so a loss waits for the peer's flights. A link that has ended goes on
+    /// taking messages for that reason.
+    fn report_losses(&mut self, sink: &mut dyn Sink) {
         let due = self.leaving.extract_if(.., |(peer, _)| !self.flights.owe_a_report(*peer));
         due.for_each(|(peer, loss)| sink.lost(peer, loss));
-        Ok(true)
+    }
+
+    /// Knocks again, to see whether the peer takes that.
+    pub(super) fn ping(&mut self, peer: usize) -> Result<()> {
+        self.knock(peer)?;
+        self.send_courtesy(peer, Purpose::Ping, KNOCK_TAG, &[])
+    }
+
+    pub(super) fn awaits_answer(&self, peer: usize) -> bool {
+        self.flights.has(peer, Purpose::Ping)
+    }
+
+    /// Reports a peer whose flights may never end. It stays unreported while one of them has lent memory.
+    pub(super) fn abandon(&mut self, peer: usize, loss: Loss, sink: &mut dyn Sink) -> Result<()> {
+        self.flights.disown(peer);
+        self.dismiss(peer, loss).map(|()| self.report_losses(sink))
     }
 
     /// Sends its farewell to every peer that was met, or with `everyone` to all.
@@ -162,24 +185,25 @@ impl Channel {
         self.knock(peer)?;
         self.send_courtesy(
             peer,
+            Purpose::Courtesy,
             OPENING_TAG,
             bytemuck::bytes_of(&Label { head: Head::default(), len: FAREWELL }),
         )
     }
 
-    fn knock(&mut self, peer: usize) -> Result<()> {
+    pub(super) fn knock(&mut self, peer: usize) -> Result<()> {
         if std::mem::replace(&mut self.peers[peer].was_knocked, true) {
             return Ok(());
         }
         self.meet(peer);
-        self.send_courtesy(peer, KNOCK_TAG, &[])
+        self.send_courtesy(peer, Purpose::Courtesy, KNOCK_TAG, &[])
     }
 
     /// The send is synchronous, so that its completion shows that the peer has taken it.
     #[cold]
-    fn send_courtesy(&mut self, to: usize, tag: c_int, bytes: &[u8]) -> Result<()> {
+    fn send_courtesy(&mut self, to: usize, purpose: Purpose, tag: c_int, bytes: &[u8]) -> Result<()> {
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
-        let flight = self.flights.add(to, Purpose::Courtesy, LABEL_BYTES);
+        let flight = self.flights.add(to, purpose, LABEL_BYTES);
         flight.buffer.extend_from_slice(bytes);
         let (data, len, request) =
             (flight.buffer.as_ptr().cast(), bytes.len() as c_int, &mut flight.requests[0]);
@@ -211,6 +235,7 @@ impl Channel {
         if self.peers[peer].inbox.is_empty() {
             self.peers[peer].inbox = vec![0; self.layout.opening_bytes];
             self.unheard.push(peer);
+            self.newly_met.push(peer);
         }
     }
 

@@ -4,11 +4,12 @@
 //! a barrier, throwing away what comes in. Once that is passed no message is under way, so none can be left
 //! for a later communicator to receive, and no peer is left with a send that it cannot take back.
 
+use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{Head, Loss, Sink};
@@ -41,6 +42,13 @@ static NEEDS_PAUSE: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn pause_before_finalizing() {
     NEEDS_PAUSE.store(true, Relaxed);
+}
+
+/// This rank, and the first that it found cut off, as their link numbers them.
+static CUT_OFF: OnceLock<(usize, usize)> = OnceLock::new();
+
+pub(super) fn forbid_finalizing(rank: usize, peer: usize) {
+    CUT_OFF.get_or_init(|| (rank, peer));
 }
 
 /// A link's state. Whoever holds the lock may call MPI, unless the stage is `Over`.
@@ -100,7 +108,7 @@ impl Shared {
     }
 
     /// Takes steps towards the end until `is_enough` says so, or the link is over.
-    pub(super) fn wind_down(&self, mut is_enough: impl FnMut(&State) -> bool) {
+    pub(super) fn wind_down(&self, mut is_enough: impl FnMut(&mut State) -> bool) {
         let mut since = Instant::now();
         loop {
             let mut state = self.lock();
@@ -111,7 +119,7 @@ impl Shared {
             if state.is_over() {
                 drop(state);
                 return links().retain(|other| !std::ptr::eq(&**other, self));
-            } else if !has_moved && is_enough(&state) {
+            } else if !has_moved && is_enough(&mut state) {
                 return;
             }
             drop(state);
@@ -193,6 +201,14 @@ impl State {
 
 /// Ends every link, at the start of `MPI_Finalize`. Like that, it waits for the other ranks.
 pub(crate) fn end_all() {
+    if let Some((rank, peer)) = CUT_OFF.get() {
+        let text =
+            format!("unicomm: rank {rank} aborts, because MPI cannot be finalized: rank {peer} is cut off\n");
+        _ = std::io::stderr().write_all(text.as_bytes());
+        comm_core::internal::let_output_drain();
+        // SAFETY: it takes any status. `exit` will not do, since this may run in one of its handlers.
+        unsafe { libc::_exit(1) };
+    }
     let (mut remaining, mut since) = (std::mem::take(&mut *links()), Instant::now());
     // Ranks may have opened their links in different orders, so all move together.
     while !remaining.is_empty() {

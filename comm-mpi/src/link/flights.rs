@@ -14,8 +14,10 @@ const SPARE_BUFFERS: usize = 16;
 pub(super) enum Purpose {
     /// A frame on its way out.
     Send { token: u64 },
-    /// A knock or a farewell.
+    /// A knock, a farewell, or a frame that nobody waits for any more.
     Courtesy,
+    /// A knock that asks whether the peer can still be reached.
+    Ping,
     /// The receive of a peer's next opening.
     Listen,
     /// The receive of a rest into its place.
@@ -91,11 +93,25 @@ impl Flights {
         self.all.iter().any(|flight| is_wanted(flight.purpose))
     }
 
+    pub(super) fn has(&self, peer: usize, purpose: Purpose) -> bool {
+        self.all.iter().any(|flight| (flight.peer, flight.purpose) == (peer, purpose))
+    }
+
     /// Whether the sink is still to hear of a frame to or from `peer`.
     pub(super) fn owe_a_report(&self, peer: usize) -> bool {
         self.all.iter().any(|flight| {
             flight.peer == peer && matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
         })
+    }
+
+    /// Lets the frames to `peer` that were copied whole go on unreported.
+    pub(super) fn disown(&mut self, peer: usize) {
+        let no_request = self.api.constants.no_request;
+        for flight in self.all.iter_mut().filter(|it| it.peer == peer && it.requests[1] == no_request) {
+            if let Purpose::Send { .. } = flight.purpose {
+                flight.purpose = Purpose::Courtesy;
+            }
+        }
     }
 
     /// The peer and purpose of each flight for which the library has memory of the core's.

@@ -3,20 +3,23 @@
 mod channel;
 mod ending;
 mod flights;
+mod sentry;
 mod wire;
 
+use std::io::Write;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Head, Link, Settings, Sink};
+use comm_core::internal::{Closing, Head, Link, Loss, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
-use self::ending::{Shared, Stage, is_halted};
+use self::ending::{Shared, Stage, forbid_finalizing, is_halted};
 pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, pause_before_finalizing};
 use self::flights::Purpose;
+use self::sentry::{Sentry, Silence};
 use self::wire::Layout;
 use crate::collectives::Call;
 use crate::runtime::Runtime;
@@ -39,6 +42,9 @@ struct MpiLink {
     runtime: &'static Runtime,
     rank: usize,
     closing: Closing,
+    sentry: Option<Sentry>,
+    /// The first peer that was abandoned. The link can never end in good order after that.
+    cut_off: Option<Silence>,
     /// Whether anything has moved since `rest` last read the clock, which polls never do.
     has_moved: bool,
     quiet_since: Instant,
@@ -65,30 +71,63 @@ pub fn admit(communicator: &Communicator, settings: Result<&Settings, &Error>) -
 }
 
 /// Opens a link between the ranks of `communicator`, on a duplicate of it. Collective.
-pub fn open(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn Link>> {
+///
+/// `open_sentry` opens a link that notices a silent network, unless `UNICOMM_LINK_TIMEOUT` is off.
+pub fn open(
+    communicator: &Communicator,
+    settings: &Settings,
+    open_sentry: impl FnOnce() -> Result<Box<dyn Link>>,
+) -> Result<Box<dyn Link>> {
     if communicator.thread_level() < ThreadLevel::Multiple {
         return Err(Error::invalid("init", "the MPI link needs MPI_THREAD_MULTIPLE"));
     }
     // The link makes no claim on MPI: if that is finalized first, it ends the link.
     let own = communicator.duplicate()?;
     let (runtime, rank) = (own.user.runtime(), own.rank());
-    let _running = own.enter("init")?;
+    let running = own.enter("init")?;
     // SAFETY: the duplicate is new, and dropping `own` leaves its handle alive.
     let channel = unsafe { Channel::new(&runtime.api, own.handle, rank, own.size()) };
-    Ok(Box::new(MpiLink {
+    let mut link = MpiLink {
         shared: Shared::register(channel),
         runtime,
         rank,
         closing: Closing::new(settings),
+        sentry: None,
+        cut_off: None,
         has_moved: false,
         quiet_since: Instant::now(),
-    }))
+    };
+    // Dropping the link takes its lock, and may call MPI.
+    drop(running);
+    // This comes last, so that a rank on which it fails has made the same collective calls as the others.
+    if let Some(timeout) = settings.link_timeout {
+        link.sentry = Some(Sentry::new(open_sentry()?, timeout));
+    }
+    Ok(Box::new(link))
 }
 
 /// How long to sleep when nothing has moved for `quiet`. MPI has nothing to sleep on, so this trades a
 /// sixteenth more waiting for few wakes.
 fn nap(quiet: Duration) -> Duration {
     (quiet / 16).clamp(Duration::from_micros(20), Duration::from_millis(2))
+}
+
+/// Lets the sentry make a round, if one is due. The job can do without one that has failed.
+#[inline]
+fn make_round(sentry: &mut Option<Sentry>, rank: usize, channel: &mut Channel) -> Result<Option<Silence>> {
+    let Some(on_duty) = sentry else { return Ok(None) };
+    if !on_duty.is_due(channel) {
+        return Ok(None);
+    }
+    if let Err(error) = on_duty.listen(channel) {
+        let text = format!("unicomm: rank {rank} will not notice a silent network from now on: {error}\n");
+        _ = std::io::stderr().write_all(text.as_bytes());
+        *sentry = None;
+        return Ok(None);
+    }
+    on_duty
+        .judge(channel)
+        .inspect(|silent| silent.iter().for_each(|(peer, _)| forbid_finalizing(rank, *peer)))
 }
 
 impl MpiLink {
@@ -114,18 +153,35 @@ impl Link for MpiLink {
     }
 
     fn card(&self) -> Vec<u8> {
-        Layout::of(&self.runtime.api).card()
+        let sentry = self.sentry.as_ref().map(|sentry| sentry.link.card()).unwrap_or_default();
+        [Layout::of(&self.runtime.api).card(), sentry].concat()
     }
 
     fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        let mine = self.card();
-        cards.iter().position(|card| *card != mine).map_or(Ok(()), |other| {
-            let rank = self.rank;
-            Err(Error::mismatch(format!(
-                "ranks {rank} and {other} lay out the MPI link's messages differently; build every rank with \
-                 the same version of unicomm"
-            )))
-        })
+        let (rank, layout) = (self.rank, Layout::of(&self.runtime.api).card());
+        let rest = |(other, card): (usize, &Vec<u8>)| {
+            card.strip_prefix(&*layout).map(Vec::from).ok_or_else(|| {
+                Error::mismatch(format!(
+                    "ranks {rank} and {other} lay out the MPI link's messages differently; build every rank \
+                     with the same version of unicomm"
+                ))
+            })
+        };
+        let sentries = cards.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
+        if let Some(other) = sentries.iter().position(|card| card.is_empty() != self.sentry.is_none()) {
+            let detail =
+                format!("it is off on only one of ranks {rank} and {other}; give every rank one value");
+            return Err(Error::setting("UNICOMM_LINK_TIMEOUT", detail));
+        }
+        self.sentry.as_mut().map_or(Ok(()), |sentry| sentry.link.start(sentries))
+    }
+
+    fn introduce(&mut self, peer: usize) {
+        let mut state = self.shared.lock();
+        if self.sentry.is_some() && matches!(state.stage, Stage::Open) && !is_halted() {
+            let outcome = state.channel.knock(peer).map(|()| true);
+            state.settle(outcome);
+        }
     }
 
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
@@ -142,7 +198,20 @@ impl Link for MpiLink {
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let mut state = self.shared.lock();
         if matches!(state.stage, Stage::Open) && !is_halted() {
-            match state.channel.poll(sink) {
+            let channel = &mut *state.channel;
+            let polled = match make_round(&mut self.sentry, self.rank, channel) {
+                Ok(None) => channel.poll(sink),
+                Ok(Some((peer, how))) if channel.flights.borrowers().any(|flight| flight.0 == peer) => {
+                    drop(state);
+                    give_up(self.runtime, self.rank, &format!("rank {peer} is cut off: {how}"));
+                }
+                Ok(Some((peer, how))) => {
+                    self.cut_off.get_or_insert((peer, how.clone()));
+                    channel.abandon(peer, Loss::Broken(how), sink).map(|()| true)
+                }
+                Err(error) => Err(error),
+            };
+            match polled {
                 Ok(has_moved) => {
                     self.has_moved |= has_moved;
                     return Ok(has_moved);
@@ -170,6 +239,7 @@ impl Link for MpiLink {
         if std::mem::take(&mut self.has_moved) {
             self.quiet_since = Instant::now();
         }
+        self.sentry.iter_mut().for_each(Sentry::rest);
         let channel = &mut self.shared.lock().channel;
         channel.sweep_next();
         match self.quiet_since.elapsed() {
@@ -179,10 +249,19 @@ impl Link for MpiLink {
         }
     }
 
-    fn close(self: Box<Self>) -> Result<()> {
+    fn close(mut self: Box<Self>) -> Result<()> {
         let (start, mut closing, mut waited) = (Instant::now(), self.closing, Ok(()));
-        self.shared.wind_down(|_| {
-            waited = closing.check(start.elapsed(), &[]);
+        let (mut sentry, rank) = (self.sentry.take(), self.rank);
+        self.shared.wind_down(|state| {
+            // Farewells may go to every rank.
+            state.channel.newly_met.clear();
+            sentry.iter_mut().for_each(Sentry::rest);
+            waited = make_round(&mut sentry, rank, &mut state.channel).and_then(|silent| {
+                let Some((peer, how)) = silent.or(self.cut_off.take()) else {
+                    return closing.check(start.elapsed(), &[]);
+                };
+                Err(Error::peer_lost(peer, format!("rank {peer} was lost as the job ended: {how}")))
+            });
             waited.is_err()
         });
         match &self.shared.lock().stage {

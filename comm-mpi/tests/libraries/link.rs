@@ -53,7 +53,9 @@ struct End {
 
 impl End {
     fn open(world: &Communicator) -> Result<Self> {
-        let (mut link, size) = (comm_mpi::internal::open(world, &Settings::default())?, world.size());
+        let settings = Settings { link_timeout: None, ..Settings::default() };
+        let link = comm_mpi::internal::open(world, &settings, || unreachable!("no timeout needs a sentry"));
+        let (mut link, size) = (link?, world.size());
         assert!(matches!(link.start(vec![b"another layout".to_vec(); size]), Err(Error::Mismatch { .. })));
         link.start(vec![link.card(); size])?;
         let (frames, landed, losses) = (vec![Vec::new(); size], vec![0; size], vec![None; size]);

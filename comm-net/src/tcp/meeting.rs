@@ -62,6 +62,8 @@ pub(super) struct Meeting {
     misses: Vec<(SocketAddr, String)>,
     last_dial: Instant,
     redials: u32,
+    /// Whether something had picked up, and then fell silent.
+    was_cut: bool,
 }
 
 impl Meeting {
@@ -73,7 +75,8 @@ impl Meeting {
         beat: Option<u16>,
     ) -> Self {
         let (untried, misses, last_dial) = (ways.to_try.into(), ways.hopeless, Instant::now());
-        Self { me, peer, credentials, beat, untried, attempts: Vec::new(), misses, last_dial, redials: 0 }
+        let attempts = Vec::new();
+        Self { me, peer, credentials, beat, untried, attempts, misses, last_dial, redials: 0, was_cut: false }
     }
 
     /// Holds a call from a lower rank that was admitted.
@@ -115,6 +118,7 @@ impl Meeting {
     pub(super) fn look(&mut self, timeout: Duration) {
         for index in (0..self.attempts.len()).rev() {
             if self.attempts[index].socket.is_silent() {
+                self.was_cut |= self.attempts[index].socket.far_end().is_some();
                 self.give_up(index, format!("no answer within {timeout:?}").into());
             }
         }
@@ -146,6 +150,9 @@ impl Meeting {
             return Ok(());
         }
         let tried: Vec<_> = self.misses.iter().map(|(address, why)| format!("{address}: {why}")).collect();
+        if self.was_cut {
+            return Err(Loss::Broken(format!("a TCP call to it went silent ({})", tried.join("; "))));
+        }
         Err(Loss::Unreachable(format!(
             "no TCP address led to it ({}); if it is running, check the firewall, or name a network that \
              joins the nodes in UNICOMM_INTERFACE",

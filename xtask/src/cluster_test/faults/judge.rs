@@ -81,12 +81,12 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     // Once UCX has closed its listener, it may abort the victim before that can report.
     let is_aborted =
         row.transport.kind() == "ucx" && row.fault == "descriptors-0" && output.contains("Fatal: ");
-    let mut note = match is_aborted {
-        true => {
-            errors(&Row { expected: Expected::Lost(""), ..row.clone() }, &outcomes)?
-                + "; UCX aborted the victim"
-        }
-        false => errors(row, &outcomes)?,
+    let expecting = |expected| errors(&Row { expected, ..row.clone() }, &outcomes);
+    let mut note = match row.expected {
+        _ if is_aborted => expecting(Expected::Lost(""))? + "; UCX aborted the victim",
+        Expected::CutOffOrAborted if output.lines().any(blames_far_side) => expecting(Expected::Ended)
+            .map(|_| "MPI held a buffer, so a rank gave the cause and aborted".into())?,
+        expected => expecting(expected)?,
     };
     require((status == "0") == (row.expected == Expected::Passes), || format!("its status was {status}"))?;
     require(counted - struck < EVENTUALLY, || format!("the job took {:.1} s to end", counted - struck))?;
@@ -121,6 +121,14 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     })
 }
 
+/// Whether a rank says here that it aborts because one of the other node is cut off.
+fn blames_far_side(line: &str) -> bool {
+    let says = |rank, far| {
+        line.contains(&format!("rank {rank} aborts")) && line.contains(&format!("rank {far} is cut off"))
+    };
+    (0..RANKS).any(|rank| (0..RANKS).any(|far| far / 2 != rank / 2 && says(rank, far)))
+}
+
 fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
     use Expected::*;
 
@@ -141,17 +149,13 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             Refused(words) if rank == VICTIM => message.contains(words),
             Refused(_) => loses_victim || kind != "Ok" && message.contains(&victim) && is_in_place,
             // Every rank has called it, so one that has heard of that may finish.
-            CutOff | TimedOut if row.operation == "finalize" && kind == "Ok" => true,
-            TimedOut | Aborted if row.operation == "init" && rank == VICTIM => kind == "Setting",
+            CutOff if row.operation == "finalize" && kind == "Ok" => true,
+            TimedOut | Aborted if rank == VICTIM => kind == "Setting",
             Aborted => false,
-            CutOff => kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2),
-            // A rank that times out in a collective fails the team for its neighbours.
-            TimedOut => {
-                kind == "Timeout"
-                    || kind == "PeerLost"
-                        && outcomes.iter().any(|other| Some(other.rank) == named && other.kind == "Timeout")
+            CutOff | CutOffOrAborted => {
+                kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2)
             }
-
+            TimedOut => kind == "Timeout",
             Ended => kind != "Ok",
             // The launcher kills one rank after another, and the victim's death may not have come through by then.
             EndedOrLost if kind == "PeerLost" && outcomes.iter().all(|other| Some(other.rank) != named) => {
@@ -164,10 +168,8 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
         Passes => (RANKS, EVENTUALLY),
         Lost(_) => (RANKS - 1, PROMPTLY),
         Everywhere(..) | Refused(_) => (RANKS, PROMPTLY),
-        CutOff => (RANKS, SILENCE.as_secs_f64() + PROMPTLY),
-        TimedOut => {
-            (RANKS - usize::from(row.operation == "init"), SILENCE.as_secs_f64() + INQUIRY + PROMPTLY)
-        }
+        CutOff | CutOffOrAborted => (RANKS, SILENCE.as_secs_f64() + PROMPTLY),
+        TimedOut => (RANKS - 1, SILENCE.as_secs_f64() + INQUIRY + PROMPTLY),
         Ended | EndedOrLost | Aborted => (0, EVENTUALLY),
     };
     // A job that starts only after its fault has to load MPI first.

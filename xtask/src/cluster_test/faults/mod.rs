@@ -63,13 +63,8 @@ impl Row {
         let silence = format!("{}s", SILENCE.as_secs());
         let settings = [
             ("LINK", self.transport.kind(), self.transport != Transport::SharedMemory),
-            ("LINK_TIMEOUT", &silence, self.fault == "stopped" || self.expected == Expected::CutOff),
-            ("TIMEOUT", &silence, self.expected == Expected::TimedOut && self.operation != "init"),
-            (
-                "STARTUP_TIMEOUT",
-                &silence,
-                matches!(self.expected, Expected::TimedOut | Expected::Aborted) && self.operation == "init",
-            ),
+            ("LINK_TIMEOUT", &silence, matches!(self.fault, "stopped" | "partition")),
+            ("STARTUP_TIMEOUT", &silence, matches!(self.expected, Expected::TimedOut | Expected::Aborted)),
             ("SINGLE_COPY", "on", self.fault == "no-process-vm"),
         ];
         settings.iter().filter(|it| it.2).map(|(name, value, _)| format!("UNICOMM_{name}={value}")).collect()

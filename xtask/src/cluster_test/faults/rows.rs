@@ -70,11 +70,12 @@ pub(super) enum Expected {
     Refused(&'static str),
     /// Within a second of [`SILENCE`], every rank gets `PeerLost` with a rank of the other node.
     CutOff,
-    /// The same with `Timeout`, where nothing but `UNICOMM_TIMEOUT` or `UNICOMM_STARTUP_TIMEOUT` notices.
+    /// The same, unless MPI holds a buffer just then. That rank then names one that is cut off, and aborts the job.
+    CutOffOrAborted,
+    /// Every rank but the victim gets `Timeout`, where nothing but `UNICOMM_STARTUP_TIMEOUT` notices.
     TimedOut,
     /// `MPI_Init` outlasts `UNICOMM_STARTUP_TIMEOUT`, which ends the job.
     Aborted,
-
     /// The job is ended from outside, with a failing status.
     Ended,
     /// The launcher ends the job, and a rank that reports before that names the victim or one that it has killed.
@@ -141,7 +142,11 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
         add(
             Transport::Mpi(*library),
             None,
-            &[("returns", "flag", Lost("")), ("launcher-killed", "barrier", Ended)],
+            &[
+                ("returns", "flag", Lost("")),
+                ("launcher-killed", "barrier", Ended),
+                ("partition", "flag", CutOff),
+            ],
         );
     }
     for launcher in [Launcher::OpenMpi(Debian), Launcher::Hydra(Debian), Launcher::Slurm("pmix")] {
@@ -175,14 +180,13 @@ impl Row {
                 return None;
             }
             ("partition" | "signals", "init", _) if is_mpi => return None,
-            // Whether MPI holds a buffer just then is chance, and if it does the job aborts only after 11 s more.
-            ("partition", "mid-recv" | "mid-put", _) if is_mpi => return None,
+            ("partition", "mid-recv" | "mid-put", _) if is_mpi => Expected::CutOffOrAborted,
             // Its library aborts the survivors, after which its `mpirun` sometimes never exits.
             ("killed", "barrier", _) if transport == Transport::Mpi(Library::OpenMpi(Conda)) => return None,
             ("descriptors-0", _, Passes) if transport != Transport::SharedMemory => Refused("open files"),
             // UCX 1.13 aborts a process in which it cannot start a thread.
             ("no-memory", "init", _) if transport == Transport::Ucx(Debian) => Lost(""),
-            (_, _, CutOff) if is_mpi => Expected::TimedOut,
+
             // These launchers tell nobody of a rank that ended before it came to them.
             (_, "init", Lost(_) | Refused(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
             ("panics" | "bad-setting", "init", _) if matches!(launcher, Launcher::Hydra(_)) => {
