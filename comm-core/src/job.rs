@@ -83,7 +83,7 @@ pub fn join(
 /// A ring that is well above a core's private cache has left its reader's cache by the time it is
 /// written again, which makes the write cheap.
 pub(crate) fn ring_size(settings: &Settings) -> usize {
-    let fitted = || (4 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
+    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
     settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
 }
 

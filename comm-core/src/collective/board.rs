@@ -171,9 +171,9 @@ impl Board {
         }
         let ring_size = group.commons.layout.ring_size;
         // Ranks that share cores keep little in a cache anyway, and every page that they use costs each a fault.
-        let lap = if group.job.spins { self.writer.short_lap().unwrap_or(ring_size) } else { 0 };
-        let lap = lap.max(SLOTS * len.next_multiple_of(64)).min(ring_size);
-        let at = self.staging.place(self.posted as usize % SLOTS, len, lap);
+        let lap = if group.job.spins { ring_size } else { ring_size.min(SLOTS * len.next_multiple_of(64)) };
+        let gap = group.gap_before(len);
+        let at = self.staging.place(self.posted as usize % SLOTS, gap + len, lap) + gap;
         draft.at = at as u32;
         // SAFETY: `at + len` is within the ring.
         unsafe { group.commons.ring(group.rank, Ring::Staging).add(at).as_ptr() }
@@ -207,10 +207,8 @@ impl Board {
         // Programs repeat themselves, so the next round is likely to be as long as this one.
         if draft.at < IN_ANNEX && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
             let ring = group.commons.ring(group.rank, Ring::Staging).as_ptr();
-            copy::prepare_to_write(
-                ring.wrapping_add(self.staging.free),
-                self.staging.free - draft.at as usize,
-            );
+            let len = self.staging.free - draft.at as usize;
+            copy::prepare_to_write(ring.wrapping_add(self.staging.free + group.gap_before(len)), len);
         }
         // Without a leader, whoever posts last sees the round complete and wakes the others.
         if has_leader(group) {

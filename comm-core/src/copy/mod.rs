@@ -34,12 +34,11 @@ mod instructions;
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod instructions;
-mod lap;
+
 mod race;
 mod single;
 mod writer;
 
-pub(crate) use lap::SHORT_LAP;
 pub(crate) use race::{Race, Way};
 pub(crate) use single::{SINGLE_COPY_FROM, SingleCopy};
 pub(crate) use writer::{STREAM_FROM, Writer};
@@ -113,10 +112,6 @@ impl Copier {
     /// The best loops that write through the caches.
     pub fn cached() -> Self {
         Self::new(Simd::best(), Caches { private: usize::MAX, shared: usize::MAX }, false)
-    }
-
-    pub(crate) fn caches(&self) -> Caches {
-        self.caches
     }
 
     /// The loops for filling a buffer of `len` bytes piece by piece.

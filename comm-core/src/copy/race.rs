@@ -46,15 +46,13 @@ impl Race {
     }
 
     /// Notes that `bytes` were moved since `began`. The rival's time counts `handicap` times, for what
-    /// it costs others. Returns the cost that it has noted.
-    pub(crate) fn record(&self, way: Way, began: Instant, bytes: usize, handicap: f32) -> f32 {
+    /// it costs others.
+    pub(crate) fn record(&self, way: Way, began: Instant, bytes: usize, handicap: f32) {
         let cost = began.elapsed().as_nanos().max(1) as f32 / bytes as f32;
-        let cost = if way == Way::Rival { cost * handicap } else { cost };
-        self.update(way, cost);
-        cost
+        self.update(way, if way == Way::Rival { cost * handicap } else { cost });
     }
 
-    pub(super) fn update(&self, way: Way, cost: f32) {
+    fn update(&self, way: Way, cost: f32) {
         let (own, other) = (&self.costs[way as usize], self.costs[way.other() as usize].get());
         if way == self.leader() {
             // Interruptions only ever add time, so a slow turn is believed less than a fast one.

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::time::Instant;
 
-use super::lap::{Lap, SHORT_LAP};
 use super::{Copier, Race, Way};
 use crate::settings::Choice;
 
@@ -37,25 +36,13 @@ pub(crate) struct Writer {
     streaming: Choice,
     /// For ranges that the reader could find in a cache, and for longer ones.
     races: [Race; 2],
-    lap: Lap,
+
     untimed_bytes: Cell<usize>,
 }
 
 impl Writer {
     pub(crate) fn new(copier: Copier, streaming: Choice) -> Self {
-        Self {
-            copier,
-            streaming,
-            races: Default::default(),
-            lap: Lap::default(),
-            untimed_bytes: Cell::new(0),
-        }
-    }
-
-    /// After how many bytes it is best to go back to the start of the ring, if not at its end.
-    #[inline]
-    pub(crate) fn short_lap(&self) -> Option<usize> {
-        self.lap.is_short().then_some(SHORT_LAP)
+        Self { copier, streaming, races: Default::default(), untimed_bytes: Cell::new(0) }
     }
 
     /// Writes a range at whose end the next write will go on, as in a ring.
@@ -117,7 +104,7 @@ impl Writer {
         let began = is_timed.then(Instant::now);
         copy(way);
         if let Some(began) = began {
-            self.lap.record(race.record(way, began, len, if is_huge { 1.0 } else { STREAMING_HANDICAP }));
+            race.record(way, began, len, if is_huge { 1.0 } else { STREAMING_HANDICAP });
         }
     }
 

@@ -83,7 +83,6 @@ pub(crate) fn longest_payload(ring_size: usize) -> usize {
 }
 
 /// Puts one cell in the inbox of seat `to`. Returns false, having done nothing, if there is no room.
-/// With a `lap`, the payload may go to the start of the ring once the last has gone beyond that.
 ///
 /// # Safety
 /// `payload` is valid for `envelope.len` bytes, which is at most [`longest_payload`].
@@ -94,13 +93,13 @@ pub(crate) unsafe fn post(
     envelope: Envelope,
     payload: *const u8,
     writer: &Writer,
-    lap: Option<usize>,
 ) -> bool {
     let (member, len) = (group.commons.member(to), envelope.len as usize);
-    let ring_size = group.commons.layout.ring_size;
-    let Some(claim) = claim(member, if len > INLINE { len } else { 0 }, ring_size as u32, lap) else {
+    let (ring_size, gap) = (group.commons.layout.ring_size, group.gap_before(len));
+    let Some(mut claim) = claim(member, if len > INLINE { gap + len } else { 0 }, ring_size as u32) else {
         return false;
     };
+    claim.bytes = claim.bytes.wrapping_add(gap as u32);
     let cell = &member.cells[claim.cells as usize % CELLS];
     // SAFETY: the claim gives this sender the cell and the bytes alone, until it stores the sequence.
     unsafe {
@@ -119,7 +118,7 @@ pub(crate) unsafe fn post(
     member.desk.wake();
     // Programs repeat themselves, so the next message is likely to be as long as this one.
     if (INLINE + 1..copy::STREAM_FROM).contains(&len) {
-        let next = (claim.bytes as usize & (ring_size - 1)) + len.next_multiple_of(LINE);
+        let next = (claim.bytes as usize & (ring_size - 1)) + len.next_multiple_of(LINE) + gap;
         copy::prepare_to_write(group.commons.ring(to, Ring::Inbox).as_ptr().wrapping_add(next), len);
     }
     // A claim waits for the stores before it. The next few cells are of no use here: the owner polls them.
@@ -129,7 +128,7 @@ pub(crate) unsafe fn post(
 
 /// Claims the next cell and `len` bytes in one piece, and returns where they start.
 #[inline(always)]
-fn claim(member: &Member, len: usize, ring_size: u32, lap: Option<usize>) -> Option<Position> {
+fn claim(member: &Member, len: usize, ring_size: u32) -> Option<Position> {
     let len = len.next_multiple_of(LINE) as u32;
     loop {
         // Pairs with the release in `Reader::publish`: the owner is done with all before the head.
@@ -137,14 +136,8 @@ fn claim(member: &Member, len: usize, ring_size: u32, lap: Option<usize>) -> Opt
         let head = Position::unpack(member.desk.head.load(Acquire));
         let seen = member.tail.0.load(Relaxed);
         let mut start = Position::unpack(seen);
-        let offset = start.bytes & (ring_size - 1);
-        let before_end = ring_size - offset;
-        // The first half of the lap has been read, so a sender that goes back there need not wait.
-        let is_lap_over = lap.is_some_and(|lap| {
-            let unread = start.bytes.wrapping_sub(head.bytes);
-            len > 0 && offset + len > lap as u32 && offset.saturating_sub(unread) >= len.max(lap as u32 / 2)
-        });
-        if len > before_end || is_lap_over {
+        let before_end = ring_size - (start.bytes & (ring_size - 1));
+        if len > before_end {
             start.bytes = start.bytes.wrapping_add(before_end);
         }
         let end = Position { cells: start.cells.wrapping_add(1), bytes: start.bytes.wrapping_add(len) };
@@ -223,7 +216,7 @@ impl Reader {
         }
         if self.head.cells.wrapping_sub(self.published.cells) as usize >= CELLS / 4
             || self.head.bytes.wrapping_sub(self.published.bytes) as usize
-                >= group.commons.layout.ring_size.min(copy::SHORT_LAP) / 4
+                >= group.commons.layout.ring_size / 4
         {
             self.publish(group);
         }

@@ -37,10 +37,8 @@ impl Endpoint {
         }
         let envelope = Envelope { kind, from: group.rank as u32, word, len: len as u32 };
         let Peer { seat, writer, .. } = &self.peers[to];
-        // A short lap holds less, which is harmless only while the receiver is there to empty it.
-        let lap = if kind == kind::CHUNK && group.job.spins { writer.short_lap() } else { None };
         // SAFETY: the caller's promise.
-        unsafe { inbox::post(group, *seat, envelope, payload, writer, lap) }
+        unsafe { inbox::post(group, *seat, envelope, payload, writer) }
     }
 
     #[cold]

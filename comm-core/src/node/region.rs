@@ -89,23 +89,6 @@ impl Region {
         unsafe { self.start().add(self.len).cast().as_ref() }
     }
 
-    /// Where the holder with this number has mapped the region, or 0. Only the first few hundred can say.
-    fn start_of(&self, holder: usize) -> Option<&std::sync::atomic::AtomicUsize> {
-        let offset = (holder + 1) * size_of::<usize>();
-        // SAFETY: the page after `len` has these words behind the count of holders, and they are only used so.
-        (offset < page_size()).then(|| unsafe { self.start().add(self.len + offset).cast().as_ref() })
-    }
-
-    pub(crate) fn publish_start(&self, holder: usize) {
-        self.start_of(holder).inspect(|start| start.store(self.start().addr().get(), Relaxed));
-    }
-
-    /// The address that another holder has for a place in the region, if it has published its start.
-    pub(crate) fn address_for(&self, holder: usize, place: *const u8) -> Option<usize> {
-        let start = self.start_of(holder)?.load(Relaxed);
-        (start != 0).then(|| start + (place.addr() - self.start().addr().get()))
-    }
-
     #[inline]
     pub(crate) fn start(&self) -> NonNull<u8> {
         self.mapping.start()

@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use super::landing::Fetched;
 use super::segment::{Place, Reach, Segment};
 use super::update::{Action, Update, narrow, widen};
 use super::{Atom, Cmp, RemoteAtomic};
@@ -148,25 +147,14 @@ impl<'a, T: Atom> Watch<'a, T> {
                 "there are no flags, so the wait would never end",
             ));
         }
-        self.until(|| self.first_met())
-    }
-
-    #[inline(always)]
-    fn until<R>(&self, look: impl Fn() -> Option<R>) -> Result<R> {
-        let fetched = Fetched::default();
-        let look = || {
-            let found = look();
-            if found.is_none() {
-                fetched.follow(self.waiter.group);
-            }
-            found.into()
-        };
-        self.waiter.until(look, || Awaited::AnyWriter)
+        self.waiter.until(|| self.first_met().into(), || Awaited::AnyWriter)
     }
 
     /// Each flag must be seen to meet the condition once; it need not stay so.
     pub(super) fn wait_all(self) -> Result<()> {
-        self.flags.iter().try_for_each(|flag| self.until(|| self.met(flag)).map(drop))
+        self.flags
+            .iter()
+            .try_for_each(|flag| self.waiter.until(|| self.met(flag).into(), || Awaited::AnyWriter).map(drop))
     }
 
     pub(super) fn test_any(self) -> Result<Option<(usize, T)>> {

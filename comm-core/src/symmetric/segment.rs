@@ -73,7 +73,6 @@ impl Segment {
     ) -> Self {
         // SAFETY: the caller's promise.
         let base = unsafe { block.region.start().add(offset) };
-        block.region.publish_start(group.seat);
         Self {
             group: group.clone(),
             block,

@@ -59,21 +59,6 @@ impl Context {
         unsafe { self.writer_for(owners.members[rank]).write_last(to, from, len) }
     }
 
-    /// Like [`write_long`](Self::write_long), for data that `rank` is likely to be waiting for.
-    ///
-    /// # Safety
-    /// `to` is valid for the bytes of `data`, in `rank`'s part of the segment.
-    #[inline(never)]
-    unsafe fn write_awaited(&self, segment: &Segment, rank: usize, to: *mut u8, data: &[u8]) {
-        let writer = self.writer_for(segment.group.members[rank]);
-        // SAFETY: the caller's promise, and as in `write`.
-        unsafe {
-            if !segment.land(writer, rank, (to, data.as_ptr(), data.len())) {
-                writer.write_last(to, data.as_ptr(), data.len());
-            }
-        }
-    }
-
     #[inline(always)]
     #[track_caller]
     pub(super) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
@@ -136,13 +121,7 @@ impl Context {
             );
         };
         // SAFETY: just resolved.
-        unsafe {
-            if size_of_val(data) < STREAM_FROM {
-                self.write(to.place, address, data);
-            } else {
-                self.write_awaited(to.place.segment, to.place.rank, address.cast(), must_cast_slice(data));
-            }
-        }
+        unsafe { self.write(to.place, address, data) };
         match signal {
             Signal::Set(value) => u64::atomic_store(cell, value),
             Signal::Add(value) => _ = u64::atomic_add(cell, value),

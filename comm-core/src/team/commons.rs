@@ -12,7 +12,6 @@ use super::dispute::Record;
 use crate::collective::board::{self, Note};
 use crate::message::inbox::{CELLS, Cell};
 use crate::node::Region;
-use crate::symmetric::Landing;
 use crate::sync::{self, AtomicU32, AtomicU64, fence};
 use crate::tiny::or_tiny;
 
@@ -43,7 +42,6 @@ pub(crate) struct Member {
     pub(crate) tail: Apart<AtomicU64>,
     /// How many one-round reductions of symmetric arrays the member has finished.
     pub(crate) settled: Apart<AtomicU64>,
-    pub(crate) landing: Apart<Landing>,
     pub(crate) cells: [Cell; CELLS],
     pub(crate) record: Record,
 }

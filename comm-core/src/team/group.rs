@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::commons::{Commons, Layout, Member};
 use super::{FAR, Span, Topology, WORLD};
+use crate::copy::WORTH_WATCHING;
 use crate::job::{Job, this_thread};
 use crate::network::TeamId;
 use crate::node::{Fate, Region};
@@ -113,6 +114,17 @@ impl Group {
     /// in the ranks; where ranks share cores, the memory is worth more than the speed.
     pub(crate) fn rings_to_warm(&self) -> usize {
         if self.job.spins { 8 } else { 0 }
+    }
+
+    /// The bytes of a ring to leave unused before a payload of `len`.
+    ///
+    /// A reader's processor fetches on past the end of a payload, and so takes back the lines that the writer has
+    /// got ready for the next. A reader watches the very place of a short payload, and long ones follow each
+    /// other too closely for that to matter.
+    #[inline(always)]
+    pub(crate) fn gap_before(&self, len: usize) -> usize {
+        let is_middling = (WORTH_WATCHING + 1..=16 << 10).contains(&len);
+        if is_middling && self.job.spins && self.commons.layout.ring_size >= 1 << 20 { 2 << 10 } else { 0 }
     }
 
     #[inline]
