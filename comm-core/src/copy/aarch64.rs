@@ -49,3 +49,6 @@ pub(super) fn prefetch(line: *const u8) {
     // SAFETY: a hint.
     unsafe { asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }
+
+#[inline(always)]
+pub(super) fn finish_loads() {}

@@ -35,3 +35,6 @@ pub(super) fn loops(_: Simd) -> Loops {
 pub(super) fn prefetch_for_write(_: *const u8) {}
 
 pub(super) fn prefetch(_: *const u8) {}
+
+#[inline(always)]
+pub(super) fn finish_loads() {}

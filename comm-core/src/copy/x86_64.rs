@@ -84,3 +84,10 @@ pub(super) fn prefetch(line: *const u8) {
     // SAFETY: a hint.
     unsafe { asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
 }
+
+/// Lets earlier loads finish before anything later begins.
+#[inline(always)]
+pub(super) fn finish_loads() {
+    // SAFETY: it only waits.
+    unsafe { asm!("lfence", options(nostack, preserves_flags)) };
+}

@@ -9,7 +9,7 @@ use super::segment::{Caller, Place, Reach, Segment};
 use super::update::Action;
 use super::{Remote, RemoteAtomic, Signal};
 use crate::context::Context;
-use crate::copy::STREAM_FROM;
+use crate::copy::{STREAM_FROM, make_way};
 use crate::statistics::Operation;
 use crate::team::Group;
 use crate::{Error, Result};
@@ -44,6 +44,7 @@ impl Context {
         // the two do not overlap.
         unsafe {
             if len < STREAM_FROM {
+                make_way(len);
                 self.copier.copy(to, from, len);
             } else {
                 self.write_long(&place.segment.group, place.rank, to, from, len);
