@@ -57,6 +57,7 @@ pub(super) fn room_for(len: usize) -> Option<(NonNull<u8>, Vec<u8>)> {
 impl Sink for Arrivals<'_, '_> {
     fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
         let peer = self.books.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?;
+        peer.was_heard = true;
         if !std::mem::replace(&mut peer.is_in_contact, true) && self.books.is_finished {
             self.books.answer(from, Frame::Farewell {});
         }
@@ -112,6 +113,15 @@ impl Sink for Arrivals<'_, '_> {
     }
 
     fn lost(&mut self, peer: usize, loss: Loss) {
+        // A rank can take a call in its last moments, and end before it has read who is calling. It then owed this
+        // one no word, so the silence does not show that it died.
+        let known = &self.books.peers[peer];
+        let loss = match loss {
+            Loss::Closed if self.books.has_met_world && !known.is_acquainted && !known.was_heard => {
+                Loss::Unreachable("it ended before it had answered".into())
+            }
+            loss => loss,
+        };
         self.books.lose(peer, loss);
         self.books.witness(peer);
     }

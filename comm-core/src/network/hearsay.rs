@@ -138,6 +138,7 @@ impl Wire {
     /// Marks the peers of the job's first meeting. Each of them says when it leaves the world, so one whose
     /// connection closes without that has died.
     pub(crate) fn mark_acquaintances(&mut self) {
+        self.books.has_met_world = true;
         for peer in 0..self.books.peers.len() {
             self.books.peers[peer].is_acquainted = self.books.peers[peer].is_in_contact;
             self.books.witness(peer);

@@ -77,6 +77,8 @@ struct Books {
     mailboxes: BTreeMap<TeamId, Mailbox>,
     /// The teams that have failed here and been dropped, for those who ask later.
     failed: BTreeMap<TeamId, Frame>,
+    /// Whether the job's first meeting is over.
+    has_met_world: bool,
     /// Whether this rank is out of all its teams.
     is_finished: bool,
     hearsay: Hearsay,
@@ -100,7 +102,9 @@ struct Books {
 
 #[derive(Default)]
 struct Peer {
+    /// Whether a frame has gone either way, and whether one has come from it.
     is_in_contact: bool,
+    was_heard: bool,
     /// Whether it was in contact by the end of `init`, and whether it has said since that it is out of the world.
     is_acquainted: bool,
     has_left_world: bool,
@@ -270,6 +274,7 @@ impl Books {
             peers: (0..size).map(|_| Peer::default()).collect(),
             mailboxes: BTreeMap::new(),
             failed: BTreeMap::new(),
+            has_met_world: false,
             is_finished: false,
             hearsay: Hearsay::default(),
             link_failure: None,

@@ -87,3 +87,16 @@ fn data_must_fit_its_errand_and_come_from_its_peer() {
     assert!(is_accepted(1, data, 16));
     assert!(!is_accepted(1, data, 17) && !is_accepted(2, data, 16) && !is_accepted(3, data, 16));
 }
+
+#[test]
+fn a_peer_that_closes_is_dead_only_if_it_owed_a_word() {
+    let mut buffer = [0; 16];
+    let (mut wire, errand) = wire(&mut buffer);
+    wire.mark_acquaintances();
+    let mut sink = Arrivals { books: &mut wire.books, claim: None };
+    sink.place(1, &Frame::Data { errand }.encode(), 16).unwrap();
+    sink.lost(1, Loss::Closed);
+    sink.lost(2, Loss::Closed);
+    assert!(wire.fate_of(1) == Some(Fate::Died) && !wire.is_unexplained(1));
+    assert!(wire.fate_of(2) != Some(Fate::Died) && wire.is_unexplained(2));
+}
