@@ -111,7 +111,7 @@ fn a_stopped_rank_is_named_and_ranks_that_come_later_add_no_report() {
         team.barrier()
     });
     let (outcome, stderr) = only_report(&job, 4, "");
-    let stopped = format!("rank 3 is stopped (process {} on ", outcome.reports()[0]);
+    let stopped = format!("rank 3 is stopped (rank 3 is process {} on ", outcome.reports()[0]);
     assert_mentions(&stderr, &["on rank 1", "in a team of the job's ranks 1-3", &stopped]);
 }
 

@@ -172,7 +172,7 @@ impl<'a> Inquiry<'a> {
             let (names, verb) = (list_ranks(&ranks), if ranks.len() == 1 { "is" } else { "are" });
             match account.filter(|account| ranks.len() == 1 && account.process != 0) {
                 Some(Account { process, host, .. }) => {
-                    format!("{names} {verb} {doing} (process {process} on {host})")
+                    format!("{names} {verb} {doing} ({names} is process {process} on {host})")
                 }
                 None => format!("{names} {verb} {doing}"),
             }
