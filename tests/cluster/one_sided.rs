@@ -210,9 +210,23 @@ fn a_wait_can_cover_any_or_all_of_many_flags(team: &Team) -> Result<()> {
 #[cfg(unicomm_sanitize)]
 #[ignore = "it races on purpose"]
 fn a_planted_race() -> Result<()> {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    // A rank that is slow to leave `alloc` could see the other's barrier there, which would order the puts.
+    // This count keeps each to its step, and orders nothing.
+    let steps = AtomicUsize::new(0);
+    let reach = |step: usize| {
+        steps.fetch_add(1, Relaxed);
+        while steps.load(Relaxed) < step {
+            std::thread::yield_now();
+        }
+    };
     let job = unicomm::threads(2, |team| {
         let array = team.alloc::<usize>(1)?;
-        team.put(array.at(0, 0), &[team.rank()]).and_then(|()| team.barrier())
+        reach(2 + team.rank());
+        let put = team.put(array.at(0, 0), &[team.rank()]);
+        reach(4);
+        put.and_then(|()| team.barrier())
     });
     job.map(drop)
 }
