@@ -16,7 +16,7 @@ static void *hold(void *stream) {
 
 static void finalize_late(void) {
     shmem_finalize();
-    printf("the handler went on\n");
+    printf("the handler returned\n");
 }
 
 int main(int argc, char **argv) {

@@ -46,7 +46,7 @@ const ENDINGS: [Ending; 27] = [
     ("killed", 137, &["shmem_barrier_all on PE 0", "rank LAST has died"]),
     ("before-init", 1, &["shmem_barrier_all on PE LAST: it was called before shmem_init"]),
     ("after-finalize", 1, &["shmem_quiet on PE LAST: it was called after shmem_finalize"]),
-    ("older-handler", 0, &["the handler went on"]),
+    ("older-handler", 0, &["the handler returned"]),
     ("in-child", 1, &["shmem_barrier_all on PE LAST: it was called in the child of a fork"]),
     ("freed", 1, &["shmem_long_g on PE LAST: source", "is not symmetric"]),
     ("past-the-end", 1, &["shmem_long_put on PE LAST: 16 bytes from dest", "has 8 more"]),
