@@ -77,9 +77,8 @@ pub(crate) fn prepare_to_read(start: *const u8, len: usize) {
     (0..len).step_by(64).for_each(|at| instructions::prefetch(start.wrapping_add(at)));
 }
 
-/// Comes before a write of `len` bytes to lines that another core holds. A core can have only a few lines on
-/// their way from afar, and loads and stores that compete for those places take longer than they do in turn.
-/// This orders nothing that matters.
+/// Comes before a write of `len` bytes to lines that another core holds. On Zen 4, such a write and
+/// the loads before it take longer together than in turn. This orders nothing that matters.
 #[inline(always)]
 pub(crate) fn make_way(len: usize) {
     if len > 8 * 64 {
