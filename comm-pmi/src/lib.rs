@@ -26,6 +26,8 @@ mod detect;
 #[cfg(test)]
 mod fuzz;
 mod hash;
+#[allow(dead_code)]
+mod hostlist;
 mod job;
 mod layout;
 mod libraries;
