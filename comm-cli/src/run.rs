@@ -3,31 +3,43 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use comm_core::internal::{MOST_LOCAL_RANKS, Settings};
 use comm_core::{Error, Result};
 use comm_pmi::internal::{Hosts, Launch, report, serve_as_agent};
 
+/// The most bytes in a host file. It keeps a wrong path, such as that of a data set, from filling the memory.
+const LONGEST_HOSTFILE: u64 = 16 << 20;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 Rank 0 gets the standard input. The exit status is that of the first rank to fail, or 128 plus the signal
 that killed it. Each rank finds its number in UNICOMM_JOB_RANK, and the count in UNICOMM_JOB_SIZE.")]
 pub(crate) struct Arguments {
-    /// How many ranks to start [default: the slots of --hosts, or UNICOMM_RANKS]
+    /// How many ranks to start [default: the slots of the hosts, or UNICOMM_RANKS]
     #[arg(short = 'n', long, value_name = "N", value_parser = read_ranks, allow_negative_numbers = true)]
     ranks: Option<usize>,
 
-    /// Run the ranks on these hosts, such as a,b or a:4,b:2, where a number is a host's ranks
-    #[arg(short = 'H', long, value_name = "HOST[:SLOTS],...")]
+    /// Run the ranks on these hosts, such as a,b or a:4,n[1-8]:2, where the number after a colon is a host's ranks
+    #[arg(short = 'H', long, value_name = "HOST[:SLOTS],...", group = "host_list")]
     hosts: Option<String>,
 
+    /// Run the ranks on the hosts in this file, with lines such as "a slots=4", "a:4" or "a 4"
+    #[arg(long, visible_alias = "machinefile", value_name = "FILE", group = "host_list")]
+    hostfile: Option<PathBuf>,
+
     /// What runs a command on a host, given the host and then the command [default: ssh]
-    #[arg(long, visible_alias = "rsh", value_name = "COMMAND", requires = "hosts")]
+    #[arg(long, visible_alias = "rsh", value_name = "COMMAND", requires = "host_list")]
     remote_shell: Option<OsString>,
+
+    /// The unicomm to run on the hosts, whoever owns it [default: one that only you and root can replace]
+    #[arg(long, value_name = "PATH", requires = "host_list")]
+    agent: Option<PathBuf>,
 
     /// Give the ranks this variable, with the launcher's value if none is given
     #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
@@ -69,18 +81,35 @@ pub(crate) fn run(arguments: Arguments) -> ExitCode {
 }
 
 fn prepare(arguments: Arguments) -> Result<Launch> {
-    let Arguments { ranks, hosts, remote_shell, variables, prefix_output, no_bind, command } = arguments;
+    let Arguments { ranks, hosts, hostfile, remote_shell, agent, variables, prefix_output, no_bind, command } =
+        arguments;
     let mut settings = Settings::from_env()?;
     settings.prefix_output |= prefix_output;
     settings.bind &= !no_bind;
     let shell = remote_shell.map(read_shell).transpose()?;
-    let hosts = hosts.map(|list| Hosts::new(&list, ranks, shell)).transpose()?;
+    let hosts = match (hosts, hostfile) {
+        (Some(list), _) => Some(Hosts::new(&list, ranks, shell)?),
+        (None, Some(path)) => Some(Hosts::of_file(&path, &read_hostfile(&path)?, ranks, shell)?),
+        (None, None) => None,
+    };
+    let hosts = hosts.map(|hosts| hosts.with_agent(agent)).transpose()?;
     let ranks = (hosts.as_ref().map(Hosts::ranks).or(ranks).or(settings.ranks))
         .ok_or_else(|| Error::invalid("run", "say how many ranks to start, with -n N or UNICOMM_RANKS"))?;
     // The last value for a name counts.
     let variables = variables.iter().map(|text| read_variable(text)).collect::<Result<BTreeMap<_, _>>>()?;
     let variables = variables.into_iter().collect();
     Ok(Launch { program: command[0].clone(), arguments: command, ranks, variables, settings, hosts })
+}
+
+fn read_hostfile(path: &Path) -> Result<String> {
+    let refuse = |reason: String| Error::invalid("--hostfile", format!("{}: {reason}", path.display()));
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(LONGEST_HOSTFILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| refuse(cause.to_string()))? as u64 > LONGEST_HOSTFILE {
+        return Err(refuse(format!("it is longer than {} MiB; check the path", LONGEST_HOSTFILE >> 20)));
+    }
+    // This follows a byte order mark. Bytes that are no text do no harm in a comment, and are refused in a name.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// The path of a program, or a command with a shell's quoting and nothing else of a shell.

@@ -1,7 +1,7 @@
 //! Lists of hosts with ranges in brackets, as Slurm writes them: `gpu[007-012,20],rack[1-2]node[3,5]`.
 
 /// What DNS allows. With the limit on their number, it bounds the memory that names take.
-const LONGEST_NAME: usize = 255;
+pub(crate) const LONGEST_NAME: usize = 255;
 
 /// Every name of `list`, in order. The error is a clause that says what is wrong, such as that there are
 /// more than `most` names. That is found before any name past the limit is made.

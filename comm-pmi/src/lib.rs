@@ -26,7 +26,6 @@ mod detect;
 #[cfg(test)]
 mod fuzz;
 mod hash;
-#[allow(dead_code)]
 mod hostlist;
 mod job;
 mod layout;

@@ -2,27 +2,28 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process, kill_process_group};
 
+use crate::agent_path::check_who_can_replace_the_agent;
 use crate::endings::FAMILY;
-use crate::job::{Job, Process, finish, run, sorted_lines};
+use crate::job::{Job, Process, UNICOMM, finish, run, skip, sorted_lines};
 use crate::signals::{start_on_terminal, type_in};
 
 /// Like a login, it starts in another directory with few variables, and chatters.
 pub(crate) const STAND_IN: &str =
     r#"sh -c 'printf Welcome; cd /; exec env -i PATH="$PATH" HOST="$0" sh -c "$1"'"#;
 
-fn across(shell: &str, hosts: &str) -> Command {
-    run(&["--remote-shell", shell, "--hosts", hosts])
+/// It names the agent, since others may be able to write to the checkout.
+pub(crate) fn across(shell: &str, hosts: &str) -> Command {
+    run(&["--agent", UNICOMM, "--remote-shell", shell, "--hosts", hosts])
 }
 
 /// A job whose ranks run `script`, in which `$r` is the rank.
-fn script(shell: &str, hosts: &str, script: &str) -> Command {
+pub(crate) fn script(shell: &str, hosts: &str, script: &str) -> Command {
     let mut command = across(shell, hosts);
     command.args(["sh", "-c", &format!("r=$UNICOMM_JOB_RANK; {script}")]);
     command
@@ -126,7 +127,7 @@ fn check_a_terminal(shell: &str) {
     let inner = "trap 'echo bye; exit' INT; echo ready; sleep 60 & wait";
     let text = "[ -t 1 ] && echo tty; read name && echo hello $name; sh -c \"$0\"; true";
     let text = format!("trap 'trap - INT; kill -INT $$' INT; {text}");
-    let arguments = ["--rsh", shell, "-H", "a,b", "sh", "-c", &text, inner];
+    let arguments = ["--agent", UNICOMM, "--rsh", shell, "-H", "a,b", "sh", "-c", &text, inner];
     let mut job = start_on_terminal(&arguments.map(String::from));
     job.expect("tty\r\n", 2);
     type_in(&job, b"world\n");
@@ -244,14 +245,15 @@ fn real_ssh(directory: &std::path::Path) -> Result<String, String> {
 fn all_of_this_holds_over_ssh() {
     let directory = tempfile::tempdir().unwrap();
     match real_ssh(directory.path()) {
-        Ok(ssh) => {
-            [check_what_is_carried_over, check_a_failure, check_a_terminal, check_that_nothing_is_left]
-                .iter()
-                .for_each(|check| check(&ssh))
-        }
-        Err(reason) => {
-            assert!(std::env::var_os("UNICOMM_TEST_NO_SKIP").is_none(), "no ssh: {reason}");
-            writeln!(std::io::stderr(), "skipped the tests over ssh: {reason}").unwrap();
-        }
+        Ok(ssh) => [
+            check_what_is_carried_over,
+            check_a_failure,
+            check_a_terminal,
+            check_that_nothing_is_left,
+            check_who_can_replace_the_agent,
+        ]
+        .iter()
+        .for_each(|check| check(&ssh)),
+        Err(reason) => skip("the tests over ssh", &reason),
     }
 }

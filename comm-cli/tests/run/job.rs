@@ -1,7 +1,7 @@
 //! Starts a job for a test, and watches it under a deadline.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
@@ -44,6 +44,13 @@ pub(crate) fn shell(ranks: usize, script: &str) -> Command {
     run(&["-n", &ranks.to_string(), "sh", "-c", &format!("r=$UNICOMM_JOB_RANK; {script}")])
 }
 
+/// Says that `what` cannot be tested here, or fails if nothing may be skipped.
+pub(crate) fn skip(what: &str, reason: &str) {
+    assert!(std::env::var_os("UNICOMM_TEST_NO_SKIP").is_none(), "cannot run {what}: {reason}");
+    // The test harness would hide what `eprintln!` prints.
+    std::io::stderr().write_all(format!("skipped {what}: {reason}\n").as_bytes()).unwrap();
+}
+
 /// The command line that runs only the calling test.
 pub(crate) fn this_test() -> [String; 4] {
     let (binary, test) = (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().into());
@@ -63,6 +70,10 @@ impl Process {
     pub(crate) fn of(pid: &str) -> Self {
         let pid = Pid::from_raw(pid.parse().unwrap()).unwrap();
         Self(rustix::process::pidfd_open(pid, PidfdFlags::empty()).unwrap())
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        rustix::process::pidfd_send_signal(&self.0, signal).unwrap();
     }
 
     pub(crate) fn ends_within(&self, time: Duration) -> bool {

@@ -1,9 +1,12 @@
 //! `unicomm run`, with real processes as its ranks.
 
+mod agent_path;
 mod endings;
+mod hostfile;
 mod hosts;
 mod job;
 mod placement;
 mod signals;
+mod silence;
 mod store;
 mod streams;

@@ -7,9 +7,10 @@ use std::time::Duration;
 use comm_core::Error;
 use comm_core::internal::{Bootstrap, Settings};
 use comm_pmi::internal::{connect_locally, is_rank};
+use rustix::process::{Signal, kill_process};
 
-use crate::hosts::STAND_IN;
-use crate::job::{finish, run, this_test};
+use crate::hosts::{STAND_IN, across};
+use crate::job::{Job, finish, run, skip, this_test};
 
 /// In a rank, runs `body` and exits. Otherwise returns the command for such a job.
 fn job(ranks: usize, body: impl FnOnce(&mut dyn Bootstrap)) -> Command {
@@ -24,7 +25,7 @@ fn job(ranks: usize, body: impl FnOnce(&mut dyn Bootstrap)) -> Command {
 
 /// The same job on this machine, and with its ranks on two hosts.
 fn here_and_there(here: Command) -> [Command; 2] {
-    let mut there = run(&["--remote-shell", STAND_IN, "--hosts", "a,b"]);
+    let mut there = across(STAND_IN, "a,b");
     there.args(here.get_args().skip(1));
     [here, there]
 }
@@ -150,10 +151,58 @@ fn a_wrapper_passes_the_rank_on_once_or_causes_an_error() {
     job(0, |store| store.fence(false).unwrap());
     let wrapped = |script| finish(run(&["-n", "2", "bash", "-c", script, "wrapper"]).args(this_test()));
     assert_eq!(wrapped("\"$@\"; exit").status, Some(0));
-    for (script, message) in
-        [("\"$@\" && \"$@\"", "has already joined"), ("\"$@\" 32>&-", "a wrapper must pass it on")]
-    {
+    for (script, message) in [
+        ("\"$@\" && \"$@\"", "has already joined"),
+        ("\"$@\" 32>&-", "a wrapper must pass it on"),
+        ("env -i \"$@\"", "a wrapper has removed the variables"),
+    ] {
         let ended = wrapped(script);
         assert_eq!((ended.status, ended.stderr.matches(message).count()), (Some(101), 2), "{ended:?}");
+    }
+}
+
+#[test]
+fn ranks_may_each_be_process_1_of_a_pid_namespace() {
+    let in_namespace = ["unshare", "--map-root-user", "--pid", "--fork"];
+    let unshare = || {
+        let mut command = Command::new(in_namespace[0]);
+        command.args(&in_namespace[1..]);
+        command
+    };
+    if std::env::var_os("IS_CHILD").is_some() {
+        return assert_eq!((std::process::id(), is_rank()), (1, false));
+    }
+    job(0, |store| {
+        assert_eq!(std::process::id(), 1);
+        // It has the same id as the rank, and yet is another process.
+        assert!(unshare().args(this_test()).env("IS_CHILD", "1").status().unwrap().success());
+        store.put("rank", &[store.rank() as u8]).unwrap();
+        store.fence(true).unwrap();
+        assert!((0..2).all(|rank| store.get(rank, "rank").unwrap() == [rank as u8]));
+        println!("joined");
+        store.fence(false).unwrap();
+        match (&*std::env::var("UNICOMM_TEST_ENDING").unwrap(), store.rank()) {
+            ("success", _) => {}
+            ("failure", 1) => exit(3),
+            ("failure", _) => assert!(matches!(store.fence(false), Err(Error::PeerLost { rank: 1, .. }))),
+            ("abort", 1) => store.abort(4, "no input"),
+            _ => sleep(Duration::from_secs(600)),
+        }
+    });
+    if !unshare().args(in_namespace).arg("true").output().is_ok_and(|output| output.status.success()) {
+        return skip("the test of PID namespaces", "unshare cannot make them");
+    }
+    for (ending, status) in [("success", 0), ("failure", 3), ("abort", 4), ("signal", 143)] {
+        let mut command = run(&["-n", "2"]);
+        command.args(in_namespace).args(this_test()).env("UNICOMM_TEST_ENDING", ending);
+        // Process 1 ignores a signal for which it has no handler, so it must be killed.
+        let mut job =
+            Job::start(command.env("UNICOMM_GRACE", if ending == "signal" { "100ms" } else { "1h" }));
+        job.expect("joined", 2);
+        if ending == "signal" {
+            kill_process(job.pid(), Signal::TERM).unwrap();
+        }
+        let ended = job.finish();
+        assert!(ended.status == Some(status) && !ended.stderr.contains("panicked"), "{ending}: {ended:?}");
     }
 }

@@ -169,7 +169,8 @@ fn keep(
         break;
     }
     // The launcher's other descriptors would keep its pipes and sockets from closing.
-    close_all_but([launcher.as_raw_fd(), witness.unwrap_or(launcher).as_raw_fd()]);
+    // SAFETY: the keeper leaves by `_exit`, so the owners of those descriptors never use them again.
+    unsafe { close_all_but(&mut [launcher.as_raw_fd(), witness.unwrap_or(launcher).as_raw_fd()]) };
     let mut witness = witness.and_then(|socket| start_witness(socket, launcher));
     // SAFETY: this call takes no arguments. Unlike `Pid`, it can say that the leader is out of sight.
     let group = unsafe { libc::getpgrp() };
@@ -277,10 +278,16 @@ fn for_each_number_in(directory: &CStr, mut visit: impl FnMut(i32)) {
     }
 }
 
-fn close_all_but(mut kept: [RawFd; 2]) {
+/// Closes every other descriptor, without allocating.
+///
+/// # Safety
+///
+/// The process is a forked child that leaves by `_exit`, and uses none of the others again.
+pub(super) unsafe fn close_all_but(kept: &mut [RawFd]) {
     kept.sort_unstable();
-    for (first, last) in [(0, kept[0] - 1), (kept[0] + 1, kept[1] - 1), (kept[1] + 1, RawFd::MAX)] {
-        // SAFETY: the keeper leaves by `_exit`, so the owners of these descriptors never use them again.
+    let firsts = [0].into_iter().chain(kept.iter().map(|kept| kept + 1));
+    for (first, last) in firsts.zip(kept.iter().map(|kept| kept - 1).chain([RawFd::MAX])) {
+        // SAFETY: the caller's promise.
         if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
             // Before Linux 5.9 there is no `close_range`.
             let mut highest = 0;

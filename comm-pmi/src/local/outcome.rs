@@ -102,6 +102,9 @@ impl fmt::Display for Ending {
             },
             Self::Aborted(rank, status, reason) => f.write_str(&describe_abort(*rank, *status, reason)),
             Self::Interrupted(signal) => write!(f, "the job got {}", name_of(*signal)),
+            Self::HostLost(host, ranks, reason) if ranks.is_empty() => {
+                write!(f, "lost {host} before all the output of its ranks had come: {reason}")
+            }
             Self::HostLost(host, ranks, reason) => {
                 write!(f, "lost {host}, which ran {}: {reason}", describe_ranks(ranks))
             }

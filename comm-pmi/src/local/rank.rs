@@ -5,11 +5,12 @@
 //! contains unicomm closes it to its own children as it loads, so they are never taken for the rank, even
 //! if they start before it calls `init`. Only one process can receive the message.
 
-use std::env;
+use std::ffi::c_int;
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{env, fs};
 
 use comm_core::internal::{Bootstrap, Settings};
 use comm_core::{Error, Result};
@@ -21,9 +22,12 @@ pub(super) const RANK_VARIABLE: &str = "UNICOMM_JOB_RANK";
 pub(super) const SIZE_VARIABLE: &str = "UNICOMM_JOB_SIZE";
 pub(super) const ID_VARIABLE: &str = "UNICOMM_JOB_ID";
 
-/// `version:descriptor:inode` of the door, or `taken:pid` below the process that took it.
+/// `version:descriptor:inode` of the door, or `taken:pid:namespace` below the process that took it.
 pub(super) const DOOR_VARIABLE: &str = "UNICOMM_JOB_SOCKET";
 pub(super) const VERSION: u64 = 1;
+
+/// The bytes that wait in the door. They let a rank that has lost its variables recognise it.
+pub(super) const MESSAGE: &[u8] = b"unicomm rank";
 
 struct Place {
     rank: usize,
@@ -45,8 +49,14 @@ static TAKE_PLACE_AT_LOAD: extern "C" fn() = {
 fn place() -> &'static Option<Result<Place, String>> {
     static PLACE: OnceLock<Option<Result<Place, String>>> = OnceLock::new();
     PLACE.get_or_init(|| {
-        let door = env::var_os(DOOR_VARIABLE).filter(|door| !door.is_empty())?;
-        let (door, taken) = (door.to_string_lossy(), format!("taken:{}", std::process::id()));
+        let Some(door) = env::var_os(DOOR_VARIABLE).filter(|door| !door.is_empty()) else {
+            let reason = "it started this process as a rank, but a wrapper has removed the variables \
+                          UNICOMM_JOB_*; have the wrapper pass them on";
+            return holds_door().then(|| Err(reason.into()));
+        };
+        // An id names a process only together with its PID namespace: each has a process 1.
+        let namespace = rustix::fs::stat(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino);
+        let (door, taken) = (door.to_string_lossy(), format!("taken:{}:{namespace}", std::process::id()));
         if door == taken {
             return Some(Err("this process replaced the program that was the rank, and lost its socket; \
                              start it with a wrapper that does not contain unicomm"
@@ -62,6 +72,22 @@ fn place() -> &'static Option<Result<Place, String>> {
             unsafe { env::set_var(DOOR_VARIABLE, taken) };
         }
         Some(place)
+    })
+}
+
+/// Whether a descriptor of this process is a door that nobody has used.
+fn holds_door() -> bool {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse::<RawFd>().ok()).any(|descriptor| {
+        let (mut family, mut len, mut bytes) = (0, size_of::<c_int>() as _, [0u8; MESSAGE.len()]);
+        let (family_at, flags) = ((&raw mut family).cast(), libc::MSG_PEEK | libc::MSG_DONTWAIT);
+        // SAFETY: these take any number, and write no more than the given lengths. A peek removes nothing.
+        unsafe {
+            libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_DOMAIN, family_at, &mut len) == 0
+                && family == libc::AF_UNIX
+                && libc::recv(descriptor, bytes.as_mut_ptr().cast(), bytes.len(), flags) > 0
+                && bytes == MESSAGE
+        }
     })
 }
 
@@ -122,7 +148,8 @@ fn receive_connection(door: OwnedFd) -> Result<Option<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-    let received = rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut control, flags);
+    let received =
+        rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0; MESSAGE.len()])], &mut control, flags);
     let was_waiting = received.map_err(refuse)?.bytes > 0;
     let socket = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),

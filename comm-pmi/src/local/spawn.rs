@@ -22,7 +22,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
 use super::output::{Size, Stream};
-use super::rank::{DOOR_VARIABLE, ID_VARIABLE, RANK_VARIABLE, SIZE_VARIABLE, VERSION};
+use super::rank::{DOOR_VARIABLE, ID_VARIABLE, MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, VERSION};
 use super::{Launch, binding};
 
 /// Above the descriptors that shell scripts redirect by number.
@@ -226,7 +226,7 @@ pub(super) fn send_with(
 fn connection_behind_door() -> Result<(OwnedFd, OwnedFd), Errno> {
     let (connection, rank_end) = socket_pair(SocketType::STREAM)?;
     let (inside, door) = socket_pair(SocketType::STREAM)?;
-    send_with(inside, &[0], &[rank_end.as_fd()])?;
+    send_with(inside, MESSAGE, &[rank_end.as_fd()])?;
     Ok((connection, rustix::io::fcntl_dupfd_cloexec(&door, LOWEST_DOOR).unwrap_or(door)))
 }
 

@@ -10,6 +10,7 @@ use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process;
 
+use super::heartbeat::{self, Silence};
 use super::order::Order;
 use super::tunnel::{INPUT, Tunnel, lane_of, ready_among};
 use super::wire::{GREETING, Kind, VERSION, Wire};
@@ -33,6 +34,8 @@ pub unsafe fn serve_as_agent() -> Result<()> {
         return Err(Error::startup(format!("{MISUSE}, through a remote shell that makes no terminal")));
     }
     let mut wire = take_streams().map_err(|cause| Error::system("talk to the launcher", cause))?;
+    // The launcher's own settings come with the order.
+    wire.silence = Silence::new(Some(Settings::default().startup_timeout));
     let order = loop {
         if let Some(message) = wire.next() {
             let order = Order::decode(&message.body).filter(|_| message.kind == Kind::Order);
@@ -48,6 +51,7 @@ pub unsafe fn serve_as_agent() -> Result<()> {
         unsafe { env::set_var(name, value) };
     }
 
+    wire.silence = Silence::new(order.link_timeout);
     let mut tunnel = Tunnel::new(wire);
     if let Err(error) = run(order, &mut tunnel) {
         let (errno, reason) = match &error {
@@ -80,13 +84,14 @@ fn take_streams() -> io::Result<Wire> {
 fn wait_for(wire: &mut Wire) {
     let mut watched = Vec::new();
     wire.watch(&mut watched);
-    let _ = poll_until(&mut watched, None);
+    let _ = poll_until(&mut watched, wire.deadline());
     wire.pump();
 }
 
 /// Returns when no process of the job is left on this host.
 fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
-    let Order { share, binds, terminals, directory, program, arguments, .. } = order;
+    let Order { share, binds, link_timeout, terminals, directory, program, arguments, .. } = order;
+    tunnel.wire.output().map(|output| heartbeat::start_thread(output, link_timeout)).transpose()?;
     env::set_current_dir(&directory).map_err(|cause| {
         let directory = directory.display();
         Error::startup(format!(
@@ -137,7 +142,8 @@ fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
         }
         let mut watched = vec![PollFd::new(&keeper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
         tunnel.watch(&mut watched);
-        poll_until(&mut watched, None).map_err(|cause| Error::system("wait for the ranks", cause))?;
+        poll_until(&mut watched, tunnel.wire.deadline())
+            .map_err(|cause| Error::system("wait for the ranks", cause))?;
         is_keeper_ready = !watched[0].revents().is_empty();
         ready = ready_among(watched);
     }

@@ -28,7 +28,12 @@ pub(crate) fn host_list() -> Part {
         }
         true
     }
-    let lists = [(0, "a:3, b\nc"), (5, "a,b:1,a"), (3, "me@[fd00::1]:2,fd00::2")];
+    let lists = [
+        (0, "a:3, b\nc"),
+        (5, "a,b:1,a"),
+        (3, "me@[fd00::1]:2,fd00::2"),
+        (0, "# x\r\nn[01-03,7] slots=2 max_slots=4 user=me\nm 2"),
+    ];
     Part { body, seeds: lists.map(|(ranks, list)| Seed::default().numbers(&[ranks]).rest(list)).into() }
 }
 
@@ -69,6 +74,7 @@ pub(crate) fn order() -> Part {
         assert_eq!(Order::decode(&bytes).map(|order| order.encode()), Some(bytes));
         true
     }
-    let fields = ["0,2", "4", "77", "true", "24x80,-", "1", "/tmp", "app", "--flag", "NAME", "value"];
+    let fields =
+        ["0,2", "4", "77", "true", "60000", "24x80,-", "1", "/tmp", "app", "--flag", "NAME", "value"];
     Part { body, seeds: vec![fields.join("\0").into()] }
 }

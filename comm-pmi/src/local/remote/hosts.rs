@@ -1,9 +1,13 @@
 //! A list of hosts, and which ranks each gets.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use comm_core::internal::MOST_LOCAL_RANKS;
 use comm_core::{Error, Result};
+
+use super::hostfile::{self, Entry};
 
 /// Where a job's ranks run, and how to get there.
 #[derive(Debug)]
@@ -12,47 +16,34 @@ pub struct Hosts {
     pub(super) shares: Vec<(String, Vec<usize>)>,
     /// The remote shell and its options. `None` is ssh, or no shell for this machine.
     pub(super) shell: Option<Vec<OsString>>,
+    /// What the user says to run as the agent, whoever owns it.
+    pub(super) agent: Option<PathBuf>,
 }
 
 impl Hosts {
     /// Places `ranks` ranks on the hosts of `list`, such as `a:4,b:4`, or as many as it has slots.
     pub fn new(list: &str, ranks: Option<usize>, shell: Option<Vec<OsString>>) -> Result<Self> {
-        let refuse = |detail: String| Error::invalid("--hosts", detail);
-        let items = list.split(|letter: char| letter == ',' || letter.is_whitespace());
-        let items = items.filter(|item| !item.is_empty()).map(|item| {
-            read_item(item).ok_or_else(|| {
-                refuse(format!(
-                    "found {item:?}, but it accepts HOST or HOST:SLOTS, with from 1 to {MOST_LOCAL_RANKS} slots"
-                ))
-            })
-        });
-        let items = items.collect::<Result<Vec<_>>>()?;
-        let slots: usize = items.iter().filter_map(|item| item.1).sum();
-        let mut uncounted = items.iter().filter(|item| item.1.is_none()).count();
-        let ranks = ranks.unwrap_or(slots + uncounted);
-        if items.is_empty() {
-            return Err(refuse("name at least one host".into()));
-        } else if ranks > MOST_LOCAL_RANKS {
-            return Err(refuse(format!("these are {ranks} ranks, and the most is {MOST_LOCAL_RANKS}")));
-        } else if ranks > slots && uncounted == 0 {
-            return Err(refuse(format!("{ranks} ranks do not fit in {slots} slots; add some, or lower -n")));
-        }
+        let shares = place(list, ranks).map_err(|reason| Error::invalid("--hosts", reason))?;
+        Ok(Self { shares, shell, agent: None })
+    }
 
-        let (mut shares, mut unplaced) = (Vec::<(String, Vec<usize>)>::new(), 0..ranks);
-        let mut to_divide = ranks.saturating_sub(slots);
-        for (name, slots) in items {
-            let count = slots.unwrap_or_else(|| {
-                let part = to_divide.div_ceil(uncounted);
-                (to_divide, uncounted) = (to_divide - part, uncounted - 1);
-                part
-            });
-            match shares.iter_mut().find(|share| share.0 == name) {
-                Some(share) => share.1.extend(unplaced.by_ref().take(count)),
-                None => shares.push((name, unplaced.by_ref().take(count).collect())),
-            }
+    /// The same for the `text` of the host file at `path`.
+    pub fn of_file(
+        path: &Path,
+        text: &str,
+        ranks: Option<usize>,
+        shell: Option<Vec<OsString>>,
+    ) -> Result<Self> {
+        let refuse = |reason| Error::invalid("--hostfile", format!("{}: {reason}", path.display()));
+        Ok(Self { shares: place(text, ranks).map_err(refuse)?, shell, agent: None })
+    }
+
+    /// Has the remote shell run `agent`, if there is one, in place of the `unicomm` that it would look for.
+    pub fn with_agent(self, agent: Option<PathBuf>) -> Result<Self> {
+        if agent.as_ref().is_some_and(|path| path.as_os_str().as_encoded_bytes().contains(&b'\n')) {
+            return Err(Error::invalid("--agent", "the path has a line break in it; use another"));
         }
-        shares.retain(|share| !share.1.is_empty());
-        Ok(Self { shares, shell })
+        Ok(Self { agent, ..self })
     }
 
     /// The number of ranks on all hosts.
@@ -61,18 +52,41 @@ impl Hosts {
     }
 }
 
-/// A host and its slots. An IPv6 address needs brackets to be followed by a count.
-fn read_item(item: &str) -> Option<(String, Option<usize>)> {
-    let (name, slots) = match item.rsplit_once(':') {
-        Some((name, slots)) if name.ends_with(']') || !name.contains(':') => {
-            (name, Some(slots.parse().ok().filter(|slots| (1..=MOST_LOCAL_RANKS).contains(slots))?))
+fn place(list: &str, ranks: Option<usize>) -> Result<Vec<(String, Vec<usize>)>, String> {
+    let entries = hostfile::read(list)?;
+    let mentions = || entries.iter().flat_map(|entry| entry.names.iter().map(move |name| (name, entry)));
+    let slots: usize = mentions().filter_map(|(_, entry)| entry.slots).sum();
+    let mut uncounted = mentions().filter(|(_, entry)| entry.slots.is_none()).count();
+    let ranks = ranks.unwrap_or(slots + uncounted);
+    if slots + uncounted == 0 {
+        return Err("name at least one host with a slot".into());
+    } else if ranks > MOST_LOCAL_RANKS {
+        return Err(format!("these are {ranks} ranks, and the most is {MOST_LOCAL_RANKS}"));
+    } else if ranks > slots && uncounted == 0 {
+        return Err(format!("{ranks} ranks do not fit in {slots} slots; add some, or lower -n"));
+    }
+
+    let (mut shares, mut unplaced) = (HashMap::<&String, Vec<usize>>::new(), 0..ranks);
+    let mut to_divide = ranks.saturating_sub(slots);
+    for (name, entry) in mentions() {
+        let count = entry.slots.unwrap_or_else(|| {
+            let part = to_divide.div_ceil(uncounted);
+            (to_divide, uncounted) = (to_divide - part, uncounted - 1);
+            part
+        });
+        unplaced.by_ref().take(count).for_each(|rank| shares.entry(name).or_default().push(rank));
+    }
+    for (name, Entry { line, max_slots, .. }) in mentions() {
+        let count = shares.get(name).map_or(0, Vec::len);
+        if let Some(most) = max_slots.filter(|&most| count > most) {
+            return Err(format!(
+                "line {line} allows {name} {most} slots, but with its other lines it has {count}"
+            ));
         }
-        _ => (item, None),
-    };
-    let name = name.replace(['[', ']'], "");
-    // A shell would take a leading dash for an option, and ssh puts the name into commands of its own.
-    let is_plain = |letter: char| letter.is_alphanumeric() || "-._@:%/+".contains(letter);
-    (!name.is_empty() && !name.starts_with('-') && name.chars().all(is_plain)).then_some((name, slots))
+    }
+    let mut shares = Vec::from_iter(shares.into_iter().map(|(name, ranks)| (name.clone(), ranks)));
+    shares.sort_unstable_by_key(|share| share.1[0]);
+    Ok(shares)
 }
 
 #[cfg(test)]
@@ -89,6 +103,9 @@ mod tests {
             ("a:4,b:4", Some(5), "a[0, 1, 2, 3] b[4]"),
             ("a,b:1", Some(4), "a[0, 1, 2] b[3]"),
             ("a,b,a,b", None, "a[0, 2] b[1, 3]"),
+            ("a\na\nb\nb\n", Some(3), "a[0, 1] b[2]"),
+            ("head slots=0\nn[1-2] max_slots=2", None, "n1[0, 1] n2[2, 3]"),
+            ("n[1-20000]", Some(2), "n1[0] n2[1]"),
             ("me@[fd00::1]:2,fd00::2", None, "me@fd00::1[0, 1] fd00::2[2]"),
         ] {
             let shares = Hosts::new(list, ranks, None).unwrap().shares;
@@ -103,6 +120,12 @@ mod tests {
         {
             assert!(Hosts::new(list, None, None).is_err(), "{list:?}");
         }
-        assert!(Hosts::new("a:1,b:2", Some(4), None).unwrap_err().to_string().contains("3 slots"));
+        for (list, ranks, reason) in [
+            ("a:1,b:2", Some(4), "3 slots"),
+            ("# a\nb slots=0", None, "at least one host"),
+            ("a\na max_slots=2", None, "line 2 allows a 2 slots"),
+        ] {
+            assert!(Hosts::new(list, ranks, None).unwrap_err().to_string().contains(reason), "{list:?}");
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::local::output::Size;
 use crate::local::spawn::Share;
@@ -11,6 +12,8 @@ use crate::local::spawn::Share;
 pub(super) struct Order {
     pub(super) share: Share,
     pub(super) binds: bool,
+    /// How long the launcher's host may be silent.
+    pub(super) link_timeout: Option<Duration>,
     /// For each stream, the size of the terminal that it ends up on.
     pub(super) terminals: Vec<Option<Size>>,
     pub(super) directory: OsString,
@@ -30,6 +33,7 @@ impl Order {
             size.to_string(),
             job_id.to_string(),
             self.binds.to_string(),
+            self.link_timeout.map_or("-".into(), |time| time.as_millis().to_string()),
             Vec::from_iter(terminals).join(","),
             self.arguments.len().to_string(),
         ];
@@ -41,7 +45,7 @@ impl Order {
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         let fields =
             Vec::from_iter(bytes.split(|&byte| byte == 0).map(|field| OsStr::from_bytes(field).to_owned()));
-        let ([ranks, size, job_id, binds, terminals, count, directory, program], rest) =
+        let ([ranks, size, job_id, binds, link_timeout, terminals, count, directory, program], rest) =
             fields.split_first_chunk()?;
         let (arguments, variables) = rest.split_at_checked(parse(count)?)?;
         let (variables, []) = variables.as_chunks() else { return None };
@@ -50,6 +54,7 @@ impl Order {
         Some(Self {
             share: Share { ranks, size: parse(size)?, job_id: parse(job_id)? },
             binds: parse(binds)?,
+            link_timeout: parse(link_timeout).map(Duration::from_millis),
             terminals: terminals.to_str()?.split(',').take(2).map(terminal).collect(),
             directory: directory.clone(),
             program: program.clone(),

@@ -17,6 +17,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, Shutdown, SocketType};
 
 use super::Hosts;
+use super::heartbeat::{Heartbeat, Silence};
 use super::order::Order;
 use super::shell::{self, Shell};
 use super::tunnel::{INPUT, Tunnel, lane_of, ready_among};
@@ -27,7 +28,7 @@ use crate::local::output::Stream;
 use crate::local::signals::{Signals, was_typed};
 use crate::local::spawn::{Share, send_with, socket_pair};
 use crate::local::supervisor::Crew;
-use crate::support::{poll_until, spawn};
+use crate::support::{earliest, poll_until, spawn};
 
 /// How long a host gets to confirm that its ranks were killed.
 const TIME_TO_END: Duration = Duration::from_secs(10);
@@ -51,8 +52,10 @@ impl Relay {
         signals: Option<&Signals>,
     ) -> Result<Result<(Self, Descriptors), c_int>> {
         let mut order = order_for(launch, streams)?;
-        let shells = hosts.shares.iter().map(|(host, _)| Shell::start(host, hosts.shell.as_deref()));
+        let shells = hosts.shares.iter().map(|(host, _)| Shell::start(host, hosts));
         let mut shells = shells.collect::<Result<Vec<_>>>()?;
+        let outputs = Vec::from_iter(shells.iter().filter_map(|(_, wire)| wire.output()));
+        let heartbeat = Heartbeat::start(&outputs, order.link_timeout)?;
         if let Some(signal) = shell::greet(&mut shells, signals, launch.settings.startup_limit())? {
             return Ok(Err(signal));
         }
@@ -63,6 +66,7 @@ impl Relay {
         for ((shell, mut wire), (_, ranks)) in shells.into_iter().zip(&hosts.shares) {
             order.share.ranks.clone_from(ranks);
             wire.send(Kind::Order, 0, &order.encode());
+            wire.silence = Silence::new(order.link_timeout);
             let mut tunnel = Tunnel::new(wire);
             for (index, &rank) in ranks.iter().enumerate() {
                 descriptors[rank] = open_lanes(&mut tunnel, index, streams.len()).map_err(refuse)?;
@@ -78,7 +82,7 @@ impl Relay {
         }
         let (socket, far_end) = socket_pair(SocketType::SEQPACKET).map_err(|cause| refuse(cause.into()))?;
         let (sender, news) = mpsc::channel();
-        spawn("unicomm-relay", move || relay(remotes, &far_end, &sender))?;
+        spawn("unicomm-relay", move || relay(remotes, heartbeat, &far_end, &sender))?;
         Ok(Ok((Self { socket, news }, descriptors)))
     }
 }
@@ -95,6 +99,7 @@ fn order_for(launch: &Launch, streams: &[Stream]) -> Result<Order> {
     Ok(Order {
         share: Share::all(launch.ranks),
         binds: launch.settings.bind,
+        link_timeout: launch.settings.link_timeout,
         terminals: streams.iter().map(|stream| stream.terminal()).collect(),
         directory: logical.unwrap_or(physical.into()),
         program: launch.program.clone(),
@@ -188,28 +193,32 @@ impl Remote {
                 };
                 self.held.push_back((None, News::Failed(error)));
             }
-            Kind::Done => self.end("its agent left early"),
+            Kind::Done if self.running.iter().any(Option::is_some) => self.give_up("its agent left early"),
+            Kind::Done => self.close(),
             _ => {}
         }
     }
 
-    /// Gives up the host. `reason` matters only if ranks are still running there.
-    fn end(&mut self, reason: &str) {
+    fn close(&mut self) {
         (self.is_over, self.tunnel.wire.has_ended) = (true, true);
         self.tunnel.wind_up();
+    }
+
+    /// Fails the job even if the host's ranks have all exited, since their last output comes after that.
+    fn give_up(&mut self, reason: &str) {
+        self.close();
         let ranks = Vec::from_iter(self.running.drain(..).flatten());
-        if !ranks.is_empty() {
-            self.held.push_back((None, News::HostLost(self.shell.host.clone(), ranks, reason.into())));
-        }
+        self.held.push_back((None, News::HostLost(self.shell.host.clone(), ranks, reason.into())));
     }
 }
 
-fn relay(mut remotes: Vec<Remote>, launcher: &OwnedFd, sender: &Sender<News>) {
+fn relay(mut remotes: Vec<Remote>, heartbeat: Heartbeat, launcher: &OwnedFd, sender: &Sender<News>) {
     let mut deadline = None;
     while remotes.iter().any(|remote| !remote.is_over || !remote.held.is_empty()) {
         let mut watched = Vec::from_iter(deadline.is_none().then(|| PollFd::new(launcher, PollFlags::IN)));
         remotes.iter().for_each(|remote| remote.tunnel.watch(&mut watched));
-        let _ = poll_until(&mut watched, deadline);
+        let next_check = remotes.iter().filter_map(|remote| remote.tunnel.wire.deadline()).min();
+        let _ = poll_until(&mut watched, earliest(deadline, next_check));
         let (ready, mut signal) = (ready_among(watched), [0; 2]);
         let order = match rustix::net::recv(launcher, &mut signal, RecvFlags::DONTWAIT) {
             Ok((2, _)) => Some(if signal[1] == 0 { Kind::Signal } else { Kind::GroupSignal }),
@@ -222,9 +231,11 @@ fn relay(mut remotes: Vec<Remote>, launcher: &OwnedFd, sender: &Sender<News>) {
             remote.tunnel.pump(&ready).into_iter().for_each(|message| remote.hear(message));
             if !remote.is_over && remote.tunnel.wire.has_ended {
                 let fate = remote.shell.fate(&remote.tunnel.wire);
-                remote.end(&fate);
+                remote.give_up(&fate);
+                // Should the network come back, the agent must find the connection closed.
+                remote.shell.kill();
             } else if !remote.is_over && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                remote.end(&format!("it did not confirm their end within {TIME_TO_END:?}"));
+                remote.give_up(&format!("it did not confirm the end of the job within {TIME_TO_END:?}"));
             }
             // A launcher that is ending the job may no longer serve the store.
             let is_due = |lane: Option<u32>| {
@@ -236,6 +247,8 @@ fn relay(mut remotes: Vec<Remote>, launcher: &OwnedFd, sender: &Sender<News>) {
         }
     }
 
+    // It holds the shells' input open too.
+    drop(heartbeat);
     let since = Instant::now();
     let mut tunnels = Vec::from_iter(remotes.into_iter().map(|Remote { mut shell, mut tunnel, .. }| {
         tunnel.wire.hang_up();

@@ -11,13 +11,21 @@ use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, Signal};
 
+use super::Hosts;
 use super::wire::{VERSION, Wire};
 use crate::local::signals::{ENDING, Signals};
 use crate::support::poll_until;
 
 /// What the host's login shell is given. Every kind of shell reads it alike, since the one thing that
-/// varies, the path of this program, comes as the first line of the input.
-const COMMAND: &str = r#"exec sh -c 'IFS= read -r p; test -x "$p" || p=unicomm; exec "$p" agent'"#;
+/// varies, the path of the agent, comes as the first line of the input. One of two scripts follows it.
+const COMMAND: &str = r#"exec sh -c 'IFS= read -r unicomm_path; exec sh -s -- "$unicomm_path"'"#;
+
+/// Runs the agent only if no other user could have put it there, and else exits with [`UNTRUSTED`].
+const CHECK_AND_RUN: &str = include_str!("start_agent.sh");
+const UNTRUSTED: i32 = 77;
+
+/// Runs the agent that the user named.
+const RUN: &str = "exec \"$1\" agent\n";
 
 /// How long a shell gets to exit by itself once its output has ended.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
@@ -30,15 +38,19 @@ pub(super) struct Shell {
 }
 
 impl Shell {
-    pub(super) fn start(host: &str, words: Option<&[OsString]>) -> Result<(Self, Wire)> {
+    pub(super) fn start(host: &str, hosts: &Hosts) -> Result<(Self, Wire)> {
         let is_here = host == "localhost" || rustix::system::uname().nodename().to_bytes() == host.as_bytes();
-        let words: Vec<&OsStr> = match words {
-            Some(words) => words.iter().map(OsString::as_os_str).chain([host.as_ref()]).collect(),
-            None if is_here => ["sh", "-c"].map(OsStr::new).into(),
-            None => ["ssh", host].map(OsStr::new).into(),
+        let (host_word, login): (&OsStr, &OsStr) = (host.as_ref(), COMMAND.as_ref());
+        let (words, opening): (Vec<&OsStr>, _) = match &hosts.shell {
+            Some(words) => {
+                (words.iter().map(OsString::as_os_str).chain([host_word, login]).collect(), opening(hosts))
+            }
+            // The link leads to the very file that is running, whatever is at its path by now.
+            None if is_here => (["/proc/self/exe", "agent"].map(OsStr::new).into(), Vec::new()),
+            None => (vec!["ssh".as_ref(), host_word, login], opening(hosts)),
         };
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).arg(COMMAND).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(&words[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
         // SAFETY: the closure makes two system calls and allocates nothing.
         unsafe {
             command.pre_exec(|| {
@@ -56,9 +68,18 @@ impl Shell {
         let mut child = command.spawn().map_err(refuse)?;
         let pipes = child.stdout.take().zip(child.stdin.take()).expect("both streams are piped");
         let shell = Self { host: host.into(), name: name.clone(), child };
-        let path = env::current_exe().map(|path| path.into_os_string().into_vec());
-        let path = path.ok().filter(|path| !path.contains(&b'\n')).unwrap_or_default();
-        Ok((shell, Wire::new(pipes.0.into(), pipes.1.into(), &[&path[..], b"\n"].concat()).map_err(refuse)?))
+        let mut wire = Wire::new(pipes.0.into(), pipes.1.into(), &opening).map_err(refuse)?;
+        // The empty pipe takes all of the opening now, so that no heartbeat lands inside it.
+        wire.flush();
+        Ok((shell, wire))
+    }
+
+    /// Kills the shell and its process group, unless it has exited.
+    pub(super) fn kill(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            let _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            let _ = self.child.wait();
+        }
     }
 
     /// Gives the shell a moment from `since` to exit.
@@ -73,6 +94,11 @@ impl Shell {
 
     /// Says what became of a shell whose `wire` has ended too soon.
     pub(super) fn fate(&mut self, wire: &Wire) -> String {
+        if let Some(limit) = wire.silence.exceeded() {
+            return format!(
+                "nothing came from it for {limit:?}; check the network, or raise UNICOMM_LINK_TIMEOUT"
+            );
+        }
         let status = self.wait(Instant::now());
         let how = status.map_or("stopped making sense".into(), |status| format!("ended with {status}"));
         match wire.chatter() {
@@ -84,11 +110,16 @@ impl Shell {
 
 impl Drop for Shell {
     fn drop(&mut self) {
-        if let Ok(None) = self.child.try_wait() {
-            let _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-            let _ = self.child.wait();
-        }
+        self.kill();
     }
+}
+
+/// What [`COMMAND`] reads: a path and a script.
+fn opening(hosts: &Hosts) -> Vec<u8> {
+    let script = if hosts.agent.is_some() { RUN } else { CHECK_AND_RUN };
+    let path = hosts.agent.clone().or_else(|| env::current_exe().ok());
+    let path = path.map(|path| path.into_os_string().into_vec()).filter(|path| !path.contains(&b'\n'));
+    [&path.unwrap_or_default()[..], b"\n", script.as_bytes()].concat()
 }
 
 /// Waits for the greeting of every agent. Returns the signal that ended the wait, if one did.
@@ -133,7 +164,13 @@ fn has_greeted(shell: &mut Shell, wire: &mut Wire) -> Result<bool> {
         None if wire.has_ended => {
             let fate = shell.fate(wire);
             let advice = match shell.child.try_wait().ok().flatten().and_then(|status| status.code()) {
-                Some(126 | 127) => "install unicomm there, at the same path as here or in PATH",
+                Some(126 | 127) => {
+                    "install unicomm there, at the same path as here or in PATH, or see --agent"
+                }
+                Some(UNTRUSTED) => {
+                    "another user could replace the unicomm there, so it was not run; install it where only you \
+                     and root can write, or name one that you trust with --agent"
+                }
                 _ => "check that the host can be reached, and logged in to without a prompt",
             };
             format!("{fate}; {advice}")

@@ -2,16 +2,26 @@
 //!
 //! The agent begins with a line of [`GREETING`] and its version. From then on a message is a kind byte, a
 //! number and a length of 32 bits each, and that many bytes.
+//!
+//! The byte [`HEARTBEAT`] may come anywhere, even inside a message, so that a second writer can share the
+//! pipe with no lock. In a message, that byte and [`ESCAPE`] are each written as `ESCAPE` and their complement.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+use super::heartbeat::Silence;
+
 pub(super) const GREETING: &str = "unicomm-agent-1 ";
-pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+
+/// Neither of these occurs in UTF-8, so what a login prints is not taken for them.
+pub(super) const HEARTBEAT: u8 = 0xff;
+const ESCAPE: u8 = 0xfe;
 
 const HEADER: usize = 9;
 
@@ -69,7 +79,10 @@ pub(super) struct Wire {
     output: Option<OwnedFd>,
     unread: Vec<u8>,
     unsent: Vec<u8>,
-    /// Whether the input has ended, or holds something that is no message.
+    /// Whether the last byte of a message that was read is `ESCAPE`.
+    is_escaped: bool,
+    pub(super) silence: Silence,
+    /// Whether the input has ended, has been silent for too long, or holds something that is no message.
     pub(super) has_ended: bool,
 }
 
@@ -83,14 +96,30 @@ impl Wire {
             output: Some(output),
             unread: Vec::new(),
             unsent: opening.to_vec(),
+            is_escaped: false,
+            silence: Silence::new(None),
             has_ended: false,
         })
     }
 
     pub(super) fn send(&mut self, kind: Kind, number: u32, body: &[u8]) {
         self.unsent.push(kind as u8);
-        self.unsent.extend([number, body.len() as u32].map(u32::to_le_bytes).as_flattened());
-        self.unsent.extend(body);
+        for &byte in [number, body.len() as u32].map(u32::to_le_bytes).as_flattened().iter().chain(body) {
+            match byte {
+                HEARTBEAT | ESCAPE => self.unsent.extend([ESCAPE, !byte]),
+                _ => self.unsent.push(byte),
+            }
+        }
+    }
+
+    /// Where heartbeats are to be written.
+    pub(super) fn output(&self) -> Option<BorrowedFd<'_>> {
+        self.output.as_ref().map(AsFd::as_fd)
+    }
+
+    /// When to [`pump`](Self::pump) again, even if nothing is ready.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.silence.next_check().filter(|_| !self.has_ended)
     }
 
     pub(super) fn is_flushed(&self) -> bool {
@@ -113,8 +142,8 @@ impl Wire {
         );
     }
 
-    /// Writes and reads what can be.
-    pub(super) fn pump(&mut self) {
+    /// Writes what can be.
+    pub(super) fn flush(&mut self) {
         if let (Some(output), false) = (&self.output, self.is_flushed()) {
             match rustix::io::write(output, &self.unsent) {
                 Ok(written) => drop(self.unsent.drain(..written)),
@@ -123,11 +152,36 @@ impl Wire {
                 Err(_) => self.unsent.clear(),
             }
         }
+    }
+
+    /// Writes and reads what can be.
+    pub(super) fn pump(&mut self) {
+        self.flush();
         if !self.has_ended {
             self.unread.reserve(64 << 10);
+            let start = self.unread.len();
             let read = rustix::io::read(&self.input, rustix::buffer::spare_capacity(&mut self.unread));
-            self.has_ended = !matches!(read, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
+            self.silence.record(read.is_ok());
+            self.has_ended = !matches!(read, Ok(1..) | Err(Errno::AGAIN | Errno::INTR))
+                || self.silence.exceeded().is_some();
+            self.decode_from(start);
         }
+    }
+
+    /// Removes the heartbeats and escapes from what has just been read.
+    fn decode_from(&mut self, start: usize) {
+        let mut end = start;
+        for at in start..self.unread.len() {
+            match self.unread[at] {
+                HEARTBEAT => {}
+                ESCAPE => self.is_escaped = true,
+                byte => {
+                    self.unread[end] = if self.is_escaped && byte <= !ESCAPE { !byte } else { byte };
+                    (end, self.is_escaped) = (end + 1, false);
+                }
+            }
+        }
+        self.unread.truncate(end);
     }
 
     /// The agent's version, once its greeting has come. What a login prints before it is dropped.
@@ -161,5 +215,30 @@ impl Wire {
             Message { kind, number: u32::from_le_bytes([a, b, c, d]), body: rest.get(..len)?.to_vec() };
         self.unread.drain(..HEADER + len);
         Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write, pipe};
+
+    use super::{HEARTBEAT, Kind, Wire};
+
+    #[test]
+    fn heartbeats_between_any_two_bytes_leave_a_message_whole() {
+        let ((mut sent, output), (input, mut arriving)) = (pipe().unwrap(), pipe().unwrap());
+        let mut wire = Wire::new(input.into(), output.into(), &[]).unwrap();
+        let body = Vec::from_iter((0..=255).chain([0xfe, 0, 0xff, 1, 0xfe]));
+        wire.send(Kind::Data, u32::MAX - 1, &body);
+        wire.pump();
+        let mut bytes = [0; 1024];
+        let len = sent.read(&mut bytes).unwrap();
+        for &byte in &bytes[..len] {
+            assert!(wire.next().is_none());
+            arriving.write_all(&[byte, HEARTBEAT]).unwrap();
+            wire.pump();
+        }
+        let message = wire.next().unwrap();
+        assert_eq!((message.kind, message.number, message.body), (Kind::Data, u32::MAX - 1, body));
     }
 }
