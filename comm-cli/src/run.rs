@@ -25,7 +25,7 @@ pub(crate) struct Arguments {
     #[arg(short = 'n', long, value_name = "N", value_parser = read_ranks, allow_negative_numbers = true)]
     ranks: Option<usize>,
 
-    /// Run the ranks on these hosts, such as a,b or a:4,n[1-8]:2, where the number after a colon is a host's ranks
+    /// Run the ranks on these hosts, such as a,b or a:4,n[1-8]:2, where a count follows the colon
     #[arg(short = 'H', long, value_name = "HOST[:SLOTS],...", group = "host_list")]
     hosts: Option<String>,
 
@@ -108,7 +108,7 @@ fn read_hostfile(path: &Path) -> Result<String> {
     if read.map_err(|cause| refuse(cause.to_string()))? as u64 > LONGEST_HOSTFILE {
         return Err(refuse(format!("it is longer than {} MiB; check the path", LONGEST_HOSTFILE >> 20)));
     }
-    // This follows a byte order mark. Bytes that are no text do no harm in a comment, and are refused in a name.
+    // This follows a byte order mark. Invalid bytes do no harm in a comment, and are refused in a name.
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 

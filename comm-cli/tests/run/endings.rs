@@ -56,8 +56,8 @@ fn the_ranks_children_are_gone_when_the_launcher_exits() {
 }
 
 #[test]
-fn nothing_survives_sigkill_of_the_launcher_its_group_or_its_keeper() {
-    for victim in ["launcher", "group", "keeper"] {
+fn nothing_survives_sigkill_of_the_launcher_its_group_or_its_reaper() {
+    for victim in ["launcher", "group", "reaper"] {
         let mut job = Job::start(&mut shell(2, &format!("echo $PPID; trap '' TERM HUP; {FAMILY} wait")));
         let seen = job.expect("\n", 8);
         let family: Vec<_> = seen.lines().map(Process::of).collect();

@@ -12,17 +12,17 @@ use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use super::keeper::{Keeper, News, kill_descendants};
 use super::outcome::{Ending, Outcome};
 use super::output::{Output, Stream, Summary};
+use super::reaper::{Event, Reaper, kill_descendants};
 use super::remote::{Hosts, Relay};
 use super::signals::{ENDING, Signals, die_if_typed};
-use super::spawn::{Plan, Refusal, Share};
-use super::supervisor::{Crew, Job};
+use super::spawn::{Placement, Plan, Refusal};
+use super::supervisor::{Job, Spawner};
 use crate::support::{poll_until, report, reserve_descriptors};
 
 /// How long an interrupted launcher waits for a stalled reader to take the last output.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
 /// A job to run.
 #[derive(Debug)]
@@ -96,10 +96,11 @@ impl Launch {
             let detail = format!("a job needs from 1 to {MOST_LOCAL_RANKS} ranks, not {ranks}");
             return Err(Error::invalid("launch", detail));
         }
-        let (crew, descriptors): (Box<dyn Crew>, _) = match &self.hosts {
+        let (spawner, descriptors): (Box<dyn Spawner>, _) = match &self.hosts {
             None => {
-                let (keeper, descriptors) = self.start_here(Share::all(ranks), streams, signals.is_some())?;
-                (Box::new(keeper), descriptors)
+                let (reaper, descriptors) =
+                    self.start_here(Placement::all(ranks), streams, signals.is_some())?;
+                (Box::new(reaper), descriptors)
             }
             Some(hosts) => {
                 // Each descriptor of a rank has a far end here too, and a host has no more than its ranks.
@@ -113,7 +114,7 @@ impl Launch {
                 }
             }
         };
-        let mut job = Job::new(crew, ranks, self.settings.grace);
+        let mut job = Job::new(spawner, ranks, self.settings.grace);
         let mut sources = Vec::from_iter(streams.iter().map(|_| Vec::<OwnedFd>::new()));
         for (rank, mut descriptors) in descriptors.into_iter().enumerate() {
             job.server.seat(rank, descriptors.remove(0), false);
@@ -121,8 +122,8 @@ impl Launch {
         }
         let output = Output::start(streams, sources, self.settings.prefix_output)?;
         let supervised = job.supervise(signals, limit);
-        let Job { crew, server, failures, killed, interrupted, .. } = job;
-        drop(crew);
+        let Job { spawner, server, failures, killed, interrupted, .. } = job;
+        drop(spawner);
         // The relay closes the streams of other hosts itself, when it has written all.
         if self.hosts.is_none() {
             output.wind_up();
@@ -140,28 +141,28 @@ impl Launch {
         Ok(Outcome { ending, killed, is_mid_line: summary.is_mid_line, is_stalled })
     }
 
-    /// Starts the ranks of `share` on this machine. Gives the connection and then the streams of each.
+    /// Starts the ranks of `placement` on this machine. Gives the connection and then the streams of each.
     pub(super) fn start_here(
         &self,
-        share: Share,
+        placement: Placement,
         streams: &[Stream],
         owns_process: bool,
-    ) -> Result<(Keeper, Vec<Vec<OwnedFd>>)> {
+    ) -> Result<(Reaper, Vec<Vec<OwnedFd>>)> {
         // The plan comes first, so that the ranks get the limit on descriptors that the user set.
-        let (plan, count) = (Plan::new(self, &share, streams, owns_process)?, share.ranks.len());
+        let (plan, count) = (Plan::new(self, &placement, streams, owns_process)?, placement.ranks.len());
         reserve(count, count * (1 + streams.len()))?;
         if owns_process {
-            // Should the keeper be killed, what is left of the job falls to this process.
+            // Should the reaper be killed, what is left of the job falls to this process.
             let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
         }
-        let keeper = Keeper::start(plan, count, owns_process)?;
-        let started = (0..count).map(|_| match keeper.news() {
-            News::Started(descriptors) => Ok(descriptors),
-            News::Refused(index, refusal) => Err(self.explain(share.ranks[index], refusal)),
-            _ => Err(keeper_lost(owns_process)),
+        let reaper = Reaper::start(plan, count, owns_process)?;
+        let started = (0..count).map(|_| match reaper.next_event() {
+            Event::Started(descriptors) => Ok(descriptors),
+            Event::Refused(index, refusal) => Err(self.explain(placement.ranks[index], refusal)),
+            _ => Err(reaper_lost(owns_process)),
         });
         let descriptors = started.collect::<Result<_>>()?;
-        Ok((keeper, descriptors))
+        Ok((reaper, descriptors))
     }
 
     fn explain(&self, rank: usize, refusal: Refusal) -> Error {
@@ -195,13 +196,13 @@ fn reserve(ranks: usize, needed: usize) -> Result<()> {
     })
 }
 
-/// The ranks have died with the keeper, by their death signal. Their own children have not.
-pub(super) fn keeper_lost(owns_process: bool) -> Error {
+/// The ranks have died with the reaper, by their death signal. Their own children have not.
+pub(super) fn reaper_lost(owns_process: bool) -> Error {
     if owns_process {
         kill_descendants();
     }
     Error::startup(
-        "the ranks were killed with their parent process, job-keeper, which was ended from outside",
+        "the ranks were killed with their parent process, job-reaper, which was ended from outside",
     )
 }
 
@@ -211,7 +212,7 @@ fn stderr_has_room() -> bool {
 
 /// Waits for the last output to be written, however slow its reader is, unless the user wants out.
 fn finish(output: Output, signals: Option<&Signals>, is_interrupted: bool) -> Option<Summary> {
-    let mut deadline = is_interrupted.then(|| Instant::now() + LAST_WORDS);
+    let mut deadline = is_interrupted.then(|| Instant::now() + LAST_OUTPUT_WAIT);
     loop {
         let mut watched = vec![PollFd::new(&output.link, PollFlags::IN)];
         watched.extend(signals.map(|signals| PollFd::new(signals, PollFlags::IN)));
@@ -222,7 +223,7 @@ fn finish(output: Output, signals: Option<&Signals>, is_interrupted: bool) -> Op
             return Some(output.join());
         }
         if signals.and_then(Signals::next).is_some_and(|signal| ENDING.contains(&signal)) {
-            deadline.get_or_insert(Instant::now() + LAST_WORDS);
+            deadline.get_or_insert(Instant::now() + LAST_OUTPUT_WAIT);
         }
     }
 }

@@ -2,18 +2,18 @@
 //!
 //! ```text
 //! launcher      serves the store, forwards output and signals, decides the job's status
-//! └─ keeper     parent of the ranks; kills all that is below it when the launcher says so, or dies
+//! └─ reaper     parent of the ranks; kills all that is below it when the launcher says so, or dies
 //!    ├─ ranks   in the launcher's process group, so a terminal treats them as it treats the launcher
-//!    └─ witness also in that group; tells a signal to the group from one to the launcher alone
+//!    └─ monitor also in that group; tells a signal to the group from one to the launcher alone
 //! ```
 
 mod binding;
-mod keeper;
 mod launcher;
 mod lines;
 mod outcome;
 mod output;
 mod rank;
+mod reaper;
 mod remote;
 mod signals;
 mod spawn;

@@ -99,13 +99,13 @@ impl Output {
         for source in sources.iter().flatten() {
             rustix::fs::fcntl_setfl(source, OFlags::NONBLOCK).map_err(refuse)?;
         }
-        let channel = |(&stream, sources): (&Stream, Vec<OwnedFd>)| Channel {
+        let destination = |(&stream, sources): (&Stream, Vec<OwnedFd>)| Destination {
             stream,
             lines: Lines::new(sources.len(), prefixes),
             sources: sources.into_iter().map(Some).collect(),
         };
-        let channels = streams.iter().zip(sources).map(channel).collect();
-        Ok(Self { link, thread: spawn("unicomm-output", move || forward(channels, &far_end))? })
+        let destinations = streams.iter().zip(sources).map(destination).collect();
+        Ok(Self { link, thread: spawn("unicomm-output", move || forward(destinations, &far_end))? })
     }
 
     /// Asks the thread to write what the ranks have left, and not to wait for more.
@@ -118,20 +118,22 @@ impl Output {
     }
 }
 
-struct Channel {
+struct Destination {
     stream: Stream,
     lines: Lines,
     sources: Vec<Option<OwnedFd>>,
 }
 
-fn forward(mut channels: Vec<Channel>, link: &OwnedFd) -> Summary {
+fn forward(mut destinations: Vec<Destination>, link: &OwnedFd) -> Summary {
     let (mut buffer, mut merged) = (vec![0; 64 << 10], Vec::new());
     let (mut error, mut due, mut is_winding_up) = (None, None, false);
-    while due.is_some() || channels.iter().any(|channel| channel.sources.iter().any(Option::is_some)) {
+    while due.is_some()
+        || destinations.iter().any(|destination| destination.sources.iter().any(Option::is_some))
+    {
         let (mut watched, mut places) = (Vec::new(), Vec::new());
-        for (index, channel) in channels.iter().enumerate() {
-            for (rank, source) in channel.sources.iter().enumerate() {
-                if let Some(source) = source.as_ref().filter(|_| channel.lines.has_room(rank)) {
+        for (index, destination) in destinations.iter().enumerate() {
+            for (rank, source) in destination.sources.iter().enumerate() {
+                if let Some(source) = source.as_ref().filter(|_| destination.lines.has_room(rank)) {
                     watched.push(PollFd::new(source, PollFlags::IN));
                     places.push((index, rank));
                 }
@@ -149,7 +151,7 @@ fn forward(mut channels: Vec<Channel>, link: &OwnedFd) -> Summary {
         drop(is_ready);
 
         for (index, rank) in places {
-            let Channel { lines, sources, .. } = &mut channels[index];
+            let Destination { lines, sources, .. } = &mut destinations[index];
             match sources[rank].as_ref().map(|source| rustix::io::read(source, &mut buffer[..])) {
                 Some(Ok(len @ 1..)) => lines.push(rank, &buffer[..len], Instant::now()),
                 // When winding up, only a process outside the job can still hold the other end.
@@ -161,22 +163,25 @@ fn forward(mut channels: Vec<Channel>, link: &OwnedFd) -> Summary {
             }
         }
         due = None;
-        for channel in channels.iter_mut().filter(|channel| !channel.sources.is_empty()) {
+        for destination in destinations.iter_mut().filter(|destination| !destination.sources.is_empty()) {
             let before = Instant::now();
-            let next = channel.lines.drain(&mut merged, before);
+            let next = destination.lines.drain(&mut merged, before);
             due = earliest(due, next);
             if merged.is_empty() {
                 continue;
             }
-            if let Err(cause) = channel.stream.write_all(&merged) {
+            if let Err(cause) = destination.stream.write_all(&merged) {
                 // The ranks now meet a closed pipe, as they would have without a launcher between.
-                channel.sources.clear();
+                destination.sources.clear();
                 error = error.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
             }
-            channel.lines.excuse(before.elapsed());
+            destination.lines.excuse(before.elapsed());
             merged.clear();
         }
     }
     let _ = rustix::net::shutdown(link, Shutdown::Both);
-    Summary { is_mid_line: channels.last().is_some_and(|channel| channel.lines.is_mid_line()), error }
+    Summary {
+        is_mid_line: destinations.last().is_some_and(|destination| destination.lines.is_mid_line()),
+        error,
+    }
 }

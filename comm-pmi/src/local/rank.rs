@@ -1,7 +1,7 @@
 //! How a process learns that it is a rank of the local launcher, and reaches it.
 //!
-//! A rank inherits a socket, its door, in which one message waits: the descriptor of its connection to
-//! the store. The door passes through wrappers such as shells and debuggers. The first program that
+//! A rank inherits a handoff socket, in which one message waits: the descriptor of its connection to
+//! the store. The socket passes through wrappers such as shells and debuggers. The first program that
 //! contains unicomm closes it to its own children as it loads, so they are never taken for the rank, even
 //! if they start before it calls `init`. Only one process can receive the message.
 
@@ -22,18 +22,18 @@ pub(super) const RANK_VARIABLE: &str = "UNICOMM_JOB_RANK";
 pub(super) const SIZE_VARIABLE: &str = "UNICOMM_JOB_SIZE";
 pub(super) const ID_VARIABLE: &str = "UNICOMM_JOB_ID";
 
-/// `version:descriptor:inode` of the door, or `taken:pid:namespace` below the process that took it.
-pub(super) const DOOR_VARIABLE: &str = "UNICOMM_JOB_SOCKET";
+/// `version:descriptor:inode` of the handoff socket, or `taken:pid:namespace` below the process that took it.
+pub(super) const SOCKET_VARIABLE: &str = "UNICOMM_JOB_SOCKET";
 pub(super) const VERSION: u64 = 1;
 
-/// The bytes that wait in the door. They let a rank that has lost its variables recognise it.
+/// The bytes that wait in the handoff socket. They let a rank that has lost its variables recognise it.
 pub(super) const MESSAGE: &[u8] = b"unicomm rank";
 
 struct Place {
     rank: usize,
     size: usize,
     job_id: String,
-    door: Mutex<Option<OwnedFd>>,
+    handoff: Mutex<Option<OwnedFd>>,
 }
 
 #[used]
@@ -49,34 +49,35 @@ static TAKE_PLACE_AT_LOAD: extern "C" fn() = {
 fn place() -> &'static Option<Result<Place, String>> {
     static PLACE: OnceLock<Option<Result<Place, String>>> = OnceLock::new();
     PLACE.get_or_init(|| {
-        let Some(door) = env::var_os(DOOR_VARIABLE).filter(|door| !door.is_empty()) else {
+        let Some(handoff) = env::var_os(SOCKET_VARIABLE).filter(|handoff| !handoff.is_empty()) else {
             let reason = "it started this process as a rank, but a wrapper has removed the variables \
                           UNICOMM_JOB_*; have the wrapper pass them on";
-            return holds_door().then(|| Err(reason.into()));
+            return holds_handoff().then(|| Err(reason.into()));
         };
         // An id names a process only together with its PID namespace: each has a process 1.
         let namespace = rustix::fs::stat(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino);
-        let (door, taken) = (door.to_string_lossy(), format!("taken:{}:{namespace}", std::process::id()));
-        if door == taken {
+        let (handoff, taken) =
+            (handoff.to_string_lossy(), format!("taken:{}:{namespace}", std::process::id()));
+        if handoff == taken {
             return Some(Err("this process replaced the program that was the rank, and lost its socket; \
                              start it with a wrapper that does not contain unicomm"
                 .into()));
         }
-        if door.starts_with("taken:") {
+        if handoff.starts_with("taken:") {
             return None;
         }
-        let place = take_place(&door);
+        let place = take_place(&handoff);
         if place.is_ok() {
             // SAFETY: this runs as the program loads, before it has threads. In a library that is loaded
             // later it only swaps one pointer of the environment, because the variable exists.
-            unsafe { env::set_var(DOOR_VARIABLE, taken) };
+            unsafe { env::set_var(SOCKET_VARIABLE, taken) };
         }
         Some(place)
     })
 }
 
-/// Whether a descriptor of this process is a door that nobody has used.
-fn holds_door() -> bool {
+/// Whether a descriptor of this process is a handoff socket that nobody has used.
+fn holds_handoff() -> bool {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse::<RawFd>().ok()).any(|descriptor| {
         let (mut family, mut len, mut bytes) = (0, size_of::<c_int>() as _, [0u8; MESSAGE.len()]);
@@ -91,11 +92,11 @@ fn holds_door() -> bool {
     })
 }
 
-fn take_place(door: &str) -> Result<Place, String> {
-    let numbers: Option<Vec<u64>> = door.split(':').map(|number| number.parse().ok()).collect();
+fn take_place(handoff: &str) -> Result<Place, String> {
+    let numbers: Option<Vec<u64>> = handoff.split(':').map(|number| number.parse().ok()).collect();
     let Some(&[VERSION, descriptor, inode]) = numbers.as_deref() else {
         return Err(format!(
-            "{DOOR_VARIABLE} is {door:?}, which is not what this version of unicomm writes; use the \
+            "{SOCKET_VARIABLE} is {handoff:?}, which is not what this version of unicomm writes; use the \
              launcher of the program's own version, or unset it"
         ));
     };
@@ -113,13 +114,18 @@ fn take_place(door: &str) -> Result<Place, String> {
     {
         return Err(format!(
             "the socket of rank {rank}, descriptor {descriptor}, is not open here; a wrapper must pass it \
-             on, and if {DOOR_VARIABLE} is left over from another job, unset it"
+             on, and if {SOCKET_VARIABLE} is left over from another job, unset it"
         ));
     }
-    // SAFETY: the inode shows that this is the door, which the launcher opened for this code to own.
-    let door = unsafe { OwnedFd::from_raw_fd(descriptor) };
-    rustix::io::fcntl_setfd(&door, rustix::io::FdFlags::CLOEXEC).map_err(|cause| cause.to_string())?;
-    Ok(Place { rank, size, job_id: env::var(ID_VARIABLE).unwrap_or_default(), door: Mutex::new(Some(door)) })
+    // SAFETY: the inode shows that this is the socket that the launcher opened for this code to own.
+    let handoff = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    rustix::io::fcntl_setfd(&handoff, rustix::io::FdFlags::CLOEXEC).map_err(|cause| cause.to_string())?;
+    Ok(Place {
+        rank,
+        size,
+        job_id: env::var(ID_VARIABLE).unwrap_or_default(),
+        handoff: Mutex::new(Some(handoff)),
+    })
 }
 
 /// Whether the local launcher started this process as a rank. The programs that a rank runs are not.
@@ -133,9 +139,9 @@ pub fn is_rank() -> bool {
 pub fn connect(settings: &Settings) -> Result<impl Bootstrap + use<>> {
     let refuse = |reason: &str| Error::startup(format!("cannot reach the local launcher: {reason}"));
     let place = place().as_ref().ok_or_else(|| refuse("it did not start this process"))?;
-    let Place { rank, size, job_id, door } = place.as_ref().map_err(|reason| refuse(reason))?;
-    let door = door.lock().unwrap_or_else(PoisonError::into_inner).take();
-    let socket = door.map(receive_connection).transpose()?.flatten().ok_or_else(|| {
+    let Place { rank, size, job_id, handoff } = place.as_ref().map_err(|reason| refuse(reason))?;
+    let handoff = handoff.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let socket = handoff.map(receive_connection).transpose()?.flatten().ok_or_else(|| {
         refuse(&format!("rank {rank} has already joined this job; launch each program as a job of its own"))
     })?;
     let (job_id, server) = (job_id.clone(), "the local launcher".into());
@@ -143,13 +149,13 @@ pub fn connect(settings: &Settings) -> Result<impl Bootstrap + use<>> {
     Ok(Client::new(socket, identity, settings))
 }
 
-fn receive_connection(door: OwnedFd) -> Result<Option<OwnedFd>> {
+fn receive_connection(handoff: OwnedFd) -> Result<Option<OwnedFd>> {
     let refuse = |cause| Error::system("receive the connection to the local launcher", cause);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
     let received =
-        rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0; MESSAGE.len()])], &mut control, flags);
+        rustix::net::recvmsg(handoff, &mut [IoSliceMut::new(&mut [0; MESSAGE.len()])], &mut control, flags);
     let was_waiting = received.map_err(refuse)?.bytes > 0;
     let socket = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),

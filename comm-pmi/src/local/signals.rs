@@ -1,4 +1,4 @@
-//! Signals in the launcher and its keeper. A process that stays a rank never comes here.
+//! Signals in the launcher and its reaper. A process that stays a rank never comes here.
 
 use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
@@ -113,7 +113,7 @@ fn set_of(signal: c_int) -> libc::sigset_t {
     }
 }
 
-/// Gives the keeper the handling that ranks should inherit. Rust ignores SIGPIPE, which programs do not
+/// Gives the reaper the handling that ranks should inherit. Rust ignores SIGPIPE, which programs do not
 /// expect, and ignoring SIGCHLD would lose the ranks' statuses.
 pub(super) fn reset_all() {
     for signal in 1..=libc::SIGRTMAX() {

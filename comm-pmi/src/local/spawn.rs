@@ -1,6 +1,6 @@
-//! Starts one rank's process, from the keeper.
+//! Starts one rank's process, from the reaper.
 //!
-//! The keeper is forked from a process that may have threads, so nothing that runs in it may allocate or
+//! The reaper is forked from a process that may have threads, so nothing that runs in it may allocate or
 //! take a lock. [`Plan::new`] runs in the launcher and prepares all that [`Plan::start`] needs.
 
 use std::env;
@@ -22,22 +22,22 @@ use rustix::process::{Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
 use super::output::{Size, Stream};
-use super::rank::{DOOR_VARIABLE, ID_VARIABLE, MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, VERSION};
+use super::rank::{ID_VARIABLE, MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE, VERSION};
 use super::{Launch, binding};
 
 /// Above the descriptors that shell scripts redirect by number.
-const LOWEST_DOOR: c_int = 32;
+const LOWEST_HANDOFF: c_int = 32;
 
 /// The part of a job that runs on one machine.
 #[derive(Clone)]
-pub(super) struct Share {
-    /// Ascending. The keeper knows each by its index here.
+pub(super) struct Placement {
+    /// Ascending. The reaper knows each by its index here.
     pub(super) ranks: Vec<usize>,
     pub(super) size: usize,
     pub(super) job_id: u32,
 }
 
-impl Share {
+impl Placement {
     pub(super) fn all(size: usize) -> Self {
         Self { ranks: (0..size).collect(), size, job_id: std::process::id() }
     }
@@ -78,21 +78,21 @@ impl From<Errno> for Refusal {
     }
 }
 
-/// What a rank needs between `clone` and `exec`, while it shares the keeper's memory.
-struct Birth<'a> {
+/// What a rank needs between `clone` and `exec`, while it shares the reaper's memory.
+struct ChildSetup<'a> {
     plan: &'a Plan,
     index: usize,
-    keeper: Pid,
+    reaper: Pid,
     stdout: BorrowedFd<'a>,
     stderr: BorrowedFd<'a>,
-    door: BorrowedFd<'a>,
+    handoff: BorrowedFd<'a>,
     refusal: Option<Refusal>,
 }
 
 impl Plan {
     pub(super) fn new(
         launch: &Launch,
-        share: &Share,
+        placement: &Placement,
         streams: &[Stream],
         shares_stdin: bool,
     ) -> Result<Self> {
@@ -101,11 +101,11 @@ impl Plan {
             CString::new(text.as_bytes()).map_err(refuse)
         };
         let mut given = launch.variables.clone();
-        given.push((SIZE_VARIABLE.into(), share.size.to_string().into()));
-        given.push((ID_VARIABLE.into(), share.job_id.to_string().into()));
+        given.push((SIZE_VARIABLE.into(), placement.size.to_string().into()));
+        given.push((ID_VARIABLE.into(), placement.job_id.to_string().into()));
         // With `UNICOMM_RANKS`, a program that a rank runs would launch a whole job of its own.
         let is_replaced = |name: &OsString| {
-            ["UNICOMM_RANKS", RANK_VARIABLE, DOOR_VARIABLE].iter().any(|ours| name == ours)
+            ["UNICOMM_RANKS", RANK_VARIABLE, SOCKET_VARIABLE].iter().any(|ours| name == ours)
                 || given.iter().any(|(ours, _)| name == ours)
         };
         let variables = (env::vars_os().filter(|(name, _)| !is_replaced(name)).chain(given.iter().cloned()))
@@ -117,14 +117,14 @@ impl Plan {
             std::iter::repeat_n(ptr::null(), skip).chain(strings).chain([ptr::null()]).collect()
         };
         Ok(Self {
-            ranks: share.ranks.clone(),
+            ranks: placement.ranks.clone(),
             program: to_c(&launch.program)?,
             arguments: pointers(0, &arguments),
             environment: pointers(2, &variables),
             // `execvpe` copies the argument list onto the stack to run a script that has no `#!`.
             stack: Vec::with_capacity((256 << 10) / 16 + arguments.len()),
             _strings: [arguments, variables],
-            cpus: if launch.settings.bind { binding::plan(share.ranks.len()) } else { Vec::new() },
+            cpus: if launch.settings.bind { binding::plan(placement.ranks.len()) } else { Vec::new() },
             descriptor_limit: rustix::process::getrlimit(Resource::Nofile),
             streams: streams.to_vec(),
             shares_stdin,
@@ -132,47 +132,47 @@ impl Plan {
     }
 
     pub(super) fn start(&mut self, index: usize) -> Result<Started, Refusal> {
-        let (connection, door) = connection_behind_door()?;
+        let (connection, handoff) = connection_and_handoff()?;
         let (stdout, rank_stdout) = open_stream(self.streams[0])?;
         let (stderr, rank_stderr) = self.streams.get(1).copied().map(open_stream).transpose()?.unzip();
 
-        let (mut rank_text, mut door_text) = ([0u8; 96], [0u8; 96]);
-        let inode = rustix::fs::fstat(&door)?.st_ino;
+        let (mut rank_text, mut handoff_text) = ([0u8; 96], [0u8; 96]);
+        let inode = rustix::fs::fstat(&handoff)?.st_ino;
         let _ = write!(&mut rank_text[..], "{RANK_VARIABLE}={}", self.ranks[index]);
-        let _ = write!(&mut door_text[..], "{DOOR_VARIABLE}={VERSION}:{}:{inode}", door.as_raw_fd());
-        self.environment[..2].copy_from_slice(&[rank_text.as_ptr().cast(), door_text.as_ptr().cast()]);
+        let _ = write!(&mut handoff_text[..], "{SOCKET_VARIABLE}={VERSION}:{}:{inode}", handoff.as_raw_fd());
+        self.environment[..2].copy_from_slice(&[rank_text.as_ptr().cast(), handoff_text.as_ptr().cast()]);
 
         let top = self.stack.spare_capacity_mut().as_mut_ptr_range().end;
-        let mut birth = Birth {
+        let mut setup = ChildSetup {
             plan: self,
             index,
-            keeper: rustix::process::getpid(),
+            reaper: rustix::process::getpid(),
             stdout: rank_stdout.as_fd(),
             stderr: rank_stderr.as_ref().unwrap_or(&rank_stdout).as_fd(),
-            door: door.as_fd(),
+            handoff: handoff.as_fd(),
             refusal: None,
         };
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-        // SAFETY: the child runs on a stack of its own, and `CLONE_VFORK` suspends the keeper, which has
+        // SAFETY: the child runs on a stack of its own, and `CLONE_VFORK` suspends the reaper, which has
         // one thread and no signal handlers, until the child is done with the memory that they share.
-        let pid = unsafe { libc::clone(become_rank, top.cast(), flags, (&raw mut birth).cast()) };
+        let pid = unsafe { libc::clone(become_rank, top.cast(), flags, (&raw mut setup).cast()) };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(last_errno)?;
-        birth.refusal.map_or(Ok(Started { pid, connection, streams: [Some(stdout), stderr] }), Err)
+        setup.refusal.map_or(Ok(Started { pid, connection, streams: [Some(stdout), stderr] }), Err)
     }
 }
 
-extern "C" fn become_rank(birth: *mut c_void) -> c_int {
-    // SAFETY: `start` passes its `Birth`, and does not run until this process has called `exec` or exited.
-    let birth = unsafe { &mut *birth.cast::<Birth<'_>>() };
-    birth.refusal = Some(birth.execute().unwrap_err());
+extern "C" fn become_rank(setup: *mut c_void) -> c_int {
+    // SAFETY: `start` passes its `ChildSetup`, and is suspended until this process calls `exec` or exits.
+    let setup = unsafe { &mut *setup.cast::<ChildSetup<'_>>() };
+    setup.refusal = Some(setup.execute().unwrap_err());
     127
 }
 
-impl Birth<'_> {
+impl ChildSetup<'_> {
     fn execute(&self) -> Result<std::convert::Infallible, Refusal> {
         let plan = self.plan;
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        if rustix::process::getppid() != Some(self.keeper) {
+        if rustix::process::getppid() != Some(self.reaper) {
             return Err(Errno::SRCH.into());
         }
         if plan.ranks[self.index] != 0 || !plan.shares_stdin {
@@ -181,7 +181,7 @@ impl Birth<'_> {
         }
         rustix::stdio::dup2_stdout(self.stdout)?;
         rustix::stdio::dup2_stderr(self.stderr)?;
-        rustix::io::fcntl_setfd(self.door, FdFlags::empty())?;
+        rustix::io::fcntl_setfd(self.handoff, FdFlags::empty())?;
         rustix::process::setrlimit(Resource::Nofile, plan.descriptor_limit)?;
         if let Some(cpus) = plan.cpus.get(self.index) {
             // Only speed depends on it, and some sandboxes refuse it.
@@ -222,12 +222,12 @@ pub(super) fn send_with(
     rustix::io::retry_on_intr(&mut send).map(drop)
 }
 
-/// The launcher's end of a new connection, and a door in which the rank's end waits.
-fn connection_behind_door() -> Result<(OwnedFd, OwnedFd), Errno> {
+/// The launcher's end of a new connection, and a handoff socket in which the rank's end waits.
+fn connection_and_handoff() -> Result<(OwnedFd, OwnedFd), Errno> {
     let (connection, rank_end) = socket_pair(SocketType::STREAM)?;
-    let (inside, door) = socket_pair(SocketType::STREAM)?;
+    let (inside, handoff) = socket_pair(SocketType::STREAM)?;
     send_with(inside, MESSAGE, &[rank_end.as_fd()])?;
-    Ok((connection, rustix::io::fcntl_dupfd_cloexec(&door, LOWEST_DOOR).unwrap_or(door)))
+    Ok((connection, rustix::io::fcntl_dupfd_cloexec(&handoff, LOWEST_HANDOFF).unwrap_or(handoff)))
 }
 
 /// The reading and the writing end of a rank's stream. On its way to a terminal it is a terminal too, so

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::keeper::News;
-use super::launcher::keeper_lost;
+use super::launcher::reaper_lost;
 use super::outcome::Ending;
+use super::reaper::Event;
 use super::signals::{ENDING, Signals};
 use crate::store::Server;
 use crate::support::{earliest, poll_until, report};
@@ -19,21 +19,21 @@ use crate::support::{earliest, poll_until, report};
 /// Ending signals closer together than this are one request: `timeout` signals a process, then its group.
 const ONE_REQUEST: Duration = Duration::from_millis(250);
 
-/// Whoever holds the ranks' processes. It is readable when it has news. Dropping it ends the job, and waits
-/// until it has ended.
-pub(super) trait Crew: AsFd {
-    /// Waits for the next news.
-    fn news(&self) -> News;
+/// Whoever holds the ranks' processes. It is readable when it has an event. Dropping it ends the job, and
+/// waits until it has ended.
+pub(super) trait Spawner: AsFd {
+    /// Waits for the next event.
+    fn next_event(&self) -> Event;
 
     /// Passes on a signal that the launcher got, to each rank that did not get it too.
     fn forward(&self, signal: c_int);
 
-    /// Has every process of the job killed. News of them still comes.
+    /// Has every process of the job killed. Their exits are still reported.
     fn end_job(&self);
 }
 
 pub(super) struct Job {
-    pub(super) crew: Box<dyn Crew>,
+    pub(super) spawner: Box<dyn Spawner>,
     pub(super) server: Server,
     is_running: Vec<bool>,
     /// In the order in which they were seen.
@@ -43,14 +43,14 @@ pub(super) struct Job {
     grace_ends: Option<Instant>,
     /// The first ending signal, and when it came.
     pub(super) interrupted: Option<(c_int, Instant)>,
-    /// Whether the crew has been told to kill the ranks.
+    /// Whether the spawner has been told to kill the ranks.
     is_ending: bool,
 }
 
 impl Job {
-    pub(super) fn new(crew: Box<dyn Crew>, ranks: usize, grace: Duration) -> Self {
+    pub(super) fn new(spawner: Box<dyn Spawner>, ranks: usize, grace: Duration) -> Self {
         Self {
-            crew,
+            spawner,
             server: Server::new(ranks),
             is_running: vec![true; ranks],
             failures: Vec::new(),
@@ -66,7 +66,7 @@ impl Job {
     pub(super) fn supervise(&mut self, signals: Option<&Signals>, limit: Option<Duration>) -> Result<()> {
         let time_is_up = limit.map(|limit| Instant::now() + limit);
         loop {
-            let mut watched = vec![PollFd::new(&self.crew, PollFlags::IN)];
+            let mut watched = vec![PollFd::new(&self.spawner, PollFlags::IN)];
             let ranks = self.server.watch(&mut watched);
             watched.extend(signals.map(|signals| PollFd::new(signals, PollFlags::IN)));
             let deadline = earliest(self.grace_ends, time_is_up).filter(|_| !self.is_ending);
@@ -81,12 +81,12 @@ impl Job {
                 self.server.serve(rank);
             }
             self.check_for_abort();
-            match ready[0].then(|| self.crew.news()) {
-                Some(News::Exited(rank, status)) => self.on_exit(rank, status),
-                Some(News::HostLost(host, ranks, reason)) => self.on_lost_host(host, ranks, reason),
-                Some(News::Failed(error)) => return Err(error),
+            match ready[0].then(|| self.spawner.next_event()) {
+                Some(Event::Exited(rank, status)) => self.on_exit(rank, status),
+                Some(Event::HostLost(host, ranks, reason)) => self.on_lost_host(host, ranks, reason),
+                Some(Event::Failed(error)) => return Err(error),
                 Some(_) if self.is_ending || !self.is_running.contains(&true) => return Ok(()),
-                Some(_) => return Err(keeper_lost(signals.is_some())),
+                Some(_) => return Err(reaper_lost(signals.is_some())),
                 None => {}
             }
             if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
@@ -106,7 +106,7 @@ impl Job {
             Some((_, first_at)) if first_at.elapsed() >= ONE_REQUEST => return self.kill_the_rest(),
             Some(_) => {}
         }
-        self.crew.forward(signal);
+        self.spawner.forward(signal);
     }
 
     fn on_exit(&mut self, rank: usize, status: ExitStatus) {
@@ -141,7 +141,7 @@ impl Job {
         if let Some(abort) = self.server.take_abort() {
             self.failures.push(Ending::Aborted(abort.rank, abort.status, abort.reason));
             self.is_ending = true;
-            self.crew.end_job();
+            self.spawner.end_job();
         }
     }
 
@@ -154,7 +154,7 @@ impl Job {
             self.killed = (0..self.is_running.len()).filter(|&rank| self.is_running[rank]).collect();
             let interrupted = self.interrupted.filter(|_| !self.killed.is_empty());
             self.failures.extend(interrupted.map(|(signal, _)| Ending::Interrupted(signal)));
-            self.crew.end_job();
+            self.spawner.end_job();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The host's side: runs some ranks under a keeper, and joins them to the launcher at the end of a shell.
+//! The host's side: runs some ranks under a reaper, and joins them to the launcher at the end of a shell.
 
 use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
@@ -10,16 +10,16 @@ use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process;
 
+use super::connection::{Connection, GREETING, Kind, VERSION};
 use super::heartbeat::{self, Silence};
-use super::order::Order;
-use super::tunnel::{INPUT, Tunnel, lane_of, ready_among};
-use super::wire::{GREETING, Kind, VERSION, Wire};
+use super::request::Request;
+use super::tunnel::{INPUT, Tunnel, channel_of, ready_among};
 use crate::local::Launch;
-use crate::local::keeper::{Keeper, News};
-use crate::local::launcher::keeper_lost;
+use crate::local::launcher::reaper_lost;
 use crate::local::output::Stream;
+use crate::local::reaper::{Event, Reaper};
 use crate::local::signals::Signals;
-use crate::local::supervisor::Crew;
+use crate::local::supervisor::Spawner;
 use crate::support::poll_until;
 
 const MISUSE: &str = "the agent is only for `unicomm run --hosts` to start";
@@ -33,27 +33,27 @@ pub unsafe fn serve_as_agent() -> Result<()> {
     if io::stdin().is_terminal() {
         return Err(Error::startup(format!("{MISUSE}, through a remote shell that makes no terminal")));
     }
-    let mut wire = take_streams().map_err(|cause| Error::system("talk to the launcher", cause))?;
-    // The launcher's own settings come with the order.
-    wire.silence = Silence::new(Some(Settings::default().startup_timeout));
-    let order = loop {
-        if let Some(message) = wire.next() {
-            let order = Order::decode(&message.body).filter(|_| message.kind == Kind::Order);
-            break order.ok_or_else(|| Error::startup(MISUSE))?;
-        } else if wire.has_ended {
+    let mut connection = take_streams().map_err(|cause| Error::system("talk to the launcher", cause))?;
+    // The launcher's own settings come with the request.
+    connection.silence = Silence::new(Some(Settings::default().startup_timeout));
+    let request = loop {
+        if let Some(message) = connection.next() {
+            let request = Request::decode(&message.body).filter(|_| message.kind == Kind::Request);
+            break request.ok_or_else(|| Error::startup(MISUSE))?;
+        } else if connection.has_ended {
             return Ok(());
         }
-        wait_for(&mut wire);
+        wait_for(&mut connection);
     };
     // Its own `PATH` is where the program is sought.
-    for (name, value) in order.variables.iter().chain([&("PWD".into(), order.directory.clone())]) {
+    for (name, value) in request.variables.iter().chain([&("PWD".into(), request.directory.clone())]) {
         // SAFETY: the caller's promise.
         unsafe { env::set_var(name, value) };
     }
 
-    wire.silence = Silence::new(order.link_timeout);
-    let mut tunnel = Tunnel::new(wire);
-    if let Err(error) = run(order, &mut tunnel) {
+    connection.silence = Silence::new(request.link_timeout);
+    let mut tunnel = Tunnel::new(connection);
+    if let Err(error) = run(request, &mut tunnel) {
         let (errno, reason) = match &error {
             Error::System { action, cause, .. } if action.starts_with("run ") => {
                 let errno = if cause.kind() == ErrorKind::NotFound { libc::ENOENT } else { libc::ENOEXEC };
@@ -61,37 +61,37 @@ pub unsafe fn serve_as_agent() -> Result<()> {
             }
             _ => (0, error.to_string()),
         };
-        tunnel.wire.send(Kind::Refused, errno, reason.as_bytes());
+        tunnel.connection.send(Kind::Refused, errno, reason.as_bytes());
     }
     tunnel.empty_all();
-    tunnel.wire.send(Kind::Done, 0, &[]);
-    while !tunnel.wire.is_flushed() && !tunnel.wire.has_ended {
-        wait_for(&mut tunnel.wire);
+    tunnel.connection.send(Kind::Done, 0, &[]);
+    while !tunnel.connection.is_flushed() && !tunnel.connection.has_ended {
+        wait_for(&mut tunnel.connection);
     }
     Ok(())
 }
 
 /// Moves the standard input and output to where no rank inherits them.
-fn take_streams() -> io::Result<Wire> {
+fn take_streams() -> io::Result<Connection> {
     let (input, output) =
         (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
     let nothing = fs::File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)?;
     rustix::stdio::dup2_stdout(&nothing)?;
-    Wire::new(input, output, format!("{GREETING}{VERSION}\n").as_bytes())
+    Connection::new(input, output, format!("{GREETING}{VERSION}\n").as_bytes())
 }
 
-fn wait_for(wire: &mut Wire) {
+fn wait_for(connection: &mut Connection) {
     let mut watched = Vec::new();
-    wire.watch(&mut watched);
-    let _ = poll_until(&mut watched, wire.deadline());
-    wire.pump();
+    connection.watch(&mut watched);
+    let _ = poll_until(&mut watched, connection.deadline());
+    connection.pump();
 }
 
 /// Returns when no process of the job is left on this host.
-fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
-    let Order { share, binds, link_timeout, terminals, directory, program, arguments, .. } = order;
-    tunnel.wire.output().map(|output| heartbeat::start_thread(output, link_timeout)).transpose()?;
+fn run(request: Request, tunnel: &mut Tunnel) -> Result<()> {
+    let Request { placement, binds, link_timeout, terminals, directory, program, arguments, .. } = request;
+    tunnel.connection.output().map(|output| heartbeat::start_thread(output, link_timeout)).transpose()?;
     env::set_current_dir(&directory).map_err(|cause| {
         let directory = directory.display();
         Error::startup(format!(
@@ -99,7 +99,7 @@ fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
         ))
     })?;
     let refuse = |cause| Error::system("set up the streams of the ranks", cause);
-    if share.ranks[0] == 0 {
+    if placement.ranks[0] == 0 {
         let (reading, writing) = io::pipe().map_err(refuse)?;
         rustix::stdio::dup2_stdin(reading).map_err(|cause| refuse(cause.into()))?;
         tunnel.open(INPUT, writing.into(), false).map_err(refuse)?;
@@ -107,55 +107,55 @@ fn run(order: Order, tunnel: &mut Tunnel) -> Result<()> {
     // The ranks join this group, which must not hold the shell as well.
     let _ = process::setpgid(None, None);
     let signals = Signals::catch()?;
-    let (mut settings, mut running) = (Settings::default(), share.ranks.len());
+    let (mut settings, mut running) = (Settings::default(), placement.ranks.len());
     settings.bind = binds;
     let launch =
-        Launch { program, arguments, ranks: share.size, variables: Vec::new(), settings, hosts: None };
+        Launch { program, arguments, ranks: placement.size, variables: Vec::new(), settings, hosts: None };
     let streams = Vec::from_iter(terminals.into_iter().map(Stream::Elsewhere));
-    let (keeper, descriptors) = launch.start_here(share, &streams, true)?;
+    let (reaper, descriptors) = launch.start_here(placement, &streams, true)?;
     for (index, descriptors) in descriptors.into_iter().enumerate() {
         for (which, descriptor) in descriptors.into_iter().enumerate() {
-            tunnel.open(lane_of(index, which), descriptor, true).map_err(refuse)?;
+            tunnel.open(channel_of(index, which), descriptor, true).map_err(refuse)?;
         }
     }
 
-    // Messages may have come with the order.
-    let mut is_keeper_ready = false;
+    // Messages may have come with the request.
+    let mut is_reaper_ready = false;
     let mut ready = Vec::new();
     loop {
-        tunnel.pump(&ready).iter().for_each(|message| obey(message.kind, message.number as i32, &keeper));
-        if tunnel.wire.has_ended {
+        tunnel.pump(&ready).iter().for_each(|message| handle(message.kind, message.number as i32, &reaper));
+        if tunnel.connection.has_ended {
             return Ok(());
         }
         while let Some(signal) = signals.next() {
-            keeper.forward(signal);
+            reaper.forward(signal);
         }
-        match is_keeper_ready.then(|| keeper.news()) {
-            Some(News::Exited(index, status)) => {
+        match is_reaper_ready.then(|| reaper.next_event()) {
+            Some(Event::Exited(index, status)) => {
                 running -= 1;
-                tunnel.empty(lane_of(index, 0));
-                tunnel.wire.send(Kind::Exited, index as u32, &status.into_raw().to_le_bytes());
+                tunnel.empty(channel_of(index, 0));
+                tunnel.connection.send(Kind::Exited, index as u32, &status.into_raw().to_le_bytes());
             }
             Some(_) if running == 0 => return Ok(()),
-            Some(_) => return Err(keeper_lost(true)),
+            Some(_) => return Err(reaper_lost(true)),
             None => {}
         }
-        let mut watched = vec![PollFd::new(&keeper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+        let mut watched = vec![PollFd::new(&reaper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
         tunnel.watch(&mut watched);
-        poll_until(&mut watched, tunnel.wire.deadline())
+        poll_until(&mut watched, tunnel.connection.deadline())
             .map_err(|cause| Error::system("wait for the ranks", cause))?;
-        is_keeper_ready = !watched[0].revents().is_empty();
+        is_reaper_ready = !watched[0].revents().is_empty();
         ready = ready_among(watched);
     }
 }
 
-fn obey(kind: Kind, signal: i32, keeper: &Keeper) {
+fn handle(kind: Kind, signal: i32, reaper: &Reaper) {
     match kind {
-        Kind::Signal => keeper.forward(signal),
+        Kind::Signal => reaper.forward(signal),
         // SAFETY: this takes plain numbers. The agent catches the signal, and passes it on to any rank that
         // has left the group.
         Kind::GroupSignal => _ = unsafe { libc::kill(0, signal) },
-        Kind::End => keeper.end_job(),
+        Kind::End => reaper.end_job(),
         _ => {}
     }
 }

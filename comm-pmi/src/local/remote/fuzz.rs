@@ -4,8 +4,8 @@ use comm_core::internal::MOST_LOCAL_RANKS;
 use comm_fuzz::{Input, Part, Seed};
 
 use super::Hosts;
-use super::order::Order;
-use super::wire::{GREETING, Wire};
+use super::connection::{Connection, GREETING};
+use super::request::Request;
 use crate::fuzz::socket_with;
 
 /// Every rank has one host, whose name a shell takes for nothing else.
@@ -40,18 +40,18 @@ pub(crate) fn host_list() -> Part {
 type Messages = Vec<(u8, u32, Vec<u8>)>;
 
 /// The version and the messages that are read from `pieces`, with a look after each.
-fn hear<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Messages) {
+fn decode<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Messages) {
     let (own, mut agent) = std::os::unix::net::UnixStream::pair().unwrap();
-    let mut wire = Wire::new(own.into(), socket_with(&[]).0, &[]).unwrap();
+    let mut connection = Connection::new(own.into(), socket_with(&[]).0, &[]).unwrap();
     let (mut version, mut messages) = (None, Vec::new());
     for piece in pieces {
         std::io::Write::write_all(&mut agent, piece).unwrap();
-        wire.pump();
-        version = version.or_else(|| wire.greeting());
-        while let Some(message) = version.as_ref().and_then(|_| wire.next()) {
+        connection.pump();
+        version = version.or_else(|| connection.greeting());
+        while let Some(message) = version.as_ref().and_then(|_| connection.next()) {
             messages.push((message.kind as u8, message.number, message.body));
         }
-        assert!(wire.chatter().chars().count() <= 256);
+        assert!(connection.banner().chars().count() <= 256);
     }
     (version, messages)
 }
@@ -60,8 +60,8 @@ fn hear<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Option<String>, Messages
 pub(crate) fn agent_stream() -> Part {
     fn body(mut input: Input<'_>) -> bool {
         let (piece, bytes) = (1 + input.below(300), input.rest());
-        let whole = hear([bytes].into_iter());
-        assert_eq!(hear(bytes.chunks(piece.max(bytes.len() / 50))), whole);
+        let whole = decode([bytes].into_iter());
+        assert_eq!(decode(bytes.chunks(piece.max(bytes.len() / 50))), whole);
         !whole.1.is_empty()
     }
     let stream = format!("Welcome\n{GREETING}0.1.0\n\0\x01\0\0\0\x02\0\0\0hi\x09\0\0\0\0\0\0\0\0");
@@ -70,8 +70,8 @@ pub(crate) fn agent_stream() -> Part {
 
 pub(crate) fn order() -> Part {
     fn body(input: Input<'_>) -> bool {
-        let Some(bytes) = Order::decode(input.rest()).map(|order| order.encode()) else { return false };
-        assert_eq!(Order::decode(&bytes).map(|order| order.encode()), Some(bytes));
+        let Some(bytes) = Request::decode(input.rest()).map(|request| request.encode()) else { return false };
+        assert_eq!(Request::decode(&bytes).map(|request| request.encode()), Some(bytes));
         true
     }
     let fields =

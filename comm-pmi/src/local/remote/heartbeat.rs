@@ -13,12 +13,12 @@ use rustix::io::retry_on_intr;
 use rustix::net::{Shutdown, SocketType};
 use rustix::process::{self, Pid, WaitOptions};
 
-use super::wire::HEARTBEAT;
-use crate::local::keeper::close_all_but;
+use super::connection::HEARTBEAT;
+use crate::local::reaper::close_all_but;
 use crate::local::spawn::{last_errno, socket_pair};
 use crate::support::{poll_until, spawn, without_signals};
 
-/// Well within the default start-up timeout, which is all that an agent knows until its order comes.
+/// Well within the default start-up timeout, which is all that an agent knows until its request comes.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The time between heartbeats, for a peer that waits as long as `limit`.
@@ -87,8 +87,8 @@ impl Heartbeat {
         let (socket, launcher) = socket_pair(SocketType::STREAM).map_err(refuse)?;
         let mut kept = Vec::from_iter(outputs.iter().map(AsRawFd::as_raw_fd).chain([launcher.as_raw_fd()]));
         let pid = without_signals(|| {
-            // SAFETY: the child neither allocates nor locks, uses only the descriptors in `kept`, and leaves by
-            // `_exit`.
+            // SAFETY: the child neither allocates nor locks, uses only the descriptors in `kept`, and
+            // leaves by `_exit`.
             unsafe {
                 let pid = libc::fork();
                 if pid == 0 {

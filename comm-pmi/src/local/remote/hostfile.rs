@@ -69,7 +69,7 @@ fn read_line(line: &str, room: &mut usize) -> Result<Vec<Entry>, String> {
                 }
                 (None, _) if is_number(word) => {
                     return Err(format!(
-                        "{} may be a count or a host; write HOST:SLOTS, even for a host whose name is a number",
+                        "{} may be a count or a host; write HOST:SLOTS, even if the name is a number",
                         quote(word)
                     ));
                 }
@@ -159,7 +159,7 @@ fn is_number(word: &str) -> bool {
 fn read_count(text: &str, least: usize) -> Result<usize, String> {
     text.parse().ok().filter(|count| (least..=MOST_LOCAL_RANKS).contains(count)).ok_or_else(|| {
         let text = quote(text);
-        format!("{text} is no count; write HOST:SLOTS or HOST slots=SLOTS, with from 1 to {MOST_LOCAL_RANKS} slots")
+        format!("{text} is no count; write HOST:SLOTS, with from 1 to {MOST_LOCAL_RANKS} slots")
     })
 }
 

@@ -5,7 +5,7 @@
 //! ├─ heartbeat       shows every agent that the launcher's host is there, even while the launcher is stopped
 //! └─ remote shell    one for each host, in a session of its own
 //!    └─ agent        `unicomm agent`: ends the host's ranks when its input ends or goes silent
-//!       └─ keeper    and ranks, as on one machine
+//!       └─ reaper    and ranks, as on one machine
 //! ```
 //!
 //! All that passes between the launcher and a host goes through the shell's input and output: the program
@@ -13,16 +13,16 @@
 //! port is opened, and the only commands that a shell ever reads are constants.
 
 mod agent;
+mod connection;
 #[cfg(test)]
 pub(crate) mod fuzz;
 mod heartbeat;
 mod hostfile;
 mod hosts;
-mod order;
 mod relay;
+mod request;
 mod shell;
 mod tunnel;
-mod wire;
 
 pub use self::agent::serve_as_agent;
 pub use self::hosts::Hosts;

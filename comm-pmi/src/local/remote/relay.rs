@@ -1,4 +1,4 @@
-//! The launcher's side: a thread that makes ranks on other hosts look like those of a keeper.
+//! The launcher's side: a thread that makes ranks on other hosts look like those of a reaper.
 
 use std::collections::VecDeque;
 use std::ffi::{OsString, c_int};
@@ -17,17 +17,17 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, Shutdown, SocketType};
 
 use super::Hosts;
+use super::connection::{Kind, Message};
 use super::heartbeat::{Heartbeat, Silence};
-use super::order::Order;
+use super::request::Request;
 use super::shell::{self, Shell};
-use super::tunnel::{INPUT, Tunnel, lane_of, ready_among};
-use super::wire::{Kind, Message};
+use super::tunnel::{INPUT, Tunnel, channel_of, ready_among};
 use crate::local::Launch;
-use crate::local::keeper::News;
 use crate::local::output::Stream;
+use crate::local::reaper::Event;
 use crate::local::signals::{Signals, was_typed};
-use crate::local::spawn::{Share, send_with, socket_pair};
-use crate::local::supervisor::Crew;
+use crate::local::spawn::{Placement, send_with, socket_pair};
+use crate::local::supervisor::Spawner;
 use crate::support::{earliest, poll_until, spawn};
 
 /// How long a host gets to confirm that its ranks were killed.
@@ -35,9 +35,9 @@ const TIME_TO_END: Duration = Duration::from_secs(10);
 
 /// The launcher's handle on the thread. Dropping it ends the job, and waits until it has ended.
 pub(in crate::local) struct Relay {
-    /// Carries a byte for each item of `news` one way, and signals the other.
+    /// Carries a byte for each item of `events` one way, and signals the other.
     socket: OwnedFd,
-    news: Receiver<News>,
+    events: Receiver<Event>,
 }
 
 /// For each rank, its connection and then its streams.
@@ -51,11 +51,11 @@ impl Relay {
         streams: &[Stream],
         signals: Option<&Signals>,
     ) -> Result<Result<(Self, Descriptors), c_int>> {
-        let mut order = order_for(launch, streams)?;
+        let mut request = request_for(launch, streams)?;
         let shells = hosts.shares.iter().map(|(host, _)| Shell::start(host, hosts));
         let mut shells = shells.collect::<Result<Vec<_>>>()?;
-        let outputs = Vec::from_iter(shells.iter().filter_map(|(_, wire)| wire.output()));
-        let heartbeat = Heartbeat::start(&outputs, order.link_timeout)?;
+        let outputs = Vec::from_iter(shells.iter().filter_map(|(_, connection)| connection.output()));
+        let heartbeat = Heartbeat::start(&outputs, request.link_timeout)?;
         if let Some(signal) = shell::greet(&mut shells, signals, launch.settings.startup_limit())? {
             return Ok(Err(signal));
         }
@@ -63,13 +63,13 @@ impl Relay {
         let refuse = |cause: io::Error| Error::system("set up the streams of the ranks", cause);
         let mut descriptors = Vec::from_iter((0..launch.ranks).map(|_| Vec::new()));
         let mut remotes = Vec::new();
-        for ((shell, mut wire), (_, ranks)) in shells.into_iter().zip(&hosts.shares) {
-            order.share.ranks.clone_from(ranks);
-            wire.send(Kind::Order, 0, &order.encode());
-            wire.silence = Silence::new(order.link_timeout);
-            let mut tunnel = Tunnel::new(wire);
+        for ((shell, mut connection), (_, ranks)) in shells.into_iter().zip(&hosts.shares) {
+            request.placement.ranks.clone_from(ranks);
+            connection.send(Kind::Request, 0, &request.encode());
+            connection.silence = Silence::new(request.link_timeout);
+            let mut tunnel = Tunnel::new(connection);
             for (index, &rank) in ranks.iter().enumerate() {
-                descriptors[rank] = open_lanes(&mut tunnel, index, streams.len()).map_err(refuse)?;
+                descriptors[rank] = open_channels(&mut tunnel, index, streams.len()).map_err(refuse)?;
             }
             if ranks[0] == 0 {
                 let (reading, writing) = io::pipe().map_err(refuse)?;
@@ -81,13 +81,13 @@ impl Relay {
             remotes.push(Remote { shell, tunnel, program, running, held: VecDeque::new(), is_over: false });
         }
         let (socket, far_end) = socket_pair(SocketType::SEQPACKET).map_err(|cause| refuse(cause.into()))?;
-        let (sender, news) = mpsc::channel();
+        let (sender, events) = mpsc::channel();
         spawn("unicomm-relay", move || relay(remotes, heartbeat, &far_end, &sender))?;
-        Ok(Ok((Self { socket, news }, descriptors)))
+        Ok(Ok((Self { socket, events }, descriptors)))
     }
 }
 
-fn order_for(launch: &Launch, streams: &[Stream]) -> Result<Order> {
+fn request_for(launch: &Launch, streams: &[Stream]) -> Result<Request> {
     let physical =
         env::current_dir().map_err(|cause| Error::startup(format!("no working directory: {cause}")))?;
     // The path as the user typed it may lead through a link that differs between hosts.
@@ -96,8 +96,8 @@ fn order_for(launch: &Launch, streams: &[Stream]) -> Result<Order> {
     let logical = logical.filter(|path| identity(path) == identity(&".".into()));
     let is_setting = |name: &[u8]| name.starts_with(b"UNICOMM_") && !name.starts_with(b"UNICOMM_JOB_");
     let settings = env::vars_os().filter(|(name, _)| is_setting(name.as_encoded_bytes()));
-    Ok(Order {
-        share: Share::all(launch.ranks),
+    Ok(Request {
+        placement: Placement::all(launch.ranks),
         binds: launch.settings.bind,
         link_timeout: launch.settings.link_timeout,
         terminals: streams.iter().map(|stream| stream.terminal()).collect(),
@@ -109,12 +109,12 @@ fn order_for(launch: &Launch, streams: &[Stream]) -> Result<Order> {
 }
 
 /// Returns the launcher's ends.
-fn open_lanes(tunnel: &mut Tunnel, index: usize, streams: usize) -> io::Result<Vec<OwnedFd>> {
+fn open_channels(tunnel: &mut Tunnel, index: usize, streams: usize) -> io::Result<Vec<OwnedFd>> {
     let (connection, far_end) = socket_pair(SocketType::STREAM)?;
-    tunnel.open(lane_of(index, 0), far_end, true)?;
+    tunnel.open(channel_of(index, 0), far_end, true)?;
     let streams = (1..=streams).map(|which| {
         let (reading, writing) = io::pipe()?;
-        tunnel.open(lane_of(index, which), writing.into(), false).map(|()| reading.into())
+        tunnel.open(channel_of(index, which), writing.into(), false).map(|()| reading.into())
     });
     iter::once(Ok(connection)).chain(streams).collect()
 }
@@ -133,10 +133,10 @@ fn copy_input(mut pipe: io::PipeWriter) {
     }
 }
 
-impl Crew for Relay {
-    fn news(&self) -> News {
+impl Spawner for Relay {
+    fn next_event(&self) -> Event {
         let _ = retry_on_intr(|| rustix::io::read(&self.socket, &mut [0]));
-        self.news.try_recv().unwrap_or(News::Gone)
+        self.events.try_recv().unwrap_or(Event::Gone)
     }
 
     fn forward(&self, signal: c_int) {
@@ -157,7 +157,7 @@ impl AsFd for Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         self.end_job();
-        while !matches!(self.news(), News::Gone) {}
+        while !matches!(self.next_event(), Event::Gone) {}
     }
 }
 
@@ -167,20 +167,20 @@ struct Remote {
     program: OsString,
     /// By index on the host, the ranks that have not exited.
     running: Vec<Option<usize>>,
-    /// News that waits until the store has what a rank sent before it, which is in this lane.
-    held: VecDeque<(Option<u32>, News)>,
+    /// Events that wait until the store has what a rank sent before them, which is in this channel.
+    held: VecDeque<(Option<u32>, Event)>,
     is_over: bool,
 }
 
 impl Remote {
-    fn hear(&mut self, message: Message) {
+    fn handle(&mut self, message: Message) {
         let (host, number) = (&self.shell.host, message.number as usize);
         match message.kind {
             Kind::Exited => {
                 let (status, rank) =
                     (ExitStatus::from_raw(message.body_number() as i32), self.running.get_mut(number));
-                let news = rank.and_then(Option::take).map(|rank| News::Exited(rank, status));
-                self.held.extend(news.map(|news| (Some(lane_of(number, 0)), news)));
+                let event = rank.and_then(Option::take).map(|rank| Event::Exited(rank, status));
+                self.held.extend(event.map(|event| (Some(channel_of(number, 0)), event)));
             }
             Kind::Refused => {
                 let reason = String::from_utf8_lossy(&message.body);
@@ -191,7 +191,7 @@ impl Remote {
                         io::Error::new(kind, reason),
                     ),
                 };
-                self.held.push_back((None, News::Failed(error)));
+                self.held.push_back((None, Event::Failed(error)));
             }
             Kind::Done if self.running.iter().any(Option::is_some) => self.give_up("its agent left early"),
             Kind::Done => self.close(),
@@ -200,7 +200,7 @@ impl Remote {
     }
 
     fn close(&mut self) {
-        (self.is_over, self.tunnel.wire.has_ended) = (true, true);
+        (self.is_over, self.tunnel.connection.has_ended) = (true, true);
         self.tunnel.wind_up();
     }
 
@@ -208,41 +208,41 @@ impl Remote {
     fn give_up(&mut self, reason: &str) {
         self.close();
         let ranks = Vec::from_iter(self.running.drain(..).flatten());
-        self.held.push_back((None, News::HostLost(self.shell.host.clone(), ranks, reason.into())));
+        self.held.push_back((None, Event::HostLost(self.shell.host.clone(), ranks, reason.into())));
     }
 }
 
-fn relay(mut remotes: Vec<Remote>, heartbeat: Heartbeat, launcher: &OwnedFd, sender: &Sender<News>) {
+fn relay(mut remotes: Vec<Remote>, heartbeat: Heartbeat, launcher: &OwnedFd, sender: &Sender<Event>) {
     let mut deadline = None;
     while remotes.iter().any(|remote| !remote.is_over || !remote.held.is_empty()) {
         let mut watched = Vec::from_iter(deadline.is_none().then(|| PollFd::new(launcher, PollFlags::IN)));
         remotes.iter().for_each(|remote| remote.tunnel.watch(&mut watched));
-        let next_check = remotes.iter().filter_map(|remote| remote.tunnel.wire.deadline()).min();
+        let next_check = remotes.iter().filter_map(|remote| remote.tunnel.connection.deadline()).min();
         let _ = poll_until(&mut watched, earliest(deadline, next_check));
         let (ready, mut signal) = (ready_among(watched), [0; 2]);
-        let order = match rustix::net::recv(launcher, &mut signal, RecvFlags::DONTWAIT) {
+        let request = match rustix::net::recv(launcher, &mut signal, RecvFlags::DONTWAIT) {
             Ok((2, _)) => Some(if signal[1] == 0 { Kind::Signal } else { Kind::GroupSignal }),
             Err(Errno::AGAIN) => None,
             _ => deadline.is_none().then_some(Kind::End),
         };
-        deadline = deadline.or((order == Some(Kind::End)).then(|| Instant::now() + TIME_TO_END));
+        deadline = deadline.or((request == Some(Kind::End)).then(|| Instant::now() + TIME_TO_END));
         for remote in &mut remotes {
-            order.inspect(|&kind| remote.tunnel.wire.send(kind, signal[0].into(), &[]));
-            remote.tunnel.pump(&ready).into_iter().for_each(|message| remote.hear(message));
-            if !remote.is_over && remote.tunnel.wire.has_ended {
-                let fate = remote.shell.fate(&remote.tunnel.wire);
-                remote.give_up(&fate);
+            request.inspect(|&kind| remote.tunnel.connection.send(kind, signal[0].into(), &[]));
+            remote.tunnel.pump(&ready).into_iter().for_each(|message| remote.handle(message));
+            if !remote.is_over && remote.tunnel.connection.has_ended {
+                let reason = remote.shell.describe_end(&remote.tunnel.connection);
+                remote.give_up(&reason);
                 // Should the network come back, the agent must find the connection closed.
                 remote.shell.kill();
             } else if !remote.is_over && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 remote.give_up(&format!("it did not confirm the end of the job within {TIME_TO_END:?}"));
             }
             // A launcher that is ending the job may no longer serve the store.
-            let is_due = |lane: Option<u32>| {
-                deadline.is_some() || lane.is_none_or(|lane| remote.tunnel.is_written(lane))
+            let is_due = |channel: Option<u32>| {
+                deadline.is_some() || channel.is_none_or(|channel| remote.tunnel.is_written(channel))
             };
-            while let Some((_, news)) = remote.held.pop_front_if(|(lane, _)| is_due(*lane)) {
-                let _ = sender.send(news).map(|()| send_with(launcher, &[0], &[]));
+            while let Some((_, event)) = remote.held.pop_front_if(|(channel, _)| is_due(*channel)) {
+                let _ = sender.send(event).map(|()| send_with(launcher, &[0], &[]));
             }
         }
     }
@@ -251,13 +251,13 @@ fn relay(mut remotes: Vec<Remote>, heartbeat: Heartbeat, launcher: &OwnedFd, sen
     drop(heartbeat);
     let since = Instant::now();
     let mut tunnels = Vec::from_iter(remotes.into_iter().map(|Remote { mut shell, mut tunnel, .. }| {
-        tunnel.wire.hang_up();
+        tunnel.connection.hang_up();
         shell.wait(since);
         tunnel
     }));
     let _ = rustix::net::shutdown(launcher, Shutdown::Write);
     // The last output may still wait for a slow reader.
-    while tunnels.iter().any(Tunnel::has_lanes) {
+    while tunnels.iter().any(Tunnel::has_channels) {
         let mut watched = Vec::new();
         tunnels.iter().for_each(|tunnel| tunnel.watch(&mut watched));
         let _ = poll_until(&mut watched, None);

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, Signal};
 
 use super::Hosts;
-use super::wire::{VERSION, Wire};
+use super::connection::{Connection, VERSION};
 use crate::local::signals::{ENDING, Signals};
 use crate::support::poll_until;
 
@@ -38,7 +38,7 @@ pub(super) struct Shell {
 }
 
 impl Shell {
-    pub(super) fn start(host: &str, hosts: &Hosts) -> Result<(Self, Wire)> {
+    pub(super) fn start(host: &str, hosts: &Hosts) -> Result<(Self, Connection)> {
         let is_here = host == "localhost" || rustix::system::uname().nodename().to_bytes() == host.as_bytes();
         let (host_word, login): (&OsStr, &OsStr) = (host.as_ref(), COMMAND.as_ref());
         let (words, opening): (Vec<&OsStr>, _) = match &hosts.shell {
@@ -68,10 +68,10 @@ impl Shell {
         let mut child = command.spawn().map_err(refuse)?;
         let pipes = child.stdout.take().zip(child.stdin.take()).expect("both streams are piped");
         let shell = Self { host: host.into(), name: name.clone(), child };
-        let mut wire = Wire::new(pipes.0.into(), pipes.1.into(), &opening).map_err(refuse)?;
+        let mut connection = Connection::new(pipes.0.into(), pipes.1.into(), &opening).map_err(refuse)?;
         // The empty pipe takes all of the opening now, so that no heartbeat lands inside it.
-        wire.flush();
-        Ok((shell, wire))
+        connection.flush();
+        Ok((shell, connection))
     }
 
     /// Kills the shell and its process group, unless it has exited.
@@ -92,18 +92,18 @@ impl Shell {
         }
     }
 
-    /// Says what became of a shell whose `wire` has ended too soon.
-    pub(super) fn fate(&mut self, wire: &Wire) -> String {
-        if let Some(limit) = wire.silence.exceeded() {
+    /// Says what became of a shell whose `connection` has ended too soon.
+    pub(super) fn describe_end(&mut self, connection: &Connection) -> String {
+        if let Some(limit) = connection.silence.exceeded() {
             return format!(
                 "nothing came from it for {limit:?}; check the network, or raise UNICOMM_LINK_TIMEOUT"
             );
         }
         let status = self.wait(Instant::now());
         let how = status.map_or("stopped making sense".into(), |status| format!("ended with {status}"));
-        match wire.chatter() {
-            chatter if chatter.is_empty() => format!("{} {how}", self.name.display()),
-            chatter => format!("{} {how}, after printing {chatter:?}", self.name.display()),
+        match connection.banner() {
+            banner if banner.is_empty() => format!("{} {how}", self.name.display()),
+            banner => format!("{} {how}, after printing {banner:?}", self.name.display()),
         }
     }
 }
@@ -124,22 +124,22 @@ fn opening(hosts: &Hosts) -> Vec<u8> {
 
 /// Waits for the greeting of every agent. Returns the signal that ended the wait, if one did.
 pub(super) fn greet(
-    shells: &mut [(Shell, Wire)],
+    shells: &mut [(Shell, Connection)],
     signals: Option<&Signals>,
     limit: Duration,
 ) -> Result<Option<i32>> {
     let (deadline, mut silent) = (Instant::now() + limit, Vec::from_iter(shells));
     while !silent.is_empty() {
         let mut watched = Vec::from_iter(signals.map(|signals| PollFd::new(signals, PollFlags::IN)));
-        silent.iter().for_each(|(_, wire)| wire.watch(&mut watched));
+        silent.iter().for_each(|(_, connection)| connection.watch(&mut watched));
         poll_until(&mut watched, Some(deadline))
             .map_err(|cause| Error::system("wait for the hosts", cause))?;
         if let Some(signal) = signals.and_then(Signals::next).filter(|signal| ENDING.contains(signal)) {
             return Ok(Some(signal));
         }
         for index in (0..silent.len()).rev() {
-            let (shell, wire) = &mut *silent[index];
-            if has_greeted(shell, wire)? {
+            let (shell, connection) = &mut *silent[index];
+            if has_greeted(shell, connection)? {
                 silent.remove(index);
             }
         }
@@ -154,26 +154,26 @@ pub(super) fn greet(
     Ok(None)
 }
 
-fn has_greeted(shell: &mut Shell, wire: &mut Wire) -> Result<bool> {
-    wire.pump();
-    let reason = match wire.greeting() {
+fn has_greeted(shell: &mut Shell, connection: &mut Connection) -> Result<bool> {
+    connection.pump();
+    let reason = match connection.greeting() {
         Some(version) if version == VERSION => return Ok(true),
         Some(version) => {
             format!("it has unicomm {version:?}, and this is {VERSION}; install one version on all")
         }
-        None if wire.has_ended => {
-            let fate = shell.fate(wire);
+        None if connection.has_ended => {
+            let reason = shell.describe_end(connection);
             let advice = match shell.child.try_wait().ok().flatten().and_then(|status| status.code()) {
                 Some(126 | 127) => {
                     "install unicomm there, at the same path as here or in PATH, or see --agent"
                 }
                 Some(UNTRUSTED) => {
-                    "another user could replace the unicomm there, so it was not run; install it where only you \
-                     and root can write, or name one that you trust with --agent"
+                    "another user could replace the unicomm there, so it was not run; install it where \
+                     only you and root can write, or name one that you trust with --agent"
                 }
                 _ => "check that the host can be reached, and logged in to without a prompt",
             };
-            format!("{fate}; {advice}")
+            format!("{reason}; {advice}")
         }
         None => return Ok(false),
     };

@@ -1,6 +1,6 @@
-//! Joins descriptors of the launcher to descriptors of an agent, over one wire.
+//! Joins descriptors of the launcher to descriptors of an agent, over one connection.
 //!
-//! Each pair is a lane, with a window of its own. So a reader of the output that stalls holds up the ranks
+//! Each pair is a channel, with a window of its own. So a reader of the output that stalls holds up the ranks
 //! that write, as on one machine, but neither the store nor a signal.
 
 use std::collections::BTreeMap;
@@ -11,23 +11,23 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::wire::{Kind, Message, Wire};
+use super::connection::{Connection, Kind, Message};
 
-/// The most bytes of a lane that are on their way.
+/// The most bytes of a channel that are on their way.
 const WINDOW: usize = 128 << 10;
 
 /// The most that is taken from a descriptor whose writer has ended. One outside the job might go on for ever.
 const LAST_BYTES: usize = 4 << 20;
 
-/// The lane of rank 0's standard input.
+/// The channel of rank 0's standard input.
 pub(super) const INPUT: u32 = u32::MAX;
 
-/// The lane of a rank's connection to the store, for `which` zero, and then those of its streams.
-pub(super) fn lane_of(index: usize, which: usize) -> u32 {
+/// The channel of a rank's connection to the store, for `which` zero, and then those of its streams.
+pub(super) fn channel_of(index: usize, which: usize) -> u32 {
     (index * 3 + which) as u32
 }
 
-struct Lane {
+struct Channel {
     descriptor: OwnedFd,
     is_read: bool,
     /// How much more the other end has room for.
@@ -38,8 +38,8 @@ struct Lane {
 }
 
 pub(super) struct Tunnel {
-    pub(super) wire: Wire,
-    lanes: BTreeMap<u32, Lane>,
+    pub(super) connection: Connection,
+    channels: BTreeMap<u32, Channel>,
 }
 
 /// The descriptors that a poll found ready, in ascending order.
@@ -51,58 +51,60 @@ pub(super) fn ready_among(watched: Vec<PollFd<'_>>) -> Vec<RawFd> {
 }
 
 impl Tunnel {
-    pub(super) fn new(wire: Wire) -> Self {
-        Self { wire, lanes: BTreeMap::new() }
+    pub(super) fn new(connection: Connection) -> Self {
+        Self { connection, channels: BTreeMap::new() }
     }
 
-    /// What comes for the lane is written to `descriptor`. If it `is_read`, what it gives is sent.
+    /// What comes for the channel is written to `descriptor`. If it `is_read`, what it gives is sent.
     pub(super) fn open(&mut self, number: u32, descriptor: OwnedFd, is_read: bool) -> io::Result<()> {
         rustix::fs::fcntl_setfl(&descriptor, OFlags::NONBLOCK)?;
-        let lane = Lane { descriptor, is_read, credit: WINDOW, unwritten: Vec::new(), is_closing: false };
-        self.lanes.insert(number, lane);
+        let channel =
+            Channel { descriptor, is_read, credit: WINDOW, unwritten: Vec::new(), is_closing: false };
+        self.channels.insert(number, channel);
         Ok(())
     }
 
     pub(super) fn is_written(&self, number: u32) -> bool {
-        self.lanes.get(&number).is_none_or(|lane| lane.unwritten.is_empty())
+        self.channels.get(&number).is_none_or(|channel| channel.unwritten.is_empty())
     }
 
-    pub(super) fn has_lanes(&self) -> bool {
-        !self.lanes.is_empty()
+    pub(super) fn has_channels(&self) -> bool {
+        !self.channels.is_empty()
     }
 
-    /// Closes every lane once it has written what it holds.
+    /// Closes every channel once it has written what it holds.
     pub(super) fn wind_up(&mut self) {
-        self.lanes.values_mut().for_each(|lane| lane.is_closing = true);
-        self.lanes.retain(|_, lane| !lane.unwritten.is_empty());
+        self.channels.values_mut().for_each(|channel| channel.is_closing = true);
+        self.channels.retain(|_, channel| !channel.unwritten.is_empty());
     }
 
     /// Adds what to wait for before the next [`pump`](Self::pump).
     pub(super) fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) {
-        self.wire.watch(watched);
-        for lane in self.lanes.values() {
+        self.connection.watch(watched);
+        for channel in self.channels.values() {
             let mut when = PollFlags::empty();
-            when.set(PollFlags::IN, lane.is_read && lane.credit > 0 && !lane.is_closing);
-            when.set(PollFlags::OUT, !lane.unwritten.is_empty());
-            watched.extend((!when.is_empty()).then(|| PollFd::new(&lane.descriptor, when)));
+            when.set(PollFlags::IN, channel.is_read && channel.credit > 0 && !channel.is_closing);
+            when.set(PollFlags::OUT, !channel.unwritten.is_empty());
+            watched.extend((!when.is_empty()).then(|| PollFd::new(&channel.descriptor, when)));
         }
     }
 
-    /// Moves what can be moved, and returns the messages that are not about lanes.
+    /// Moves what can be moved, and returns the messages that are not about channels.
     pub(super) fn pump(&mut self, ready: &[RawFd]) -> Vec<Message> {
-        self.lanes.retain(|&number, lane| {
-            ready.binary_search(&lane.descriptor.as_raw_fd()).is_err() || lane.pump(number, &mut self.wire)
+        self.channels.retain(|&number, channel| {
+            ready.binary_search(&channel.descriptor.as_raw_fd()).is_err()
+                || channel.pump(number, &mut self.connection)
         });
-        self.wire.pump();
+        self.connection.pump();
         let mut others = Vec::new();
-        while let Some(message) = self.wire.next() {
-            match (message.kind, self.lanes.get_mut(&message.number)) {
-                (Kind::Data, Some(lane)) => lane.unwritten.extend(message.body),
-                (Kind::Credit, Some(lane)) => lane.credit += message.body_number() as usize,
-                (Kind::Close, Some(lane)) if lane.unwritten.is_empty() => {
-                    drop(self.lanes.remove(&message.number))
+        while let Some(message) = self.connection.next() {
+            match (message.kind, self.channels.get_mut(&message.number)) {
+                (Kind::Data, Some(channel)) => channel.unwritten.extend(message.body),
+                (Kind::Credit, Some(channel)) => channel.credit += message.body_number() as usize,
+                (Kind::Close, Some(channel)) if channel.unwritten.is_empty() => {
+                    drop(self.channels.remove(&message.number))
                 }
-                (Kind::Close, Some(lane)) => lane.is_closing = true,
+                (Kind::Close, Some(channel)) => channel.is_closing = true,
                 (Kind::Data | Kind::Credit | Kind::Close, None) => {}
                 _ => others.push(message),
             }
@@ -110,32 +112,32 @@ impl Tunnel {
         others
     }
 
-    /// Sends what is left in a lane whose writer has ended, whatever the window, and closes it.
+    /// Sends what is left in a channel whose writer has ended, whatever the window, and closes it.
     pub(super) fn empty(&mut self, number: u32) {
-        let Some(mut lane) = self.lanes.remove(&number) else { return };
-        lane.credit = LAST_BYTES;
-        while let Ok(1..) = lane.read(number, &mut self.wire) {}
-        self.wire.send(Kind::Close, number, &[]);
+        let Some(mut channel) = self.channels.remove(&number) else { return };
+        channel.credit = LAST_BYTES;
+        while let Ok(1..) = channel.read(number, &mut self.connection) {}
+        self.connection.send(Kind::Close, number, &[]);
     }
 
     pub(super) fn empty_all(&mut self) {
-        while let Some((&number, _)) = self.lanes.first_key_value() {
+        while let Some((&number, _)) = self.channels.first_key_value() {
             self.empty(number);
         }
     }
 }
 
-impl Lane {
-    /// Says whether the lane is still open.
-    fn pump(&mut self, number: u32, wire: &mut Wire) -> bool {
-        let is_open = self.write(number, wire).is_ok() && self.read(number, wire).is_ok();
+impl Channel {
+    /// Says whether the channel is still open.
+    fn pump(&mut self, number: u32, connection: &mut Connection) -> bool {
+        let is_open = self.write(number, connection).is_ok() && self.read(number, connection).is_ok();
         if !is_open {
-            wire.send(Kind::Close, number, &[]);
+            connection.send(Kind::Close, number, &[]);
         }
         is_open && !(self.is_closing && self.unwritten.is_empty())
     }
 
-    fn write(&mut self, number: u32, wire: &mut Wire) -> Result<(), ()> {
+    fn write(&mut self, number: u32, connection: &mut Connection) -> Result<(), ()> {
         if self.unwritten.is_empty() {
             return Ok(());
         }
@@ -147,12 +149,12 @@ impl Lane {
             Err(_) => return Err(()),
         };
         self.unwritten.drain(..written);
-        wire.send(Kind::Credit, number, &(written as u32).to_le_bytes());
+        connection.send(Kind::Credit, number, &(written as u32).to_le_bytes());
         Ok(())
     }
 
     /// Says how many bytes it has sent. The error is the descriptor's end.
-    fn read(&mut self, number: u32, wire: &mut Wire) -> Result<usize, ()> {
+    fn read(&mut self, number: u32, connection: &mut Connection) -> Result<usize, ()> {
         if !self.is_read || self.credit == 0 || self.is_closing {
             return Ok(0);
         }
@@ -160,7 +162,7 @@ impl Lane {
         let room = self.credit.min(buffer.len());
         match rustix::io::read(&self.descriptor, &mut buffer[..room]) {
             Ok(len @ 1..) => {
-                wire.send(Kind::Data, number, &buffer[..len]);
+                connection.send(Kind::Data, number, &buffer[..len]);
                 self.credit -= len;
                 Ok(len)
             }

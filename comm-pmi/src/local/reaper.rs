@@ -1,10 +1,10 @@
-//! The keeper: the parent of the ranks, which sees to it that no process outlives the job.
+//! The reaper: the parent of the ranks, which sees to it that no process outlives the job.
 //!
 //! A launcher that gets SIGKILL can clean up nothing, and a death signal reaches only its own children.
 //! So the ranks belong to this second process, which adopts their orphans, leaves the launcher's process
 //! group, and kills all that is below it once its socket to the launcher closes.
 //!
-//! It is forked from a process that may have threads: [`keep`] must not allocate or take a lock.
+//! It is forked from a process that may have threads: [`run_reaper`] must not allocate or take a lock.
 
 use std::ffi::{CStr, c_int};
 use std::io::IoSliceMut;
@@ -23,16 +23,16 @@ use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use super::signals;
 use super::spawn::{Plan, Refusal, last_errno, send_with, socket_pair};
-use super::supervisor::Crew;
+use super::supervisor::Spawner;
 use crate::support::{poll_until, without_signals};
 
-// The keeper's messages are three words: one of these, a rank, and a number.
+// The reaper's messages are three words: one of these, a rank, and a number.
 const STARTED: i32 = 0;
 const EXITED: i32 = 1;
 const EXEC_REFUSED: i32 = 2;
 const SYSTEM_REFUSED: i32 = 3;
 
-pub(super) enum News {
+pub(super) enum Event {
     /// The next rank, with its connection, then one descriptor for each stream.
     Started(Vec<OwnedFd>),
     Exited(usize, ExitStatus),
@@ -41,49 +41,54 @@ pub(super) enum News {
     HostLost(String, Vec<usize>, String),
     /// The job cannot go on.
     Failed(Error),
-    /// The keeper has exited, which in good order is after every process below it.
+    /// The reaper has exited, which in good order is after every process below it.
     Gone,
 }
 
-/// The launcher's handle on the keeper. Dropping it ends the job, and waits until it has ended.
-pub(super) struct Keeper {
+/// The launcher's handle on the reaper. Dropping it ends the job, and waits until it has ended.
+pub(super) struct Reaper {
     pid: Pid,
     socket: OwnedFd,
-    witness: Option<OwnedFd>,
+    monitor: Option<OwnedFd>,
 }
 
-impl Keeper {
+impl Reaper {
     pub(super) fn start(mut plan: Plan, ranks: usize, forwards_signals: bool) -> Result<Self> {
         let refuse = |cause| Error::system("start the process that keeps the ranks", cause);
-        let (socket, keeper_end) = socket_pair(SocketType::SEQPACKET).map_err(refuse)?;
-        let witness = forwards_signals.then(|| socket_pair(SocketType::SEQPACKET));
-        let (witness, witness_end) = witness.transpose().map_err(refuse)?.unzip();
+        let (socket, reaper_end) = socket_pair(SocketType::SEQPACKET).map_err(refuse)?;
+        let monitor = forwards_signals.then(|| socket_pair(SocketType::SEQPACKET));
+        let (monitor, monitor_end) = monitor.transpose().map_err(refuse)?.unzip();
         let mut pids = vec![None; ranks];
         let pid = without_signals(|| {
-            // SAFETY: the child runs only `keep`, which neither allocates nor locks, and then `_exit`.
+            // SAFETY: the child runs only `run_reaper`, which neither allocates nor locks, and then `_exit`.
             unsafe {
                 let pid = libc::fork();
                 if pid == 0 {
                     libc::close(socket.as_raw_fd());
-                    keep(&mut plan, &mut pids, keeper_end.as_fd(), witness_end.as_ref().map(AsFd::as_fd));
+                    run_reaper(
+                        &mut plan,
+                        &mut pids,
+                        reaper_end.as_fd(),
+                        monitor_end.as_ref().map(AsFd::as_fd),
+                    );
                     libc::_exit(0);
                 }
                 Pid::from_raw(pid.max(0)).ok_or_else(last_errno)
             }
         });
-        Ok(Self { pid: pid.map_err(refuse)?, socket, witness })
+        Ok(Self { pid: pid.map_err(refuse)?, socket, monitor })
     }
 }
 
-impl Crew for Keeper {
-    fn news(&self) -> News {
+impl Spawner for Reaper {
+    fn next_event(&self) -> Event {
         let mut words = [0i32; 3];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let bytes = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
         let received = loop {
             match rustix::net::recvmsg(&self.socket, bytes, &mut control, RecvFlags::CMSG_CLOEXEC) {
-                // A keeper that exits with an order unread causes one reset, ahead of its last messages.
+                // A reaper that exits with a command unread causes one reset, ahead of its last messages.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 received => break received.map_or(0, |received| received.bytes),
             }
@@ -95,23 +100,23 @@ impl Crew for Keeper {
         let descriptors: Vec<_> = descriptors.collect();
         let ([kind, _, number], rank) = (words, words[1] as usize);
         match kind {
-            _ if received == 0 => News::Gone,
-            STARTED if descriptors.len() == number as usize => News::Started(descriptors),
-            STARTED => News::Refused(rank, Refusal::System(Errno::MFILE)),
-            EXITED => News::Exited(rank, ExitStatus::from_raw(number)),
-            EXEC_REFUSED => News::Refused(rank, Refusal::Exec(Errno::from_raw_os_error(number))),
-            _ => News::Refused(rank, Refusal::System(Errno::from_raw_os_error(number))),
+            _ if received == 0 => Event::Gone,
+            STARTED if descriptors.len() == number as usize => Event::Started(descriptors),
+            STARTED => Event::Refused(rank, Refusal::System(Errno::MFILE)),
+            EXITED => Event::Exited(rank, ExitStatus::from_raw(number)),
+            EXEC_REFUSED => Event::Refused(rank, Refusal::Exec(Errno::from_raw_os_error(number))),
+            _ => Event::Refused(rank, Refusal::System(Errno::from_raw_os_error(number))),
         }
     }
 
     fn forward(&self, signal: c_int) {
         let mut reached_group = [0];
-        if let Some(witness) = &self.witness
-            && send_with(witness, &[signal as u8], &[]).is_ok()
+        if let Some(monitor) = &self.monitor
+            && send_with(monitor, &[signal as u8], &[]).is_ok()
             && let deadline = Instant::now() + Duration::from_secs(2)
-            && poll_until(&mut [PollFd::new(witness, PollFlags::IN)], Some(deadline)).unwrap_or(false)
+            && poll_until(&mut [PollFd::new(monitor, PollFlags::IN)], Some(deadline)).unwrap_or(false)
         {
-            let _ = rustix::io::read(witness, &mut reached_group);
+            let _ = rustix::io::read(monitor, &mut reached_group);
         }
         let _ = send_with(&self.socket, &[signal as u8, reached_group[0]], &[]);
     }
@@ -121,31 +126,31 @@ impl Crew for Keeper {
     }
 }
 
-impl AsFd for Keeper {
+impl AsFd for Reaper {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Reaper {
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
         let _ = retry_on_intr(|| process::waitpid(Some(self.pid), WaitOptions::empty()));
     }
 }
 
-/// The keeper's whole life. Every signal is blocked throughout.
-fn keep(
+/// The reaper's whole life. Every signal is blocked throughout.
+fn run_reaper(
     plan: &mut Plan,
     pids: &mut [Option<Pid>],
     launcher: BorrowedFd<'_>,
-    witness: Option<BorrowedFd<'_>>,
+    monitor: Option<BorrowedFd<'_>>,
 ) {
     let tell = |kind, rank: usize, number, descriptors: &[BorrowedFd<'_>]| {
         send_with(launcher, bytemuck::bytes_of(&[kind, rank as i32, number]), descriptors)
     };
     // Under a name of its own, it survives a `killall` of the launcher.
-    let _ = rustix::thread::set_name(c"job-keeper");
+    let _ = rustix::thread::set_name(c"job-reaper");
     let _ = process::set_child_subreaper(Some(process::getpid()));
     signals::reset_all();
 
@@ -169,16 +174,16 @@ fn keep(
         break;
     }
     // The launcher's other descriptors would keep its pipes and sockets from closing.
-    // SAFETY: the keeper leaves by `_exit`, so the owners of those descriptors never use them again.
-    unsafe { close_all_but(&mut [launcher.as_raw_fd(), witness.unwrap_or(launcher).as_raw_fd()]) };
-    let mut witness = witness.and_then(|socket| start_witness(socket, launcher));
+    // SAFETY: the reaper leaves by `_exit`, so the owners of those descriptors never use them again.
+    unsafe { close_all_but(&mut [launcher.as_raw_fd(), monitor.unwrap_or(launcher).as_raw_fd()]) };
+    let mut monitor = monitor.and_then(|socket| start_monitor(socket, launcher));
     // SAFETY: this call takes no arguments. Unlike `Pid`, it can say that the leader is out of sight.
     let group = unsafe { libc::getpgrp() };
     let _ = process::setpgid(None, None);
 
     let mut reap = |pids: &mut [Option<Pid>]| {
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-            witness.take_if(|witness| *witness == pid);
+            monitor.take_if(|monitor| *monitor == pid);
             if let Some(rank) = pids.iter().position(|&known| known == Some(pid)) {
                 pids[rank] = None;
                 let _ = tell(EXITED, rank, status.as_raw(), &[]);
@@ -191,9 +196,9 @@ fn keep(
             let mut watched = [PollFd::new(&launcher, PollFlags::IN), PollFd::new(&exits, PollFlags::IN)];
             let _ = poll_until(&mut watched, None);
             let _ = rustix::io::read(&exits, &mut [0; size_of::<libc::signalfd_siginfo>()]);
-            let mut order = [0; 2];
-            match rustix::net::recv(launcher, &mut order, RecvFlags::DONTWAIT) {
-                Ok((2, _)) => pass_on(order[0].into(), (order[1] != 0).then_some(group), pids),
+            let mut command = [0; 2];
+            match rustix::net::recv(launcher, &mut command, RecvFlags::DONTWAIT) {
+                Ok((2, _)) => pass_on(command[0].into(), (command[1] != 0).then_some(group), pids),
                 Err(Errno::AGAIN) => {}
                 _ => break,
             }
@@ -202,9 +207,9 @@ fn keep(
 
     // All are stopped before any dies, so that none has time to complain of the others.
     for signal in [Signal::STOP, Signal::KILL] {
-        pids.iter().flatten().chain(&witness).for_each(|&pid| _ = process::kill_process(pid, signal));
+        pids.iter().flatten().chain(&monitor).for_each(|&pid| _ = process::kill_process(pid, signal));
     }
-    for (rank, pid) in pids.iter().chain([&witness]).enumerate() {
+    for (rank, pid) in pids.iter().chain([&monitor]).enumerate() {
         let Some(pid) = pid.filter(|&pid| process::test_kill_process(pid).is_ok()) else { continue };
         if let (Ok(Some((_, status))), true) =
             (process::waitpid(Some(pid), WaitOptions::empty()), rank < pids.len())
@@ -218,7 +223,7 @@ fn keep(
 /// Sends `signal` to the ranks outside the process group that it has `reached`.
 fn pass_on(signal: c_int, reached: Option<libc::pid_t>, pids: &[Option<Pid>]) {
     for pid in pids.iter().flatten().map(|pid| pid.as_raw_pid()) {
-        // SAFETY: these take plain numbers. The keeper has not reaped `pid`, so it is still the rank's.
+        // SAFETY: these take plain numbers. The reaper has not reaped `pid`, so it is still the rank's.
         unsafe {
             if reached != Some(libc::getpgid(pid)) {
                 libc::kill(pid, signal);
@@ -227,11 +232,11 @@ fn pass_on(signal: c_int, reached: Option<libc::pid_t>, pids: &[Option<Pid>]) {
     }
 }
 
-/// Starts the process that, asked about a signal, says whether it got it too. Nobody aims at the witness,
+/// Starts the process that, asked about a signal, says whether it got it too. Nobody aims at the monitor,
 /// so then the signal went to the whole group, as Ctrl-C does, and the ranks must not get it again.
-/// Linux signals the newest members of a group first, so the witness has it before the launcher asks.
-fn start_witness(socket: BorrowedFd<'_>, launcher: BorrowedFd<'_>) -> Option<Pid> {
-    // SAFETY: the keeper has one thread. The child leaves by `_exit`, so nothing closes `launcher` again.
+/// Linux signals the newest members of a group first, so the monitor has it before the launcher asks.
+fn start_monitor(socket: BorrowedFd<'_>, launcher: BorrowedFd<'_>) -> Option<Pid> {
+    // SAFETY: the reaper has one thread. The child leaves by `_exit`, so nothing closes `launcher` again.
     unsafe {
         let pid = libc::fork();
         if pid == 0 {

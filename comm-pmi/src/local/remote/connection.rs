@@ -4,7 +4,7 @@
 //! number and a length of 32 bits each, and that many bytes.
 //!
 //! The byte [`HEARTBEAT`] may come anywhere, even inside a message, so that a second writer can share the
-//! pipe with no lock. In a message, that byte and [`ESCAPE`] are each written as `ESCAPE` and their complement.
+//! pipe with no lock. In a message, that byte and [`ESCAPE`] become `ESCAPE` and their complement.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -29,18 +29,18 @@ const HEADER: usize = 9;
 const LONGEST: usize = 16 << 20;
 
 /// How much of what a login prints is kept, to show if no greeting follows.
-const CHATTER: usize = 256;
+const BANNER: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
-    /// Either way: bytes for the lane of this number.
+    /// Either way: bytes for the channel of this number.
     Data,
-    /// Either way: the lane has room for as many more bytes as the body's number says.
+    /// Either way: the channel has room for as many more bytes as the body's number says.
     Credit,
-    /// Either way: the lane's descriptor has closed.
+    /// Either way: the channel's descriptor has closed.
     Close,
-    /// To the agent, first: an encoded order.
-    Order,
+    /// To the agent, first: an encoded request.
+    Request,
     /// To the agent: pass this signal on to the ranks.
     Signal,
     /// To the agent: send this signal to the ranks' process group, as a terminal does.
@@ -58,7 +58,7 @@ pub(super) enum Kind {
 
 const KINDS: [Kind; 10] = {
     use Kind::*;
-    [Data, Credit, Close, Order, Signal, GroupSignal, End, Exited, Refused, Done]
+    [Data, Credit, Close, Request, Signal, GroupSignal, End, Exited, Refused, Done]
 };
 
 pub(super) struct Message {
@@ -74,7 +74,7 @@ impl Message {
 }
 
 /// One end. It never waits.
-pub(super) struct Wire {
+pub(super) struct Connection {
     input: OwnedFd,
     output: Option<OwnedFd>,
     unread: Vec<u8>,
@@ -86,7 +86,7 @@ pub(super) struct Wire {
     pub(super) has_ended: bool,
 }
 
-impl Wire {
+impl Connection {
     /// `opening` is sent as it is, before any message.
     pub(super) fn new(input: OwnedFd, output: OwnedFd, opening: &[u8]) -> io::Result<Self> {
         rustix::fs::fcntl_setfl(&input, OFlags::NONBLOCK)?;
@@ -188,7 +188,7 @@ impl Wire {
     pub(super) fn greeting(&mut self) -> Option<String> {
         let Some(start) = self.unread.windows(GREETING.len()).position(|bytes| bytes == GREETING.as_bytes())
         else {
-            self.unread.drain(..self.unread.len().saturating_sub(CHATTER));
+            self.unread.drain(..self.unread.len().saturating_sub(BANNER));
             return None;
         };
         let rest = &self.unread[start + GREETING.len()..];
@@ -199,8 +199,8 @@ impl Wire {
     }
 
     /// The last of what came that was not understood.
-    pub(super) fn chatter(&self) -> String {
-        String::from_utf8_lossy(&self.unread[..self.unread.len().min(CHATTER)]).trim().into()
+    pub(super) fn banner(&self) -> String {
+        String::from_utf8_lossy(&self.unread[..self.unread.len().min(BANNER)]).trim().into()
     }
 
     /// The next message, if all of it has been read.
@@ -222,23 +222,23 @@ impl Wire {
 mod tests {
     use std::io::{Read, Write, pipe};
 
-    use super::{HEARTBEAT, Kind, Wire};
+    use super::{Connection, HEARTBEAT, Kind};
 
     #[test]
     fn heartbeats_between_any_two_bytes_leave_a_message_whole() {
         let ((mut sent, output), (input, mut arriving)) = (pipe().unwrap(), pipe().unwrap());
-        let mut wire = Wire::new(input.into(), output.into(), &[]).unwrap();
+        let mut connection = Connection::new(input.into(), output.into(), &[]).unwrap();
         let body = Vec::from_iter((0..=255).chain([0xfe, 0, 0xff, 1, 0xfe]));
-        wire.send(Kind::Data, u32::MAX - 1, &body);
-        wire.pump();
+        connection.send(Kind::Data, u32::MAX - 1, &body);
+        connection.pump();
         let mut bytes = [0; 1024];
         let len = sent.read(&mut bytes).unwrap();
         for &byte in &bytes[..len] {
-            assert!(wire.next().is_none());
+            assert!(connection.next().is_none());
             arriving.write_all(&[byte, HEARTBEAT]).unwrap();
-            wire.pump();
+            connection.pump();
         }
-        let message = wire.next().unwrap();
+        let message = connection.next().unwrap();
         assert_eq!((message.kind, message.number, message.body), (Kind::Data, u32::MAX - 1, body));
     }
 }

@@ -6,11 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::local::output::Size;
-use crate::local::spawn::Share;
+use crate::local::spawn::Placement;
 
 #[derive(Clone)]
-pub(super) struct Order {
-    pub(super) share: Share,
+pub(super) struct Request {
+    pub(super) placement: Placement,
     pub(super) binds: bool,
     /// How long the launcher's host may be silent.
     pub(super) link_timeout: Option<Duration>,
@@ -22,10 +22,10 @@ pub(super) struct Order {
     pub(super) variables: Vec<(OsString, OsString)>,
 }
 
-impl Order {
+impl Request {
     /// Fields with a NUL between them, which is the one byte that none can hold.
     pub(super) fn encode(&self) -> Vec<u8> {
-        let Share { ranks, size, job_id } = &self.share;
+        let Placement { ranks, size, job_id } = &self.placement;
         let terminals =
             self.terminals.iter().map(|size| size.map_or("-".into(), |[a, b]| format!("{a}x{b}")));
         let numbers = [
@@ -52,7 +52,7 @@ impl Order {
         let ranks = ranks.to_str()?.split(',').map(parse).collect::<Option<_>>()?;
         let terminal = |text: &str| text.split_once('x').and_then(|(a, b)| Some([parse(a)?, parse(b)?]));
         Some(Self {
-            share: Share { ranks, size: parse(size)?, job_id: parse(job_id)? },
+            placement: Placement { ranks, size: parse(size)?, job_id: parse(job_id)? },
             binds: parse(binds)?,
             link_timeout: parse(link_timeout).map(Duration::from_millis),
             terminals: terminals.to_str()?.split(',').take(2).map(terminal).collect(),
