@@ -3,18 +3,18 @@
 //!
 //! One round saves a meeting and reads some *extra* bytes. How many bytes a meeting is worth depends on how
 //! far apart the cores are, and rises tenfold where ranks share them. So the cost model settles only the clear
-//! cases. Between those, one rank, the *judge*, races the two ways for each doubling of the extra bytes. All ranks must take
-//! the same way, so the judge's note in each call names the way for its next.
+//! cases. Between those, one rank, the *judge*, times the two ways for each doubling of the extra bytes. All ranks must take
+//! the same way, so the judge's sync slot in each call names the way for its next.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::board::{self, Draft, INLINE, Round};
-use crate::copy::{Race, Way};
-use crate::team::Group;
-use crate::tiny::or_tiny;
+use super::rounds::{self, Draft, INLINE, Round};
+use crate::base::copy::{Tuner, Way};
+use crate::base::tiny::or_tiny;
+use crate::group::Group;
 
-/// Up to here the extra bytes cost less than any meeting. Until it has measured, a race assumes twice as many.
+/// Up to here the extra bytes cost less than any meeting. Until it has measured, a tuner assumes twice as many.
 const ALWAYS_CHEAPER: usize = or_tiny(4 << 10, 256);
 
 const CLASSES: usize = 7;
@@ -39,7 +39,7 @@ pub(crate) enum Contest {
 pub(crate) enum Forecast {
     OneRound,
     TwoRounds,
-    TooClose(Heat),
+    TooClose(Trial),
 }
 
 impl Forecast {
@@ -54,13 +54,13 @@ impl Forecast {
         extra_vectors: usize,
     ) -> Self {
         let extra = len.saturating_mul(extra_vectors);
-        if len <= INLINE || extra <= ALWAYS_CHEAPER.min(board::capacity(group)) {
+        if len <= INLINE || extra <= ALWAYS_CHEAPER.min(rounds::capacity(group)) {
             Self::OneRound
         } else if extra > always_dearer(group) {
             Self::TwoRounds
         } else {
             let class = ((extra - 1) / ALWAYS_CHEAPER).ilog2() as usize;
-            Self::TooClose(Heat { contest, class, judge, began: None })
+            Self::TooClose(Trial { contest, class, judge, began: None })
         }
     }
 }
@@ -68,7 +68,7 @@ impl Forecast {
 /// Above this the extra bytes crowd a core's own cache, by whose size the rings are cut.
 #[inline]
 fn always_dearer(group: &Group) -> usize {
-    board::capacity(group).min(ALWAYS_CHEAPER << CLASSES)
+    rounds::capacity(group).min(ALWAYS_CHEAPER << CLASSES)
 }
 
 /// The extra bytes between which calls are raced.
@@ -76,9 +76,9 @@ pub(super) fn limits(group: &Group) -> [usize; 2] {
     [ALWAYS_CHEAPER, always_dearer(group)]
 }
 
-/// One call's part in a race.
+/// One call's part in a tuner.
 #[derive(Clone, Copy)]
-pub(crate) struct Heat {
+pub(crate) struct Trial {
     contest: Contest,
     class: usize,
     /// The rank with the most to do in one round.
@@ -88,57 +88,57 @@ pub(crate) struct Heat {
 
 #[derive(Default)]
 struct Class {
-    /// The judges whose next call takes the rival way, which all ranks know alike. The usual way is the model's guess.
-    rivals: BTreeSet<usize>,
-    race: Race,
+    /// The judges whose next call takes the alternative way, which all ranks know alike. The usual way is the model's guess.
+    alternatives: BTreeSet<usize>,
+    tuner: Tuner,
     /// How many more calls the judge leaves untimed.
     untimed: u32,
 }
 
 impl Class {
-    fn set_next(&mut self, judge: usize, is_rival: bool) {
-        _ = if is_rival { self.rivals.insert(judge) } else { self.rivals.remove(&judge) };
+    fn set_next(&mut self, judge: usize, is_alternative: bool) {
+        _ = if is_alternative { self.alternatives.insert(judge) } else { self.alternatives.remove(&judge) };
     }
 }
 
-/// A rank's view of all of a team's races.
+/// A rank's view of all of a team's tuners.
 #[derive(Default)]
 pub(crate) struct Crossovers([[Class; CLASSES]; 4]);
 
 impl Crossovers {
-    fn class(&mut self, heat: &Heat) -> &mut Class {
-        &mut self.0[heat.contest as usize][heat.class]
+    fn class(&mut self, trial: &Trial) -> &mut Class {
+        &mut self.0[trial.contest as usize][trial.class]
     }
 
-    /// Says whether the call whose first note is `draft` takes one round. Its data must stay out of the payload.
-    pub(crate) fn start(&mut self, heat: &mut Heat, group: &Group, draft: &mut Draft) -> bool {
-        let class = self.class(heat);
-        let way = if class.rivals.contains(&heat.judge) { Way::Rival } else { Way::Usual };
-        if group.rank == heat.judge {
-            let is_rival_next = class.race.pick() == Way::Rival;
-            class.set_next(heat.judge, is_rival_next);
-            draft.payload[VERDICT] = is_rival_next.into();
-            if class.untimed == 0 || way != class.race.leader() {
-                heat.began = Some((way, Instant::now()));
+    /// Says whether the call whose first sync slot is `draft` takes one round. Its data must stay out of the payload.
+    pub(crate) fn start(&mut self, trial: &mut Trial, group: &Group, draft: &mut Draft) -> bool {
+        let class = self.class(trial);
+        let way = if class.alternatives.contains(&trial.judge) { Way::Alternative } else { Way::Usual };
+        if group.rank == trial.judge {
+            let is_alternative_next = class.tuner.pick() == Way::Alternative;
+            class.set_next(trial.judge, is_alternative_next);
+            draft.payload[VERDICT] = is_alternative_next.into();
+            if class.untimed == 0 || way != class.tuner.leader() {
+                trial.began = Some((way, Instant::now()));
             } else {
                 class.untimed -= 1;
             }
         }
-        (way == Way::Usual) == (heat.class == 0)
+        (way == Way::Usual) == (trial.class == 0)
     }
 
     /// Takes the judge's word from the call's first round.
-    pub(crate) fn hear(&mut self, heat: &Heat, group: &Group, round: &Round<'_>) {
-        if group.rank != heat.judge {
-            self.class(heat).set_next(heat.judge, round.payload(heat.judge)[VERDICT] != 0);
+    pub(crate) fn hear(&mut self, trial: &Trial, group: &Group, round: &Round<'_>) {
+        if group.rank != trial.judge {
+            self.class(trial).set_next(trial.judge, round.payload(trial.judge)[VERDICT] != 0);
         }
     }
 
     /// Ends a call on vectors of `len` bytes.
-    pub(crate) fn finish(&mut self, heat: &Heat, len: usize) {
-        if let Some((way, began)) = heat.began {
-            let class = self.class(heat);
-            if class.race.record_settled(way, began, len, 1.0) && way == class.race.leader() {
+    pub(crate) fn finish(&mut self, trial: &Trial, len: usize) {
+        if let Some((way, began)) = trial.began {
+            let class = self.class(trial);
+            if class.tuner.record_settled(way, began, len, 1.0) && way == class.tuner.leader() {
                 class.untimed =
                     (NANOSECONDS_BETWEEN_TIMINGS / began.elapsed().as_nanos().max(1)).min(16) as u32;
             }

@@ -4,22 +4,22 @@ use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 
 use super::across::{Across, Task};
-use super::board::{Board, DEPTH, Draft, Payload, Round};
 use super::crossover::Crossovers;
+use super::rounds::{DEPTH, Draft, Payload, Round, RoundBuffer};
 use super::{Call, Signature};
-use crate::copy::SingleCopy;
-use crate::site::Site;
-use crate::team::{Group, Team};
-use crate::wait::{Awaited, Step};
+use crate::base::copy::SingleCopy;
+use crate::base::site::Site;
+use crate::group::{Group, Team};
+use crate::progress::{Awaited, Step};
 use crate::{Error, Result};
 
-/// On how many of its first turns on a shared core a rank may [linger](Board::linger). If a round takes
+/// On how many of its first turns on a shared core a rank may [linger](RoundBuffer::linger). If a round takes
 /// longer than that, somebody is busy.
 const LINGERINGS: u32 = 2;
 
 /// What a machine works with.
-pub(crate) struct Bench {
-    pub(crate) board: Board,
+pub(crate) struct Workspace {
+    pub(crate) rounds: RoundBuffer,
     /// For collectives in which all ranks copy at once, and for those with a root.
     pub(crate) single_copy: [SingleCopy; 2],
     pub(crate) crossovers: Crossovers,
@@ -41,13 +41,19 @@ pub(crate) trait Machine {
         DEPTH
     }
 
-    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft);
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft);
 
     /// Work that no peer waits for, done once a round has been posted.
     #[inline]
-    fn after_post(&mut self, _index: usize, _bench: &Bench) {}
+    fn after_post(&mut self, _index: usize, _workspace: &Workspace) {}
 
-    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()>;
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()>;
 }
 
 /// A machine whose call can also be made by a team on several nodes.
@@ -72,9 +78,9 @@ impl Machine for Meeting {
         1
     }
 
-    fn write(&mut self, _: usize, _: &Group, _: &mut Bench, _: &mut Draft) {}
+    fn write(&mut self, _: usize, _: &Group, _: &mut Workspace, _: &mut Draft) {}
 
-    fn read(&mut self, _: usize, _: &Group, _: &mut Bench, _: &Round<'_>) -> Result<()> {
+    fn read(&mut self, _: usize, _: &Group, _: &mut Workspace, _: &Round<'_>) -> Result<()> {
         Ok(())
     }
 }
@@ -91,20 +97,21 @@ impl<M: Machine + ?Sized> Run<M> {
     /// Writes a round and reads a round, in turn, for as long as either can be done. The caller
     /// fails the team with an error.
     #[inline(always)]
-    fn advance(&mut self, group: &Group, bench: &mut Bench) -> Step<Result<()>> {
+    fn advance(&mut self, group: &Group, workspace: &mut Workspace) -> Step<Result<()>> {
         let mut step = Step::Idle;
         loop {
             let can_write = self.written < self.machine.rounds().min(self.read + self.machine.lead());
             if can_write {
                 let mut draft = Draft::new();
-                self.machine.write(self.written, group, bench, &mut draft);
-                bench.board.post(group, self.signature, &draft);
-                self.machine.after_post(self.written, bench);
+                self.machine.write(self.written, group, workspace, &mut draft);
+                workspace.rounds.post(group, self.signature, &draft);
+                self.machine.after_post(self.written, workspace);
                 self.written += 1;
             }
-            if self.read < self.written && bench.board.is_complete(group) {
-                let round = bench.board.open(group, self.signature, |_| None);
-                if let Err(error) = round.and_then(|round| self.machine.read(self.read, group, bench, &round))
+            if self.read < self.written && workspace.rounds.is_complete(group) {
+                let round = workspace.rounds.open(group, self.signature, |_| None);
+                if let Err(error) =
+                    round.and_then(|round| self.machine.read(self.read, group, workspace, &round))
                 {
                     return Step::Done(Err(error));
                 }
@@ -122,8 +129,8 @@ impl<M: Machine + ?Sized> Run<M> {
 
 /// One rank's part in all of a team's collectives.
 pub(crate) struct Engine {
-    bench: Bench,
-    /// In a team on several nodes, what takes the bench's place.
+    workspace: Workspace,
+    /// In a team on several nodes, what takes the workspace's place.
     across: Option<Box<Across>>,
     /// Collectives that were started and not waited for, and where. The first is running.
     queue: VecDeque<(Box<Run<dyn Collective>>, Site)>,
@@ -140,14 +147,14 @@ impl Engine {
     pub(crate) fn new(group: &Group) -> Self {
         let single_copy =
             [false, true].map(|is_rooted| SingleCopy::new(group.job.settings.single_copy, is_rooted));
-        let bench = Bench {
-            board: Board::new(group),
+        let workspace = Workspace {
+            rounds: RoundBuffer::new(group),
             single_copy,
             crossovers: Crossovers::default(),
             scratch: Vec::new(),
         };
         let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
-        Self { bench, across, queue: VecDeque::new(), finished: 0, steps: 0 }
+        Self { workspace, across, queue: VecDeque::new(), finished: 0, steps: 0 }
     }
 
     #[inline]
@@ -168,7 +175,7 @@ impl Engine {
                 }
                 run.machine.finish(group);
             } else {
-                let step = run.advance(group, &mut self.bench);
+                let step = run.advance(group, &mut self.workspace);
                 self.steps += u64::from(!matches!(step, Step::Idle));
                 match step {
                     Step::Done(Ok(())) => {}
@@ -190,7 +197,7 @@ impl Engine {
     }
 
     pub(crate) fn crossovers(&mut self) -> &mut Crossovers {
-        &mut self.bench.crossovers
+        &mut self.workspace.crossovers
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -200,7 +207,7 @@ impl Engine {
     pub(crate) fn awaited(&self, team: &Team) -> Awaited {
         self.across
             .as_ref()
-            .map_or_else(|| self.bench.board.awaited(team.group()), |across| across.awaited(team))
+            .map_or_else(|| self.workspace.rounds.awaited(team.group()), |across| across.awaited(team))
     }
 
     pub(super) fn limits_across(&self) -> Option<(usize, usize)> {
@@ -264,7 +271,7 @@ impl Team {
     #[inline(always)]
     pub(crate) fn run(&self, signature: Signature, mut machine: impl Collective) -> Result<()> {
         if !self.spans_nodes() {
-            return self.run_on_board(signature, machine);
+            return self.run_on_node(signature, machine);
         }
         // SAFETY: the machine's buffers are valid while it runs.
         unsafe { self.run_across(signature, &machine.task()) }.map(|()| machine.finish(self.group()))
@@ -303,39 +310,40 @@ impl Team {
 
     /// Runs a machine to its end, in a team on one node.
     #[inline(always)]
-    pub(crate) fn run_on_board(&self, signature: Signature, machine: impl Machine) -> Result<()> {
+    pub(crate) fn run_on_node(&self, signature: Signature, machine: impl Machine) -> Result<()> {
         let (group, operation) = (self.group(), signature.name());
         let mut engine = self.idle_engine(operation)?;
         let mut run = Run { signature, written: 0, read: 0, machine };
         self.all_or_fail(operation, || {
             loop {
-                match run.advance(group, &mut engine.bench) {
+                match run.advance(group, &mut engine.workspace) {
                     Step::Done(outcome) => break outcome.map_err(|error| self.fail_round(error)),
-                    _ => self.await_round(operation, &mut engine.bench.board)?,
+                    _ => self.await_round(operation, &mut engine.workspace.rounds)?,
                 }
             }
         })
     }
 
     #[inline(always)]
-    fn await_round(&self, operation: &'static str, board: &mut Board) -> Result<()> {
+    fn await_round(&self, operation: &'static str, rounds: &mut RoundBuffer) -> Result<()> {
         let group = self.group();
-        match self.context.spin(|| board.is_complete(group).then_some(())) {
+        match self.context.spin(|| rounds.is_complete(group).then_some(())) {
             Some(()) => Ok(()),
-            None => self.await_round_slowly(operation, board),
+            None => self.await_round_slowly(operation, rounds),
         }
     }
 
     #[inline(never)]
-    fn await_round_slowly(&self, operation: &'static str, board: &mut Board) -> Result<()> {
-        let (group, board) = (self.group(), RefCell::new(board));
+    fn await_round_slowly(&self, operation: &'static str, rounds: &mut RoundBuffer) -> Result<()> {
+        let (group, rounds) = (self.group(), RefCell::new(rounds));
         let mut lingerings = if group.job.takes_turns() { 0..LINGERINGS } else { 0..0 };
         let look = || {
-            let mut board = board.borrow_mut();
-            let is_complete = board.is_complete(group) || lingerings.next().is_some() && board.linger(group);
+            let mut rounds = rounds.borrow_mut();
+            let is_complete =
+                rounds.is_complete(group) || lingerings.next().is_some() && rounds.linger(group);
             is_complete.then_some(()).into()
         };
-        self.waiter(operation).drive_until(look, || board.borrow().awaited(group))
+        self.waiter(operation).drive_until(look, || rounds.borrow().awaited(group))
     }
 
     #[cold]
@@ -343,7 +351,7 @@ impl Team {
         self.group().fail_round(error, self.context.site())
     }
 
-    /// The short path, on one node, of a collective that is one round with its data in the notes. What
+    /// The short path, on one node, of a collective that is one round with its data in the sync slots. What
     /// it posts is what the machine for the same call would, so ranks may mix the two.
     #[inline(always)]
     pub(crate) fn exchange(
@@ -354,12 +362,12 @@ impl Team {
         read: impl FnOnce(&Round<'_>),
     ) -> Result<()> {
         let (group, operation) = (self.group(), signature.name());
-        let board = &mut self.idle_engine(operation)?.bench.board;
+        let rounds = &mut self.idle_engine(operation)?.workspace.rounds;
         let mut draft = Draft::new();
         draft.payload = payload;
-        board.post(group, signature, &draft);
-        self.await_round(operation, board).inspect_err(|_| drop(group.abandon(operation)))?;
-        board.open(group, signature, fold).map(|round| read(&round)).map_err(|error| self.fail_round(error))
+        rounds.post(group, signature, &draft);
+        self.await_round(operation, rounds).inspect_err(|_| drop(group.abandon(operation)))?;
+        rounds.open(group, signature, fold).map(|round| read(&round)).map_err(|error| self.fail_round(error))
     }
 
     /// Starts a machine behind those already started.

@@ -10,15 +10,15 @@
 //!
 //! [`crossover`](super::crossover) chooses between them.
 
-use super::board::{self, DEPTH, Draft, Round};
-use super::crossover::{Contest, Forecast, Heat};
-use super::engine::{Bench, Collective, Machine};
+use super::crossover::{Contest, Forecast, Trial};
+use super::engine::{Collective, Machine, Workspace};
+use super::rounds::{self, DEPTH, Draft, Round};
 use super::{Folding, Task};
 use crate::Result;
-use crate::copy::{Copier, piece_size};
-use crate::reduce::{Kernel, Op, Reduce};
-use crate::sync;
-use crate::team::Group;
+use crate::base::copy::{Copier, piece_size};
+use crate::base::reduce::{Kernel, Op, Reduce};
+use crate::base::sync;
+use crate::group::Group;
 
 /// The fewest bytes that are worth giving a rank to fold.
 const SMALLEST_BLOCK: usize = 512;
@@ -155,7 +155,7 @@ impl Goal {
 
 /// The longest element that the machine can take: a slice of one for each rank must fit in half a round.
 pub(crate) fn longest_element(group: &Group) -> usize {
-    board::capacity(group) / (2 * group.size())
+    rounds::capacity(group) / (2 * group.size())
 }
 
 pub(crate) struct Fold<C> {
@@ -173,8 +173,8 @@ pub(crate) struct Fold<C> {
     lag: usize,
     /// The results that wait for their round.
     results: Vec<u8>,
-    /// The race that chooses the algorithm when the machine starts, if the cost model cannot.
-    heat: Option<Heat>,
+    /// The tuner that chooses the algorithm when the machine starts, if the cost model cannot.
+    trial: Option<Trial>,
 }
 
 impl<C: Combine> Fold<C> {
@@ -199,7 +199,7 @@ impl<C: Combine> Fold<C> {
             Goal::Scan | Goal::ExclusiveScan => forecast(Contest::Scan, size - 1),
             Goal::Scatter => Forecast::TwoRounds,
         };
-        let heat = if let Forecast::TooClose(heat) = forecast { Some(heat) } else { None };
+        let trial = if let Forecast::TooClose(trial) = forecast { Some(trial) } else { None };
         let mut fold = Self {
             op,
             goal,
@@ -211,7 +211,7 @@ impl<C: Combine> Fold<C> {
             pieces: 0,
             lag: 0,
             results: Vec::new(),
-            heat,
+            trial,
         };
         fold.lay_out(group, !matches!(forecast, Forecast::TwoRounds));
         fold
@@ -220,7 +220,7 @@ impl<C: Combine> Fold<C> {
     #[inline(always)]
     fn lay_out(&mut self, group: &Group, is_direct: bool) {
         let (goal, len) = (self.goal, self.len);
-        let (size, element, capacity) = (group.size(), self.op.element(), board::capacity(group));
+        let (size, element, capacity) = (group.size(), self.op.element(), rounds::capacity(group));
         let whole_elements = |bytes: usize| (bytes / element).max(1) * element;
         let block = match goal {
             Goal::Scatter => len / size,
@@ -268,29 +268,29 @@ impl<C: Combine> Fold<C> {
         if index < self.pieces { self.owners() * self.piece } else { 0 }
     }
 
-    fn write_sliced(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
+    fn write_sliced(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
         let (me, offset) = (group.rank, self.results_offset(index));
         let has_results = self.lag > 0 && index >= self.lag && self.slice(me, index - self.lag).1 > 0;
         let results_len = if has_results { self.results_len(group.size()) } else { 0 };
-        let room = match self.heat {
-            Some(_) if index == 0 => bench.board.room_apart(group, draft, offset + results_len),
-            _ => bench.board.room(group, draft, offset + results_len),
+        let room = match self.trial {
+            Some(_) if index == 0 => workspace.rounds.room_apart(group, draft, offset + results_len),
+            _ => workspace.rounds.room(group, draft, offset + results_len),
         };
         // SAFETY: the promise of `new`, and the room holds a piece for each owner and then the results.
         unsafe {
             for owner in (0..self.owners()).filter(|&owner| owner != me && index < self.pieces) {
                 let (start, len) = self.slice(owner, index);
-                bench.board.writer.write(room.add(owner * self.piece), self.input.add(start), len);
+                workspace.rounds.writer.write(room.add(owner * self.piece), self.input.add(start), len);
             }
             if has_results {
                 let results = &self.results[index % self.lag * results_len..][..results_len];
-                bench.board.writer.write(room.add(offset), results.as_ptr(), results_len);
+                workspace.rounds.writer.write(room.add(offset), results.as_ptr(), results_len);
             }
         }
     }
 
-    fn read_sliced(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) {
-        let (me, size, copier) = (group.rank, group.size(), bench.board.copier);
+    fn read_sliced(&mut self, index: usize, group: &Group, workspace: &mut Workspace, round: &Round<'_>) {
+        let (me, size, copier) = (group.rank, group.size(), workspace.rounds.copier);
         let (start, len) = self.slice(me, index);
         let (input, piece, results_len) = (self.input, self.piece, self.results_len(size));
         // SAFETY: the promise of `new`. All ranks called the same collective, so they laid out this
@@ -298,7 +298,7 @@ impl<C: Combine> Fold<C> {
         unsafe {
             let operand =
                 |rank: usize| if rank == me { input.add(start) } else { round.data(rank).add(me * piece) };
-            let tools = (&copier, &mut bench.scratch);
+            let tools = (&copier, &mut workspace.scratch);
             if self.goal == Goal::Scatter {
                 return fold(&self.op, tools, self.output.add(index * piece), len, size, operand);
             }
@@ -363,14 +363,14 @@ impl<C: Combine> Machine for Fold<C> {
     }
 
     #[inline(always)]
-    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
-        if let (0, Some(heat)) = (index, &mut self.heat)
-            && !bench.crossovers.start(heat, group, draft)
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
+        if let (0, Some(trial)) = (index, &mut self.trial)
+            && !workspace.crossovers.start(trial, group, draft)
         {
             self.lay_out(group, false);
         }
         if self.block != 0 {
-            return self.write_sliced(index, group, bench, draft);
+            return self.write_sliced(index, group, workspace, draft);
         }
         let (start, len) = self.slice(0, index);
         let is_read_by_others = match self.goal {
@@ -379,17 +379,23 @@ impl<C: Combine> Machine for Fold<C> {
             _ => group.size() > 1,
         };
         if is_read_by_others {
-            let room = bench.board.room(group, draft, len);
+            let room = workspace.rounds.room(group, draft, len);
             // SAFETY: the promise of `new`, and the room is for `len` bytes.
-            unsafe { bench.board.writer.write(room, self.input.add(start), len) };
+            unsafe { workspace.rounds.writer.write(room, self.input.add(start), len) };
         }
     }
 
     #[inline(always)]
-    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
         let ranks = self.goal.ranks_for(group.rank, group.size());
         if self.block != 0 {
-            self.read_sliced(index, group, bench, round);
+            self.read_sliced(index, group, workspace, round);
         } else if ranks > 0 {
             let (start, len) = self.slice(0, index);
             // SAFETY: the promise of `new`; all ranks whose operand is needed posted this piece.
@@ -398,7 +404,7 @@ impl<C: Combine> Machine for Fold<C> {
                     |rank| if rank == group.rank { self.input.add(start) } else { round.data(rank) };
                 fold(
                     &self.op,
-                    (&bench.board.copier, &mut bench.scratch),
+                    (&workspace.rounds.copier, &mut workspace.scratch),
                     self.output.add(start),
                     len,
                     ranks,
@@ -406,12 +412,12 @@ impl<C: Combine> Machine for Fold<C> {
                 );
             }
         }
-        if let Some(heat) = &self.heat {
+        if let Some(trial) = &self.trial {
             if index == 0 {
-                bench.crossovers.hear(heat, group, round);
+                workspace.crossovers.hear(trial, group, round);
             }
             if index + 1 == self.rounds() {
-                bench.crossovers.finish(heat, self.len);
+                workspace.crossovers.finish(trial, self.len);
             }
         }
         Ok(())

@@ -2,12 +2,13 @@
 
 use bytemuck::Pod;
 
-use super::board::{INLINE, Payload};
+use super::rounds::{INLINE, Payload};
 use super::varying::{Outgoing, VaryingMove};
 use super::{Call, Signature};
-use crate::statistics::Operation;
-use crate::team::Team;
-use crate::{Result, copy};
+use crate::Result;
+use crate::base::copy;
+use crate::diagnose::statistics::Operation;
+use crate::group::Team;
 
 /// A payload that starts with `data`, which must fit.
 #[inline(always)]
@@ -297,7 +298,7 @@ impl Team {
                     (incoming, expected),
                 );
             }
-            self.run_on_board(
+            self.run_on_node(
                 signature,
                 VaryingMove::new(self.group(), call, element, (outgoing, division), (incoming, expected)),
             )

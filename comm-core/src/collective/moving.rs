@@ -8,11 +8,12 @@
 use std::time::Instant;
 
 use super::Task;
-use super::board::{self, DEPTH, Draft, Round};
-use super::engine::{Bench, Collective, Machine};
-use crate::copy::{SINGLE_COPY_FROM, Way, piece_size, prepare_to_fill};
-use crate::team::{Departure, Group};
-use crate::{Result, node::Fate};
+use super::engine::{Collective, Machine, Workspace};
+use super::rounds::{self, DEPTH, Draft, Round};
+use crate::Result;
+use crate::base::copy::{SINGLE_COPY_FROM, Way, piece_size, prepare_to_fill};
+use crate::group::{Departure, Group};
+use crate::shm::ExitState;
 
 /// `len` bytes at offset `from` in one place, which belong at offset `to` in another.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,10 +71,12 @@ impl Buffers {
     /// # Safety
     /// The buffers are valid, and so is `room` for that many bytes.
     #[inline]
-    pub(crate) unsafe fn post(&self, bench: &Bench, start: usize, len: usize, room: *mut u8) {
+    pub(crate) unsafe fn post(&self, workspace: &Workspace, start: usize, len: usize, room: *mut u8) {
         for part in self.stream.iter().filter_map(|part| part.within(start, len)) {
             // SAFETY: the caller's promise.
-            unsafe { bench.board.writer.write(room.add(part.from), self.outgoing.add(part.to), part.len) };
+            unsafe {
+                workspace.rounds.writer.write(room.add(part.from), self.outgoing.add(part.to), part.len)
+            };
         }
     }
 
@@ -84,7 +87,7 @@ impl Buffers {
     #[inline]
     pub(crate) unsafe fn take(
         &self,
-        bench: &Bench,
+        workspace: &Workspace,
         window: Window,
         start: usize,
         len: usize,
@@ -93,7 +96,7 @@ impl Buffers {
         if let Some(part) = window.within(start, len) {
             // SAFETY: the caller's promise.
             unsafe {
-                bench.board.copier.for_filling(self.incoming_len).copy(
+                workspace.rounds.copier.for_filling(self.incoming_len).copy(
                     self.incoming.add(part.to),
                     piece().add(part.from),
                     part.len,
@@ -107,10 +110,10 @@ impl Buffers {
     /// # Safety
     /// The buffers are valid.
     #[inline]
-    pub(crate) unsafe fn keep(&self, bench: &Bench, start: usize, len: usize) {
+    pub(crate) unsafe fn keep(&self, workspace: &Workspace, start: usize, len: usize) {
         let start = self.own.from + start;
         // SAFETY: the caller's promise; the own window lies in both buffers.
-        unsafe { self.take(bench, self.own, start, len, || self.outgoing.wrapping_add(start)) }
+        unsafe { self.take(workspace, self.own, start, len, || self.outgoing.wrapping_add(start)) }
     }
 }
 
@@ -205,7 +208,7 @@ impl Move {
         prepare_to_fill(incoming, incoming_len);
         // Where all ranks write and read in every round, nobody waits for a first piece.
         let piece = if pattern.is_rooted() { piece_size(longest) } else { piece_size(usize::MAX) };
-        let piece = piece.min(board::capacity(group));
+        let piece = piece.min(rounds::capacity(group));
         Self {
             pattern,
             block,
@@ -246,7 +249,7 @@ impl Move {
     }
 
     #[cold]
-    fn choose(&mut self, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+    fn choose(&mut self, group: &Group, workspace: &mut Workspace, round: &Round<'_>) -> Result<()> {
         let [_, timed, direct, _] = round.payload(0);
         self.began = (timed != 0 && group.rank == 0).then(Instant::now);
         if direct == 0 {
@@ -258,16 +261,22 @@ impl Move {
         if self.pattern == Pattern::AllGather {
             self.phase = Phase::Offering;
         } else {
-            self.read_directly(0, group, bench, round)?;
+            self.read_directly(0, group, workspace, round)?;
         }
         // SAFETY: the promise of `new`.
-        unsafe { self.buffers.keep(bench, 0, self.block) };
+        unsafe { self.buffers.keep(workspace, 0, self.block) };
         Ok(())
     }
 
     /// Copies this rank's windows from the addresses in round `index`.
-    fn read_directly(&mut self, index: usize, group: &Group, bench: &Bench, round: &Round<'_>) -> Result<()> {
-        let (mut refused, mut gone) = (!bench.single_copy[0].is_allowed(), None);
+    fn read_directly(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
+        let (mut refused, mut gone) = (!workspace.single_copy[0].is_allowed(), None);
         self.for_each_source(group, |source, window| {
             let offset = if self.pattern.is_personal() { group.rank * self.block } else { 0 };
             let (address, into) =
@@ -278,16 +287,17 @@ impl Move {
             gone = gone.or((!group.still_offers(source)).then_some(source));
         });
         if let Some(rank) = gone {
-            let departure = group.departure_of(rank).unwrap_or(Departure { rank, fate: Fate::Failed });
+            let departure =
+                group.departure_of(rank).unwrap_or(Departure { rank, exit_state: ExitState::Failed });
             return Err(group.lose("a collective", departure));
         }
         (self.phase, self.refused) = (Phase::Confirming(index + 1), refused);
         Ok(())
     }
 
-    fn record(&self, bench: &Bench, way: Way) {
+    fn record(&self, workspace: &Workspace, way: Way) {
         if let Some(began) = self.began {
-            bench.single_copy[usize::from(self.pattern.is_rooted())].record(way, began, self.block);
+            workspace.single_copy[usize::from(self.pattern.is_rooted())].record(way, began, self.block);
         }
     }
 }
@@ -316,12 +326,12 @@ impl Machine for Move {
     }
 
     #[inline(always)]
-    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
         match self.phase {
             Phase::Choosing => {
-                let way = bench.single_copy[usize::from(self.pattern.is_rooted())].pick(self.block);
+                let way = workspace.single_copy[usize::from(self.pattern.is_rooted())].pick(self.block);
                 let address = self.buffers.outgoing.expose_provenance() as u64;
-                draft.payload = [address, way.is_some().into(), (way == Some(Way::Rival)).into(), 0];
+                draft.payload = [address, way.is_some().into(), (way == Some(Way::Alternative)).into(), 0];
             }
             Phase::Offering => {
                 draft.payload[0] =
@@ -331,25 +341,25 @@ impl Machine for Move {
             Phase::Staging(first) => {
                 let start = (index - first) * self.piece;
                 let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
-                let room = bench.board.room(group, draft, len);
+                let room = workspace.rounds.room(group, draft, len);
                 if self.pattern.is_rooted() {
                     draft.expect(if len == 0 { self.block } else { 0 });
                 }
                 // SAFETY: the promise of `new`, and the room is for `len` bytes.
-                unsafe { self.buffers.post(bench, start, len, room) };
+                unsafe { self.buffers.post(workspace, start, len, room) };
             }
         }
     }
 
     /// The own block is copied here, while the others catch up, and piece by piece, while it is in the cache.
     #[inline(always)]
-    fn after_post(&mut self, index: usize, bench: &Bench) {
+    fn after_post(&mut self, index: usize, workspace: &Workspace) {
         if let Phase::Staging(first) = self.phase {
             let is_last = index + 1 == first + self.pieces;
             // SAFETY: the promise of `new`.
             unsafe {
                 self.buffers.keep(
-                    bench,
+                    workspace,
                     (index - first) * self.piece,
                     if is_last { self.block } else { self.piece },
                 )
@@ -358,25 +368,31 @@ impl Machine for Move {
     }
 
     #[inline(always)]
-    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
         match self.phase {
-            Phase::Choosing => self.choose(group, bench, round)?,
-            Phase::Offering => self.read_directly(index, group, bench, round)?,
+            Phase::Choosing => self.choose(group, workspace, round)?,
+            Phase::Offering => self.read_directly(index, group, workspace, round)?,
             Phase::Confirming(_) if (0..group.size()).all(|rank| round.payload(rank)[0] == 0) => {
-                self.record(bench, Way::Rival)
+                self.record(workspace, Way::Alternative)
             }
             Phase::Confirming(_) => {
-                bench.single_copy.iter_mut().for_each(|choice| choice.give_up());
+                workspace.single_copy.iter_mut().for_each(|choice| choice.give_up());
                 (self.phase, self.began) = (Phase::Staging(index + 1), None);
             }
             Phase::Staging(first) => {
                 let start = (index - first) * self.piece;
                 self.for_each_source(group, |source, window| {
                     // SAFETY: the promise of `new`; the source called the same collective, so it posted this piece.
-                    unsafe { self.buffers.take(bench, window, start, self.piece, || round.data(source)) };
+                    unsafe { self.buffers.take(workspace, window, start, self.piece, || round.data(source)) };
                 });
                 if index + 1 == self.rounds() {
-                    self.record(bench, Way::Usual);
+                    self.record(workspace, Way::Usual);
                 }
             }
         }

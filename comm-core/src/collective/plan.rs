@@ -4,14 +4,14 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::board::{Draft, Round};
-use super::engine::{Bench, Collective, Machine, Meeting, Ticket};
+use super::engine::{Collective, Machine, Meeting, Ticket, Workspace};
 use super::folding::{BuiltIn, Combine, Fold, Goal};
 use super::moving::{Move, Pattern};
+use super::rounds::{Draft, Round};
 use super::{Call, Signature, Task};
-use crate::reduce::{Element, Op, Reduce};
-use crate::statistics::Operation;
-use crate::team::{Group, Team};
+use crate::base::reduce::{Element, Op, Reduce};
+use crate::diagnose::statistics::Operation;
+use crate::group::{Group, Team};
 use crate::{Error, Result};
 
 /// A collective that is ready to start, on buffers that are borrowed for `'a`.
@@ -84,12 +84,18 @@ impl<T: Pod> Machine for StartingFrom<T> {
         self.scan.lead()
     }
 
-    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
-        self.scan.write(index, group, bench, draft);
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
+        self.scan.write(index, group, workspace, draft);
     }
 
-    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
-        self.scan.read(index, group, bench, round)?;
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
+        self.scan.read(index, group, workspace, round)?;
         if index + 1 == self.rounds() {
             self.finish(group);
         }

@@ -4,14 +4,14 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::board::{INLINE, Payload, Round};
 use super::folding::{self, Combine, Goal};
 use super::moves::{payload_of, unpack};
 use super::plan::Operands;
+use super::rounds::{INLINE, Payload, Round};
 use super::{Call, Signature};
-use crate::reduce::{Op, Reduce};
+use crate::base::reduce::{Op, Reduce};
 
-use crate::team::Team;
+use crate::group::Team;
 use crate::{Error, Result};
 
 /// The user's function as an operator on runs of elements.
@@ -40,7 +40,7 @@ impl<T: Pod, F: Fn(T, T) -> T> Combine for Function<T, F> {
     }
 }
 
-/// Folds the first `len` elements of every rank's note into `out`; rank `me` has posted `mine`.
+/// Folds the first `len` elements of every rank's sync slot into `out`; rank `me` has posted `mine`.
 ///
 /// # Safety
 /// `len` elements fit in a payload, and `out` is valid for them.

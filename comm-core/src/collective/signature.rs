@@ -5,8 +5,8 @@ use std::fmt::Write;
 use bytemuck::{Pod, Zeroable};
 
 use crate::Error;
-use crate::error::list_ranks;
-use crate::reduce::{Element, Op};
+use crate::base::error::list_ranks;
+use crate::base::reduce::{Element, Op};
 
 macro_rules! calls {
     ($($name:ident = $text:literal $shown:literal,)*) => {

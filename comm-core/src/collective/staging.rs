@@ -1,6 +1,6 @@
 //! Finding room in a rank's staging ring for the data of its next round.
 
-use super::board::SLOTS;
+use super::rounds::SLOTS;
 
 /// The most data in one round is this part of the ring. The rounds that may still be read leave at most
 /// `SLOTS` gaps, and so always one that is as long.

@@ -1,18 +1,18 @@
 //! The machine for moves with a count for each rank.
 //!
 //! No rank knows all the counts, so a stream's first piece comes after a table: for each rank, its
-//! window of this stream and the bytes that this rank expects from it. The note carries a checksum
+//! window of this stream and the bytes that this rank expects from it. The sync slot carries a checksum
 //! to which a rank adds what it sends and from which it takes what it expects. The sum over all ranks
 //! is zero if the counts agree, so all learn of a mismatch without each reading every table.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Call;
-use super::board::{self, Draft, Round};
-use super::engine::{Bench, Machine};
+use super::engine::{Machine, Workspace};
 use super::moving::{Buffers, Window};
-use crate::copy::{piece_size, prepare_to_fill};
-use crate::team::Group;
+use super::rounds::{self, Draft, Round};
+use crate::base::copy::{piece_size, prepare_to_fill};
+use crate::group::Group;
 use crate::{Error, Result};
 
 /// What a rank has to do with one other.
@@ -117,7 +117,7 @@ impl VaryingMove {
         let incoming_len = table.iter().map(|entry| entry.expects).sum();
         prepare_to_fill(incoming, incoming_len);
         let buffers = Buffers { outgoing: outgoing.cast(), incoming, incoming_len, stream, own };
-        let piece = piece_size(usize::MAX).min(board::capacity(group) / 2);
+        let piece = piece_size(usize::MAX).min(rounds::capacity(group) / 2);
         Self { call, element, buffers, table, windows: Vec::new(), piece, rounds: 1 }
     }
 
@@ -165,14 +165,14 @@ impl Machine for VaryingMove {
         self.rounds
     }
 
-    fn write(&mut self, index: usize, group: &Group, bench: &mut Bench, draft: &mut Draft) {
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
         let (start, offset) = (index * self.piece, self.piece_offset(index));
         let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
-        let room = bench.board.room_apart(group, draft, offset + len);
+        let room = workspace.rounds.room_apart(group, draft, offset + len);
         // SAFETY: the promise of `new`, and the room is for the table and `len` bytes.
         unsafe {
-            bench.board.copier.copy(room, self.table.as_ptr().cast(), offset);
-            self.buffers.post(bench, start, len, room.add(offset));
+            workspace.rounds.copier.copy(room, self.table.as_ptr().cast(), offset);
+            self.buffers.post(workspace, start, len, room.add(offset));
         }
         if index == 0 {
             let share = checksum(group.rank, self.table.iter().map(|entry| (entry.sends, entry.expects)));
@@ -180,7 +180,13 @@ impl Machine for VaryingMove {
         }
     }
 
-    fn read(&mut self, index: usize, group: &Group, bench: &mut Bench, round: &Round<'_>) -> Result<()> {
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
         if index == 0 {
             self.read_tables(group, round)?;
         }
@@ -188,10 +194,10 @@ impl Machine for VaryingMove {
         // SAFETY: the promise of `new`; each window, the own one too, has the length that its source sends.
         unsafe {
             for (source, &window) in self.windows.iter().enumerate() {
-                self.buffers.take(bench, window, start, self.piece, || round.data(source).add(offset));
+                self.buffers.take(workspace, window, start, self.piece, || round.data(source).add(offset));
             }
             self.buffers.keep(
-                bench,
+                workspace,
                 start,
                 if index + 1 == self.rounds { self.buffers.own.len } else { self.piece },
             );

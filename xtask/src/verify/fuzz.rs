@@ -13,11 +13,11 @@ use crate::{setup, workspace};
 
 /// Each target's name, its crate, and its test there.
 const TARGETS: [(&str, &str, &str); 5] = [
-    ("frames", "comm_core", "network::fuzz::frames"),
+    ("frames", "comm_core", "net::fuzz::frames"),
     ("links", "comm_net", "fuzz::links"),
     ("rendezvous", "comm_pmi", "fuzz::rendezvous"),
     ("launchers", "comm_pmi", "fuzz::launchers"),
-    ("settings", "comm_core", "settings::fuzz::settings"),
+    ("settings", "comm_core", "base::settings::fuzz::settings"),
 ];
 
 const COVERAGE: [&str; 5] = [

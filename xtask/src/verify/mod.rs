@@ -44,7 +44,7 @@ pub(crate) struct Filters {
 
 pub(crate) fn loom() -> Result<()> {
     let mut command = cargo_test("loom", &["--cfg=loom", TINY]);
-    process::run(command.args(["--package=comm-core", "--lib", "--", "--nocapture", "sync::models"]))
+    process::run(command.args(["--package=comm-core", "--lib", "--", "--nocapture", "models::"]))
 }
 
 pub(crate) fn tiny(filters: &Filters) -> Result<()> {

@@ -11,7 +11,7 @@ use super::traffic::{Traffic, bytes, out_of_step};
 use crate::Result;
 use crate::collective::Signature;
 use crate::collective::folding::Combine;
-use crate::team::Team;
+use crate::group::Team;
 
 /// A rider crosses every level of the tree whole, where the bandwidth algorithm moves about twice its
 /// length in all, but in three times the steps. This many bytes in all levels together break even.

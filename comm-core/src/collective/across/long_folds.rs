@@ -11,7 +11,7 @@ use super::task::{Folding, Position};
 use super::traffic::bytes;
 use crate::Result;
 use crate::collective::folding::Goal;
-use crate::team::Group;
+use crate::group::Group;
 
 /// The bytes in a piece: so much for each rank that its last halves are still worth a message, within a
 /// limit that keeps the scratch memory small. A ring size that is set, which all ranks share, scales it.

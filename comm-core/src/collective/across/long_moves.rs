@@ -88,19 +88,25 @@ fn exchange(
 fn broadcast(script: &mut Script, tree: &Tree, root: usize, data: *mut [u8]) {
     let (topology, nodes) = (&tree.topology, tree.topology.node_count());
     let place = |node| Some((node, topology.ranks_on(node).binary_search(&root).ok()?));
-    let (home, seat) = (0..nodes).find_map(place).unwrap_or_default();
-    let first_seat = |node| if node == home { seat } else { 0 };
-    if tree.seat == first_seat(topology.node()) {
+    let (home, local_rank) = (0..nodes).find_map(place).unwrap_or_default();
+    let first_local = |node| if node == home { local_rank } else { 0 };
+    if tree.local_rank == first_local(topology.node()) {
         spread(
             script,
             (topology.node(), nodes),
             home,
-            |node| topology.ranks_on(node)[first_seat(node)],
+            |node| topology.ranks_on(node)[first_local(node)],
             data,
         );
     }
-    let near = topology.neighbours();
-    spread(script, (tree.seat, near.len()), first_seat(topology.node()), |seat| near[seat], data);
+    let on_node = topology.neighbours();
+    spread(
+        script,
+        (tree.local_rank, on_node.len()),
+        first_local(topology.node()),
+        |local_rank| on_node[local_rank],
+        data,
+    );
 }
 
 /// Broadcasts in a crew from member `first`, which deals the data out in halves for all to double again.
@@ -134,7 +140,7 @@ fn spread(
 /// its node's blocks, doubles the nodes that it has in each step, and broadcasts the whole inside.
 fn share(script: &mut Script, tree: &Tree, all: *mut [u8], block: impl Fn(usize) -> Range<usize>) {
     let (topology, all_bytes) = (&tree.topology, Vector { start: all.cast(), element: 1 });
-    let (near, node, nodes) = (topology.neighbours(), topology.node(), topology.node_count());
+    let (on_node, node, nodes) = (topology.neighbours(), topology.node(), topology.node_count());
     // The blocks of `count` nodes from `first` on, joined where they touch.
     let runs = |first: usize, count: usize| {
         let mut runs: Vec<Range<usize>> = Vec::new();
@@ -148,8 +154,8 @@ fn share(script: &mut Script, tree: &Tree, all: *mut [u8], block: impl Fn(usize)
         }
         runs.into_iter().map(|run| all_bytes.at(&run))
     };
-    if tree.seat == 0 {
-        near[1..].iter().for_each(|&rank| script.recv(rank, all_bytes.at(&block(rank))));
+    if tree.local_rank == 0 {
+        on_node[1..].iter().for_each(|&rank| script.recv(rank, all_bytes.at(&block(rank))));
         for distance in (0..nodes.next_power_of_two().ilog2()).map(|level| 1 << level) {
             let (count, first_of) =
                 (distance.min(nodes - distance), |node: usize| topology.ranks_on(node % nodes)[0]);
@@ -158,8 +164,8 @@ fn share(script: &mut Script, tree: &Tree, all: *mut [u8], block: impl Fn(usize)
             runs(node, count).for_each(|run| script.send(first_of(node + nodes - distance), run));
         }
     } else {
-        script.send(near[0], all_bytes.at(&block(near[tree.seat])));
+        script.send(on_node[0], all_bytes.at(&block(on_node[tree.local_rank])));
     }
     script.wait();
-    spread(script, (tree.seat, near.len()), 0, |seat| near[seat], all);
+    spread(script, (tree.local_rank, on_node.len()), 0, |local_rank| on_node[local_rank], all);
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::traffic::Traffic;
 use crate::collective::folding::Combine;
-use crate::team::Team;
+use crate::group::Team;
 use crate::{Error, Result};
 
 enum Act {

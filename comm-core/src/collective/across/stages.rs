@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::team::Topology;
+use crate::group::Topology;
 
 /// One step of a rank on its way up the tree. The way down is the same steps, backwards.
 #[derive(Clone, Debug)]
@@ -88,7 +88,7 @@ impl<F: Fn(usize) -> usize> Crew<F> {
 pub(super) struct Tree {
     pub(super) topology: Topology,
     /// This rank's place on its node.
-    pub(super) seat: usize,
+    pub(super) local_rank: usize,
     /// Every node has at least two to the power of this many ranks. So many of each carry a share of a
     /// long vector between the nodes, side by side.
     pub(super) rail_levels: u32,
@@ -97,8 +97,8 @@ pub(super) struct Tree {
 impl Tree {
     pub(super) fn new(topology: Topology, rank: usize) -> Self {
         let sizes = (0..topology.node_count()).map(|node| topology.ranks_on(node).len());
-        let seat = topology.neighbours().partition_point(|&neighbour| neighbour < rank);
-        Self { seat, rail_levels: sizes.map(levels).min().unwrap_or(0), topology }
+        let local_rank = topology.neighbours().partition_point(|&neighbour| neighbour < rank);
+        Self { local_rank, rail_levels: sizes.map(levels).min().unwrap_or(0), topology }
     }
 
     /// The tree that folds in rank order: each run of consecutive ranks on one node counts as a node.
@@ -132,8 +132,9 @@ impl Tree {
     /// This rank's steps for `len` elements: inside the node until it has `rail_levels` parts, and then
     /// between the nodes. Also returns the part of the result that it ends with, if any.
     pub(super) fn climb(&self, rail_levels: u32, len: usize) -> (Vec<Stage>, Option<Range<usize>>) {
-        let (near, mut stages) = (self.topology.neighbours(), Vec::new());
-        let node = Crew { size: near.len(), own: self.seat, rank_at: |seat| near[seat] };
+        let (on_node, mut stages) = (self.topology.neighbours(), Vec::new());
+        let node =
+            Crew { size: on_node.len(), own: self.local_rank, rank_at: |local_rank| on_node[local_rank] };
         let held = node.climb(rail_levels, 0..len, &mut stages).and_then(|(rail, range)| {
             let (size, own) = (self.topology.node_count(), self.topology.node());
             Crew { size, own, rank_at: |node| self.on_rail(node, rail) }.climb(u32::MAX, range, &mut stages)

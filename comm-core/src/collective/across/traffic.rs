@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use crate::message::{Filter, Lane, TransferId};
-use crate::team::Team;
+use crate::group::Team;
+use crate::p2p::{Filter, Lane, TransferId};
 use crate::{Error, Result};
 
 #[derive(Default)]

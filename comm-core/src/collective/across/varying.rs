@@ -2,11 +2,11 @@
 
 use super::Task;
 use crate::Result;
+use crate::base::site::SiteText;
 use crate::collective::moving::{Pattern, Window};
 use crate::collective::varying::{Outgoing, checksum, counts_differ};
 use crate::collective::{Call, Signature};
-use crate::site::SiteText;
-use crate::team::{Team, with_sites};
+use crate::group::{Team, with_sites};
 
 impl Team {
     /// # Safety

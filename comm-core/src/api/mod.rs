@@ -1,0 +1,8 @@
+//! The types that programs hold, and all their methods. Arguments are checked here, once.
+
+pub(crate) mod bytes;
+pub(crate) mod context;
+pub(crate) mod scope;
+pub(crate) mod threads;
+pub(crate) mod untyped;
+pub(crate) mod watch;

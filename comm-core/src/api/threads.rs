@@ -1,0 +1,114 @@
+//! Jobs whose ranks are threads of this process.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use crate::base::settings::Settings;
+use crate::group::Team;
+use crate::group::job::{Job, ring_size};
+use crate::net::Network;
+use crate::seam::link::{Enrolment, Link};
+use crate::shm::{ExitState, MOST_RANKS, Node};
+use crate::{Error, Result};
+
+/// Runs a job whose ranks are threads of this process, and returns their results in rank order.
+///
+/// If a rank panics, so does this call, once all have ended. Of several errors it returns the one
+/// that led to the others.
+pub fn threads<R: Send>(
+    ranks: usize,
+    settings: Settings,
+    body: impl Fn(Team) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    check_size(ranks)?;
+    let node = Arc::new(Node::create(ranks)?);
+    run((0..ranks).map(|_| (node.clone(), None)).collect(), &settings, body)
+}
+
+/// [`threads`] for tests of links and of jobs on several nodes. Ranks share memory only if they have
+/// the same number in `node_of`, and otherwise use the links that `open` makes.
+pub fn threads_on_nodes<R: Send>(
+    node_of: &[u32],
+    settings: Settings,
+    mut open: impl FnMut(&Enrolment<'_>) -> Result<Box<dyn Link>>,
+    body: impl Fn(Team) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let size = node_of.len();
+    check_size(size)?;
+    let secret =
+        crate::base::system::random().map_err(|cause| Error::system("make the job's secret", cause))?;
+    let enrol = |rank| open(&Enrolment { rank, size, secret: &secret, settings: &settings });
+    let links = (0..size).map(enrol).collect::<Result<Vec<_>>>()?;
+    let cards = Vec::from_iter(links.iter().map(|link| link.card()));
+    let (mut nodes, mut places) = (BTreeMap::new(), Vec::new());
+    for (rank, mut link) in links.into_iter().enumerate() {
+        let node = match nodes.entry(node_of[rank]) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Arc::new(Node::create(size)?)),
+        };
+        link.start(cards.clone())?;
+        places.push((node.clone(), Some(Network::new(link, node, rank, node_of.into())?)));
+    }
+    // The nodes have one machine's cores between them.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let spin =
+        if settings.spin == crate::Choice::Auto && size > cores { crate::Choice::Off } else { settings.spin };
+    run(places, &Settings { spin, ..settings }, body)
+}
+
+fn check_size(ranks: usize) -> Result<()> {
+    if !(1..=MOST_RANKS).contains(&ranks) {
+        return Err(Error::invalid("threads", format!("a job has 1 to {MOST_RANKS} ranks, not {ranks}")));
+    }
+    Ok(())
+}
+
+fn run<R: Send>(
+    places: Vec<(Arc<Node>, Option<Network>)>,
+    settings: &Settings,
+    body: impl Fn(Team) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let size = places.len();
+    places.iter().enumerate().try_for_each(|(rank, (node, _))| node.register(rank, ring_size(settings)))?;
+    let run = |rank: usize, node: Arc<Node>, network| {
+        let mut job = None;
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let world = Job::start((node.clone(), network), rank, size, settings.clone(), None)?;
+            job = Some(world.group().job.clone());
+            body(world)
+        }));
+        let exit_state = match outcome {
+            Ok(Ok(_)) => ExitState::Left,
+            Ok(Err(_)) => ExitState::Failed,
+            Err(_) => ExitState::Panicked,
+        };
+        node.depart(rank, exit_state);
+        // Teams that the body has returned or leaked end with it.
+        job.inspect(|job| job.end_teams(exit_state));
+        outcome
+    };
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let spawn = |(rank, (node, network)): (usize, (Arc<Node>, _))| {
+            // Ranks run what would be `main`, so they get a stack as large as its usual one.
+            let thread = std::thread::Builder::new().name(format!("rank {rank}")).stack_size(8 << 20);
+            let (own, run) = (node.clone(), &run);
+            thread
+                .spawn_scoped(scope, move || run(rank, own, network))
+                .inspect_err(|_| node.depart(rank, ExitState::Failed))
+        };
+        let spawned: Vec<_> = places.into_iter().enumerate().map(spawn).collect();
+        let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| match thread {
+            Ok(thread) => thread.join().and_then(|outcome| outcome),
+            Err(cause) => Ok(Err(Error::system("start a thread for each rank", cause))),
+        };
+        spawned.into_iter().map(finish).collect()
+    });
+    let results: Vec<Result<R>> =
+        outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic))).collect();
+    let mut errors = results.iter().filter_map(|result| result.as_ref().err());
+    match errors.find(|error| !matches!(error, Error::PeerLost { .. })) {
+        Some(cause) => Err(cause.clone()),
+        None => results.into_iter().collect(),
+    }
+}

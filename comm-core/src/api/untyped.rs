@@ -1,0 +1,79 @@
+//! What the C interface needs of teams and contexts besides their public calls.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
+use crate::Result;
+use crate::api::context::Context;
+use crate::diagnose::statistics::Operation;
+pub use crate::group::subset::subset;
+use crate::group::{Group, Team};
+use crate::progress::Awaited;
+pub use crate::rma::area::{Adopted, Area, Spacing};
+
+/// What any thread may do with a team while another is using it.
+#[derive(Debug)]
+pub struct Anchor(Arc<Group>);
+
+impl Anchor {
+    /// That of `team`.
+    pub fn of(team: &Team) -> Self {
+        Self(team.context.group.clone())
+    }
+
+    /// As [`Team::context`].
+    pub fn context(&self) -> Result<Context> {
+        Context::lend(&self.0)
+    }
+
+    /// As [`Team::abort`], but a `status` of 0 ends the job with success.
+    pub fn abort(&self, status: i32) -> ! {
+        self.0.job.abort(status)
+    }
+
+    /// Leaves the job without waiting for the other ranks.
+    pub fn leave(&self) -> Result<()> {
+        self.0.job.leave()
+    }
+}
+
+/// The context through which a team makes its own one-sided calls.
+pub fn context_of(team: &Team) -> &Context {
+    &team.context
+}
+
+/// The rank in the whole job of each of the team's.
+pub fn members_of(team: &Team) -> Arc<[usize]> {
+    team.group().members.clone()
+}
+
+/// As [`Context::quiet`], for the writes of all of this rank's contexts to members of this one's team.
+pub fn quiet_all(context: &Context) -> Result<()> {
+    // Pairs with another rank's, as in `quiet`.
+    fence(SeqCst);
+    let group = &*context.group;
+    if group.span.is_some() {
+        let remote = (0..group.size()).filter(|&rank| group.is_remote(rank));
+        context.flush_ranks("quiet", remote.map(|rank| (group, rank)))?;
+    }
+    group.check()
+}
+
+/// Waits until `look` finds something in this rank's memory, which any rank may write.
+#[inline(always)]
+pub fn wait<R>(context: &Context, operation: &'static str, mut look: impl FnMut() -> Option<R>) -> Result<R> {
+    context.enter(Operation::WaitUntil, 0)?;
+    context.line.set(None);
+    context.waiter(operation).until(|| look().into(), || Awaited::AnyWriter)
+}
+
+/// Like [`wait`], but returns `None` instead of waiting.
+pub fn test<R>(
+    context: &Context,
+    operation: &'static str,
+    look: impl FnMut() -> Option<R>,
+) -> Result<Option<R>> {
+    context.enter(Operation::WaitUntil, 0)?;
+    context.waiter(operation).glance(look, || Awaited::AnyWriter)
+}

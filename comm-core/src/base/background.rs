@@ -1,0 +1,81 @@
+//! Keeps threads and outside libraries away from the program's signals.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{self, JoinHandle};
+
+use crate::{Error, Result};
+
+/// Runs `body` with every signal blocked. A thread or process that it starts keeps them blocked.
+pub fn without_signals<R>(body: impl FnOnce() -> R) -> R {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initializes `all`, and `pthread_sigmask` initializes `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = body();
+    // SAFETY: `before` was initialized above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
+}
+
+/// Runs `body`, and then undoes the handlers that libmpi and UCX set for signals that are the program's,
+/// and the stack that UCX gives this thread for them.
+pub fn keeping_signals<R>(body: impl FnOnce() -> R) -> R {
+    let signals = [libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP, libc::SIGILL, libc::SIGSEGV];
+    let before = signals.map(|signal| {
+        let mut action = MaybeUninit::zeroed();
+        // SAFETY: this only reads the action of a valid signal.
+        unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
+        (signal, action)
+    });
+    let mut stack = MaybeUninit::zeroed();
+    // SAFETY: this only reads which stack the thread has.
+    unsafe { libc::sigaltstack(ptr::null(), stack.as_mut_ptr()) };
+    let result = body();
+    for (signal, action) in before {
+        // SAFETY: it is the action that this signal had.
+        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
+    }
+    // SAFETY: it is the stack that this thread had, or says that it had none.
+    unsafe { libc::sigaltstack(stack.as_ptr(), ptr::null_mut()) };
+    result
+}
+
+/// A process, and in the low half how many threads of [`spawn`] are in their bodies there. A fork has none.
+static RUNNING: AtomicU64 = AtomicU64::new(0);
+
+fn running_here(word: u64) -> u64 {
+    if word >> 32 == u64::from(std::process::id()) { word } else { u64::from(std::process::id()) << 32 }
+}
+
+/// Whether the process is known to have no thread but the caller and those of [`spawn`].
+pub(crate) fn is_only_thread() -> bool {
+    const THREADS: usize = 17;
+    let before = RUNNING.load(SeqCst);
+    let all = crate::base::system::process_status("self", THREADS).and_then(|count| count.parse().ok());
+    all == Some(running_here(before) as u32 + 1) && RUNNING.load(SeqCst) == before
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn<R: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> R + Send + 'static,
+) -> Result<JoinHandle<R>> {
+    struct Running;
+    impl Drop for Running {
+        fn drop(&mut self) {
+            RUNNING.fetch_sub(1, SeqCst);
+        }
+    }
+    let counted = || {
+        let _ = RUNNING.fetch_update(SeqCst, SeqCst, |word| Some(running_here(word) + 1));
+        let _running = Running;
+        body()
+    };
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(counted))
+        .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
+}

@@ -1,0 +1,15 @@
+//! What every layer uses: errors, settings, atomics, copy loops, reduction kernels and helpers for the kernel.
+
+pub(crate) mod background;
+pub(crate) mod copy;
+pub(crate) mod error;
+pub(crate) mod error_fields;
+pub(crate) mod exit;
+pub(crate) mod library;
+pub(crate) mod reduce;
+pub(crate) mod seqlock;
+pub(crate) mod settings;
+pub(crate) mod site;
+pub(crate) mod sync;
+pub(crate) mod system;
+pub(crate) mod tiny;

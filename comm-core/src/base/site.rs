@@ -1,0 +1,142 @@
+//! Where in the user's program a call was made.
+//!
+//! A call only notes the address of its `Location` in its own context. That becomes text, which other
+//! ranks can read, when a wait has lasted or a collective has gone wrong.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::Location;
+
+use crate::api::context::Context;
+use crate::base::seqlock::Text;
+use crate::group::TRACING;
+
+pub(crate) type Line = &'static Location<'static>;
+
+/// A [`Site`] as other ranks get it.
+pub(crate) type SiteText = Text<160>;
+
+/// It is shown as the words that follow the name of a call, with a space before them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Site {
+    Unknown,
+    Source(Line),
+    /// A function of the C API, whose caller has no `Location`.
+    Named(&'static str),
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown => Ok(()),
+            Self::Source(line) => write!(f, " at {}:{}", line.file(), line.line()),
+            Self::Named(name) => write!(f, " in {name}"),
+        }
+    }
+}
+
+thread_local! {
+    static OUTER: Cell<Site> = const { Cell::new(Site::Unknown) };
+}
+
+/// While this lives, the thread's calls are put down to the outer call that it stands for, in errors,
+/// reports and traces. Of several, the outermost counts.
+#[derive(Debug)]
+#[must_use]
+pub struct OuterCall {
+    before: Site,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl OuterCall {
+    /// Stands for the caller's line, which `#[track_caller]` passes up to the user's.
+    #[inline]
+    #[track_caller]
+    pub fn here() -> Self {
+        Self::new(Site::Source(Location::caller()))
+    }
+
+    /// Stands for a function that is called from another language.
+    #[inline]
+    pub fn named(name: &'static str) -> Self {
+        Self::new(Site::Named(name))
+    }
+
+    #[inline]
+    fn new(site: Site) -> Self {
+        let before = OUTER.get();
+        if matches!(before, Site::Unknown) {
+            OUTER.set(site);
+        }
+        Self { before, on_this_thread: PhantomData }
+    }
+}
+
+impl Drop for OuterCall {
+    #[inline]
+    fn drop(&mut self) {
+        OUTER.set(self.before);
+    }
+}
+
+/// A call that is under way, with its context if it is traced.
+#[must_use]
+pub(crate) struct Underway<'a>(Option<&'a Context>);
+
+impl Drop for Underway<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(context) = self.0 {
+            context.end_traced();
+        }
+    }
+}
+
+impl Context {
+    /// Notes the caller's line. Enough for a call that has found the team's gate at zero.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn note_caller(&self) {
+        self.line.set(Some(Location::caller()));
+    }
+
+    /// Begins one of the user's calls. `peer` is the other rank, or the root.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn call(&self, name: &'static str, peer: Option<usize>) -> Underway<'_> {
+        self.call_from(Some(Location::caller()), name, peer)
+    }
+
+    #[inline(always)]
+    pub(crate) fn call_from(
+        &self,
+        line: Option<Line>,
+        name: &'static str,
+        peer: Option<usize>,
+    ) -> Underway<'_> {
+        self.line.set(line);
+        if self.group.gate() & TRACING == 0 {
+            return Underway(None);
+        }
+        self.begin_traced(name, peer);
+        Underway(Some(self))
+    }
+
+    /// Runs the user's `body` inside a call, which is at its own line again afterwards.
+    #[inline(always)]
+    pub(crate) fn interlude<R>(&self, body: impl FnOnce() -> R) -> R {
+        let line = self.line.get();
+        let result = body();
+        self.line.set(line);
+        result
+    }
+
+    /// Where the call that is under way was made.
+    pub(crate) fn site(&self) -> Site {
+        match OUTER.get() {
+            Site::Unknown => self.line.get().map_or(Site::Unknown, Site::Source),
+            outer => outer,
+        }
+    }
+}

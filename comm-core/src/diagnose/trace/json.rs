@@ -1,0 +1,95 @@
+//! Events in the JSON array form of the Trace Event Format, whose closing bracket is optional.
+//!
+//! Each is one line that begins with its comma, so ranks can append theirs in any order.
+
+use std::fmt::{self, Display, Write};
+
+use super::{Event, What};
+use crate::base::site::Site;
+
+pub(super) const OPENING: &str = r#"[{"ph":"M","pid":1,"name":"process_labels","args":{"labels":"unicomm"}}"#;
+pub(super) const CLOSING: &str = "\n]\n";
+
+/// Shows a value as a JSON string.
+struct Quoted<T>(T);
+
+impl<T: Display> Display for Quoted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        struct Escaping<'a, 'b>(&'a mut fmt::Formatter<'b>);
+        impl Write for Escaping<'_, '_> {
+            fn write_str(&mut self, mut text: &str) -> fmt::Result {
+                while let Some(at) = text.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' ')) {
+                    write!(self.0, "{}\\u{:04x}", &text[..at], text.as_bytes()[at])?;
+                    text = &text[at + 1..];
+                }
+                self.0.write_str(text)
+            }
+        }
+        f.write_char('"')?;
+        write!(Escaping(f), "{}", self.0)?;
+        f.write_char('"')
+    }
+}
+
+/// Where a rank's events go on the timeline.
+pub(super) struct Track {
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    /// What this node's clock showed when the timeline began, as far as is known.
+    pub(super) origin: i64,
+}
+
+impl Track {
+    /// `uncertainty` is that of the origin, in nanoseconds.
+    pub(super) fn heading(&self, uncertainty: u64) -> String {
+        // Viewers take process 0 for the kernel.
+        let (rank, pid, host) = (self.rank, self.rank + 1, rustix::system::uname());
+        let name = Quoted(format!("rank {rank} on {}", host.nodename().to_string_lossy()));
+        let process = std::process::id();
+        [
+            format!(r#"{{"ph":"M","pid":{pid},"name":"process_name","args":{{"name":{name}}}}}"#),
+            format!(r#"{{"ph":"M","pid":{pid},"name":"process_sort_index","args":{{"sort_index":{rank}}}}}"#),
+            format!(
+                r#"{{"ph":"i","pid":{pid},"tid":{pid},"ts":0,"name":"init","args":{{"process":{process},"clock_error_ns":{uncertainty}}}}}"#
+            ),
+        ]
+        .map(|line| format!("\n,{line}"))
+        .concat()
+    }
+
+    pub(super) fn write(&self, out: &mut String, Event { time, thread, what }: &Event) -> fmt::Result {
+        let (pid, time) = (self.rank + 1, (*time as i64).saturating_sub(self.origin).max(0));
+        let (tid, micros, rest) = (pid + thread * self.size, time / 1000, time % 1000);
+        write!(out, "\n,{{\"pid\":{pid},\"tid\":{tid},\"ts\":{micros}.{rest:03},\"ph\":")?;
+        match what {
+            What::Begin { name, team, peer, site } => {
+                write!(out, r#""B","name":{},"args":{{"team":{}"#, Quoted(name), Quoted(team))?;
+                peer.iter().try_for_each(|peer| write!(out, r#","peer":{peer}"#))?;
+                match site {
+                    Site::Unknown => Ok(()),
+                    Site::Source(line) => {
+                        write!(
+                            out,
+                            r#","source":{}"#,
+                            Quoted(format_args!("{}:{}", line.file(), line.line()))
+                        )
+                    }
+                    Site::Named(name) => write!(out, r#","source":{}"#, Quoted(name)),
+                }
+            }
+            What::End { bytes, from } => {
+                write!(out, r#""E","args":{{"bytes":{bytes}"#)?;
+                from.iter().try_for_each(|from| write!(out, r#","from":{from}"#))
+            }
+            What::ThreadName(name) => {
+                write!(out, r#""M","name":"thread_name","args":{{"name":{}"#, Quoted(name))
+            }
+            What::Error(text) => write!(out, r#""i","name":"error","args":{{"error":{}"#, Quoted(text)),
+            What::Dropping(why) => {
+                write!(out, r#""i","name":"calls are dropped","args":{{"why":{}"#, Quoted(why))
+            }
+            What::Dropped(count) => write!(out, r#""C","name":"dropped","args":{{"calls":{count}"#),
+        }?;
+        out.write_str("}}")
+    }
+}

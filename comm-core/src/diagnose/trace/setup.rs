@@ -1,0 +1,177 @@
+//! Beginning and ending the timeline, which all ranks do together.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::Trace;
+use super::json::{CLOSING, OPENING, Track};
+use super::output::{Output, TraceFile, Way};
+use crate::base::background;
+use crate::collective::{Call, Signature};
+use crate::group::Team;
+use crate::group::job::lock;
+use crate::shm::now;
+use crate::{Error, Result};
+
+const NAME: &str = "UNICOMM_TRACE";
+
+/// A rank that is killed loses the calls of at most about this long.
+const WRITE_EVERY: Duration = Duration::from_millis(20);
+
+/// How long rank 0 goes on taking in events after a failure. The others stay as long, or a launcher might end the
+/// job before the rank that failed first has said why.
+const LAST_CALL: Duration = Duration::from_millis(100);
+
+/// Round trips to rank 0, of which the shortest gives a node's clock.
+const PINGS: usize = 16;
+
+/// The thread that writes a rank's events. Dropping this writes the rest and ends it.
+pub(crate) struct TraceWriter {
+    trace: Arc<Trace>,
+    running: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl TraceWriter {
+    fn start(trace: &Arc<Trace>) -> Result<Self> {
+        let ((alive, dropped), theirs) = (channel(), trace.clone());
+        let thread = background::spawn("unicomm trace", move || {
+            while dropped.recv_timeout(WRITE_EVERY) == Err(RecvTimeoutError::Timeout) {
+                if !theirs.output.get().is_some_and(Output::is_backed_up) {
+                    theirs.flush();
+                }
+            }
+        })?;
+        let at_exit = Arc::downgrade(trace);
+        crate::base::exit::at_exit(move |_| at_exit.upgrade().iter().for_each(|trace| trace.end()));
+        Ok(Self { trace: trace.clone(), running: Some((alive, thread)) })
+    }
+}
+
+impl Drop for TraceWriter {
+    fn drop(&mut self) {
+        match self.running.take() {
+            Some((alive, thread)) if self.trace.output.get().is_some_and(Output::is_ours) => {
+                drop(alive);
+                let _ = thread.join();
+                self.trace.flush();
+            }
+            running => std::mem::forget(running),
+        }
+    }
+}
+
+impl Team {
+    /// The world's first meeting, in which its ranks also agree on whether they are traced, and begin that.
+    pub(crate) fn meet_for_init(&self) -> Result<()> {
+        let job = &self.group().job;
+        self.meet(Signature::new(Call::Init).len(job.trace.is_some().into())).map_err(
+            |error| match error {
+                Error::Mismatch { .. } => {
+                    Error::setting(NAME, "only some ranks have it; give all ranks the same value")
+                }
+                error => error,
+            },
+        )?;
+        job.network.iter().for_each(|network| network.lock().mark_acquaintances());
+        let (Some(trace), Some(path)) = (&job.trace, &job.settings.trace) else { return Ok(()) };
+        let way = match (self.open_trace(path)?, &job.network) {
+            (Some(file), _) => Way::File(file),
+            (None, network) => Way::ToFirstRank(network.as_ref().map(Arc::downgrade).unwrap_or_default()),
+        };
+        let [origin, error] = self.compare_clocks()?;
+        let track = Track { rank: self.rank(), size: self.size(), origin };
+        trace.output.get_or_init(|| Output::new(way, track, error as u64));
+        *lock(&job.trace_writer) = Some(TraceWriter::start(trace)?);
+        self.reset_statistics();
+        Ok(())
+    }
+
+    /// Opens the file at rank 0's `path` on the ranks of its node, or fails on all.
+    fn open_trace(&self, path: &Path) -> Result<Option<Arc<TraceFile>>> {
+        let (job, me) = (&self.group().job, self.rank());
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        let first = (me == 0).then(|| TraceFile::open(&path, Some(OPENING)));
+        let path = PathBuf::from(OsStr::from_bytes(&self.pass_on(path.as_os_str().as_bytes(), 0)?));
+        let opened = first.or_else(|| job.is_on_node(0).then(|| TraceFile::open(&path, None))).transpose();
+        let failures = self.tell_all(Signature::new(Call::Init), u8::from(opened.is_err()))?;
+        if let Some(rank) = failures.iter().position(|&failed| failed != 0) {
+            let cause = self
+                .pass_on(opened.err().map(|cause| cause.to_string()).unwrap_or_default().as_bytes(), rank)?;
+            let cause = String::from_utf8_lossy(&cause);
+            return Err(Error::setting(NAME, format!("rank {rank} cannot write to {path:?}: {cause}")));
+        }
+        let file = opened.ok().flatten().map(Arc::new);
+        if let (0, Some(network)) = (me, &job.network) {
+            network.lock().receive_traces(file.clone());
+        }
+        Ok(file)
+    }
+
+    fn pass_on(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>> {
+        let (signature, mut bytes) = (Signature::new(Call::Init), bytes.to_vec());
+        bytes.resize(self.tell_all(signature, bytes.len())?[root], 0);
+        self.announce(signature, &mut bytes, root).map(|()| bytes)
+    }
+
+    /// What this node's clock showed when rank 0 began the timeline, and by how much that can be wrong.
+    fn compare_clocks(&self) -> Result<[i64; 2]> {
+        let (topology, clock) = (self.topology(), || now() as i64);
+        let (mut best, mut theirs) = ([clock(), 0], [0]);
+        if self.rank() == 0 {
+            let firsts = (0..topology.node_count()).map(|node| topology.ranks_on(node)[0]);
+            for rank in firsts.filter(|&rank| rank != 0).flat_map(|rank| [rank; PINGS]) {
+                self.recv::<u8>(&mut [], rank, 0)?;
+                self.send(&[clock() - best[0]], rank, 0)?;
+            }
+        } else if self.rank() == topology.neighbours()[0] {
+            best[1] = i64::MAX;
+            for _ in 0..PINGS {
+                let sent = clock();
+                self.send::<u8>(&[], 0, 0)?;
+                self.recv(&mut theirs, 0, 0)?;
+                let half = (clock() - sent) / 2;
+                if half < best[1] {
+                    best = [(sent + half).saturating_sub(theirs[0]), half];
+                }
+            }
+        }
+        Ok(self.tell_all(Signature::new(Call::Init), best)?[topology.neighbours()[0]])
+    }
+
+    /// Once the world has ended without being finalized: gives ranks on other nodes a moment to learn of that, and
+    /// to send the calls that led up to it.
+    pub(crate) fn take_in_last_events(&self) {
+        let job = &self.group().job;
+        if job.network.is_some() && lock(&job.trace_writer).is_some() {
+            std::thread::sleep(LAST_CALL);
+        }
+    }
+
+    /// Once the world has been finalized: gets every rank's last events into the file, and closes it.
+    pub(crate) fn finish_trace(&self) -> Result<()> {
+        let (group, job) = (self.group(), &self.group().job);
+        let Some((trace, output)) = job.trace.as_ref().and_then(|trace| Some((trace, trace.output.get()?)))
+        else {
+            return Ok(());
+        };
+        drop(lock(&job.trace_writer).take());
+        trace.end();
+        self.context.flush_ranks("finalize", group.is_remote(0).then_some((group, 0)).into_iter())?;
+        let mut dropped = [lock(&trace.buffer).dropped];
+        self.sum_all(Signature::new(Call::Finalize).closing(), &mut dropped)?;
+        if let (0, Way::File(file)) = (self.rank(), &output.way) {
+            file.append(CLOSING.as_bytes());
+            if let dropped @ 1.. = dropped[0] {
+                let report = format!("unicomm: the trace lacks {dropped} calls; it says where and why\n");
+                let _ = std::io::stderr().write_all(report.as_bytes());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! Tracing the loss of a member back to the first failure, in whichever team that was.
+//!
+//! Inside a team a departure carries its cause along. Between teams it cannot: a rank that fails in one
+//! returns its error and merely drops the others. So each rank also publishes its last error, until it shows
+//! by making a new team that it has got over it.
+
+use std::time::{Duration, Instant};
+
+use super::{Departure, Group};
+use crate::Error;
+use crate::base::seqlock::Text;
+use crate::group::job::{Job, lock};
+use crate::shm::{ExitState, LastError, now};
+
+/// What a rank gives up this soon after an error, it gives up because of it.
+const AFTERMATH: Duration = Duration::from_secs(1);
+
+/// A rank that ends later than this after losing another, which lives on, may have got over that.
+const RECENT: Duration = Duration::from_secs(2);
+
+impl Job {
+    fn publish(&self, error: Option<LastError>) {
+        let (mut failed_at, seqlock) = (lock(&self.failed_at), &self.node.status(self.rank).last_error);
+        if std::mem::replace(&mut *failed_at, error.map(|_| Instant::now())).is_some() || error.is_some() {
+            error.map_or_else(|| seqlock.wipe(), |error| seqlock.write(error));
+            self.network.iter().for_each(|network| network.lock().tell_last_error(error));
+        }
+    }
+
+    pub(super) fn forget_last_error(&self) {
+        self.publish(None);
+    }
+
+    pub(super) fn has_just_failed(&self) -> bool {
+        lock(&self.failed_at).is_some_and(|then| then.elapsed() < AFTERMATH)
+    }
+
+    fn last_error_of(&self, rank: usize) -> Option<LastError> {
+        match &self.network {
+            Some(network) if !self.is_on_node(rank) => network.lock().last_error_of(rank),
+            _ => self.node.status(rank).last_error.read(),
+        }
+    }
+}
+
+impl Group {
+    /// Keeps an error that began on this rank for those who will lose the rank because of it.
+    pub(crate) fn note_own_error(&self, error: &Error) {
+        let rank = self.job.rank as u32;
+        self.note(
+            error,
+            LastError {
+                named: rank,
+                origin: rank,
+                exit_state: ExitState::Failed as u64,
+                text: Text::new(error),
+                time: 0,
+            },
+        );
+    }
+
+    fn note(&self, error: &Error, history: LastError) {
+        if self.check().is_ok() && self.segment.region.is_held_here() {
+            self.job.publish(Some(LastError { time: now(), ..history }));
+            self.job.trace.iter().for_each(|trace| trace.note_error(error));
+        }
+    }
+
+    /// What lies behind a departure: as its rank has said, or else as another member has heard.
+    fn history_of(&self, departure: Departure) -> LastError {
+        let rank = departure.rank;
+        let named = self.members[rank] as u32;
+        let says_more =
+            |error: &LastError| error.named == named && (error.origin != named || !error.text.is_empty());
+        let heard = || self.members.iter().find_map(|&other| self.job.last_error_of(other).filter(says_more));
+
+        self.job
+            .last_error_of(self.members[rank])
+            .or_else(heard)
+            .unwrap_or_else(|| self.without_history(departure))
+    }
+
+    fn without_history(&self, Departure { rank, exit_state }: Departure) -> LastError {
+        let named = self.members[rank] as u32;
+        LastError { named, origin: named, exit_state: exit_state as u64, text: Text::new(""), time: 0 }
+    }
+
+    /// Fails the team because `call` needs a member that is gone.
+    pub(crate) fn lose(&self, call: &str, departure: Departure) -> Error {
+        let link_failure = self.job.network.as_ref().and_then(|network| network.lock().link_failure());
+        if let Some(error) = link_failure.filter(|_| departure.exit_state == ExitState::CutOff) {
+            return self.fail(error);
+        }
+        let mut history = self.history_of(departure);
+        let (origin, lost) = (history.origin as usize, self.members[departure.rank]);
+        let exit_state = ExitState::from_code(history.exit_state as u32).unwrap_or(ExitState::Failed);
+        let member =
+            self.members.iter().position(|&member| member == origin).filter(|&rank| rank != self.rank);
+        let has_departed = origin != lost && member.is_some_and(|rank| self.departure_of(rank).is_some());
+        let is_recent = Duration::from_nanos(now().wrapping_sub(history.time)) < RECENT;
+        let (story, first) = if origin == lost {
+            (self.tell(origin, departure.exit_state, &history), departure)
+        } else if has_departed || is_recent || exit_state == ExitState::Died {
+            let (cause, effect) = (self.tell(origin, exit_state, &history), self.name_in_error(lost));
+            // A rank that has only left some other team has done this one no wrong.
+            let first = member.filter(|_| has_departed || exit_state.is_failure());
+            let story = format!("{effect} has ended after an error, whose first cause is that {cause}");
+            (story, first.map_or(departure, |rank| Departure { rank, exit_state }))
+        } else {
+            let earlier = self.tell(origin, exit_state, &history);
+            history = self.without_history(departure);
+            (
+                format!(
+                    "{}; earlier it had found that {earlier}",
+                    self.tell(lost, departure.exit_state, &history)
+                ),
+                departure,
+            )
+        };
+        let detail = format!("{call} on rank {} cannot finish: {story}", self.rank);
+        let error = Error::peer_lost(first.rank, detail);
+        self.note(&error, LastError { named: self.members[first.rank] as u32, ..history });
+        self.job.blame(history.origin as usize);
+        self.close(error, first)
+    }
+
+    /// Fails the team with the mismatch that another member has found in the collective that this rank is in.
+    pub(crate) fn share_mismatch(&self, departure: Departure) -> Error {
+        let history = self.history_of(departure);
+
+        let detail = match history.text.is_empty() {
+            true => {
+                format!("the ranks disagree about a collective; see the error of rank {}", departure.rank)
+            }
+            false => history.text.to_string(),
+        };
+        let error = Error::mismatch(detail);
+        self.note(&error, LastError { named: self.members[departure.rank] as u32, ..history });
+        self.close(error, departure)
+    }
+
+    /// Says what became of a rank of the job.
+    fn tell(&self, rank: usize, exit_state: ExitState, history: &LastError) -> String {
+        let (name, error) = (self.name_in_error(rank), history.text);
+        let what = match exit_state {
+            ExitState::Left if !error.is_empty() => "has left the team",
+            ExitState::Left => "has left the team; it may have returned early",
+            ExitState::Failed | ExitState::Disagreed if !error.is_empty() => {
+                return format!("{name} has failed: {error}");
+            }
+            ExitState::Failed | ExitState::Disagreed => "has failed; see its own error",
+            ExitState::Panicked => "has panicked",
+            ExitState::Died => "has died",
+            ExitState::CutOff | ExitState::Unreached => &self.describe_cut(rank),
+        };
+        if error.is_empty() {
+            format!("{name} {what}")
+        } else {
+            format!("{name} {what}, after this error: {error}")
+        }
+    }
+
+    fn name_in_error(&self, in_job: usize) -> String {
+        match self.members.iter().position(|&member| member == in_job) {
+            Some(rank) if rank == in_job => format!("rank {rank}"),
+            Some(rank) => format!("rank {rank} (rank {in_job} of the job)"),
+            None => format!("rank {in_job} of the job"),
+        }
+    }
+}

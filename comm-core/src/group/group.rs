@@ -1,0 +1,282 @@
+//! What a team shares with its contexts and arrays: who is in it, and whether it still works.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use super::team_segment::{Layout, Member, TeamSegment};
+use super::{REMOTE, Span, Topology, WORLD};
+use crate::base::copy::WORTH_WATCHING;
+use crate::base::sync::fence;
+use crate::group::job::{Job, this_thread};
+use crate::net::TeamId;
+use crate::shm::{ExitState, Region};
+use crate::{Error, Result};
+
+/// In the gate: calls are counted.
+pub(crate) const COUNTING: u8 = 1;
+/// In the gate: the team has failed or ended.
+pub(crate) const CLOSED: u8 = 2;
+/// In the gate: calls are traced.
+pub(crate) const TRACING: u8 = 4;
+
+/// Why a member is out of the team: the exit state of `rank`, which is that member or the first cause of
+/// its failure.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Departure {
+    pub(crate) rank: usize,
+    pub(crate) exit_state: ExitState,
+}
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    /// Zero while calls can take their shortest path, so that one test covers all reasons not to.
+    gate: AtomicU8,
+    pub(crate) rank: usize,
+    /// The rank in the whole job of each member.
+    pub(crate) members: Arc<[usize]>,
+    /// The same on all its ranks, and another than that of any team which shares a rank with it.
+    pub(crate) name: u64,
+    pub(crate) topology: Topology,
+    /// Only if the ranks are on several nodes.
+    pub(crate) span: Option<Span>,
+    /// This rank's place among the members on its node. On one node, local ranks and ranks are the same.
+    pub(crate) local_rank: usize,
+    /// Shared by the members on this node, and laid out by local rank.
+    pub(crate) segment: TeamSegment,
+    pub(crate) job: Arc<Job>,
+    /// The thread that made the team or last waited in it.
+    pub(crate) thread: AtomicUsize,
+    failure: OnceLock<Error>,
+}
+
+impl Group {
+    pub(super) fn new(
+        job: &Arc<Job>,
+        region: Region,
+        members: Arc<[usize]>,
+        rank: usize,
+        id: TeamId,
+    ) -> Arc<Self> {
+        let mut topology = Topology::new(members.iter().map(|&member| job.node_of(member)), rank);
+        let network = job.network.as_ref().filter(|_| topology.node_count() > 1);
+        topology.link = network.map(|network| network.link_name);
+        let group = Arc::new(Self {
+            gate: AtomicU8::new(
+                (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING),
+            ),
+            rank,
+            name: if id == WORLD || network.is_some() { id } else { !region.offset() },
+            span: network.map(|network| Span::new(network, id, &members, &topology)),
+            local_rank: topology.neighbours().partition_point(|&neighbour| neighbour < rank),
+            segment: TeamSegment { region, layout: Layout::new(topology.neighbours().len(), job.ring_size) },
+            topology,
+            members,
+            job: job.clone(),
+            thread: AtomicUsize::new(this_thread()),
+            failure: OnceLock::new(),
+        });
+        if let Some(span) = &group.span {
+            let counter = |(local_rank, &rank): (usize, &usize)| {
+                (group.members[rank], (&group.segment.member(local_rank).record.called).into())
+            };
+            let counters = group.topology.neighbours().iter().enumerate().map(counter).collect();
+            // SAFETY: `drop` removes the channel before the region goes.
+            unsafe { span.network.lock().lend_counters(id, counters) };
+        }
+        job.adopt(&group);
+        group
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// A member's local rank, or [`REMOTE`] if it is on another node.
+    #[inline(always)]
+    pub(crate) fn local_rank_of(&self, rank: usize) -> usize {
+        self.span.as_ref().map_or(rank, |span| span.local_ranks[rank] as usize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_remote(&self, rank: usize) -> bool {
+        self.span.is_some() && self.local_rank_of(rank) == REMOTE
+    }
+
+    /// This rank's own flags.
+    #[inline(always)]
+    pub(crate) fn own(&self) -> &Member {
+        self.segment.member(self.local_rank)
+    }
+
+    /// How many peers' rings of each kind a rank maps ahead of use. The limit keeps page tables linear
+    /// in the ranks; where ranks share cores, the memory is worth more than the speed.
+    pub(crate) fn rings_to_warm(&self) -> usize {
+        if self.job.spins { 8 } else { 0 }
+    }
+
+    /// The bytes of a ring to leave unused before a payload of `len`.
+    ///
+    /// A reader's processor fetches on past the end of a payload, and so takes back the lines that the writer has
+    /// got ready for the next. A reader watches the very place of a short payload, and long ones follow each
+    /// other too closely for that to matter.
+    #[inline(always)]
+    pub(crate) fn gap_before(&self, len: usize) -> usize {
+        let is_middling = (WORTH_WATCHING + 1..=16 << 10).contains(&len);
+        if is_middling && self.job.spins && self.segment.layout.ring_size >= 1 << 20 { 2 << 10 } else { 0 }
+    }
+
+    #[inline]
+    pub(crate) fn gate(&self) -> u8 {
+        self.gate.load(Relaxed)
+    }
+
+    pub(crate) fn stop_counting(&self) {
+        self.gate.fetch_and(!(COUNTING | TRACING), Relaxed);
+    }
+
+    /// Fails if the team has. Once it has, nothing may touch the buffers of its pending operations.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.gate() & CLOSED == 0 { Ok(()) } else { Err(self.failure()) }
+    }
+
+    #[cold]
+    pub(crate) fn failure(&self) -> Error {
+        if !self.segment.region.is_held_here() {
+            return Error::unusable(
+                "this process is a fork of a rank, and only the rank itself can use its teams",
+            );
+        }
+        self.failure.wait().clone()
+    }
+
+    /// Fails every later call of a forked child, and tells nobody.
+    pub(crate) fn shut_gate(&self) {
+        self.gate.fetch_or(CLOSED, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn check_rank(&self, operation: &'static str, role: &str, rank: usize) -> Result<()> {
+        if rank < self.size() { Ok(()) } else { Err(self.no_such_rank(operation, role, rank)) }
+    }
+
+    #[cold]
+    pub(crate) fn no_such_rank(&self, operation: &'static str, role: &str, rank: usize) -> Error {
+        let size = self.size();
+        Error::invalid(
+            operation,
+            format!("the {role} is rank {rank}, but the team's ranks are 0 to {}", size - 1),
+        )
+    }
+
+    /// Takes this rank out of the team, and returns the error that every later call will give.
+    #[cold]
+    pub(super) fn close(&self, error: Error, departure: Departure) -> Error {
+        let first = self.failure.set(error).is_ok();
+        let is_held_here = self.segment.region.is_held_here();
+        // Before the gate closes, since whoever sees it closed takes its buffers back.
+        if let Some(span) = self.span.as_ref().filter(|_| is_held_here) {
+            span.network.lock().depart(span.id, departure);
+        }
+        self.gate.fetch_or(CLOSED, Relaxed);
+        if is_held_here {
+            let word = (departure.rank as u64) << 32 | departure.exit_state as u64;
+            // Pairs with the acquire in `departure_of`: who sees this sees all that the rank sent.
+            let _ = self.own().control.departure.compare_exchange(0, word, Release, Relaxed);
+            // Pairs with the fence in `still_offers`: the departure is visible before the caller
+            // changes a buffer that a peer may be reading through the kernel.
+            fence(SeqCst);
+            if first && self.name == WORLD && departure.rank == self.rank {
+                self.job.node.note_harm(self.rank, departure.exit_state);
+            }
+            if first {
+                self.segment.wake_all();
+            }
+        }
+        self.failure()
+    }
+
+    /// Fails the team for a reason of this rank's own.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.note_own_error(&error);
+        self.fail_quietly(error)
+    }
+
+    fn fail_quietly(&self, error: Error) -> Error {
+        let exit_state = if std::thread::panicking() { ExitState::Panicked } else { ExitState::Failed };
+        self.close(error, Departure { rank: self.rank, exit_state })
+    }
+
+    /// Fails the team because an operation was given up with peers in the middle of it.
+    pub(crate) fn abandon(&self, what: &str) -> Error {
+        let detail =
+            format!("rank {} gave up {what} halfway, so the team cannot be used any more", self.rank);
+        let error = Error::Unusable { detail };
+        if self.job.has_just_failed() { self.fail_quietly(error) } else { self.fail(error) }
+    }
+
+    /// Ends the team on this rank.
+    pub(crate) fn end(&self, exit_state: ExitState) {
+        let detail = "the team has been finalized or dropped, which ends its contexts, arrays and locks";
+        self.close(Error::Unusable { detail: detail.into() }, Departure { rank: self.rank, exit_state });
+    }
+
+    /// Why another member will do nothing more in this team, if so.
+    pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
+        if let Some(span) = self.span.as_ref().filter(|_| self.is_remote(rank)) {
+            return span.departure_of(rank, &self.members);
+        }
+        let in_job =
+            self.job.node.exit_state_of(self.members[rank]).map(|exit_state| Departure { rank, exit_state });
+        let word = self.segment.member(self.local_rank_of(rank)).control.departure.load(Acquire);
+        let in_team = ExitState::from_code(word as u32)
+            .map(|exit_state| Departure { rank: (word >> 32) as usize, exit_state });
+        match (in_team, in_job) {
+            // A thread drops its team before it is known to have returned an error.
+            (Some(Departure { rank: cause, exit_state: ExitState::Left }), Some(job))
+                if cause == rank && job.exit_state != ExitState::Died =>
+            {
+                Some(job)
+            }
+            _ => in_team.or(in_job),
+        }
+    }
+
+    /// The departures of all other members, as far as they are known.
+    pub(crate) fn departures(&self) -> impl Iterator<Item = Departure> {
+        self.departed().map(|(_, departure)| departure)
+    }
+
+    /// The first cause of some member's death, panic or failure. One that lost another has failed, even if that
+    /// other only left.
+    pub(crate) fn first_failure(&self) -> Option<Departure> {
+        self.departed()
+            .find(|(rank, why)| why.exit_state.is_failure() || why.rank != *rank)
+            .map(|(_, why)| why)
+    }
+
+    fn departed(&self) -> impl Iterator<Item = (usize, Departure)> {
+        let on_node = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
+        on_node
+            .filter_map(|&rank| Some((rank, self.departure_of(rank)?)))
+            .chain(self.span.iter().flat_map(|span| span.departures(&self.members)))
+    }
+
+    /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that
+    /// it has offered only by leaving the team.
+    pub(crate) fn still_offers(&self, rank: usize) -> bool {
+        // Pairs with the fence in `close`.
+        fence(SeqCst);
+        self.segment.member(self.local_rank_of(rank)).control.departure.load(Relaxed) == 0
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(span) = self.span.as_ref().filter(|_| self.segment.region.is_held_here()) {
+            span.network.lock().remove_channel(span.id);
+        }
+    }
+}

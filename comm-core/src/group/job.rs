@@ -1,0 +1,236 @@
+//! One rank's part in a job: how it joins, and what all its teams have in common.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
+
+use crate::base::copy::{Caches, Copier, Writer};
+use crate::base::reduce::Simd;
+use crate::base::settings::{Choice, Settings};
+use crate::diagnose::statistics::CounterPool;
+use crate::diagnose::trace::{Trace, TraceWriter};
+use crate::group::{CLOSED, Group, Layout, Team, WORLD};
+use crate::net::{self, Network};
+use crate::seam::bootstrap::Bootstrap;
+use crate::seam::closing::Closing;
+use crate::seam::link::{Enrolment, Link};
+use crate::shm::{self, ExitState, Node, Region, machine};
+use crate::{Error, Result};
+
+pub(crate) struct Job {
+    pub(crate) rank: usize,
+    pub(crate) node: Arc<Node>,
+    /// Only with `UNICOMM_TRACE`. The trace writer comes before the network, through which it sends its last events.
+    pub(crate) trace: Option<Arc<Trace>>,
+    pub(crate) trace_writer: Mutex<Option<TraceWriter>>,
+    /// Only in a job on several nodes. It comes before the bootstrap, which must outlast a link over MPI.
+    pub(crate) network: Option<Arc<Network>>,
+    pub(crate) settings: Settings,
+    pub(crate) simd: Simd,
+    pub(crate) copier: Copier,
+    pub(crate) ring_size: usize,
+    /// Whether a waiting rank may hold on to its core.
+    pub(crate) spins: bool,
+    pub(crate) counter_pool: CounterPool,
+    /// The contexts that the user holds.
+    pub(crate) contexts: AtomicUsize,
+    /// Whether a thread is keeping its wait in the rank's wait status.
+    pub(crate) is_status_taken: AtomicBool,
+    /// When the rank published its last error, if that still stands.
+    pub(crate) failed_at: Mutex<Option<Instant>>,
+
+    groups: Mutex<Vec<Weak<Group>>>,
+    bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
+    /// A forked child has a copy of the bootstrap, but no right to it.
+    process: u32,
+}
+
+/// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
+#[inline]
+pub(crate) fn this_thread() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
+}
+
+/// Locks data that a panic cannot leave half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
+///
+/// In a job on several nodes every rank calls `open`, with the same choice of link. It must make the
+/// same number of fences on each, also where it fails.
+pub fn join(
+    mut bootstrap: Box<dyn Bootstrap>,
+    settings: Settings,
+    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+) -> Result<Team> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let (node, header) = shm::meet(&mut *bootstrap, &settings)?;
+    // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
+    let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
+    {
+        Some(header) => Some(net::enrol(&mut *bootstrap, (&node, &header), &settings, open)?),
+        None => node.clone()?.check_entries().map(|()| None)?,
+    };
+    let node = node?;
+    Job::start((node.clone(), network), rank, size, settings, Some(bootstrap))
+        .inspect_err(|_| node.depart(rank, ExitState::Failed))
+}
+
+/// A ring that is well above a core's private cache has left its reader's cache by the time it is
+/// written again, which makes the write cheap.
+pub(crate) fn ring_size(settings: &Settings) -> usize {
+    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
+    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
+}
+
+impl Job {
+    pub(crate) fn start(
+        place: (Arc<Node>, Option<Network>),
+        rank: usize,
+        size: usize,
+        settings: Settings,
+        bootstrap: Option<Box<dyn Bootstrap>>,
+    ) -> Result<Team> {
+        let world = Self::world(place, rank, size, settings, bootstrap)?;
+        world.group().job.network.iter().try_for_each(|network| network.start_serving())?;
+        // No rank may use or let go of the region before all hold it.
+        world.meet_for_init().map(|()| world)
+    }
+
+    /// The team of all ranks, before they have met in it.
+    pub(crate) fn world(
+        (node, network): (Arc<Node>, Option<Network>),
+        rank: usize,
+        size: usize,
+        settings: Settings,
+        bootstrap: Option<Box<dyn Bootstrap>>,
+    ) -> Result<Team> {
+        let simd = settings.simd.unwrap_or_else(Simd::best);
+        if !simd.is_available() {
+            return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
+        }
+        let caches = Caches { private: machine::private_cache_size(), shared: machine::shared_cache_size() };
+        let job = Arc::new(Self {
+            rank,
+            simd,
+            copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
+            ring_size: ring_size(&settings),
+            spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
+            node,
+            trace: settings.trace.as_ref().map(|_| Trace::new(settings.trace_limit)),
+            trace_writer: Mutex::default(),
+            network: network.map(Arc::new),
+            settings,
+            counter_pool: CounterPool::default(),
+            contexts: AtomicUsize::new(0),
+            is_status_taken: AtomicBool::new(false),
+            failed_at: Mutex::default(),
+
+            groups: Mutex::default(),
+            bootstrap: Mutex::new(bootstrap),
+            process: std::process::id(),
+        });
+        let layout = Layout::new(job.node.ranks_here().count(), job.ring_size);
+        let region = Region::open_first(&job.node, layout.len())?;
+        Ok(Team::new(&job, region, (0..size).collect(), rank, WORLD))
+    }
+
+    /// A number that ranks of the job have in common if and only if they share a node.
+    pub(crate) fn node_of(&self, rank: usize) -> u32 {
+        self.network.as_ref().map_or(0, |network| network.node_of[rank])
+    }
+
+    pub(crate) fn is_on_node(&self, rank: usize) -> bool {
+        self.node_of(rank) == self.node_of(self.rank)
+    }
+
+    /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
+    pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
+        self.node.is_at_standstill(self.rank, span)
+            && self.network.as_ref().is_none_or(|network| {
+                let mut locked = network.lock();
+                let remote = (0..network.node_of.len()).filter(|&rank| !self.is_on_node(rank));
+                // Every peer is asked, not only those before the first that is busy.
+                remote.filter(|&rank| !locked.is_stuck(rank, span)).count() == 0
+            })
+    }
+
+    /// Whether, as far as can be told, the rank does nothing else while the calling thread waits.
+    pub(crate) fn has_one_thread(&self) -> bool {
+        let is_here =
+            |group: Arc<Group>| group.gate() & CLOSED != 0 || group.thread.load(Relaxed) == this_thread();
+        let are_teams_here = lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here);
+        // Nothing tells which thread holds a context.
+        are_teams_here && (self.contexts.load(Relaxed) == 0 || crate::base::background::is_only_thread())
+    }
+
+    /// Whether the ranks outnumber their cores, and the user has not said how they are to wait.
+    pub(crate) fn takes_turns(&self) -> bool {
+        !self.spins && self.settings.spin == Choice::Auto
+    }
+
+    pub(crate) fn writer(&self) -> Writer {
+        Writer::new(self.copier, self.settings.non_temporal)
+    }
+
+    pub(crate) fn adopt(&self, group: &Arc<Group>) {
+        crate::group::fork::withhold_team(group);
+        let mut groups = lock(&self.groups);
+        groups.retain(|group| group.strong_count() > 0);
+        groups.push(Arc::downgrade(group));
+    }
+
+    pub(crate) fn end_teams(&self, exit_state: ExitState) {
+        let groups = std::mem::take(&mut *lock(&self.groups));
+        groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(exit_state));
+    }
+
+    /// Ends every team of this rank and tells the launcher.
+    pub(crate) fn leave(&self) -> Result<()> {
+        drop(lock(&self.trace_writer).take());
+        self.end_teams(ExitState::Left);
+        self.node.depart(self.rank, ExitState::Left);
+        let closed =
+            self.network.as_ref().map_or(Ok(()), |network| network.close(Closing::new(&self.settings)));
+        // After a failure the launcher is left to the exit status, since `MPI_Finalize` would wait for ever.
+        closed.and_then(|()| lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
+    }
+
+    /// Tells the launcher which rank of the job made this one fail.
+    pub(crate) fn blame(&self, rank: usize) {
+        if let Some(bootstrap) = &mut *lock(&self.bootstrap) {
+            bootstrap.blame(rank);
+        }
+    }
+
+    pub(crate) fn abort(&self, status: i32) -> ! {
+        self.trace.iter().for_each(|trace| trace.flush());
+        crate::base::exit::let_output_drain();
+        if self.process == std::process::id()
+            && let Some(bootstrap) = &mut *lock(&self.bootstrap)
+        {
+            bootstrap.abort(status, "");
+        }
+        // Only the low byte reaches the parent, and a failure must not wrap round to success.
+        std::process::exit(if status != 0 && status as u8 == 0 { 1 } else { status })
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            std::mem::forget(lock(&self.bootstrap).take());
+        }
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("rank", &self.rank).finish_non_exhaustive()
+    }
+}

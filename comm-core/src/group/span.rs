@@ -1,0 +1,132 @@
+//! What a team has besides, if its ranks are on several nodes.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Departure, Group, Topology};
+use crate::net::{Frame, LockedLink, Network, TeamId};
+use crate::seam::link::Loss;
+use crate::shm::now;
+
+/// In place of a local rank: the rank is on another node.
+pub(crate) const REMOTE: usize = u32::MAX as usize;
+
+/// A wait that any rank could end watches all, but opens connections for that no faster than this.
+const NEW_WATCH_EVERY: Duration = Duration::from_millis(2);
+const MOST_NEW_WATCHES: u64 = 8;
+
+/// How often other nodes are asked about a member that cannot be reached, and how many ranks each time.
+const ASK_WITNESSES_EVERY: Duration = Duration::from_millis(100);
+const WITNESSES: usize = 4;
+
+pub(crate) struct Span {
+    pub(crate) id: TeamId,
+    pub(crate) network: Arc<Network>,
+    /// Each rank's place among those of the team on this node, or [`REMOTE`].
+    pub(super) local_ranks: Box<[u32]>,
+    /// Whether the team's channel may hold completions.
+    pub(crate) has_completions: Arc<AtomicBool>,
+    /// The time up to which the right to new connections has been used.
+    watched_until: AtomicU64,
+    /// When witnesses were last asked, and how often they have been.
+    witnesses: Mutex<(u64, usize)>,
+    /// The numbers of the collectives that this rank was refused, unless they are known to be finished.
+    pub(super) refused: Mutex<BTreeSet<u64>>,
+}
+
+impl Span {
+    pub(super) fn new(
+        network: &Arc<Network>,
+        id: TeamId,
+        members: &Arc<[usize]>,
+        topology: &Topology,
+    ) -> Self {
+        let mut local_ranks = vec![REMOTE as u32; members.len()];
+        for (local_rank, &rank) in topology.neighbours().iter().enumerate() {
+            local_ranks[rank] = local_rank as u32;
+        }
+        let has_completions = Arc::<AtomicBool>::default();
+        network.lock().open_channel(id, members.clone(), has_completions.clone());
+        Self {
+            id,
+            network: network.clone(),
+            local_ranks: local_ranks.into(),
+            has_completions,
+            watched_until: AtomicU64::new(0),
+            witnesses: Mutex::default(),
+            refused: Mutex::default(),
+        }
+    }
+
+    /// Why a member on another node is out of the team, if it is known to be. If not, it will be.
+    pub(super) fn departure_of(&self, rank: usize, members: &[usize]) -> Option<Departure> {
+        let mut locked = self.network.lock();
+        locked.watch(self.id, rank);
+        self.ask_witnesses(&mut locked, &members[rank..=rank]);
+        locked.departure_of(self.id, rank)
+    }
+
+    /// The departures that are known of the members on other nodes. Asks to hear of some more.
+    pub(super) fn departures(&self, members: &[usize]) -> Vec<(usize, Departure)> {
+        let (mut locked, time, each) = (self.network.lock(), now(), NEW_WATCH_EVERY.as_nanos() as u64);
+        let mut until = self.watched_until.load(Relaxed).max(time.saturating_sub(MOST_NEW_WATCHES * each));
+        let mut known = Vec::new();
+        for rank in (0..self.local_ranks.len()).filter(|&rank| self.local_ranks[rank] as usize == REMOTE) {
+            if until + each <= time && locked.watch(self.id, rank) {
+                until += each;
+            }
+            known.extend(locked.departure_of(self.id, rank).map(|departure| (rank, departure)));
+        }
+        self.watched_until.store(until, Relaxed);
+        self.ask_witnesses(&mut locked, members);
+        known
+    }
+
+    /// A rank that cannot be reached may have died or left in good order. Its node knows which, and so do the
+    /// nodes that it was in contact with and any that have asked those. All are asked in turn.
+    fn ask_witnesses(&self, locked: &mut LockedLink, among: &[usize]) {
+        let unreached = Vec::from_iter(among.iter().copied().filter(|&rank| locked.is_unexplained(rank)));
+        let (asked_at, round) = &mut *crate::group::job::lock(&self.witnesses);
+        if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_WITNESSES_EVERY
+        {
+            return;
+        }
+        let (node_of, sought) = (&self.network.node_of, unreached[*round % unreached.len()]);
+        // Those of this node are asked through no link, but what they have seen is in the roster.
+        let can_answer = |&rank: &usize| self.network.is_remote(rank) && locked.loss_of(rank).is_none();
+        let (beside, others): (Vec<usize>, Vec<usize>) = (sought..node_of.len())
+            .chain(0..sought)
+            .filter(can_answer)
+            .partition(|&rank| node_of[rank] == node_of[sought]);
+        for ranks in [beside, others] {
+            let in_turn =
+                (0..ranks.len().min(WITNESSES)).map(|step| ranks[(*round * WITNESSES + step) % ranks.len()]);
+            in_turn.for_each(|rank| locked.tell(rank, Frame::AskWitness { rank: sought as u64 }));
+        }
+        (*asked_at, *round) = (now(), *round + 1);
+    }
+}
+
+impl Group {
+    /// What this rank's link says about the loss of a rank of the job, to follow its name in a message.
+    pub(super) fn describe_cut(&self, rank: usize) -> String {
+        let Some(network) = &self.job.network else { return "cannot be reached".into() };
+        let link = network.link_name;
+        match network.lock().loss_of(rank) {
+            Some(Loss::Unreachable(attempts)) => {
+                format!("cannot be reached over the {link} link: {attempts}")
+            }
+            Some(Loss::Broken(cause)) => format!("was cut off from the {link} link: {cause}"),
+            _ => format!("could not be reached by another rank over the {link} link; see that rank's error"),
+        }
+    }
+}
+
+impl std::fmt::Debug for Span {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Span").field("id", &self.id).finish_non_exhaustive()
+    }
+}

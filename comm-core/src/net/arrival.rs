@@ -1,0 +1,240 @@
+//! Checking each frame that arrives, saying where its body goes, and acting on it.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use super::channel::{Completion, TeamId};
+use super::request::Outgoing;
+use super::window::Writing;
+use super::{Frame, NetworkState, Owner, Token};
+use crate::base::tiny::or_tiny;
+use crate::p2p::{Label, TransferId};
+use crate::seam::link::{Head, LONGEST_BODY, Loss, Sink};
+
+/// The longest message that goes to another node without waiting for its receive.
+pub(crate) const LONGEST_WHOLE: usize = or_tiny(1 << 20, 32 << 10);
+
+const LONGEST_KEY: usize = 64 << 10;
+
+/// Lets the thread that polls match its own team's messages as they begin to arrive.
+pub(crate) struct Claim<'a> {
+    pub(crate) team: TeamId,
+    /// Gives the receive that takes the message and its buffer, if one waits and has room. The memory
+    /// is then lent until the transfer gets its completion, or the team fails.
+    pub(crate) receive: &'a mut dyn FnMut(Label) -> Option<(TransferId, NonNull<u8>)>,
+}
+
+/// What remains to be done when the body that is arriving from a peer is complete.
+pub(super) enum Arriving {
+    Nothing,
+    Filling {
+        request: Token,
+        len: usize,
+    },
+    /// A message with no receive yet. The vector has room for it.
+    Whole(TeamId, Label, Vec<u8>),
+    Writing(Writing),
+    Key(u64, Vec<u8>),
+    Control(Frame, Vec<u8>),
+}
+
+pub(super) struct Arrivals<'a, 'claim> {
+    pub(super) state: &'a mut NetworkState,
+    pub(super) claim: Option<Claim<'claim>>,
+}
+
+pub(super) type Placed = Option<(NonNull<u8>, Arriving)>;
+
+/// Room for a body, which is not zeroed first.
+pub(super) fn room_for(len: usize) -> Option<(NonNull<u8>, Vec<u8>)> {
+    let mut room = Vec::new();
+    room.try_reserve_exact(len).ok()?;
+    Some((NonNull::new(room.as_mut_ptr())?, room))
+}
+
+impl Sink for Arrivals<'_, '_> {
+    fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
+        let peer = self.state.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?;
+        peer.was_heard = true;
+        if !std::mem::replace(&mut peer.is_in_contact, true) && self.state.is_finished {
+            self.state.answer(from, Frame::Farewell {});
+        }
+        let (room, arriving) = match Frame::decode(head)? {
+            Frame::Whole { team, from: sender, tag, matched } => {
+                self.place_whole(from, team, (sender, tag, len), matched)?
+            }
+            Frame::Data { request } => self.state.place_data(from, request, len)?,
+            Frame::Key { window } if len <= LONGEST_KEY => {
+                let mut key = vec![0; len];
+                (NonNull::new(key.as_mut_ptr())?, Arriving::Key(window, key))
+            }
+            frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
+                self.state.place_put(frame, len)?
+            }
+            frame @ (Frame::Accounts { .. }
+            | Frame::LastError {}
+            | Frame::Refusal { .. }
+            | Frame::Testimony { .. }
+            | Frame::Trace {}
+            | Frame::Harmed {}) => NetworkState::place_control(frame, len)?,
+            frame if len == 0 => {
+                (self.state.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
+            }
+            _ => return None,
+        };
+        self.state.peers[from].arriving = Some(arriving);
+        Some(room)
+    }
+
+    fn landed(&mut self, from: usize) {
+        let state = &mut *self.state;
+        match state.peers[from].arriving.take() {
+            None | Some(Arriving::Nothing) => {}
+            Some(Arriving::Filling { request, len }) => {
+                state.peers[from].strides += u64::from(len == LONGEST_BODY);
+                state.filled(request, len);
+            }
+            Some(Arriving::Whole(team, label, mut data)) => {
+                // SAFETY: the link has written that many bytes into the vector's room.
+                unsafe { data.set_len(label.bytes) };
+                state.deliver(team, Completion::Whole(label, data));
+            }
+            // SAFETY: the link has written the body where `place_put` said.
+            Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
+            Some(Arriving::Control(frame, body)) => state.hear(from, frame, &body),
+            Some(Arriving::Key(window, key)) => state.outbox.push(Outgoing::Learn(from, window, key)),
+        }
+    }
+
+    fn done(&mut self, token: u64) {
+        self.state.sent(token);
+    }
+
+    fn lost(&mut self, peer: usize, loss: Loss) {
+        // A rank can take a call in its last moments, and end before it has read who is calling. It then owed this
+        // one no word, so the silence does not show that it died.
+        let known = &self.state.peers[peer];
+        let loss = match loss {
+            Loss::Closed if self.state.has_met_world && !known.is_acquainted && !known.was_heard => {
+                Loss::Unreachable("it ended before it had answered".into())
+            }
+            loss => loss,
+        };
+        self.state.lose(peer, loss);
+        self.state.witness(peer);
+    }
+}
+
+impl Arrivals<'_, '_> {
+    #[inline]
+    fn place_whole(
+        &mut self,
+        peer: usize,
+        team: TeamId,
+        (from, tag, len): (u64, u64, usize),
+        matched: u64,
+    ) -> Placed {
+        let state = &mut *self.state;
+        let label = Label::from_wire(state.check_sender(peer, team, from)?, tag, len)
+            .filter(|_| len <= LONGEST_WHOLE)?;
+        let Some(channel) = state.channels.get(&team).filter(|channel| channel.own_departure.is_none())
+        else {
+            return state.discard(len);
+        };
+        // An earlier message that is still in the channel has the first right to a receive.
+        let is_next = channel
+            .completions
+            .iter()
+            .all(|completion| !matches!(completion, Completion::Whole(..) | Completion::Offer(..)));
+        if matched > 0 {
+            state.deliver(team, Completion::Credit { from: label.from, matched });
+        }
+        let claim = self.claim.as_mut().filter(|claim| claim.team == team && is_next);
+        Some(match claim.and_then(|claim| (claim.receive)(label)) {
+            Some((transfer, room)) => {
+                let into = NonNull::slice_from_raw_parts(room, len);
+                let request = state.await_bytes(peer, into, Owner::Transfer(team, transfer), 0);
+                (room, Arriving::Filling { request, len })
+            }
+            None => room_for(len).map(|(room, data)| (room, Arriving::Whole(team, label, data)))?,
+        })
+    }
+}
+
+impl NetworkState {
+    /// The sender's rank in the team, unless that is not `peer`'s. Any will do in a team that has ended.
+    #[inline]
+    fn check_sender(&self, peer: usize, team: TeamId, from: u64) -> Option<usize> {
+        let is_it = |members: &[usize]| members.get(from as usize) == Some(&peer);
+        self.channels.get(&team).is_none_or(|channel| is_it(&channel.members)).then_some(from as usize)
+    }
+
+    fn place_data(&mut self, peer: usize, token: Token, len: usize) -> Placed {
+        let Some(request) = self.requests.get(&token) else { return self.discard(len) };
+        let fits = request.peer == peer && (1..=request.unfilled.len()).contains(&len);
+        fits.then_some((request.unfilled.cast(), Arriving::Filling { request: token, len }))
+    }
+
+    /// Room for a body that came too late for anybody to want it. All such share it.
+    pub(super) fn discard(&mut self, len: usize) -> Placed {
+        if len > 0 {
+            self.drain.try_reserve_exact(LONGEST_BODY).ok()?;
+        }
+        Some((NonNull::new(self.drain.as_mut_ptr())?, Arriving::Nothing))
+    }
+
+    /// Acts on a frame with no body. Returns `None` if it makes no sense.
+    fn act_on(&mut self, peer: usize, frame: Frame) -> Option<()> {
+        match frame {
+            Frame::Offer { team, from, tag, len, transfer } => {
+                let label = Label::from_wire(self.check_sender(peer, team, from)?, tag, len as usize)?;
+                self.deliver(team, Completion::Offer(label, transfer.try_into().ok()?));
+            }
+            Frame::Accept { team, from, transfer, request } => {
+                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
+                self.deliver(team, Completion::Answer { from, transfer, request: Some(request) });
+            }
+            Frame::Release { team, from, transfer } => {
+                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
+                self.deliver(team, Completion::Answer { from, transfer, request: None });
+            }
+            Frame::Credit { team, from, matched } => {
+                self.deliver(
+                    team,
+                    Completion::Credit { from: self.check_sender(peer, team, from)?, matched },
+                );
+            }
+            Frame::Cut { request } => {
+                self.requests.get(&request).is_none_or(|request| request.peer == peer).then_some(())?;
+                self.cut(request);
+            }
+            Frame::Watch { team } => self.answer_watch(peer, team),
+            Frame::Depart { team, cause, exit_state } => {
+                self.note_departure(peer, team, cause, exit_state)?
+            }
+            Frame::Survey {} => {
+                let nanoseconds = self.node.stuck_for(self.rank);
+                self.answer(peer, Frame::Stuck { nanoseconds });
+            }
+            Frame::Stuck { nanoseconds } => {
+                self.peers[peer].stuck = Some((Duration::from_nanos(nanoseconds), Instant::now()));
+            }
+            Frame::Flush { writes } => {
+                // Pairs with the fence in `quiet` on this node: what has landed is visible to all its cores.
+                fence(SeqCst);
+                self.served += 1;
+                self.answer(peer, Frame::Flushed { writes });
+            }
+            Frame::Flushed { writes } => {
+                self.news += 1;
+                let peer = &mut self.peers[peer];
+                peer.landed = peer.landed.max(writes.min(peer.writes));
+            }
+            Frame::AskKey { window } => self.outbox.push(Outgoing::Key(peer, window)),
+            request => self.be_asked(peer, request).or_else(|| self.serve(peer, request))?,
+        }
+        Some(())
+    }
+}

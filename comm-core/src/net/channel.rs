@@ -1,0 +1,223 @@
+//! What arrives for each team, and who is known to be out of it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::control::Counters;
+use super::{Frame, LockedLink, NetworkState, Token};
+use crate::group::{Departure, Refusal, WORLD};
+use crate::p2p::{Label, TransferId};
+use crate::shm::ExitState;
+
+/// The same on all of a team's ranks. The world is 0.
+pub(crate) type TeamId = u64;
+
+/// In a `Depart` frame, in place of a rank: the sender itself.
+const SENDER: u64 = u64::MAX;
+
+/// How old a peer's word about being stuck may be.
+const SURVEY_EVERY: Duration = Duration::from_millis(100);
+
+/// News for a team's endpoint. Ranks count within the team.
+pub(crate) enum Completion {
+    Whole(Label, Vec<u8>),
+    Offer(Label, TransferId),
+    /// The receiver wants the data for its request, or with `None` does not.
+    Answer {
+        from: usize,
+        transfer: TransferId,
+        request: Option<Token>,
+    },
+    Credit {
+        from: usize,
+        matched: u64,
+    },
+    Done {
+        transfer: TransferId,
+        request: Token,
+        cut: bool,
+    },
+}
+
+pub(super) struct Channel {
+    /// The rank in the job of each member.
+    pub(super) members: Arc<[usize]>,
+    pub(super) completions: VecDeque<Completion>,
+    /// Tells the endpoint to take the lock, which is what orders the completions.
+    has_completions: Arc<AtomicBool>,
+    /// This rank's own `Depart`, once it is out.
+    pub(super) own_departure: Option<Frame>,
+    /// By rank in the job: who has said that it is out, and who has been asked to.
+    departures: BTreeMap<usize, Departure>,
+    watched: BTreeSet<usize>,
+    pub(super) refusals: BTreeMap<usize, Refusal>,
+    pub(super) counters: Counters,
+}
+
+impl LockedLink {
+    /// Lets a team get frames. A frame for a team with no channel is taken to be for one that has ended.
+    pub(crate) fn open_channel(
+        &mut self,
+        team: TeamId,
+        members: Arc<[usize]>,
+        has_completions: Arc<AtomicBool>,
+    ) {
+        let (completions, departures, watched, refusals, counters) = Default::default();
+        let channel = Channel {
+            members,
+            completions,
+            has_completions,
+            own_departure: None,
+            departures,
+            watched,
+            refusals,
+            counters,
+        };
+        self.state.channels.insert(team, channel);
+    }
+
+    /// Whether the team may still lend memory to the link.
+    #[inline]
+    pub(crate) fn is_open(&self, team: TeamId) -> bool {
+        self.state.channels.get(&team).is_some_and(|channel| channel.own_departure.is_none())
+    }
+
+    /// Swaps the team's completions for `empty`.
+    #[inline]
+    pub(crate) fn take_completions(&mut self, team: TeamId, empty: &mut VecDeque<Completion>) {
+        if let Some(channel) = self.state.channels.get_mut(&team) {
+            channel.has_completions.store(false, Relaxed);
+            std::mem::swap(&mut channel.completions, empty);
+        }
+    }
+
+    /// Takes this rank out of a team: withdraws its requests, closes its windows, and tells the members
+    /// that it is in contact with. The others find out if they ask.
+    pub(crate) fn depart(&mut self, team: TeamId, departure: Departure) {
+        let Some(channel) = self.state.channels.get_mut(&team) else { return };
+        if channel.own_departure.is_some() {
+            return;
+        }
+        let frame =
+            Frame::Depart { team, cause: departure.rank as u64, exit_state: departure.exit_state as u64 };
+        (channel.own_departure, channel.completions) = (Some(frame), VecDeque::new());
+        let members = channel.members.clone();
+        self.withdraw_team(team);
+        self.close_windows_of(team);
+        for &peer in members.iter() {
+            if self.state.peers[peer].is_in_contact {
+                self.tell(peer, frame);
+            }
+        }
+        // A peer that came into contact after this rank left some team has not been told of that.
+        self.state.is_finished = self.state.channels.values().all(|channel| channel.own_departure.is_some());
+        for peer in 0..self.state.peers.len() {
+            if self.state.is_finished && self.state.peers[peer].is_in_contact {
+                self.tell(peer, Frame::Farewell {});
+            }
+        }
+    }
+
+    /// Forgets a team that this rank is out of.
+    pub(crate) fn remove_channel(&mut self, team: TeamId) {
+        let Some(Channel { own_departure, members, .. }) = self.state.channels.remove(&team) else { return };
+        if let Some(frame @ Frame::Depart { cause, exit_state, .. }) = own_departure
+            && (exit_state != ExitState::Left as u64 || members[cause as usize] != self.state.rank)
+        {
+            self.state.failed.insert(team, frame);
+        }
+    }
+
+    /// Why `rank`, a member on another node, is out of the team, if it is known to be. All that it sent
+    /// is in the channel by then.
+    pub(crate) fn departure_of(&self, team: TeamId, rank: usize) -> Option<Departure> {
+        let channel = self.state.channels.get(&team)?;
+        let peer = channel.members[rank];
+        let said = channel.departures.get(&peer).map(|&departure| match departure.rank {
+            usize::MAX => Departure { rank, ..departure },
+            _ => departure,
+        });
+        said.or_else(|| Some(Departure { rank, exit_state: self.exit_state_of(peer)? }))
+    }
+
+    /// Makes sure that this rank will hear when a member is out. Returns whether that took a new connection.
+    pub(crate) fn watch(&mut self, team: TeamId, rank: usize) -> bool {
+        let Some(channel) = self.state.channels.get_mut(&team) else { return false };
+        let peer = channel.members[rank];
+        let is_new = !self.state.peers[peer].is_in_contact;
+        if channel.watched.insert(peer) {
+            self.tell(peer, Frame::Watch { team });
+        }
+        is_new
+    }
+
+    /// Whether `peer` is lost or has lately said that it has had nothing to do for `span`. Asks it again.
+    pub(crate) fn is_stuck(&mut self, peer: usize, span: Duration) -> bool {
+        let known = &mut self.state.peers[peer];
+        let is_recent = |at: Instant| at.elapsed() < 2 * SURVEY_EVERY;
+        let is_stuck =
+            known.loss.is_some() || known.stuck.is_some_and(|(stuck, at)| stuck >= span && is_recent(at));
+        if known.surveyed_at.is_none_or(|at| at.elapsed() >= SURVEY_EVERY) {
+            known.surveyed_at = Some(Instant::now());
+            self.tell(peer, Frame::Survey {});
+        }
+        is_stuck
+    }
+}
+
+impl NetworkState {
+    #[inline]
+    pub(super) fn deliver(&mut self, team: TeamId, completion: Completion) {
+        if let Some(channel) = self.channels.get_mut(&team).filter(|channel| channel.own_departure.is_none())
+        {
+            self.news += 1;
+            channel.completions.push_back(completion);
+            channel.has_completions.store(true, Relaxed);
+        }
+    }
+
+    /// Takes back the completion about a request that is finished, if it has not been read.
+    pub(super) fn unsay_done(&mut self, token: Token) {
+        for channel in self.channels.values_mut() {
+            channel.completions.retain(
+                |completion| !matches!(completion, Completion::Done { request, .. } if *request == token),
+            );
+        }
+    }
+
+    /// Answers a watch if this rank is out already. If not, the watcher is now in contact and will be told.
+    pub(super) fn answer_watch(&mut self, peer: usize, team: TeamId) {
+        let left = Frame::Depart { team, cause: SENDER, exit_state: ExitState::Left as u64 };
+        let departure = match self.channels.get(&team) {
+            Some(channel) => channel.own_departure,
+            None => Some(self.failed.get(&team).copied().unwrap_or(left)),
+        };
+        self.answer_with_last_error(peer);
+        departure.into_iter().for_each(|frame| self.answer(peer, frame));
+    }
+
+    /// Returns `None` if the frame makes no sense.
+    pub(super) fn note_departure(
+        &mut self,
+        peer: usize,
+        team: TeamId,
+        cause: u64,
+        exit_state: u64,
+    ) -> Option<()> {
+        let exit_state = ExitState::from_code(exit_state.try_into().ok()?)?;
+        if team == WORLD {
+            self.peers[peer].has_left_world = true;
+            if cause == peer as u64 {
+                self.node.note_harm(peer, exit_state);
+            }
+        }
+        if let Some(channel) = self.channels.get_mut(&team) {
+            (cause == SENDER || cause < channel.members.len() as u64).then_some(())?;
+            channel.departures.entry(peer).or_insert(Departure { rank: cause as usize, exit_state });
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,116 @@
+//! The thread that polls the link while the program computes or sleeps.
+//!
+//! While the program polls for itself, this thread must not sleep on the link's descriptor, or every
+//! frame would wake it. It stands by on a timer instead, and takes over after a stretch with no poll.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use super::LockedLink;
+use crate::base::background;
+use crate::group::job::lock;
+use crate::{Error, Result};
+
+/// The stand-by timer. Each tick takes the core from the program, and a get can wait for two, so it
+/// is short only in programs whose memory is being asked for.
+const STAND_BY: Duration = Duration::from_millis(4);
+const SHORT_STAND_BY: Duration = Duration::from_micros(200);
+const IN_DEMAND_FOR: Duration = Duration::from_millis(200);
+
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+pub(super) struct Shared {
+    pub(super) locked: Mutex<LockedLink>,
+    /// Whether the program has polled since the thread last looked. No data hangs on it.
+    pub(super) is_attended: AtomicBool,
+    must_stop: AtomicBool,
+    /// Readable once the thread must stop.
+    alarm: OwnedFd,
+    link: Option<OwnedFd>,
+}
+
+/// The running thread, which ends when this is dropped.
+pub(super) struct Progress {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Shared {
+    pub(super) fn new(locked: LockedLink) -> Result<Self> {
+        let failed = |cause| Error::system("get descriptors for the progress thread", cause);
+        let link = locked.link.as_ref().and_then(|link| link.descriptor());
+        Ok(Self {
+            link: link.map(|descriptor| descriptor.try_clone_to_owned()).transpose().map_err(failed)?,
+            alarm: rustix::event::eventfd(0, EventfdFlags::CLOEXEC).map_err(|cause| failed(cause.into()))?,
+            locked: Mutex::new(locked),
+            is_attended: AtomicBool::new(false),
+            must_stop: AtomicBool::new(false),
+        })
+    }
+
+    fn serve(&self) {
+        let (mut served, mut served_at) = (0, None::<Instant>);
+        while !self.must_stop.load(Relaxed) {
+            if self.is_attended.swap(false, Relaxed) {
+                let in_demand = served_at.is_some_and(|then| then.elapsed() < IN_DEMAND_FOR);
+                thread::park_timeout(if in_demand { SHORT_STAND_BY } else { STAND_BY });
+                continue;
+            }
+            let mut locked = lock(&self.locked);
+            // Whoever takes the lock after stopping this thread may count on its being out of the link.
+            if self.must_stop.load(Relaxed) {
+                return;
+            }
+            let moved = locked.poll(None);
+            if std::mem::replace(&mut served, locked.state.served) != served {
+                served_at = Some(Instant::now());
+            }
+            let Some(link) = &mut locked.link else { return };
+            let limit = if moved { Duration::ZERO } else { link.rest() };
+            drop(locked);
+            if !limit.is_zero() {
+                self.sleep(limit.min(LONGEST_SLEEP));
+            } else if !moved {
+                thread::yield_now();
+            }
+        }
+    }
+
+    pub(super) fn stop_serving(&self) {
+        self.must_stop.store(true, Relaxed);
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+    }
+
+    fn sleep(&self, limit: Duration) {
+        let watch = |descriptor| PollFd::new(descriptor, PollFlags::IN);
+        let mut watched = [watch(&self.alarm), watch(self.link.as_ref().unwrap_or(&self.alarm))];
+        // Waking early, for any reason, is harmless.
+        let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+    }
+}
+
+impl Progress {
+    pub(super) fn start(shared: Arc<Shared>) -> Result<Self> {
+        let theirs = shared.clone();
+        Ok(Self { shared, thread: Some(background::spawn("unicomm link", move || theirs.serve())?) })
+    }
+
+    /// Ends a stand-by.
+    pub(super) fn rouse(&self) {
+        self.thread.iter().for_each(|handle| handle.thread().unpark());
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.shared.stop_serving();
+        self.rouse();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,347 @@
+//! Sending frames, and keeping track of the memory that is lent to the link meanwhile.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::arrival::Arriving;
+use super::channel::{Completion, TeamId};
+use super::{Frame, LockedLink, NetworkState};
+use crate::p2p::TransferId;
+use crate::seam::link::{LONGEST_BODY, Loss};
+use crate::shm::Region;
+
+/// Names a request or a send. None is used twice, so a late answer can never hit another's memory.
+pub(crate) type Token = u64;
+
+/// How long a link that cannot drop a transfer is given to finish it.
+const LETTING_GO: Duration = Duration::from_secs(10);
+
+/// Who wants to know when a request is finished.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Owner {
+    /// It gets a [`Completion::Done`].
+    Transfer(TeamId, TransferId),
+    /// It asks with [`LockedLink::collect`].
+    Caller,
+}
+
+/// Something that a call has set going with one peer, on memory of the caller's.
+pub(super) struct Request {
+    pub(super) peer: usize,
+    owner: Owner,
+    /// Its frames and native transfers that the link has not finished with.
+    unsent: usize,
+    /// The memory that has yet to be filled by the peer.
+    pub(super) unfilled: NonNull<[u8]>,
+    /// The answer comes after this many of the rank's writes to the peer have landed.
+    writes: u64,
+}
+
+/// A frame or native transfer that the link has not finished with.
+pub(super) struct Sending {
+    pub(super) peer: usize,
+    /// Its request, or 0.
+    request: Token,
+    is_native: bool,
+    /// Whether it is one of the full bodies of a long transfer.
+    is_stride: bool,
+    _keep: Keep,
+}
+
+/// What keeps the body of a frame alive, if no request does.
+pub(super) enum Keep {
+    Nothing,
+    Region(#[expect(dead_code, reason = "held for its drop")] Arc<Region>),
+    Bytes(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+}
+
+/// What a [`Sink`](crate::seam::link::Sink) wants from the link, which it may not call.
+pub(super) enum Outgoing {
+    Frame(usize, Frame, NonNull<[u8]>, Keep),
+    /// A peer has asked for the key to this window.
+    Key(usize, u64),
+    /// A peer has sent this key.
+    Learn(usize, u64, Vec<u8>),
+}
+
+pub(super) const NO_BODY: NonNull<[u8]> = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+
+/// Cuts memory into bodies of frames, and gives each with its offset. Empty memory is one empty body.
+pub(super) fn bodies(memory: NonNull<[u8]>) -> impl Iterator<Item = (usize, NonNull<[u8]>)> {
+    (0..memory.len().max(1)).step_by(LONGEST_BODY).map(move |at| {
+        // SAFETY: the offset is within the memory.
+        let start = unsafe { memory.cast::<u8>().add(at) };
+        (at, NonNull::slice_from_raw_parts(start, LONGEST_BODY.min(memory.len() - at)))
+    })
+}
+
+impl LockedLink {
+    /// Sends a frame with no body, which nobody waits for.
+    pub(crate) fn tell(&mut self, peer: usize, frame: Frame) {
+        // SAFETY: there is no body.
+        unsafe { self.transmit(peer, frame, NO_BODY, 0, Keep::Nothing) };
+    }
+
+    /// Sends `data` in as many frames as it takes, each with the head that `frame` makes from its
+    /// offset and whether it is the last. Returns a request unless all have left.
+    ///
+    /// # Safety
+    /// `data` stays readable until the request is finished or withdrawn.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        peer: usize,
+        data: NonNull<[u8]>,
+        owner: Owner,
+        frame: impl Fn(usize, bool) -> Frame,
+    ) -> Option<Token> {
+        let (token, mut unsent) = (self.state.draw_token(), 0);
+        for (at, body) in bodies(data) {
+            let frame = frame(at, at + body.len() == data.len());
+            // SAFETY: the caller's promise.
+            unsent += usize::from(!unsafe { self.transmit(peer, frame, body, token, Keep::Nothing) });
+        }
+        let request = Request { peer, owner, unsent, unfilled: NO_BODY, writes: 0 };
+        (unsent > 0).then(|| self.state.requests.insert(token, request)).map(|_| token)
+    }
+
+    /// Sends the frame that `request` makes from a new request, whose answer fills `into`.
+    ///
+    /// # Safety
+    /// `into` is not empty, and stays writable and otherwise unused until the request is finished or withdrawn.
+    pub(crate) unsafe fn ask(
+        &mut self,
+        peer: usize,
+        into: NonNull<[u8]>,
+        owner: Owner,
+        request: impl FnOnce(Token) -> Frame,
+    ) -> Token {
+        let token = self.state.await_bytes(peer, into, owner, self.state.peers[peer].writes);
+        self.tell(peer, request(token));
+        token
+    }
+
+    /// Makes a request of native transfers, which `start` starts with each part of `memory` and a token.
+    pub(super) fn start_native(
+        &mut self,
+        peer: usize,
+        memory: NonNull<[u8]>,
+        owner: Owner,
+        mut start: impl FnMut(&mut dyn crate::seam::link::Native, usize, NonNull<[u8]>, Token),
+    ) -> Option<Token> {
+        let native = self.link.as_mut()?.native()?;
+        let (request, mut unsent) = (self.state.draw_token(), 0);
+        for (at, part) in bodies(memory) {
+            let token = self.state.draw_token();
+            self.state.sending.insert(
+                token,
+                Sending {
+                    peer,
+                    request,
+                    is_native: true,
+                    is_stride: part.len() == LONGEST_BODY,
+                    _keep: Keep::Nothing,
+                },
+            );
+            start(native, at, part, token);
+            unsent += 1;
+        }
+        self.state.requests.insert(request, Request { peer, owner, unsent, unfilled: NO_BODY, writes: 0 });
+        Some(request)
+    }
+
+    /// Whether a native transfer with any of `peers` is under way.
+    pub(crate) fn is_using_natively(&self, peers: &[usize]) -> bool {
+        self.state.sending.values().any(|sending| sending.is_native && peers.contains(&sending.peer))
+    }
+
+    /// Whether a caller's request is finished. If so, it is forgotten.
+    pub(crate) fn collect(&mut self, token: Token) -> bool {
+        let is_finished = self.state.requests.get(&token).is_none_or(Request::is_finished);
+        if is_finished {
+            self.state.requests.remove(&token);
+        }
+        is_finished
+    }
+
+    /// Gives up a request, so that its memory is never touched again and nobody hears of it. What it
+    /// has sent still arrives.
+    /// If the link neither lets go nor finishes, that takes ending the link.
+    #[cold]
+    pub(crate) fn withdraw(&mut self, token: Token) {
+        let Some(Request { peer, .. }) = self.state.requests.remove(&token) else {
+            return self.state.unsay_done(token);
+        };
+        // The peer may yet read its memory for this request, and a phase must wait for that.
+        self.state.peers[peer].writes += 1;
+        let began = Instant::now();
+        while !self.let_go(peer, token) {
+            if began.elapsed() > LETTING_GO {
+                let rank = self.state.rank;
+                let cause = format!(
+                    "rank {rank} ended the link, to get a buffer back from a stalled transfer with rank {peer}"
+                );
+                self.link = None;
+                return self.state.lose_all(&Loss::Broken(cause));
+            }
+            if !self.poll(None) {
+                // A long body can take hundreds of polls, which do not count as movement without its request.
+                std::thread::sleep((began.elapsed() / 64).min(Duration::from_micros(200)));
+            }
+        }
+    }
+
+    pub(super) fn withdraw_team(&mut self, team: TeamId) {
+        let is_its = |request: &Request| matches!(request.owner, Owner::Transfer(owner, _) if owner == team);
+        let requests = self.state.requests.iter().filter(|(_, request)| is_its(request));
+        for token in Vec::from_iter(requests.map(|(&token, _)| token)) {
+            self.withdraw(token);
+        }
+    }
+
+    /// Takes back what it can of a request's memory, and says whether the link has none of it left.
+    fn let_go(&mut self, peer: usize, request: Token) -> bool {
+        let Some(link) = &mut self.link else { return true };
+        let mut is_free = true;
+        for (&token, sending) in
+            self.state.sending.iter_mut().filter(|(_, sending)| sending.request == request)
+        {
+            if link.recall(peer, token) {
+                sending.request = 0;
+                self.state.peers[peer].strays += usize::from(sending.is_native);
+            } else {
+                is_free = false;
+            }
+        }
+        let arriving = &mut self.state.peers[peer].arriving;
+        if matches!(arriving, Some(Arriving::Filling { request: token, .. }) if *token == request) {
+            if link.divert(peer) {
+                *arriving = Some(Arriving::Nothing);
+            } else {
+                is_free = false;
+            }
+        }
+        is_free
+    }
+
+    pub(super) fn empty_outbox(&mut self) {
+        let mut outbox = std::mem::take(&mut self.state.outbox);
+        for outgoing in outbox.drain(..) {
+            match outgoing {
+                Outgoing::Frame(peer, frame, body, keep) => {
+                    // SAFETY: `keep` holds the body.
+                    unsafe { self.transmit(peer, frame, body, 0, keep) };
+                }
+                Outgoing::Key(peer, window) => self.send_key(peer, window),
+                Outgoing::Learn(peer, window, key) => self.learn_key(peer, window, &key),
+            }
+        }
+        self.state.outbox = outbox;
+    }
+
+    /// Returns whether the frame has left.
+    ///
+    /// # Safety
+    /// `keep` holds the body, or it stays readable until `request` is finished or withdrawn.
+    #[inline]
+    pub(super) unsafe fn transmit(
+        &mut self,
+        peer: usize,
+        frame: Frame,
+        body: NonNull<[u8]>,
+        request: Token,
+        keep: Keep,
+    ) -> bool {
+        let Some(link) = self.link.as_mut().filter(|_| self.state.peers[peer].loss.is_none()) else {
+            return false;
+        };
+        self.state.peers[peer].is_in_contact = true;
+        let token = self.state.draw_token();
+        // SAFETY: the caller's promise; a withdrawal recalls what is listed as sending.
+        let has_left = unsafe { link.send(peer, &frame.encode(), body, token) };
+        if !has_left {
+            self.state.sending.insert(
+                token,
+                Sending {
+                    peer,
+                    request,
+                    is_native: false,
+                    is_stride: body.len() == LONGEST_BODY,
+                    _keep: keep,
+                },
+            );
+        }
+        has_left
+    }
+}
+
+impl Request {
+    fn is_finished(&self) -> bool {
+        self.unsent == 0 && self.unfilled.is_empty()
+    }
+}
+
+impl NetworkState {
+    #[inline]
+    pub(super) fn draw_token(&mut self) -> Token {
+        self.last_token += 1;
+        self.last_token
+    }
+
+    pub(super) fn await_bytes(
+        &mut self,
+        peer: usize,
+        into: NonNull<[u8]>,
+        owner: Owner,
+        writes: u64,
+    ) -> Token {
+        let token = self.draw_token();
+        self.requests.insert(token, Request { peer, owner, unsent: 0, unfilled: into, writes });
+        token
+    }
+
+    pub(super) fn answer(&mut self, peer: usize, frame: Frame) {
+        self.outbox.push(Outgoing::Frame(peer, frame, NO_BODY, Keep::Nothing));
+    }
+
+    pub(super) fn answer_with(&mut self, peer: usize, frame: Frame, mut body: Vec<u8>) {
+        self.outbox.push(Outgoing::Frame(peer, frame, body.as_mut_slice().into(), Keep::Bytes(body)));
+    }
+
+    /// The link has finished with `token`.
+    pub(super) fn sent(&mut self, token: Token) {
+        if let Some(Sending { peer, request, is_native, is_stride, .. }) = self.sending.remove(&token) {
+            self.peers[peer].strays -= usize::from(is_native && request == 0);
+            self.peers[peer].strides += u64::from(is_stride);
+            self.advance(request, false, |request| request.unsent -= 1);
+        }
+    }
+
+    /// The next `len` bytes of a request have arrived, which it had room for.
+    pub(super) fn filled(&mut self, token: Token, len: usize) {
+        self.advance(token, false, |request| {
+            // SAFETY: the bytes lie in the memory.
+            let rest = unsafe { request.unfilled.cast::<u8>().add(len) };
+            request.unfilled = NonNull::slice_from_raw_parts(rest, request.unfilled.len() - len);
+        });
+    }
+
+    pub(super) fn cut(&mut self, token: Token) {
+        self.advance(token, true, |request| request.unfilled = NO_BODY);
+    }
+
+    fn advance(&mut self, token: Token, cut: bool, change: impl FnOnce(&mut Request)) {
+        let Some(request) = self.requests.get_mut(&token) else { return };
+        change(request);
+        if !request.is_finished() {
+            return;
+        }
+        let peer = &mut self.peers[request.peer];
+        peer.landed = peer.landed.max(request.writes);
+        if let Owner::Transfer(team, transfer) = request.owner {
+            self.requests.remove(&token);
+            self.deliver(team, Completion::Done { transfer, request: token, cut });
+        }
+    }
+}

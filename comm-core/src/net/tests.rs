@@ -1,0 +1,103 @@
+//! Frames that a peer with the job's secret should never send, handed straight to the sink.
+
+use std::ptr::NonNull;
+
+use super::arrival::Arrivals;
+use super::*;
+use crate::base::copy::Copier;
+use crate::seam::link::{LONGEST_BODY, Sink};
+use crate::shm::Region;
+
+const WINDOW: u64 = 9;
+const LEN: u64 = 4096;
+/// An addition to an unsigned word of 64 bits, and an exclusive or with a float.
+const ADD: u64 = 8 << 8 | 3;
+const FLOAT_XOR: u64 = 40 << 8 | 7;
+
+/// Rank 0 of three, with a window, and a request that waits for 16 bytes from rank 1.
+fn locked(buffer: &mut [u8; 16]) -> (LockedLink, Token) {
+    let node = Arc::new(Node::create(3).unwrap());
+    let region = Arc::new(Region::open_first(&node, LEN as usize).unwrap());
+    let mut locked = LockedLink { link: None, state: NetworkState::new(&node, 0, 3) };
+    locked.open_channel(0, [0, 1, 2].into(), Arc::default());
+    let memory = NonNull::slice_from_raw_parts(region.start(), LEN as usize);
+    locked.open_window(0, WINDOW, region, memory, Copier::cached());
+    let request = locked.state.await_bytes(1, buffer.as_mut_slice().into(), Owner::Caller, 0);
+    (locked, request)
+}
+
+fn is_accepted(from: usize, frame: impl FnOnce(Token) -> Frame, len: usize) -> bool {
+    let mut buffer = [0; 16];
+    let (mut locked, request) = locked(&mut buffer);
+    let placed =
+        Arrivals { state: &mut locked.state, claim: None }.place(from, &frame(request).encode(), len);
+    assert!(placed.is_some() || locked.state.outbox.is_empty() && locked.state.drain.capacity() == 0);
+    placed.is_some()
+}
+
+#[test]
+fn a_frame_is_refused_just_beyond_each_limit() {
+    let window = WINDOW;
+    let put = |offset| Frame::Put { window, offset };
+    let get = |offset, len| Frame::Get { request: 1, window, offset, len };
+    let signal = |flag_offset| Frame::PutSignal {
+        update: ADD,
+        window,
+        offset: 0,
+        flag_window: window,
+        flag_offset,
+        value: 1,
+    };
+    let atomic = |offset, update| Frame::Atomic { request: 1, window, offset, update, value: 1, expected: 0 };
+    let spread = |element, stride| Frame::PutStrided { window, offset: 0, element, stride };
+    let pick = |stride, count| Frame::GetStrided { request: 1, window, offset: 0, element: 8, stride, count };
+    let whole = |from, tag| Frame::Whole { team: 0, from, tag, matched: 0 };
+    let depart = |cause, exit_state| Frame::Depart { team: 0, cause, exit_state };
+    let late = Frame::Put { window: 77, offset: 0 };
+    let limits = [
+        ((put(LEN - 8), 8), (put(LEN - 7), 8)),
+        ((put(0), 8), (put(u64::MAX), 8)),
+        ((get(1, LEN - 1), 0), (get(1, LEN), 0)),
+        ((get(0, 8), 0), (get(8, u64::MAX), 0)),
+        ((get(0, 8), 0), (get(0, 8), 1)),
+        ((signal(LEN - 8), 8), (signal(LEN), 8)),
+        ((signal(8), 8), (signal(4), 8)),
+        ((atomic(LEN - 8, ADD), 0), (atomic(LEN, ADD), 0)),
+        ((atomic(0, ADD), 0), (atomic(0, FLOAT_XOR), 0)),
+        ((spread(8, LEN - 8), 16), (spread(8, LEN - 7), 16)),
+        ((spread(8, 8), 16), (spread(0, 8), 16)),
+        ((spread(8, 8), 16), (spread(8, 8), 15)),
+        ((pick(8, LEN / 8), 0), (pick(8, LEN / 8 + 1), 0)),
+        ((pick(0, 2), 0), (pick(0, 1 << 40), 0)),
+        ((whole(1, 0), LONGEST_WHOLE), (whole(1, 0), LONGEST_WHOLE + 1)),
+        ((whole(1, 0), 0), (whole(2, 0), 0)),
+        ((whole(1, 1 << 32), 0), (whole(1, 2 << 32), 0)),
+        ((depart(2, 1), 0), (depart(3, 1), 0)),
+        ((depart(1, 1), 0), (depart(1, 0), 0)),
+        ((late, LONGEST_BODY), (late, LONGEST_BODY + 1)),
+    ];
+    for ((good, good_len), (bad, bad_len)) in limits {
+        assert!(is_accepted(1, |_| good, good_len), "{good:?} with {good_len} bytes");
+        assert!(!is_accepted(1, |_| bad, bad_len), "{bad:?} with {bad_len} bytes");
+    }
+}
+
+#[test]
+fn data_must_fit_its_request_and_come_from_its_peer() {
+    let data = |request| Frame::Data { request };
+    assert!(is_accepted(1, data, 16));
+    assert!(!is_accepted(1, data, 17) && !is_accepted(2, data, 16) && !is_accepted(3, data, 16));
+}
+
+#[test]
+fn a_peer_that_closes_is_dead_only_if_it_owed_a_word() {
+    let mut buffer = [0; 16];
+    let (mut locked, request) = locked(&mut buffer);
+    locked.mark_acquaintances();
+    let mut sink = Arrivals { state: &mut locked.state, claim: None };
+    sink.place(1, &Frame::Data { request }.encode(), 16).unwrap();
+    sink.lost(1, Loss::Closed);
+    sink.lost(2, Loss::Closed);
+    assert!(locked.exit_state_of(1) == Some(ExitState::Died) && !locked.is_unexplained(1));
+    assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.is_unexplained(2));
+}

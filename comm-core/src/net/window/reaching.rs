@@ -1,0 +1,128 @@
+//! This rank's way into the windows of other nodes.
+
+use std::ptr::NonNull;
+
+use super::WindowId;
+use crate::net::request::Keep;
+use crate::net::{Frame, LockedLink, Owner, Token};
+
+/// A native put waits until it has landed and a frame does not, so short puts are better off as frames.
+const SHORTEST_NATIVE_PUT: usize = 16 << 10;
+
+impl LockedLink {
+    /// [`send`](Self::send) for frames that write to the peer's symmetric memory, which a flush covers.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    pub(crate) unsafe fn write(
+        &mut self,
+        peer: usize,
+        data: NonNull<[u8]>,
+        owner: Owner,
+        frame: impl Fn(usize, bool) -> Frame,
+    ) -> Option<Token> {
+        self.state.peers[peer].writes += 1;
+        // SAFETY: the caller's promise.
+        unsafe { self.send(peer, data, owner, frame) }
+    }
+
+    /// Starts a native put, which has landed when its request is finished, if that is the better way.
+    ///
+    /// # Safety
+    /// The range lies in the peer's window, and `data` stays readable until the request is finished or withdrawn.
+    pub(crate) unsafe fn put_natively(
+        &mut self,
+        peer: usize,
+        (id, offset): (WindowId, usize),
+        data: NonNull<[u8]>,
+    ) -> Option<Token> {
+        (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id)).then_some(())?;
+        // SAFETY: the caller's promise, and the key has been learnt.
+        self.start_native(peer, data, Owner::Caller, |native, at, part, token| unsafe {
+            native.put(peer, id, offset + at, part, token);
+        })
+    }
+
+    /// Starts a get.
+    ///
+    /// # Safety
+    /// The range lies in the peer's window. Otherwise as for [`ask`](Self::ask).
+    pub(crate) unsafe fn get(
+        &mut self,
+        peer: usize,
+        (id, offset): (WindowId, usize),
+        into: NonNull<[u8]>,
+        owner: Owner,
+    ) -> Token {
+        let request =
+            |request| Frame::Get { request, window: id, offset: offset as u64, len: into.len() as u64 };
+        // SAFETY: the caller's promise; a native get is made only once the key has been learnt.
+        unsafe {
+            let start = |native: &mut dyn crate::seam::link::Native, at, part, token| {
+                native.get(peer, id, offset + at, part, token)
+            };
+            let native = self.has_native_way(peer, id).then(|| self.start_native(peer, into, owner, start));
+            native.flatten().unwrap_or_else(|| self.ask(peer, into, owner, request))
+        }
+    }
+
+    /// Asks for word of the writes so far, unless it has come. Returns what [`has_landed`](Self::has_landed) takes.
+    pub(crate) fn flush(&mut self, peer: usize) -> Option<u64> {
+        let writes = Some(self.state.peers[peer].writes).filter(|&writes| !self.has_landed(peer, writes));
+        writes.inspect(|&writes| self.tell(peer, Frame::Flush { writes }))
+    }
+
+    pub(crate) fn has_landed(&self, peer: usize, writes: u64) -> bool {
+        let peer = &self.state.peers[peer];
+        peer.landed >= writes && peer.strays == 0
+    }
+
+    /// Whether a native transfer can start now: it has its key, and can overtake no write. The first
+    /// use of a peer's window asks for the key, and frames serve until that has come.
+    fn has_native_way(&mut self, peer: usize, id: WindowId) -> bool {
+        let known = &self.state.peers[peer];
+        let is_clear = known.loss.is_none() && known.landed >= known.writes;
+        let has_native = self.link.as_mut().is_some_and(|link| link.native().is_some());
+        let window = self
+            .state
+            .windows
+            .get_mut(&id)
+            .filter(|window| has_native && !window.is_closed && !window.is_retired);
+        let Some(window) = window else { return false };
+        if let Some(&is_learnt) = window.keys.get(&peer) {
+            return is_learnt && is_clear;
+        }
+        window.keys.insert(peer, false);
+        self.tell(peer, Frame::AskKey { window: id });
+        false
+    }
+
+    /// If the memory cannot be registered, no key is sent and the peer goes on with frames.
+    pub(in crate::net) fn send_key(&mut self, peer: usize, id: WindowId) {
+        let native = self.link.as_mut().and_then(|link| link.native());
+        let window =
+            self.state.windows.get_mut(&id).filter(|window| !window.is_closed && !window.memory.is_empty());
+        let (Some(native), Some(window)) = (native, window) else { return };
+        if window.own_key.is_none() {
+            // SAFETY: the window keeps its region until it has been concealed or the link has ended.
+            window.own_key = unsafe { native.expose(id, window.memory) }.ok();
+        }
+        if let Some(mut key) = window.own_key.clone() {
+            let body = key.as_mut_slice().into();
+            // SAFETY: the vector is kept.
+            unsafe { self.transmit(peer, Frame::Key { window: id }, body, 0, Keep::Bytes(key)) };
+        }
+    }
+
+    pub(in crate::net) fn learn_key(&mut self, peer: usize, id: WindowId, key: &[u8]) {
+        let native = self
+            .link
+            .as_mut()
+            .and_then(|link| link.native())
+            .filter(|_| self.state.peers[peer].loss.is_none());
+        let asked = self.state.windows.get_mut(&id).and_then(|window| window.keys.get_mut(&peer));
+        if let (Some(native), Some(is_learnt @ false)) = (native, asked) {
+            *is_learnt = native.learn(peer, id, key).is_ok();
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Serves other nodes' puts, gets and atomics.
+//!
+//! Every request is checked against its window here, whatever the rank that sent it has checked. One
+//! for a window that has been closed gets no answer: its sender finds that this rank has left the team.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Window, WindowId};
+use crate::base::copy::Copier;
+use crate::net::arrival::{Arriving, Placed, room_for};
+use crate::net::request::{Keep, Outgoing, bodies};
+use crate::net::{Frame, NetworkState};
+use crate::rma::Update;
+use crate::seam::link::LONGEST_BODY;
+use crate::shm::Region;
+
+/// A put whose body is arriving.
+pub(in crate::net) struct Writing {
+    _regions: [Option<Arc<Region>>; 2],
+    then: Then,
+}
+
+enum Then {
+    Nothing,
+    Signal(Update, NonNull<u8>, u64),
+    /// The body is in the vector's room, and its elements go `stride` bytes apart.
+    Spread {
+        packed: Vec<u8>,
+        len: usize,
+        element: usize,
+        stride: usize,
+        to: NonNull<u8>,
+        copier: Copier,
+    },
+}
+
+impl Writing {
+    /// # Safety
+    /// The body has been written where `place_put` said.
+    pub(in crate::net) unsafe fn finish(self) {
+        // SAFETY: `place_put` checked the places, which the regions keep mapped.
+        unsafe {
+            match self.then {
+                Then::Nothing => {}
+                Then::Signal(update, flag, value) => _ = update.apply(flag, value, 0),
+                Then::Spread { packed, len, element, stride, to, copier } => {
+                    for index in 0..len / element {
+                        copier.copy(
+                            to.add(index * stride).as_ptr(),
+                            packed.as_ptr().add(index * element),
+                            element,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Window {
+    /// The address of `len` bytes from `offset`, if they lie in the window.
+    fn at(&self, offset: u64, len: u64) -> Option<NonNull<u8>> {
+        let fits = offset.checked_add(len)? <= self.memory.len() as u64;
+        // SAFETY: the offset is within the memory.
+        fits.then(|| unsafe { self.memory.cast::<u8>().add(offset as usize) })
+    }
+
+    fn word(&self, offset: u64, update: Update) -> Option<NonNull<u8>> {
+        self.at(offset, update.width() as u64).filter(|word| word.addr().get().is_multiple_of(update.width()))
+    }
+
+    fn strided(&self, offset: u64, element: u64, stride: u64, count: u64) -> Option<NonNull<u8>> {
+        let is_sane = element > 0 && element.checked_mul(count)? <= LONGEST_BODY as u64;
+        self.at(offset, count.checked_sub(1)?.checked_mul(stride)?.checked_add(element)?).filter(|_| is_sane)
+    }
+}
+
+impl NetworkState {
+    fn window(&self, id: WindowId) -> Option<&Window> {
+        self.windows.get(&id).filter(|window| !window.is_closed)
+    }
+
+    pub(in crate::net) fn place_put(&mut self, frame: Frame, len: usize) -> Placed {
+        self.served += 1;
+        let (Frame::Put { window, offset }
+        | Frame::PutSignal { window, offset, .. }
+        | Frame::PutStrided { window, offset, .. }) = frame
+        else {
+            return None;
+        };
+        // The data's window may have been closed with its team, and the flag's be another team's.
+        let (mut regions, mut then) = ([None, None], Then::Nothing);
+        if let Frame::PutSignal { update, flag_window, flag_offset, value, .. } = frame
+            && let Some(flags) = self.window(flag_window)
+        {
+            let update = Update::from_code(update)?;
+            (regions[1], then) =
+                (Some(flags.region.clone()), Then::Signal(update, flags.word(flag_offset, update)?, value));
+        }
+        let Some(window) = self.window(window) else {
+            let (room, _) = self.discard(len)?;
+            return Some((room, Arriving::Writing(Writing { _regions: regions, then })));
+        };
+        regions[0] = Some(window.region.clone());
+        let room = match frame {
+            Frame::PutStrided { element, stride, .. } => {
+                let count =
+                    (len as u64).checked_div(element).filter(|count| count * element == len as u64)?;
+                let (to, copier) = (window.strided(offset, element, stride, count)?, window.copier);
+                let (room, packed) = room_for(len)?;
+                then = Then::Spread {
+                    packed,
+                    len,
+                    element: element as usize,
+                    stride: stride as usize,
+                    to,
+                    copier,
+                };
+                room
+            }
+            _ => window.at(offset, len as u64)?,
+        };
+        Some((room, Arriving::Writing(Writing { _regions: regions, then })))
+    }
+
+    /// Serves a get or an atomic. Returns `None` if the request makes no sense.
+    pub(in crate::net) fn serve(&mut self, peer: usize, frame: Frame) -> Option<()> {
+        self.served += 1;
+        let (Frame::Get { request, window, offset, .. }
+        | Frame::GetStrided { request, window, offset, .. }
+        | Frame::Atomic { request, window, offset, .. }) = frame
+        else {
+            return None;
+        };
+        let Some(window) = self.window(window) else { return Some(()) };
+        match frame {
+            Frame::Get { len, .. } => {
+                let (data, region) = (
+                    NonNull::slice_from_raw_parts(window.at(offset, len)?, len as usize),
+                    window.region.clone(),
+                );
+                for (_, body) in bodies(data) {
+                    self.outbox.push(Outgoing::Frame(
+                        peer,
+                        Frame::Data { request },
+                        body,
+                        Keep::Region(region.clone()),
+                    ));
+                }
+            }
+            Frame::GetStrided { element, stride, count, .. } => {
+                let (from, element) = (window.strided(offset, element, stride, count)?, element as usize);
+                let mut packed = bytemuck::allocation::try_zeroed_vec::<u8>(element * count as usize).ok()?;
+                for (index, into) in packed.chunks_mut(element).enumerate() {
+                    // SAFETY: every element lies in the window.
+                    unsafe {
+                        window.copier.copy(
+                            into.as_mut_ptr(),
+                            from.add(index * stride as usize).as_ptr(),
+                            element,
+                        )
+                    };
+                }
+                self.answer_with(peer, Frame::Data { request }, packed);
+            }
+            Frame::Atomic { update, value, expected, .. } => {
+                let update = Update::from_code(update)?;
+                // SAFETY: the word lies in the window and is aligned.
+                let old = unsafe { update.apply(window.word(offset, update)?, value, expected) };
+                if request != 0 {
+                    self.answer_with(peer, Frame::Data { request }, old.to_ne_bytes().into());
+                }
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+}

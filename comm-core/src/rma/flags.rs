@@ -1,0 +1,169 @@
+//! Atomic operations on words in symmetric memory, and waits for them.
+
+use std::ptr::NonNull;
+
+use super::segment::{Place, Reach, Segment};
+use super::update::{Action, Update, narrow, widen};
+use super::{Atom, Cmp, RemoteAtomic};
+use crate::api::context::Context;
+use crate::diagnose::statistics::Operation;
+use crate::progress::{Awaited, Waiter};
+use crate::{Error, Result};
+
+impl<'a, T: Atom> RemoteAtomic<'a, T> {
+    #[inline(always)]
+    pub(super) fn cell_at_once(self, context: &Context) -> Option<&'a T::Cell> {
+        // SAFETY: the word is aligned, stays mapped for `'a`, and is only ever accessed as this atomic.
+        self.place.at_once::<T>(context, 1).map(|address| unsafe { &*address.cast() })
+    }
+
+    /// Checks that the word is this rank's own: the only kind that can be watched on every network.
+    #[inline(always)]
+    fn check_own(self, waiter: Waiter<'_>) -> Result<()> {
+        #[cold]
+        fn foreign(operation: &'static str, theirs: usize, own: usize) -> Error {
+            Error::invalid(
+                operation,
+                format!(
+                    "rank {own} can watch only its own flags, and this one is on rank {theirs}; use load"
+                ),
+            )
+        }
+        let own = self.place.segment.group.rank;
+        if self.place.rank != own {
+            return Err(foreign(waiter.operation, self.place.rank, own));
+        }
+        match self.cell_at_once(waiter.context) {
+            Some(_) => Ok(()),
+            None => self.place.resolve::<T>(waiter.context, (waiter.operation, None), 1, 0).map(drop),
+        }
+    }
+}
+
+impl Context {
+    /// Does `action` to a word, for which `on_node` is the short way. The operands are the value and, for a
+    /// compare-exchange, the one expected. Unless it `fetches`, the result means nothing.
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn update<T: Atom>(
+        &self,
+        (name, action, fetches): (&'static str, Action, bool),
+        at: RemoteAtomic<'_, T>,
+        operands: [T; 2],
+        on_node: impl FnOnce(&T::Cell) -> T,
+    ) -> Result<T> {
+        let Place { segment, rank, index } = at.place;
+        let Some(cell) = at.cell_at_once(self) else {
+            return self.update_slowly((name, action, fetches), segment, rank, index, operands);
+        };
+        let old = on_node(cell);
+        if action != Action::Load {
+            at.place.wake(rank);
+        }
+        Ok(old)
+    }
+
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn update_slowly<T: Atom>(
+        &self,
+        (name, action, fetches): (&'static str, Action, bool),
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        operands: [T; 2],
+    ) -> Result<T> {
+        let _call = self.call(name, Some(rank));
+        let place = Place { segment, rank, index };
+        let reach = place.resolve::<T>(self, (name, Some(Operation::Atomic)), 1, size_of::<T>())?;
+        self.update_anywhere(name, (place, reach), action, operands, fetches)
+    }
+
+    /// `reach` is what `place`, a word of an array of atomics, has resolved to.
+    pub(super) fn update_anywhere<T: Atom>(
+        &self,
+        name: &'static str,
+        (place, reach): (Place<'_>, Reach<'_, T>),
+        action: Action,
+        operands: [T; 2],
+        fetches: bool,
+    ) -> Result<T> {
+        let (update, [value, expected]) = (Update::of::<T>(action), operands.map(widen));
+        Ok(narrow(match reach {
+            Reach::Remote(remote) => self.update_remote(name, remote, update, [value, expected], fetches)?,
+            Reach::OnNode(word) => {
+                // SAFETY: as in `cell_at_once`.
+                let old = unsafe { update.apply(NonNull::new_unchecked(word.cast()), value, expected) };
+                if action != Action::Load {
+                    place.wake(place.segment.group.local_rank_of(place.rank));
+                }
+                old
+            }
+        }))
+    }
+}
+
+/// A condition on some of this rank's flags, which have been checked.
+pub(super) struct Watch<'a, T> {
+    waiter: Waiter<'a>,
+    flags: &'a [RemoteAtomic<'a, T>],
+    cmp: Cmp,
+    value: T,
+}
+
+impl<'a, T: Atom> Watch<'a, T> {
+    #[inline(always)]
+    pub(super) fn new(
+        mut waiter: Waiter<'a>,
+        flags: &'a [RemoteAtomic<'a, T>],
+        cmp: Cmp,
+        value: T,
+    ) -> Result<Self> {
+        flags.iter().try_for_each(|flag| flag.check_own(waiter))?;
+        waiter.context.enter(Operation::WaitUntil, 0)?;
+        // Only the ranks that allocated a flag can set it.
+        waiter.group = flags.first().map_or(waiter.group, |flag| &flag.place.segment.group);
+        Ok(Self { waiter, flags, cmp, value })
+    }
+
+    #[inline(always)]
+    fn met(&self, flag: &RemoteAtomic<'_, T>) -> Option<T> {
+        // SAFETY: `new` has checked the place, so it is an atomic word, as in `cell_at_once`.
+        let seen =
+            T::atomic_load(unsafe { &*flag.place.address::<T>(flag.place.segment.group.local_rank).cast() });
+        self.cmp.holds(seen, self.value).then_some(seen)
+    }
+
+    #[inline(always)]
+    fn first_met(&self) -> Option<(usize, T)> {
+        self.flags.iter().enumerate().find_map(|(index, flag)| Some((index, self.met(flag)?)))
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_any(self) -> Result<(usize, T)> {
+        if self.flags.is_empty() {
+            return Err(Error::invalid(
+                self.waiter.operation,
+                "there are no flags, so the wait would never end",
+            ));
+        }
+        self.waiter.until(|| self.first_met().into(), || Awaited::AnyWriter)
+    }
+
+    /// Each flag must be seen to meet the condition once; it need not stay so.
+    pub(super) fn wait_all(self) -> Result<()> {
+        self.flags
+            .iter()
+            .try_for_each(|flag| self.waiter.until(|| self.met(flag).into(), || Awaited::AnyWriter).map(drop))
+    }
+
+    pub(super) fn test_any(self) -> Result<Option<(usize, T)>> {
+        self.waiter.glance(|| self.first_met(), || Awaited::AnyWriter)
+    }
+
+    pub(super) fn test_all(self) -> Result<bool> {
+        let all_met = || self.flags.iter().all(|flag| self.met(flag).is_some()).then_some(());
+        Ok(self.waiter.glance(all_met, || Awaited::AnyWriter)?.is_some())
+    }
+}

@@ -1,0 +1,138 @@
+//! A fair lock across ranks: tickets, served in the order in which they were drawn.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use super::segment::{Place, Reach, Segment};
+use super::update::Action;
+use crate::api::context::Context;
+use crate::collective::Call;
+use crate::diagnose::statistics::Operation;
+use crate::group::Team;
+use crate::progress::{Awaited, Step, Waiter};
+use crate::{Error, Result};
+
+/// A lock that one thread of one rank holds at a time, and that is granted in the order of asking.
+/// Made by [`Team::alloc_lock`] and taken with [`Team::with_lock`].
+///
+/// ```
+/// # use comm_core::internal::facade as unicomm;
+/// unicomm::threads(3, |team| {
+///     let (lock, total, mut value) = (team.alloc_lock()?, team.alloc::<u32>(1)?, [0]);
+///     team.with_lock(&lock, || {
+///         team.get(total.at(0, 0), &mut value)?;
+///         team.put(total.at(0, 0), &[value[0] + 1])
+///     })?;
+///     team.barrier()?;
+///     team.get(total.at(0, 0), &mut value)?;
+///     assert_eq!(value, [3]);
+///     team.finalize()
+/// })?;
+/// # Ok::<(), unicomm::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Lock(Segment);
+
+/// The words of rank 0's part: how many tickets have been drawn, and the one being served.
+const DRAWN: usize = 0;
+const SERVING: usize = 1;
+
+/// A rank on another node than rank 0 asks this often for each ticket before its own, and less often
+/// the longer it has waited.
+const ASK_EVERY: Duration = Duration::from_micros(10);
+const ASK_AT_LEAST_EVERY: Duration = Duration::from_millis(10);
+
+thread_local! {
+    /// The locks that this thread holds, innermost last.
+    static HELD: RefCell<Vec<*const Lock>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Team {
+    /// Makes a lock for this team's ranks. Collective.
+    #[track_caller]
+    pub fn alloc_lock(&self) -> Result<Lock> {
+        let _call = self.context.call("alloc_lock", None);
+        self.allocate::<u64>(Call::AllocLock, 2, 1).map(Lock)
+    }
+}
+
+/// Releases the lock, also when its holder panics.
+struct Holding<'a> {
+    lock: &'a Lock,
+    context: &'a Context,
+    ticket: u64,
+    released: &'a mut Result<()>,
+}
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        let _ = HELD.try_with(|held| held.borrow_mut().pop());
+        let Self { lock, context, ticket, .. } = *self;
+        // Pairs with the load in `await_turn`: the next holder sees all of this one's puts.
+        let pass_on = |()| lock.update(context, SERVING, Action::Store, ticket.wrapping_add(1));
+        *self.released =
+            context.flush(NAME).and_then(pass_on).map(drop).inspect_err(|_| drop(lock.0.group.abandon(NAME)));
+        lock.0.group.segment.wake_all();
+    }
+}
+
+const NAME: &str = "with_lock";
+
+impl Lock {
+    /// Works also when the context's team has failed, so that its holder can still pass the lock on.
+    #[inline]
+    fn update(&self, context: &Context, index: usize, action: Action, value: u64) -> Result<u64> {
+        let place = Place { segment: &self.0, rank: 0, index };
+        let reach = place.remote::<u64>().map_or_else(|| Reach::OnNode(place.address(0)), Reach::Remote);
+        context.update_anywhere(NAME, (place, reach), action, [value, 0], action != Action::Store)
+    }
+
+    pub(super) fn hold<R>(&self, waiter: Waiter<'_>, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        let (context, group) = (waiter.context, &*self.0.group);
+        group.check()?;
+        if HELD.try_with(|held| held.borrow().contains(&std::ptr::from_ref(self))).unwrap_or(false) {
+            return Err(Error::invalid(
+                NAME,
+                "this thread holds the lock already, and would wait for itself",
+            ));
+        }
+        context.enter(Operation::WithLock, 0)?;
+        // A ticket that is never used would hold up all later ones.
+        let ticket =
+            self.await_turn(Waiter { group, ..waiter }).inspect_err(|_| drop(group.abandon(NAME)))?;
+        let _ = HELD.try_with(|held| held.borrow_mut().push(self));
+        let mut released = Ok(());
+        let holding = Holding { lock: self, context, ticket, released: &mut released };
+        let result = context.interlude(body);
+        drop(holding);
+        result.and_then(|result| released.map(|()| result))
+    }
+
+    fn await_turn(&self, waiter: Waiter<'_>) -> Result<u64> {
+        let ticket = self.update(waiter.context, DRAWN, Action::Add, 1)?;
+        let distance = || Ok(ticket.wrapping_sub(self.update(waiter.context, SERVING, Action::Load, 0)?));
+        await_ticket(waiter, distance).map(|()| ticket)
+    }
+}
+
+/// Waits until `distance`, which asks rank 0 how many tickets come before the caller's, gives 0.
+pub(super) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
+    let began = waiter.group.is_remote(0).then(Instant::now);
+    let (mut seen, mut due) = (None, Duration::ZERO);
+    let look = || {
+        let waited = began.map(|began| began.elapsed());
+        if waited.is_some_and(|waited| waited < due) {
+            return Step::Idle;
+        }
+        let ahead = match distance() {
+            Ok(ahead @ 1..) => ahead,
+            outcome => return Step::Done(outcome.map(drop)),
+        };
+        if let Some(waited) = waited {
+            let pause = ASK_EVERY * ahead.min(1 << 16) as u32 + waited / 16;
+            due = waited + pause.min(ASK_AT_LEAST_EVERY);
+        }
+        if seen.replace(ahead).is_some_and(|before| before != ahead) { Step::Moved } else { Step::Idle }
+    };
+    waiter.until(look, || Awaited::AnyWriter)?
+}

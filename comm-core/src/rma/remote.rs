@@ -1,0 +1,318 @@
+//! One-sided calls on parts that lie on other nodes, and the flush that completes them.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::segment::Place;
+use super::update::{Action, Update};
+use crate::Result;
+use crate::api::context::Context;
+use crate::group::Group;
+use crate::net::{Frame, LockedLink, Network, Owner, Token, WindowId};
+use crate::progress::{Awaited, Waiter};
+use crate::shm::ExitState;
+
+/// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
+const PACKED: usize = 256 << 10;
+const LONGEST_PACKED_ELEMENT: usize = 4 << 10;
+
+/// A place on another node, which has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct RemotePlace<'a> {
+    pub(crate) group: &'a Arc<Group>,
+    network: &'a Network,
+    /// The place's rank in the array's team, and in the job.
+    pub(crate) rank: usize,
+    pub(super) peer: usize,
+    window: WindowId,
+    /// In bytes, from the start of the window.
+    offset: usize,
+}
+
+/// The teams whose arrays a context has written to since its last quiet, by their address and the rank written to.
+pub(crate) type Unflushed = BTreeMap<(usize, usize), Arc<Group>>;
+
+impl<'a> Place<'a> {
+    /// The place as one on another node, if it is. It has been checked, and `T` is its element type.
+    pub(super) fn remote<T>(self) -> Option<RemotePlace<'a>> {
+        let (group, rank) = (&self.segment.group, self.rank);
+        let network = &group.span.as_ref().filter(|_| group.is_remote(rank))?.network;
+        let (window, start) = self.segment.window();
+        Some(RemotePlace {
+            group,
+            network,
+            rank,
+            peer: group.members[rank],
+            window,
+            offset: start + self.index * size_of::<T>(),
+        })
+    }
+}
+
+impl RemotePlace<'_> {
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+
+    /// # Safety
+    /// `data` fits at this place, and stays readable until the request is finished or withdrawn.
+    pub(crate) unsafe fn start_put(
+        self,
+        locked: &mut LockedLink,
+        data: &[u8],
+        owner: Owner,
+    ) -> Option<Token> {
+        // SAFETY: the caller's promise.
+        unsafe { locked.write(self.peer, data.into(), owner, |at, _| self.skip(at).put_frame()) }
+    }
+
+    /// # Safety
+    /// `into` fits at this place, and stays writable and unused until the request is finished or withdrawn.
+    pub(crate) unsafe fn start_get(
+        self,
+        locked: &mut LockedLink,
+        into: NonNull<[u8]>,
+        owner: Owner,
+    ) -> Option<Token> {
+        // SAFETY: the caller's promise.
+        (!into.is_empty()).then(|| unsafe { locked.get(self.peer, (self.window, self.offset), into, owner) })
+    }
+
+    fn put_frame(self) -> Frame {
+        Frame::Put { window: self.window, offset: self.offset as u64 }
+    }
+}
+
+/// Withdraws a request that was not seen to finish, so that no way out of a call leaves its memory lent.
+struct Lent<'a>(&'a Network, Token);
+
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        self.0.lock().withdraw(self.1);
+    }
+}
+
+impl Context {
+    /// Runs the request that `start` starts, if it starts one. Its memory is free again on return.
+    fn run_request(
+        &self,
+        operation: &'static str,
+        remote: RemotePlace<'_>,
+        start: impl FnOnce(&mut LockedLink) -> Option<Token>,
+    ) -> Result<()> {
+        let Some(token) = start(&mut remote.network.lock()) else { return Ok(()) };
+        let lent = Lent(remote.network, token);
+        let look = || remote.network.lock().collect(token).then_some(()).into();
+        Waiter { group: remote.group, ..self.waiter(operation) }
+            .drive_until(look, || Awaited::Ranks(vec![remote.rank]))?;
+        std::mem::forget(lent);
+        Ok(())
+    }
+
+    /// Remembers that the next quiet must hear from the place's rank.
+    pub(crate) fn note_write(&self, to: RemotePlace<'_>) {
+        self.unflushed
+            .borrow_mut()
+            .entry((Arc::as_ptr(to.group).addr(), to.rank))
+            .or_insert_with(|| to.group.clone());
+    }
+
+    fn write_remote(
+        &self,
+        operation: &'static str,
+        to: RemotePlace<'_>,
+        data: &[u8],
+        frame: impl Fn(usize, bool) -> Frame,
+    ) -> Result<()> {
+        self.note_write(to);
+        // SAFETY: `data` is borrowed for as long as the request runs.
+        self.run_request(operation, to, |locked| unsafe {
+            locked.write(to.peer, data.into(), Owner::Caller, frame)
+        })
+    }
+
+    fn ask_remote(
+        &self,
+        operation: &'static str,
+        at: RemotePlace<'_>,
+        into: &mut [u8],
+        request: impl FnOnce(Token) -> Frame,
+    ) -> Result<()> {
+        self.run_request(operation, at, |locked| {
+            // SAFETY: `into` is borrowed for as long as the request runs, and no caller passes an empty one.
+            Some(unsafe { locked.ask(at.peer, into.into(), Owner::Caller, request) })
+        })
+    }
+
+    /// `data` fits at the place, as in all that follow.
+    pub(crate) fn put_remote(&self, operation: &'static str, to: RemotePlace<'_>, data: &[u8]) -> Result<()> {
+        self.note_write(to);
+        // SAFETY: `data` fits, and is borrowed for as long as the request runs.
+        self.run_request(operation, to, |locked| unsafe {
+            locked
+                .put_natively(to.peer, (to.window, to.offset), data.into())
+                .or_else(|| to.start_put(locked, data, Owner::Caller))
+        })
+    }
+
+    pub(super) fn get_remote(
+        &self,
+        operation: &'static str,
+        from: RemotePlace<'_>,
+        into: &mut [u8],
+    ) -> Result<()> {
+        // SAFETY: `into` fits, and is borrowed for as long as the request runs.
+        self.run_request(operation, from, |locked| unsafe {
+            from.start_get(locked, into.into(), Owner::Caller)
+        })
+    }
+
+    /// A put and an update of a flag on the same rank, in one frame.
+    pub(super) fn put_signal_remote(
+        &self,
+        to: RemotePlace<'_>,
+        data: &[u8],
+        flag: RemotePlace<'_>,
+        (action, value): (Action, u64),
+    ) -> Result<()> {
+        let (update, flag_window, flag_offset) =
+            (Update::of::<u64>(action).code(), flag.window, flag.offset as u64);
+        self.write_remote("put_signal", to, data, |at, is_last| {
+            match (is_last, to.window, (to.offset + at) as u64) {
+                (true, window, offset) => {
+                    Frame::PutSignal { update, window, offset, flag_window, flag_offset, value }
+                }
+                _ => to.skip(at).put_frame(),
+            }
+        })
+    }
+
+    /// Has the word's node carry out an update. Returns the old value if it `fetches`, and otherwise 0.
+    pub(super) fn update_remote(
+        &self,
+        operation: &'static str,
+        at: RemotePlace<'_>,
+        update: Update,
+        [value, expected]: [u64; 2],
+        fetches: bool,
+    ) -> Result<u64> {
+        let (window, offset, update, mut old) = (at.window, at.offset as u64, update.code(), [0; 8]);
+        let frame = |request| Frame::Atomic { request, window, offset, update, value, expected };
+        match fetches {
+            true => self.ask_remote(operation, at, &mut old, frame)?,
+            false => self.write_remote(operation, at, &[], |_, _| frame(0))?,
+        }
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    /// Puts `elements`, each of `element` bytes, `stride` bytes apart.
+    pub(super) fn put_strided_remote<'e>(
+        &self,
+        to: RemotePlace<'_>,
+        (element, stride): (usize, usize),
+        mut elements: impl ExactSizeIterator<Item = &'e [u8]>,
+    ) -> Result<()> {
+        if element > LONGEST_PACKED_ELEMENT {
+            return elements
+                .enumerate()
+                .try_for_each(|(index, data)| self.put_remote("put_strided", to.skip(index * stride), data));
+        }
+        let (batch, mut packed) = (PACKED / element, Vec::new());
+        for first in (0..elements.len()).step_by(batch) {
+            packed.clear();
+            elements.by_ref().take(batch).for_each(|data| packed.extend_from_slice(data));
+            let (window, offset) = (to.window, (to.offset + first * stride) as u64);
+            let frame = Frame::PutStrided { window, offset, element: element as u64, stride: stride as u64 };
+            self.write_remote("put_strided", to, &packed, |_, _| frame)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn get_strided_remote<'e>(
+        &self,
+        from: RemotePlace<'_>,
+        (element, stride): (usize, usize),
+        mut elements: impl ExactSizeIterator<Item = &'e mut [u8]>,
+    ) -> Result<()> {
+        if element > LONGEST_PACKED_ELEMENT {
+            return elements.enumerate().try_for_each(|(index, into)| {
+                self.get_remote("get_strided", from.skip(index * stride), into)
+            });
+        }
+        let (batch, mut packed) = (PACKED / element, Vec::new());
+        for first in (0..elements.len()).step_by(batch) {
+            let count = batch.min(elements.len());
+            packed.resize(count * element, 0);
+            let [offset, element_len, stride, count] =
+                [from.offset + first * stride, element, stride, count].map(|value| value as u64);
+            let request = |request| Frame::GetStrided {
+                request,
+                window: from.window,
+                offset,
+                element: element_len,
+                stride,
+                count,
+            };
+            self.ask_remote("get_strided", from, &mut packed, request)?;
+            packed.chunks(element).zip(elements.by_ref()).for_each(|(data, into)| into.copy_from_slice(data));
+        }
+        Ok(())
+    }
+
+    /// Waits until this context's writes to other nodes have landed.
+    #[inline]
+    pub(crate) fn flush(&self, operation: &'static str) -> Result<()> {
+        #[cold]
+        fn flush(context: &Context, operation: &'static str) -> Result<()> {
+            let unflushed = context.unflushed.borrow().clone();
+            context.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)))?;
+            context.unflushed.borrow_mut().clear();
+            Ok(())
+        }
+        if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn flush_for_quiet(&self) -> Result<()> {
+        #[cold]
+        #[track_caller]
+        fn flush(context: &Context) -> Result<()> {
+            let _call = context.call("quiet", None);
+            context.flush("quiet")
+        }
+        if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self) }
+    }
+
+    /// The flush of a barrier, which cannot be given up without leaving the ranks a barrier apart.
+    #[inline]
+    pub(crate) fn flush_for_barrier(&self) -> Result<()> {
+        self.flush("barrier").inspect_err(|_| drop(self.group.abandon("barrier")))
+    }
+
+    /// Waits until all that any context of this rank has written to these members of teams has landed.
+    pub(crate) fn flush_ranks<'g>(
+        &self,
+        operation: &'static str,
+        ranks: impl Iterator<Item = (&'g Group, usize)>,
+    ) -> Result<()> {
+        let ask = |(group, rank): (&'g Group, usize)| {
+            let span = group.span.as_ref()?;
+            Some((group, span, rank, span.network.lock().flush(group.members[rank])?))
+        };
+        for (group, span, rank, writes) in Vec::from_iter(ranks.filter_map(ask)) {
+            // A rank that has left has no use for them, and may have left because they landed.
+            let is_over = || {
+                let locked = span.network.lock();
+                locked.has_landed(group.members[rank], writes)
+                    || locked
+                        .departure_of(span.id, rank)
+                        .is_some_and(|departure| departure.exit_state == ExitState::Left)
+            };
+            let look = || (is_over() || group.check().is_err()).then_some(()).into();
+            Waiter { group, ..self.waiter(operation) }.drive_until(look, || Awaited::Ranks(vec![rank]))?;
+        }
+        Ok(())
+    }
+}

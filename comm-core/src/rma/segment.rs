@@ -1,0 +1,231 @@
+//! An allocation with no element type, and the check that every access to one goes through.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::remote::RemotePlace;
+use super::windows::Block;
+use crate::api::context::Context;
+use crate::diagnose::statistics::Operation;
+use crate::group::{Group, Team};
+use crate::net::WindowId;
+use crate::progress::{Awaited, Waiter};
+use crate::shm::Region;
+use crate::{Error, Result};
+
+/// One rank's handle to an allocation: a part for each rank of the team on this node, by local rank, `stride`
+/// bytes apart.
+#[derive(Debug)]
+pub(crate) struct Segment {
+    pub(super) group: Arc<Group>,
+    block: Arc<Block>,
+    base: NonNull<u8>,
+    stride: usize,
+    /// The elements in each part.
+    pub(super) len: usize,
+    /// The size of the team, or 0 if the next access must take the slow path: the handle refuses all
+    /// access, has had none since its last collective, or has parts on other nodes. One test covers all.
+    reachable: AtomicUsize,
+    refusing: bool,
+    /// What every rank's `settled` count must have reached before the next access.
+    settles_at: u64,
+    /// Which of the team's allocations this is, counted from 0.
+    pub(super) number: usize,
+}
+
+// SAFETY: the pointer is into a region that the segment keeps mapped, and that is only ever accessed
+// in ways that allow for other threads and processes.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+/// A place in a segment, not yet checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place<'a> {
+    pub(super) segment: &'a Segment,
+    pub(crate) rank: usize,
+    pub(super) index: usize,
+}
+
+/// Where a place that has been checked is.
+pub(crate) enum Reach<'a, T> {
+    OnNode(*mut T),
+    Remote(RemotePlace<'a>),
+}
+
+/// The call that an access belongs to: its name in errors, and what it counts as, unless
+/// it is counted elsewhere.
+pub(super) type Caller = (&'static str, Option<Operation>);
+
+impl Segment {
+    /// # Safety
+    /// From `offset` and then every `stride` bytes, the region has a part of `len` elements for each
+    /// local rank, aligned for them, that belongs to no other allocation.
+    pub(super) unsafe fn new(
+        group: &Arc<Group>,
+        block: Arc<Block>,
+        offset: usize,
+        stride: usize,
+        len: usize,
+        number: usize,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        let base = unsafe { block.region.start().add(offset) };
+        Self {
+            group: group.clone(),
+            block,
+            base,
+            stride,
+            len,
+            reachable: AtomicUsize::new(0),
+            refusing: false,
+            settles_at: 0,
+            number,
+        }
+    }
+
+    /// A second handle to the same memory, as `len` elements of another type.
+    ///
+    /// # Safety
+    /// They fit and are aligned, and no phase is ever held on either handle.
+    pub(super) unsafe fn view(&self, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(&self.group, self.block.clone(), self.window().1, self.stride, len, self.number) }
+    }
+
+    pub(super) fn region(&self) -> &Arc<Region> {
+        &self.block.region
+    }
+
+    /// The start of a local rank's part. It may be followed only if the team has that local rank.
+    #[inline(always)]
+    pub(super) fn part(&self, local_rank: usize) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(local_rank.wrapping_mul(self.stride))
+    }
+
+    /// The window that each rank's part lies in, and where in it.
+    pub(super) fn window(&self) -> (WindowId, usize) {
+        (self.block.window, self.base.addr().get() - self.block.region.start().addr().get())
+    }
+
+    /// Refuses all access until [`reopen`](Self::reopen), and says whether there has been any since the last.
+    #[inline]
+    pub(super) fn close(&mut self) -> bool {
+        self.refusing = true;
+        std::mem::take(self.reachable.get_mut()) != 0
+    }
+
+    /// Accepts access again, once every rank's `settled` count has reached `settles_at`.
+    #[inline]
+    pub(super) fn reopen(&mut self, settles_at: u64) {
+        (self.refusing, self.settles_at) = (false, settles_at);
+    }
+
+    /// Before the first access after a collective, waits for ranks that are still writing its result.
+    /// They are past its only meeting, so they need nothing more from anybody.
+    fn settle(&self, context: &Context, operation: &'static str) -> Result<()> {
+        let group = &*self.group;
+        let behind = || {
+            (0..group.size())
+                .filter(|&rank| group.segment.member(rank).settled.0.load(Acquire) < self.settles_at)
+        };
+        if self.settles_at > 0 {
+            let look = || behind().next().is_none().then_some(()).into();
+            Waiter { group, ..context.waiter(operation) }
+                .until(look, || Awaited::Ranks(behind().collect()))?;
+        }
+        // Pairs with the acquire in `at_once`, so that other threads too see what this one has waited for.
+        self.reachable.store(group.size(), Release);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        #[cold]
+        fn refusal(number: usize) -> Error {
+            Error::Unusable {
+                detail: format!(
+                    "array {number} refuses access: a collective on it failed, and other ranks may still be in it"
+                ),
+            }
+        }
+        if self.refusing { Err(refusal(self.number)) } else { self.group.check() }
+    }
+}
+
+impl<'a> Place<'a> {
+    #[inline(always)]
+    fn holds(self, count: usize) -> bool {
+        self.index.checked_add(count).is_some_and(|end| end <= self.segment.len)
+    }
+
+    /// The address of `span` elements from here, if nothing is in the way of the shortest path. The team
+    /// is then on one node, so the rank is a local rank. `T` must be the segment's element type, here and below.
+    #[inline(always)]
+    pub(super) fn at_once<T>(self, context: &Context, span: usize) -> Option<*mut T> {
+        let is_clear = context.group.gate() | self.segment.group.gate() == 0
+            && self.rank < self.segment.reachable.load(Acquire)
+            && self.holds(span);
+        is_clear.then(|| self.address(self.rank))
+    }
+
+    /// Where `span` elements from here are, if `context` may access them; `bytes` are counted.
+    pub(crate) fn resolve<T>(
+        self,
+        context: &Context,
+        (name, operation): Caller,
+        span: usize,
+        bytes: usize,
+    ) -> Result<Reach<'a, T>> {
+        let Self { segment, rank, index } = self;
+        segment.check_usable()?;
+        if segment.reachable.load(Acquire) == 0 && segment.group.span.is_none() {
+            segment.settle(context, name)?;
+        }
+        let (size, len) = (segment.group.size(), segment.len);
+        if rank >= size {
+            let detail = format!("there is no rank {rank} in the team of {size} that allocated the array");
+            return Err(Error::invalid(name, detail));
+        } else if !self.holds(span) {
+            let detail = format!("{span} elements from index {index} run past the end of an array of {len}");
+            return Err(Error::invalid(name, detail));
+        }
+        operation.map_or_else(|| context.group.check(), |operation| context.enter(operation, bytes))?;
+        Ok(self
+            .remote::<T>()
+            .map_or_else(|| Reach::OnNode(self.address(segment.group.local_rank_of(rank))), Reach::Remote))
+    }
+
+    /// [`resolve`](Self::resolve), but only if the place is on another node and in an array of `team`.
+    #[inline]
+    pub(crate) fn remote_in<T>(
+        self,
+        team: &Team,
+        (name, operation): (&'static str, Operation),
+        span: usize,
+    ) -> Result<Option<RemotePlace<'a>>> {
+        let group = team.group();
+        if !(self.rank < group.size()
+            && group.is_remote(self.rank)
+            && std::ptr::eq(group, &*self.segment.group))
+        {
+            return Ok(None);
+        }
+        self.resolve::<T>(&team.context, (name, Some(operation)), span, span * size_of::<T>())
+            .map(|_| self.remote::<T>())
+    }
+
+    /// The address in a local rank's part, unchecked.
+    #[inline(always)]
+    pub(super) fn address<T>(self, local_rank: usize) -> *mut T {
+        self.segment.part(local_rank).cast::<T>().wrapping_add(self.index)
+    }
+
+    /// Wakes the rank in `local_rank`, in case it sleeps in a wait for what has just been written.
+    #[inline(always)]
+    pub(super) fn wake(self, local_rank: usize) {
+        self.segment.group.segment.member(local_rank).control.wake();
+    }
+}

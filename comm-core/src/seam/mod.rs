@@ -1,0 +1,6 @@
+//! What back ends implement: `Bootstrap`, `Link`, and the handshake that admits a peer.
+
+pub(crate) mod bootstrap;
+pub(crate) mod closing;
+pub(crate) mod handshake;
+pub(crate) mod link;

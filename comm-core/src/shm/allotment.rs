@@ -1,0 +1,64 @@
+//! What a library that computes for a rank may use of the node.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{RankEntry, machine};
+use crate::Team;
+use crate::base::settings::Settings;
+
+/// A rank's settings and its part of the node's cores.
+#[derive(Debug)]
+pub struct Allotment<'a> {
+    /// The job's settings.
+    pub settings: &'a Settings,
+    /// How many threads it can run without taking time from the job's other ranks; at least one.
+    pub threads: usize,
+}
+
+impl<'a> Allotment<'a> {
+    /// That of this rank, whichever of its teams is given.
+    pub fn of(team: &'a Team) -> Self {
+        let job = &team.group().job;
+        let mask = |entry: &RankEntry| std::array::from_fn(|word| entry.cores[word].load(Relaxed));
+        let entries = job.node.entries();
+        let all: Vec<_> = job.node.ranks_here().map(|rank| mask(&entries[rank])).collect();
+        // A container's quota can be less than the mask.
+        let usable = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { settings: &job.settings, threads: share(&mask(&entries[job.rank]), &all, usable) }
+    }
+}
+
+type Mask = [u64; machine::CORE_WORDS];
+
+/// Each core counts in equal parts for the ranks that may run on it.
+fn share(mine: &Mask, all: &[Mask], usable: usize) -> usize {
+    let has = |mask: &Mask, core: usize| mask[core / 64] >> (core % 64) & 1 == 1;
+    let parts: Vec<f64> = (0..64 * mine.len())
+        .filter(|&core| has(mine, core))
+        .map(|core| 1.0 / all.iter().filter(|mask| has(mask, core)).count() as f64)
+        .collect();
+    let mean = parts.iter().sum::<f64>() / parts.len() as f64;
+    // Three thirds must not round down.
+    ((mean * usable.min(parts.len()) as f64 + 1e-6) as usize).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_shared_by_the_ranks_that_may_run_on_them() {
+        let of_first = |masks: &[u64], usable| {
+            let all: Vec<Mask> = masks
+                .iter()
+                .map(|&low| std::array::from_fn(|word| if word == 0 { low } else { 0 }))
+                .collect();
+            share(&all[0], &all, usable)
+        };
+        assert_eq!(of_first(&[0xfff; 3], 12), 4, "unbound");
+        assert_eq!(of_first(&[0x0f, 0xf0], 4), 4, "bound to cores");
+        assert_eq!(of_first(&[0x0f, 0x0f, 0xf0, 0xf0], 4), 2, "bound to packages");
+        assert_eq!(of_first(&[0b11; 5], 2), 1, "crowded");
+        assert_eq!(of_first(&[u64::MAX; 2], 8), 4, "under a quota");
+    }
+}

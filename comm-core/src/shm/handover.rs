@@ -1,0 +1,213 @@
+//! Handing a descriptor to the other ranks of this node, over a Unix socket with no file.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+/// How long a socket may be bound and not yet listening before a guest gives up.
+const KNOCKING: Duration = Duration::from_secs(10);
+
+/// How many connections may be open without having shown the secret. Beyond it the oldest is dropped.
+const MOST_UNPROVEN: usize = 256;
+
+/// Where to ask, and the secret to show. Anyone can list the names of sockets, so the two are unrelated.
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Invitation {
+    name: [u8; 16],
+    secret: [u8; 16],
+}
+
+/// The listening end of a handover.
+pub(crate) struct Host {
+    listener: OwnedFd,
+    secret: [u8; 16],
+}
+
+/// What a rank has come to be on its node.
+pub(crate) enum Part {
+    Host(Host),
+    Guest(OwnedFd),
+}
+
+fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?)
+}
+
+fn is_same_user(connection: &OwnedFd) -> bool {
+    net::sockopt::socket_peercred(connection).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+impl Invitation {
+    pub(crate) fn random() -> io::Result<Self> {
+        let mut invitation = Self::zeroed();
+        // The kernel fills up to 256 bytes in one piece.
+        let bytes = bytemuck::bytes_of_mut(&mut invitation);
+        retry_on_intr(|| rustix::rand::getrandom(&mut *bytes, rustix::rand::GetRandomFlags::empty()))?;
+        Ok(invitation)
+    }
+
+    fn address(&self) -> io::Result<SocketAddrUnix> {
+        let name = format!("unicomm-{:032x}", u128::from_le_bytes(self.name));
+        Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+    }
+
+    /// Becomes the host, unless another process on this node already is.
+    pub(crate) fn host(&self) -> io::Result<Option<Host>> {
+        let listener = socket(SocketFlags::NONBLOCK)?;
+        match net::bind(&listener, &self.address()?) {
+            Err(Errno::ADDRINUSE) => return Ok(None),
+            bound => bound?,
+        }
+        net::listen(&listener, super::MOST_RANKS as i32)?;
+        Ok(Some(Host { listener, secret: self.secret }))
+    }
+
+    /// Becomes the host or gets the descriptor from it. If the host fails first, another takes its place.
+    pub(crate) fn attend(&self) -> io::Result<Part> {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let began = Instant::now();
+        loop {
+            if let Some(host) = self.host()? {
+                return Ok(Part::Host(host));
+            }
+            match self.fetch().map(Part::Guest) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
+                    ) && began.elapsed() < KNOCKING =>
+                {
+                    std::thread::sleep(began.elapsed() / 4);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Gets the descriptor from this node's host. If the host ends, so does the wait.
+    pub(crate) fn fetch(&self) -> io::Result<OwnedFd> {
+        let (connection, address) = (socket(SocketFlags::empty())?, self.address()?);
+        retry_on_intr(|| net::connect(&connection, &address))?;
+        if !is_same_user(&connection) {
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "the socket belongs to another user",
+            ));
+        }
+        retry_on_intr(|| net::send(&connection, &self.secret, SendFlags::NOSIGNAL))?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = retry_on_intr(|| {
+            net::recvmsg(&connection, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        descriptor.ok_or_else(|| match received.bytes {
+            0 => io::Error::new(io::ErrorKind::UnexpectedEof, "the rank that holds it has ended"),
+            _ => Errno::MFILE.into(),
+        })
+    }
+}
+
+impl Host {
+    /// Gives `descriptor` to every guest with the secret, from a thread that lasts while `work` runs.
+    /// If serving fails the socket closes, so that no guest is left waiting.
+    pub(crate) fn serve_during<R>(
+        self,
+        descriptor: BorrowedFd<'_>,
+        work: impl FnOnce() -> R,
+    ) -> io::Result<R> {
+        /// Stops the thread, also when `work` panics.
+        struct Stop<'a>(&'a OwnedFd);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                let _ = rustix::io::write(self.0, &1u64.to_ne_bytes());
+            }
+        }
+
+        let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
+        let stopped = stop.as_fd();
+        std::thread::scope(|scope| {
+            let serve = move || self.serve(descriptor, stopped);
+            let server = crate::base::background::without_signals(|| {
+                std::thread::Builder::new().spawn_scoped(scope, serve)
+            })?;
+            let outcome = {
+                let _stop = Stop(&stop);
+                work()
+            };
+            server.join().map_err(|_| io::Error::other("the serving thread panicked"))?.map(|()| outcome)
+        })
+    }
+
+    fn serve(self, descriptor: BorrowedFd<'_>, stopped: BorrowedFd<'_>) -> io::Result<()> {
+        let mut guests: Vec<OwnedFd> = Vec::new();
+        loop {
+            let watched = [stopped, self.listener.as_fd()].into_iter().chain(guests.iter().map(AsFd::as_fd));
+            let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            retry_on_intr(|| poll(&mut watched, None))?;
+            if !watched[0].revents().is_empty() {
+                return Ok(());
+            }
+            match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(guest) if is_same_user(&guest) => guests.push(guest),
+                Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+                Err(error) => return Err(error.into()),
+            }
+            guests.retain(|guest| !self.answer(guest, descriptor));
+            if guests.len() > MOST_UNPROVEN {
+                guests.remove(0);
+            }
+        }
+    }
+
+    /// Returns whether the guest has been dealt with.
+    fn answer(&self, guest: &OwnedFd, descriptor: BorrowedFd<'_>) -> bool {
+        let mut shown = [0; 16];
+        match net::recv(guest, &mut shown, RecvFlags::empty()) {
+            Err(Errno::AGAIN | Errno::INTR) => return false,
+            Ok((16, _)) if u128::from_le_bytes(shown) == u128::from_le_bytes(self.secret) => {
+                let (mut space, rights) =
+                    ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor]);
+                let mut control = SendAncillaryBuffer::new(&mut space);
+                control.push(SendAncillaryMessage::ScmRights(&rights));
+                // A guest that does not get it sees the connection close, and reports that itself.
+                let _ = net::sendmsg(guest, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
+            }
+            _ => {}
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_guest_with_the_secret_gets_the_descriptor() {
+        let (invitation, file) = (Invitation::random().unwrap(), tempfile::tempfile().unwrap());
+        file.set_len(77).unwrap();
+        let host = invitation.host().unwrap().expect("the name is new");
+        assert!(invitation.host().unwrap().is_none(), "there is one host");
+        let fetched = host.serve_during(file.as_fd(), || {
+            let silent = socket(SocketFlags::empty()).unwrap();
+            net::connect(&silent, &invitation.address().unwrap()).unwrap();
+            assert!(Invitation { secret: [0; 16], ..invitation }.fetch().is_err());
+            invitation.fetch().unwrap()
+        });
+        assert_eq!(rustix::fs::fstat(fetched.unwrap()).unwrap().st_size, 77);
+    }
+}

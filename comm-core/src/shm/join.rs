@@ -1,0 +1,107 @@
+//! How the processes of a node find each other and come to share its memory, in two fences.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::handover::{Host, Invitation, Part};
+use super::{JobHeader, MOST_RANKS, Node};
+use crate::base::settings::Settings;
+use crate::group::job::{lock, ring_size};
+use crate::seam::bootstrap::Bootstrap;
+use crate::{Error, Result};
+
+/// Every rank has an entry in each node's roster, and its place in a team's name.
+const MOST_IN_JOB: usize = 1 << 16;
+
+/// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
+/// reaches that socket is on it, whatever the launcher believes. A job of one rank has no job header.
+///
+/// The inner error is this rank's alone. It has made both fences, and has yet to tell the others.
+pub(crate) fn meet(
+    bootstrap: &mut dyn Bootstrap,
+    settings: &Settings,
+) -> Result<(Result<Arc<Node>>, Option<JobHeader>)> {
+    let (rank, size, ring_size) = (bootstrap.rank(), bootstrap.size(), ring_size(settings));
+    if rank >= size || size > MOST_IN_JOB {
+        return Err(Error::startup(format!(
+            "{} says that this is rank {rank} of {size}; a rank must be below the size, and the size at most \
+             {MOST_IN_JOB}",
+            bootstrap.name()
+        )));
+    }
+    if size == 1 {
+        let node = Arc::new(Node::create(1)?);
+        return node.register(0, ring_size).map(|()| (Ok(node), None));
+    }
+
+    let (header, is_readable) = JobHeader::publish(bootstrap, settings)?;
+    let failed = |cause| Error::system(format!("share memory between rank {rank} and the others"), cause);
+    let mut fenced = None;
+    let node =
+        is_readable.and_then(|()| open_once(header.invitation, size, failed)).and_then(|(node, host)| {
+            let mut register_and_fence =
+                || fenced = Some(node.register(rank, ring_size).and_then(|()| bootstrap.fence(false)));
+            match host.map(|host| host.serve_during(node.file.as_fd(), &mut register_and_fence)) {
+                None => register_and_fence(),
+                Some(Err(cause)) if node.ranks_here().count() < size => return Err(failed(cause)),
+                Some(_) => {}
+            }
+            Ok(node)
+        });
+    match fenced.unwrap_or_else(|| bootstrap.fence(false)) {
+        Ok(()) => Ok((node, Some(header))),
+        Err(error) => Err(node.err().unwrap_or(error)),
+    }
+}
+
+/// The ranks on this one's node, in ascending order, for a job that makes no team. Collective, with two fences.
+pub fn ranks_on_this_node(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<Vec<usize>> {
+    Ok(meet(bootstrap, settings)?.0?.ranks_here().collect())
+}
+
+/// This process's one view of the job's node, and the socket to serve if this call has made it.
+/// Ranks that are threads of one process share it, since a second descriptor would cost them their locks.
+fn open_once(
+    invitation: Invitation,
+    size: usize,
+    failed: impl Fn(io::Error) -> Error,
+) -> Result<(Arc<Node>, Option<Host>)> {
+    static OPEN: Mutex<Vec<(Invitation, Weak<Node>)>> = Mutex::new(Vec::new());
+    let mut open = lock(&OPEN);
+    open.retain(|(_, node)| node.strong_count() > 0);
+    if let Some(node) =
+        open.iter().filter(|(known, _)| *known == invitation).find_map(|(_, node)| node.upgrade())
+    {
+        return Ok((node, None));
+    }
+    let (node, host) = match invitation.attend().map_err(failed)? {
+        Part::Host(host) => (Arc::new(Node::create(size)?), Some(host)),
+        Part::Guest(file) => (Arc::new(Node::open(file.into(), size)?), None),
+    };
+    open.push((invitation, Arc::downgrade(&node)));
+    Ok((node, host))
+}
+
+impl Node {
+    /// Every rank of the node reads the same roster, so all come to the same verdict.
+    pub(crate) fn check_entries(&self) -> Result<()> {
+        let entries =
+            Vec::from_iter(self.ranks_here().filter_map(|rank| Some((rank, self.ring_size_of(rank)?))));
+        if entries.len() > MOST_RANKS {
+            let count = entries.len();
+            return Err(Error::startup(format!(
+                "{count} ranks are on one node, which holds at most {MOST_RANKS}"
+            )));
+        }
+        match entries.array_windows().find(|[(_, before), (_, after)]| before != after) {
+            None => Ok(()),
+            Some([(rank, bytes), (peer, theirs)]) => Err(Error::setting(
+                "UNICOMM_RING_SIZE",
+                format!(
+                    "rank {rank} has {bytes} bytes and rank {peer} has {theirs}; give all ranks the same value"
+                ),
+            )),
+        }
+    }
+}

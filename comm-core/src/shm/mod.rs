@@ -1,0 +1,301 @@
+//! The memory that all ranks of one machine share, and what it says about each of them.
+//!
+//! A node has one sparse memory file. It begins with the roster, an entry for each rank of the job, of
+//! which those of other nodes stay empty, and a [`status`] for each.
+//! Everything after that is handed out as [`Region`]s.
+
+mod allotment;
+pub(crate) mod handover;
+mod job_header;
+mod join;
+pub(crate) mod machine;
+#[cfg(any(loom, unicomm_sanitize))]
+mod one_mapping;
+mod region;
+mod single_copy;
+mod status;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use comm_bytes::internal::{Mapping, MemoryFile};
+use rustix::param::page_size;
+
+pub use allotment::Allotment;
+pub(crate) use job_header::JobHeader;
+pub(crate) use join::meet;
+pub use join::ranks_on_this_node;
+pub(crate) use region::Region;
+pub(crate) use status::{Account, LastError, Petition, Waiting};
+use status::{Harm, LastReport, RankStatus};
+
+pub(crate) use crate::base::sync::now;
+use crate::{Error, Result};
+
+/// The most ranks that one node can hold. A table with an entry per rank must fit in a staging slot.
+pub(crate) const MOST_RANKS: usize = 4096;
+
+/// How long the kernel's word that a process lives is believed, by all ranks.
+const PROOF_OF_LIFE: Duration = Duration::from_millis(25);
+
+/// How a rank came to be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ExitState {
+    Left = 1,
+    Failed,
+    Panicked,
+    Died,
+    /// Its link broke.
+    CutOff,
+    /// A link never reached it, which is also how a rank looks that left in good order before it was called.
+    Unreached,
+    /// It has found a mismatch that the other ranks in the collective cannot find for themselves.
+    Disagreed,
+}
+
+impl ExitState {
+    /// Whether something is sure to have gone wrong.
+    pub(crate) fn is_failure(self) -> bool {
+        !matches!(self, Self::Left | Self::Unreached)
+    }
+
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff, Self::Unreached, Self::Disagreed]
+            .into_iter()
+            .find(|&exit_state| exit_state as u32 == code)
+    }
+}
+
+#[repr(C, align(128))]
+struct Header {
+    /// The end of the last region. Offsets are never used twice, so a new region reads as zeros.
+    claimed: AtomicU64,
+    last_report: LastReport,
+    /// The bytes of allocations that have passed their check and are not resident yet.
+    promised: AtomicU64,
+}
+
+#[repr(C, align(128))]
+struct RankEntry {
+    exit_state: crate::base::sync::AtomicU32,
+    teams: AtomicU32,
+    harm: Harm,
+    alive_at: AtomicU64,
+    /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
+    stuck_since: AtomicU64,
+    /// When it last looked and found nothing to do.
+    stuck_until: AtomicU64,
+    /// The ring size that it was configured with, which is never 0 once it has sat down.
+    ring_size: AtomicU64,
+    cores: [AtomicU64; machine::CORE_WORDS],
+}
+
+/// One process's view of the node.
+#[derive(Debug)]
+pub(crate) struct Node {
+    file: MemoryFile,
+    file_size: u64,
+    roster: Mapping,
+    ranks: usize,
+    /// Which ranks are threads of this process. They cannot die on their own, and the kernel does not
+    /// tell a process of its own record locks.
+    is_here: Box<[AtomicBool]>,
+}
+
+/// Memory that an allocation in progress is counting on.
+pub(crate) struct Promise<'a> {
+    /// What the node had already promised.
+    pub(crate) to_others: u64,
+    sum: &'a AtomicU64,
+    bytes: u64,
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.sum.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+impl Node {
+    pub(crate) fn create(ranks: usize) -> Result<Self> {
+        let file = MemoryFile::create("unicomm", MemoryFile::largest())
+            .map_err(|cause| Error::system("create the job's shared memory", cause))?;
+        Self::open(file, ranks)
+    }
+
+    fn open(file: MemoryFile, ranks: usize) -> Result<Self> {
+        let failed = |cause| Error::system("map the job's shared memory", cause);
+        let (file_size, len) = (file.size().map_err(failed)?, Self::roster_len(ranks));
+        if file_size < len as u64 {
+            return Err(region::file_size_limit(file_size));
+        }
+        let roster = file.map(0, len, 1).map_err(failed)?;
+        Ok(Self {
+            file,
+            file_size,
+            roster,
+            ranks,
+            is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
+        })
+    }
+
+    fn roster_len(ranks: usize) -> usize {
+        (size_of::<Header>() + ranks * (size_of::<RankEntry>() + size_of::<RankStatus>()))
+            .next_multiple_of(page_size())
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the roster begins with a header, which is all atomics and valid as zeros.
+        unsafe { self.roster.start().cast().as_ref() }
+    }
+
+    fn entries(&self) -> &[RankEntry] {
+        // SAFETY: `ranks` entries follow the header; they are all atomics and valid as zeros.
+        unsafe {
+            std::slice::from_raw_parts(
+                self.roster.start().add(size_of::<Header>()).cast().as_ptr(),
+                self.ranks,
+            )
+        }
+    }
+
+    pub(crate) fn status(&self, rank: usize) -> &RankStatus {
+        assert!(rank < self.ranks);
+        let at = size_of::<Header>() + self.ranks * size_of::<RankEntry>() + rank * size_of::<RankStatus>();
+        // SAFETY: `ranks` wait statuses follow the entries; they are all atomics and valid as zeros.
+        unsafe { self.roster.start().add(at).cast().as_ref() }
+    }
+
+    /// Enters this rank in the roster. Peers may rely on that after the next fence.
+    ///
+    /// The rank holds a record lock on byte `rank` of the file for as long as it lives. The kernel
+    /// drops it however the process ends and children do not inherit it, so peers can ask who lives
+    /// with no descriptor per peer. Closing any descriptor of the file drops it too, so there is one.
+    pub(crate) fn register(&self, rank: usize, ring_size: usize) -> Result<()> {
+        let taken =
+            || Error::startup(format!("rank {rank} was claimed twice; check how the job is launched"));
+        if self.is_here[rank].swap(true, Relaxed) {
+            return Err(taken());
+        }
+        self.record_lock(libc::F_SETLK, rank).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EAGAIN | libc::EACCES) => taken(),
+            _ => Error::system("lock this rank's entry in shared memory", cause),
+        })?;
+        let entry = &self.entries()[rank];
+        for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
+            word.store(allowed, Relaxed);
+        }
+        // Pairs with the acquire in `ring_size_of`.
+        entry.ring_size.store(ring_size as u64, Release);
+        Ok(())
+    }
+
+    /// The ring size that `rank` sat down with, or `None` if it is not on this node.
+    fn ring_size_of(&self, rank: usize) -> Option<usize> {
+        Some(self.entries()[rank].ring_size.load(Acquire) as usize).filter(|&size| size != 0)
+    }
+
+    /// The ranks on this node, in ascending order.
+    pub(crate) fn ranks_here(&self) -> impl Iterator<Item = usize> {
+        (0..self.ranks).filter(|&rank| self.ring_size_of(rank).is_some())
+    }
+
+    /// Whether the ranks outnumber the cores that they may run on.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let in_any_mask =
+            |word: usize| self.entries().iter().fold(0, |all, entry| all | entry.cores[word].load(Relaxed));
+        let cores: u32 = (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones()).sum();
+        self.ranks_here().count() > cores as usize
+    }
+
+    fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: rank as _,
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: both lock commands take a pointer to a `flock`, and the descriptor is open.
+        match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &raw mut lock) } {
+            0 => Ok(lock),
+            _ => Err(std::io::Error::last_os_error()),
+        }
+    }
+
+    /// The process of another rank, or `None` if it has ended. It is 0 if this process cannot name it.
+    fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
+        if self.is_here[rank].load(Relaxed) {
+            return Some(std::process::id() as libc::pid_t);
+        }
+        match self.record_lock(libc::F_GETLK, rank) {
+            Ok(lock) if lock.l_type == libc::F_UNLCK as libc::c_short => None,
+            Ok(lock) => Some(lock.l_pid.max(0)),
+            Err(_) => Some(0),
+        }
+    }
+
+    /// Records that `rank` is gone from the whole job. The first exit state stands.
+    pub(crate) fn depart(&self, rank: usize, exit_state: ExitState) {
+        // Pairs with the acquire in `exit_state_of`: who sees the exit state sees all that the rank sent.
+        let _ = self.entries()[rank].exit_state.compare_exchange(0, exit_state as u32, Release, Relaxed);
+    }
+
+    /// What has become of another rank, if it is gone.
+    pub(crate) fn exit_state_of(&self, rank: usize) -> Option<ExitState> {
+        let (entry, time) = (&self.entries()[rank], now());
+        let stale = time.abs_diff(entry.alive_at.load(Relaxed)) > PROOF_OF_LIFE.as_nanos() as u64;
+        if stale && entry.exit_state.load(Relaxed) == 0 {
+            match self.process_of(rank) {
+                Some(_) => entry.alive_at.store(time, Relaxed),
+                None => self.depart(rank, ExitState::Died),
+            }
+        }
+        ExitState::from_code(entry.exit_state.load(Acquire))
+    }
+
+    /// Announces that `bytes` are about to become resident, until the result is dropped.
+    pub(crate) fn promise(&self, bytes: u64) -> Promise<'_> {
+        // A request that no machine can meet is refused by itself, and must not overflow the sum.
+        let (sum, bytes) = (&self.header().promised, if bytes < 1 << 48 { bytes } else { 0 });
+        Promise { to_others: sum.fetch_add(bytes, Relaxed), sum, bytes }
+    }
+
+    pub(crate) fn count_team(&self, rank: usize, change: i32) {
+        self.entries()[rank].teams.fetch_add(change as u32, Relaxed);
+    }
+
+    /// Publishes that `rank` has had nothing to do since the given time, or that it has work again.
+    pub(crate) fn set_stuck(&self, rank: usize, since: Option<u64>) {
+        let entry = &self.entries()[rank];
+        entry.stuck_since.store(since.unwrap_or(0), Relaxed);
+        entry.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
+    }
+
+    /// The nanoseconds for which `rank` has looked for work in vain. With no team left, it always will.
+    pub(crate) fn stuck_for(&self, rank: usize) -> u64 {
+        let entry = &self.entries()[rank];
+        match entry.stuck_since.load(Relaxed) {
+            _ if entry.teams.load(Relaxed) == 0 => u64::MAX,
+            0 => 0,
+            since => entry.stuck_until.load(Relaxed).saturating_sub(since),
+        }
+    }
+
+    /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.
+    pub(crate) fn is_at_standstill(&self, me: usize, span: Duration) -> bool {
+        let (mut from, mut to) = (0, u64::MAX);
+        let remains = |&(rank, entry): &(usize, &RankEntry)| {
+            entry.teams.load(Relaxed) > 0 && (rank == me || self.exit_state_of(rank).is_none())
+        };
+        for (_, entry) in self.entries().iter().enumerate().filter(remains) {
+            match entry.stuck_since.load(Relaxed) {
+                0 => return false,
+                since => (from, to) = (from.max(since), to.min(entry.stuck_until.load(Relaxed))),
+            }
+        }
+        to.saturating_sub(from) >= span.as_nanos() as u64
+    }
+}
