@@ -206,3 +206,19 @@ fn ranks_may_each_be_process_1_of_a_pid_namespace() {
         assert!(ended.status == Some(status) && !ended.stderr.contains("panicked"), "{ending}: {ended:?}");
     }
 }
+
+/// Long transfers must go through the rings there, since no rank can name another's process.
+#[test]
+fn ranks_in_pid_namespaces_of_their_own_share_memory() {
+    let in_namespace = ["unshare", "--pid", "--fork"];
+    if !Command::new("unshare").args(&in_namespace[1..]).arg("true").output().is_ok_and(|it| it.status.success()) {
+        return skip("the test of a team in PID namespaces", "unshare cannot make them");
+    }
+    let mut command = run(&["-n", "3"]);
+    // The benchmark fails on a wrong result.
+    command.args(in_namespace).arg(crate::job::UNICOMM).args(["bench", "pingpong", "allgather"]);
+    command.args(["--sizes=8,1m", "--time=0.1s", "--json=-"]).env("UNICOMM_SINGLE_COPY", "on");
+    let ended = crate::job::Job::start(&mut command).finish();
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    assert!(ended.stdout.contains("allgather"), "{}", ended.stdout);
+}

@@ -89,7 +89,8 @@ struct RankEntry {
     stuck_until: AtomicU64,
     /// The ring size that it was configured with, which is never 0 once it has sat down.
     ring_size: AtomicU64,
-    cores: [AtomicU64; machine::CORE_WORDS],
+    token: single_copy::Token,
+ cores: [AtomicU64; machine::CORE_WORDS],
 }
 
 /// One process's view of the node.
@@ -102,6 +103,8 @@ pub(crate) struct Node {
     /// Which ranks are threads of this process. They cannot die on their own, and the kernel does not
     /// tell a process of its own record locks.
     is_here: Box<[AtomicBool]>,
+ /// See [`single_copy`].
+ token: Box<u64>,
 }
 
 /// Memory that an allocation in progress is counting on.
@@ -135,9 +138,7 @@ impl Node {
         Ok(Self {
             file,
             file_size,
-            roster,
-            ranks,
-            is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
+            roster, ranks, token: Box::new(u64::from_ne_bytes(crate::base::system::random().map_err(failed)?)), is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
         })
     }
 
@@ -184,7 +185,8 @@ impl Node {
             _ => Error::system("lock this rank's entry in shared memory", cause),
         })?;
         let entry = &self.entries()[rank];
-        for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
+        entry.token.publish(&self.token);
+ for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
             word.store(allowed, Relaxed);
         }
         // Pairs with the acquire in `ring_size_of`.

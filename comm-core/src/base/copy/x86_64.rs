@@ -1,6 +1,6 @@
 //! The copy instructions of x86-64.
 //!
-//! libc's `memcpy` will not do even where no tuner is possible: from a few kilobytes up it uses
+//! libc's `memcpy` will not do even where no race is possible: from a few kilobytes up it uses
 //! `rep movsb`. That is the fastest way into another core's lines on Zen 5, and on Zen 3 five times slower than
 //! a loop for many pairs of addresses.
 
