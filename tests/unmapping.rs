@@ -15,7 +15,8 @@ static WATCHED: AtomicUsize = AtomicUsize::new(0);
 /// Takes the place of the C library's function in this program, as the hook of such a cache does.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: *mut c_void, len: usize) -> c_int {
-    let _ = WATCHED.fetch_update(SeqCst, SeqCst, |at| (start.addr()..start.addr() + len).contains(&at).then_some(0));
+    let _ = WATCHED
+        .fetch_update(SeqCst, SeqCst, |at| (start.addr()..start.addr() + len).contains(&at).then_some(0));
     // SAFETY: the caller's promise.
     unsafe { libc::syscall(libc::SYS_munmap, start, len) as c_int }
 }

@@ -18,15 +18,17 @@ mod shm;
 
 pub use api::context::Context;
 pub use api::scope::{Received, Request, Scope};
+pub use api::team::Team;
+pub use base::atom::{Atom, Cmp, IntegerAtom, Signal};
 pub use base::error::{BackendErrorKind, Error, Result};
 pub use base::reduce::{Indexed, Op, Ordered, Reduce, Simd};
 pub use base::settings::{BlasChoice, BootstrapChoice, Choice, GpuChoice, LinkChoice};
 pub use diagnose::statistics::{Operation, Statistics};
-pub use group::{Team, Topology};
+pub use group::Topology;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use p2p::Status;
-pub use rma::{Atom, Atomics, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal, Symmetric};
+pub use rma::{Atomics, Lock, Remote, RemoteAtomic, Symmetric};
 
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
@@ -44,10 +46,11 @@ pub mod internal {
         Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
     };
     pub use crate::base::site::OuterCall;
+    pub use crate::base::system::lock;
     pub use crate::base::system::{random, reserve_descriptors};
     pub use crate::collective::switch_points;
     pub use crate::group::fork::withhold_socket;
-    pub use crate::group::job::{join, lock};
+    pub use crate::group::job::join;
     pub use crate::p2p::status;
     pub use crate::seam::bootstrap::Bootstrap;
     pub use crate::seam::closing::Closing;

@@ -211,7 +211,12 @@ fn ranks_may_each_be_process_1_of_a_pid_namespace() {
 #[test]
 fn ranks_in_pid_namespaces_of_their_own_share_memory() {
     let in_namespace = ["unshare", "--pid", "--fork"];
-    if !Command::new("unshare").args(&in_namespace[1..]).arg("true").output().is_ok_and(|it| it.status.success()) {
+    if !Command::new("unshare")
+        .args(&in_namespace[1..])
+        .arg("true")
+        .output()
+        .is_ok_and(|it| it.status.success())
+    {
         return skip("the test of a team in PID namespaces", "unshare cannot make them");
     }
     let mut command = run(&["-n", "3"]);

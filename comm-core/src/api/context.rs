@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Result;
+use crate::api::team::Team;
 use crate::base::copy::{Copier, Writer};
 use crate::base::site::Line;
+use crate::base::sync::now;
 use crate::diagnose::statistics::{CounterSet, Operation};
 use crate::diagnose::trace::OpenCalls;
-use crate::group::{COUNTING, Group, TRACING, Team};
+use crate::group::{COUNTING, Group, TRACING};
 use crate::progress::Waiter;
 use crate::rma::Unflushed;
-use crate::shm::now;
 
 /// One-sided calls for one thread, with a [`fence`](Self::fence) and a [`quiet`](Self::quiet) of
 /// their own. Made by [`Team::context`].

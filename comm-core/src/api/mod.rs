@@ -3,6 +3,9 @@
 pub(crate) mod bytes;
 pub(crate) mod context;
 pub(crate) mod scope;
+mod split;
+pub(crate) mod subset;
+pub(crate) mod team;
 pub(crate) mod threads;
 pub(crate) mod untyped;
 pub(crate) mod watch;

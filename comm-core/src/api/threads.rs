@@ -4,12 +4,13 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use crate::api::team::Team;
+use crate::base::exit_state::ExitState;
 use crate::base::settings::Settings;
-use crate::group::Team;
 use crate::group::job::{Job, ring_size};
 use crate::net::Network;
 use crate::seam::link::{Enrolment, Link};
-use crate::shm::{ExitState, MOST_RANKS, Node};
+use crate::shm::{MOST_RANKS, Node};
 use crate::{Error, Result};
 
 /// Runs a job whose ranks are threads of this process, and returns their results in rank order.

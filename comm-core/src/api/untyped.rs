@@ -6,9 +6,10 @@ use std::sync::atomic::fence;
 
 use crate::Result;
 use crate::api::context::Context;
+pub use crate::api::subset::subset;
+use crate::api::team::Team;
 use crate::diagnose::statistics::Operation;
-pub use crate::group::subset::subset;
-use crate::group::{Group, Team};
+use crate::group::Group;
 use crate::progress::Awaited;
 pub use crate::rma::area::{Adopted, Area, Spacing};
 

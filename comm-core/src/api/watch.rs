@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::api::team::Team;
+use crate::base::exit_state::{Departure, ExitState};
 use crate::base::settings::Settings;
 use crate::diagnose::statistics::{CounterSet, Operation};
-use crate::group::{Departure, Group, Team};
-use crate::shm::ExitState;
+use crate::group::Group;
 use crate::{Error, Result};
 
 /// Tells any thread whether a team's ranks are still there, and lets it fail the team.

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 
+use crate::base::exit_state::ExitState;
 use crate::group::CLOSED;
-use crate::shm::ExitState;
 
 /// Launchers kill every rank once one has failed. Where a failure follows from another rank's, this
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.

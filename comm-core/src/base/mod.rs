@@ -1,10 +1,13 @@
 //! What every layer uses: errors, settings, atomics, copy loops, reduction kernels and helpers for the kernel.
 
+pub(crate) mod atom;
 pub(crate) mod background;
 pub(crate) mod copy;
 pub(crate) mod error;
 pub(crate) mod error_fields;
 pub(crate) mod exit;
+pub(crate) mod exit_state;
+pub(crate) mod label;
 pub(crate) mod library;
 pub(crate) mod reduce;
 pub(crate) mod seqlock;
@@ -13,3 +16,4 @@ pub(crate) mod site;
 pub(crate) mod sync;
 pub(crate) mod system;
 pub(crate) mod tiny;
+pub(crate) mod update;

@@ -1,6 +1,7 @@
 //! Small services of the operating system that launchers and links share.
 
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -31,4 +32,16 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 pub(crate) fn process_status(process: &str, field: usize) -> Option<String> {
     let status = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     Some(String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(field)?.to_owned())
+}
+
+/// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
+#[inline]
+pub(crate) fn this_thread() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
+}
+
+/// Locks data that a panic cannot leave half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,8 +6,8 @@ use super::engine::Meeting;
 use super::folding::{BuiltIn, Fold, Goal};
 use super::moving::{Move, Pattern};
 use super::{Call, Signature};
+use crate::api::team::Team;
 use crate::base::reduce::Op;
-use crate::group::Team;
 use crate::{Error, Result};
 
 impl Team {

@@ -7,9 +7,10 @@ use super::across::{Across, Task};
 use super::crossover::Crossovers;
 use super::rounds::{DEPTH, Draft, Payload, Round, RoundBuffer};
 use super::{Call, Signature};
+use crate::api::team::Team;
 use crate::base::copy::SingleCopy;
 use crate::base::site::Site;
-use crate::group::{Group, Team};
+use crate::group::Group;
 use crate::progress::{Awaited, Step};
 use crate::{Error, Result};
 

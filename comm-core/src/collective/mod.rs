@@ -25,8 +25,8 @@ pub(crate) use moving::{Pattern, Window};
 pub(crate) use plan::Plan;
 pub(crate) use signature::{Call, Signature};
 
+use crate::api::team::Team;
 use crate::base::copy::{SINGLE_COPY_FROM, piece_size};
-use crate::group::Team;
 use crate::net::LONGEST_WHOLE;
 use crate::p2p::{EAGER, inbox};
 

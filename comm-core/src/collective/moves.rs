@@ -6,9 +6,9 @@ use super::rounds::{INLINE, Payload};
 use super::varying::{Outgoing, VaryingMove};
 use super::{Call, Signature};
 use crate::Result;
+use crate::api::team::Team;
 use crate::base::copy;
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 
 /// A payload that starts with `data`, which must fit.
 #[inline(always)]

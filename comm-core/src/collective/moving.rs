@@ -12,8 +12,8 @@ use super::engine::{Collective, Machine, Workspace};
 use super::rounds::{self, DEPTH, Draft, Round};
 use crate::Result;
 use crate::base::copy::{SINGLE_COPY_FROM, Way, piece_size, prepare_to_fill};
-use crate::group::{Departure, Group};
-use crate::shm::ExitState;
+use crate::base::exit_state::{Departure, ExitState};
+use crate::group::Group;
 
 /// `len` bytes at offset `from` in one place, which belong at offset `to` in another.
 #[derive(Clone, Copy, Debug, Default)]

@@ -9,9 +9,10 @@ use super::folding::{BuiltIn, Combine, Fold, Goal};
 use super::moving::{Move, Pattern};
 use super::rounds::{Draft, Round};
 use super::{Call, Signature, Task};
+use crate::api::team::Team;
 use crate::base::reduce::{Element, Op, Reduce};
 use crate::diagnose::statistics::Operation;
-use crate::group::{Group, Team};
+use crate::group::Group;
 use crate::{Error, Result};
 
 /// A collective that is ready to start, on buffers that are borrowed for `'a`.

@@ -11,7 +11,7 @@ use super::rounds::{INLINE, Payload, Round};
 use super::{Call, Signature};
 use crate::base::reduce::{Op, Reduce};
 
-use crate::group::Team;
+use crate::api::team::Team;
 use crate::{Error, Result};
 
 /// The user's function as an operator on runs of elements.

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::Result;
+use crate::api::team::Team;
+use crate::base::system::lock;
 use crate::collective::{Call, Signature};
-use crate::group::Team;
-use crate::group::job::lock;
 
 macro_rules! operations {
     ($($(#[$doc:meta])* $name:ident = $text:literal,)*) => {

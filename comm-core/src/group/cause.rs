@@ -6,11 +6,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Departure, Group};
+use super::Group;
 use crate::Error;
+use crate::base::exit_state::{Departure, ExitState};
 use crate::base::seqlock::Text;
-use crate::group::job::{Job, lock};
-use crate::shm::{ExitState, LastError, now};
+use crate::base::sync::now;
+use crate::base::system::lock;
+use crate::group::job::Job;
+use crate::shm::LastError;
 
 /// What a rank gives up this soon after an error, it gives up because of it.
 const AFTERMATH: Duration = Duration::from_secs(1);
@@ -27,7 +30,7 @@ impl Job {
         }
     }
 
-    pub(super) fn forget_last_error(&self) {
+    pub(crate) fn forget_last_error(&self) {
         self.publish(None);
     }
 

@@ -3,20 +3,24 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use crate::api::team::Team;
 use crate::base::copy::{Caches, Copier, Writer};
+use crate::base::exit_state::ExitState;
+use crate::base::label::WORLD;
 use crate::base::reduce::Simd;
 use crate::base::settings::{Choice, Settings};
+use crate::base::system::{lock, this_thread};
 use crate::diagnose::statistics::CounterPool;
 use crate::diagnose::trace::{Trace, TraceWriter};
-use crate::group::{CLOSED, Group, Layout, Team, WORLD};
+use crate::group::{CLOSED, Group, Layout};
 use crate::net::{self, Network};
 use crate::seam::bootstrap::Bootstrap;
 use crate::seam::closing::Closing;
 use crate::seam::link::{Enrolment, Link};
-use crate::shm::{self, ExitState, Node, Region, machine};
+use crate::shm::{self, Node, Region, machine};
 use crate::{Error, Result};
 
 pub(crate) struct Job {
@@ -45,18 +49,6 @@ pub(crate) struct Job {
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
     /// A forked child has a copy of the bootstrap, but no right to it.
     process: u32,
-}
-
-/// A number that no other live thread has, and that is cheaper to get than a `ThreadId`.
-#[inline]
-pub(crate) fn this_thread() -> usize {
-    thread_local!(static ANCHOR: u8 = const { 0 });
-    ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
-}
-
-/// Locks data that a panic cannot leave half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Departure, Group};
+use super::Group;
 use crate::Error;
 use crate::base::error::list_ranks;
+use crate::base::exit_state::{Departure, ExitState};
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::site::{Site, SiteText};
-use crate::group::job::lock;
-use crate::shm::ExitState;
+use crate::base::system::lock;
 
 /// The ranks that wait in a collective all see a mismatch at once. One that started it in a scope may not
 /// be looking, and is left out after this long.

@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::{Departure, Group, Topology};
-use crate::net::{Frame, LockedLink, Network, TeamId};
+use super::{Group, Topology};
+use crate::base::exit_state::Departure;
+use crate::base::label::TeamId;
+use crate::base::sync::now;
+use crate::net::{Frame, LockedLink, Network};
 use crate::seam::link::Loss;
-use crate::shm::now;
 
 /// In place of a local rank: the rank is on another node.
 pub(crate) const REMOTE: usize = u32::MAX as usize;
@@ -89,7 +91,7 @@ impl Span {
     /// nodes that it was in contact with and any that have asked those. All are asked in turn.
     fn ask_witnesses(&self, locked: &mut LockedLink, among: &[usize]) {
         let unreached = Vec::from_iter(among.iter().copied().filter(|&rank| locked.is_unexplained(rank)));
-        let (asked_at, round) = &mut *crate::group::job::lock(&self.witnesses);
+        let (asked_at, round) = &mut *crate::base::system::lock(&self.witnesses);
         if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_WITNESSES_EVERY
         {
             return;

@@ -4,9 +4,10 @@ use std::any::type_name;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::harness::{Begin, Model};
+use crate::api::team::Team;
 use crate::base::sync::AtomicU64;
 use crate::group::team_segment::Ring;
-use crate::{Atom, Cmp, IntegerAtom, Op, RemoteAtomic, Result, Signal, Symmetric, Team};
+use crate::{Atom, Cmp, IntegerAtom, Op, RemoteAtomic, Result, Signal, Symmetric};
 
 pub(super) fn read(team: &Team, data: &Symmetric<u64>, rank: usize) -> Result<u64> {
     let mut value = [0];

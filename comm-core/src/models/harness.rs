@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::Result;
+use crate::api::team::Team;
 use crate::base::settings::{Choice, Settings};
 use crate::base::sync::{Clock, modelled, yield_now};
 use crate::group::job::{Job, ring_size};
 use crate::shm::Node;
-use crate::{Result, Team};
 
 /// Called by every rank once it has done what leads up to the part of interest. All before that has one
 /// schedule. It orders nothing, as far as loom can tell.

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::flags::{racing, read};
 use super::harness::{Begin, Model};
+use crate::api::team::Team;
+use crate::base::exit_state::ExitState;
 use crate::base::sync::Clock;
-use crate::shm::ExitState;
-use crate::{Error, Result, Team};
+use crate::{Error, Result};
 
 /// A waker that has made a fence, as one that leaves does, is never missed.
 fn wake_up(team: &Team, begin: Begin<'_>) -> Result<()> {

@@ -17,12 +17,12 @@ const COVERED: [&str; 9] = [
     "collective/rounds.rs",
     "p2p/inbox.rs",
     "shm/mod.rs",
-    "rma/atom.rs",
+    "base/atom.rs",
     "rma/calls.rs",
     "rma/segment.rs",
     "rma/short.rs",
     "group/team_segment.rs",
-    "group/group.rs",
+    "group/state.rs",
 ];
 
 fn models() -> Vec<Model> {

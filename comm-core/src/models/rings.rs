@@ -1,10 +1,11 @@
 //! The inbox and the board of collectives, each where its counters wrap and its memory is used again.
 
 use super::harness::{Begin, Model};
+use crate::api::team::Team;
 use crate::collective::rounds::SLOTS;
 use crate::p2p::EAGER;
 use crate::p2p::inbox::CELLS;
-use crate::{Op, Result, Team};
+use crate::{Op, Result};
 
 /// Rank 0 sends `count` messages to rank 1, of which the last are `explored`.
 fn stream(team: &Team, begin: Begin<'_>, len: usize, count: usize, explored: usize) -> Result<()> {

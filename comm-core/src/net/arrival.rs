@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use super::channel::{Completion, TeamId};
+use super::channel::Completion;
 use super::request::Outgoing;
 use super::window::Writing;
 use super::{Frame, NetworkState, Owner, Token};
+use crate::base::label::{Label, TeamId, TransferId};
 use crate::base::tiny::or_tiny;
-use crate::p2p::{Label, TransferId};
 use crate::seam::link::{Head, LONGEST_BODY, Loss, Sink};
 
 /// The longest message that goes to another node without waiting for its receive.

@@ -8,12 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::control::Counters;
 use super::{Frame, LockedLink, NetworkState, Token};
-use crate::group::{Departure, Refusal, WORLD};
-use crate::p2p::{Label, TransferId};
-use crate::shm::ExitState;
-
-/// The same on all of a team's ranks. The world is 0.
-pub(crate) type TeamId = u64;
+use crate::base::exit_state::{Departure, ExitState};
+use crate::base::label::{Label, TeamId, TransferId, WORLD};
+use crate::group::Refusal;
 
 /// In a `Depart` frame, in place of a rank: the sender itself.
 const SENDER: u64 = u64::MAX;

@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 
 use super::arrival::{Arriving, Placed};
-use super::{Frame, LockedLink, NetworkState, TeamId, Token};
+use super::{Frame, LockedLink, NetworkState, Token};
+use crate::base::exit_state::ExitState;
+use crate::base::label::TeamId;
 use crate::diagnose::trace::TraceFile;
 use crate::group::Refusal;
 use crate::seam::link::Loss;
-use crate::shm::{Account, ExitState, LastError, MOST_RANKS, Petition};
+use crate::shm::{Account, LastError, MOST_RANKS, Petition};
 
 /// How long witnesses have to say what became of a rank that cannot be reached.
 const HEARING: Duration = Duration::from_millis(400);

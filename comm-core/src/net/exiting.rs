@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::progress::Shared;
 use crate::base::exit::{PATIENCE_AT_EXIT, at_exit};
-use crate::group::job::lock;
+use crate::base::system::lock;
 
 const NAP: Duration = Duration::from_millis(1);
 

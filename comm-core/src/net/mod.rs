@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 use self::arrival::{Arrivals, Arriving};
 pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
 use self::channel::Channel;
-pub(crate) use self::channel::{Completion, TeamId};
+pub(crate) use self::channel::Completion;
 use self::control::Control;
 pub(crate) use self::control::LONGEST_TRACE;
 pub(crate) use self::frame::Frame;
@@ -39,11 +39,13 @@ pub(crate) use self::request::{Owner, Token};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
 pub(crate) use self::wire_up::enrol;
-use crate::group::job::lock;
+use crate::base::exit_state::ExitState;
+use crate::base::label::TeamId;
+use crate::base::system::lock;
 use crate::group::team_segment::RankControl;
 use crate::seam::closing::Closing;
 use crate::seam::link::{Link, Loss};
-use crate::shm::{ExitState, Node};
+use crate::shm::Node;
 use crate::{Error, Result};
 
 pub(crate) struct Network {

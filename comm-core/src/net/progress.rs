@@ -14,7 +14,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::LockedLink;
 use crate::base::background;
-use crate::group::job::lock;
+use crate::base::system::lock;
 use crate::{Error, Result};
 
 /// The stand-by timer. Each tick takes the core from the program, and a get can wait for two, so it

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arrival::Arriving;
-use super::channel::{Completion, TeamId};
+use super::channel::Completion;
 use super::{Frame, LockedLink, NetworkState};
-use crate::p2p::TransferId;
+use crate::base::label::{TeamId, TransferId};
 use crate::seam::link::{LONGEST_BODY, Loss};
 use crate::shm::Region;
 

@@ -2,9 +2,10 @@
 
 use bytemuck::Pod;
 
-use super::{Filter, Label, Lane, TransferId};
+use super::Filter;
+use crate::api::team::Team;
+use crate::base::label::{Label, Lane, TransferId};
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::progress::Step;
 use crate::{Error, Result};
 

@@ -2,16 +2,8 @@
 
 use super::inbox::INLINE;
 use super::queue::{Keyed, Place, Queue, Shape};
-use super::transfer::{Offer, TransferId};
-
-/// Messages of different lanes never match each other's receives.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Lane {
-    #[default]
-    User,
-    /// The steps of collectives in a team on several nodes.
-    Collective,
-}
+use super::transfer::Offer;
+use crate::base::label::{Label, Lane, TransferId};
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy, Debug)]
@@ -19,15 +11,6 @@ pub(crate) struct Filter {
     pub(crate) from: Option<usize>,
     pub(crate) tag: Option<u32>,
     pub(crate) lane: Lane,
-}
-
-/// What a message says about itself.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Label {
-    pub(crate) from: usize,
-    pub(crate) tag: u32,
-    pub(crate) lane: Lane,
-    pub(crate) bytes: usize,
 }
 
 impl Filter {

@@ -20,11 +20,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use calls::element_size;
 pub use calls::{Status, status};
-pub(crate) use matching::{Filter, Label, Lane};
-pub(crate) use transfer::TransferId;
+pub(crate) use matching::Filter;
+
 use transfer::{Stage, Transfers};
 
 use crate::base::copy::{Copier, SingleCopy, Writer};
+use crate::base::label::{Label, Lane, TransferId};
 use crate::base::tiny::or_tiny;
 use crate::group::Group;
 use crate::net::Completion;

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use super::inbox::{Arrival, CELLS, INLINE};
 use super::matching::{Early, Found};
-use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
-use super::{Endpoint, Filter, Label, Lane, cost};
+use super::transfer::{Offer, Stage, Transfer, kind};
+use super::{Endpoint, Filter, cost};
 use crate::api::context::Context;
 use crate::base::copy::{Way, prepare_to_fill};
+use crate::base::label::{Label, Lane, TransferId};
 use crate::group::team_segment::Ring;
 use crate::group::{Group, REMOTE};
 use crate::{Error, Result};

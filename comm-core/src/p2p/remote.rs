@@ -7,23 +7,12 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::matching::Early;
-use super::transfer::{Offer, Stage, Transfer, TransferId};
-use super::{Endpoint, Label, Lane, allowance, cost};
+use super::transfer::{Offer, Stage, Transfer};
+use super::{Endpoint, allowance, cost};
+use crate::base::label::{Label, TransferId};
 use crate::group::{Group, Span};
 use crate::net::{Claim, Completion, Frame, LONGEST_WHOLE, LockedLink, Owner, Token};
 use crate::{Error, Result};
-
-impl Label {
-    fn wire_tag(self) -> u64 {
-        (self.lane as u64) << 32 | u64::from(self.tag)
-    }
-
-    #[inline]
-    pub(crate) fn from_wire(from: usize, tag: u64, bytes: usize) -> Option<Self> {
-        let lane = *[Lane::User, Lane::Collective].get((tag >> 32) as usize)?;
-        Some(Self { from, tag: tag as u32, lane, bytes })
-    }
-}
 
 fn memory(start: *mut u8, len: usize) -> NonNull<[u8]> {
     NonNull::slice_from_raw_parts(NonNull::new(start).unwrap_or(NonNull::dangling()), len)

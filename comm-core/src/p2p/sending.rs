@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::inbox::{self, Envelope, INLINE};
-use super::transfer::{Offer, Stage, Transfer, TransferId, kind};
-use super::{EAGER, Endpoint, Label, Lane, Peer, allowance, cost};
+use super::transfer::{Offer, Stage, Transfer, kind};
+use super::{EAGER, Endpoint, Peer, allowance, cost};
 use crate::Result;
 use crate::base::copy::piece_size;
+use crate::base::label::{Label, Lane, TransferId};
 use crate::group::team_segment::Ring;
 use crate::group::{Group, REMOTE};
 

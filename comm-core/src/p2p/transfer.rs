@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::matching::{Filter, Label};
+use super::matching::Filter;
+use crate::base::label::{Label, TransferId};
 use crate::net::Token;
 
 /// The kinds of cell. A long message goes `OFFER`, `ACCEPT`, `CHUNK`..., or `OFFER`, `RELEASE`.
@@ -25,8 +26,6 @@ pub(crate) mod kind {
     /// Added to `WHOLE` or `OFFER` in the lane of collectives.
     pub(crate) const COLLECTIVE: u32 = 8;
 }
-
-pub(crate) type TransferId = u32;
 
 /// A message whose data stays with the sender until a receive matches it.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Awaited;
-use super::cycle;
+use super::{Awaited, cycle};
 use crate::base::error::list_ranks;
-use crate::group::{Group, WORLD};
+use crate::base::exit_state::ExitState;
+use crate::base::label::WORLD;
+use crate::group::Group;
 use crate::net::{Frame, Network, Token};
-use crate::shm::{Account, ExitState};
+use crate::shm::Account;
 
 /// If the rank that was asked is silent for the first of these, it may be stopped, and some more on its node
 /// are asked. After the second the node counts as silent.

@@ -15,9 +15,10 @@ use crate::api::context::Context;
 
 use crate::Result;
 use crate::api::scope;
-use crate::group::job::this_thread;
-use crate::group::{Group, Team};
-use crate::shm::now;
+use crate::api::team::Team;
+use crate::base::sync::now;
+use crate::base::system::this_thread;
+use crate::group::Group;
 
 /// Looks at the awaited flag alone, in line, before the full routine starts.
 const QUICK_SPINS: u32 = 128;

@@ -196,7 +196,7 @@ impl Waiter<'_> {
             _ => "any rank".into(),
         };
         let team = match group.name {
-            crate::group::WORLD => format!("the team of all {} ranks", group.size()),
+            crate::base::label::WORLD => format!("the team of all {} ranks", group.size()),
             _ => format!("a team of the job's {}", in_job(&mut (0..group.size()))),
         };
         let (operation, site, rank) = (self.operation, self.context.site(), group.job.rank);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::{Awaited, Waiter};
 use crate::Error;
-use crate::group::{Departure, Team};
+use crate::api::team::Team;
+use crate::base::exit_state::{Departure, ExitState};
 use crate::p2p::Endpoint;
 use crate::p2p::inbox::CELLS;
-use crate::shm::ExitState;
 
 /// How long nothing may happen before a rank that is gone is blamed for it, where that is not certain.
 pub(super) const STANDSTILL: Duration = Duration::from_millis(500);

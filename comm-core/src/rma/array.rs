@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::Atom;
 use super::segment::{Place, Segment};
+use crate::base::atom::Atom;
 
 /// An array with a part on every rank of a team. Made by [`Team::alloc`](crate::Team::alloc).
 ///

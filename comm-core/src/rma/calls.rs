@@ -7,12 +7,13 @@ use bytemuck::Pod;
 
 use super::flags::Watch;
 use super::transfers::Strides;
-use super::update::Action;
-use super::{Atom, Cmp, IntegerAtom, Lock, Remote, RemoteAtomic, Signal};
+use super::{Lock, Remote, RemoteAtomic};
 use crate::Result;
 use crate::api::context::Context;
+use crate::api::team::Team;
+use crate::base::atom::{Atom, Cmp, IntegerAtom, Signal};
 use crate::base::sync::fence;
-use crate::group::Team;
+use crate::base::update::Action;
 
 impl Team {
     #[inline(always)]

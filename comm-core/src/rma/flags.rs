@@ -2,10 +2,11 @@
 
 use std::ptr::NonNull;
 
+use super::RemoteAtomic;
 use super::segment::{Place, Reach, Segment};
-use super::update::{Action, Update, narrow, widen};
-use super::{Atom, Cmp, RemoteAtomic};
 use crate::api::context::Context;
+use crate::base::atom::{Atom, Cmp};
+use crate::base::update::{Action, Update, narrow, widen};
 use crate::diagnose::statistics::Operation;
 use crate::progress::{Awaited, Waiter};
 use crate::{Error, Result};

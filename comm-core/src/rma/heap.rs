@@ -14,10 +14,11 @@ use rustix::param::page_size;
 
 use super::segment::Segment;
 use super::windows::{Block, Windows};
-use super::{Atom, Atomics, Symmetric};
+use super::{Atomics, Symmetric};
+use crate::api::team::Team;
+use crate::base::atom::Atom;
 use crate::collective::{Call, Signature};
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::shm::Region;
 use crate::{Error, Result};
 

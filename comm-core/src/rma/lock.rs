@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use super::segment::{Place, Reach, Segment};
-use super::update::Action;
 use crate::api::context::Context;
+use crate::api::team::Team;
+use crate::base::update::Action;
 use crate::collective::Call;
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::progress::{Awaited, Step, Waiter};
 use crate::{Error, Result};
 

@@ -4,7 +4,7 @@
 
 pub(crate) mod area;
 mod array;
-mod atom;
+
 mod calls;
 mod flags;
 mod heap;
@@ -14,13 +14,12 @@ mod remote;
 mod segment;
 mod short;
 mod transfers;
-mod update;
+
 mod windows;
 
 pub use array::{Atomics, Remote, RemoteAtomic, Symmetric};
-pub use atom::{Atom, Cmp, IntegerAtom, Signal};
+
 pub(crate) use heap::Heap;
 pub use lock::Lock;
 pub(crate) use remote::{RemotePlace, Unflushed};
 pub(crate) use segment::Reach;
-pub(crate) use update::Update;

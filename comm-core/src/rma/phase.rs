@@ -15,11 +15,11 @@ use bytemuck::Pod;
 
 use super::Symmetric;
 use super::segment::Segment;
+use crate::api::team::Team;
 use crate::base::reduce::{Op, Reduce};
 use crate::collective::folding::{self, BuiltIn, Goal};
 use crate::collective::{Call, Folding, Pattern, Signature, Task};
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::{Error, Result};
 
 /// The fewest bytes that are worth giving a rank to work on.

@@ -5,13 +5,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::segment::Place;
-use super::update::{Action, Update};
 use crate::Result;
 use crate::api::context::Context;
+use crate::base::exit_state::ExitState;
+use crate::base::update::{Action, Update};
 use crate::group::Group;
 use crate::net::{Frame, LockedLink, Network, Owner, Token, WindowId};
 use crate::progress::{Awaited, Waiter};
-use crate::shm::ExitState;
 
 /// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
 const PACKED: usize = 256 << 10;

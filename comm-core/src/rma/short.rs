@@ -10,11 +10,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::segment::Segment;
 use crate::Result;
+use crate::api::team::Team;
 use crate::collective::crossover::{Contest, Forecast, Trial};
 use crate::collective::folding::{self, BuiltIn};
 use crate::collective::rounds::{Draft, INLINE, Round};
 use crate::collective::{Machine, Signature, Workspace};
-use crate::group::{Group, Team};
+use crate::group::Group;
 
 /// The word of the payload that says that the rank posts no data: it has accessed the array, or a race wants a phase.
 const TOUCHED: usize = INLINE / 8 - 1;

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut, must_cast_slice, must_cast_slice_mut};
 
-use super::atom::sealed::Word;
 use super::segment::{Caller, Place, Reach, Segment};
-use super::update::Action;
-use super::{Remote, RemoteAtomic, Signal};
+use super::{Remote, RemoteAtomic};
 use crate::api::context::Context;
+use crate::base::atom::Signal;
+use crate::base::atom::sealed::Word;
 use crate::base::copy::{STREAM_FROM, make_way};
+use crate::base::update::Action;
 use crate::diagnose::statistics::Operation;
 use crate::group::Group;
 use crate::{Error, Result};

@@ -7,8 +7,9 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use crate::Result;
+use crate::api::team::Team;
 use crate::collective::{Call, Signature};
-use crate::group::{Span, Team};
+use crate::group::Span;
 use crate::net::WindowId;
 use crate::progress::Awaited;
 use crate::shm::Region;

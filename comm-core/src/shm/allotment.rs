@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{RankEntry, machine};
-use crate::Team;
+use crate::api::team::Team;
 use crate::base::settings::Settings;
 
 /// A rank's settings and its part of the node's cores.

@@ -45,10 +45,17 @@ fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
 
 /// It asks the C library, because rustix refuses the process id of 0 that a peer in another PID namespace has.
 fn is_same_user(connection: &OwnedFd) -> bool {
-    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: the option fills a `ucred`, whose length is given.
     let status = unsafe {
-        libc::getsockopt(connection.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &raw mut len)
+        libc::getsockopt(
+            connection.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &raw mut len,
+        )
     };
     status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }

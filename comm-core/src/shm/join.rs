@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 use super::handover::{Host, Invitation, Part};
 use super::{JobHeader, MOST_RANKS, Node};
 use crate::base::settings::Settings;
-use crate::group::job::{lock, ring_size};
+use crate::base::system::lock;
+use crate::group::job::ring_size;
 use crate::seam::bootstrap::Bootstrap;
 use crate::{Error, Result};
 

@@ -31,7 +31,8 @@ pub(crate) use region::Region;
 pub(crate) use status::{Account, LastError, Petition, Waiting};
 use status::{Harm, LastReport, RankStatus};
 
-pub(crate) use crate::base::sync::now;
+use crate::base::exit_state::ExitState;
+use crate::base::sync::now;
 use crate::{Error, Result};
 
 /// The most ranks that one node can hold. A table with an entry per rank must fit in a staging slot.
@@ -39,34 +40,6 @@ pub(crate) const MOST_RANKS: usize = 4096;
 
 /// How long the kernel's word that a process lives is believed, by all ranks.
 const PROOF_OF_LIFE: Duration = Duration::from_millis(25);
-
-/// How a rank came to be gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ExitState {
-    Left = 1,
-    Failed,
-    Panicked,
-    Died,
-    /// Its link broke.
-    CutOff,
-    /// A link never reached it, which is also how a rank looks that left in good order before it was called.
-    Unreached,
-    /// It has found a mismatch that the other ranks in the collective cannot find for themselves.
-    Disagreed,
-}
-
-impl ExitState {
-    /// Whether something is sure to have gone wrong.
-    pub(crate) fn is_failure(self) -> bool {
-        !matches!(self, Self::Left | Self::Unreached)
-    }
-
-    pub(crate) fn from_code(code: u32) -> Option<Self> {
-        [Self::Left, Self::Failed, Self::Panicked, Self::Died, Self::CutOff, Self::Unreached, Self::Disagreed]
-            .into_iter()
-            .find(|&exit_state| exit_state as u32 == code)
-    }
-}
 
 #[repr(C, align(128))]
 struct Header {
@@ -90,7 +63,7 @@ struct RankEntry {
     /// The ring size that it was configured with, which is never 0 once it has sat down.
     ring_size: AtomicU64,
     token: single_copy::Token,
- cores: [AtomicU64; machine::CORE_WORDS],
+    cores: [AtomicU64; machine::CORE_WORDS],
 }
 
 /// One process's view of the node.
@@ -103,8 +76,8 @@ pub(crate) struct Node {
     /// Which ranks are threads of this process. They cannot die on their own, and the kernel does not
     /// tell a process of its own record locks.
     is_here: Box<[AtomicBool]>,
- /// See [`single_copy`].
- token: Box<u64>,
+    /// See [`single_copy`].
+    token: Box<u64>,
 }
 
 /// Memory that an allocation in progress is counting on.
@@ -138,7 +111,10 @@ impl Node {
         Ok(Self {
             file,
             file_size,
-            roster, ranks, token: Box::new(u64::from_ne_bytes(crate::base::system::random().map_err(failed)?)), is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
+            roster,
+            ranks,
+            token: Box::new(u64::from_ne_bytes(crate::base::system::random().map_err(failed)?)),
+            is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
         })
     }
 
@@ -186,7 +162,7 @@ impl Node {
         })?;
         let entry = &self.entries()[rank];
         entry.token.publish(&self.token);
- for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
+        for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
             word.store(allowed, Relaxed);
         }
         // Pairs with the acquire in `ring_size_of`.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use comm_bytes::internal::Mapping;
 
 use super::Node;
-use crate::group::job::lock;
+use crate::base::system::lock;
 
 /// A region holds its node, so the node's address names it for as long as the mapping is in use.
 pub(super) fn map(node: &Node, offset: u64, len: usize, align: usize) -> io::Result<Arc<Mapping>> {

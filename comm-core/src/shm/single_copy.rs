@@ -65,7 +65,8 @@ mod tests {
         let (own, data, mut copy) = (Box::new(7), [1_u8, 2, 3], [0; 3]);
         let token = Token { address: 0.into(), value: 0.into() };
         token.publish(&own);
-        let (process, address) = (std::process::id() as libc::pid_t, data.as_ptr().expose_provenance() as u64);
+        let (process, address) =
+            (std::process::id() as libc::pid_t, data.as_ptr().expose_provenance() as u64);
         // SAFETY: `copy` has three bytes.
         let mut is_read = || unsafe { read(process, &token, address, copy.as_mut_ptr(), 3) };
         if !is_read() {

@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{ExitState, Node, now};
+use super::Node;
+use crate::base::exit_state::ExitState;
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::site::SiteText;
+use crate::base::sync::now;
 
 /// A wait that has lasted. Its ranks, like all in this module, count within the job.
 #[derive(Clone, Copy, Pod, Zeroable, PartialEq)]

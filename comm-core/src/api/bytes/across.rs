@@ -5,9 +5,10 @@
 use comm_bytes::Bytes;
 
 use super::REMOTE_PIECE;
+use crate::api::team::Team;
+use crate::base::label::Lane;
 use crate::collective::{Call, Signature};
-use crate::group::Team;
-use crate::p2p::{Filter, Lane};
+use crate::p2p::Filter;
 use crate::{Error, Result};
 
 /// Long enough for the halves of a broadcast to be worth their messages.

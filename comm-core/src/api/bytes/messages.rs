@@ -4,9 +4,10 @@ use comm_bytes::Bytes;
 
 use super::{REMOTE_PIECE, allocate, as_allocation};
 use crate::Result;
+use crate::api::team::Team;
+use crate::base::label::Lane;
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
-use crate::p2p::{EAGER, Lane, Status};
+use crate::p2p::{EAGER, Status};
 
 /// What a sender holds of a file at a time: enough to hide the system call, and still in its cache.
 const PIECE: usize = 128 << 10;

@@ -7,8 +7,8 @@ use comm_bytes::internal::{count_of, read_unloaded};
 use super::REMOTE_PIECE;
 use crate::Result;
 use crate::api::context::Context;
+use crate::api::team::Team;
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::rma::{Reach, Remote};
 
 impl Context {

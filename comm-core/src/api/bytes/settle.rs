@@ -1,7 +1,7 @@
 //! Making one rank's failure the failure of all, with its message, so that none is left waiting.
 
+use crate::api::team::Team;
 use crate::collective::Signature;
-use crate::group::Team;
 use crate::{Error, Result};
 
 /// What went wrong on a rank, as far as the others' variant of `Error` goes.

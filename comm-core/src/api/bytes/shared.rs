@@ -7,9 +7,9 @@ use bytemuck::Zeroable;
 use comm_bytes::{Bytes, SharedMemory};
 
 use super::{allocate, as_allocation};
+use crate::api::team::Team;
 use crate::collective::{Call, Signature};
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 use crate::shm::handover::{Host, Invitation};
 use crate::{Error, Result};
 

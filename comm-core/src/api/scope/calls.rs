@@ -7,12 +7,13 @@ use bytemuck::Pod;
 use super::Scope;
 use super::request::{Output, Pending, Request};
 use crate::Result;
+use crate::base::label::{Label, Lane};
 use crate::base::reduce::{Op, Reduce};
 use crate::collective::folding::Goal;
 use crate::collective::{Collective, Plan};
 use crate::diagnose::statistics::Operation;
 use crate::net::{LockedLink, Owner, Token};
-use crate::p2p::{Label, Lane, Status, element_size};
+use crate::p2p::{Status, element_size};
 use crate::rma::{Remote, RemotePlace};
 
 /// A message that a non-blocking receive has taken.

@@ -11,8 +11,8 @@ pub use calls::{Received, received};
 pub use request::Request;
 
 use crate::Result;
+use crate::api::team::Team;
 use crate::collective::Ticket;
-use crate::group::Team;
 
 thread_local! {
     /// The teams of this thread's open scopes, which any wait on this thread must drive.

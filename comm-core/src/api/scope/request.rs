@@ -5,10 +5,10 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::Scope;
+use crate::api::team::Team;
+use crate::base::label::{Label, TransferId};
 use crate::base::site::Line;
 use crate::collective::{Ticket, reentered};
-use crate::group::Team;
-use crate::p2p::{Label, TransferId};
 use crate::progress::{Awaited, Step, WAIT_ANY};
 use crate::{Error, Result};
 

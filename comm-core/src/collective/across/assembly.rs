@@ -9,9 +9,9 @@ use bytemuck::{Pod, Zeroable};
 use super::stages::{Stage, Tree};
 use super::traffic::{Traffic, bytes, out_of_step};
 use crate::Result;
+use crate::api::team::Team;
 use crate::collective::Signature;
 use crate::collective::folding::Combine;
-use crate::group::Team;
 
 /// A rider crosses every level of the tree whole, where the bandwidth algorithm moves about twice its
 /// length in all, but in three times the steps. This many bytes in all levels together break even.

@@ -22,8 +22,9 @@ pub(crate) use self::task::{Folding, Task};
 use self::traffic::{Traffic, out_of_step};
 use super::Signature;
 use super::signature::mismatch;
+use crate::api::team::Team;
 use crate::base::site::{Site, SiteText};
-use crate::group::{Group, Team, with_sites};
+use crate::group::{Group, with_sites};
 use crate::progress::Awaited;
 use crate::{Error, Result};
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::traffic::Traffic;
+use crate::api::team::Team;
 use crate::collective::folding::Combine;
-use crate::group::Team;
 use crate::{Error, Result};
 
 enum Act {

@@ -2,8 +2,9 @@
 
 use std::ptr;
 
-use crate::group::Team;
-use crate::p2p::{Filter, Lane, TransferId};
+use crate::api::team::Team;
+use crate::base::label::{Lane, TransferId};
+use crate::p2p::Filter;
 use crate::{Error, Result};
 
 #[derive(Default)]

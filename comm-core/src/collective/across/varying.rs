@@ -2,11 +2,12 @@
 
 use super::Task;
 use crate::Result;
+use crate::api::team::Team;
 use crate::base::site::SiteText;
 use crate::collective::moving::{Pattern, Window};
 use crate::collective::varying::{Outgoing, checksum, counts_differ};
 use crate::collective::{Call, Signature};
-use crate::group::{Team, with_sites};
+use crate::group::with_sites;
 
 impl Team {
     /// # Safety

@@ -19,8 +19,8 @@ pub(crate) use self::setup::TraceWriter;
 use crate::Error;
 use crate::base::seqlock::Text;
 use crate::base::site::Site;
-use crate::group::job::{lock, this_thread};
-use crate::shm::now;
+use crate::base::sync::now;
+use crate::base::system::{lock, this_thread};
 
 /// The most events that wait to be written. Calls that begin while it is reached are dropped.
 const MOST_BUFFERED: usize = 1 << 18;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::Event;
 use super::json::Track;
-use crate::group::job::lock;
+use crate::base::system::lock;
 use crate::net::{LONGEST_TRACE, Network};
 
 /// The file, as a rank on the first node has it open. Each write appends whole lines.

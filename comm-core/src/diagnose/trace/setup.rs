@@ -12,11 +12,11 @@ use std::time::Duration;
 use super::Trace;
 use super::json::{CLOSING, OPENING, Track};
 use super::output::{Output, TraceFile, Way};
+use crate::api::team::Team;
 use crate::base::background;
+use crate::base::sync::now;
+use crate::base::system::lock;
 use crate::collective::{Call, Signature};
-use crate::group::Team;
-use crate::group::job::lock;
-use crate::shm::now;
 use crate::{Error, Result};
 
 const NAME: &str = "UNICOMM_TRACE";

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::Result;
-use crate::group::job::lock;
+use crate::base::system::lock;
 use crate::seam::link::{Head, LONGEST_BODY, Link, Loss, Sink};
 
 /// What every body consists of.

@@ -10,11 +10,13 @@ use comm_fuzz::{Input, Part, Seed};
 
 use self::link::{Event, Scripted, State};
 use super::{Frame, LONGEST_WHOLE, Network, Owner, Token};
+use crate::api::team::Team;
 use crate::base::copy::Copier;
+use crate::base::label::{Lane, TransferId};
 use crate::base::settings::{Choice, Settings};
-use crate::group::Team;
-use crate::group::job::{Job, lock};
-use crate::p2p::{Filter, Lane, TransferId};
+use crate::base::system::lock;
+use crate::group::job::Job;
+use crate::p2p::Filter;
 use crate::shm::{Node, Region};
 
 const WINDOW: u64 = 1;
@@ -142,7 +144,7 @@ fn script(mut input: Input<'_>) -> bool {
     let is_accepted = rank.pending.is_empty() && lock(&rank.link).lost.is_empty();
 
     // A team that has ended follows no pointer of its transfers, whatever still arrives.
-    rank.team.group().end(crate::shm::ExitState::Left);
+    rank.team.group().end(crate::base::exit_state::ExitState::Left);
     rank.pending.retain(|(pending, _)| matches!(pending, Pending::Get(_)));
     lock(&rank.link).next = Some(Event::Settle);
     network_of(&rank.team).lock().poll(None);

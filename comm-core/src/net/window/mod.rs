@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 pub(super) use self::serving::Writing;
 use super::LockedLink;
-use super::channel::TeamId;
 use crate::base::copy::Copier;
+use crate::base::label::TeamId;
 use crate::shm::Region;
 
 /// The same on all of a team's ranks.

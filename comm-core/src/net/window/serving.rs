@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use super::{Window, WindowId};
 use crate::base::copy::Copier;
+use crate::base::update::Update;
 use crate::net::arrival::{Arriving, Placed, room_for};
 use crate::net::request::{Keep, Outgoing, bodies};
 use crate::net::{Frame, NetworkState};
-use crate::rma::Update;
 use crate::seam::link::LONGEST_BODY;
 use crate::shm::Region;
 

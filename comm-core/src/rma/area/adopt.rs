@@ -7,8 +7,8 @@ use std::sync::Arc;
 use rustix::param::page_size;
 
 use super::Area;
+use crate::api::team::Team;
 use crate::base::copy::Copier;
-use crate::group::Team;
 use crate::shm::Region;
 use crate::{Error, Result};
 

@@ -15,9 +15,9 @@ use super::segment::{Place, Reach, Segment};
 use super::{Atomics, Symmetric};
 use crate::Result;
 use crate::api::context::Context;
+use crate::api::team::Team;
 use crate::collective::Call;
 use crate::diagnose::statistics::Operation;
-use crate::group::Team;
 
 /// One allocation, under three handles.
 #[derive(Debug)]

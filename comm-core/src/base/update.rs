@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use super::{Atom, IntegerAtom};
+use crate::base::atom::{Atom, IntegerAtom};
 
 /// What is done to a word.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,8 +24,8 @@ use Action::*;
 const ACTIONS: [Action; 10] = [Load, Store, Swap, Add, CompareExchange, And, Or, Xor, Min, Max];
 
 /// In a word's `SHAPE`, added to its width in bytes.
-pub(super) const SIGNED: u8 = 16;
-pub(super) const FLOAT: u8 = 32;
+pub(crate) const SIGNED: u8 = 16;
+pub(crate) const FLOAT: u8 = 32;
 
 const SHAPES: [u8; 6] = [4, 8, SIGNED + 4, SIGNED + 8, FLOAT + 4, FLOAT + 8];
 
@@ -37,22 +37,22 @@ pub(crate) struct Update {
 }
 
 /// A value in the low addresses of a word of 64 bits.
-pub(super) fn widen<T: Atom>(value: T) -> u64 {
+pub(crate) fn widen<T: Atom>(value: T) -> u64 {
     let mut bytes = [0; 8];
     bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
     u64::from_ne_bytes(bytes)
 }
 
-pub(super) fn narrow<T: Atom>(bits: u64) -> T {
+pub(crate) fn narrow<T: Atom>(bits: u64) -> T {
     bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[..size_of::<T>()])
 }
 
 impl Update {
-    pub(super) fn of<T: Atom>(action: Action) -> Self {
+    pub(crate) fn of<T: Atom>(action: Action) -> Self {
         Self { action, shape: T::SHAPE }
     }
 
-    pub(super) fn code(self) -> u64 {
+    pub(crate) fn code(self) -> u64 {
         u64::from(self.shape) << 8 | self.action as u64
     }
 

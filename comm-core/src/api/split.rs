@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Layout, Team, WORLD};
+use crate::api::team::Team;
+use crate::base::label::WORLD;
 use crate::collective::{Call, Signature};
+use crate::group::Layout;
 use crate::shm::Region;
 use crate::{Error, Result};
 

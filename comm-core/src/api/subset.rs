@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Layout, Team, WORLD};
+use crate::api::team::Team;
+use crate::base::label::WORLD;
+use crate::group::Layout;
 use crate::shm::Region;
 use crate::{Error, Result};
 

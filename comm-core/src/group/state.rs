@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use super::team_segment::{Layout, Member, TeamSegment};
-use super::{REMOTE, Span, Topology, WORLD};
+use super::{REMOTE, Span, Topology};
 use crate::base::copy::WORTH_WATCHING;
+use crate::base::exit_state::{Departure, ExitState};
+use crate::base::label::{TeamId, WORLD};
 use crate::base::sync::fence;
-use crate::group::job::{Job, this_thread};
-use crate::net::TeamId;
-use crate::shm::{ExitState, Region};
+use crate::base::system::this_thread;
+use crate::group::job::Job;
+use crate::shm::Region;
 use crate::{Error, Result};
 
 /// In the gate: calls are counted.
@@ -19,14 +21,6 @@ pub(crate) const COUNTING: u8 = 1;
 pub(crate) const CLOSED: u8 = 2;
 /// In the gate: calls are traced.
 pub(crate) const TRACING: u8 = 4;
-
-/// Why a member is out of the team: the exit state of `rank`, which is that member or the first cause of
-/// its failure.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Departure {
-    pub(crate) rank: usize,
-    pub(crate) exit_state: ExitState,
-}
 
 #[derive(Debug)]
 pub(crate) struct Group {
@@ -51,7 +45,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub(super) fn new(
+    pub(crate) fn new(
         job: &Arc<Job>,
         region: Region,
         members: Arc<[usize]>,

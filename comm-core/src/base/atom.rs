@@ -43,7 +43,7 @@ pub enum Cmp {
 
 impl Cmp {
     #[inline]
-    pub(super) fn holds<T: Atom>(self, flag: T, value: T) -> bool {
+    pub(crate) fn holds<T: Atom>(self, flag: T, value: T) -> bool {
         match self {
             Self::Eq => flag == value,
             Self::Ne => flag != value,
@@ -57,7 +57,7 @@ impl Cmp {
 
 /// Every write releases and every read acquires, and they pair with each other: whoever sees a word's
 /// new value sees all that its writer put before.
-pub(super) mod sealed {
+pub(crate) mod sealed {
     pub trait Word: Sized {
         /// The atomic type with this one's size and alignment.
         #[doc(hidden)]
