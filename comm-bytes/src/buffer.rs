@@ -83,8 +83,8 @@ impl Bytes {
     /// The window of `len` bytes at `offset` in a regular file.
     ///
     /// This opens the file and checks the window, and reads nothing. The buffer and everything split
-    /// from it share the one descriptor, so they still read after the file is renamed or deleted. They
-    /// see the file as it is when they read it.
+    /// from it share the one descriptor, so they still read after the file is renamed or deleted. Once
+    /// the file has been written, a read gives [`Error::Changed`] or [`Error::Shrunk`].
     pub fn from_file(path: impl AsRef<Path>, offset: u64, len: u64) -> Result<Self, Error> {
         let file = OpenFile::open(path.as_ref())?;
         file.check_window(offset, len)?;

@@ -69,6 +69,21 @@ pub enum Error {
         file_len: u64,
     },
 
+    /// A file was written between being opened and being read, so the read might have mixed two versions.
+    #[error(
+        "could not read {len} bytes at offset {offset} of {path:?}: it has changed since it was opened; open it \
+         again, or have its writer make a new file and rename that into place"
+    )]
+    #[non_exhaustive]
+    Changed {
+        /// The path that the file was opened by.
+        path: PathBuf,
+        /// Where the read started.
+        offset: u64,
+        /// The length of the read.
+        len: u64,
+    },
+
     /// A split or a slice does not lie within the buffer.
     #[error("could not {action}: {}", describe(*len, path))]
     #[non_exhaustive]
@@ -214,6 +229,7 @@ impl fmt::Debug for Error {
             Self::NotAFile { .. } => "NotAFile",
             Self::PastEnd { .. } => "PastEnd",
             Self::Shrunk { .. } => "Shrunk",
+            Self::Changed { .. } => "Changed",
             Self::OutOfRange { .. } => "OutOfRange",
             Self::LengthMismatch { .. } => "LengthMismatch",
             Self::ElementSize { .. } => "ElementSize",

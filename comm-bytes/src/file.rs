@@ -6,18 +6,20 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use rustix::fs::{FileType, Mode, OFlags, Stat};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 
 use crate::allocation::{ALIGNMENT, Allocation};
+use crate::version::Version;
 use crate::{Error, Storage};
 
 /// A regular file. Every read names its offset, so any number of windows and threads can share it.
 pub(crate) struct OpenFile {
     descriptor: OwnedFd,
-    /// Only for messages: the file may have been renamed or deleted since.
+    /// The file may have been renamed or deleted since.
     path: PathBuf,
-    len: u64,
+    /// Every read gives this version's bytes, or fails.
+    opened: Version,
 }
 
 impl OpenFile {
@@ -30,7 +32,7 @@ impl OpenFile {
             Ok(descriptor) => descriptor,
             Err(cause) => {
                 // A socket cannot be opened at all, and the system's word for that does not say so.
-                require_regular(path, &rustix::fs::stat(path).map_err(|_| refused(cause))?)?;
+                require_regular(path, rustix::fs::stat(path).map_err(|_| refused(cause))?.st_mode)?;
                 if cause != Errno::WOULDBLOCK {
                     return Err(refused(cause));
                 }
@@ -38,9 +40,10 @@ impl OpenFile {
                 open(flags).map_err(refused)?
             }
         };
-        let status = rustix::fs::fstat(&descriptor).map_err(refused)?;
-        require_regular(path, &status)?;
-        Ok(Self { descriptor, path: path.to_owned(), len: status.st_size as u64 })
+        let opened = Version::at_open(descriptor.as_fd()).map_err(refused)?;
+        require_regular(path, opened.mode())?;
+        opened.wait_until_distinct(descriptor.as_fd());
+        Ok(Self { descriptor, path: path.to_owned(), opened })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -53,20 +56,20 @@ impl OpenFile {
         let has_contents = || retry_on_intr(|| rustix::io::pread(self, &mut [0], 0)) == Ok(1);
         // An ordinary file may have been written since it was opened.
         let claims_none = || rustix::fs::fstat(self).is_ok_and(|status| status.st_size == 0);
-        if self.len == 0 && has_contents() && claims_none() {
+        if self.opened.len() == 0 && has_contents() && claims_none() {
             return Err(Error::NotAFile { path: self.path.clone(), found: "a stream of unknown length" });
         }
-        Ok(self.len)
+        Ok(self.opened.len())
     }
 
     pub(crate) fn check_window(&self, offset: u64, len: u64) -> Result<(), Error> {
         match offset.checked_add(len) {
-            Some(end) if end <= self.len => Ok(()),
-            _ => Err(Error::PastEnd { path: self.path.clone(), offset, len, file_len: self.len }),
+            Some(end) if end <= self.opened.len() => Ok(()),
+            _ => Err(Error::PastEnd { path: self.path.clone(), offset, len, file_len: self.opened.len() }),
         }
     }
 
-    /// Reads `len` bytes at `offset`, all of them or an error.
+    /// Reads `len` bytes at `offset` as they were when the file was opened, all of them or an error.
     ///
     /// # Safety
     ///
@@ -88,7 +91,17 @@ impl OpenFile {
                 },
             }
         }
-        Ok(())
+        if len == 0 { Ok(()) } else { self.check_unchanged(offset, len) }
+    }
+
+    /// Follows a read. A write shows in the status before it shows in the contents, so none is missed.
+    fn check_unchanged(&self, offset: u64, len: usize) -> Result<(), Error> {
+        match Version::current(self.as_fd()) {
+            Ok(now) if now.has_contents_of(&self.opened, &self.path) => Ok(()),
+            Ok(now) if now.len() < self.opened.len() => Err(self.shrunk(offset, len, now.len())),
+            Ok(_) => Err(Error::Changed { path: self.path.clone(), offset, len: len as u64 }),
+            Err(cause) => Err(self.failed("read", offset, len, cause.into())),
+        }
     }
 
     #[cold]
@@ -96,7 +109,7 @@ impl OpenFile {
         // The file may be growing again by now, as it does when it is being rewritten.
         let now = rustix::fs::fstat(&self.descriptor).map_or(nothing_at, |status| status.st_size as u64);
         let (path, file_len) = (self.path.clone(), now.min(nothing_at));
-        Error::Shrunk { path, offset, len: len as u64, opened_len: self.len, file_len }
+        Error::Shrunk { path, offset, len: len as u64, opened_len: self.opened.len(), file_len }
     }
 
     #[cold]
@@ -115,8 +128,8 @@ fn file_error(action: String, path: &Path, cause: io::Error) -> Error {
     Error::File { action, path: path.to_owned(), cause: Arc::new(cause) }
 }
 
-fn require_regular(path: &Path, status: &Stat) -> Result<(), Error> {
-    let found = match FileType::from_raw_mode(status.st_mode) {
+fn require_regular(path: &Path, mode: u32) -> Result<(), Error> {
+    let found = match FileType::from_raw_mode(mode) {
         FileType::RegularFile => return Ok(()),
         FileType::Directory => "a directory",
         FileType::Fifo => "a pipe",

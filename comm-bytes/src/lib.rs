@@ -30,6 +30,7 @@ mod pool;
 mod shared;
 mod split;
 mod typed;
+mod version;
 
 pub use backing::{Backing, Storage};
 pub use buffer::Bytes;

@@ -100,6 +100,28 @@ fn a_send_that_cannot_read_fails_its_receive_and_a_put_fails_alone() {
 }
 
 #[test]
+fn a_file_that_was_rewritten_reaches_no_rank() {
+    let outcome = config().threads(2, |team| {
+        let array = team.alloc::<u8>(400_000)?;
+        for len in [100, 400_000] {
+            let file = file_of(&pattern(len));
+            let data = Bytes::open(&file)?;
+            fs::write(&file, vec![7; len]).unwrap();
+            let mut outcomes = Vec::from(COLLECTIVES.map(|collective| collective(&team, &data, 1).map(drop)));
+            outcomes.push(team.put_bytes(array.at(0, 0), &data));
+            for error in outcomes.into_iter().map(Result::unwrap_err) {
+                assert!(error.to_string().contains("changed since it was opened"), "{error}");
+            }
+            let moved =
+                if team.rank() == 0 { team.send_bytes(&data, 1, 0) } else { team.recv_bytes(0, 0).map(drop) };
+            assert!(matches!(moved, Err(Error::Bytes(_))), "{moved:?}");
+        }
+        assert_usable(&team)
+    });
+    outcome.unwrap();
+}
+
+#[test]
 fn a_file_larger_than_memory_is_refused_on_every_rank() {
     let file = file_of(b"");
     file.as_file().set_len(15 << 40).unwrap();

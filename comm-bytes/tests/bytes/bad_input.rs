@@ -1,7 +1,6 @@
 //! Bad input is an error that names the path and the numbers.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::io::ErrorKind;
 use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
@@ -70,35 +69,6 @@ fn a_window_past_the_end_or_one_that_overflows() {
             assert_eq!(error.to_string().contains("overflows"), offset.checked_add(len).is_none());
         }
     }
-}
-
-#[test]
-fn a_file_that_shrinks_fails_every_way_of_reading_and_can_be_tried_again() {
-    let contents = pattern(9000);
-    let file = file_of(&contents);
-    let mut window = Bytes::from_file(&file, 1000, 8000).unwrap();
-    let sound = Bytes::from_vec(contents[1000..].to_vec());
-    file.as_file().set_len(4321).unwrap();
-
-    let errors = [
-        window.read().map(drop),
-        window.modify().map(drop),
-        window.view::<u32>().map(drop),
-        window.copy_into(&mut [0u8; 8000]),
-        window.clone().into_vec::<u8>().map(drop),
-        window.try_eq(&sound).map(drop),
-        SharedMemory::copy_of(&window).map(drop),
-    ];
-    for error in errors.map(Result::unwrap_err) {
-        assert!(matches!(error, Error::Shrunk { .. }), "{error}");
-        assert_names(&error, &[name(&file), "8000 bytes at offset 1000", "from 9000 to 4321"]);
-    }
-    assert!(window != sound && window != contents[1000..] && window == window.clone());
-    assert!(format!("{window:?}").contains("loaded: false"));
-    assert_eq!(window.slice(..3321).unwrap(), contents[1000..4321]);
-
-    fs::write(&file, &contents).unwrap();
-    assert_eq!(window.read().unwrap(), &contents[1000..]);
 }
 
 #[test]

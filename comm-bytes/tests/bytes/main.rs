@@ -3,6 +3,7 @@
 mod bad_input;
 #[cfg(feature = "bytes")]
 mod bytes_crate;
+mod changes;
 mod memory;
 mod model;
 mod pool;
