@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{FallocateFlags, MemfdFlags};
-use rustix::io::retry_on_intr;
+use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 
@@ -41,6 +41,11 @@ impl MemoryFile {
     /// The length of the file.
     pub fn size(&self) -> io::Result<u64> {
         Ok(rustix::fs::fstat(&self.0)?.st_size as u64)
+    }
+
+    /// How many of its bytes are in memory or in swap.
+    pub fn resident(&self) -> io::Result<u64> {
+        Ok(rustix::fs::fstat(&self.0)?.st_blocks as u64 * 512)
     }
 
     /// Makes a range resident now, so that touching it later cannot raise SIGBUS.
@@ -83,6 +88,23 @@ impl MemoryFile {
         // SAFETY: this replaces only the reserved range that `mapping` owns.
         unsafe { rustix::mm::mmap(start, len, access, place, &self.0, offset)? };
         Ok(mapping)
+    }
+}
+
+/// Visits those parts of the `len` bytes at `offset` in a memory file that may hold anything but zeros, as
+/// ranges from `offset`. Reading the other parts through a mapping would make them resident.
+pub fn each_used(file: BorrowedFd<'_>, offset: u64, len: usize, mut visit: impl FnMut(Range<usize>)) {
+    let seek = |to: fn(u64) -> SeekFrom, at: usize| {
+        rustix::fs::seek(file, to(offset + at as u64)).map(|found| len.min((found - offset) as usize))
+    };
+    let mut start = 0;
+    while start < len {
+        let first = match seek(SeekFrom::Data, start) {
+            Err(Errno::NXIO) => return,
+            found => found.unwrap_or(start),
+        };
+        start = if first < len { seek(SeekFrom::Hole, first).unwrap_or(len) } else { len };
+        visit(first..start);
     }
 }
 
