@@ -30,7 +30,7 @@ fn define(function: &Function<'_>) -> String {
     let list =
         Vec::from_iter(fixed.map(|it| format!("{}: {}", it.name, rust_type(&it.kind, element)))).join(", ");
     let body = body
-        .replace("ACTIVE_SET", "Set([PE_start, logPE_stride, PE_size])")
+        .replace("ACTIVE_SET", "Set([PE_start, logPE_stride, PE_size], pSync.addr())")
         .replace("BYTES", "nelems.saturating_mul(WIDTH)")
         .replace("WIDTH", &format!("const {{ size_of::<{element}>() }}"));
     let default = if parameters.iter().any(|it| it.name == "ctx") { "" } else { "let ctx = DEFAULT; " };

@@ -14,10 +14,33 @@ use crate::lane::{Lane, Place};
 use crate::rma::{copy_spaced, spacing};
 use crate::teams::{self, Members};
 
+/// Whether all members give the same words. Collective.
+pub(crate) fn all_have<const N: usize>(team: &Team, words: [u64; N]) -> Result<bool> {
+    let mine = [words, words.map(|word| !word)];
+    let mut largest = mine;
+    team.all_reduce(largest.as_flattened_mut(), Op::Max).map(|()| largest == mine)
+}
+
+/// Threads may be in collectives of one active set at once if each has its own `pSync`. They share the set's
+/// team here, so calls that reach it in a different order would be taken for each other.
+#[inline(never)]
+fn check_same_call(call: Call, lane: &Lane, team: &Team, sync_words: usize) {
+    let name = lane.library.directory.read(|directory| directory.name_of(sync_words));
+    if !call.check(all_have(team, name)) {
+        call.fail("the PEs name different pSync arrays; threads must call the collectives of one active set in the same order on all PEs, or use a team each");
+    }
+}
+
 #[inline(always)]
 fn run(call: Call, members: Members, body: impl FnOnce(&Lane, &Team) -> Result<()>) -> c_int {
     let (lane, _call) = (Lane::get(call), call.enter());
-    let outcome = teams::with_members(call, members, |troop| troop.with(|team| body(lane, team)));
+    let checked_body = |team: &Team| {
+        if let (Members::Set(_, sync_words), false) = (members, lane.is_sole()) {
+            check_same_call(call, lane, team, sync_words);
+        }
+        body(lane, team)
+    };
+    let outcome = teams::with_members(call, members, |troop| troop.with(checked_body));
     outcome.map(|outcome| call.check(outcome)).is_none().into()
 }
 

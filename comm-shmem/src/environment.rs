@@ -12,7 +12,7 @@ use crate::setup::VENDOR;
 const HELP: [(&str, &str); 4] = [
     ("VERSION", "if set, the library's version is printed at the start"),
     ("INFO", "if set, this text is printed at the start"),
-    ("SYMMETRIC_SIZE", "checked, but not needed: the symmetric heap grows until memory runs out"),
+    ("SYMMETRIC_SIZE", "if set, the most that each PE can have of the symmetric heap"),
     ("DEBUG", "if set, each PE says where it runs, and why an allocation or a split has failed"),
 ];
 
@@ -22,15 +22,21 @@ fn variable(suffix: &str) -> Option<(String, String)> {
     read(format!("SHMEM_{suffix}")).or_else(|| read(format!("SMA_{suffix}")))
 }
 
-pub(crate) fn check() -> Result<()> {
-    let Some((name, value)) = variable("SYMMETRIC_SIZE") else { return Ok(()) };
-    let text = value.trim();
+/// The bytes of symmetric heap that this PE may have.
+pub(crate) fn heap_limit() -> Result<usize> {
+    let given = variable("SYMMETRIC_SIZE").filter(|(_, value)| !value.trim().is_empty());
+    let Some((name, value)) = given else { return Ok(usize::MAX) };
     // Whatever follows the multiplier is ignored.
-    let number = text.split(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T']).next().unwrap_or(text).trim_end();
-    if text.is_empty() || number.parse::<f64>().is_ok_and(|size| size.is_finite() && size >= 0.0) {
-        return Ok(());
+    let multiplier = |(at, letter): (usize, char)| Some((at, "kmgt".find(letter.to_ascii_lowercase())? + 1));
+    let (end, power) = value.char_indices().find_map(multiplier).unwrap_or((value.len(), 0));
+    match value[..end].trim().parse::<f64>() {
+        Ok(size) if size.is_finite() && size >= 0.0 => {
+            Ok((size * (1u64 << (10 * power)) as f64).ceil() as usize)
+        }
+        _ => {
+            Err(Error::setting(name, format!("found {value:?}, but it accepts a size such as 512m or 1.5G")))
+        }
     }
-    Err(Error::setting(name, format!("found {value:?}, but it accepts a size such as 512m or 1.5G")))
 }
 
 /// Prints what the variables ask for. One PE does.

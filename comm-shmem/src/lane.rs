@@ -13,6 +13,7 @@ use unicomm::Context;
 
 use crate::contexts::{ContextHandle, DEFAULT};
 use crate::failure::Call;
+use crate::globals;
 use crate::library::{self, Library};
 use crate::memory::Block;
 
@@ -203,8 +204,11 @@ impl Lane {
                 block.start + block.len - address.addr()
             )),
             None => call.fail(format_args!(
-                "{name}, {address:p}, is not symmetric; use memory from shmem_malloc that has not been freed, or a \
-                 global or static variable of the executable, which all PEs must share"
+                "{name}, {address:p}, is not symmetric; use memory from shmem_malloc that has not been freed, {}",
+                globals::obstacle().map_or(
+                    "or a global or static variable of the executable".into(),
+                    |obstacle| format!("since {obstacle}")
+                )
             )),
         }
     }

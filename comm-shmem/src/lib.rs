@@ -12,9 +12,11 @@ mod atomics;
 mod collectives;
 mod contexts;
 mod environment;
+mod executable;
 mod failure;
 mod fork;
 mod globals;
+mod globals_file;
 mod lane;
 mod library;
 mod long_double;
@@ -23,7 +25,6 @@ mod rma;
 mod setup;
 mod teams;
 mod waits;
-mod writers;
 
 #[allow(non_snake_case, unused_unsafe, unused_variables, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod exports {

@@ -37,6 +37,8 @@ static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 pub(crate) struct Library {
     pub(crate) pe: usize,
     pub(crate) thread_level: i32,
+    /// The most bytes that a PE's blocks may have together. It is the same on all PEs.
+    pub(crate) heap_limit: usize,
     pub(crate) anchor: Anchor,
     pub(crate) world: Troop,
     /// A second world on which active sets are formed, if another thread can be in a collective of the first.

@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::{Add, Sub};
 use std::ptr;
 
 use comm_core::internal::untyped::Area;
-use unicomm::{Error, Op};
+use unicomm::Error;
 
+use crate::collectives::all_have;
 use crate::failure::Call;
 use crate::globals;
 use crate::lane::{Lane, Place};
 use crate::library::{self, Stage};
 use crate::teams::{self, TeamHandle};
+
+/// A PE's blocks are resident at once up to this many bytes together. That gives the buffers of most programs
+/// huge pages in the nearest memory, which pages that come one by one at their first touch do not get.
+const RESIDENT_AT_ONCE: usize = 32 << 20;
 
 /// A range of this PE's addresses that is its part of an area.
 #[derive(Clone, Copy)]
@@ -33,49 +39,106 @@ impl Block {
 /// The areas, by the address at which the program sees them.
 #[derive(Default)]
 pub(crate) struct Directory {
-    /// Each with a number that is the same on all PEs.
-    areas: BTreeMap<usize, (u64, Box<Area>)>,
+    entries: BTreeMap<usize, Entry>,
     made: u64,
+    heap: Usage,
+}
+
+struct Entry {
+    /// The same on all PEs.
+    number: u64,
+    area: Box<Area>,
+    usage: Usage,
+}
+
+/// What a block of the heap counts as, or all of them together.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    requested: usize,
+    footprint: usize,
+    resident_at_once: usize,
+}
+
+impl Usage {
+    fn combine(self, other: Self, by: fn(usize, usize) -> usize) -> Self {
+        Self {
+            requested: by(self.requested, other.requested),
+            footprint: by(self.footprint, other.footprint),
+            resident_at_once: by(self.resident_at_once, other.resident_at_once),
+        }
+    }
 }
 
 impl Directory {
-    pub(crate) fn insert(&mut self, start: *const u8, area: Area) {
-        self.made += 1;
-        self.areas.insert(start.addr(), (self.made, Box::new(area)));
+    pub(crate) fn insert(&mut self, start: *const u8, area: Area, usage: Usage) {
+        (self.made, self.heap) = (self.made + 1, self.heap.combine(usage, Add::add));
+        self.entries.insert(start.addr(), Entry { number: self.made, area: Box::new(area), usage });
+    }
+
+    fn remove(&mut self, start: *const u8) -> Option<Entry> {
+        self.entries
+            .remove(&start.addr())
+            .inspect(|entry| self.heap = self.heap.combine(entry.usage, Sub::sub))
     }
 
     pub(crate) fn find(&self, address: usize) -> Option<Block> {
-        let (&start, (_, area)) = self.areas.range(..=address).next_back()?;
+        let (&start, Entry { area, .. }) = self.entries.range(..=address).next_back()?;
         Some(Block { start, len: area.bytes.len(), area: &raw const **area })
             .filter(|block| block.holds(address))
+    }
+
+    /// A name for a symmetric address that is the same on all PEs. Other addresses have zeros.
+    pub(crate) fn name_of(&self, address: usize) -> [u64; 2] {
+        let name = |block: Block| [self.entries[&block.start].number, (address - block.start) as u64];
+        self.find(address).map_or([0; 2], name)
     }
 }
 
 /// New memory is zeros. Returns null, on all PEs, if the request cannot be met.
 pub(crate) fn allocate(call: Call, size: usize, align: usize) -> *mut u8 {
+    allocate_replacing(call, size, align, 0)
+}
+
+/// The limit on the heap does not count the `replaced` bytes, which are about to be freed.
+fn allocate_replacing(call: Call, size: usize, align: usize, replaced: usize) -> *mut u8 {
     let (lane, _call) = (Lane::get(call), call.enter());
     if size == 0 || !align.is_power_of_two() {
         return ptr::null_mut();
     }
-    // The allocation is a meeting, which this makes a barrier.
+    // The PEs meet below, which this makes a barrier.
     lane.quiet(call);
-    let area = match lane.library.world.with(|world| Area::new(world, size, align)) {
+    let (heap, limit) = (lane.library.directory.read(|directory| directory.heap), lane.library.heap_limit);
+    let (left, may_defer) =
+        (limit - (heap.requested - replaced), size > RESIDENT_AT_ONCE - heap.resident_at_once);
+    let outcome = lane.library.world.with(|world| {
+        if size <= left || limit == usize::MAX {
+            Area::new(world, size, align, may_defer, heap.footprint)
+        } else if all_have(world, [size as u64])? {
+            Err(Error::out_of_memory(format!(
+                "{size} bytes cannot be met: SHMEM_SYMMETRIC_SIZE leaves {left} of {limit}"
+            )))
+        } else {
+            Err(Error::mismatch(format!("the PEs ask for different sizes; this one asks for {size} bytes")))
+        }
+    });
+    let area = match outcome {
         Err(error @ Error::OutOfMemory { .. }) => {
             crate::environment::debug(call, &error);
             return ptr::null_mut();
         }
         outcome => call.check(outcome),
     };
-    let start = area.bytes.as_mut_ptr();
-    lane.library.directory.change(|directory| directory.insert(start, area));
+    let (start, resident_at_once) = (area.bytes.as_mut_ptr(), if may_defer { 0 } else { size });
+    let usage = Usage { requested: size, footprint: area.footprint(), resident_at_once };
+    lane.library.directory.change(|directory| directory.insert(start, area, usage));
     start
 }
 
-/// The length of the allocation that starts at `start`.
-fn allocated(call: Call, lane: &Lane, start: *mut u8) -> usize {
+/// The allocation that starts at `start`.
+fn allocated(call: Call, lane: &Lane, start: *mut u8) -> &Area {
     // The program sees its global variables elsewhere than the area has them.
     let place = lane.find(start, 1).filter(|place| place.area.bytes.as_mut_ptr() == start);
-    place.map(|place| place.area.bytes.len()).unwrap_or_else(|| {
+    place.map(|place| place.area).unwrap_or_else(|| {
         call.fail(format_args!("{start:p} did not come from shmem_malloc, or has been freed already"))
     })
 }
@@ -89,13 +152,11 @@ pub(crate) fn free(call: Call, start: *mut u8) {
     allocated(call, lane, start);
     // A barrier, in which the PEs compare their blocks.
     lane.quiet(call);
-    let number = lane.library.directory.read(|directory| directory.areas[&start.addr()].0);
-    let mut extremes = [number, !number];
-    call.check(lane.library.world.with(|world| world.all_reduce(&mut extremes, Op::Max)));
-    if extremes != [number, !number] {
+    let name = lane.library.directory.read(|directory| directory.name_of(start.addr()));
+    if !call.check(lane.library.world.with(|world| all_have(world, name))) {
         call.fail(format_args!("the PEs name different blocks; this one names {start:p}"));
     }
-    let area = lane.library.directory.change(|directory| directory.areas.remove(&start.addr()));
+    let area = lane.library.directory.change(|directory| directory.remove(start));
     lane.note_removal();
     drop(area);
 }
@@ -104,12 +165,11 @@ pub(crate) fn reallocate(call: Call, old: *mut u8, size: usize) -> *mut u8 {
     if old.is_null() {
         return allocate(call, size, 1);
     }
-    let kept = allocated(call, Lane::get(call), old).min(size);
-    let new = allocate(call, size, 1);
+    let area = allocated(call, Lane::get(call), old);
+    let new = allocate_replacing(call, size, 1, area.bytes.len());
     if !new.is_null() {
-        // SAFETY: both have that many bytes. Puts to the old block have landed, and none to the new can
-        // start before the barrier below.
-        unsafe { ptr::copy_nonoverlapping(old, new, kept) };
+        // SAFETY: puts to the old block have landed, and none to the new can start before the barrier below.
+        unsafe { area.copy_to(allocated(call, Lane::get(call), new)) };
     }
     if !new.is_null() || size == 0 {
         free(call, old);

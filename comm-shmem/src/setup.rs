@@ -7,15 +7,14 @@ use std::{mem, ptr};
 
 use comm_core::internal::at_exit;
 use comm_core::internal::untyped::Anchor;
-use unicomm::{Result, Team};
+use unicomm::{Op, Result, Team};
 
 use crate::contexts::Contexts;
 use crate::failure::{Call, stdout};
 use crate::lane::{self, Lane};
 use crate::library::{self, Guarded, Library, Stage};
 use crate::teams::{TeamConfig, Teams, Troop};
-use crate::writers::Writers;
-use crate::{environment, globals};
+use crate::{environment, globals, globals_file};
 
 pub(crate) const VENDOR: &str = concat!("unicomm ", env!("CARGO_PKG_VERSION"));
 
@@ -32,10 +31,12 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
         return Ok(library);
     }
     let _call = call.enter();
-    environment::check()?;
-    let writers = Writers::now();
+    let mut heap_limit = [environment::heap_limit()? as u64];
+    // Joining the job starts threads.
+    let globals = globals_file::share();
     let world = unicomm::init()?;
-    let directory = globals::adopt(&world, &writers)?;
+    world.all_reduce(&mut heap_limit, Op::Min)?;
+    let directory = globals::adopt(&world, globals)?;
     // This is also the barrier after which the globals of all PEs can be reached.
     let shared = world.split_node()?;
 
@@ -48,6 +49,7 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     let library = library::begin(Library {
         pe,
         thread_level,
+        heap_limit: heap_limit[0] as usize,
         anchor,
         teams: Guarded::new(Teams::new(shared), is_shared),
         contexts: Guarded::new(Contexts::new(world.members.clone()), is_shared),
@@ -71,6 +73,9 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     let (node, nodes, link) = (topology.node(), topology.node_count(), topology.link().unwrap_or("none"));
     let process = std::process::id();
     environment::debug(call, &format_args!("process {process}, on node {node} of {nodes}; link: {link}"));
+    if let Some(obstacle) = globals::obstacle() {
+        environment::debug(call, &obstacle);
+    }
     Ok(library)
 }
 
@@ -78,7 +83,6 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
 /// another ends the job.
 fn write_whole_lines() {
     unsafe extern "C" {
-
         fn __fbufsize(stream: *mut libc::FILE) -> usize;
     }
     // SAFETY: zeros are a `stat`, and the stream is the C library's own. One with no buffer has a size of 1.

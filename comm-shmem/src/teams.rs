@@ -33,8 +33,8 @@ const NUM_CONTEXTS: i64 = 1;
 #[derive(Clone, Copy)]
 pub(crate) enum Members {
     Team(TeamHandle),
-    /// `PE_start`, `logPE_stride` and `PE_size`.
-    Set([c_int; 3]),
+    /// `PE_start`, `logPE_stride` and `PE_size`, and the address of `pSync`.
+    Set([c_int; 3], usize),
 }
 
 /// A team of the core, and what can be asked about it while another thread is in its collective.
@@ -88,7 +88,7 @@ pub(crate) fn with_members<R>(call: Call, members: Members, body: impl FnOnce(&T
     let library = library::running(call);
     Some(body(match members {
         Members::Team(WORLD) => &library.world,
-        Members::Set([0, 0, size]) if size as usize == library.world.members.len() => &library.world,
+        Members::Set([0, 0, size], _) if size as usize == library.world.members.len() => &library.world,
         Members::Team(INVALID) => return None,
         _ => {
             found = find(call, library, members);
@@ -101,7 +101,7 @@ fn find(call: Call, library: &Library, members: Members) -> Arc<Troop> {
     match members {
         Members::Team(team) => (library.teams.read(|teams| teams.live.get(&team).cloned()))
             .unwrap_or_else(|| call.fail("the team has been destroyed, or was never made")),
-        Members::Set([start, log_stride, size]) => {
+        Members::Set([start, log_stride, size], _) => {
             let set = [start, if size == 1 { 0 } else { log_stride }, size];
             (library.teams.read(|teams| teams.sets.get(&set).cloned()))
                 .unwrap_or_else(|| form(call, library, set))

@@ -129,8 +129,11 @@ impl Parts {
         // One name draws in the part of the archive that has them all.
         run("ld -r --force-group-allocation -u pshmem_init -o shmem.o", &[&self.archive])?;
         run("objcopy -R .llvmbc -R .llvmcmd --wildcard --keep-global-symbols=names shmem.o", &[])?;
-        run(&format!("ar rcsD {STATIC} shmem.o"), &[])?;
+        // Both start before all constructors, since one of those may start a thread, after which the library
+        // could no longer move the program's variables.
         let flags = format!("-Wl,-soname,{SONAME},--gc-sections,--no-undefined,-z,nodelete,-z,relro,-z,now");
-        run(&format!("cc -shared -o {SONAME} shmem.o {flags} -pthread -ldl -lrt -lm"), &[])
+        run(&format!("cc -shared -o {SONAME} shmem.o {flags},-z,initfirst -pthread -ldl -lrt -lm"), &[])?;
+        run("objcopy --rename-section .init_array.00099=.preinit_array shmem.o", &[])?;
+        run(&format!("ar rcsD {STATIC} shmem.o"), &[])
     }
 }

@@ -11,7 +11,7 @@ use crate::api::team::Team;
 use crate::diagnose::statistics::Operation;
 use crate::group::Group;
 use crate::progress::Awaited;
-pub use crate::rma::area::{Adopted, Area, Spacing};
+pub use crate::rma::area::{Area, Spacing};
 
 /// What any thread may do with a team while another is using it.
 #[derive(Debug)]

@@ -52,7 +52,7 @@ impl Team {
     #[track_caller]
     pub fn alloc_lock(&self) -> Result<Lock> {
         let _call = self.context.call("alloc_lock", None);
-        self.allocate::<u64>(Call::AllocLock, 2, 1).map(Lock)
+        self.allocate::<u64>(Call::AllocLock, 2, 1, Default::default()).map(Lock)
     }
 }
 

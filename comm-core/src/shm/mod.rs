@@ -241,6 +241,11 @@ impl Node {
         Promise { to_others: sum.fetch_add(bytes, Relaxed), sum, bytes }
     }
 
+    /// The bytes of all regions that are in memory or in swap.
+    pub(crate) fn resident(&self) -> u64 {
+        self.file.resident().unwrap_or(0)
+    }
+
     pub(crate) fn count_team(&self, rank: usize, change: i32) {
         self.entries()[rank].teams.fetch_add(change as u32, Relaxed);
     }

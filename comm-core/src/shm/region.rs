@@ -1,14 +1,13 @@
 //! Ranges of the node's memory file that a group of ranks maps together.
 
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use comm_bytes::internal::{HUGE_PAGE, Mapping};
-use rustix::fs::SeekFrom;
-use rustix::mm::{MapFlags, ProtFlags};
+use comm_bytes::internal::{HUGE_PAGE, Mapping, each_used};
 use rustix::param::page_size;
 
 use super::Node;
@@ -112,35 +111,9 @@ impl Region {
         })
     }
 
-    /// Maps the region, from `offset`, a second time in place of `pages`.
-    ///
-    /// # Safety
-    /// The range lies in the region, which is never dropped, and the program can do with `pages` being replaced.
-    pub(crate) unsafe fn map_over(&self, offset: usize, pages: NonNull<[u8]>) -> rustix::io::Result<()> {
-        let (access, place) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        let (start, offset) = (pages.as_ptr().cast(), self.offset + offset as u64);
-        // SAFETY: the caller's promise.
-        unsafe { rustix::mm::mmap(start, pages.len(), access, place, &self.node.file, offset) }.map(drop)
-    }
-
-    /// Visits the parts of a range that may hold anything but zeros.
-    pub(crate) fn each_used(
-        &self,
-        Range { mut start, end }: Range<usize>,
-        mut visit: impl FnMut(Range<usize>),
-    ) {
-        let seek = |to: fn(u64) -> SeekFrom, at: usize| {
-            let found = rustix::fs::seek(&self.node.file, to(self.offset + at as u64));
-            found.map(|found| end.min((found - self.offset) as usize))
-        };
-        while start < end {
-            let first = match seek(SeekFrom::Data, start) {
-                Err(rustix::io::Errno::NXIO) => return,
-                found => found.unwrap_or(start),
-            };
-            start = if first < end { seek(SeekFrom::Hole, first).unwrap_or(end) } else { end };
-            visit(first..start);
-        }
+    /// Visits the parts of `len` bytes from `offset` that may hold anything but zeros, as ranges from there.
+    pub(crate) fn each_used(&self, offset: usize, len: usize, visit: impl FnMut(Range<usize>)) {
+        each_used(self.node.file.as_fd(), self.offset + offset as u64, len, visit);
     }
 
     /// Takes a range's page faults now, in huge pages where the kernel allows.

@@ -23,15 +23,6 @@ static void queries(void) {
     CHECK(!shmem_ptr(&on_stack, ME) && !shmem_ptr(initialized, PES) && shmem_ptr(initialized, ME) == initialized);
 }
 
-static long resident_shared_kib(void) {
-    char line[256];
-    long kib = -1;
-    FILE *status = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, status)) sscanf(line, "RssShmem: %ld", &kib);
-    fclose(status);
-    return kib;
-}
-
 static void globals(void) {
     CHECK(initialized[2] == 33 && shmem_g(&initialized[1], RIGHT) == 22);
     CHECK(shmem_g(&set_before_init, RIGHT) == 5 && shmem_g(&sparse[100 << 20], RIGHT) == 9);

@@ -12,6 +12,8 @@
         }                                                                                       \
     } while (0)
 
+#define IS(name) !strcmp(argv[1], name)
+
 #define ME shmem_my_pe()
 #define PES shmem_n_pes()
 #define RIGHT ((ME + 1) % PES)
@@ -22,6 +24,15 @@
 #define REAL_TYPES(X) \
     ATOMIC_TYPES(X)   \
     X(char) X(signed char) X(unsigned char) X(short) X(unsigned short) X(float) X(double) X(long double)
+
+static inline long resident_shared_kib(void) {
+    char line[256];
+    long kib = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) sscanf(line, "RssShmem: %ld", &kib);
+    fclose(status);
+    return kib;
+}
 
 /* The line by which cluster-test knows that one job of the right shape ran. */
 static inline void finish(void) {

@@ -6,8 +6,6 @@
 
 #include "check.h"
 
-#define IS(name) !strcmp(argv[1], name)
-
 /* Keeps a stream's lock, as a thread does that waits for input. */
 static void *hold(void *stream) {
     for (flockfile(stream);;) pause();
@@ -27,7 +25,8 @@ int main(int argc, char **argv) {
     if (argc != 2) return 2;
     if (IS("older-handler")) atexit(finalize_late);
     if (IS("before-init")) shmem_barrier_all();
-    IS("implicit-finalize") ? start_pes(0) : shmem_init();
+    if (IS("other-sync")) shmem_init_thread(SHMEM_THREAD_MULTIPLE, NULL);
+    else IS("implicit-finalize") ? start_pes(0) : shmem_init();
     printf("PE %d has begun\n", ME);
     long *freed = shmem_malloc(8), *block = shmem_malloc(8);
     shmem_p(freed, 1, RIGHT), shmem_free(freed);
@@ -46,6 +45,11 @@ int main(int argc, char **argv) {
     if (IS("other-block")) {
         long *other = shmem_malloc(8);
         shmem_free(ME ? other : block);
+    }
+    if (IS("other-sync")) {
+        /* What two threads cause if they reach an active set in a different order on two PEs. */
+        static long syncs[2][SHMEM_REDUCE_SYNC_SIZE], work[SHMEM_REDUCE_MIN_WRKDATA_SIZE];
+        shmem_long_sum_to_all(word + !ME, word + !ME, 1, 0, 0, PES, work, syncs[!ME]);
     }
     if (IS("other-operator")) {
         static long double number;

@@ -1,6 +1,5 @@
-/* SHMEM_THREAD_MULTIPLE, and a thread that writes global variables while the library starts. */
+/* SHMEM_THREAD_MULTIPLE, and the thread of writer.c while the library starts. */
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -8,16 +7,13 @@
 
 enum { THREADS = 3, ROUNDS = 50 };
 
-static atomic_long writes, has_started;
-/* Makes the move of the globals take long enough for the writer to run into it. */
+atomic_long writes[2] = {0, 1};
+int stop_writer(void);
+
+/* Would make a move of the globals take long enough for the writer to run into it. */
 static char ballast[8 << 20];
 static shmem_team_t teams[THREADS];
 static long counter, go, sums[THREADS], late[THREADS];
-
-static void *write_globals(void *count) {
-    for (; !has_started; ++*(long *)count) writes++;
-    return NULL;
-}
 
 static void *work(void *argument) {
     long thread = (long)argument;
@@ -49,15 +45,10 @@ static void form_beside_a_barrier(void) {
 
 int main(void) {
     pthread_t threads[THREADS];
-    struct sigaction action;
-    long count = 0;
     int provided;
     memset(ballast, 1, sizeof ballast);
-    pthread_create(threads, NULL, write_globals, &count);
     if (shmem_init_thread(SHMEM_THREAD_MULTIPLE, &provided)) return 1;
-    has_started = 1;
-    pthread_join(threads[0], NULL), sigaction(SIGSEGV, NULL, &action);
-    CHECK(provided == SHMEM_THREAD_MULTIPLE && writes == count && action.sa_handler == SIG_DFL);
+    CHECK(provided == SHMEM_THREAD_MULTIPLE && stop_writer());
 
     for (long i = 0; i < THREADS; i++) {
         CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, PES, NULL, 0, teams + i) == 0);

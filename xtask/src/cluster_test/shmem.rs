@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Instant;
 
@@ -26,8 +26,8 @@ const BODY_SOURCES: &[&str] = &["body.c", "one_sided.c", "collectives.c"];
 const BODY: Program = ("body", BODY_SOURCES, &["-fPIE", "-pie"]);
 const STATIC_BODY: Program =
     ("body-static-no-pie", BODY_SOURCES, &["-static-libshmem", "-fno-PIE", "-no-pie"]);
-const THREADS: Program = ("threads", &["threads.c"], &[]);
-const STATIC_THREADS: Program = ("threads-static", &["threads.c"], &["-static-libshmem"]);
+const THREADS: Program = ("threads", &["threads.c", "writer.c"], &[]);
+const STATIC_THREADS: Program = ("threads-static", &["threads.c", "writer.c"], &["-static-libshmem"]);
 const PROFILER: Program = ("profiler", &["profiler.c"], &[]);
 const STATIC_PROFILER: Program = ("profiler-static", &["profiler.c"], &["-static-libshmem"]);
 const ENDER: Program = ("endings", &["endings.c"], &[]);
@@ -35,7 +35,7 @@ const ENDER: Program = ("endings", &["endings.c"], &[]);
 /// A case of endings.c, the job's status, and what it must print. `LAST` stands for the last PE.
 type Ending = (&'static str, i32, &'static [&'static str]);
 
-const ENDINGS: [Ending; 27] = [
+const ENDINGS: [Ending; 28] = [
     ("global-exit-0", 0, &["the last words"]),
     ("not-symmetric", 1, &["shmem_long_p on PE LAST: dest", "is not symmetric", "the last words"]),
     ("mismatch", 1, &["disagree", "all_reduce of 2 x i64", "barrier"]),
@@ -58,6 +58,7 @@ const ENDINGS: [Ending; 27] = [
     ("bad-free", 1, &["shmem_free on PE LAST", "did not come from shmem_malloc"]),
     ("other-block", 1, &["shmem_free on PE ", "the PEs name different blocks"]),
     ("other-operator", 1, &["disagree", "with Max", "with Sum"]),
+    ("other-sync", 1, &["shmem_long_sum_to_all on PE ", "the PEs name different pSync arrays"]),
     ("beside-a-reader", 1, &["shmem_long_p on PE LAST: dest", "the last words"]),
     ("bad-set", 1, &["shmem_barrier on PE LAST: this PE is not in the active set"]),
     ("stale-team", 1, &["shmem_team_sync on PE LAST: the team has been destroyed"]),
@@ -68,12 +69,21 @@ const ENDINGS: [Ending; 27] = [
 /// How many of those depend on the launcher and the link.
 const ENDINGS_EVERYWHERE: usize = 7;
 
+/// A script of comm-shmem/tests/c, which builds and runs programs: its name, the tools that it needs, and
+/// the words that go before it.
+type Script = (&'static str, &'static [&'static str], &'static [&'static str]);
+
+const SCRIPTS: [Script; 3] = [
+    ("tools", &["c++", "pkg-config"], &[]),
+    ("globals", &[], &[]),
+    ("heap", &["unshare"], &["unshare", "--map-root-user", "--mount"]),
+];
+
 #[derive(Clone, Copy, Debug)]
 enum Check {
     /// The headers against the symbols of both libraries.
     Exports,
-    /// The example, with oshc++, pkg-config, oshrun and the standard's variables.
-    Tools,
+    Script(Script),
     Passes(Program),
     Ends(Ending),
 }
@@ -95,7 +105,8 @@ fn plan(full: bool) -> Vec<Row> {
     };
     let (run, open_mpi, hydra) = (&Launcher::Run, &Launcher::OpenMpi(Debian), &Launcher::Hydra(Debian));
     let (body, endings) = ([Passes(BODY)], ENDINGS.map(Ends));
-    add(true, run, OneNode(2), "", &[Check::Exports, Check::Tools]);
+    add(true, run, OneNode(2), "", &[Check::Exports]);
+    add(true, run, OneNode(2), "", &SCRIPTS.map(Check::Script));
     add(true, run, OneNode(2), "", &[STATIC_BODY, THREADS, PROFILER, STATIC_PROFILER].map(Passes));
     add(true, run, OneNode(2), "", &endings);
     for ranks in [1, 4, 5, 18] {
@@ -123,8 +134,7 @@ impl Row {
     fn label(&self) -> Label {
         let check = match self.check {
             Check::Exports => "exports",
-            Check::Tools => "tools",
-            Check::Passes((name, ..)) | Check::Ends((name, ..)) => name,
+            Check::Script((name, ..)) | Check::Passes((name, ..)) | Check::Ends((name, ..)) => name,
         };
         let words = ["shmem", self.link, check].into_iter().filter(|word| !word.is_empty());
         [self.launcher.name(), self.placement.label(), Vec::from_iter(words).join("-")]
@@ -162,12 +172,16 @@ pub(super) fn run(arguments: &Arguments, built: &Built, table: &mut Table) -> Re
     Ok(())
 }
 
+fn source_directory() -> PathBuf {
+    workspace::root().join("comm-shmem/tests/c")
+}
+
 fn compile(prefix: &Path, (name, sources, flags): Program) -> Result<String> {
     let program = prefix.join(name);
     if !program.exists() {
         let mut command = Command::new(prefix.join("bin/oshcc"));
         command.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror"]).args(flags).args(sources);
-        stdout(command.arg("-o").arg(&program).current_dir(workspace::root().join("comm-shmem/tests/c")))?;
+        stdout(command.arg("-o").arg(&program).current_dir(source_directory()))?;
     }
     Ok(program.to_string_lossy().into_owned())
 }
@@ -190,19 +204,6 @@ fn check_exports(prefix: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Takes the prefix and the example.
-const TOOLS: &str = r#"set -ex; cd "$1"; PATH="$1/bin:$PATH" example=$2
-oshcc -c "$example" -o pi.o
-eval "cc pi.o $(PKG_CONFIG_PATH=lib/pkgconfig pkg-config --cflags --libs unicomm-shmem) -o pi"
-oshrun -np 3 ./pi | grep 'pi is about 3.14, from 3 PEs'
-SHMEM_INFO=1 SMA_SYMMETRIC_SIZE=.5gb oshrun -n 2 ./pi | grep -c 'SHMEM_SYMMETRIC_SIZE (".5gb")' | grep -x 1
-if SHMEM_SYMMETRIC_SIZE=lots ./pi 2>complaint; then exit 1; fi
-grep 'shmem_init on PE 0: .*SHMEM_SYMMETRIC_SIZE.*lots' complaint
-oshrun -x A=-np -np 1 sh -c 'test "$A $1" = "-np -np"' sh -np
-printf '#include <shmem.h>\n#include <iostream>\nint main() { shmem_init(); std::cout << shmem_n_pes(); shmem_finalize(); }' >hello.cpp
-oshc++ hello.cpp -o hello
-test "$(oshrun -np 2 ./hello | tr -d '\n')" = 22"#;
-
 impl Row {
     fn run(&self, logs: &Logs<'_>, prefix: &Path) -> Result<Verdict> {
         if let Some(skip) = self.launcher.obstacle(self.placement)? {
@@ -211,19 +212,19 @@ impl Row {
         let (label, deadline) = (&self.label(), Case::Heat.deadline());
         let program = match self.check {
             Check::Exports => return check_exports(prefix).map(|()| Verdict::Passed),
-            Check::Tools => {
-                if let Some(tool) =
-                    ["c++", "pkg-config"].into_iter().find(|tool| process::find(tool).is_none())
-                {
-                    return Ok(Verdict::Skipped(Skip {
-                        reason: format!("{tool} is absent"),
-                        source: Some(Debian),
-                    }));
+            Check::Script((name, tools, before)) => {
+                let absent = tools.iter().find(|tool| process::find(tool).is_none());
+                let refused =
+                    |tool: &&&str| stdout(Command::new(tool).args(&before[1..]).arg("true")).is_err();
+                let reason = (absent.map(|tool| format!("{tool} is absent")))
+                    .or_else(|| before.first().filter(refused).map(|tool| format!("{tool} is refused")));
+                if let Some(reason) = reason {
+                    return Ok(Verdict::Skipped(Skip { reason, source: Some(Debian) }));
                 }
-                let paths =
-                    [prefix, &workspace::root().join("examples/pi.c")].map(|path| path.display().to_string());
-                let words =
-                    Vec::from_iter(["sh", "-c", TOOLS, "sh"].map(str::to_owned).into_iter().chain(paths));
+                let enter = r#"PREFIX=$1 SOURCES=$2 PATH="$1/bin:$PATH"; cd "$1" && . "$2/$3.sh""#;
+                let [prefix, sources] = [prefix, &source_directory()].map(|path| path.display().to_string());
+                let words = [before, &["sh", "-c", enter, "sh", &prefix, &sources, name]].concat();
+                let words = Vec::from_iter(words.into_iter().map(str::to_owned));
                 return logs.observe(&words, deadline, label, |status, _| {
                     status.success().then_some(()).ok_or(format!("it ended with {status}"))
                 });

@@ -12,7 +12,7 @@ const OTHER: usize = 2;
 impl Team {
     /// Returns `mine` if all ranks succeeded or this one failed. Otherwise it returns the error of the
     /// first rank that failed. The team stays usable.
-    pub(super) fn settle<R>(&self, signature: Signature, mine: Result<R>) -> Result<R> {
+    pub(crate) fn settle<R>(&self, signature: Signature, mine: Result<R>) -> Result<R> {
         let (kind, mut message) = match &mine {
             Ok(_) => (FINE, Vec::new()),
             Err(error @ Error::OutOfMemory { .. }) => (NO_MEMORY, error.to_string().into_bytes()),

@@ -1,87 +1,45 @@
-//! Making memory that a process already has, such as its global variables, a part of an area.
+//! Making an area of memory that each process already has in a file, such as its global variables.
 
-use std::ops::Range;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::param::page_size;
+use bytemuck::Zeroable;
+use rustix::mm::{MapFlags, ProtFlags};
 
 use super::Area;
 use crate::api::team::Team;
-use crate::base::copy::Copier;
-use crate::shm::Region;
+use crate::collective::{Call, Signature};
+use crate::shm::handover::Invitation;
 use crate::{Error, Result};
 
-/// Pages that have been replaced by shared memory, which stays for as long as the process does.
-#[derive(Debug)]
-pub struct Adopted {
-    pages: NonNull<[u8]>,
-    region: &'static Region,
-    /// Where in the region they are.
-    offset: usize,
-    copier: Copier,
-}
-
-// SAFETY: the pages belong to the process, and are only read, by copy.
-unsafe impl Send for Adopted {}
-// SAFETY: as above.
-unsafe impl Sync for Adopted {}
-
 impl Area {
-    /// Makes an area whose part on this rank is `pages`, with their contents and at their address. Pages of
-    /// zeros take no memory until they are used. Collective; no rank may access another's part before a barrier.
-    ///
-    /// `hold_writers` runs the move that it is given. What another thread writes during that can be lost.
-    ///
-    /// # Safety
-    /// `pages` are whole pages of private memory that may be read and written, and are never unmapped.
-    pub unsafe fn adopt(
-        team: &Team,
-        pages: NonNull<[u8]>,
-        hold_writers: impl FnOnce(&mut dyn FnMut()),
-    ) -> Result<(Self, Adopted)> {
-        let (segment, copier) = (team.reserve(pages.len())?, team.context.copier);
-        // Letting go would discard the memory under the program's feet.
-        let region: &'static Region = Box::leak(Box::new(Arc::clone(segment.region())));
-        let (part, start) = (segment.part(team.group().local_rank), pages.cast::<u8>());
-        let (offset, page) = (part.addr() - region.start().addr().get(), page_size());
-        let mut moved = Ok(());
-        // The progress thread waits meanwhile, since the pages may hold this library's own variables.
-        let locked = team.group().job.network.as_ref().map(|network| network.lock());
-        // SAFETY: the caller's promise, and the part is as long as the pages. No library is called on them,
-        // which a sanitizer would take for reads between variables.
-        hold_writers(&mut || unsafe {
-            for at in (0..pages.len()).step_by(page) {
-                let words = start.add(at).cast::<[u64; 8]>();
-                if (0..page / 64).any(|line| words.add(line).read_volatile().iter().any(|&word| word != 0)) {
-                    copier.copy(part.add(at), start.add(at).as_ptr(), page);
-                }
-            }
-            moved = region.map_over(offset, pages);
-        });
-        drop(locked);
-        moved.map_err(|cause| Error::system("map shared memory over the program's variables", cause))?;
-        Ok((Self::of(segment), Adopted { pages, region, offset, copier }))
-    }
-}
+    /// Makes an area whose part on this rank is the `len` bytes at `offset` in `file`, which are whole pages
+    /// of a memory file. Nothing is copied, so other mappings of the file stay in use meanwhile. Collective.
+    pub fn adopt(team: &Team, file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        let (segment, signature) = (team.reserve(len)?, Signature::of::<u8>(Call::Alloc, len));
+        let failed = |cause: io::Error| Error::system("share the program's variables within the node", cause);
+        let map = |local_rank: usize, file: BorrowedFd<'_>| {
+            let (access, place) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+            // SAFETY: this replaces one part of the new segment, which nobody has used or registered yet.
+            unsafe { rustix::mm::mmap(segment.part(local_rank).cast(), len, access, place, file, offset) }?;
+            io::Result::Ok(())
+        };
+        let offer = Invitation::random()
+            .and_then(|invitation| Ok((invitation, invitation.host()?.ok_or(io::ErrorKind::AddrInUse)?)));
+        let invitations = team.tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |it| it.0))?;
+        let (_, host) = team.settle(signature, offer.map_err(failed))?;
 
-impl Adopted {
-    /// The pages, at the address that they always had.
-    pub fn pages(&self) -> NonNull<[u8]> {
-        self.pages
-    }
-
-    /// Copies the pages to `into`, without making those resident that have never been used.
-    ///
-    /// # Safety
-    /// `into` is valid for as many bytes, which are zeros.
-    pub unsafe fn copy_to(&self, into: *mut u8) {
-        self.region.each_used(self.offset..self.offset + self.pages.len(), |Range { start, end }| {
-            let from = self.pages.cast::<u8>().as_ptr();
-            // SAFETY: the caller's promise, and the range lies in the pages.
-            unsafe {
-                self.copier.copy(into.add(start - self.offset), from.add(start - self.offset), end - start)
-            }
-        });
+        let (me, neighbours) = (team.group().local_rank, team.topology().neighbours());
+        let map_all = || {
+            // Each starts with its next neighbour, so that they do not all ask the same one at once.
+            let mut others = (me + 1..neighbours.len()).chain(0..me);
+            map(me, file)?;
+            others.try_for_each(|local_rank| {
+                map(local_rank, invitations[neighbours[local_rank]].fetch()?.as_fd())
+            })
+        };
+        let served = host.serve_during(file, || team.settle(signature, map_all().map_err(failed)));
+        served.map_err(|cause| team.group().fail(failed(cause)))??;
+        Ok(Self::of(segment))
     }
 }

@@ -10,7 +10,9 @@ mod reduce;
 use std::ptr::NonNull;
 use std::slice;
 
-pub use self::adopt::Adopted;
+use comm_bytes::internal::first_touch_can_fail;
+
+use super::heap::{self, Residence};
 use super::segment::{Place, Reach, Segment};
 use super::{Atomics, Symmetric};
 use crate::Result;
@@ -50,8 +52,31 @@ impl Spacing {
 
 impl Area {
     /// Allocates `len` zeroed bytes on every rank, at a multiple of `align`, a power of two. Collective.
-    pub fn new(team: &Team, len: usize, align: usize) -> Result<Self> {
-        team.allocate::<u8>(Call::Alloc, len, align).map(Self::of)
+    ///
+    /// If it `may_defer`, pages become resident when they are first touched, unless that touch could raise
+    /// SIGBUS. The memory check then no longer sees the area, so the caller must count it: `granted` is the
+    /// sum of the [footprints](Self::footprint) of the team's live areas.
+    pub fn new(team: &Team, len: usize, align: usize, may_defer: bool, granted: usize) -> Result<Self> {
+        let residence = Residence { is_deferred: may_defer && !first_touch_can_fail(), granted };
+        team.allocate::<u8>(Call::Alloc, len, align, residence).map(Self::of)
+    }
+
+    /// The memory that a rank's part takes once all of it has been touched.
+    pub fn footprint(&self) -> usize {
+        heap::footprint(self.bytes.len())
+    }
+
+    /// Copies as much of this rank's part as fits to its part of `new`. Pages that were never touched stay so.
+    ///
+    /// # Safety
+    /// Both came from [`new`](Self::new), `new` still holds zeros, and nothing else accesses either part.
+    pub unsafe fn copy_to(&self, new: &Self) {
+        let (segment, len) = (&self.bytes.segment, self.bytes.len().min(new.bytes.len()));
+        let (from, to) = (self.bytes.as_mut_ptr(), new.bytes.as_mut_ptr());
+        segment.region().each_used(from.addr() - segment.region().start().addr().get(), len, |used| {
+            // SAFETY: the caller's promise, and the range lies in both parts.
+            unsafe { to.add(used.start).copy_from_nonoverlapping(from.add(used.start), used.len()) }
+        });
     }
 
     fn of(segment: Segment) -> Self {
