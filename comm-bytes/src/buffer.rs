@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use crate::allocation::{ALIGNMENT, Allocation};
-use crate::file::{OpenFile, Window};
+use crate::file::{FileWindow, OpenFile};
 use crate::{Backing, Error, Storage};
 
 /// A buffer that clones and splits for free, whatever is behind it.
@@ -30,7 +30,7 @@ pub struct Bytes {
 pub(crate) enum Store {
     Static(&'static [u8]),
     Memory(Arc<dyn Storage>),
-    File(Arc<Window>),
+    File(Arc<FileWindow>),
 }
 
 impl Bytes {
@@ -99,7 +99,7 @@ impl Bytes {
     }
 
     pub(crate) fn from_window(file: Arc<OpenFile>, offset: u64, len: usize) -> Self {
-        Self { store: Store::File(Arc::new(Window::new(file, offset, len))), start: 0, len }
+        Self { store: Store::File(Arc::new(FileWindow::new(file, offset, len))), start: 0, len }
     }
 
     /// The length in bytes.
@@ -158,7 +158,7 @@ impl Bytes {
     /// a private copy on the heap, of its own range only. On an error it stays as it was.
     pub fn modify(&mut self) -> Result<&mut [u8], Error> {
         if let Store::File(window) = &mut self.store
-            && let Some(contents) = Arc::get_mut(window).and_then(Window::unload)
+            && let Some(contents) = Arc::get_mut(window).and_then(FileWindow::unload)
         {
             self.store = Store::Memory(Arc::new(contents));
         }
@@ -200,7 +200,7 @@ impl Bytes {
         Arc::get_mut(storage)
     }
 
-    pub(crate) fn unloaded(&self) -> Option<&Window> {
+    pub(crate) fn unloaded(&self) -> Option<&FileWindow> {
         match &self.store {
             Store::File(window) if window.loaded().is_none() => Some(window),
             _ => None,

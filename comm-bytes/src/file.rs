@@ -141,7 +141,7 @@ fn require_regular(path: &Path, mode: u32) -> Result<(), Error> {
 }
 
 /// A range of a file, and its contents once somebody has asked for them. Clones of a buffer share one.
-pub(crate) struct Window {
+pub(crate) struct FileWindow {
     pub(crate) file: Arc<OpenFile>,
     pub(crate) offset: u64,
     len: usize,
@@ -150,7 +150,7 @@ pub(crate) struct Window {
     loading: Mutex<()>,
 }
 
-impl Window {
+impl FileWindow {
     pub(crate) fn new(file: Arc<OpenFile>, offset: u64, len: usize) -> Self {
         Self { file, offset, len, contents: OnceLock::new(), loading: Mutex::new(()) }
     }

@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast};
 
 use crate::contexts::ContextHandle;
 use crate::failure::Call;
-use crate::lane::{Lane, Place};
+use crate::thread_state::{Place, ThreadState};
 
 /// Defines a body that calls a method of the core's context on the word, with operands of its type.
 macro_rules! operations {
@@ -19,12 +19,12 @@ macro_rules! operations {
             call: Call,
             context: ContextHandle,
         ) $(-> $result)? {
-            let lane = Lane::get(call);
-            let pe = lane.target(call, context, pe);
-            let Place { area, offset } = lane.words(call, "the target", word, 1);
+            let thread = ThreadState::get(call);
+            let pe = thread.target(call, context, pe);
+            let Place { area, offset } = thread.words(call, "the target", word, 1);
             match size_of::<T>() {
-                4 => cast(call.check(lane.context().$method(area.narrow.at(pe, offset / 4), $(cast($operand)),*))),
-                _ => cast(call.check(lane.context().$method(area.wide.at(pe, offset / 8), $(cast($operand)),*))),
+                4 => cast(call.check(thread.context().$method(area.narrow.at(pe, offset / 4), $(cast($operand)),*))),
+                _ => cast(call.check(thread.context().$method(area.wide.at(pe, offset / 8), $(cast($operand)),*))),
             }
         }
     )*};
@@ -46,21 +46,21 @@ operations! {
 }
 
 pub(crate) fn lock(word: *mut i64, call: Call) {
-    let (lane, _call) = (Lane::get(call), call.enter());
-    let Place { area, offset } = lane.words(call, "lock", word, 1);
-    call.check(area.lock(lane.context(), offset / 8));
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    let Place { area, offset } = thread.words(call, "lock", word, 1);
+    call.check(area.lock(thread.context(), offset / 8));
 }
 
 /// Returns 0 if it has taken the lock.
 pub(crate) fn try_lock(word: *mut i64, call: Call) -> c_int {
-    let (lane, _call) = (Lane::get(call), call.enter());
-    let Place { area, offset } = lane.words(call, "lock", word, 1);
-    (!call.check(area.try_lock(lane.context(), offset / 8))).into()
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    let Place { area, offset } = thread.words(call, "lock", word, 1);
+    (!call.check(area.try_lock(thread.context(), offset / 8))).into()
 }
 
 pub(crate) fn unlock(word: *mut i64, call: Call) {
-    let (lane, _call) = (Lane::get(call), call.enter());
-    let Place { area, offset } = lane.words(call, "lock", word, 1);
-    lane.quiet(call);
-    call.check(area.unlock(lane.context(), offset / 8));
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    let Place { area, offset } = thread.words(call, "lock", word, 1);
+    thread.quiet(call);
+    call.check(area.unlock(thread.context(), offset / 8));
 }

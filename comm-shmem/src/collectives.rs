@@ -10,9 +10,9 @@ use unicomm::{Complex, Op, Result, Team};
 
 use crate::failure::Call;
 use crate::globals;
-use crate::lane::{Lane, Place};
 use crate::rma::{copy_spaced, spacing};
 use crate::teams::{self, Members};
+use crate::thread_state::{Place, ThreadState};
 
 /// Whether all members give the same words. Collective.
 pub(crate) fn all_have<const N: usize>(team: &Team, words: [u64; N]) -> Result<bool> {
@@ -24,23 +24,23 @@ pub(crate) fn all_have<const N: usize>(team: &Team, words: [u64; N]) -> Result<b
 /// Threads may be in collectives of one active set at once if each has its own `pSync`. They share the set's
 /// team here, so calls that reach it in a different order would be taken for each other.
 #[inline(never)]
-fn check_same_call(call: Call, lane: &Lane, team: &Team, sync_words: usize) {
-    let name = lane.library.directory.read(|directory| directory.name_of(sync_words));
+fn check_same_call(call: Call, thread: &ThreadState, team: &Team, sync_words: usize) {
+    let name = thread.library.directory.read(|directory| directory.name_of(sync_words));
     if !call.check(all_have(team, name)) {
         call.fail("the PEs name different pSync arrays; threads must call the collectives of one active set in the same order on all PEs, or use a team each");
     }
 }
 
 #[inline(always)]
-fn run(call: Call, members: Members, body: impl FnOnce(&Lane, &Team) -> Result<()>) -> c_int {
-    let (lane, _call) = (Lane::get(call), call.enter());
+fn run(call: Call, members: Members, body: impl FnOnce(&ThreadState, &Team) -> Result<()>) -> c_int {
+    let (thread, _call) = (ThreadState::get(call), call.enter());
     let checked_body = |team: &Team| {
-        if let (Members::Set(_, sync_words), false) = (members, lane.is_sole()) {
-            check_same_call(call, lane, team, sync_words);
+        if let (Members::Set(_, sync_words), false) = (members, thread.is_common()) {
+            check_same_call(call, thread, team, sync_words);
         }
-        body(lane, team)
+        body(thread, team)
     };
-    let outcome = teams::with_members(call, members, |troop| troop.with(checked_body));
+    let outcome = teams::with_members(call, members, |state| state.with(checked_body));
     outcome.map(|outcome| call.check(outcome)).is_none().into()
 }
 
@@ -51,21 +51,21 @@ pub(crate) fn sync(call: Call, members: Members) -> c_int {
 
 #[inline(never)]
 pub(crate) fn barrier(call: Call, members: Members) {
-    run(call, members, |lane, team| {
+    run(call, members, |thread, team| {
         // A barrier completes the writes that went through its own team.
-        if !ptr::eq(lane.context(), untyped::context_of(team)) {
-            lane.quiet(call);
+        if !ptr::eq(thread.context(), untyped::context_of(team)) {
+            thread.quiet(call);
         }
         team.barrier()
     });
 }
 
 /// The `len` bytes of `dest`, which the collective alone may touch.
-unsafe fn output<'a>(call: Call, lane: &Lane, dest: *mut u8, len: usize) -> &'a mut [u8] {
+unsafe fn output<'a>(call: Call, thread: &ThreadState, dest: *mut u8, len: usize) -> &'a mut [u8] {
     if len == 0 {
         return &mut [];
     }
-    lane.place(call, "dest", dest, len);
+    thread.place(call, "dest", dest, len);
     // SAFETY: just checked, and the caller's promise.
     unsafe { slice::from_raw_parts_mut(dest, len) }
 }
@@ -73,14 +73,14 @@ unsafe fn output<'a>(call: Call, lane: &Lane, dest: *mut u8, len: usize) -> &'a 
 /// The `len` bytes of `source`, or a copy if they overlap the `dest_len` bytes of `dest`.
 unsafe fn input<'a>(
     call: Call,
-    lane: &Lane,
+    thread: &ThreadState,
     (source, len): (*const u8, usize),
     (dest, dest_len): (*const u8, usize),
 ) -> Cow<'a, [u8]> {
     if len == 0 {
         return Cow::Borrowed(&[]);
-    } else if lane.find(source, len).is_none() && !globals::is_constant(source, len) {
-        lane.not_symmetric(call, "source", source, len);
+    } else if thread.find(source, len).is_none() && !globals::is_constant(source, len) {
+        thread.not_symmetric(call, "source", source, len);
     }
     // SAFETY: just checked, and the caller's promise.
     let bytes = unsafe { slice::from_raw_parts(source, len) };
@@ -98,7 +98,7 @@ pub(crate) unsafe fn broadcast(
     root: c_int,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    run(call, members, |lane, team| unsafe {
+    run(call, members, |thread, team| unsafe {
         if root as usize >= team.size() {
             call.fail(format_args!(
                 "PE_root {root} is out of range: the members are 0 to {}",
@@ -106,15 +106,15 @@ pub(crate) unsafe fn broadcast(
             ));
         }
         if team.rank() != root as usize {
-            return team.broadcast(output(call, lane, dest, len), root as usize);
+            return team.broadcast(output(call, thread, dest, len), root as usize);
         }
-        match lane.find(source, len) {
+        match thread.find(source, len) {
             Some(_) => team.broadcast(slice::from_raw_parts_mut(source.cast_mut(), len), root as usize)?,
-            None => team.broadcast(input(call, lane, (source, len), (dest, 0)).to_mut(), root as usize)?,
+            None => team.broadcast(input(call, thread, (source, len), (dest, 0)).to_mut(), root as usize)?,
         }
         // On an active set the root's `dest` stays as it is.
         if matches!(members, Members::Team(_)) && len > 0 && dest.cast_const() != source {
-            lane.place(call, "dest", dest, len);
+            thread.place(call, "dest", dest, len);
             ptr::copy(source, dest, len);
         }
         Ok(())
@@ -130,9 +130,9 @@ pub(crate) unsafe fn fcollect(
     len: usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    run(call, members, |lane, team| unsafe {
+    run(call, members, |thread, team| unsafe {
         let total = len.saturating_mul(team.size());
-        team.all_gather(&input(call, lane, (source, len), (dest, total)), output(call, lane, dest, total))
+        team.all_gather(&input(call, thread, (source, len), (dest, total)), output(call, thread, dest, total))
     })
 }
 
@@ -145,12 +145,12 @@ pub(crate) unsafe fn collect(
     len: usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    run(call, members, |lane, team| unsafe {
+    run(call, members, |thread, team| unsafe {
         let mut lens = vec![0; team.size()];
         team.all_gather(&[len], &mut lens)?;
         let total = lens.iter().fold(0usize, |total, &len| total.saturating_add(len));
-        let mine = input(call, lane, (source, len), (dest, total));
-        team.all_gather_varying(&mine, output(call, lane, dest, total), &lens)
+        let mine = input(call, thread, (source, len), (dest, total));
+        team.all_gather_varying(&mine, output(call, thread, dest, total), &lens)
     })
 }
 
@@ -166,18 +166,18 @@ pub(crate) unsafe fn alltoall(
     element: usize,
 ) -> c_int {
     // SAFETY: the caller's promise, and both spans are checked.
-    run(call, members, |lane, team| unsafe {
+    run(call, members, |thread, team| unsafe {
         let count = count.saturating_mul(team.size());
         let [to, from] =
             [dest_stride, source_stride].map(|stride| spacing(call, element, count, [stride, 1]));
-        let mut outgoing = input(call, lane, (source, from.span()), (dest, to.span()));
+        let mut outgoing = input(call, thread, (source, from.span()), (dest, to.span()));
         if from.remote != element {
             outgoing = outgoing.chunks(from.remote).flat_map(|chunk| &chunk[..element]).copied().collect();
         }
         if to.remote == element {
-            return team.all_to_all(&outgoing, output(call, lane, dest, to.span()));
+            return team.all_to_all(&outgoing, output(call, thread, dest, to.span()));
         }
-        lane.place(call, "dest", dest, to.span());
+        thread.place(call, "dest", dest, to.span());
         let mut incoming = vec![0u8; outgoing.len()];
         team.all_to_all(&outgoing, &mut incoming)?;
         copy_spaced((dest, to.remote), (incoming.as_ptr(), element), element, count);
@@ -225,13 +225,13 @@ pub(crate) unsafe fn reduce<T: Operand>(
     op: Op,
 ) -> c_int {
     // SAFETY: the caller's promise, and both ranges are checked.
-    run(call, members, |lane, team| unsafe {
+    run(call, members, |thread, team| unsafe {
         if count == 0 {
             return T::reduce(team, &mut [], op);
         }
-        let (to, len) = (lane.words(call, "dest", dest, count), count * size_of::<T>());
+        let (to, len) = (thread.words(call, "dest", dest, count), count * size_of::<T>());
         let distance = dest.addr().abs_diff(source.addr());
-        match lane.find(source.cast(), len) {
+        match thread.find(source.cast(), len) {
             Some(_) if (1..len).contains(&distance) => {
                 call.fail("source and dest overlap, and are not the same")
             }
@@ -241,7 +241,7 @@ pub(crate) unsafe fn reduce<T: Operand>(
                 }
             }
             None if globals::is_constant(source.cast(), len) => {}
-            None => lane.not_symmetric(call, "source", source.cast(), len),
+            None => thread.not_symmetric(call, "source", source.cast(), len),
         }
         if distance > 0 {
             ptr::copy_nonoverlapping(source.cast::<u8>(), dest.cast(), len);

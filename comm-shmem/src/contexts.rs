@@ -1,15 +1,15 @@
 //! Contexts, and ordering.
 //!
 //! A context only says how PEs are numbered and whose writes a quiet completes. The writes themselves go
-//! through the calling thread's lane, so a context is safe to share and costs nothing to make.
+//! through the calling thread's state, so a context is safe to share and costs nothing to make.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::failure::Call;
-use crate::lane::Lane;
 use crate::library::{self, Library, Stage};
 use crate::teams::{self, TeamHandle, WORLD};
+use crate::thread_state::ThreadState;
 
 /// A `shmem_ctx_t`. No number is used twice, so a stale one is noticed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +62,7 @@ pub(crate) fn members(call: Call, library: &Library, context: ContextHandle) -> 
 
 pub(crate) unsafe fn create(call: Call, team: TeamHandle, options: i64, into: *mut ContextHandle) -> i32 {
     let members =
-        teams::with(call, team, |troop| troop.members.clone()).filter(|_| options & !ALL_OPTIONS == 0);
+        teams::with(call, team, |state| state.members.clone()).filter(|_| options & !ALL_OPTIONS == 0);
     let context = members.map_or(INVALID, |members| {
         library::running(call).contexts.change(|contexts| {
             contexts.made += 1;
@@ -78,15 +78,15 @@ pub(crate) unsafe fn create(call: Call, team: TeamHandle, options: i64, into: *m
 }
 
 pub(crate) fn destroy(call: Call, context: ContextHandle) {
-    if context == INVALID || !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+    if context == INVALID || !matches!(library::stage(), Stage::Uninitialized | Stage::Running) {
         return;
     } else if context == DEFAULT {
         call.fail("SHMEM_CTX_DEFAULT cannot be destroyed");
     }
     quiet(call, context);
-    let lane = Lane::get(call);
-    lane.library.contexts.change(|contexts| contexts.live.remove(&context));
-    lane.note_removal();
+    let thread = ThreadState::get(call);
+    thread.library.contexts.change(|contexts| contexts.live.remove(&context));
+    thread.note_removal();
 }
 
 pub(crate) unsafe fn get_team(call: Call, context: ContextHandle, into: *mut TeamHandle) -> i32 {
@@ -97,29 +97,29 @@ pub(crate) unsafe fn get_team(call: Call, context: ContextHandle, into: *mut Tea
     (context == INVALID).into()
 }
 
-/// The lane that orders the context's writes, unless it is `SHMEM_CTX_INVALID`, which has none.
+/// The thread state that orders the context's writes, unless it is `SHMEM_CTX_INVALID`, which has none.
 #[inline(always)]
-fn lane_of<'a>(call: Call, context: ContextHandle) -> Option<&'a Lane> {
-    let lane = Lane::get(call);
+fn state_of<'a>(call: Call, context: ContextHandle) -> Option<&'a ThreadState> {
+    let thread = ThreadState::get(call);
     if context != DEFAULT && context != INVALID {
-        lane.members(call, context);
+        thread.members(call, context);
     }
-    (context != INVALID).then_some(lane)
+    (context != INVALID).then_some(thread)
 }
 
 #[inline]
 pub(crate) fn fence(call: Call, context: ContextHandle) {
-    // All lanes share one link, which keeps its frames in order.
-    if let Some(lane) = lane_of(call, context) {
-        call.check(lane.context().fence());
+    // All threads share one link, which keeps its frames in order.
+    if let Some(thread) = state_of(call, context) {
+        call.check(thread.context().fence());
     }
 }
 
 #[inline]
 pub(crate) fn quiet(call: Call, context: ContextHandle) {
-    match lane_of(call, context) {
-        Some(lane) if context.0 & ContextHandle::PRIVATE_BIT != 0 => call.check(lane.context().quiet()),
-        Some(lane) => lane.quiet(call),
+    match state_of(call, context) {
+        Some(thread) if context.0 & ContextHandle::PRIVATE_BIT != 0 => call.check(thread.context().quiet()),
+        Some(thread) => thread.quiet(call),
         None => {}
     }
 }

@@ -14,7 +14,7 @@ use unicomm::{Error, Result};
 use crate::library::{self, Stage};
 
 /// How long a process that is ending waits for the program's threads.
-const PATIENCE: Duration = Duration::from_secs(4);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(4);
 
 unsafe extern "C" {
     pub(crate) static stdout: *mut libc::FILE;
@@ -111,7 +111,7 @@ fn begin_ending(status: c_int) -> Stage {
     static FIRST_STATUS: OnceLock<c_int> = OnceLock::new();
     let status = *FIRST_STATUS.get_or_init(|| status);
     let give_up = move || {
-        thread::sleep(PATIENCE);
+        thread::sleep(EXIT_TIMEOUT);
         // SAFETY: it takes any status.
         unsafe { libc::_exit(status) }
     };
@@ -128,7 +128,7 @@ fn begin_ending(status: c_int) -> Stage {
         libc::fflush(ptr::null_mut());
         drop(done);
     });
-    if is_done.recv_timeout(PATIENCE / 2) == Err(mpsc::RecvTimeoutError::Timeout) {
+    if is_done.recv_timeout(EXIT_TIMEOUT / 2) == Err(mpsc::RecvTimeoutError::Timeout) {
         let _ = spawn("unicomm exit", give_up);
     }
     before
@@ -138,7 +138,7 @@ fn end(stage: Stage, status: c_int) -> ! {
     match library::get().filter(|_| stage == Stage::Running && !IS_EXITING.get()) {
         Some(library) => {
             note_exit();
-            library.anchor.abort(status)
+            library.world_ref.abort(status)
         }
         None => exit(status),
     }

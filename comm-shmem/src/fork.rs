@@ -65,7 +65,7 @@ extern "C" fn prepare() {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         before
     };
-    let (copy, may_become_pe) = (globals_file::copy(false).ok(), library::stage() == Stage::Unborn);
+    let (copy, may_become_pe) = (globals_file::copy(false).ok(), library::stage() == Stage::Uninitialized);
     FORK.set(Some(ManuallyDrop::new(Fork { executable, copy, may_become_pe, signals_before })));
 }
 
@@ -90,7 +90,7 @@ extern "C" fn in_child() {
         globals_file::record(may_become_pe.then_some(copy));
         restore_signals(&signals_before);
     }
-    if library::stage() != Stage::Unborn {
+    if library::stage() != Stage::Uninitialized {
         library::close(Stage::Forked);
     }
 }

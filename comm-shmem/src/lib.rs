@@ -17,13 +17,13 @@ mod failure;
 mod fork;
 mod globals;
 mod globals_file;
-mod lane;
 mod library;
 mod long_double;
 mod memory;
 mod rma;
 mod setup;
 mod teams;
+mod thread_state;
 mod waits;
 
 #[allow(non_snake_case, unused_unsafe, unused_variables, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -39,7 +39,7 @@ mod exports {
     use crate::teams::{TeamConfig, TeamHandle, WORLD};
     use crate::waits::CMP_NE;
     use crate::waits::Goal::{All, Any, Listed};
-    use crate::waits::Patience::{Test, Wait};
+    use crate::waits::Mode::{Test, Wait};
     use crate::waits::Values::{Each, One};
     use crate::{atomics, collectives, contexts, failure, memory, rma, setup, teams, waits};
 

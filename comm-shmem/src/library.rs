@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
-use comm_core::internal::untyped::Anchor;
+use comm_core::internal::untyped::TeamRef;
 
 use crate::contexts::Contexts;
 use crate::failure::Call;
-use crate::lane;
 use crate::memory::Directory;
-use crate::teams::{Teams, Troop};
+use crate::teams::{TeamState, Teams};
+use crate::thread_state;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
-    Unborn,
+    Uninitialized,
     Running,
     Finalized,
     /// The program is exiting, and has not finalized.
@@ -28,7 +28,7 @@ pub(crate) enum Stage {
 }
 
 const STAGES: [Stage; 6] =
-    [Stage::Unborn, Stage::Running, Stage::Finalized, Stage::Left, Stage::Forked, Stage::Ending];
+    [Stage::Uninitialized, Stage::Running, Stage::Finalized, Stage::Left, Stage::Forked, Stage::Ending];
 
 static STAGE: AtomicU8 = AtomicU8::new(0);
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
@@ -39,14 +39,14 @@ pub(crate) struct Library {
     pub(crate) thread_level: i32,
     /// The most bytes that a PE's blocks may have together. It is the same on all PEs.
     pub(crate) heap_limit: usize,
-    pub(crate) anchor: Anchor,
-    pub(crate) world: Troop,
+    pub(crate) world_ref: TeamRef,
+    pub(crate) world: TeamState,
     /// A second world on which active sets are formed, if another thread can be in a collective of the first.
-    pub(crate) former: Option<Troop>,
+    pub(crate) set_parent: Option<TeamState>,
     pub(crate) teams: Guarded<Teams>,
     pub(crate) contexts: Guarded<Contexts>,
     pub(crate) directory: Guarded<Directory>,
-    /// Grows when memory is freed or a context destroyed, which makes what lanes remember stale.
+    /// Grows when memory is freed or a context destroyed, which makes what threads remember stale.
     pub(crate) removals: AtomicUsize,
 }
 
@@ -95,7 +95,7 @@ pub(crate) fn begin(library: Library) -> &'static Library {
 
 /// Refuses all later calls, and returns the stage before.
 pub(crate) fn close(stage: Stage) -> Stage {
-    lane::close_sole();
+    thread_state::close_common();
     STAGES[usize::from(STAGE.swap(stage as u8, AcqRel))]
 }
 
@@ -114,7 +114,7 @@ pub(crate) fn running(call: Call) -> &'static Library {
 #[cold]
 pub(crate) fn refuse(call: Call) -> ! {
     call.fail(match stage() {
-        Stage::Unborn => "it was called before shmem_init",
+        Stage::Uninitialized => "it was called before shmem_init",
         Stage::Left => "this PE has left the job at exit; register exit handlers after shmem_init",
         Stage::Forked => "it was called in the child of a fork, which is not a PE",
         Stage::Ending => "it was called while the job was being ended",

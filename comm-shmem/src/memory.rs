@@ -11,9 +11,9 @@ use unicomm::Error;
 use crate::collectives::all_have;
 use crate::failure::Call;
 use crate::globals;
-use crate::lane::{Lane, Place};
 use crate::library::{self, Stage};
 use crate::teams::{self, TeamHandle};
+use crate::thread_state::{Place, ThreadState};
 
 /// A PE's blocks are resident at once up to this many bytes together. That gives the buffers of most programs
 /// huge pages in the nearest memory, which pages that come one by one at their first touch do not get.
@@ -101,16 +101,17 @@ pub(crate) fn allocate(call: Call, size: usize, align: usize) -> *mut u8 {
 
 /// The limit on the heap does not count the `replaced` bytes, which are about to be freed.
 fn allocate_replacing(call: Call, size: usize, align: usize, replaced: usize) -> *mut u8 {
-    let (lane, _call) = (Lane::get(call), call.enter());
+    let (thread, _call) = (ThreadState::get(call), call.enter());
     if size == 0 || !align.is_power_of_two() {
         return ptr::null_mut();
     }
     // The PEs meet below, which this makes a barrier.
-    lane.quiet(call);
-    let (heap, limit) = (lane.library.directory.read(|directory| directory.heap), lane.library.heap_limit);
+    thread.quiet(call);
+    let (heap, limit) =
+        (thread.library.directory.read(|directory| directory.heap), thread.library.heap_limit);
     let (left, may_defer) =
         (limit - (heap.requested - replaced), size > RESIDENT_AT_ONCE - heap.resident_at_once);
-    let outcome = lane.library.world.with(|world| {
+    let outcome = thread.library.world.with(|world| {
         if size <= left || limit == usize::MAX {
             Area::new(world, size, align, may_defer, heap.footprint)
         } else if all_have(world, [size as u64])? {
@@ -130,14 +131,14 @@ fn allocate_replacing(call: Call, size: usize, align: usize, replaced: usize) ->
     };
     let (start, resident_at_once) = (area.bytes.as_mut_ptr(), if may_defer { 0 } else { size });
     let usage = Usage { requested: size, footprint: area.footprint(), resident_at_once };
-    lane.library.directory.change(|directory| directory.insert(start, area, usage));
+    thread.library.directory.change(|directory| directory.insert(start, area, usage));
     start
 }
 
 /// The allocation that starts at `start`.
-fn allocated(call: Call, lane: &Lane, start: *mut u8) -> &Area {
+fn allocated(call: Call, thread: &ThreadState, start: *mut u8) -> &Area {
     // The program sees its global variables elsewhere than the area has them.
-    let place = lane.find(start, 1).filter(|place| place.area.bytes.as_mut_ptr() == start);
+    let place = thread.find(start, 1).filter(|place| place.area.bytes.as_mut_ptr() == start);
     place.map(|place| place.area).unwrap_or_else(|| {
         call.fail(format_args!("{start:p} did not come from shmem_malloc, or has been freed already"))
     })
@@ -145,19 +146,19 @@ fn allocated(call: Call, lane: &Lane, start: *mut u8) -> &Area {
 
 pub(crate) fn free(call: Call, start: *mut u8) {
     // Destructors of static objects may run after the library has ended, which has freed everything.
-    if start.is_null() || !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+    if start.is_null() || !matches!(library::stage(), Stage::Uninitialized | Stage::Running) {
         return;
     }
-    let (lane, _call) = (Lane::get(call), call.enter());
-    allocated(call, lane, start);
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    allocated(call, thread, start);
     // A barrier, in which the PEs compare their blocks.
-    lane.quiet(call);
-    let name = lane.library.directory.read(|directory| directory.name_of(start.addr()));
-    if !call.check(lane.library.world.with(|world| all_have(world, name))) {
+    thread.quiet(call);
+    let name = thread.library.directory.read(|directory| directory.name_of(start.addr()));
+    if !call.check(thread.library.world.with(|world| all_have(world, name))) {
         call.fail(format_args!("the PEs name different blocks; this one names {start:p}"));
     }
-    let area = lane.library.directory.change(|directory| directory.remove(start));
-    lane.note_removal();
+    let area = thread.library.directory.change(|directory| directory.remove(start));
+    thread.note_removal();
     drop(area);
 }
 
@@ -165,11 +166,11 @@ pub(crate) fn reallocate(call: Call, old: *mut u8, size: usize) -> *mut u8 {
     if old.is_null() {
         return allocate(call, size, 1);
     }
-    let area = allocated(call, Lane::get(call), old);
+    let area = allocated(call, ThreadState::get(call), old);
     let new = allocate_replacing(call, size, 1, area.bytes.len());
     if !new.is_null() {
         // SAFETY: puts to the old block have landed, and none to the new can start before the barrier below.
-        unsafe { area.copy_to(allocated(call, Lane::get(call), new)) };
+        unsafe { area.copy_to(allocated(call, ThreadState::get(call), new)) };
     }
     if !new.is_null() || size == 0 {
         free(call, old);
@@ -178,17 +179,17 @@ pub(crate) fn reallocate(call: Call, old: *mut u8, size: usize) -> *mut u8 {
 }
 
 pub(crate) fn is_accessible(call: Call, address: *const u8, pe: c_int) -> c_int {
-    let lane = Lane::get(call);
-    let is_symmetric = lane.find(address, 1).is_some() || globals::is_constant(address, 1);
-    (is_symmetric && (pe as usize) < lane.library.world.members.len()).into()
+    let thread = ThreadState::get(call);
+    let is_symmetric = thread.find(address, 1).is_some() || globals::is_constant(address, 1);
+    (is_symmetric && (pe as usize) < thread.library.world.members.len()).into()
 }
 
 pub(crate) fn pointer(call: Call, team: TeamHandle, address: *const u8, pe: c_int) -> *mut u8 {
-    let lane = Lane::get(call);
-    let in_world = teams::with(call, team, |troop| troop.members.get(pe as usize).copied());
+    let thread = ThreadState::get(call);
+    let in_world = teams::with(call, team, |state| state.members.get(pe as usize).copied());
     let Some(pe) = in_world.flatten() else { return ptr::null_mut() };
-    match lane.find(address, 1) {
-        Some(_) if pe == lane.library.pe => address.cast_mut(),
+    match thread.find(address, 1) {
+        Some(_) if pe == thread.library.pe => address.cast_mut(),
         Some(Place { area, offset }) => {
             area.part_of(pe).map_or(ptr::null_mut(), |part| part.as_ptr().wrapping_add(offset))
         }

@@ -12,7 +12,7 @@ use unicomm::Signal;
 use crate::contexts::ContextHandle;
 use crate::failure::Call;
 use crate::globals;
-use crate::lane::{Lane, Place};
+use crate::thread_state::{Place, ThreadState};
 
 const SIGNAL_SET: c_int = 1;
 const SIGNAL_ADD: c_int = 2;
@@ -26,14 +26,14 @@ pub(crate) unsafe extern "C" fn put(
     call: Call,
     context: ContextHandle,
 ) {
-    let lane = Lane::get(call);
-    let pe = lane.target(call, context, pe);
+    let thread = ThreadState::get(call);
+    let pe = thread.target(call, context, pe);
     if len > 0 {
-        let Place { area, offset } = lane.place(call, "dest", dest, len);
+        let Place { area, offset } = thread.place(call, "dest", dest, len);
         call.require("source", source.cast());
         // SAFETY: the caller's promise.
         call.check(
-            lane.context().put(area.bytes.at(pe, offset), unsafe { slice::from_raw_parts(source, len) }),
+            thread.context().put(area.bytes.at(pe, offset), unsafe { slice::from_raw_parts(source, len) }),
         );
         // Older programs wait for what a put writes.
         area.wake(pe);
@@ -53,12 +53,12 @@ pub(crate) unsafe extern "C" fn put_value<T: Pod>(
         // SAFETY: the value has that many bytes.
         return unsafe { put(dest.cast(), (&raw const value).cast(), size_of::<T>(), pe, call, context) };
     }
-    let lane = Lane::get(call);
-    let pe = lane.target(call, context, pe);
-    let Place { area, offset } = lane.place(call, "dest", dest.cast(), size_of::<T>());
+    let thread = ThreadState::get(call);
+    let pe = thread.target(call, context, pe);
+    let Place { area, offset } = thread.place(call, "dest", dest.cast(), size_of::<T>());
     call.check(match size_of::<T>() {
-        4 => lane.context().store(area.narrow.at(pe, offset / 4), bytemuck::cast(value)),
-        _ => lane.context().store(area.wide.at(pe, offset / 8), bytemuck::cast(value)),
+        4 => thread.context().store(area.narrow.at(pe, offset / 4), bytemuck::cast(value)),
+        _ => thread.context().store(area.wide.at(pe, offset / 8), bytemuck::cast(value)),
     });
 }
 
@@ -71,19 +71,19 @@ unsafe fn get_in_line(
     call: Call,
     context: ContextHandle,
 ) {
-    let lane = Lane::get(call);
-    let pe = lane.target(call, context, pe);
+    let thread = ThreadState::get(call);
+    let pe = thread.target(call, context, pe);
     if len > 0 {
         call.require("dest", dest.cast());
-        match lane.find(source, len) {
+        match thread.find(source, len) {
             Some(Place { area, offset }) => {
                 // SAFETY: the caller's promise.
                 let into = unsafe { slice::from_raw_parts_mut(dest, len) };
-                call.check(lane.context().get(area.bytes.at(pe, offset), into));
+                call.check(thread.context().get(area.bytes.at(pe, offset), into));
             }
             // SAFETY: the caller's promise, and a constant is the same on all PEs.
             None if globals::is_constant(source, len) => unsafe { ptr::copy(source, dest, len) },
-            None => lane.not_symmetric(call, "source", source, len),
+            None => thread.not_symmetric(call, "source", source, len),
         }
     }
 }
@@ -126,23 +126,23 @@ pub(crate) unsafe extern "C" fn put_signal(
     call: Call,
     context: ContextHandle,
 ) {
-    let lane = Lane::get(call);
-    let pe = lane.target(call, context, pe);
+    let thread = ThreadState::get(call);
+    let pe = thread.target(call, context, pe);
     let signal = match op {
         SIGNAL_SET => Signal::Set(value),
         SIGNAL_ADD => Signal::Add(value),
         _ => call.fail(format_args!("sig_op is {op}, and neither SHMEM_SIGNAL_SET nor SHMEM_SIGNAL_ADD")),
     };
-    let flag = lane.words(call, "sig_addr", flag, 1);
+    let flag = thread.words(call, "sig_addr", flag, 1);
     let (to, data) = if len == 0 {
         (flag, &[][..])
     } else {
         call.require("source", source.cast());
         // SAFETY: the caller's promise.
-        (lane.place(call, "dest", dest, len), unsafe { slice::from_raw_parts(source, len) })
+        (thread.place(call, "dest", dest, len), unsafe { slice::from_raw_parts(source, len) })
     };
     let (to, flag) = (to.area.bytes.at(pe, to.offset), flag.area.wide.at(pe, flag.offset / 8));
-    call.check(lane.context().put_signal(to, data, flag, signal));
+    call.check(thread.context().put_signal(to, data, flag, signal));
 }
 
 /// `count` elements of `element` bytes, with strides that count elements.
@@ -167,13 +167,14 @@ pub(crate) unsafe extern "C" fn put_strided(
     call: Call,
     context: ContextHandle,
 ) {
-    let (lane, spacing) = (Lane::get(call), spacing(call, element, count, [dest_stride, source_stride]));
-    let pe = lane.target(call, context, pe);
+    let (thread, spacing) =
+        (ThreadState::get(call), spacing(call, element, count, [dest_stride, source_stride]));
+    let pe = thread.target(call, context, pe);
     if count > 0 {
-        let Place { area, offset } = lane.place(call, "dest", dest, spacing.span());
+        let Place { area, offset } = thread.place(call, "dest", dest, spacing.span());
         call.require("source", source.cast());
         // SAFETY: the caller's promise.
-        call.check(unsafe { area.put_spaced(lane.context(), (pe, offset), source, spacing) });
+        call.check(unsafe { area.put_spaced(thread.context(), (pe, offset), source, spacing) });
         area.wake(pe);
     }
 }
@@ -190,20 +191,21 @@ pub(crate) unsafe extern "C" fn get_strided(
     call: Call,
     context: ContextHandle,
 ) {
-    let (lane, spacing) = (Lane::get(call), spacing(call, element, count, [source_stride, dest_stride]));
-    let pe = lane.target(call, context, pe);
+    let (thread, spacing) =
+        (ThreadState::get(call), spacing(call, element, count, [source_stride, dest_stride]));
+    let pe = thread.target(call, context, pe);
     if count > 0 {
         call.require("dest", dest.cast());
         // SAFETY: the caller's promise, and a constant is the same on all PEs.
         unsafe {
-            match lane.find(source, spacing.span()) {
+            match thread.find(source, spacing.span()) {
                 Some(Place { area, offset }) => {
-                    call.check(area.get_spaced(lane.context(), (pe, offset), dest, spacing))
+                    call.check(area.get_spaced(thread.context(), (pe, offset), dest, spacing))
                 }
                 None if globals::is_constant(source, spacing.span()) => {
                     copy_spaced((dest, spacing.local), (source, spacing.remote), element, count);
                 }
-                None => lane.not_symmetric(call, "source", source, spacing.span()),
+                None => thread.not_symmetric(call, "source", source, spacing.span()),
             }
         }
     }

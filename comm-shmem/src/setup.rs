@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
 use comm_core::internal::at_exit;
-use comm_core::internal::untyped::Anchor;
+use comm_core::internal::untyped::TeamRef;
 use unicomm::{Op, Result, Team};
 
 use crate::contexts::Contexts;
 use crate::failure::{Call, stdout};
-use crate::lane::{self, Lane};
 use crate::library::{self, Guarded, Library, Stage};
-use crate::teams::{TeamConfig, Teams, Troop};
+use crate::teams::{TeamConfig, TeamState, Teams};
+use crate::thread_state::{self, ThreadState};
 use crate::{environment, globals, globals_file};
 
 pub(crate) const VENDOR: &str = concat!("unicomm ", env!("CARGO_PKG_VERSION"));
@@ -25,7 +25,7 @@ pub(crate) const THREAD_MULTIPLE: c_int = 3;
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'static Library> {
-    if library::stage() != Stage::Unborn {
+    if library::stage() != Stage::Uninitialized {
         let library = library::running(call);
         DEPTH.fetch_add(usize::from(!finalizes_at_exit), Relaxed);
         return Ok(library);
@@ -41,25 +41,25 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     let shared = world.split_node()?;
 
     let is_shared = thread_level == THREAD_MULTIPLE;
-    let former = is_shared.then(|| world.duplicate()).transpose()?;
+    let set_parent = is_shared.then(|| world.duplicate()).transpose()?;
 
-    let (pe, anchor, topology) = (world.rank(), Anchor::of(&world), world.topology().clone());
-    let troop = |team| Troop::new(team, TeamConfig::default(), thread_level);
-    let (world, shared) = (troop(world), troop(shared));
+    let (pe, world_ref, topology) = (world.rank(), TeamRef::of(&world), world.topology().clone());
+    let state = |team| TeamState::new(team, TeamConfig::default(), thread_level);
+    let (world, shared) = (state(world), state(shared));
     let library = library::begin(Library {
         pe,
         thread_level,
         heap_limit: heap_limit[0] as usize,
-        anchor,
+        world_ref,
         teams: Guarded::new(Teams::new(shared), is_shared),
         contexts: Guarded::new(Contexts::new(world.members.clone()), is_shared),
         directory: Guarded::new(directory, is_shared),
         removals: AtomicUsize::new(0),
-        former: former.map(troop),
+        set_parent: set_parent.map(state),
         world,
     });
     if !is_shared {
-        lane::open_sole(library);
+        thread_state::open_common(library);
     }
     DEPTH.store(1, Relaxed);
     at_exit(move |status| exiting(status, finalizes_at_exit));
@@ -119,12 +119,12 @@ pub(crate) unsafe fn init_thread(call: Call, requested: c_int, provided: *mut c_
 }
 
 pub(crate) fn finalize(call: Call) {
-    if !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+    if !matches!(library::stage(), Stage::Uninitialized | Stage::Running) {
         return;
     }
-    let (lane, _call) = (Lane::get(call), call.enter());
-    let library = lane.library;
-    lane.quiet(call);
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    let library = thread.library;
+    thread.quiet(call);
     if DEPTH.fetch_sub(1, Relaxed) > 1 {
         return call.check(library.world.with(Team::barrier));
     }
@@ -144,10 +144,10 @@ fn exiting(status: i32, finalizes: bool) {
         DEPTH.store(1, Relaxed);
         return finalize(call);
     }
-    let lane = Lane::get(call);
-    lane.quiet(call);
+    let thread = ThreadState::get(call);
+    thread.quiet(call);
     library::close(Stage::Left);
-    call.check(lane.library.anchor.leave());
+    call.check(thread.library.world_ref.leave());
 }
 
 /// These three go on answering after the library has been finalized.

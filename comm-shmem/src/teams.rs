@@ -8,9 +8,9 @@ use comm_core::internal::untyped;
 use unicomm::{Error, Result, Team};
 
 use crate::failure::Call;
-use crate::lane::Lane;
 use crate::library::{self, Guarded, Library, Stage};
 use crate::setup::THREAD_MULTIPLE;
+use crate::thread_state::ThreadState;
 
 /// A `shmem_team_t`. No number is used twice, so a stale one is noticed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +38,7 @@ pub(crate) enum Members {
 }
 
 /// A team of the core, and what can be asked about it while another thread is in its collective.
-pub(crate) struct Troop {
+pub(crate) struct TeamState {
     /// It is taken only to be finalized.
     team: Guarded<Option<Team>>,
     /// The PE in the world of each member.
@@ -49,12 +49,12 @@ pub(crate) struct Troop {
 
 #[derive(Default)]
 pub(crate) struct Teams {
-    live: BTreeMap<TeamHandle, Arc<Troop>>,
-    sets: BTreeMap<[c_int; 3], Arc<Troop>>,
+    live: BTreeMap<TeamHandle, Arc<TeamState>>,
+    sets: BTreeMap<[c_int; 3], Arc<TeamState>>,
     made: usize,
 }
 
-impl Troop {
+impl TeamState {
     pub(crate) fn new(team: Team, config: TeamConfig, thread_level: c_int) -> Self {
         let (members, rank) = (untyped::members_of(&team), team.rank());
         Self { team: Guarded::new(Some(team), thread_level == THREAD_MULTIPLE), members, rank, config }
@@ -71,19 +71,19 @@ impl Troop {
 }
 
 impl Teams {
-    pub(crate) fn new(shared: Troop) -> Self {
+    pub(crate) fn new(shared: TeamState) -> Self {
         Self { live: [(SHARED, Arc::new(shared))].into(), sets: BTreeMap::new(), made: SHARED.0 }
     }
 }
 
 /// Runs `body` on a team, unless it is `SHMEM_TEAM_INVALID`.
 #[inline(always)]
-pub(crate) fn with<R>(call: Call, team: TeamHandle, body: impl FnOnce(&Troop) -> R) -> Option<R> {
+pub(crate) fn with<R>(call: Call, team: TeamHandle, body: impl FnOnce(&TeamState) -> R) -> Option<R> {
     with_members(call, Members::Team(team), body)
 }
 
 #[inline(always)]
-pub(crate) fn with_members<R>(call: Call, members: Members, body: impl FnOnce(&Troop) -> R) -> Option<R> {
+pub(crate) fn with_members<R>(call: Call, members: Members, body: impl FnOnce(&TeamState) -> R) -> Option<R> {
     let found;
     let library = library::running(call);
     Some(body(match members {
@@ -97,7 +97,7 @@ pub(crate) fn with_members<R>(call: Call, members: Members, body: impl FnOnce(&T
     }))
 }
 
-fn find(call: Call, library: &Library, members: Members) -> Arc<Troop> {
+fn find(call: Call, library: &Library, members: Members) -> Arc<TeamState> {
     match members {
         Members::Team(team) => (library.teams.read(|teams| teams.live.get(&team).cloned()))
             .unwrap_or_else(|| call.fail("the team has been destroyed, or was never made")),
@@ -110,7 +110,7 @@ fn find(call: Call, library: &Library, members: Members) -> Arc<Troop> {
 }
 
 #[cold]
-fn form(call: Call, library: &Library, set @ [start, log_stride, size]: [c_int; 3]) -> Arc<Troop> {
+fn form(call: Call, library: &Library, set @ [start, log_stride, size]: [c_int; 3]) -> Arc<TeamState> {
     let described =
         format!("the active set with PE_start {start}, logPE_stride {log_stride} and PE_size {size}");
     let (count, pe) = (library.world.members.len(), library.pe as i64);
@@ -122,23 +122,23 @@ fn form(call: Call, library: &Library, set @ [start, log_stride, size]: [c_int; 
         call.fail(format_args!("this PE is not in {described}"));
     }
     let shape = (start as usize, stride as usize, size as usize);
-    let former = library.former.as_ref().unwrap_or(&library.world);
-    let team = call.check(former.with(|world| untyped::subset(world, shape, 0)));
-    let troop = Arc::new(Troop::new(team, TeamConfig::default(), library.thread_level));
-    library.teams.change(|teams| teams.sets.insert(set, troop.clone()));
-    troop
+    let set_parent = library.set_parent.as_ref().unwrap_or(&library.world);
+    let team = call.check(set_parent.with(|world| untyped::subset(world, shape, 0)));
+    let state = Arc::new(TeamState::new(team, TeamConfig::default(), library.thread_level));
+    library.teams.change(|teams| teams.sets.insert(set, state.clone()));
+    state
 }
 
 pub(crate) fn my_pe(call: Call, team: TeamHandle) -> c_int {
-    with(call, team, |troop| troop.rank as c_int).unwrap_or(-1)
+    with(call, team, |state| state.rank as c_int).unwrap_or(-1)
 }
 
 pub(crate) fn n_pes(call: Call, team: TeamHandle) -> c_int {
-    with(call, team, |troop| troop.members.len() as c_int).unwrap_or(-1)
+    with(call, team, |state| state.members.len() as c_int).unwrap_or(-1)
 }
 
 pub(crate) unsafe fn get_config(call: Call, team: TeamHandle, mask: i64, into: *mut TeamConfig) -> c_int {
-    let config = with(call, team, |troop| troop.config).filter(|_| mask & !NUM_CONTEXTS == 0);
+    let config = with(call, team, |state| state.config).filter(|_| mask & !NUM_CONTEXTS == 0);
     if let Some(config) = config.filter(|_| mask != 0) {
         // SAFETY: the caller's promise.
         unsafe { call.give(into, config) };
@@ -147,7 +147,7 @@ pub(crate) unsafe fn get_config(call: Call, team: TeamHandle, mask: i64, into: *
 }
 
 pub(crate) fn translate(call: Call, from: TeamHandle, pe: c_int, to: TeamHandle) -> c_int {
-    let in_world = with(call, from, |troop| troop.members.get(pe as usize).copied()).flatten();
+    let in_world = with(call, from, |state| state.members.get(pe as usize).copied()).flatten();
     // The members of every team but the shared one are evenly spaced, so a guess is usually right.
     let position = |members: &[usize], pe: usize| {
         let step = members.get(1).map_or(1, |second| second.abs_diff(members[0]));
@@ -155,14 +155,14 @@ pub(crate) fn translate(call: Call, from: TeamHandle, pe: c_int, to: TeamHandle)
             .filter(|&guess| members.get(guess) == Some(&pe))
             .or_else(|| members.iter().position(|&member| member == pe))
     };
-    with(call, to, |troop| position(&troop.members, in_world?)).flatten().map_or(-1, |rank| rank as c_int)
+    with(call, to, |state| position(&state.members, in_world?)).flatten().map_or(-1, |rank| rank as c_int)
 }
 
 /// A new team's configuration, its mask, and where its handle goes.
-type Wish = (*const TeamConfig, i64, *mut TeamHandle);
+type NewTeam = (*const TeamConfig, i64, *mut TeamHandle);
 
 /// Gives out the handle of a new team, or `SHMEM_TEAM_INVALID`.
-unsafe fn adopt(call: Call, team: Option<Team>, (config, mask, into): Wish) {
+unsafe fn register(call: Call, team: Option<Team>, (config, mask, into): NewTeam) {
     let library = library::running(call);
     let handle = team.map_or(INVALID, |team| {
         let config = if mask & NUM_CONTEXTS == 0 {
@@ -176,7 +176,7 @@ unsafe fn adopt(call: Call, team: Option<Team>, (config, mask, into): Wish) {
             teams.made += 1;
             teams
                 .live
-                .insert(TeamHandle(teams.made), Arc::new(Troop::new(team, config, library.thread_level)));
+                .insert(TeamHandle(teams.made), Arc::new(TeamState::new(team, config, library.thread_level)));
             TeamHandle(teams.made)
         })
     });
@@ -187,7 +187,7 @@ unsafe fn adopt(call: Call, team: Option<Team>, (config, mask, into): Wish) {
 /// Runs a split, and returns `None` if the parent is invalid or the core has refused on all its members.
 fn split<R>(call: Call, parent: TeamHandle, body: impl FnOnce(&Team) -> Result<R>) -> Option<R> {
     let _call = call.enter();
-    match with(call, parent, |troop| troop.with(body))? {
+    match with(call, parent, |state| state.with(body))? {
         Err(error @ (Error::OutOfMemory { .. } | Error::InvalidArgument { .. })) => {
             crate::environment::debug(call, &error);
             None
@@ -196,7 +196,12 @@ fn split<R>(call: Call, parent: TeamHandle, body: impl FnOnce(&Team) -> Result<R
     }
 }
 
-pub(crate) unsafe fn split_strided(call: Call, parent: TeamHandle, triplet: [c_int; 3], wish: Wish) -> c_int {
+pub(crate) unsafe fn split_strided(
+    call: Call,
+    parent: TeamHandle,
+    triplet: [c_int; 3],
+    new: NewTeam,
+) -> c_int {
     let [start, stride, size] = triplet.map(i64::from);
     let made = split(call, parent, |parent| {
         // What is negative becomes too large, which the core refuses.
@@ -208,32 +213,38 @@ pub(crate) unsafe fn split_strided(call: Call, parent: TeamHandle, triplet: [c_i
     });
     let status = made.is_none().into();
     // SAFETY: the caller's promise.
-    unsafe { adopt(call, made.flatten(), wish) };
+    unsafe { register(call, made.flatten(), new) };
     status
 }
 
-pub(crate) unsafe fn split_2d(call: Call, parent: TeamHandle, columns: c_int, x: Wish, y: Wish) -> c_int {
+pub(crate) unsafe fn split_2d(
+    call: Call,
+    parent: TeamHandle,
+    columns: c_int,
+    x: NewTeam,
+    y: NewTeam,
+) -> c_int {
     let (row, column) = split(call, parent, |parent| parent.split_2d(columns.max(0) as usize)).unzip();
     let status = row.is_none().into();
     // SAFETY: the caller's promise.
     unsafe {
-        adopt(call, row, x);
-        adopt(call, column, y);
+        register(call, row, x);
+        register(call, column, y);
     }
     status
 }
 
 pub(crate) fn destroy(call: Call, team: TeamHandle) {
-    if team == INVALID || !matches!(library::stage(), Stage::Unborn | Stage::Running) {
+    if team == INVALID || !matches!(library::stage(), Stage::Uninitialized | Stage::Running) {
         return;
     } else if team == WORLD || team == SHARED {
         call.fail("a predefined team cannot be destroyed");
     }
-    let (lane, _call) = (Lane::get(call), call.enter());
-    let troop = find(call, lane.library, Members::Team(team));
-    lane.quiet(call);
-    lane.library.teams.change(|teams| teams.live.remove(&team));
-    lane.library.contexts.change(|contexts| contexts.remove_those_of(team));
-    lane.note_removal();
-    call.check(troop.take().map_or(Ok(()), Team::finalize));
+    let (thread, _call) = (ThreadState::get(call), call.enter());
+    let state = find(call, thread.library, Members::Team(team));
+    thread.quiet(call);
+    thread.library.teams.change(|teams| teams.live.remove(&team));
+    thread.library.contexts.change(|contexts| contexts.remove_those_of(team));
+    thread.note_removal();
+    call.check(state.take().map_or(Ok(()), Team::finalize));
 }

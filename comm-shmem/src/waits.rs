@@ -9,7 +9,7 @@ use bytemuck::{Pod, cast};
 use comm_core::internal::untyped;
 
 use crate::failure::Call;
-use crate::lane::Lane;
+use crate::thread_state::ThreadState;
 
 pub(crate) const CMP_NE: c_int = 2;
 
@@ -52,13 +52,13 @@ unsafe fn load<T: Pod>(word: *const T) -> T {
 /// Checks the arguments, and returns a look at the word that gives its value if the comparison holds.
 #[inline(always)]
 fn watch<T: Pod + Ord>(
-    lane: &Lane,
+    thread: &ThreadState,
     word: *const T,
     cmp: c_int,
     value: T,
     call: Call,
 ) -> impl Fn() -> Option<T> {
-    lane.words(call, "the variable", word, 1);
+    thread.words(call, "the variable", word, 1);
     let comparison = Comparison::new(call, cmp);
     // SAFETY: just checked.
     move || Some(unsafe { load(word) }).filter(|seen| comparison.allows(seen.cmp(&value)))
@@ -67,29 +67,29 @@ fn watch<T: Pod + Ord>(
 /// Returns the value that it saw.
 #[inline(never)]
 pub(crate) extern "C" fn wait<T: Pod + Ord>(word: *const T, cmp: c_int, value: T, call: Call) -> T {
-    let lane = Lane::get(call);
-    let look = watch(lane, word, cmp, value, call);
+    let thread = ThreadState::get(call);
+    let look = watch(thread, word, cmp, value, call);
     look().unwrap_or_else(|| {
         let _call = call.enter();
-        call.check(untyped::wait(lane.context(), "wait_until", look))
+        call.check(untyped::wait(thread.context(), "wait_until", look))
     })
 }
 
 #[inline(never)]
 pub(crate) extern "C" fn test<T: Pod + Ord>(word: *const T, cmp: c_int, value: T, call: Call) -> c_int {
-    let lane = Lane::get(call);
-    let look = watch(lane, word, cmp, value, call);
-    (look().is_some() || persist(lane, call, Patience::Test, &mut || look().map(|_| 1)).is_some()).into()
+    let thread = ThreadState::get(call);
+    let look = watch(thread, word, cmp, value, call);
+    (look().is_some() || persist(thread, call, Mode::Test, &mut || look().map(|_| 1)).is_some()).into()
 }
 
 pub(crate) fn fetch_signal(word: *const u64, call: Call) -> u64 {
-    Lane::get(call).words(call, "sig_addr", word, 1);
+    ThreadState::get(call).words(call, "sig_addr", word, 1);
     // SAFETY: just checked.
     unsafe { load(word) }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
+pub(crate) enum Mode {
     Wait,
     Test,
 }
@@ -113,15 +113,15 @@ pub(crate) enum Goal {
 }
 
 fn persist(
-    lane: &Lane,
+    thread: &ThreadState,
     call: Call,
-    patience: Patience,
+    mode: Mode,
     look: &mut dyn FnMut() -> Option<usize>,
 ) -> Option<usize> {
     let _call = call.enter();
-    call.check(match patience {
-        Patience::Wait => untyped::wait(lane.context(), "wait_until", look).map(Some),
-        Patience::Test => untyped::test(lane.context(), "test", look),
+    call.check(match mode {
+        Mode::Wait => untyped::wait(thread.context(), "wait_until", look).map(Some),
+        Mode::Test => untyped::test(thread.context(), "test", look),
     })
 }
 
@@ -134,11 +134,11 @@ pub(crate) unsafe fn many<T: Pod + Ord>(
     status: *const c_int,
     cmp: c_int,
     values: Values<T>,
-    patience: Patience,
+    mode: Mode,
     goal: Goal,
     call: Call,
 ) -> usize {
-    let (lane, comparison) = (Lane::get(call), Comparison::new(call, cmp));
+    let (thread, comparison) = (ThreadState::get(call), Comparison::new(call, cmp));
     // SAFETY: the caller's promise.
     let is_watched = |index: usize| status.is_null() || unsafe { status.add(index).read() } == 0;
     let watched = |from, to| (from..to).filter(|&index| is_watched(index));
@@ -149,7 +149,7 @@ pub(crate) unsafe fn many<T: Pod + Ord>(
             Goal::Listed(_) => 0,
         };
     }
-    lane.words(call, "ivars", words, count);
+    thread.words(call, "ivars", words, count);
     if let Values::Each(values) = values {
         call.require("cmp_values", values.cast());
     }
@@ -169,12 +169,12 @@ pub(crate) unsafe fn many<T: Pod + Ord>(
                 while pending.next_if(is_met).is_some() {}
                 pending.peek().is_none().then_some(1)
             };
-            persist(lane, call, patience, &mut look).unwrap_or(0)
+            persist(thread, call, mode, &mut look).unwrap_or(0)
         }
         Goal::Any => {
-            let first = lane.draw() % count;
+            let first = thread.next_random() % count;
             let mut look = || watched(first, count).chain(watched(0, first)).find(is_met);
-            persist(lane, call, patience, &mut look).unwrap_or(usize::MAX)
+            persist(thread, call, mode, &mut look).unwrap_or(usize::MAX)
         }
         Goal::Listed(indices) => {
             call.require("indices", indices.cast());
@@ -183,7 +183,7 @@ pub(crate) unsafe fn many<T: Pod + Ord>(
             let mut look = || {
                 Some(watched(0, count).filter(is_met).enumerate().map(list).count()).filter(|&met| met > 0)
             };
-            persist(lane, call, patience, &mut look).unwrap_or(0)
+            persist(thread, call, mode, &mut look).unwrap_or(0)
         }
     }
 }

@@ -15,9 +15,9 @@ pub use crate::rma::area::{Area, Spacing};
 
 /// What any thread may do with a team while another is using it.
 #[derive(Debug)]
-pub struct Anchor(Arc<Group>);
+pub struct TeamRef(Arc<Group>);
 
-impl Anchor {
+impl TeamRef {
     /// That of `team`.
     pub fn of(team: &Team) -> Self {
         Self(team.context.group.clone())

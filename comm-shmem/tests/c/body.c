@@ -36,10 +36,10 @@ static void globals(void) {
 static void pointers(void) {
     static int global;
     int *heap = shmem_calloc(1, sizeof *heap), *places[] = {&global, heap};
-    int is_near = shmem_team_translate_pe(SHMEM_TEAM_WORLD, RIGHT, SHMEM_TEAM_SHARED) >= 0;
+    int is_on_node = shmem_team_translate_pe(SHMEM_TEAM_WORLD, RIGHT, SHMEM_TEAM_SHARED) >= 0;
     for (int i = 0; i < 2; i++) {
         int *there = shmem_ptr(places[i], RIGHT);
-        CHECK((there != NULL) == is_near && shmem_team_ptr(SHMEM_TEAM_WORLD, places[i], RIGHT) == there);
+        CHECK((there != NULL) == is_on_node && shmem_team_ptr(SHMEM_TEAM_WORLD, places[i], RIGHT) == there);
         there ? (void)(*there = ME + 1) : shmem_p(places[i], ME + 1, RIGHT);
         shmem_barrier_all();
         CHECK(*places[i] == LEFT + 1);

@@ -9,7 +9,7 @@ use crate::collective::rounds::Payload;
 use crate::collective::{Call, Signature};
 use crate::diagnose::statistics::Operation;
 
-/// Up to this many bytes, staging them costs less than a second meeting.
+/// Up to this many bytes, staging them costs less than a second barrier.
 const LONGEST_STAGED: usize = 2 << 10;
 
 /// An area and an offset in it.
@@ -41,7 +41,7 @@ impl Area {
     }
 }
 
-/// Has each rank fold a share for all, between two meetings. Returns false, after the first, if the ranks
+/// Has each rank fold a share for all, between two barriers. Returns false, after the first, if the ranks
 /// have named different ranges.
 ///
 /// # Safety
@@ -73,7 +73,7 @@ unsafe fn reduce_in_place(
         segment.part(segment.group.local_rank_of(team.group().members[rank])).wrapping_add(offset)
     };
     let share = team.share_of(len, op.element());
-    // SAFETY: the caller's promise, and between the meetings this rank alone touches its share of every part.
+    // SAFETY: the caller's promise, and between the barriers this rank alone touches its share of every part.
     unsafe { team.fold_between(|rank| part(input, rank), |rank| part(output, rank), op, share, true) };
     team.meet(signature.closing()).map(|()| true)
 }

@@ -1,6 +1,6 @@
-//! A thread's way into the library: a context of the core, and what it has lately looked up.
+//! A thread's state in the library: a context of the core, and what it has lately looked up.
 //!
-//! Unless threads may call at once there is one lane, which all share and which takes no lock.
+//! Unless threads may call at once there is one common state, which all share and which takes no lock.
 
 use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
@@ -20,12 +20,12 @@ use crate::memory::Block;
 /// Programs work on a few arrays and contexts at a time.
 const REMEMBERED: usize = 8;
 
-static SOLE: AtomicPtr<Lane> = AtomicPtr::new(ptr::null_mut());
+static COMMON: AtomicPtr<ThreadState> = AtomicPtr::new(ptr::null_mut());
 
-pub(crate) struct Lane {
+pub(crate) struct ThreadState {
     context: NonNull<Context>,
     /// The same, unless that is the world's own.
-    lent: Option<Box<Context>>,
+    own_context: Option<Box<Context>>,
     pub(crate) library: &'static Library,
     blocks: [Cell<Block>; REMEMBERED],
     /// The entry of `blocks` that is replaced next.
@@ -33,7 +33,7 @@ pub(crate) struct Lane {
     /// By their handle: contexts, and the PE in the world of each member of their team.
     members: [Cell<(ContextHandle, *const [usize])>; REMEMBERED],
     removals: Cell<usize>,
-    draws: Cell<u64>,
+    random_state: Cell<u64>,
 }
 
 /// A place in symmetric memory, which has been checked.
@@ -43,29 +43,29 @@ pub(crate) struct Place<'a> {
     pub(crate) offset: usize,
 }
 
-pub(crate) fn open_sole(library: &'static Library) {
+pub(crate) fn open_common(library: &'static Library) {
     // The world's own context, so that the core knows that a PE which waits does nothing else.
     let context = library.world.with(|world| NonNull::from(untyped::context_of(world)));
-    // Pairs with the acquire in `Lane::get`.
-    SOLE.store(Box::leak(Box::new(Lane::new(library, context, None))), Release);
+    // Pairs with the acquire in `ThreadState::get`.
+    COMMON.store(Box::leak(Box::new(ThreadState::new(library, context, None))), Release);
 }
 
-pub(crate) fn close_sole() {
-    SOLE.store(ptr::null_mut(), Relaxed);
+pub(crate) fn close_common() {
+    COMMON.store(ptr::null_mut(), Relaxed);
 }
 
-impl Lane {
-    fn new(library: &'static Library, context: NonNull<Context>, lent: Option<Box<Context>>) -> Self {
+impl ThreadState {
+    fn new(library: &'static Library, context: NonNull<Context>, own_context: Option<Box<Context>>) -> Self {
         let (blocks, members) = ([const { Cell::new(Block::NONE) }; _], [const { Cell::new(NO_MEMBERS) }; _]);
         Self {
             context,
-            lent,
+            own_context,
             library,
             blocks,
             oldest: Cell::new(0),
             members,
             removals: Cell::new(0),
-            draws: Cell::new(0),
+            random_state: Cell::new(0),
         }
     }
 
@@ -73,31 +73,33 @@ impl Lane {
     #[inline(always)]
     pub(crate) fn get<'a>(call: Call) -> &'a Self {
         // SAFETY: it is null or has been leaked, and the program lets one thread at a time use it.
-        unsafe { SOLE.load(Acquire).as_ref() }.unwrap_or_else(|| Self::of_thread(call))
+        unsafe { COMMON.load(Acquire).as_ref() }.unwrap_or_else(|| Self::of_thread(call))
     }
 
     #[inline(never)]
     fn of_thread<'a>(call: Call) -> &'a Self {
-        thread_local!(static OWN: OnceCell<Box<Lane>> = const { OnceCell::new() });
+        thread_local!(static OWN: OnceCell<Box<ThreadState>> = const { OnceCell::new() });
         let library = library::running(call);
         let make = || {
-            let mut lane = Box::new(Self::new(library, NonNull::dangling(), None));
-            lane.context = NonNull::from(&**lane.lent.insert(Box::new(call.check(library.anchor.context()))));
-            lane
+            let mut thread = Box::new(Self::new(library, NonNull::dangling(), None));
+            thread.context = NonNull::from(
+                &**thread.own_context.insert(Box::new(call.check(library.world_ref.context()))),
+            );
+            thread
         };
-        // Exit handlers run after the thread's own lane is gone.
-        let lane = OWN.try_with(|own| ptr::from_ref(&**own.get_or_init(make)));
+        // Exit handlers run after the thread's own state is gone.
+        let thread = OWN.try_with(|own| ptr::from_ref(&**own.get_or_init(make)));
         // SAFETY: it lives until the thread ends, or for ever.
-        let lane = unsafe { &*lane.unwrap_or_else(|_| Box::into_raw(make())) };
+        let thread = unsafe { &*thread.unwrap_or_else(|_| Box::into_raw(make())) };
         // The program orders a removal before any use of the same address or handle again.
         let removals = library.removals.load(Relaxed);
-        if lane.removals.replace(removals) != removals {
-            lane.forget();
+        if thread.removals.replace(removals) != removals {
+            thread.forget();
         }
-        lane
+        thread
     }
 
-    /// Has every lane forget what it has looked up.
+    /// Has every thread forget what it has looked up.
     pub(crate) fn note_removal(&self) {
         self.library.removals.fetch_add(1, Relaxed);
         self.forget();
@@ -111,27 +113,32 @@ impl Lane {
 
     #[inline(always)]
     pub(crate) fn context(&self) -> &Context {
-        // SAFETY: it is the lane's own, or that of the world, which outlasts all calls.
+        // SAFETY: it is this state's own, or that of the world, which outlasts all calls.
         unsafe { self.context.as_ref() }
     }
 
     /// Completes the writes of all of this PE's threads.
     #[inline]
     pub(crate) fn quiet(&self, call: Call) {
-        call.check(if self.is_sole() { self.context().quiet() } else { untyped::quiet_all(self.context()) });
+        call.check(if self.is_common() {
+            self.context().quiet()
+        } else {
+            untyped::quiet_all(self.context())
+        });
     }
 
-    /// Whether every write of this PE has gone through this lane.
+    /// Whether every write of this PE has gone through this state.
     #[inline]
-    pub(crate) fn is_sole(&self) -> bool {
-        self.lent.is_none()
+    pub(crate) fn is_common(&self) -> bool {
+        self.own_context.is_none()
     }
 
     /// A number with no pattern that a program's calls could fall in step with. Searches for any variable
     /// start there, so that a series of them finds each that meets its condition.
-    pub(crate) fn draw(&self) -> usize {
-        self.draws.set(self.draws.get().wrapping_add(0x9e37_79b9_7f4a_7c15));
-        ((self.draws.get() ^ self.draws.get() >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as usize
+    pub(crate) fn next_random(&self) -> usize {
+        self.random_state.set(self.random_state.get().wrapping_add(0x9e37_79b9_7f4a_7c15));
+        ((self.random_state.get() ^ self.random_state.get() >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32)
+            as usize
     }
 
     /// The number in the world of a PE of the context's team.
