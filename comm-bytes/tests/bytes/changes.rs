@@ -82,18 +82,22 @@ fn new_permissions_and_links_are_no_change() {
 }
 
 #[test]
-fn a_write_that_races_with_the_open_or_the_read_never_gives_a_mixture() {
-    const LEN: usize = 4 << 20;
-    let file = file_of(&vec![0; LEN]);
-    for version in 1..=40 {
-        let (contents, mut read) = (vec![version; LEN], vec![0u8; LEN]);
-        thread::scope(|scope| {
-            let early = (version % 2 == 0).then(|| Bytes::open(&file).unwrap());
-            scope.spawn(|| file.as_file().write_all_at(&contents, 0).unwrap());
-            match early.unwrap_or_else(|| Bytes::open(&file).unwrap()).copy_into(&mut read) {
-                Ok(()) => assert!(read == vec![read[0]; LEN], "version {version} is mixed with the last"),
-                Err(error) => assert!(matches!(error, Error::Changed { .. }), "{error}"),
-            }
-        });
-    }
+fn a_write_that_is_under_way_at_the_open_is_seen_whole() {
+    const LEN: usize = 64 << 20;
+    let (file, contents) = (file_of(&vec![0; LEN]), vec![1; LEN]);
+    let has_begun = || {
+        let mut first = [0];
+        file.as_file().read_exact_at(&mut first, 0).unwrap();
+        first == [1]
+    };
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| file.as_file().write_all_at(&contents, 0).unwrap());
+        while !has_begun() && !writer.is_finished() {
+            thread::yield_now();
+        }
+        match Bytes::from_file(&file, LEN as u64 - 1, 1).unwrap().read() {
+            Ok(last) => assert_eq!(last, [1], "the start is new, and the end is old"),
+            Err(error) => assert!(matches!(error, Error::Changed { .. }), "{error}"),
+        }
+    });
 }
