@@ -35,7 +35,7 @@ pub use rma::{Atomics, Lock, Remote, RemoteAtomic, Symmetric};
 pub mod internal {
     pub use crate::api::scope::received;
     pub use crate::api::threads::{threads, threads_on_nodes};
-    pub use crate::api::watch::Watch;
+    pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};
     pub use crate::base::copy::Copier;
     pub use crate::base::exit::{

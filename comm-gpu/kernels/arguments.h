@@ -35,14 +35,9 @@ struct Fold {
     Op op;
 };
 
-struct PutSignal {
-    Team team;
-    u64 to, from, bytes, flag, value, add, flush;
-};
-
 struct Wait {
     Team team;
-    u64 flag, value, cmp;
+    u64 flag, value, cmp, ignores_abort;
 };
 
 }  // namespace unicomm::detail

@@ -50,12 +50,19 @@ UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
         UNICOMM_ROLLED
         for (u32 rank = 0; rank < team.size; rank++) {
             u64 *packet = packets(team.work, call, rank) + at, low, high;
-            Fault fault = spin(team, rank, [&] {
+            auto has_arrived = [&] {
                 low = load_word(packet);
                 high = load_word(packet + SECOND_PACKET);
                 return ((low ^ flag) | (high ^ flag)) <= DATA_BITS;
-            });
-            if (fault != Fault::None) return;
+            };
+            auto name_missing = [&](Namer name) {
+                // One thread speaks for its block.
+                UNICOMM_ROLLED
+                for (u32 other = rank; other < team.size && thread_in_block() == 0; other++) {
+                    if ((load_word(packets(team.work, call, other) + at) ^ flag) > DATA_BITS) name(other);
+                }
+            };
+            if (spin(team, rank, has_arrived, name_missing) != Fault::None) return;
             store_word(packet, 0);
             store_word(packet + SECOND_PACKET, 0);
             u64 word = (low & DATA_BITS) | high << 32;
@@ -99,18 +106,46 @@ UNICOMM_KERNEL void unicomm_put_signal(const PutSignal call) {
     join_stores(Block{});
     if (thread_in_block() != 0) return;
     if (call.flag != 0) {
-        Signal how = call.add ? Signal::Add : Signal::Set;
-        if (!raise(failed, call.flush, reinterpret_cast<u64*>(call.flag), how, call.value)) {
-            report(call.team, Fault::Aborted, call.team.rank);
-        }
+        u64* flag = reinterpret_cast<u64*>(call.flag);
+        raise(call.team, failed, call.team.rank, call.lock, call.flush, flag, call.add, call.value);
     } else if (call.flush != 0) {
         release(call.flush);
     }
 }
 
+// The flag may be in host memory, where a look is slow.
+constexpr u32 LOOKS_PER_REQUEST = 32;
+
+// Looks at the flag for a while. Gives true when the wait is over.
+UNICOMM_INLINE bool watch_flag(const Wait& call, Timer& timer) {
+    const Team& team = call.team;
+    UNICOMM_ROLLED
+    for (u32 looks = 0; looks < LOOKS_PER_REQUEST; looks++) {
+        if (holds(load_acquire(reinterpret_cast<const u64*>(call.flag)), Cmp(call.cmp), call.value))
+            return true;
+        pause();
+    }
+    u64 orders = check_in(team, timer, [&](Namer name) { name(team.rank); });
+    if (call.ignores_abort || !(orders & ORDER_ABORT)) return false;
+    give_up(team, team.rank);
+    return true;
+}
+
 UNICOMM_KERNEL void unicomm_wait(const Wait call) {
-    const u64* flag = reinterpret_cast<const u64*>(call.flag);
-    spin(call.team, call.team.rank, [&] { return holds(load_acquire(flag), Cmp(call.cmp), call.value); });
+    Timer timer;
+    while (!share(Block{}, thread_in_block() == 0 && watch_flag(call, timer)))
+        serve(Block{}, call.team.requests);
+}
+
+UNICOMM_KERNEL void unicomm_serve(u64 requests) {
+    const Requests* ring = reinterpret_cast<const Requests*>(requests);
+    u64* servers = reinterpret_cast<u64*>(ring->lock) + 1;
+    if (thread_in_block() == 0) add_word(servers, 1);
+    while (share(Block{}, thread_in_block() == 0 && load_word(&ring->served) != load_word(&ring->posted))) {
+        serve(Block{}, requests);
+        pause();
+    }
+    if (thread_in_block() == 0) add_word(servers, ~u64(0));
 }
 
 UNICOMM_KERNEL void unicomm_empty(u64) {}

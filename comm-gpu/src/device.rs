@@ -66,6 +66,11 @@ impl Device {
         &self.0.driver.devices()[self.0.number]
     }
 
+    /// For the calls that need no current device.
+    pub(crate) fn driver(&self) -> &'static dyn Driver {
+        self.0.driver
+    }
+
     #[doc(hidden)]
     pub fn context(&self) -> RawContext {
         self.0.context

@@ -31,8 +31,8 @@ pub use tracker::{LiveHandle, live_handles};
 pub mod internal {
     pub use crate::device::Current;
     pub use crate::driver::{
-        Address, Driver, IpcHandle, Launch, Memory, Pitched, RawContext, RawEvent, RawFunction, RawModule,
-        RawStream, Until, VENDORS, choose, driver,
+        Access, Address, Driver, IpcHandle, Launch, Memory, Pitched, RawContext, RawEvent, RawFunction,
+        RawModule, RawStream, VENDORS, choose, driver,
     };
     pub use crate::local::{Allocation, Event, Loaded, Span, retire};
     pub use crate::tracker::Tracked;

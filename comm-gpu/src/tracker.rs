@@ -106,7 +106,7 @@ impl<H: Copy> Tracked<H> {
         free: impl FnOnce(&dyn Driver, H) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let (number, device) = (device.number(), device.clone());
-        Self::enrol(kind, Some(number), raw, Box::new(move |raw| free(&*device.enter()?, raw)))
+        Self::record(kind, Some(number), raw, Box::new(move |raw| free(&*device.enter()?, raw)))
     }
 
     /// Takes over a handle that belongs to no device. `free` runs once.
@@ -116,11 +116,11 @@ impl<H: Copy> Tracked<H> {
         raw: H,
         free: impl FnOnce(H) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self::enrol(kind, None, raw, Box::new(free))
+        Self::record(kind, None, raw, Box::new(free))
     }
 
     #[track_caller]
-    fn enrol(kind: &'static str, device: Option<usize>, raw: H, free: Free<H>) -> Self {
+    fn record(kind: &'static str, device: Option<usize>, raw: H, free: Free<H>) -> Self {
         let mut register = register();
         let id = register.next;
         register.next += 1;

@@ -105,7 +105,7 @@ impl Context {
             blas.set_threads(threads, settings.blas_threads.is_none());
         }
         let handle = Tracked::on_host("host BLAS context", 0, |_| Ok(()));
-        Ok(Self::enrol(Engine::Host(blas), Live::new(handle, None), settings))
+        Ok(Self::register(Engine::Host(blas), Live::new(handle, None), settings))
     }
 
     #[track_caller]
@@ -121,12 +121,12 @@ impl Context {
             // Some versions of hipBLAS start with atomics allowed.
             [Mode::Pointer, Mode::Atomics].into_iter().try_for_each(|mode| blas.set_mode(raw, mode, 0))?;
         }
-        Ok(Self::enrol(Engine::Gpu(blas, device.clone()), Live::new(handle, Some(stream)), settings))
+        Ok(Self::register(Engine::Gpu(blas, device.clone()), Live::new(handle, Some(stream)), settings))
     }
 
     #[track_caller]
-    fn enrol(engine: Engine, live: Live, settings: &Settings) -> Self {
-        let slot = Slot::enrol(live, settings.blas_log.then(|| engine.to_string()));
+    fn register(engine: Engine, live: Live, settings: &Settings) -> Self {
+        let slot = Slot::register(live, settings.blas_log.then(|| engine.to_string()));
         Self { engine, slot, not_sync: PhantomData }
     }
 

@@ -45,13 +45,13 @@ pub enum MathMode {
 impl Context {
     /// The stream on which its routines are queued. It is an error on the host.
     pub fn stream(&self) -> Result<Stream> {
-        self.begin("stream")?.stream().cloned().ok_or_else(|| needs_gpu("stream", "a stream"))
+        self.hold("stream")?.stream().cloned().ok_or_else(|| needs_gpu("stream", "a stream"))
     }
 
     /// Queues later routines on `stream`, which must be of its GPU, and keeps that alive.
     pub fn set_stream(&self, stream: &Stream) -> Result<()> {
         const CALL: &str = "set_stream";
-        let mut call = self.begin(CALL)?;
+        let mut call = self.hold(CALL)?;
         let (Engine::Gpu(blas, device), Some(old)) = (&self.engine, call.stream()) else {
             return Err(needs_gpu(CALL, "a stream"));
         };
@@ -75,7 +75,7 @@ impl Context {
 
     /// It does not hold the handle meanwhile, so that a shutdown need not wait too.
     pub(crate) fn wait(&self, name: &'static str) -> Result<()> {
-        let stream = self.begin(name)?.stream().cloned();
+        let stream = self.hold(name)?.stream().cloned();
         stream.map_or(Ok(()), |stream| stream.synchronize())
     }
 
@@ -113,7 +113,7 @@ impl Context {
     }
 
     fn mode(&self, name: &'static str, mode: Mode) -> Result<usize> {
-        let call = self.begin(name)?;
+        let call = self.hold(name)?;
         let Engine::Gpu(blas, device) = &self.engine else { return Ok(call.live().modes[mode as usize]) };
         let _current = device.enter()?;
         // SAFETY: the call holds the handle.
@@ -121,7 +121,7 @@ impl Context {
     }
 
     fn set_mode(&self, name: &'static str, mode: Mode, value: usize) -> Result<()> {
-        let mut call = self.begin(name)?;
+        let mut call = self.hold(name)?;
         if let Engine::Gpu(blas, device) = &self.engine {
             let _current = device.enter()?;
             // SAFETY: the call holds the handle.

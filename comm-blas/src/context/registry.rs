@@ -43,7 +43,7 @@ impl Live {
 
 impl Slot {
     #[track_caller]
-    pub(super) fn enrol(live: Live, label: Option<String>) -> Arc<Self> {
+    pub(super) fn register(live: Live, label: Option<String>) -> Arc<Self> {
         let slot = Arc::new(Self { live: Mutex::new(Some(live)), made_at: Location::caller(), label });
         let mut slots = lock(&SLOTS);
         slots.insert(Arc::as_ptr(&slot).addr(), slot.clone());

@@ -71,8 +71,16 @@ pub(crate) struct Call<'a> {
 }
 
 impl Context {
+    /// Begins a call that may queue work. That must not be captured, since a replay could use freed scratch memory.
     #[inline]
     pub(crate) fn begin(&self, name: &'static str) -> Result<Call<'_>> {
+        let call = self.hold(name)?;
+        call.stream().map_or(Ok(()), |stream| stream.refuse_capture(name)).map(|()| call)
+    }
+
+    /// Begins a call that queues nothing.
+    #[inline]
+    pub(crate) fn hold(&self, name: &'static str) -> Result<Call<'_>> {
         Ok(Call { name, context: self, live: self.slot.hold(name)? })
     }
 }

@@ -215,7 +215,7 @@ impl<T: Element> Download<'_, T> {
         }
         // SAFETY: the copy is done and still held, and the destination is a mutable view of its shape.
         unsafe { copy_on_host::<T>(target, self.packed, self.order != to.order()) };
-        match (self.held, self.context.begin(self.name)) {
+        match (self.held, self.context.hold(self.name)) {
             (Held::Pinned(staging, _), Ok(mut call)) => call.keep(staging),
             (Held::Host(words), _) => drop(words),
             _ => {}

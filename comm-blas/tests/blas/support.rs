@@ -1,5 +1,7 @@
 //! Runs a test on each back end, in processes of its own.
 
+#[path = "../../../comm-gpu/tests/gpu/raw_driver.rs"]
+mod raw_driver;
 #[path = "../../../comm-gpu/tests/gpu/skipping.rs"]
 mod skipping;
 
@@ -10,6 +12,7 @@ use unicomm::blas::{Backend, Context, live_handles};
 use unicomm::gpu::Gpu;
 use unicomm::{BlasChoice, Config, Error, Result, Team};
 
+pub(crate) use self::raw_driver::capturing;
 pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

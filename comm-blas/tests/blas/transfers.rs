@@ -101,3 +101,17 @@ fn matrices<T: Value>(context: &Context, is_queued: bool) -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn strides_can_be_longer_than_a_drivers_pitches_on_gpu() -> Result<()> {
+    alone(On::Gpu, |context| {
+        // That is more than the stand-in's longest pitch. A real driver's is 2 GiB.
+        const STRIDE: usize = 20_000;
+        let (array, mut back) =
+            (context.device().unwrap().alloc::<f32>(2 * STRIDE + 1)?, vec![9.0; 2 * STRIDE + 1]);
+        context.set_vector(&[1.0, 2.0, 3.0], VectorMut::strided(&array, 3, STRIDE)?)?;
+        context.get_vector(&array, &mut back)?;
+        assert_eq!(([back[0], back[STRIDE], back[2 * STRIDE]], back.iter().sum()), ([1.0, 2.0, 3.0], 6.0));
+        Ok(())
+    })
+}

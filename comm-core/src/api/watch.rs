@@ -1,12 +1,20 @@
 //! A team as the threads of a back end see it, when they wait for its ranks by other means.
 
+use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
+use crate::api::context::Context;
 use crate::api::team::Team;
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::settings::Settings;
+use crate::base::sync::now;
 use crate::diagnose::statistics::{CounterSet, Operation};
 use crate::group::Group;
+use crate::progress::{Awaited, Waiter, Watchdog};
+use crate::shm::{Node, Region};
 use crate::{Error, Result};
 
 /// Tells any thread whether a team's ranks are still there, and lets it fail the team.
@@ -34,6 +42,22 @@ impl Watch {
     pub fn place_on_node(&self) -> usize {
         let job = &self.group.job;
         job.node.ranks_here().take_while(|&rank| rank != job.rank).count()
+    }
+
+    /// Words that all of the job's ranks on this node share. They start as zeros.
+    pub fn device_users(&self) -> &[AtomicU64] {
+        self.group.job.node.device_users()
+    }
+
+    /// Starts to follow a wait of this team that no thread of the host is in.
+    pub fn long_wait(
+        &self,
+        operation: &'static str,
+        line: Option<&'static Location<'static>>,
+    ) -> LongWait<'_> {
+        let context = Context::new(self.group.clone());
+        context.line.set(line);
+        LongWait { watchdog: Watchdog::new(&self.group), context, operation, began: None }
     }
 
     /// Fails if the team has failed or ended.
@@ -79,7 +103,7 @@ impl Watch {
     }
 
     /// Counts time spent waiting, likewise.
-    pub fn count_wait(&self, waited: std::time::Duration) {
+    pub fn count_wait(&self, waited: Duration) {
         if self.settings().statistics {
             self.counters.count_wait(waited.as_nanos() as u64);
         }
@@ -89,5 +113,74 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         self.group.job.counter_pool.give_back(self.counters.clone());
+    }
+}
+
+/// Gives a back end's wait the report and the timeout that the host's waits have.
+pub struct LongWait<'a> {
+    watchdog: Box<Watchdog<'a>>,
+    context: Context,
+    operation: &'static str,
+    began: Option<u64>,
+}
+
+impl LongWait<'_> {
+    /// To be called again and again while the wait lasts. If no rank is `missing`, any could end it.
+    pub fn watch(&mut self, waited: Duration, missing: Vec<usize>) -> Result<()> {
+        let (operation, context) = (self.operation, &self.context);
+        let began = *self.began.get_or_insert_with(|| now().saturating_sub(waited.as_nanos() as u64));
+        let awaited = if missing.is_empty() { Awaited::AnyWriter } else { Awaited::Ranks(missing) };
+        self.watchdog.watch(
+            Waiter { operation, context, group: &context.group, team: None },
+            (began, waited),
+            &awaited,
+        )
+    }
+}
+
+impl std::fmt::Debug for LongWait<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("LongWait").field(&self.operation).finish()
+    }
+}
+
+/// Tells a team's ranks on one node when all have let go of something. It outlasts the team.
+#[derive(Debug)]
+pub struct Lease {
+    region: Region,
+    node: Arc<Node>,
+    /// Their ranks in the job, and this one's position.
+    holders: Vec<usize>,
+    own: usize,
+}
+
+impl Lease {
+    /// Collective.
+    pub fn new(team: &Team) -> Result<Self> {
+        let (group, ranks) = (team.group(), team.topology().neighbours());
+        let (node, bytes, mut offsets) = (group.job.node.clone(), 8 * ranks.len(), vec![0; team.size()]);
+        team.all_gather(
+            &[if group.local_rank == 0 { Region::claim(&node, bytes)? } else { 0 }],
+            &mut offsets,
+        )?;
+        let region = Region::open(&node, offsets[ranks[0]], bytes, 1)?;
+        let holders = ranks.iter().map(|&rank| group.members[rank]).collect();
+        team.barrier().map(|()| Self { region, node, holders, own: group.local_rank })
+    }
+
+    fn word(&self, at: usize) -> &AtomicU64 {
+        // SAFETY: the region has a zeroed word for each holder, which is used only through this atomic.
+        unsafe { self.region.start().cast().add(at).as_ref() }
+    }
+
+    /// Says that this rank has let go. Pairs with the acquire in `is_over`.
+    pub fn let_go(&self) {
+        self.word(self.own).store(1, Release);
+    }
+
+    /// Whether each rank has let go, or its process has ended.
+    pub fn is_over(&self) -> bool {
+        let mut holders = self.holders.iter().enumerate();
+        holders.all(|(at, &rank)| self.word(at).load(Acquire) != 0 || self.node.process_of(rank).is_none())
     }
 }

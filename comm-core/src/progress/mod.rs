@@ -9,7 +9,7 @@ mod verdict;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use self::report::Watchdog;
+pub(crate) use self::report::Watchdog;
 use self::verdict::{STANDSTILL, Verdict};
 use crate::api::context::Context;
 

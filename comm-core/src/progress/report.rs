@@ -34,7 +34,7 @@ enum Stage<'a> {
 }
 
 /// The part of one wait in all this.
-pub(super) struct Watchdog<'a> {
+pub(crate) struct Watchdog<'a> {
     group: &'a Group,
     /// What the rank's wait status says, if it is about this wait.
     published: Option<Waiting>,
@@ -56,13 +56,13 @@ impl Drop for Watchdog<'_> {
 }
 
 impl<'a> Watchdog<'a> {
-    pub(super) fn new(group: &'a Group) -> Box<Self> {
+    pub(crate) fn new(group: &'a Group) -> Box<Self> {
         let stage = Stage::Quiet;
         Box::new(Self { group, published: None, speaks: false, tried_at: None, stage, timing_out: None })
     }
 
     /// Called again and again while `waiter` waits. It ends the wait if the user has set a limit.
-    pub(super) fn watch(
+    pub(crate) fn watch(
         &mut self,
         waiter: Waiter<'_>,
         (began, waited): (u64, Duration),

@@ -48,6 +48,7 @@ struct Header {
     last_report: LastReport,
     /// The bytes of allocations that have passed their check and are not resident yet.
     promised: AtomicU64,
+    device_users: [AtomicU64; 256],
 }
 
 #[repr(C, align(128))]
@@ -128,6 +129,11 @@ impl Node {
         unsafe { self.roster.start().cast().as_ref() }
     }
 
+    /// A table in which the GPU back end notes which ranks use each device.
+    pub(crate) fn device_users(&self) -> &[AtomicU64] {
+        &self.header().device_users
+    }
+
     fn entries(&self) -> &[RankEntry] {
         // SAFETY: `ranks` entries follow the header; they are all atomics and valid as zeros.
         unsafe {
@@ -204,7 +210,7 @@ impl Node {
     }
 
     /// The process of another rank, or `None` if it has ended. It is 0 if this process cannot name it.
-    fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
+    pub(crate) fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
         if self.is_here[rank].load(Relaxed) {
             return Some(std::process::id() as libc::pid_t);
         }

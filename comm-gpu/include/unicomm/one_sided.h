@@ -18,31 +18,6 @@ struct Context {
 
 namespace detail {
 
-struct alignas(16) Vector {
-    u64 low, high;
-};
-
-// Copies the whole units, and gives the bytes in them.
-template <class Unit, class Group>
-UNICOMM_INLINE u64 copy_units(Group group, u64 to, u64 from, u64 bytes) {
-    u64 units = bytes / sizeof(Unit);
-    UNICOMM_ROLLED
-    for (u64 unit = member(group); unit < units; unit += members(group)) {
-        reinterpret_cast<Unit*>(to)[unit] = reinterpret_cast<const Unit*>(from)[unit];
-    }
-    return units * sizeof(Unit);
-}
-
-// Copies in the widest units that the addresses allow. The caller joins the group before and after.
-template <class Group>
-UNICOMM_INLINE void copy(Group group, void* target, const void* source, u64 bytes) {
-    u64 to = reinterpret_cast<u64>(target), from = reinterpret_cast<u64>(source), done = 0;
-    if ((to | from) % 16 == 0) done = copy_units<Vector>(group, to, from, bytes);
-    if ((to | from) % 8 == 0) done += copy_units<u64>(group, to + done, from + done, bytes - done);
-    if ((to | from) % 4 == 0) done += copy_units<u32>(group, to + done, from + done, bytes - done);
-    copy_units<u8>(group, to + done, from + done, bytes - done);
-}
-
 template <class T>
 UNICOMM_INLINE Fetched<T*> resolve_in(const Context& context, const Remote<T>& at, u64 count) {
     if (context.slot == Context::INVALID)
@@ -57,17 +32,11 @@ UNICOMM_INLINE void touch(const Context& context, u32 rank) {
     }
 }
 
-// Raises a flag after the caller's earlier stores, unless a wait that gave up may have spoilt them.
-UNICOMM_INLINE bool raise(bool failed, u64 flush, u64* flag, Signal how, u64 value) {
-    if (failed) return false;
-    release(flush);
-    if (how == Signal::Add) {
-        add_word(flag, value);
-    } else {
-        store_word(flag, value);
-    }
-    deliver(flush);
-    return true;
+// Raises a flag of `rank` after the caller's earlier stores, unless a wait that gave up may have spoilt them.
+UNICOMM_INLINE Fault raise(const Team& team, bool failed, u32 rank, u64 lock, u64 flush, u64* flag, bool adds,
+                           u64 value) {
+    if (failed) return report(team, Fault::Aborted, rank);
+    return spin(team, rank, [&] { return try_raise(team, lock, flush, flag, adds, value); });
 }
 
 template <int bytes>
@@ -83,13 +52,27 @@ struct Unsigned<8> {
 template <class T>
 using Word = typename Unsigned<sizeof(T)>::Type;
 
-// Applies an atomic operation to the bits of an element.
+// Applies an atomic operation to the bits of an element. `natively` is the hardware's, and the rest says the
+// same for a word that signals change under a lock. Only a plain store can do without atomics on the link.
 template <class T, class Operation>
-UNICOMM_INLINE Fetched<T> update(const Context& context, const Remote<T>& at, Operation operation) {
+UNICOMM_INLINE Fetched<T> update(const Context& context, const Remote<T>& at, bool is_store, Update how,
+                                 Word<T> value, Word<T> expected, Operation natively) {
+    const Team& team = context.team;
     Fetched<T*> place = resolve_in(context, at, 1);
     if (!place) return {{place.fault}, T()};
+    Peer target = peer(team, at.rank);
+    if (!is_store && !target.has_atomics) return {{report(team, Fault::NoAtomics, at.rank)}, T()};
     touch(context, at.rank);
-    return {{Fault::None}, bit_cast<T>(operation(reinterpret_cast<Word<T>*>(place.value)))};
+    if (sizeof(T) != 8 || target.lock == 0) {
+        return {{Fault::None}, bit_cast<T>(natively(reinterpret_cast<Word<T>*>(place.value)))};
+    }
+    Attempt attempt = {};
+    Fault fault = spin(team, at.rank, [&] {
+        attempt = try_update(own(team), team.local_rank, team.local_size, target.lock, target.flush,
+                             reinterpret_cast<u64*>(place.value), how, value, expected);
+        return attempt.is_done;
+    });
+    return {{fault}, bit_cast<T>(Word<T>(attempt.old))};
 }
 
 }  // namespace detail
@@ -193,9 +176,9 @@ UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u
     detail::join_stores(group);
     Fault fault = Fault::None;
     if (detail::member(group) == 0) {
-        u64 flush = detail::peer(team, flag.rank).flush;
-        bool raised = detail::raise(detail::has_failed(team), flush, target.value, how, value);
-        if (!raised) fault = detail::report(team, Fault::Aborted, flag.rank);
+        detail::Peer to = detail::peer(team, flag.rank);
+        fault = detail::raise(team, detail::has_failed(team), flag.rank, to.lock, to.flush, target.value,
+                              how == Signal::Add, value);
     }
     return {Fault(detail::share(group, u64(fault)))};
 }
@@ -233,21 +216,22 @@ UNICOMM_INLINE Fetched<T> wait_until(Group group, const Team& team, const Remote
 }
 
 // The atomics are calls of one thread on elements of 32 or 64 bits. They give the old value, and order
-// nothing else: use `fence` for that.
+// nothing else: use `fence` for that. All but `load` and `store` need a link that carries atomics.
 
-#define UNICOMM_ATOMIC(name, primitive, takes_floats)                                                    \
+#define UNICOMM_ATOMIC(name, how, primitive, takes_floats)                                               \
     template <class T>                                                                                   \
     UNICOMM_INLINE Fetched<T> name(const Context& context, const Remote<T>& at, detail::Same<T> value) { \
         static_assert(takes_floats || !detail::Format<T>::IS_FLOAT, #name " is for integers");           \
         using Word = detail::Word<T>;                                                                    \
         Word bits = detail::bit_cast<Word>(value);                                                       \
-        return detail::update(context, at, [&](Word* word) { return detail::primitive(word, bits); });   \
+        return detail::update(context, at, false, detail::Update::how, bits, 0,                          \
+                              [&](Word* word) { return detail::primitive(word, bits); });                \
     }
-UNICOMM_ATOMIC(fetch_add, add_word, false)
-UNICOMM_ATOMIC(fetch_and, and_word, false)
-UNICOMM_ATOMIC(fetch_or, or_word, false)
-UNICOMM_ATOMIC(fetch_xor, xor_word, false)
-UNICOMM_ATOMIC(swap, swap_word, true)
+UNICOMM_ATOMIC(fetch_add, Add, add_word, false)
+UNICOMM_ATOMIC(fetch_and, And, and_word, false)
+UNICOMM_ATOMIC(fetch_or, Or, or_word, false)
+UNICOMM_ATOMIC(fetch_xor, Xor, xor_word, false)
+UNICOMM_ATOMIC(swap, Swap, swap_word, true)
 #undef UNICOMM_ATOMIC
 
 // Stores `value` if the element has the bits of `expected`.
@@ -256,19 +240,22 @@ UNICOMM_INLINE Fetched<T> compare_exchange(const Context& context, const Remote<
                                            detail::Same<T> expected, detail::Same<T> value) {
     using Word = detail::Word<T>;
     Word old = detail::bit_cast<Word>(expected), bits = detail::bit_cast<Word>(value);
-    return detail::update(context, at,
+    return detail::update(context, at, false, detail::Update::CompareSwap, bits, old,
                           [&](Word* word) { return detail::compare_swap_word(word, old, bits); });
 }
 
 template <class T>
 UNICOMM_INLINE Fetched<T> load(const Context& context, const Remote<T>& at) {
-    return detail::update(context, at, [](detail::Word<T>* word) { return detail::load_word(word); });
+    Fetched<T*> place = detail::resolve_in(context, at, 1);
+    if (!place) return {{place.fault}, T()};
+    return {{Fault::None},
+            detail::bit_cast<T>(detail::load_word(reinterpret_cast<detail::Word<T>*>(place.value)))};
 }
 
 template <class T>
 UNICOMM_INLINE Result store(const Context& context, const Remote<T>& at, detail::Same<T> value) {
     auto bits = detail::bit_cast<detail::Word<T>>(value);
-    return detail::update(context, at, [&](detail::Word<T>* word) {
+    return detail::update(context, at, true, detail::Update::Swap, bits, 0, [&](detail::Word<T>* word) {
         detail::store_word(word, bits);
         return bits;
     });

@@ -134,6 +134,8 @@ namespace detail {
 constexpr bool HAS_HOST_DATA_PATH = false;
 
 UNICOMM_INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+// Also keeps a later load from passing an earlier store.
+UNICOMM_INLINE void fence_total() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 #define UNICOMM_LOAD(name, Word, instruction, reg)                                   \
     UNICOMM_INLINE Word name(const Word* at) {                                       \
@@ -175,6 +177,7 @@ UNICOMM_INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memo
 constexpr bool HAS_HOST_DATA_PATH = true;
 
 UNICOMM_INLINE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+UNICOMM_INLINE void fence_total() { fence_system(); }
 
 #define UNICOMM_LOAD(name, Word, order) \
     UNICOMM_INLINE Word name(const Word* at) { return __atomic_load_n(at, order); }

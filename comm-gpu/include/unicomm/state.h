@@ -14,6 +14,7 @@ enum class Fault : u32 {
     BadContext,   // The context was destroyed, or its creation failed.
     Mismatch,     // Another rank made a different collective call, or a bad one.
     NoContext,    // Every context is in use.
+    NoAtomics,    // The link to the rank's GPU is not known to carry atomics.
 };
 
 // True if the call succeeded.
@@ -32,9 +33,13 @@ struct Fetched : Result {
 struct Team {
     u32 rank;
     u32 size;
+    u32 local_rank;
+    u32 local_size;
     u64 work;
     u64 peers;
     u64 status;
+    u64 requests;
+    u64 call;
 };
 
 template <class T>
@@ -69,11 +74,31 @@ namespace detail {
 struct Peer {
     u64 work;
     u64 flush;
+    u64 lock;
+    u64 has_atomics;
 };
 
+// A word for each rank follows it, in which waits say that they are waiting for that rank.
 struct Status {
-    u64 abort;
+    u64 orders;
     u64 fault;
+    u64 has_long_waits;
+};
+
+// The bits of `orders`. Its upper half is the host's clock, in milliseconds.
+constexpr u64 ORDER_ABORT = 1;
+constexpr u64 ORDER_SERVE = 2;
+
+struct PutSignal {
+    Team team;
+    u64 to, from, bytes, flag, value, add, flush, lock;
+};
+
+constexpr u64 REQUEST_SLOTS = 64;
+
+// The ring of `PutSignal`s follows it.
+struct Requests {
+    u64 posted, served, lock;
 };
 
 constexpr u64 ONE_SHOT_BYTES = 64 << 10;
@@ -83,6 +108,7 @@ constexpr u64 CONTEXTS = 256;
 // A work space starts with what only its owner touches.
 struct Own {
     u64 failed;                // Set once a wait has given up. After that this rank signals nothing.
+    u64 updating;              // Held by the thread that speaks for this rank in a lock between ranks.
     u64 rounds;                // How many meetings the collectives of users' kernels have had.
     u64 taken[CONTEXTS / 64];  // The free list of contexts, a bit for each.
     u64 touched[CONTEXTS];     // For each context, the ranks modulo 64 that it has yet to flush.
@@ -91,10 +117,11 @@ constexpr u64 OWN_BYTES = 4096;
 static_assert(sizeof(Own) <= OWN_BYTES, "the flags would overlap the owner's state");
 
 // Then come rows with a word for each sender: a row of flags for each block of the library's kernels, one
-// for users' kernels, and two that take turns to hold the signatures of the latter's calls.
+// for users' kernels, two that take turns to hold the signatures of the latter's calls, and the rank's lock.
 constexpr u64 USER_ROW = MOST_BLOCKS;
 constexpr u64 SIGNATURE_ROW = USER_ROW + 1;
-constexpr u64 ROWS = SIGNATURE_ROW + 2;
+constexpr u64 LOCK_ROW = SIGNATURE_ROW + 2;
+constexpr u64 ROWS = LOCK_ROW + 1;
 
 UNICOMM_INLINE u64* word_in(u64 work, u32 size, u64 row, u32 sender) {
     return reinterpret_cast<u64*>(work + OWN_BYTES) + row * size + sender;
@@ -106,6 +133,7 @@ UNICOMM_DEVICE constexpr u64 slot_offset(u64 size, u64 half, u64 sender) {
 }
 
 UNICOMM_INLINE Own* own(const Team& team) { return reinterpret_cast<Own*>(team.work); }
+UNICOMM_INLINE Status* status(const Team& team) { return reinterpret_cast<Status*>(team.status); }
 UNICOMM_INLINE Peer peer(const Team& team, u32 rank) {
     return reinterpret_cast<const Peer*>(team.peers)[rank];
 }
@@ -129,7 +157,7 @@ UNICOMM_INLINE bool fails_the_team(Fault fault) {
 // Tells the host, unless it has yet to read an earlier fault that is as grave. Not every bus carries atomic
 // updates to host memory, so of two faults at one moment either may win.
 UNICOMM_INLINE Fault report(const Team& team, Fault fault, u32 rank) {
-    u64* word = &reinterpret_cast<Status*>(team.status)->fault;
+    u64* word = &status(team)->fault;
     Fault earlier = Fault(load_word(word) >> 32);
     if (earlier == Fault::None || (fails_the_team(fault) && !fails_the_team(earlier))) {
         store_word(word, u64(fault) << 32 | rank);

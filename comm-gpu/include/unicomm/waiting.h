@@ -1,92 +1,81 @@
-// Who makes a call, and the two things that all synchronisation is built on: a release and a spin.
+// The spin that all synchronisation is built on, and the barrier among ranks.
 
 namespace unicomm {
-
-// The first argument of a call that one thread makes by itself.
-struct Thread {};
-
-// The first argument of a call that every thread of a block makes, with the same arguments.
-struct Block {};
 
 // How a flag is compared with a value: the flag is on the left.
 enum class Cmp : u32 { Eq, Ne, Lt, Le, Gt, Ge };
 
 namespace detail {
 
-UNICOMM_INLINE u32 member(Thread) { return 0; }
-UNICOMM_INLINE u32 member(Block) { return thread_in_block(); }
-UNICOMM_INLINE u32 members(Thread) { return 1; }
-UNICOMM_INLINE u32 members(Block) { return threads_in_block(); }
+// The host's orders are in its own memory, so reading them costs as much as many looks at a flag.
+constexpr u32 LOOKS_PER_CHECK = 256;
 
-// Even a lone thread stops the compiler here, since copies read memory as another type than it has.
-UNICOMM_INLINE void join(Thread) { asm volatile("" ::: "memory"); }
-UNICOMM_INLINE void join(Block) { sync_block(); }
+// Measures a wait by the host's clock. It starts at the first tick that it sees, so it never overstates.
+struct Timer {
+    u32 ticks = 0, last = 0, start = 0;
 
-// Lets a `release` by any member cover the stores of all.
-UNICOMM_INLINE void join_stores(Thread) { join(Thread{}); }
-UNICOMM_INLINE void join_stores(Block) {
-#if defined(UNICOMM_AMD)
-    // A wavefront's fence waits only for its own stores, and the barrier need not wait for any.
-    fence_system();
-#endif
-    sync_block();
-}
-
-// The first member's value, for all.
-UNICOMM_INLINE u64 share(Thread, u64 value) { return value; }
-UNICOMM_INLINE u64 share(Block, u64 value) {
-    // The last use of the word may still have readers.
-    sync_block();
-    if (thread_in_block() == 0) *block_word() = value;
-    sync_block();
-    return *block_word();
-}
-
-// One of the members' faults, the same for all.
-UNICOMM_INLINE Fault agree(Thread, Fault fault) { return fault; }
-UNICOMM_INLINE Fault agree(Block, Fault fault) {
-    sync_block();
-    if (thread_in_block() == 0) *block_word() = 0;
-    sync_block();
-    if (fault != Fault::None) store_word(block_word(), u64(fault));
-    sync_block();
-    return Fault(*block_word());
-}
-
-// Writes that reach some AMD GPUs over PCIe stay in a cache until this register is written.
-UNICOMM_INLINE void flush_host_data_path(u64 flush) {
-    if (HAS_HOST_DATA_PATH && flush != 0) {
-        store_word(reinterpret_cast<u32*>(flush), 1);
-        fence_system();
+    // The milliseconds so far if the clock has moved, and otherwise 0.
+    UNICOMM_DEVICE u32 advance(u32 now) {
+        if (ticks != 0 && now == last) return 0;
+        if (ticks < 2) ticks++, start = now;
+        last = now;
+        return now - start;
     }
+};
+
+// Tells the host that a call has long been waiting for a rank. Of several such waits, the oldest shows.
+UNICOMM_OUTLINED void note_long_wait(Status* status, u32 rank, u64 note) {
+    u64* word = reinterpret_cast<u64*>(status + 1) + rank;
+    if (load_word(word) >= note) return;
+    store_word(word, note);
+    // The host looks again and again, so it does no harm if this store arrives first.
+    store_word(&status->has_long_waits, 1);
 }
 
-// Orders earlier stores before a later one to a flag of the rank that has this register. Pairs with the
-// `load_acquire` that sees the flag.
-UNICOMM_INLINE void release(u64 flush) {
-    fence_system();
-    flush_host_data_path(flush);
+// Notes a long wait for each rank that it is called with. NVRTC takes no generic lambda, so it has a name.
+struct Namer {
+    Status* status;
+    u64 note;
+
+    UNICOMM_DEVICE void operator()(u32 rank) const { note_long_wait(status, rank, note); }
+};
+
+// Reads the host's orders, and tells it of a long wait. `name_missing` calls a `Namer` with each awaited
+// rank.
+template <class NameMissing>
+UNICOMM_INLINE u64 check_in(const Team& team, Timer& timer, NameMissing name_missing) {
+    u64 orders = load_word(&status(team)->orders);
+    if (u64 waited = timer.advance(u32(orders >> 32))) {
+        name_missing(Namer{status(team), waited << 32 | team.call});
+    }
+    return orders;
 }
 
-// Gets a flag that was just written out of the same cache, since no later flush may come.
-UNICOMM_INLINE void deliver(u64 flush) {
-    if (HAS_HOST_DATA_PATH && flush != 0) release(flush);
+UNICOMM_INLINE Fault give_up(const Team& team, u32 rank) {
+    store_word(&own(team)->failed, 1);
+    return report(team, Fault::Aborted, rank);
 }
 
-// The abort flag is in host memory, so reading it costs as much as many looks at a flag.
-constexpr u32 LOOKS_PER_ABORT_CHECK = 256;
-
-// Every wait is this loop. `rank` is whom it waits for.
-template <class Done>
-UNICOMM_INLINE Fault spin(const Team& team, u32 rank, Done is_done) {
+// Every wait in a kernel that does more than wait is this loop. `rank` is whom it waits for first.
+template <class Done, class NameMissing>
+UNICOMM_INLINE Fault spin(const Team& team, u32 rank, Done is_done, NameMissing name_missing) {
+    Timer timer;
+    UNICOMM_ROLLED
     for (u32 looks = 1; !is_done(); looks++) {
-        if (looks % LOOKS_PER_ABORT_CHECK == 0 && load_word(&reinterpret_cast<Status*>(team.status)->abort)) {
-            store_word(&own(team)->failed, 1);
-            return report(team, Fault::Aborted, rank);
+        if (looks % LOOKS_PER_CHECK == 0) {
+            u64 orders = check_in(team, timer, name_missing);
+            if (orders & ORDER_ABORT) return give_up(team, rank);
+            if (orders & ORDER_SERVE) serve_alone(team.requests);
         }
         pause();
     }
     return Fault::None;
+}
+
+// The same for one rank. This rank's own number stands for any.
+template <class Done>
+UNICOMM_INLINE Fault spin(const Team& team, u32 rank, Done is_done) {
+    return spin(team, rank, is_done, [&](Namer name) { name(rank); });
 }
 
 template <class T>
@@ -122,8 +111,16 @@ UNICOMM_INLINE Fault arrive(Group group, const Team& team, u64 row, u64 round, B
 template <class Group>
 UNICOMM_INLINE Fault await_all(Group group, const Team& team, u64 row, u64 round, Fault fault) {
     for (u32 rank = member(group); rank < team.size && fault == Fault::None; rank += members(group)) {
-        const u64* flag = word_in(team.work, team.size, row, rank);
-        fault = spin(team, rank, [&] { return load_acquire(flag) >= round; });
+        auto has_arrived = [&](u32 other) {
+            return load_acquire(word_in(team.work, team.size, row, other)) >= round;
+        };
+        auto name_missing = [&](Namer name) {
+            UNICOMM_ROLLED
+            for (u32 other = rank; other < team.size; other += members(group)) {
+                if (!has_arrived(other)) name(other);
+            }
+        };
+        fault = spin(team, rank, [&] { return has_arrived(rank); }, name_missing);
     }
     return agree(group, fault);
 }

@@ -40,11 +40,13 @@ impl Kind {
 const OPS: [Op; 7] = [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
 const OUTSIDE: Location = Location::MAX;
 
-/// It is short enough to ride in the note that begins a collective of the host.
+/// It is short enough to be the inline payload of a collective of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Call {
-    kind: u16,
+    kind: u8,
+    /// 1 if the rank shares its GPU. Then all ranks wait for each other without spinning.
+    pub(super) is_shared: u8,
     /// 0, or one more than the operator's place in `OPS`.
     op: u8,
     /// 1 if the rank's own arguments are bad.
@@ -59,7 +61,7 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) fn new(kind: Kind) -> Self {
-        Self { kind: kind as u16, input: OUTSIDE, ..Self::zeroed() }
+        Self { kind: kind as u8, input: OUTSIDE, ..Self::zeroed() }
     }
 
     pub(crate) fn of<T: Pod>(self, len: usize) -> Self {
@@ -79,6 +81,11 @@ impl Call {
         Self { input: input.unwrap_or(OUTSIDE), ..self }
     }
 
+    /// What must be the same on all ranks.
+    fn common(self) -> Self {
+        Self { input: OUTSIDE, is_shared: 0, ..self }
+    }
+
     pub(super) fn input(self) -> Option<Location> {
         Some(self.input).filter(|&input| input != OUTSIDE)
     }
@@ -91,7 +98,7 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        if self.kind > Kind::Finalize as u16 {
+        if self.kind > Kind::Finalize as u8 {
             match number::NAMES.get(self.element as usize) {
                 Some(name) => write!(f, " of {} {name}", self.len),
                 None => write!(
@@ -105,7 +112,7 @@ impl fmt::Display for Call {
         if let Some(op) = OPS.get(usize::from(self.op).wrapping_sub(1)) {
             write!(f, " with {op}")?;
         }
-        if self.kind == Kind::Broadcast as u16 { write!(f, " from rank {}", self.root) } else { Ok(()) }
+        if self.kind == Kind::Broadcast as u8 { write!(f, " from rank {}", self.root) } else { Ok(()) }
     }
 }
 
@@ -113,13 +120,16 @@ impl Gpu {
     /// Tells all ranks of a call whose arguments have been `checked`, and returns that and every rank's call.
     pub(crate) fn announce<R>(&self, call: Call, checked: Result<R>) -> Result<(R, Vec<Call>)> {
         self.health.check()?;
-        let calls = gather(&self.team, Call { is_refused: checked.is_err().into(), ..call });
+        let calls = gather(
+            &self.team,
+            Call { is_refused: checked.is_err().into(), is_shared: self.shares_device().into(), ..call },
+        );
         let calls = calls.map_err(|error| self.health.fail(renamed(error, call.name())))?;
         let is_same_kind = calls.iter().all(|other| other.kind == call.kind);
         if is_same_kind && calls.iter().any(|call| call.is_refused != 0) {
             return agree(&self.team, call.name(), checked).map(|checked| (checked, calls));
         }
-        let Some(other) = calls.iter().position(|other| other.at(None) != calls[0].at(None)) else {
+        let Some(other) = calls.iter().position(|other| other.common() != calls[0].common()) else {
             return checked.map(|checked| (checked, calls));
         };
         let error = Error::mismatch(format!(

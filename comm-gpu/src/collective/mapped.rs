@@ -1,15 +1,15 @@
-//! Collectives among ranks that have all mapped each other: they meet, and each reads what it needs.
+//! Collectives among ranks that have all mapped each other: after a barrier, each reads what it needs.
 
 use comm_core::{Error, Result};
 
 use super::pool::HALF;
 use super::{Agreed, Buffers};
-use crate::driver::{Address, Until};
+use crate::driver::Address;
 use crate::heap::Location;
 use crate::kernels::{Barrier, Kernel};
 use crate::local::Span;
 
-/// Up to here a copy to the bounce space costs less than the second meeting that it saves.
+/// Up to here a copy to the bounce space costs less than the second barrier that it saves.
 pub(super) const SHORT: usize = 256 << 10;
 
 /// A part of every block of every rank's input, where peers can read it.
@@ -30,39 +30,15 @@ impl Round {
 
 impl Agreed<'_> {
     /// Holds the stream until every rank's has come this far.
-    pub(super) fn meet(&self) -> Result<()> {
-        let (gpu, stream) = (self.gpu, self.stream);
-        let (rank, arrivals) = (gpu.rank(), &gpu.pool.arrivals);
-        if gpu.size() == 1 {
+    pub(super) fn barrier(&self) -> Result<()> {
+        if self.gpu.size() == 1 {
             return Ok(());
+        } else if !self.spins {
+            return self.gpu.host_collectives.barrier(&self.call);
         }
-        let epoch = gpu.pool.meetings.next();
-        if gpu.peers.spins {
-            // SAFETY: every rank is mapped, and counts its meetings alike.
-            return unsafe {
-                gpu.kernels.run(Kernel::Barrier, 0, &Barrier { team: gpu.kernels.team, epoch }, stream)
-            };
-        }
-        let driver = gpu.device.enter()?;
-        for other in self.ranks().skip(1) {
-            // SAFETY: that is this rank's word among the other's arrivals, which are mapped.
-            unsafe { driver.write_value(arrivals.address(other) + rank as u64 * 8, epoch, stream.raw()) }?;
-        }
-        if gpu.peers.has_siblings {
-            // The streams of one process can share a hardware queue, where a wait would block a later write.
-            gpu.team.barrier()?;
-        }
-        self.ranks().skip(1).try_for_each(|other| {
-            // SAFETY: that is the other's word among this rank's arrivals.
-            unsafe {
-                driver.wait_value(
-                    arrivals.address(rank) + other as u64 * 8,
-                    Until::AtLeast,
-                    epoch,
-                    stream.raw(),
-                )
-            }
-        })
+        let barrier = Barrier { team: self.call.team, epoch: self.gpu.pool.barriers.next() };
+        // SAFETY: every rank is mapped, and counts its barriers alike.
+        unsafe { self.gpu.kernels.run(Kernel::Barrier, 0, &barrier, self.call.stream) }
     }
 
     /// All ranks from this one on, so that they do not all read from the same peer at once.
@@ -82,7 +58,7 @@ impl Agreed<'_> {
             return read(&Round { sources: vec![input.start], stride: block, at: 0, bytes: block });
         }
         if !is_direct {
-            return self.bounced(|round, _| self.meet().and_then(|()| read(round)));
+            return self.bounced(|round, _| self.barrier().and_then(|()| read(round)));
         }
         let heap = self.gpu.heap.borrow();
         let sources = self.calls.iter().enumerate().map(|(rank, call)| {
@@ -93,15 +69,15 @@ impl Agreed<'_> {
                 .ok_or_else(|| Error::unusable(format!("the data of rank {rank} is not in the heap")))
         });
         let round = Round { sources: sources.collect::<Result<_>>()?, stride: block, at: 0, bytes: block };
-        self.meet()?;
+        self.barrier()?;
         read(&round)?;
         // Later work may change the input.
-        self.meet()
+        self.barrier()
     }
 
-    /// Copies the input to the bounce space a part at a time, and runs `body`, which must begin with a meeting.
+    /// Copies the input to the bounce space a part at a time, and runs `body`, which must begin with a barrier.
     ///
-    /// A half is written again two rounds later. By then every rank has come to the meeting of the round
+    /// A half is written again two rounds later. By then every rank has come to the barrier of the round
     /// between, and so has done with it.
     pub(super) fn bounced(&self, body: impl Fn(&Round, Location) -> Result<()>) -> Result<()> {
         let (gpu, Buffers { input, block, gives, .. }) = (self.gpu, self.buffers);
@@ -135,7 +111,7 @@ impl Agreed<'_> {
             return Ok(());
         }
         // SAFETY: both are parts of checked buffers or of the bounce space, which overlap only if they are equal.
-        unsafe { self.stream.copy_raw(to.start, from.start, to.bytes) }
+        unsafe { self.call.stream.copy_raw(to.start, from.start, to.bytes) }
     }
 
     pub(super) fn broadcast(&self, root: usize) -> Result<()> {

@@ -18,7 +18,8 @@ pub(crate) use self::pool::Pool;
 use self::reducing::Arithmetic;
 use crate::local::Span;
 use crate::staging::OnHost;
-use crate::team::lane::{Awaited, Lane, Wait};
+use crate::team::Submission;
+use crate::team::waits::{Awaited, Wait};
 use crate::{Gpu, Slice, Stream};
 
 /// A rank's buffers, each cut into one block or a block for each rank.
@@ -42,8 +43,9 @@ impl Buffers {
 /// A collective that all ranks have agreed on.
 struct Agreed<'a> {
     gpu: &'a Gpu,
-    stream: &'a Stream,
-    lane: Arc<Lane>,
+    call: Submission<'a>,
+    /// Whether kernels wait for each other. Otherwise the ranks' hosts do.
+    spins: bool,
     buffers: Buffers,
     calls: Vec<Call>,
 }
@@ -57,10 +59,7 @@ impl Gpu {
         let agreed =
             self.begin(Call::new(Kind::Barrier), Operation::Barrier, Ok(Buffers::default()), stream)?;
         self.quiet(stream)?;
-        agreed.in_turn(|| match &self.staging {
-            Some(staging) => staging.barrier(&agreed.lane, stream),
-            None => agreed.meet(),
-        })
+        agreed.in_turn(|| agreed.barrier())
     }
 
     /// Copies the root's `data` to every other rank's.
@@ -193,6 +192,7 @@ impl Gpu {
         Ok(Buffers { input, output, block, gives: true, gets: true })
     }
 
+    #[track_caller]
     fn begin<'a>(
         &'a self,
         call: Call,
@@ -202,10 +202,12 @@ impl Gpu {
     ) -> Result<Agreed<'a>> {
         let input =
             buffers.as_ref().ok().and_then(|buffers| self.heap.borrow().directory().locate(buffers.input));
-        let checked = buffers.and_then(|buffers| Ok((buffers, self.lane(call.name(), stream)?)));
-        let ((buffers, lane), calls) = self.announce(call.at(input), checked)?;
+        let checked = buffers.and_then(|buffers| Ok((buffers, self.state_of(call.name(), stream)?)));
+        let ((buffers, state), calls) = self.announce(call.at(input), checked)?;
         self.health.enter(counted, buffers.input.bytes)?;
-        Ok(Agreed { gpu: self, stream, lane, buffers, calls })
+        let spins = self.staging.is_none() && calls.iter().all(|call| call.is_shared == 0);
+        let wait = Wait::here(call.name(), if spins { Awaited::Named } else { Awaited::HostCollective });
+        Ok(Agreed { gpu: self, call: Submission::new(self, wait, state, stream), spins, buffers, calls })
     }
 }
 
@@ -215,16 +217,13 @@ impl Agreed<'_> {
             return Ok(());
         }
         self.in_turn(|| match &self.gpu.staging {
-            Some(staging) => staging.collective(&self.lane, self.buffers, &on_host, self.stream),
+            Some(_) => self.gpu.host_collectives.staged(&self.call, self.buffers, &on_host),
             None => mapped(self),
         })
     }
 
     /// A team's collectives share its flags and work space, so each follows the last, whatever their streams.
     fn in_turn(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let wait = Wait { operation: self.calls[0].name(), release: None, on: Awaited::Latecomers };
-        self.gpu.queue(wait, &self.lane, self.stream, || {
-            self.gpu.pool.in_turn(self.gpu.rank(), &self.lane, self.stream, body)
-        })
+        self.call.run(|| self.gpu.pool.in_turn(&self.call, body))
     }
 }

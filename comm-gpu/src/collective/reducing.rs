@@ -38,7 +38,7 @@ impl Agreed<'_> {
         let (gpu, data) = (self.gpu, self.buffers.input);
         let shared =
             self.calls[0].input().filter(|&first| self.calls.iter().all(|call| call.input() == Some(first)));
-        match (gpu.size(), gpu.peers.spins, shared) {
+        match (gpu.size(), self.spins, shared) {
             (1, ..) => Ok(()),
             (_, true, _) if data.bytes <= ONE_SHOT_BYTES => self.one_shot(how),
             (_, true, Some(location)) => self.two_shot(how, location, data.bytes),
@@ -62,7 +62,7 @@ impl Agreed<'_> {
         let slice = |whole: Span, rank: usize| whole.part((rank * width).min(round.bytes), width);
         self.fold(how, slice(output, me), |rank| slice(round.source(rank, 0), me))?;
         self.copy(slice(round.source(me, 0), me), slice(output, me))?;
-        self.meet()?;
+        self.barrier()?;
         self.ranks()
             .skip(1)
             .try_for_each(|rank| self.copy(slice(output, rank), slice(round.source(rank, 0), rank)))
@@ -84,7 +84,7 @@ impl Agreed<'_> {
                 fold.count += 1;
             }
             // SAFETY: the operands are mapped, and as long as the output.
-            unsafe { self.gpu.kernels.run(Kernel::Fold, output.bytes, &fold, self.stream) }?;
+            unsafe { self.gpu.kernels.run(Kernel::Fold, output.bytes, &fold, self.call.stream) }?;
             so_far = Some(output.start);
         }
         Ok(())
@@ -92,10 +92,10 @@ impl Agreed<'_> {
 
     fn one_shot(&self, Arithmetic { element, op }: Arithmetic) -> Result<()> {
         let (gpu, Span { start, bytes }) = (self.gpu, self.buffers.input);
-        let (team, epoch) = (gpu.kernels.team, gpu.pool.one_shots.next());
+        let (team, epoch) = (self.call.team, gpu.pool.one_shots.next());
         let call = OneShot { team, epoch, input: start, output: start, bytes: bytes as u64, element, op };
         // SAFETY: every rank is mapped and makes the same call, and the data is short enough.
-        unsafe { gpu.kernels.run(Kernel::OneShot, bytes, &call, self.stream) }
+        unsafe { gpu.kernels.run(Kernel::OneShot, bytes, &call, self.call.stream) }
     }
 
     fn two_shot(
@@ -106,10 +106,10 @@ impl Agreed<'_> {
     ) -> Result<()> {
         let gpu = self.gpu;
         let data = gpu.heap.borrow().directory().view(location, bytes).expect("this rank has data there");
-        let (team, epoch) = (gpu.kernels.team, gpu.pool.meetings.next());
+        let (team, epoch) = (self.call.team, gpu.pool.barriers.next());
         let call = TwoShot { team, epoch, input: data, output: data, bytes: bytes as u64, element, op };
         let sized_for = bytes.min(Kernel::two_shot_bytes(gpu.peers.multiprocessors));
         // SAFETY: every rank is mapped and makes the same call, with its data at that location.
-        unsafe { gpu.kernels.run(Kernel::TwoShot, sized_for, &call, self.stream) }
+        unsafe { gpu.kernels.run(Kernel::TwoShot, sized_for, &call, self.call.stream) }
     }
 }

@@ -5,13 +5,15 @@ mod choice;
 pub(crate) mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod image;
 mod types;
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::fmt;
 use std::path::Path;
 
-use comm_core::Result;
+use comm_core::{BackendErrorKind, Error, Result};
 
 pub use self::choice::{VENDORS, choose, driver};
 pub use self::types::*;
@@ -20,6 +22,9 @@ pub use self::types::*;
 ///
 /// A method that takes no device acts on the one that is current on this thread. A status of failure is
 /// `Error::Backend`, of the kind `OutOfResources` if memory ran out.
+///
+/// Allocating, freeing, making a stream, loading a module and the first look-up of a kernel may wait for the whole
+/// device. While code is being loaded, every call of other threads may be blocked too.
 ///
 /// # Safety
 ///
@@ -36,8 +41,10 @@ pub trait Driver: fmt::Debug + Send + Sync {
     fn path(&self) -> &Path;
     /// The devices that this process can see, in the order of their numbers.
     fn devices(&self) -> &[DeviceInfo];
-    /// Whether kernels on `device` can load, store and do atomics in the memory of `peer`.
-    fn can_reach(&self, device: usize, peer: usize) -> Result<bool>;
+    /// What kernels on `device` can do in the memory of `peer`, another device.
+    fn access(&self, device: usize, peer: usize) -> Result<Access>;
+    /// The kind of memory for flags that running kernels watch.
+    fn flag_memory(&self) -> Memory;
 
     /// Keeps the primary context of `device` alive until `release`.
     fn retain(&self, device: usize) -> Result<RawContext>;
@@ -51,7 +58,7 @@ pub trait Driver: fmt::Debug + Send + Sync {
     fn synchronize_device(&self) -> Result<()>;
     /// The register to which a peer or the host writes 1, so that writes that came over PCIe become
     /// visible to the device, if it needs that.
-    fn flush_register(&self, device: usize) -> Result<Option<Address>>;
+    fn flush_register(&self, device: usize) -> Option<Address>;
 
     /// Allocates `bytes`, which is not zero, aligned to 256 and with any contents.
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address>;
@@ -72,7 +79,9 @@ pub trait Driver: fmt::Debug + Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Whether a live stream of any device belongs to `context`.
     unsafe fn stream_is_of(&self, stream: RawStream, context: RawContext) -> Result<bool>;
-    /// Whether all work on a stream is done.
+    /// Whether work on a stream would be captured into a graph, or would spoil a capture.
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    /// Whether all work on a stream that is not being captured is done.
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool>;
     /// Waits for all work on a stream.
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
@@ -101,13 +110,23 @@ pub trait Driver: fmt::Debug + Send + Sync {
     ) -> Result<()>;
     /// Queues the setting of every byte of a range of device memory.
     unsafe fn fill(&self, to: Address, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;
-    /// Queues a store to a `u64` that is visible everywhere only after the stream's earlier writes.
-    unsafe fn write_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()>;
-    /// Holds `stream`, with no kernel running, until a `u64` in pinned or fine-grained memory qualifies.
-    unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()>;
 
-    /// Loads kernels on `device`, the current one. CUDA takes the PTX, and HIP compiles the source.
-    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<RawModule>;
+    /// Whether streams on `device` can store to and wait for a `u64` with no kernel. Only then do the next two work.
+    fn has_stream_values(&self, _device: usize) -> Result<bool> {
+        Ok(false)
+    }
+    /// Queues a store that is visible everywhere only after the stream's earlier writes.
+    unsafe fn write_value(&self, _at: Address, _value: u64, _stream: RawStream) -> Result<()> {
+        Err(no_stream_values())
+    }
+    /// Holds a stream until a word of pinned memory is the value or more. Both are below 2^63.
+    unsafe fn wait_value(&self, _at: Address, _value: u64, _stream: RawStream) -> Result<()> {
+        Err(no_stream_values())
+    }
+
+    /// Loads kernels on `device`, the current one. CUDA takes the PTX, and HIP compiles the source. It also gives
+    /// names among which are those of all the kernels.
+    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<(RawModule, Vec<CString>)>;
     /// Unloads a module whose kernels are not running.
     unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
     /// Finds a kernel, which lives as long as its module.
@@ -120,4 +139,8 @@ pub trait Driver: fmt::Debug + Send + Sync {
         arguments: &[*const c_void],
         stream: RawStream,
     ) -> Result<()>;
+}
+
+fn no_stream_values() -> Error {
+    Error::backend("GPU", BackendErrorKind::Unsupported, 0, "streams cannot store to or wait for a word")
 }

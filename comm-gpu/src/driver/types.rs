@@ -74,6 +74,8 @@ pub enum Memory {
     Device,
     /// Likewise, but coherent with peers while kernels run. On CUDA all device memory is.
     FineGrained,
+    /// Likewise, and past the caches, as flags need on AMD.
+    Uncached,
     /// Page-locked, coherent host memory that every device reaches at the host's own address.
     Pinned,
 }
@@ -87,13 +89,15 @@ pub struct Pitched {
     pub pitch: usize,
 }
 
-/// What a stream can wait for with no kernel.
+/// What kernels on one device can do in the memory of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Until {
-    /// The word is the value or more. Both are below 2^63, since CUDA tests the sign of their difference.
-    AtLeast,
-    /// The word is the value.
-    Equal,
+pub enum Access {
+    /// Nothing.
+    None,
+    /// Loads and stores, as over PCIe.
+    Plain,
+    /// Atomics too.
+    Atomics,
 }
 
 /// The shape of a kernel's launch.

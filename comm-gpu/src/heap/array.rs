@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use comm_core::internal::OuterCall;
 use comm_core::{Error, Operation, Result};
 
-use super::{Block, Location, Site, split};
+use super::{Block, Location, Site, Use, split};
 use crate::collective::{Call, Kind};
 use crate::driver::Address;
 use crate::local::bytes_of;
@@ -78,7 +78,8 @@ impl Gpu {
         self.health.enter(Operation::Alloc, bytes)?;
         let site =
             Site { team: &self.team, peers: &self.peers, control: &self.control, settle: &|| self.settle() };
-        let block = self.heap.borrow_mut().take(&site, bytes)?;
+        let purpose = if kind == Kind::AllocFlags { Use::Flags } else { Use::Data };
+        let block = self.heap.borrow_mut().take(&site, bytes, purpose)?;
         Ok(Symmetric { block, rank: self.rank(), len, element: PhantomData })
     }
 }

@@ -1,20 +1,20 @@
 //! The symmetric heap: segments that grow in number, and blocks at the same place in every rank's.
 //!
-//! All ranks make the same decisions in the same order, so each keeps its own copy of the books.
+//! All ranks make the same decisions in the same order, so each keeps its own lists of free and taken blocks.
 
 mod array;
 mod segment;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use comm_core::internal::Lease;
 use comm_core::{Error, Op, Result, Team};
 
 pub(crate) use self::array::Place;
 pub use self::array::{Flags, KernelArray, Remote, RemoteFlag, Symmetric};
-use self::segment::Segment;
-use crate::driver::Address;
+use self::segment::{Hold, Segment};
+use crate::driver::{Address, Memory};
 use crate::local::{Horizon, RECLAIM_LIMIT, Span, is_idle};
 use crate::team::agreement::{agree, on_all};
 use crate::team::peers::{Peers, Route};
@@ -59,10 +59,20 @@ impl Directory {
 
     /// Where `bytes` from a location on `rank` are mapped here, if they lie in one segment.
     pub(crate) fn resolve(&self, rank: usize, location: Location, bytes: usize) -> Option<Span> {
+        self.hold(rank, location, bytes).map(|(_, span)| span)
+    }
+
+    /// The same, with what keeps this rank's part of that segment allocated.
+    pub(crate) fn hold(
+        &self,
+        rank: usize,
+        location: Location,
+        bytes: usize,
+    ) -> Option<(impl Sized + use<>, Span)> {
         let (number, offset) = split(location);
         let segment = self.get(number).filter(|segment| segment.bases[rank] != 0)?;
-        (offset.checked_add(bytes)? <= segment.own.bytes())
-            .then(|| Span { start: segment.bases[rank] + offset as u64, bytes })
+        let span = Span { start: segment.bases[rank] + offset as u64, bytes };
+        (offset.checked_add(bytes)? <= segment.own.bytes()).then_some((segment, span))
     }
 
     /// The location of some of this rank's memory, if that is in the heap.
@@ -107,7 +117,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // If the device cannot tell when the work is done, the block is never used again.
+        // If the device cannot tell when the work is done, `collect` asks again.
         if let (2.., Ok(horizon)) =
             (Arc::strong_count(&self.dropped), Horizon::now(self.segment.own.device()))
         {
@@ -125,38 +135,50 @@ pub(crate) struct Site<'a> {
     pub(crate) settle: &'a dyn Fn() -> Result<()>,
 }
 
-#[derive(Debug, Default)]
+/// What a block is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Use {
+    Data,
+    /// Words that running kernels watch.
+    Flags,
+}
+
+#[derive(Debug)]
 pub(crate) struct Heap {
+    hold: Arc<Hold>,
+    /// It is the same on all ranks, so that they place their blocks alike.
+    flag_memory: Memory,
     directory: Arc<Directory>,
     free: BTreeMap<Location, usize>,
     taken: BTreeMap<Location, (usize, Arc<OnceLock<Horizon>>)>,
 }
 
 impl Heap {
-    /// Makes the first segment, and thereby finds out which ranks can be mapped. Collective.
-    pub(crate) fn begin(team: &Team, peers: &mut Peers, control: &Stream, must_map: bool) -> Result<Self> {
-        let (mut segment, offers) = Segment::allocate(team, peers, control.device(), PAGE)?;
+    /// Makes the first segment, which is for flags, and thereby finds out which ranks can be mapped. Collective.
+    pub(crate) fn begin(team: &Team, peers: &mut Peers, control: &Stream) -> Result<Self> {
+        let (device, hold) = (control.device(), Arc::new(Hold(Arc::new(Lease::new(team)?))));
+        let is_uncached = on_all(team, device.driver().flag_memory() == Memory::Uncached)?;
+        let flag_memory = if is_uncached { Memory::Uncached } else { Memory::FineGrained };
+        let (mut segment, offers, exported) =
+            Segment::allocate(team, peers, &hold, device, (PAGE, flag_memory))?;
         let mut outcome = Ok(());
         for (rank, offer) in offers.iter().enumerate() {
-            if let Err(error) = segment.map(rank, peers.routes[rank], offer) {
-                peers.routes[rank] = Route::Staged;
-                outcome = Err(error);
+            let route = peers.paths[rank].route;
+            let offered = if route == Route::Mapped { exported.clone() } else { Ok(()) };
+            if let Err(error) = offered.and_then(|()| segment.map(rank, route, offer)) {
+                outcome = outcome.and(peers.fall_back(rank, error));
             }
         }
-        if let (Err(error), false) = (&outcome, must_map) {
-            let rank = team.rank();
-            _ = writeln!(
-                std::io::stderr(),
-                "unicomm: rank {rank} cannot map a peer's GPU, and goes through the host: {error}"
-            );
-            outcome = Ok(());
-        }
         peers.settle(team)?;
-        (0..team.size())
-            .filter(|&rank| peers.routes[rank] == Route::Staged)
-            .for_each(|rank| segment.bases[rank] = 0);
-        let mut heap = Self::default();
-        heap.enrol(segment.complete(team, control, outcome)?);
+        peers.by(Route::Staged).for_each(|rank| segment.bases[rank] = 0);
+        let mut heap = Self {
+            directory: Arc::default(),
+            free: BTreeMap::new(),
+            taken: BTreeMap::new(),
+            hold,
+            flag_memory,
+        };
+        heap.add(segment.complete(team, control, outcome)?);
         Ok(heap)
     }
 
@@ -165,12 +187,17 @@ impl Heap {
     }
 
     /// Takes zeroed bytes on every rank. Collective, with the same arguments.
-    pub(crate) fn take(&mut self, site: &Site<'_>, bytes: usize) -> Result<Block> {
+    pub(crate) fn take(&mut self, site: &Site<'_>, bytes: usize, purpose: Use) -> Result<Block> {
+        // On AMD, a running kernel sees what a peer has written only in memory that is at least fine-grained.
+        let memory = match purpose {
+            Use::Data => Memory::FineGrained,
+            Use::Flags => self.flag_memory,
+        };
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         self.collect(site)?;
-        let (location, segment) = match self.find(bytes) {
+        let (location, segment) = match self.find(bytes, memory) {
             Some(found) => found,
-            None => self.make_room(site, bytes)?,
+            None => self.make_room(site, bytes, memory)?,
         };
         let start = segment.own.start() + split(location).1 as u64;
         // This is also what keeps a rank from writing to the block before its owner has zeroed it.
@@ -184,22 +211,28 @@ impl Heap {
     }
 
     /// The smallest free range that is long enough.
-    fn find(&self, bytes: usize) -> Option<(Location, Arc<Segment>)> {
+    fn find(&self, bytes: usize, memory: Memory) -> Option<(Location, Arc<Segment>)> {
         (self.free.iter())
             .filter(|&(_, &free)| free >= bytes)
             .filter_map(|(&location, &free)| Some((free, location, self.directory.get(split(location).0)?)))
+            .filter(|(.., segment)| segment.memory == memory)
             .min_by_key(|&(free, ..)| free)
             .map(|(_, location, segment)| (location, segment))
     }
 
-    fn make_room(&mut self, site: &Site<'_>, bytes: usize) -> Result<(Location, Arc<Segment>)> {
+    fn make_room(
+        &mut self,
+        site: &Site<'_>,
+        bytes: usize,
+        memory: Memory,
+    ) -> Result<(Location, Arc<Segment>)> {
         let (device, least) = (site.control.device(), bytes.next_multiple_of(PAGE));
         if on_all(site.team, is_idle(device))? {
             self.trim(site)?;
         }
         let held: usize = self.directory.all().iter().map(|(_, segment)| segment.own.bytes()).sum();
-        let ample = held.clamp(LEAST_GROWTH, MOST_GROWTH);
-        let outcome = self.grow(site, least.max(ample));
+        let ample = if memory == Memory::Uncached { PAGE } else { held.clamp(LEAST_GROWTH, MOST_GROWTH) };
+        let outcome = self.grow(site, least.max(ample), memory);
         if !on_all(site.team, matches!(outcome, Err(Error::OutOfMemory { .. })))? {
             return outcome;
         }
@@ -211,22 +244,23 @@ impl Heap {
         });
         agree(site.team, "alloc", waited)?;
         self.collect(site)?;
-        match self.find(bytes) {
+        match self.find(bytes, memory) {
             Some(found) => Ok(found),
-            None => self.trim(site).and_then(|()| self.grow(site, least)),
+            None => self.trim(site).and_then(|()| self.grow(site, least, memory)),
         }
     }
 
-    fn grow(&mut self, site: &Site<'_>, bytes: usize) -> Result<(Location, Arc<Segment>)> {
-        let (mut segment, offers) = Segment::allocate(site.team, site.peers, site.control.device(), bytes)?;
-        let mapped = offers
-            .iter()
-            .enumerate()
-            .try_for_each(|(rank, offer)| segment.map(rank, site.peers.routes[rank], offer));
-        Ok(self.enrol(segment.complete(site.team, site.control, mapped)?))
+    fn grow(&mut self, site: &Site<'_>, bytes: usize, memory: Memory) -> Result<(Location, Arc<Segment>)> {
+        let (mut segment, offers, exported) =
+            Segment::allocate(site.team, site.peers, &self.hold, site.control.device(), (bytes, memory))?;
+        let mapped = exported.and_then(|()| {
+            (offers.iter().zip(&site.peers.paths).enumerate())
+                .try_for_each(|(rank, (offer, path))| segment.map(rank, path.route, offer))
+        });
+        Ok(self.add(segment.complete(site.team, site.control, mapped)?))
     }
 
-    fn enrol(&mut self, segment: Segment) -> (Location, Arc<Segment>) {
+    fn add(&mut self, segment: Segment) -> (Location, Arc<Segment>) {
         let (mut segments, segment) = (lock(&self.directory.0), Arc::new(segment));
         let number = segments.iter().position(Option::is_none).unwrap_or_else(|| {
             segments.push(None);
@@ -239,6 +273,11 @@ impl Heap {
 
     /// Frees the blocks that no rank can touch any more. Collective.
     fn collect(&mut self, site: &Site<'_>) -> Result<()> {
+        for (_, dropped) in self.taken.values() {
+            if Arc::strong_count(dropped) == 1 && dropped.get().is_none() {
+                _ = Horizon::now(site.control.device()).map(|horizon| dropped.set(horizon));
+            }
+        }
         let is_done = |dropped: &OnceLock<Horizon>| u8::from(dropped.get().is_some_and(Horizon::has_passed));
         let mut done: Vec<u8> = self.taken.values().map(|(_, dropped)| is_done(dropped)).collect();
         agree(site.team, "alloc", if done.contains(&1) { (site.settle)() } else { Ok(()) })?;

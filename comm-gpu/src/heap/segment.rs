@@ -1,10 +1,12 @@
 //! One allocation on every rank, and this rank's mappings of the others'.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
+use comm_core::internal::Lease;
 use comm_core::{Result, Team};
 
 use crate::driver::{Address, IpcHandle, Memory};
@@ -16,9 +18,20 @@ use crate::{Device, Stream};
 
 const CALL: &str = "alloc";
 
+/// This rank's hold on its peers' heaps. It lets go when its last mapping has been closed.
+#[derive(Debug)]
+pub(super) struct Hold(pub(super) Arc<Lease>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.let_go();
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Segment {
     pub(crate) own: Allocation,
+    pub(super) memory: Memory,
     /// Each rank's allocation as it is mapped here, or 0.
     pub(crate) bases: Vec<Address>,
     /// The same in device memory, for kernels, and then the `name`.
@@ -28,61 +41,72 @@ pub(crate) struct Segment {
     imports: Mutex<Vec<Tracked<Address>>>,
     /// Whether another rank may still have it mapped.
     is_lent: AtomicBool,
+    hold: Option<Arc<Hold>>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Offer {
     handle: IpcHandle,
+    is_exported: u64,
     base: Address,
 }
 
 impl Segment {
-    /// Allocates on every rank, and gives what each offers. Collective.
+    /// Allocates on every rank. Gives what each offers, and whether this rank's could be exported. Collective.
     pub(super) fn allocate(
         team: &Team,
         peers: &Peers,
+        hold: &Arc<Hold>,
         device: &Device,
-        bytes: usize,
-    ) -> Result<(Self, Vec<Offer>)> {
+        (bytes, memory): (usize, Memory),
+    ) -> Result<(Self, Vec<Offer>, Result<()>)> {
         let local = || {
-            // On AMD, a running kernel sees what a peer has written only in fine-grained memory.
-            let own = Allocation::new(device, bytes, Memory::FineGrained)?;
-            let table = Allocation::new(device, (team.size() + 1) * size_of::<Address>(), Memory::Device)?;
-            let handle = match peers.routes.contains(&Route::Mapped) {
-                // SAFETY: that is the base of a live allocation.
-                true => unsafe { device.enter()?.export(own.start()) }?,
-                false => IpcHandle::zeroed(),
-            };
-            Ok((Offer { handle, base: own.start() }, own, table))
+            let own = Allocation::new(device, bytes, memory)?;
+            Ok((own, Allocation::new(device, (team.size() + 1) * size_of::<Address>(), Memory::Device)?))
         };
-        let (offer, own, table) = agree(team, CALL, local())?;
-        let is_lent = peers.routes.iter().filter(|&&route| route != Route::Staged).count() > 1;
+        let (own, table) = agree(team, CALL, local())?;
+        let handle = match peers.by(Route::Mapped).next() {
+            // SAFETY: that is the base of a live allocation.
+            Some(_) => device.enter().and_then(|driver| unsafe { driver.export(own.start()) }),
+            None => Ok(IpcHandle::zeroed()),
+        };
+        let offer = Offer {
+            handle: handle.clone().unwrap_or(IpcHandle::zeroed()),
+            is_exported: handle.is_ok().into(),
+            base: own.start(),
+        };
         let mut segment = Self {
             name: 0,
             own,
+            memory,
             bases: vec![0; team.size()],
             table,
             imports: Mutex::default(),
-            is_lent: is_lent.into(),
+            is_lent: (peers.by(Route::Staged).count() + 1 < team.size()).into(),
+            hold: Some(hold.clone()),
         };
         let offers = gather(team, offer)?;
         segment.name = offers[0].base;
-        Ok((segment, offers))
+        Ok((segment, offers, handle.map(drop)))
     }
 
-    /// Maps one rank's allocation.
+    /// Maps one rank's allocation, if that rank has exported it.
     pub(super) fn map(&mut self, rank: usize, route: Route, offer: &Offer) -> Result<()> {
         let device = self.own.device();
         self.bases[rank] = match route {
             Route::Direct => offer.base,
             Route::Staged => 0,
+            Route::Mapped if offer.is_exported == 0 => 0,
             Route::Mapped => {
                 // SAFETY: the exporter is another process, which frees only once all have closed.
                 let base = unsafe { device.enter()?.import(&offer.handle) }?;
-                // SAFETY: the tracker calls this once, after the work that uses the mapping.
-                let import =
-                    Tracked::new(device, "IPC mapping", base, |driver, base| unsafe { driver.close(base) });
+                // A mapping that cannot be closed is held until the process ends.
+                let hold = ManuallyDrop::new(self.hold.clone());
+                let import = Tracked::new(device, "IPC mapping", base, move |driver, base| {
+                    // SAFETY: the tracker calls this once, after the work that uses the mapping.
+                    unsafe { driver.close(base) }.map(|()| drop(ManuallyDrop::into_inner(hold)))
+                });
                 lock(&self.imports).push(import);
                 base
             }
@@ -114,9 +138,11 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         let imports = std::mem::take(self.imports.get_mut().unwrap_or_else(PoisonError::into_inner));
-        retire(self.own.device(), imports);
+        let Some(hold) = self.hold.take() else { return };
         if *self.is_lent.get_mut() {
-            self.own.abandon();
+            let lease = hold.0.clone();
+            self.own.free_when(move || lease.is_over());
         }
+        retire(self.own.device(), (imports, hold));
     }
 }

@@ -40,12 +40,20 @@ mirrored! {
         rank: u32,
         /// How many ranks there are.
         size: u32,
-        /// This rank's work space: [`work_bytes`] of zeroed memory that peers can map, fine-grained on AMD.
+        /// This rank's number among the team's ranks on its node.
+        local_rank: u32,
+        /// How many those are.
+        local_size: u32,
+        /// This rank's work space: [`work_bytes`] of zeroed memory that peers can map.
         work: u64,
         /// A [`Peer`] for each rank, this one included, in device memory.
         peers: u64,
         /// The [`Status`], in pinned host memory that the device has mapped.
         status: u64,
+        /// The device's [`Requests`], or 0.
+        requests: u64,
+        /// The number by which the host knows the call that launched the kernel, or 0 in a user's kernel.
+        call: u64,
     }
 
     /// How to reach one rank.
@@ -54,14 +62,33 @@ mirrored! {
         work: u64,
         /// The register that flushes its host data path cache, or 0 if it needs no flush.
         flush: u64,
+        /// Its [`lock_row`] as mapped here if some rank maps it without atomics, and otherwise 0.
+        lock: u64,
+        /// 1 if this rank's atomics work in its memory.
+        has_atomics: u64,
     }
 
     /// What the host and its kernels tell each other while they run.
+    ///
+    /// A word for each rank follows it. A long wait for that rank stores its milliseconds in the upper half, and its
+    /// [`Team::call`] in the lower. This rank's own word stands for any rank.
     struct Status {
-        /// The host sets this to make every spin give up.
-        abort: u64,
+        /// [`ORDER_ABORT`] and [`ORDER_SERVE`], and in the upper half the host's clock in milliseconds.
+        orders: u64,
         /// 0, or a kernel's report for [`Fault::decode`].
         fault: u64,
+        /// 1 if a word for some rank has been written.
+        has_long_waits: u64,
+    }
+
+    /// The head of a ring of [`REQUEST_SLOTS`] [`PutSignal`]s in pinned memory, which kernels carry out in order.
+    struct Requests {
+        /// How many the host has written.
+        posted: u64,
+        /// How many kernels have carried out.
+        served: u64,
+        /// Two zeroed words of device memory: the lock for serving one, and the count of kernels that only serve.
+        lock: u64,
     }
 
     /// A symmetric array, passed by value.
@@ -153,20 +180,44 @@ mirrored! {
         add: u64,
         /// The target's [`Peer::flush`].
         flush: u64,
+        /// The target's [`Peer::lock`].
+        lock: u64,
     }
 
     /// The arguments of [`Kernel::Wait`](super::Kernel::Wait).
     struct Wait {
         /// Its `peers` is not read.
         team: Team,
-        /// A 64-bit flag of this rank.
+        /// A 64-bit flag of this rank, on its GPU or in pinned memory.
         flag: u64,
         /// The right side of the comparison, which is unsigned.
         value: u64,
         /// A [`comparison`].
         cmp: u64,
+        /// 1 if only the flag may end the wait.
+        ignores_abort: u64,
     }
 }
+
+impl PutSignal {
+    /// The same, followed by a signal.
+    pub fn with_signal(self, flag: u64, signal: comm_core::Signal) -> Self {
+        match signal {
+            comm_core::Signal::Add(value) => Self { flag, value, add: 1, ..self },
+            comm_core::Signal::Set(value) => Self { flag, value, add: 0, ..self },
+            _ => self,
+        }
+    }
+}
+
+/// Makes every spin give up.
+pub const ORDER_ABORT: u64 = 1;
+
+/// Makes every spin serve the device's [`Requests`], even in a single thread.
+pub const ORDER_SERVE: u64 = 2;
+
+/// How many [`Requests`] can be pending.
+pub const REQUEST_SLOTS: usize = 64;
 
 /// The longest vector of a one-shot all-reduce.
 pub const ONE_SHOT_BYTES: usize = 64 << 10;
@@ -186,14 +237,14 @@ pub const CONTEXTS: usize = 256;
 /// The bytes with which a work space begins, which only its owner touches.
 const OWN_BYTES: usize = 4096;
 
-/// Where in a work space each of `ranks` counts the meetings that its users' kernels have come to.
-pub const fn user_row(ranks: usize) -> usize {
-    OWN_BYTES + MOST_BLOCKS * ranks * 8
+/// Where in the work space of a team of `ranks` the lock is under which that rank's flags change.
+pub const fn lock_row(ranks: usize) -> usize {
+    OWN_BYTES + (MOST_BLOCKS + 3) * ranks * 8
 }
 
 /// The size of each rank's work space in a team of `ranks`: its own state, the flags and the packets.
 pub const fn work_bytes(ranks: usize) -> usize {
-    OWN_BYTES + ((MOST_BLOCKS + 3) * ranks * 8).next_multiple_of(128) + 2 * ranks * 2 * ONE_SHOT_BYTES
+    OWN_BYTES + ((MOST_BLOCKS + 4) * ranks * 8).next_multiple_of(128) + 2 * ranks * 2 * ONE_SHOT_BYTES
 }
 
 /// The types that kernels reduce.
@@ -247,15 +298,25 @@ pub enum Fault {
     Mismatch,
     /// Every context of the rank is in use.
     NoContext,
+    /// An atomic was aimed at a rank whose link is not known to carry atomics.
+    NoAtomics,
 }
 
 impl Fault {
     /// The fault in [`Status::fault`], and the rank that the call was aimed at or waited for.
     pub fn decode(word: u64) -> Option<(Self, usize)> {
-        use Fault::{
-            Aborted, BadArgument, BadContext, Mismatch, NoContext, NoSuchRank, OutOfRange, Unmapped,
-        };
-        let all = [Aborted, NoSuchRank, Unmapped, OutOfRange, BadArgument, BadContext, Mismatch, NoContext];
+        use Fault::*;
+        let all = [
+            Aborted,
+            NoSuchRank,
+            Unmapped,
+            OutOfRange,
+            BadArgument,
+            BadContext,
+            Mismatch,
+            NoContext,
+            NoAtomics,
+        ];
         all.into_iter().find(|&fault| fault as u64 == word >> 32).map(|fault| (fault, word as u32 as usize))
     }
 }
@@ -272,6 +333,9 @@ impl std::fmt::Display for Fault {
             }
             Self::BadContext => "used a context that it had not created",
             Self::NoContext => return write!(f, "asked for a context while all {CONTEXTS} were in use"),
+            Self::NoAtomics => {
+                "used an atomic on a GPU to which there are no atomics, or which the rank cannot see (signals work there)"
+            }
             Self::Mismatch => {
                 "made a collective call that another rank made differently, or with a bad argument"
             }

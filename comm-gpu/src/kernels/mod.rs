@@ -21,6 +21,9 @@ pub const HEADER: &str = concat!(
     include_str!("../../include/unicomm/platform.h"),
     include_str!("../../include/unicomm/state.h"),
     include_str!("../../include/unicomm/arithmetic.h"),
+    include_str!("../../include/unicomm/groups.h"),
+    include_str!("../../include/unicomm/updates.h"),
+    include_str!("../../include/unicomm/requests.h"),
     include_str!("../../include/unicomm/waiting.h"),
     include_str!("../../include/unicomm/one_sided.h"),
     include_str!("../../include/unicomm/collectives.h"),
@@ -45,16 +48,26 @@ pub enum Kernel {
     Fold,
     /// A copy and then a signal, in one block.
     PutSignal,
-    /// A wait for a flag, in one thread. It spins.
+    /// A wait for a flag, in one block that serves the device's [`Requests`] meanwhile. It spins.
     Wait,
+    /// Serves [`Requests`] until none is left, in one block. Its parameter is their address.
+    Serve,
     /// Does nothing, to time a launch. Its parameter is a `u64`.
     Empty,
 }
 
 impl Kernel {
     /// Every kernel, each at the position that `kernel as usize` gives.
-    pub const ALL: [Self; 7] =
-        [Self::OneShot, Self::TwoShot, Self::Barrier, Self::Fold, Self::PutSignal, Self::Wait, Self::Empty];
+    pub const ALL: [Self; 8] = [
+        Self::OneShot,
+        Self::TwoShot,
+        Self::Barrier,
+        Self::Fold,
+        Self::PutSignal,
+        Self::Wait,
+        Self::Serve,
+        Self::Empty,
+    ];
 
     /// Its symbol.
     pub fn name(self) -> &'static std::ffi::CStr {
@@ -65,6 +78,7 @@ impl Kernel {
             Self::Fold => c"unicomm_fold",
             Self::PutSignal => c"unicomm_put_signal",
             Self::Wait => c"unicomm_wait",
+            Self::Serve => c"unicomm_serve",
             Self::Empty => c"unicomm_empty",
         }
     }
@@ -83,7 +97,9 @@ impl Kernel {
             Self::Fold => (16, 2048),
             Self::PutSignal => (16, 1),
             Self::Barrier => return (1, 64),
-            Self::Wait | Self::Empty => return (1, 1),
+            Self::Wait => return (1, 128),
+            Self::Serve => return (1, MOST_THREADS as u32),
+            Self::Empty => return (1, 1),
         };
         let wanted = bytes.div_ceil(bytes_per_thread).max(1);
         let threads = wanted.min(MOST_THREADS).next_multiple_of(32);

@@ -9,6 +9,7 @@ use comm_core::{Error, Result};
 use super::Allocation;
 use crate::Device;
 use crate::driver::{Address, Memory};
+use crate::team::PerDevice;
 
 /// An array in the memory of one GPU, which other ranks cannot name. Made by [`Device::alloc`].
 ///
@@ -22,11 +23,14 @@ pub struct Array<T> {
 }
 
 impl Device {
-    /// Allocates `len` zeroed elements. Not collective.
+    /// Allocates `len` zeroed elements. Not collective. The driver may first wait for the whole device.
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Array<T>> {
         let memory = Allocation::new(self, bytes_of::<T>("alloc", len)?, Memory::Device)?;
-        self.urgent_stream()?.zero(Span { start: memory.start(), bytes: memory.bytes() })?;
+        // With no `Gpu` on the device, no stream there waits for a rank, and making one is harmless.
+        let stream =
+            PerDevice::find(self).map_or_else(|| self.urgent_stream(), |shared| Ok(shared.stream.clone()))?;
+        stream.zero(Span { start: memory.start(), bytes: memory.bytes() })?;
         Ok(Array { memory, len, element: PhantomData })
     }
 

@@ -1,11 +1,12 @@
 //! The owners of allocations, events and modules.
 
-use std::ffi::CStr;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
 use std::sync::atomic::AtomicU64;
 
 use comm_core::{BackendErrorKind, Error, Result};
 
-use super::{Stream, reclaim, retire, sweep};
+use super::{Stream, reclaim, retire, retire_when, sweep};
 use crate::Device;
 use crate::driver::{Address, Memory, RawEvent, RawFunction, RawModule};
 use crate::tracker::Tracked;
@@ -84,9 +85,9 @@ impl Allocation {
         unsafe { AtomicU64::from_ptr((self.start as *mut u64).add(index)) }
     }
 
-    /// Never frees it, because another process may still have it open.
-    pub(crate) fn abandon(&mut self) {
-        std::mem::forget(self.handle.take());
+    /// Gives it up, to be freed only once `is_unmapped` says that no other process has it open.
+    pub(crate) fn free_when(&mut self, is_unmapped: impl Fn() -> bool + Send + 'static) {
+        retire_when(&self.device, self.handle.take(), is_unmapped);
     }
 }
 
@@ -143,21 +144,35 @@ impl Event {
 pub struct Loaded {
     handle: Option<Tracked<RawModule>>,
     raw: RawModule,
+    kernels: BTreeMap<CString, RawFunction>,
     device: Device,
 }
 
 impl Loaded {
     /// Loads `ptx` on CUDA, and compiles `source` on HIP.
+    ///
+    /// It looks every kernel up now, since a driver that loads one on first use waits for the device to do so.
     #[track_caller]
     pub fn new(device: &Device, ptx: &str, source: &str) -> Result<Self> {
-        let raw = device.enter()?.load_module(device.number(), ptx, source)?;
+        let (raw, names) = device.enter()?.load_module(device.number(), ptx, source)?;
         // SAFETY: this runs once no stream is busy.
         let handle = Tracked::new(device, "module", raw, |driver, raw| unsafe { driver.unload_module(raw) });
-        Ok(Self { handle: Some(handle), raw, device: device.clone() })
+        let mut loaded = Self { handle: Some(handle), raw, kernels: BTreeMap::new(), device: device.clone() };
+        for name in names {
+            match loaded.function(&name) {
+                Ok(kernel) => _ = loaded.kernels.insert(name, kernel),
+                Err(Error::Backend { kind: BackendErrorKind::NotFound, .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(loaded)
     }
 
     /// A kernel, which is valid while `self` lives.
     pub fn function(&self, name: &CStr) -> Result<RawFunction> {
+        if let Some(&kernel) = self.kernels.get(name) {
+            return Ok(kernel);
+        }
         // SAFETY: the module is alive, and of this device.
         unsafe { self.device.enter()?.function(self.raw, name) }
     }

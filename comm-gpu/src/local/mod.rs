@@ -12,6 +12,8 @@ pub use array::{Array, Slice, Span};
 pub use handles::{Allocation, Event, Loaded};
 pub use retire::retire;
 pub(crate) use retire::{
-    Activity, Horizon, RECLAIM_LIMIT, hold_frees, is_any_retired, is_idle, reclaim, sweep,
+    Activity, Horizon, RECLAIM_LIMIT, hold_frees, is_any_captured, is_any_retired, is_idle, programs_streams,
+    reclaim, retire_when, sweep,
 };
+pub(crate) use stream::CAPTURED;
 pub use stream::Stream;

@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
-use comm_core::Result;
+use comm_core::{Error, Result};
 
 use super::Event;
 use crate::Device;
@@ -15,17 +15,25 @@ use crate::driver::RawStream;
 use crate::pause::Pause;
 use crate::tracker::lock;
 
-struct Books {
+struct Registry {
     streams: Vec<Arc<Activity>>,
-    retired: Vec<(Device, Box<dyn Send>)>,
+    retired: Vec<Retired>,
 }
 
-static BOOKS: Mutex<Books> = Mutex::new(Books { streams: Vec::new(), retired: Vec::new() });
+struct Retired {
+    device: Device,
+    is_free: Box<dyn Fn() -> bool + Send>,
+    _thing: Box<dyn Send>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { streams: Vec::new(), retired: Vec::new() });
 
 /// The work on one stream, which can outlast the stream's handle.
 #[derive(Debug)]
 pub(crate) struct Activity {
     device: Device,
+    /// Whether the program has the stream, and not only this crate.
+    is_programs: bool,
     state: Mutex<State>,
 }
 
@@ -40,17 +48,22 @@ impl Activity {
     /// # Safety
     ///
     /// `stream` belongs to `device`, and is valid until [`end`](Self::end).
-    pub(super) unsafe fn begin(device: &Device, stream: RawStream) -> Arc<Self> {
-        let activity = Arc::new(Self { device: device.clone(), state: Mutex::new(State::Open(stream)) });
-        lock(&BOOKS).streams.push(activity.clone());
+    pub(super) unsafe fn begin(device: &Device, stream: RawStream, is_programs: bool) -> Arc<Self> {
+        let activity =
+            Arc::new(Self { device: device.clone(), is_programs, state: Mutex::new(State::Open(stream)) });
+        lock(&REGISTRY).streams.push(activity.clone());
         activity
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     pub(super) fn end(&self) {
         let last = self.present_work().unwrap_or_else(|_| {
             // With no event to stand for the work, all that is left is to see it out.
             let mut pause = Pause::new();
-            while !self.is_idle() {
+            while !self.is_capturing() && !self.is_idle() {
                 pause.rest();
             }
             None
@@ -58,8 +71,19 @@ impl Activity {
         *lock(&self.state) = last.map_or(State::Over, State::Ending);
     }
 
-    /// A device that has failed runs nothing more, so an error counts as idle.
+    fn is_capturing(&self) -> bool {
+        let state = lock(&self.state);
+        let State::Open(stream) = *state else { return false };
+        // SAFETY: the stream is valid while the state is open, and the lock keeps it so.
+        self.device.enter().and_then(|driver| unsafe { driver.is_capturing(stream) }).unwrap_or(false)
+    }
+
+    /// A device that has failed runs nothing more, so an error counts as idle. A stream that is being captured
+    /// cannot be asked, and counts as busy.
     pub(crate) fn is_idle(&self) -> bool {
+        if self.is_capturing() {
+            return false;
+        }
         let mut state = lock(&self.state);
         match &*state {
             State::Open(stream) => {
@@ -86,6 +110,8 @@ impl Activity {
     fn present_work(&self) -> Result<Option<Arc<Event>>> {
         if self.is_idle() {
             return Ok(None);
+        } else if self.is_capturing() {
+            return Err(Error::invalid("marking a stream's work", "it is being captured into a graph"));
         }
         match &*lock(&self.state) {
             State::Open(stream) => {
@@ -126,7 +152,15 @@ impl Horizon {
 }
 
 fn streams_of(device: &Device) -> Vec<Arc<Activity>> {
-    lock(&BOOKS).streams.iter().filter(|stream| stream.device == *device).cloned().collect()
+    lock(&REGISTRY).streams.iter().filter(|stream| stream.device == *device).cloned().collect()
+}
+
+pub(crate) fn programs_streams(device: &Device) -> Vec<Arc<Activity>> {
+    streams_of(device).into_iter().filter(|stream| stream.is_programs && !stream.is_over()).collect()
+}
+
+pub(crate) fn is_any_captured(device: &Device) -> bool {
+    streams_of(device).iter().any(|stream| stream.is_capturing())
 }
 
 pub(crate) fn is_idle(device: &Device) -> bool {
@@ -135,13 +169,23 @@ pub(crate) fn is_idle(device: &Device) -> bool {
 
 /// Drops `thing` once the work that is now on the streams of `device` is done. It does not wait.
 pub fn retire(device: &Device, thing: impl Send + 'static) {
-    lock(&BOOKS).retired.push((device.clone(), Box::new(thing)));
+    retire_when(device, thing, || true);
+}
+
+/// Likewise, but not before `is_free` says so.
+pub(crate) fn retire_when(
+    device: &Device,
+    thing: impl Send + 'static,
+    is_free: impl Fn() -> bool + Send + 'static,
+) {
+    let retired = Retired { device: device.clone(), is_free: Box::new(is_free), _thing: Box::new(thing) };
+    lock(&REGISTRY).retired.push(retired);
     sweep();
 }
 
 /// Whether anything that has been dropped is still waiting to be freed.
 pub(crate) fn is_any_retired() -> bool {
-    !lock(&BOOKS).retired.is_empty()
+    !lock(&REGISTRY).retired.is_empty()
 }
 
 /// Keeps a thread that has found a device idle from freeing while another queues a wait on it.
@@ -161,12 +205,13 @@ pub(crate) fn sweep() {
 }
 
 fn sweep_once() -> bool {
-    let mut books = lock(&BOOKS);
-    let over: Vec<_> = books.streams.extract_if(.., |stream| stream.is_over()).collect();
-    let is_due = !books.retired.is_empty() && books.streams.iter().all(|stream| stream.is_idle());
-    let due = if is_due { std::mem::take(&mut books.retired) } else { Vec::new() };
+    let mut registry = lock(&REGISTRY);
+    let over: Vec<_> = registry.streams.extract_if(.., |stream| stream.is_over()).collect();
+    let is_due = registry.retired.iter().any(|retired| (retired.is_free)())
+        && registry.streams.iter().all(|stream| stream.is_idle());
+    let due: Vec<_> = registry.retired.extract_if(.., |retired| is_due && (retired.is_free)()).collect();
     // Dropping them may retire more.
-    drop(books);
+    drop(registry);
     !over.is_empty() || !due.is_empty()
 }
 
@@ -177,7 +222,7 @@ pub(crate) const RECLAIM_LIMIT: Duration = Duration::from_secs(10);
 /// Waits for a while for the streams to run dry, so that what was retired on `device` is freed. Says whether
 /// there was any.
 pub(crate) fn reclaim(device: &Device) -> bool {
-    let is_held = || lock(&BOOKS).retired.iter().any(|(of, _)| of == device);
+    let is_held = || lock(&REGISTRY).retired.iter().any(|retired| retired.device == *device);
     let (was_held, mut pause) = (is_held(), Pause::new());
     while is_held() && pause.waited() < RECLAIM_LIMIT {
         pause.rest();

@@ -12,7 +12,7 @@ use super::{Activity, Span, retire, sweep};
 use crate::Device;
 use crate::driver::RawStream;
 use crate::pause::Pause;
-use crate::team::Health;
+use crate::team::{Health, PerDevice};
 use crate::tracker::{Tracked, lock};
 
 /// A queue of work on one GPU. Work on one stream runs in order, and different streams may overlap.
@@ -34,8 +34,12 @@ struct Inner {
 /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
 const PER_THREAD: RawStream = RawStream(2);
 
+pub(crate) const CAPTURED: &str =
+    "a stream is being captured into a graph, whose replays would be wrong; end the capture first";
+
 impl Device {
-    /// Makes a stream, which does not wait for the vendor's default stream.
+    /// Makes a stream, which does not wait for the vendor's default stream. The driver may first wait for the
+    /// whole device.
     #[track_caller]
     pub fn stream(&self) -> Result<Stream> {
         self.new_stream(false)
@@ -53,7 +57,7 @@ impl Device {
         // SAFETY: the tracker calls this once, and the driver lets queued work finish.
         let owner = Tracked::new(self, "stream", raw, |driver, raw| unsafe { driver.destroy_stream(raw) });
         // SAFETY: its owner keeps it.
-        Ok(unsafe { self.wrap(raw, owner) })
+        unsafe { self.wrap(raw, owner, !is_urgent) }
     }
 
     /// Uses the program's own `CUstream` or `hipStream_t`. Null is the default stream. A stream of another
@@ -61,7 +65,7 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// The stream stays valid, and is not captured into a graph, until the result and its clones are dropped.
+    /// The stream stays valid until the result and its clones are dropped, and is not being captured into a graph then.
     pub unsafe fn stream_from_raw(&self, stream: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller keeps it.
         unsafe { self.adopt(RawStream(stream as usize), ()) }
@@ -72,7 +76,7 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// The stream is not captured into a graph until the result and its clones are dropped.
+    /// The stream is not being captured into a graph when the last of the result and its clones is dropped.
     #[cfg(feature = "cuda")]
     pub unsafe fn stream_from_cudarc(&self, stream: &Arc<cudarc::driver::CudaStream>) -> Result<Stream> {
         if self.vendor() != crate::Vendor::Cuda || stream.context().ordinal() != self.number() {
@@ -104,23 +108,38 @@ impl Device {
             if !self.enter()?.stream_is_of(raw, self.context())? {
                 return refuse(format!("the stream does not belong to the primary context of {self}"));
             }
-            Ok(self.wrap(raw, owner))
+            if self.enter()?.is_capturing(raw)? {
+                return refuse(CAPTURED.into());
+            }
+            self.wrap(raw, owner, true)
         }
     }
 
+    /// One of the program's streams gets its pinned memory now, since later a stream may be waiting.
+    ///
     /// # Safety
     ///
     /// `raw` is a stream of this device that is valid until `owner` is dropped.
-    unsafe fn wrap(&self, raw: RawStream, owner: impl Any + Send + Sync) -> Stream {
-        Stream(Arc::new(Inner {
+    unsafe fn wrap(
+        &self,
+        raw: RawStream,
+        owner: impl Any + Send + Sync,
+        is_programs: bool,
+    ) -> Result<Stream> {
+        let stream = Stream(Arc::new(Inner {
             device: self.clone(),
             raw,
             // SAFETY: `Inner` ends the activity before it drops the owner.
-            activity: unsafe { Activity::begin(self, raw) },
+            activity: unsafe { Activity::begin(self, raw, is_programs) },
             teams: Mutex::default(),
             bounce: Mutex::default(),
             owner: Some(Box::new(owner)),
-        }))
+        }));
+        if is_programs {
+            stream.prepare_transfers()?;
+            PerDevice::find(self).map_or(Ok(()), |shared| shared.add_stream(stream.activity()))?;
+        }
+        Ok(stream)
     }
 }
 
@@ -138,6 +157,7 @@ impl Stream {
     /// Waits for all that is queued. This is where errors that arise on the GPU are reported: a lost
     /// rank, a timeout, or a kernel's misuse of the device header.
     pub fn synchronize(&self) -> Result<()> {
+        self.refuse_capture("synchronize")?;
         let outcome = self.wait_for(|| self.is_done());
         sweep();
         outcome
@@ -148,6 +168,33 @@ impl Stream {
         unsafe { self.device().enter()?.stream_is_done(self.raw()) }
     }
 
+    /// Fails if the stream is being captured into a graph.
+    #[doc(hidden)]
+    #[inline]
+    pub fn refuse_capture(&self, operation: &'static str) -> Result<()> {
+        // SAFETY: the stream is alive, and of this device.
+        let is_capturing =
+            self.device().enter().and_then(|driver| unsafe { driver.is_capturing(self.raw()) });
+        match self.heed(is_capturing)? {
+            true => Err(Error::invalid(operation, CAPTURED)),
+            false => Ok(()),
+        }
+    }
+
+    /// Passes an outcome on. If that is a driver's error after which the device runs nothing more, every team on the
+    /// device fails, so that their peers do not wait for it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn heed<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Err(error @ Error::Backend { .. }) = &outcome
+            && let Some(shared) = PerDevice::find(self.device())
+            && shared.stream.is_done().is_err()
+        {
+            shared.fail(error);
+        }
+        outcome
+    }
+
     /// Waits for some of the stream's work, and fails if a team that used the stream does.
     #[doc(hidden)]
     pub fn wait_for(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -156,8 +203,8 @@ impl Stream {
             teams.retain(|team| !team.has_ended_well());
             teams.clone()
         };
-        let (mut pause, mut was_reported) = (Pause::new(), false);
-        while !is_done()? && !teams.iter().any(|team| team.gives_up(pause.waited(), &mut was_reported)) {
+        let mut pause = Pause::new();
+        while !self.heed(is_done())? && !teams.iter().any(|team| team.gives_up(pause.waited())) {
             pause.rest();
         }
         teams.first().inspect(|team| team.count_wait(pause.waited()));

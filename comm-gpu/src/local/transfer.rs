@@ -10,11 +10,13 @@ use comm_core::{Error, Result};
 
 use super::pinned::Pinned;
 use super::{Allocation, Event, Slice, Span, Stream, retire};
+use crate::Device;
 use crate::driver::{Address, Memory};
 use crate::tracker::lock;
 
-const SHORTEST_HALF: usize = 64 << 10;
-const LONGEST_HALF: usize = 4 << 20;
+/// The bytes of each half, on the program's streams and on those that only set tables up.
+const PROGRAMS_HALF: usize = 2 << 20;
+const OWN_HALF: usize = 64 << 10;
 
 pub(crate) struct Bounce {
     memory: Allocation,
@@ -24,6 +26,11 @@ pub(crate) struct Bounce {
 }
 
 impl Bounce {
+    fn new(device: &Device, half_bytes: usize) -> Result<Self> {
+        let memory = Allocation::new(device, 2 * half_bytes, Memory::Pinned)?;
+        Ok(Self { memory, uses: [Event::new(device)?, Event::new(device)?], turn: 0 })
+    }
+
     fn half_bytes(&self) -> usize {
         self.memory.bytes() / 2
     }
@@ -49,16 +56,18 @@ impl Stream {
         if to.overlaps(from) {
             return Err(Error::invalid("copy", "the source and the destination overlap"));
         }
+        self.refuse_capture("copy")?;
         // SAFETY: both are views of this device's memory.
-        unsafe { self.copy_raw(to.start, from.start, to.bytes) }
+        self.heed(unsafe { self.copy_raw(to.start, from.start, to.bytes) })
     }
 
     /// Queues a copy of `data` to a view of the same length. `data` may be changed on return.
     ///
-    /// It can wait for earlier work on the stream, if that includes uploads or `data` is long.
+    /// It can wait for earlier work on the stream, if that includes uploads or `data` is longer than 4 MiB.
     pub fn upload<'a, T: Pod>(&self, to: impl Into<Slice<'a, T>>, data: &[T]) -> Result<()> {
         let to = to.into().span("upload", self.device())?;
         same_length("upload", to, size_of_val(data))?;
+        self.refuse_capture("upload")?;
         self.upload_with(to, |at, into, bytes| {
             // SAFETY: the range is within `data`, and `into` has room.
             unsafe { into.copy_from_nonoverlapping(data.as_ptr().cast::<u8>().add(at), bytes) };
@@ -73,9 +82,10 @@ impl Stream {
     pub fn upload_bytes<'a, T: Pod>(&self, to: impl Into<Slice<'a, T>>, data: &Bytes) -> Result<()> {
         let to = to.into().span("upload_bytes", self.device())?;
         same_length("upload_bytes", to, data.len())?;
+        self.refuse_capture("upload_bytes")?;
         if data.storage::<Pinned>().is_some() {
             // SAFETY: the clone keeps the memory, and keeps it from being changed, until the copy is done.
-            unsafe { self.copy_raw(to.start, data.read()?.as_ptr() as Address, to.bytes) }?;
+            self.heed(unsafe { self.copy_raw(to.start, data.read()?.as_ptr() as Address, to.bytes) })?;
             retire(self.device(), data.clone());
             return Ok(());
         }
@@ -90,7 +100,8 @@ impl Stream {
     pub fn download<'a, T: Pod>(&self, from: impl Into<Slice<'a, T>>, into: &mut [T]) -> Result<()> {
         let from = from.into().span("download", self.device())?;
         same_length("download", from, size_of_val(into))?;
-        self.with_bounce(from.bytes, |bounce| {
+        self.refuse_capture("download")?;
+        self.with_bounce(|bounce| {
             let (step, pieces) = (bounce.half_bytes(), from.bytes.div_ceil(bounce.half_bytes()));
             for piece in 0..=pieces {
                 if piece < pieces {
@@ -122,12 +133,8 @@ impl Stream {
     }
 
     /// `fill` writes so many bytes, from a position in the data, to a pointer.
-    pub(crate) fn upload_with(
-        &self,
-        to: Span,
-        mut fill: impl FnMut(usize, *mut u8, usize) -> Result<()>,
-    ) -> Result<()> {
-        self.with_bounce(to.bytes, |bounce| {
+    fn upload_with(&self, to: Span, mut fill: impl FnMut(usize, *mut u8, usize) -> Result<()>) -> Result<()> {
+        self.with_bounce(|bounce| {
             for at in (0..to.bytes).step_by(bounce.half_bytes()) {
                 bounce.turn ^= 1;
                 let (part, half) = (to.part(at, bounce.half_bytes()), bounce.settle(bounce.turn, self)?);
@@ -140,22 +147,14 @@ impl Stream {
         })
     }
 
-    pub(crate) fn with_bounce(
-        &self,
-        bytes: usize,
-        body: impl FnOnce(&mut Bounce) -> Result<()>,
-    ) -> Result<()> {
-        let (mut slot, device) = (lock(self.bounce()), self.device());
-        let wanted = bytes.clamp(SHORTEST_HALF, LONGEST_HALF).next_power_of_two();
-        let bounce = match slot.take().filter(|bounce| bounce.half_bytes() >= wanted) {
-            Some(bounce) => bounce,
-            None => Bounce {
-                memory: Allocation::new(device, 2 * wanted, Memory::Pinned)?,
-                uses: [Event::new(device)?, Event::new(device)?],
-                turn: 0,
-            },
-        };
-        body(slot.insert(bounce))
+    pub(super) fn prepare_transfers(&self) -> Result<()> {
+        Bounce::new(self.device(), PROGRAMS_HALF).map(|bounce| *lock(self.bounce()) = Some(bounce))
+    }
+
+    fn with_bounce(&self, body: impl FnOnce(&mut Bounce) -> Result<()>) -> Result<()> {
+        let mut slot = lock(self.bounce());
+        let bounce = slot.take().map_or_else(|| Bounce::new(self.device(), OWN_HALF), Ok)?;
+        self.heed(body(slot.insert(bounce)))
     }
 
     /// # Safety

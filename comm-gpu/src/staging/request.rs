@@ -1,4 +1,4 @@
-//! What one rank's courier asks of another's.
+//! What one rank's proxy thread asks of another's.
 
 use bytemuck::{Pod, Zeroable};
 use comm_core::Signal;

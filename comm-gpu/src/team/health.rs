@@ -1,48 +1,48 @@
 //! Whether a team's work on the GPU can still finish, as all its threads and streams see it.
 
-use std::io::Write;
-use std::sync::atomic::AtomicBool;
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{Settings, Watch};
 use comm_core::{Error, Operation, Result, Team};
 
-use super::roll::READ_LIMIT;
-use super::watcher::HOSTS_TURN;
+use super::waits::Wait;
 use crate::driver::Address;
-use crate::kernels::{Fault, Status};
+use crate::kernels::{Fault, ORDER_ABORT, ORDER_SERVE, Status};
 use crate::local::Allocation;
 use crate::tracker::lock;
 
-const ABORT: usize = std::mem::offset_of!(Status, abort) / 8;
-const FAULT: usize = std::mem::offset_of!(Status, fault) / 8;
+const ORDERS: usize = offset_of!(Status, orders) / 8;
+const FAULT: usize = offset_of!(Status, fault) / 8;
+const HAS_LONG_WAITS: usize = offset_of!(Status, has_long_waits) / 8;
+const LONG_WAITS: usize = size_of::<Status>() / 8;
 
 /// What is blamed when the watch finds a rank gone.
-pub(super) const WORK: &str = "work on the GPU";
-
-/// The most ranks that a message lists.
-const MOST_NAMED: usize = 8;
+const WORK: &str = Wait::UNKNOWN.operation;
 
 /// How long the host waits for a failed team's streams to run dry, before it reports regardless.
-pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(crate) struct Health {
-    watch: Watch,
+    pub(super) watch: Watch,
+    /// The duplicates of the team in which its threads wait.
+    duplicates: Mutex<Vec<Watch>>,
     rank: usize,
     size: usize,
-    /// The [`Status`] that kernels see.
+    /// The [`Status`] that kernels see, and its word for each rank.
     status: Allocation,
     /// The first failure, if this crate found it.
     failure: OnceLock<Error>,
     aborted_at: OnceLock<Instant>,
-    /// When a wait of the host began that has outlasted the timeout.
-    overdue_since: OnceLock<Instant>,
+    /// The nanoseconds of the longest wait for a stream that the host has been in since the watcher last looked.
+    host_wait: AtomicU64,
     has_ended_well: AtomicBool,
     counting_waits: Mutex<()>,
-    /// Held while the courier may be sending from slots, which must not go back to their streams meanwhile.
+    /// Held while the proxy thread may be sending from slots, which must not go back to their streams meanwhile.
     pub(crate) sending: Mutex<()>,
 }
 
@@ -50,12 +50,13 @@ impl Health {
     pub(super) fn new(team: &Team, watch: Watch, status: Allocation) -> Self {
         Self {
             watch,
+            duplicates: Mutex::default(),
             rank: team.rank(),
             size: team.size(),
             status,
             failure: OnceLock::new(),
             aborted_at: OnceLock::new(),
-            overdue_since: OnceLock::new(),
+            host_wait: AtomicU64::new(0),
             has_ended_well: AtomicBool::new(false),
             counting_waits: Mutex::new(()),
             sending: Mutex::new(()),
@@ -64,6 +65,15 @@ impl Health {
 
     pub(super) fn status(&self) -> Address {
         self.status.start()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Has a failure end the waits in a duplicate of the team too.
+    pub(crate) fn also_fail(&self, duplicate: Watch) {
+        lock(&self.duplicates).push(duplicate);
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -103,13 +113,33 @@ impl Health {
     pub(crate) fn fail(&self, error: Error) -> Error {
         let first = self.failure.get_or_init(|| self.watch.check().err().unwrap_or(error));
         self.watch.fail(first.clone());
+        lock(&self.duplicates).iter().for_each(|duplicate| duplicate.fail(first.clone()));
         self.abort_spins();
         self.aborted_at.get_or_init(Instant::now);
         first.clone()
     }
 
     pub(super) fn abort_spins(&self) {
-        self.status.word(ABORT).store(1, SeqCst);
+        self.status.word(ORDERS).fetch_or(ORDER_ABORT, SeqCst);
+    }
+
+    /// Tells the kernels the time, and whether every spin must serve other ranks' requests.
+    pub(super) fn give_orders(&self, time: Duration, must_serve: bool) {
+        let orders = (time.as_millis() as u64) << 32 | if must_serve { ORDER_SERVE } else { 0 };
+        _ = self.status.word(ORDERS).fetch_update(SeqCst, SeqCst, |old| Some(orders | old & ORDER_ABORT));
+    }
+
+    /// What kernels have said since the last call: each awaited rank, with the number of the call and its wait.
+    pub(super) fn take_long_waits(&self) -> impl Iterator<Item = (usize, u32, Duration)> {
+        let ranks = if self.status.word(HAS_LONG_WAITS).swap(0, Relaxed) == 0 { 0 } else { self.size };
+        (0..ranks).filter_map(|rank| {
+            let note = self.status.word(LONG_WAITS + rank).swap(0, Relaxed);
+            (note != 0).then(|| (rank, note as u32, Duration::from_millis(note >> 32)))
+        })
+    }
+
+    pub(super) fn take_host_wait(&self) -> Duration {
+        Duration::from_nanos(self.host_wait.swap(0, Relaxed))
     }
 
     /// Fails if a rank has died or failed, or this one has. Otherwise says whether a rank has left.
@@ -132,11 +162,6 @@ impl Health {
         }
         self.check()?;
         self.survey()?;
-        if let Some(waited) = self.overdue() {
-            // The work ended too late, and before the watcher came round.
-            self.time_out(WORK, waited, Vec::new());
-            return self.check();
-        }
         let Some((fault, other)) = Fault::decode(self.status.word(FAULT).load(SeqCst)) else { return Ok(()) };
         self.status.word(FAULT).store(0, SeqCst);
         let detail = format!("a kernel on rank {} {fault}, in a call that concerned rank {other}", self.rank);
@@ -150,54 +175,9 @@ impl Health {
     }
 
     /// Called again and again while the host waits for a stream. Says whether to stop waiting.
-    pub(crate) fn gives_up(&self, waited: Duration, was_reported: &mut bool) -> bool {
-        if let Some(then) = self.aborted_at.get() {
-            return then.elapsed() >= DRAIN_LIMIT;
-        }
-        if let Some(excess) = self.settings().timeout.and_then(|limit| waited.checked_sub(limit)) {
-            // The watcher finds out who is missing, unless it has stopped.
-            self.overdue_since.get_or_init(|| Instant::now() - waited);
-            if excess >= HOSTS_TURN + READ_LIMIT {
-                self.time_out(WORK, waited, Vec::new());
-            }
-        } else if self.size > 1
-            && !*was_reported
-            && self.settings().warn_after.is_some_and(|after| waited >= after)
-        {
-            *was_reported = true;
-            let report = format!(
-                "unicomm: {}; set UNICOMM_TIMEOUT to make that an error\n",
-                self.describe(WORK, waited)
-            );
-            _ = std::io::stderr().write_all(report.as_bytes());
-        }
-        false
-    }
-
-    /// How long ago a wait of the host began, if one has outlasted the timeout.
-    pub(super) fn overdue(&self) -> Option<Duration> {
-        self.overdue_since.get().map(Instant::elapsed)
-    }
-
-    /// With no rank known to be `missing`, any other could have ended the wait.
-    pub(super) fn time_out(&self, operation: &str, waited: Duration, mut missing: Vec<usize>) {
-        if missing.is_empty() {
-            missing.extend((0..self.size).filter(|&rank| rank != self.rank));
-        }
-        let whom = match missing[..] {
-            [] => String::new(),
-            [rank] => format!(" for rank {rank}"),
-            _ if missing.len() == self.size - 1 => " for the other ranks".to_owned(),
-            _ if missing.len() <= MOST_NAMED => format!(" for ranks {missing:?}"),
-            _ => format!(" for ranks {:?} and {} more", &missing[..MOST_NAMED], missing.len() - MOST_NAMED),
-        };
-        let detail =
-            format!("{}{whom}, longer than UNICOMM_TIMEOUT allows", self.describe(operation, waited));
-        self.fail(Error::timeout(waited, missing, detail));
-    }
-
-    fn describe(&self, operation: &str, waited: Duration) -> String {
-        format!("{operation} on rank {} of a team of {} has waited {waited:.1?}", self.rank, self.size)
+    pub(crate) fn gives_up(&self, waited: Duration) -> bool {
+        self.host_wait.fetch_max(waited.as_nanos() as u64, Relaxed);
+        self.aborted_at.get().is_some_and(|then| then.elapsed() >= DRAIN_LIMIT)
     }
 
     /// Notes that the team ends with no work left, so that its streams have nothing to report.

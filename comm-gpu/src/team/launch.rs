@@ -8,24 +8,26 @@ use comm_core::{Error, Result, Signal};
 use super::Gpu;
 use crate::driver::{Address, Launch, RawFunction};
 use crate::kernels::{self, Kernel, PutSignal};
-use crate::local::{Loaded, Span, hold_frees};
+use crate::local::{Loaded, hold_frees};
 use crate::{Device, Stream};
 
 /// This crate's kernels on one device, and the team that they serve.
 #[derive(Debug)]
 pub(crate) struct Kernels {
     pub(crate) team: kernels::Team,
+    /// Whether streams can store to and sleep on a word by themselves.
+    pub(super) has_stream_values: bool,
     functions: Vec<RawFunction>,
     _module: Loaded,
 }
 
 impl Kernels {
-    /// Looks every kernel up now, since a driver that loads one on first use waits for the device to do so.
     pub(super) fn load(device: &Device) -> Result<Self> {
         let module = Loaded::new(device, kernels::PTX, kernels::SOURCE)?;
         let functions =
             Kernel::ALL.iter().map(|kernel| module.function(kernel.name())).collect::<Result<_>>()?;
-        Ok(Self { team: Zeroable::zeroed(), functions, _module: module })
+        let has_stream_values = device.driver().has_stream_values(device.number())?;
+        Ok(Self { team: Zeroable::zeroed(), has_stream_values, functions, _module: module })
     }
 
     /// # Safety
@@ -47,25 +49,33 @@ impl Kernels {
     ///
     /// # Safety
     ///
-    /// All of the addresses are mapped on the stream's device, and the data does not overlap `to`.
+    /// All of the addresses are mapped on the stream's device, and the data does not overlap its target.
     #[inline]
-    pub(crate) unsafe fn put_signal(
-        &self,
-        to: Address,
-        data: Span,
-        signal: Option<(Address, Signal)>,
-        flush: Address,
-        stream: &Stream,
-    ) -> Result<()> {
-        let (flag, value, add) = match signal {
-            Some((flag, Signal::Add(value))) => (flag, value, 1),
-            Some((flag, Signal::Set(value))) => (flag, value, 0),
-            _ => (0, 0, 0),
-        };
-        let (from, bytes) = (data.start, data.bytes as u64);
-        let arguments = PutSignal { team: self.team, to, from, bytes, flag, value, add, flush };
+    pub(crate) unsafe fn put_signal(&self, arguments: PutSignal, stream: &Stream) -> Result<()> {
         // SAFETY: the caller vouches for the addresses.
-        unsafe { self.run(Kernel::PutSignal, data.bytes, &arguments, stream) }
+        unsafe {
+            self.run(
+                Kernel::PutSignal,
+                arguments.bytes as usize,
+                &PutSignal { team: self.team, ..arguments },
+                stream,
+            )
+        }
+    }
+
+    /// Queues a store that the host sees only after the stream's earlier writes.
+    ///
+    /// # Safety
+    ///
+    /// The word is pinned, and outlasts the stream's work.
+    pub(super) unsafe fn store(&self, word: Address, value: u64, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the word.
+        unsafe {
+            match self.has_stream_values {
+                true => stream.device().enter()?.write_value(word, value, stream.raw()),
+                false => self.put_signal(PutSignal::default().with_signal(word, Signal::Set(value)), stream),
+            }
+        }
     }
 }
 
@@ -105,11 +115,13 @@ impl Gpu {
     /// the team's failures and those kernels' faults.
     pub fn kernel_team(&self, stream: &Stream) -> Result<KernelTeam> {
         self.health.check()?;
-        self.lane("kernel_team", stream).map(|_| KernelTeam(self.kernels.team))
+        self.state_of("kernel_team", stream).map(|_| KernelTeam(self.kernels.team))
     }
 
     /// Loads kernels. On HIP it compiles `source`, which can include `unicomm.h`. On CUDA it takes `ptx`, or
     /// compiles `source` with NVRTC if that is empty. Not collective.
+    ///
+    /// It may wait for the whole device, so that no [`launch`](Self::launch) has to.
     #[track_caller]
     pub fn load_module(&self, ptx: &str, source: &str) -> Result<Module> {
         // The driver would take it for machine code, and follow its offsets.
@@ -136,14 +148,14 @@ impl Gpu {
         stream: &Stream,
     ) -> Result<()> {
         self.health.check()?;
-        self.lane("launch", stream)?;
+        self.state_of("launch", stream)?;
         if *module.0.device() != self.device {
             let detail = format!("the module is on {}, not on {}", module.0.device(), self.device);
             return Err(Error::invalid("launch", detail));
         }
         let (function, _frees) = (module.0.function(name)?, hold_frees());
         // SAFETY: the caller vouches for the kernel, and its module is not unloaded while the stream is busy.
-        unsafe { launch(function, (blocks, threads), arguments, stream) }
+        stream.heed(unsafe { launch(function, (blocks, threads), arguments, stream) })
     }
 
     /// Queues a kernel that does nothing, for benchmarks to compare with.

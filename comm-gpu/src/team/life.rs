@@ -4,22 +4,25 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use comm_core::internal::{OuterCall, Watch};
-use comm_core::{Choice, Error, Result, Team};
+use comm_core::{Error, Result, Team};
 
-use super::agreement::{agree, on_all};
+use super::agreement::{agree, gather, on_all};
+use super::launcher::Launcher;
 use super::peers::{Peers, Route};
-use super::roll::Roll;
 use super::service::Service;
+use super::sharing::Sharing;
+use super::stragglers::Stragglers;
+use super::stream_state::StreamStates;
+use super::waits::{Awaited, Wait};
 use super::watcher::Watcher;
-use super::{Gpu, Health, Kernels};
+use super::{Gpu, Health, Kernels, PerDevice, Submission};
 use crate::Device;
 use crate::collective::{Call, Kind, Pool};
-use crate::driver::{Memory, Until, choose};
-use crate::heap::{Heap, Site};
+use crate::driver::{Memory, choose};
+use crate::heap::{Block, Heap, Site};
 use crate::kernels::{self, Peer, Status};
-use crate::local::{Allocation, Horizon};
-use crate::staging::Staging;
-use crate::tracker::lock;
+use crate::local::{Allocation, CAPTURED, Horizon, is_any_captured};
+use crate::staging::{Handler, HostCollectives, Staging};
 
 const NEW: &str = "Gpu::new";
 
@@ -50,70 +53,99 @@ impl Gpu {
             let number =
                 number.or(settings.gpu_device).unwrap_or(watch.place_on_node() % driver.devices().len());
             let device = Device::on(driver, number)?;
-            let status = Allocation::new(&device, size_of::<Status>(), Memory::Pinned)?;
+            let status = Allocation::new(&device, size_of::<Status>() + team.size() * 8, Memory::Pinned)?;
             let table = Allocation::new(&device, team.size() * size_of::<Peer>(), Memory::Device)?;
-            Ok((device.urgent_stream()?, Kernels::load(&device)?, status, table, device))
+            let (per_device, sharing) = (PerDevice::get(&device)?, Sharing::join(&watch, &device));
+            Ok((device.urgent_stream()?, Kernels::load(&device)?, status, table, per_device, sharing, device))
         };
-        let (control, mut kernels, status, table, device) = agree(&team, NEW, local())?;
+        let (control, mut kernels, status, table, per_device, sharing, device) = agree(&team, NEW, local())?;
         let health = Arc::new(Health::new(&team, watch, status));
 
-        let mut peers = Peers::meet(&team, &device, &settings)?;
-        let mut heap = Heap::begin(&team, &mut peers, &control, settings.gpu_map == Choice::On)?;
-        let is_mapped = on_all(&team, !peers.routes.contains(&Route::Staged))?;
+        let mut peers = Peers::exchange(&team, &device, &settings)?;
+        let mut heap = Heap::begin(&team, &mut peers, &control)?;
+        peers.warn_of_staging(&team)?;
+        let is_mapped = on_all(&team, peers.by(Route::Staged).next().is_none())?;
         let site = Site { team: &team, peers: &peers, control: &control, settle: &|| Ok(()) };
-        let pool = Pool::new(&mut heap, &site, is_mapped, settings.timeout.is_some())?;
-
-        let peer = |rank| Peer { work: pool.work.address(rank), flush: peers.flushes[rank] };
-        let entries: Vec<_> = (0..team.size()).map(peer).collect();
+        let pool = Pool::new(&mut heap, &site, is_mapped)?;
+        let peer_entries = peer_entries(&team, &peers, &pool.work)?;
+        let on_node = team.topology().ranks_on(team.topology().node());
         kernels.team = kernels::Team {
             rank: team.rank() as u32,
             size: team.size() as u32,
+            local_rank: on_node.iter().take_while(|&&rank| rank != team.rank()).count() as u32,
+            local_size: on_node.len() as u32,
             work: pool.work.address(team.rank()),
             peers: table.start(),
             status: health.status(),
+            requests: per_device.requests.address(),
+            call: 0,
         };
-        let (kernels, lanes) = (Arc::new(kernels), Arc::default());
-        let teams = if is_mapped { None } else { Some([team.duplicate()?, team.duplicate()?]) };
-        let threads = || {
-            if !peers.spins || !is_mapped {
-                // A driver that lacks stream waits should say so now, and on every rank.
-                // SAFETY: that is a word of the heap, and any value ends the wait.
-                unsafe {
-                    device.enter()?.wait_value(
-                        pool.arrivals(team.rank()).start,
-                        Until::AtLeast,
-                        0,
-                        control.raw(),
-                    )
-                }?;
-            }
-            control.set_up(&table, &entries)?;
-            let watcher = Watcher {
+
+        let (kernels, states) = (Arc::new(kernels), Arc::new(StreamStates::new(!is_mapped)));
+        let (for_collectives, for_proxy) =
+            (team.duplicate()?, (!is_mapped).then(|| team.duplicate()).transpose()?);
+        let memory = || {
+            control.set_up(&table, &peer_entries)?;
+            states.prepare_control(control.activity())?;
+            per_device.add_team(&health, &states)?;
+            let launcher = Launcher {
                 health: health.clone(),
-                lanes: Arc::clone(&lanes),
+                per_device: per_device.clone(),
+                states: states.clone(),
+                kernels: kernels.clone(),
+                directory: heap.directory().clone(),
+                busy_since: Arc::default(),
                 stream: device.urgent_stream()?,
                 word: Allocation::new(&device, 8, Memory::Pinned)?,
-                arrivals: pool.arrivals(team.rank()),
-                roll: Roll::new(&device, team.rank(), &peers, &pool)?,
             };
-            let staging =
-                teams.map(|teams| Staging::start(teams, &device, &health, heap.directory(), &kernels));
-            Ok((staging.transpose()?, Service::start("unicomm gpu", |stop| watcher.run(stop))?))
+            Ok((launcher, (!is_mapped).then(|| Handler::allocate(&device).map(Arc::new)).transpose()?))
         };
-        let (staging, watcher) = agree(&team, NEW, threads())?;
-        let heap = RefCell::new(heap);
+        let (launcher, handler_buffers) = agree(&team, NEW, memory())?;
+        let threads = || {
+            let watcher = Watcher {
+                health: health.clone(),
+                per_device: per_device.clone(),
+                states: states.clone(),
+                launcher: launcher.busy_since.clone(),
+            };
+            let stragglers = Stragglers::new(team.rank(), peers.by(Route::Staged).collect());
+            let launcher = Service::start("unicomm launch", |stop| launcher.run(stop))?;
+            let handler = handler_buffers.clone().map(|buffers| Handler {
+                health: health.clone(),
+                per_device: per_device.clone(),
+                directory: heap.directory().clone(),
+                team: kernels.team,
+                lock: peer_entries[team.rank()].lock,
+                buffers,
+                launcher: launcher.thread(),
+                progress: Default::default(),
+            });
+            Ok((
+                for_proxy.zip(handler).map(|(team, handler)| Staging::start(team, handler)).transpose()?,
+                HostCollectives::start(for_collectives, &health)?,
+                Service::start("unicomm gpu", |stop| watcher.run(stragglers, stop))?,
+                launcher,
+            ))
+        };
+        let (staging, host_collectives, watcher, launcher) = agree(&team, NEW, threads())?;
         Ok(Self {
             watcher,
             staging,
+            host_collectives,
+            launcher,
+            _handler_buffers: handler_buffers,
             team,
             health,
             device,
             peers,
-            heap,
+            heap: RefCell::new(heap),
             pool,
             kernels,
             control,
-            lanes,
+            states,
+            per_device,
+            sharing,
+            peer_entries,
             _peer_table: table,
         })
     }
@@ -123,16 +155,17 @@ impl Gpu {
     #[track_caller]
     pub fn finalize(mut self) -> Result<()> {
         let _call = OuterCall::here();
-        let (lanes, control) = (lock(&self.lanes).clone(), self.control.clone());
         self.health.check()?;
-        self.lane("finalize", &control)?;
-        self.announce(Call::new(Kind::Finalize), Ok(()))?;
-        control.wait_for(|| Ok(!lanes.iter().any(|lane| lane.is_busy())))?;
+        self.state_of("finalize", &self.control)?;
+        let captured = is_any_captured(&self.device).then(|| Error::invalid("finalize", CAPTURED));
+        self.announce(Call::new(Kind::Finalize), captured.map_or(Ok(()), Err))?;
+        self.control.wait_for(|| Ok(!self.states.is_any_busy()))?;
         self.settle()?;
         self.team.barrier()?;
 
         // The threads' teams last until no rank's threads can miss them.
-        let _teams = self.staging.as_mut().map(Staging::finish);
+        let _teams = (self.staging.as_mut().map(Staging::finish), self.host_collectives.finish());
+        self.launcher.finish();
         let closed = Horizon::now(&self.device)
             .map(|horizon| horizon.wait())
             .and_then(|()| self.heap.borrow().close());
@@ -145,17 +178,30 @@ impl Gpu {
     /// Waits until the staged puts whose streams have passed them have landed.
     pub(crate) fn settle(&self) -> Result<()> {
         let Some(staging) = &self.staging else { return Ok(()) };
-        // The host waits, since a wait on an urgent stream could block the queue of the courier's.
-        let lane = self.lane("alloc", &self.control)?;
-        let step = staging.flush(&lane, &self.control).map_err(|error| self.health.fail(error))?;
-        self.control.wait_for(|| Ok(lane.done() >= step && self.control.is_done()?))
+        // The host waits, since a wait on an urgent stream could block the queue of the launcher thread's.
+        let state = self.state_of("alloc", &self.control)?;
+        let (call, mut step) =
+            (Submission::new(self, Wait::here("alloc", Awaited::Unmapped), state, &self.control), 0);
+        call.run(|| staging.flush(&call).map(|flush| step = flush))?;
+        self.control.wait_for(|| Ok(call.state.done() >= step && self.control.is_done()?))
     }
+}
+
+/// How kernels reach each rank, given the team's work space. Collective.
+fn peer_entries(team: &Team, peers: &Peers, work: &Block) -> Result<Vec<Peer>> {
+    let needs_lock = gather(team, u8::from(peers.needs_lock()))?;
+    let entries = peers.paths.iter().zip(needs_lock).enumerate().map(|(rank, (path, needs_lock))| {
+        let work = work.address(rank);
+        let lock =
+            if work != 0 && needs_lock != 0 { work + kernels::lock_row(team.size()) as u64 } else { 0 };
+        Peer { work, flush: path.flush, lock, has_atomics: path.has_atomics.into() }
+    });
+    Ok(entries.collect())
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let is_busy = lock(&self.lanes).iter().any(|lane| lane.is_busy());
-        if is_busy || std::thread::panicking() {
+        if self.states.is_any_busy() || std::thread::panicking() {
             let detail = format!(
                 "rank {} dropped its Gpu while work was queued; finalize it, or quiet and synchronize first",
                 self.rank()

@@ -2,32 +2,40 @@
 
 pub(crate) mod agreement;
 mod health;
-pub(crate) mod lane;
 mod launch;
+mod launcher;
 mod life;
 mod one_sided;
 pub(crate) mod peers;
-mod roll;
+mod per_device;
 pub(crate) mod service;
+mod sharing;
+mod stragglers;
+pub(crate) mod stream_state;
+mod submission;
+pub(crate) mod waits;
 pub(crate) mod watcher;
 
 use std::cell::RefCell;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use comm_core::{Error, Result, Team};
+use comm_core::{Choice, Error, Result, Team};
 
 pub(crate) use self::health::Health;
-use self::lane::{Lane, Wait};
 pub(crate) use self::launch::Kernels;
 pub use self::launch::{KernelTeam, Module};
 use self::peers::{Peers, Route};
+pub(crate) use self::per_device::PerDevice;
 use self::service::Service;
+use self::sharing::Sharing;
+use self::stream_state::{StreamState, StreamStates};
+pub(crate) use self::submission::Submission;
 use crate::collective::Pool;
 use crate::heap::Heap;
-use crate::local::{Allocation, hold_frees};
-use crate::staging::Staging;
-use crate::tracker::lock;
+use crate::kernels::Peer;
+use crate::local::Allocation;
+use crate::staging::{HostCollectives, Staging};
 use crate::{Device, Stream};
 
 /// The verbs of a [`Team`] for arrays in GPU memory.
@@ -38,11 +46,15 @@ use crate::{Device, Stream};
 ///
 /// It can move to another thread but not be shared. End it with [`finalize`](Self::finalize). Dropping it
 /// instead waits for no other rank, but ends their waits with [`Error::PeerLost`], and memory that they have
-/// mapped stays allocated until the process ends.
+/// mapped stays allocated until they have dropped theirs.
 pub struct Gpu {
-    // The threads come first, so that they stop before what they use is dropped.
+    // The threads come first, so that they stop before what they use is dropped. The launcher thread is the last of
+    // them, since it sees to what the proxy thread has posted.
     watcher: Service<()>,
     pub(crate) staging: Option<Staging>,
+    pub(crate) host_collectives: HostCollectives,
+    launcher: Service<()>,
+    _handler_buffers: Option<Arc<Allocation>>,
     pub(crate) team: Team,
     pub(crate) health: Arc<Health>,
     pub(crate) device: Device,
@@ -52,7 +64,11 @@ pub struct Gpu {
     pub(crate) kernels: Arc<Kernels>,
     /// For setting memory up.
     pub(crate) control: Stream,
-    lanes: Arc<Mutex<Vec<Arc<Lane>>>>,
+    states: Arc<StreamStates>,
+    per_device: Arc<PerDevice>,
+    sharing: Sharing,
+    /// How kernels reach each rank, here and on the device.
+    peer_entries: Vec<Peer>,
     _peer_table: Allocation,
 }
 
@@ -75,13 +91,13 @@ impl Gpu {
     /// Whether that rank's memory is mapped here, so that kernels can reach it. The host's calls reach
     /// every rank, the others through pinned memory.
     pub fn is_mapped(&self, rank: usize) -> bool {
-        self.peers.routes.get(rank).is_some_and(|&route| route != Route::Staged)
+        self.peers.paths.get(rank).is_some_and(|path| path.route != Route::Staged)
     }
 
     /// Reports what [`Stream::synchronize`] would, without waiting. A program that waits for its streams
     /// through the vendor's library calls this afterwards, before it trusts the results.
     pub fn check(&self) -> Result<()> {
-        self.health.verdict()
+        self.control.heed(self.control.is_done()).and_then(|_| self.health.verdict())
     }
 
     /// The job's settings.
@@ -98,36 +114,23 @@ impl Gpu {
         Err(Error::invalid(operation, detail))
     }
 
-    /// This team's state for a stream, which must be on its device.
-    pub(crate) fn lane(&self, operation: &'static str, stream: &Stream) -> Result<Arc<Lane>> {
-        if let Some(lane) =
-            lock(&self.lanes).iter().find(|lane| Arc::ptr_eq(&lane.activity, stream.activity()))
-        {
-            return Ok(lane.clone());
+    /// Whether this rank should leave its GPU to others while it waits.
+    pub(crate) fn shares_device(&self) -> bool {
+        match self.settings().gpu_spin {
+            Choice::Auto => self.peers.share_a_device || self.sharing.is_shared(&self.health.watch),
+            spin => spin != Choice::On,
         }
-        stream.check_device(operation, &self.device)?;
-        let lane = Arc::new(Lane::new(stream)?);
-        stream.serve(&self.health);
-        let mut lanes = lock(&self.lanes);
-        let over: Vec<_> = lanes.extract_if(.., |lane| lane.activity.is_over() && !lane.is_busy()).collect();
-        lanes.push(lane.clone());
-        drop((lanes, over));
-        Ok(lane)
     }
 
-    /// Runs `body`, which queues work that may wait for other ranks. They may be counting on all of it, so
-    /// an error fails the team.
-    pub(crate) fn queue(
-        &self,
-        wait: Wait,
-        lane: &Lane,
-        stream: &Stream,
-        body: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let _frees = hold_frees();
-        let is_watched = wait.release.is_some() || self.health.settings().timeout.is_some();
-        let outcome = if is_watched { lane.mark(wait, stream, body) } else { body() };
-        outcome.map_err(|error| self.health.fail(error))
+    /// This team's state for a stream, which must be on its device and not be captured.
+    pub(crate) fn state_of(&self, operation: &'static str, stream: &Stream) -> Result<Arc<StreamState>> {
+        stream.check_device(operation, &self.device)?;
+        stream.refuse_capture(operation)?;
+        let (state, is_first_use) = self.states.take(stream.activity())?;
+        if is_first_use {
+            stream.serve(&self.health);
+        }
+        Ok(state)
     }
 }
 

@@ -3,11 +3,11 @@
 use bytemuck::Pod;
 use comm_core::{Cmp, Error, Operation, Result, Signal};
 
-use super::Gpu;
-use super::lane::{Awaited, Wait};
-use crate::driver::Until;
+use super::stream_state::Condition;
+use super::waits::{Awaited, Wait};
+use super::{Gpu, Submission};
 use crate::heap::{Place, Remote, RemoteFlag};
-use crate::kernels::{self, Kernel};
+use crate::kernels::{self, Peer, PutSignal};
 use crate::local::Span;
 use crate::{Slice, Stream};
 
@@ -19,6 +19,7 @@ impl Gpu {
     ///
     /// Later work on the stream may change `data`. The copy is sure to have landed after
     /// [`quiet`](Self::quiet) or [`barrier`](Self::barrier).
+    #[track_caller]
     pub fn put<'a, T: Pod>(
         &self,
         to: Remote<'_, T>,
@@ -32,6 +33,7 @@ impl Gpu {
 
     /// A [`put`](Self::put), and then a change to `flag`, which is on the same rank. Whoever sees the change
     /// sees the data.
+    #[track_caller]
     pub fn put_signal<'a, T: Pod>(
         &self,
         to: Remote<'_, T>,
@@ -55,11 +57,13 @@ impl Gpu {
     }
 
     /// Queues a change to `flag`. Whoever sees it sees the stream's earlier puts to that rank.
+    #[track_caller]
     pub fn signal(&self, flag: RemoteFlag<'_>, signal: Signal, stream: &Stream) -> Result<()> {
         let flag = flag.place("signal", self)?;
         self.send("signal", flag, Span::default(), Some((flag, signal)), stream)
     }
 
+    #[track_caller]
     fn send(
         &self,
         operation: &'static str,
@@ -68,31 +72,35 @@ impl Gpu {
         signal: Option<(Place, Signal)>,
         stream: &Stream,
     ) -> Result<()> {
-        let lane = self.lane(operation, stream)?;
+        let state = self.state_of(operation, stream)?;
         apart(operation, to, data)?;
         self.health.enter(Operation::Put, data.bytes)?;
         if let (0, Some(staging)) = (to.address, &self.staging) {
-            let wait = Wait { operation, release: None, on: Awaited::Rank(to.rank) };
-            return self.queue(wait, &lane, stream, || staging.put(&lane, to, data, signal, stream));
+            let call = Submission::new(self, Wait::here(operation, Awaited::Rank(to.rank)), state, stream);
+            return call.run(|| staging.put(&call, to, data, signal));
         }
-        let (signal, flush) =
-            (signal.map(|(flag, signal)| (flag.address, signal)), self.peers.flushes[to.rank]);
+        let Peer { flush, lock, .. } = self.peer_entries[to.rank];
+        let signal = signal.map(|(flag, signal)| {
+            PutSignal { flush, lock, ..PutSignal::default() }.with_signal(flag.address, signal)
+        });
         // SAFETY: the places are mapped and in range, and the data is on this device and apart from its target.
-        unsafe {
+        let queued = unsafe {
             match signal {
-                None => stream.copy_raw(to.address, data.start, data.bytes),
-                Some(_) if data.bytes <= ONE_KERNEL_BYTES => {
-                    self.kernels.put_signal(to.address, data, signal, flush, stream)
+                Some(signal) if data.bytes <= ONE_KERNEL_BYTES => {
+                    let both =
+                        PutSignal { to: to.address, from: data.start, bytes: data.bytes as u64, ..signal };
+                    self.kernels.put_signal(both, stream)
                 }
-                Some(_) => {
-                    stream.copy_raw(to.address, data.start, data.bytes)?;
-                    self.kernels.put_signal(0, Span::default(), signal, flush, stream)
-                }
+                _ => (stream.copy_raw(to.address, data.start, data.bytes))
+                    .and_then(|()| signal.map_or(Ok(()), |signal| self.kernels.put_signal(signal, stream))),
             }
-        }
+        };
+        // The target may be waiting for it.
+        queued.map_err(|error| self.health.fail(error))
     }
 
     /// Queues a copy from an array on some rank, which takes no part in it, that fills `into`.
+    #[track_caller]
     pub fn get<'a, T: Pod>(
         &self,
         from: Remote<'_, T>,
@@ -101,26 +109,24 @@ impl Gpu {
     ) -> Result<()> {
         let into = into.into();
         let (from, into) = (from.place("get", self, into.len())?, into.span("get", &self.device)?);
-        let lane = self.lane("get", stream)?;
+        let state = self.state_of("get", stream)?;
         apart("get", from, into)?;
         self.health.enter(Operation::Get, into.bytes)?;
         match (from.address, &self.staging) {
             (0, Some(staging)) => {
-                let wait = Wait { operation: "get", release: None, on: Awaited::Rank(from.rank) };
-                self.queue(wait, &lane, stream, || staging.get(&lane, from, into, stream))
+                let call = Submission::new(self, Wait::here("get", Awaited::Rank(from.rank)), state, stream);
+                call.run(|| staging.get(&call, from, into))
             }
             // SAFETY: as in `send`.
-            _ => unsafe { stream.copy_raw(into.start, from.address, into.bytes) },
+            _ => stream.heed(unsafe { stream.copy_raw(into.start, from.address, into.bytes) }),
         }
     }
 
     /// Holds the stream until `flag`, which must be on this rank, compares with `value` as `cmp` says.
-    ///
-    /// Where ranks share a GPU, flags must stay below 2^63, and `Eq`, `Ge` and `Gt` are the comparisons
-    /// that leave the GPU to the others meanwhile.
+    #[track_caller]
     pub fn wait_until(&self, flag: RemoteFlag<'_>, cmp: Cmp, value: u64, stream: &Stream) -> Result<()> {
         const CALL: &str = "wait_until";
-        let (flag, lane) = (flag.place(CALL, self)?, self.lane(CALL, stream)?);
+        let (flag, state) = (flag.place(CALL, self)?, self.state_of(CALL, stream)?);
         if flag.rank != self.rank() {
             let detail = format!(
                 "the flag is on rank {}, and rank {} can wait only for its own",
@@ -132,43 +138,37 @@ impl Gpu {
         let code =
             kernels::comparison(cmp).ok_or_else(|| Error::invalid(CALL, format!("GPUs lack {cmp:?}")))?;
         self.health.enter(Operation::WaitUntil, 0)?;
-        let native = without_kernel(cmp, value).filter(|_| !self.peers.spins);
-        let release = native.map(|(_, value)| (flag.address, value));
-        let wait = Wait { operation: CALL, release, on: Awaited::Anyone };
-        let arguments = kernels::Wait { team: self.kernels.team, flag: flag.address, value, cmp: code };
-        // SAFETY: the flag is a word of this rank's fine-grained memory.
-        self.queue(wait, &lane, stream, || unsafe {
-            match native {
-                Some((until, value)) => {
-                    self.device.enter()?.wait_value(flag.address, until, value, stream.raw())
-                }
-                None => self.kernels.run(Kernel::Wait, 0, &arguments, stream),
-            }
-        })
+        let until = Condition { flag: flag.location, cmp, value };
+        Submission::new(self, Wait::here(CALL, Awaited::Named), state, stream).await_flag(
+            flag.address,
+            code,
+            until,
+        )
     }
 
     /// Makes the stream's puts so far land before its later ones to the same rank.
     pub fn fence(&self, stream: &Stream) -> Result<()> {
         // A stream's copies run in order, and so do the staged ones to each rank.
-        self.lane("fence", stream)?;
+        self.state_of("fence", stream)?;
         self.health.check()?;
         self.flush(stream)
     }
 
     /// Holds the stream until its puts so far have landed.
+    #[track_caller]
     pub fn quiet(&self, stream: &Stream) -> Result<()> {
         self.fence(stream)?;
         let Some(staging) = &self.staging else { return Ok(()) };
-        let lane = self.lane("quiet", stream)?;
-        let wait = Wait { operation: "quiet", release: None, on: Awaited::Unmapped };
-        self.queue(wait, &lane, stream, || lane.await_step(staging.flush(&lane, stream)?, stream))
+        let state = self.state_of("quiet", stream)?;
+        let call = Submission::new(self, Wait::here("quiet", Awaited::Unmapped), state, stream);
+        call.run(|| call.await_step(staging.flush(&call)?))
     }
 
     fn flush(&self, stream: &Stream) -> Result<()> {
-        let mut registers = self.peers.flushes.iter().filter(|&&register| register != 0);
+        let mut registers = self.peer_entries.iter().map(|peer| peer.flush).filter(|&flush| flush != 0);
         // SAFETY: the driver gave the register.
-        registers.try_for_each(|&register| unsafe {
-            self.kernels.put_signal(0, Span::default(), None, register, stream)
+        registers.try_for_each(|flush| unsafe {
+            self.kernels.put_signal(PutSignal { flush, ..PutSignal::default() }, stream)
         })
     }
 }
@@ -178,16 +178,4 @@ fn apart(operation: &'static str, remote: Place, local: Span) -> Result<()> {
         return Err(Error::invalid(operation, "the source and the destination overlap"));
     }
     Ok(())
-}
-
-/// The same condition as one that a stream can wait for by itself, if there is one.
-fn without_kernel(cmp: Cmp, value: u64) -> Option<(Until, u64)> {
-    let found = match (cmp, value) {
-        (Cmp::Eq, _) => (Until::Equal, value),
-        (Cmp::Le, 0) | (Cmp::Lt, 1) => (Until::Equal, 0),
-        (Cmp::Ge, _) => (Until::AtLeast, value),
-        (Cmp::Gt, _) | (Cmp::Ne, 0) => (Until::AtLeast, value.saturating_add(1)),
-        _ => return None,
-    };
-    (found.1 < 1 << 63).then_some(found)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, Thread};
 
 use comm_core::Result;
 
@@ -27,6 +27,10 @@ impl<R: Send + 'static> Service<R> {
 }
 
 impl<R> Service<R> {
+    pub(crate) fn thread(&self) -> Thread {
+        self.thread.as_ref().expect("it has not been stopped").thread().clone()
+    }
+
     pub(crate) fn wake(&self) {
         self.thread.iter().for_each(|thread| thread.thread().unpark());
     }

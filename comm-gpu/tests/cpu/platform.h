@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <time.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 #include <vector>
@@ -13,7 +15,29 @@
 #define UNICOMM_KERNEL extern "C"
 #define UNICOMM_OUTLINED inline
 
+// The stand-in driver sets this if its devices have no atomics between them.
+extern "C" {
+bool (*unicomm_cpu_is_over_pcie)(const void*);
+}
+
 namespace cpu {
+
+inline bool is_over_pcie(const void* at) { return unicomm_cpu_is_over_pcie && unicomm_cpu_is_over_pcie(at); }
+
+template <class Word>
+Word* for_update(Word* at) {
+    if (!is_over_pcie(at)) return at;
+    std::fputs("the stand-in driver forbids an atomic update over PCIe\n", stderr);
+    std::abort();
+}
+
+// The delay gives a race between a load and a store time to show.
+template <class Word>
+Word* for_store(Word* at) {
+    timespec moment = {0, 100000};
+    if (is_over_pcie(at)) nanosleep(&moment, nullptr);
+    return at;
+}
 
 struct Block {
     pthread_barrier_t barrier;
@@ -48,6 +72,14 @@ void launch(void (*kernel)(Parameter), unsigned blocks, unsigned threads, const 
 }
 
 }  // namespace cpu
+
+#define __atomic_fetch_add(at, ...) __atomic_fetch_add(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_fetch_and(at, ...) __atomic_fetch_and(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_fetch_or(at, ...) __atomic_fetch_or(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_fetch_xor(at, ...) __atomic_fetch_xor(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_exchange_n(at, ...) __atomic_exchange_n(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_compare_exchange_n(at, ...) __atomic_compare_exchange_n(cpu::for_update(at), __VA_ARGS__)
+#define __atomic_store_n(at, ...) __atomic_store_n(cpu::for_store(at), __VA_ARGS__)
 
 namespace unicomm {
 

@@ -162,6 +162,8 @@ fn ranks_on_other_nodes_are_reached_over_the_link() -> Result<()> {
             let piece = local.slice(..LEN);
             stream.upload(piece, &pattern(me, LEN))?;
             gpu.put_signal(shared.at(right, 0), piece, flags.at(right, 0), unicomm::Signal::Add(1), &stream)?;
+            // The ranks are threads, whose streams may share a hardware queue. So all signals are queued first.
+            team.barrier()?;
             gpu.wait_until(flags.at(me, 0), unicomm::Cmp::Ge, 1, &stream)?;
             gpu.barrier(&stream)?;
             gpu.get(shared.at(right, 0), local.slice(LEN..2 * LEN), &stream)?;

@@ -5,7 +5,7 @@ use std::process::Command;
 use comm_core::internal::Wanted;
 use cudarc::driver::{CudaContext, DevicePtr};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor};
-use unicomm::{Cmp, Op, Result, Signal};
+use unicomm::{Op, Result};
 
 use crate::support::*;
 
@@ -51,10 +51,10 @@ fn work_follows_the_order_of_its_stream() -> Result<()> {
 }
 
 fn mix_with_cudarcs_work(way: Way) -> Result<()> {
-    with_cudarc(way, |gpu, other| {
-        let (me, flags) = (gpu.rank(), gpu.alloc_flags(1)?);
+    with_cudarc(way, |gpu, _| {
+        let me = gpu.rank();
         let context = CudaContext::new(gpu.device().number()).unwrap();
-        for (round, theirs) in (1..).zip([context.new_stream().unwrap(), context.default_stream()]) {
+        for theirs in [context.new_stream().unwrap(), context.default_stream()] {
             let first = theirs.clone_htod(&[1.5f32, me as f32]).unwrap();
             let (mut data, mut sums) =
                 (theirs.clone_htod(&[0.0f32; 2]).unwrap(), theirs.clone_htod(&[0.0f32; 2]).unwrap());
@@ -64,11 +64,11 @@ fn mix_with_cudarcs_work(way: Way) -> Result<()> {
             let view = unsafe { gpu.device().slice_from_raw(data.device_ptr(&theirs).0 as *mut f32, 2) }?;
 
             // Nothing runs until all of this is queued, so only the stream's order can give the right sums.
-            gpu.wait_until(flags.at(me, 0), Cmp::Ge, round, &stream)?;
+            let hold = Hold::new(&stream)?;
             theirs.memcpy_dtod(&first, &mut data).unwrap();
             gpu.all_reduce(view, Op::Sum, &stream)?;
             theirs.memcpy_dtod(&data, &mut sums).unwrap();
-            gpu.signal(flags.at(me, 0), Signal::Set(round), other)?;
+            drop(hold);
             assert_eq!(theirs.clone_dtoh(&sums).unwrap(), [3.0, 1.0]);
             theirs.synchronize().unwrap();
             gpu.check()?;

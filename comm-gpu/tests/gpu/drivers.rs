@@ -87,7 +87,7 @@ fn devices_are_dealt_out_in_turn_and_known_by_uuid() -> Result<()> {
     // What each rank sees, the setting, the devices of the machine that they get, and whom rank 0 maps.
     let cases = [
         (["3,2,1", "3,2,1", "3,2"], Choice::Auto, [3, 2, 3], [true, false, true]),
-        (["0,1", "0,1", "2"], Choice::Auto, [0, 1, 2], [true, true, false]),
+        (["0,1", "0,1", "3"], Choice::Auto, [0, 1, 3], [true, true, false]),
         (["0", "1", "2"], Choice::On, [0, 1, 2], [true, true, true]),
     ];
     for (visible, map, devices, mapped) in cases {

@@ -16,11 +16,6 @@ fn drain(stream: &Stream) -> Result<()> {
     unsafe { stream.device().enter()?.synchronize_stream(stream.raw()) }
 }
 
-#[track_caller]
-fn assert_lost(outcome: Result<()>, lost: usize) {
-    assert!(matches!(outcome, Err(Error::PeerLost { rank, .. }) if rank == lost), "{outcome:?}");
-}
-
 fn a_dead_rank_ends_waits(way: Way) -> Result<()> {
     let Some(config) = config(way, 3) else { return Ok(()) };
     config.processes(3, |team| {
@@ -123,22 +118,6 @@ fn dropping_a_gpu_with_work_queued_fails_the_team_and_does_not_wait() -> Result<
 }
 
 #[test]
-fn a_flag_that_a_stream_cannot_compare_is_an_error() -> Result<()> {
-    on_pair(Way::Sharing, |_, gpu, stream| {
-        let flags = gpu.alloc_flags(1)?;
-        gpu.signal(flags.at(gpu.rank(), 0), Signal::Set(u64::MAX), stream)?;
-        gpu.wait_until(flags.at(gpu.rank(), 0), Cmp::Ge, 1, stream)?;
-        match stream.synchronize() {
-            Err(error @ Error::Unusable { .. }) => assert!(error.to_string().contains("2^63"), "{error}"),
-            // HIP compares without a sign.
-            Ok(()) => assert_eq!(gpu.device().vendor(), unicomm::gpu::Vendor::Hip),
-            other => assert_lost(other, 1 - gpu.rank()),
-        }
-        Ok(())
-    })
-}
-
-#[test]
 fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
     on_pair(Way::Sharing, |team, outer, stream| {
         let (floats, integers, is_odd) = (outer.alloc::<f32>(8)?, outer.alloc::<i32>(8)?, team.rank() == 1);
@@ -187,6 +166,42 @@ fn abort_ends_a_job_whose_gpus_are_waiting() -> Result<()> {
             matches!(&outcome, Err(error @ Error::PeerLost { rank: 1, .. }) if error.to_string().contains('7')),
             "{outcome:?}"
         );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_fault_of_the_device_fails_the_team() -> Result<()> {
+    if is_real() && unicomm::gpu::Device::open(0)?.vendor() != unicomm::gpu::Vendor::Cuda {
+        return leave_out("on AMD's GPUs a fault ends the process");
+    }
+    if !crate::header::can_compile() {
+        return Ok(());
+    }
+    for finder in ["synchronize", "download", "another stream", "check"] {
+        on_pair(Way::Sharing, |team, gpu, stream| {
+            let (flags, module, other) =
+                (gpu.alloc_flags(1)?, crate::header::load(&gpu)?, gpu.device().stream()?);
+            if gpu.rank() == 0 {
+                gpu.wait_until(flags.at(0, 0), Cmp::Ge, 1, stream)?;
+                team.barrier()?;
+                assert_lost(stream.synchronize(), 1);
+                return team.barrier();
+            }
+            team.barrier()?;
+            // SAFETY: the store faults, and changes no memory.
+            unsafe { gpu.launch(&module, c"header_bad_store", 1, 1, &8u64, stream) }?;
+            _ = drain(stream);
+            let outcome = match finder {
+                "synchronize" => stream.synchronize(),
+                "download" => read(stream, flags.slice(..)).map(drop),
+                "another stream" => other.synchronize(),
+                _ => gpu.check(),
+            };
+            assert!(matches!(outcome, Err(Error::Backend { .. })), "{finder}: {outcome:?}");
+            // This rank keeps its `Gpu`, so only the failure can end the other's wait.
+            team.barrier()
+        })?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::ffi::CStr;
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
-use unicomm::gpu::{Gpu, KernelArray, KernelTeam, Module, Stream};
+use unicomm::gpu::{Flags, Gpu, KernelArray, KernelTeam, Module, Stream};
 use unicomm::{Error, Result, Team};
 
 use crate::support::*;
@@ -27,7 +27,23 @@ struct Trial {
 
 /// The kernels of `header.cu`. A real driver needs the real compiler, and the stand-in has them already.
 pub(crate) fn load(gpu: &Gpu) -> Result<Module> {
-    gpu.load_module(if is_real() { "" } else { ".entry" }, SOURCE)
+    let names = SOURCE.split("UNICOMM_KERNEL void ").skip(1).filter(|_| !is_real());
+    let ptx: String = names.map(|rest| format!(".entry {}(", rest.split('(').next().unwrap())).collect();
+    gpu.load_module(&ptx, SOURCE)
+}
+
+/// Queues a kernel of `header.cu` that uses no array but `flags`.
+pub(crate) fn launch(
+    gpu: &Gpu,
+    module: &Module,
+    name: &CStr,
+    threads: u32,
+    flags: &Flags,
+    stream: &Stream,
+) -> Result<()> {
+    let trial = Trial { team: gpu.kernel_team(stream)?, flags: flags.kernel_array(), ..Trial::zeroed() };
+    // SAFETY: that is the kernel's parameter, and the flags outlast the stream's work.
+    unsafe { gpu.launch(module, name, 1, threads, &trial, stream) }
 }
 
 /// Says that the test was skipped if a real machine lacks the compiler. Otherwise the kernels are then in the

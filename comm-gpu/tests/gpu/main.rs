@@ -1,15 +1,19 @@
 //! The GPU API in several processes: on a stand-in driver, or on real GPUs with `UNICOMM_TEST_GPU=real`.
 
 mod bad_input;
+mod capture;
 mod collectives;
 mod cudarc;
+mod deadlocks;
 mod drivers;
 mod failures;
 mod header;
 mod hip;
 mod hip_stand_in;
+mod layouts;
 mod memory;
 mod one_sided;
+mod reports;
 mod stand_in;
 mod support;
 mod timeouts;

@@ -13,23 +13,27 @@ fn count(kind: &str) -> usize {
 }
 
 fn dropped_arrays_last_until_their_work_is_done(way: Way) -> Result<()> {
+    if is_rank(0) || is_rank(1) {
+        // The new array is zeroed on another stream while one is held.
+        use_many_queues();
+    }
     on_ranks(way, 2, |_, gpu, stream| {
-        let (me, other) = (gpu.rank(), gpu.device().stream()?);
+        let me = gpu.rank();
         let (flags, inbox, shared) = (gpu.alloc_flags(1)?, gpu.alloc::<u8>(2000)?, gpu.alloc::<u8>(1000)?);
         let (local, place, held) =
             (gpu.device().alloc::<u8>(1000)?, shared.as_mut_ptr(), gpu.device().stream()?);
         stream.upload(&shared, &pattern(me, 1000))?;
         stream.upload(&local, &pattern(me + 2, 1000))?;
         stream.synchronize()?;
-        gpu.wait_until(flags.at(me, 0), Cmp::Ge, 1, &held)?;
+        let hold = Hold::new(&held)?;
         gpu.put(inbox.at(1 - me, 0), &shared, &held)?;
         gpu.put_signal(inbox.at(1 - me, 1000), &local, flags.at(1 - me, 0), Signal::Add(1), &held)?;
         // None of these may wait for the held stream, which only this thread can free.
         drop((shared, local, held));
         let next = gpu.alloc::<u8>(1000)?;
         assert_ne!(next.as_mut_ptr(), place);
-        gpu.signal(flags.at(me, 0), Signal::Add(1), &other)?;
-        gpu.wait_until(flags.at(me, 0), Cmp::Ge, 2, stream)?;
+        drop(hold);
+        gpu.wait_until(flags.at(me, 0), Cmp::Ge, 1, stream)?;
         assert_same(
             &read(stream, &inbox)?,
             &[pattern(1 - me, 1000), pattern(3 - me, 1000)].concat(),
@@ -114,12 +118,10 @@ fn buffers_of_every_backing_reach_the_device() -> Result<()> {
         pinned.modify()?.copy_from_slice(&data[..LEN]);
         assert_eq!(pinned.backing(), Backing::Other("pinned"));
         // The copy has yet to run when the buffer is changed and dropped.
-        let (flags, other) = (gpu.alloc_flags(1)?, gpu.device().stream()?);
-        gpu.wait_until(flags.at(0, 0), Cmp::Ge, 1, stream)?;
+        let hold = Hold::new(stream)?;
         stream.upload_bytes(&array, &pinned)?;
         pinned.modify()?.fill(0);
-        drop(pinned);
-        gpu.signal(flags.at(0, 0), Signal::Set(1), &other)?;
+        drop((pinned, hold));
         assert_same(&read(stream, &array)?, &data[..LEN], "pinned memory");
         Ok(())
     })
@@ -160,12 +162,6 @@ fn leaks_are_counted_with_their_place() -> Result<()> {
             left.iter().map(|left| (left.kind, left.made_at.line())).collect::<Vec<_>>(),
             [("device allocation", line)]
         );
-
-        // Without finalize, what peers have mapped is kept, which the stand-in checks, and nothing else is.
-        drop(Gpu::new(&team)?);
-        assert!(
-            live_handles().len() > 1 && live_handles().iter().all(|left| left.kind == "device allocation")
-        );
         team.finalize()
     })
 }
@@ -201,4 +197,29 @@ fn a_process_lists_its_leaks_when_it_ends_well() -> Result<()> {
     );
     assert_eq!([complaint("none", ""), complaint("leak", "off"), complaint("failure", "")], [""; 3]);
     Ok(())
+}
+
+#[test]
+fn a_dropped_gpu_frees_its_heap_once_its_peers_have_let_go() -> Result<()> {
+    let Some(config) = config(Way::Sharing, 3) else { return Ok(()) };
+    config.processes(3, |team| {
+        // The stand-in ends a process that frees what another still has mapped.
+        let gpu = Gpu::new(&team)?;
+        let kept = Some(gpu.alloc::<u8>(1)?).filter(|_| team.rank() == 1);
+        if team.rank() == 2 {
+            std::process::exit(0);
+        }
+        let pair_meets =
+            || team.send(&[0u8], 1 - team.rank(), 0).and_then(|()| team.recv(&mut [0u8], 1 - team.rank(), 0));
+        drop(gpu);
+        pair_meets()?;
+        // Rank 1 still has an array, and with it its mapping of the other's.
+        assert!(count("device allocation") > 0);
+        pair_meets()?;
+        drop(kept);
+        while !live_handles().is_empty() {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        Ok(())
+    })
 }

@@ -5,7 +5,7 @@ use unicomm::{Cmp, Result, Signal};
 
 use crate::support::*;
 
-in_every_way!(data_arrives_before_its_signal, waits_hold_only_their_stream);
+in_every_way!(data_arrives_before_its_signal, waits_hold_their_stream_until_the_flag_compares);
 
 fn data_arrives_before_its_signal(way: Way) -> Result<()> {
     const LONGEST: usize = (5 << 20) + 13;
@@ -50,10 +50,9 @@ fn data_arrives_before_its_signal(way: Way) -> Result<()> {
     })
 }
 
-fn waits_hold_only_their_stream(way: Way) -> Result<()> {
+fn waits_hold_their_stream_until_the_flag_compares(way: Way) -> Result<()> {
     on_ranks(way, 2, |team, gpu, stream| {
-        let (flags, other) = (gpu.alloc_flags(1)?, gpu.device().stream()?);
-        let (mine, theirs) = (flags.at(gpu.rank(), 0), flags.at(1 - gpu.rank(), 0));
+        let (flags, seen) = (gpu.alloc_flags(1)?, gpu.device().alloc::<u64>(1)?);
         // The comparison, its right side, a flag that does not pass, and one that does.
         for (cmp, value, held, passing) in [
             (Cmp::Eq, 5, 6, 5),
@@ -64,37 +63,22 @@ fn waits_hold_only_their_stream(way: Way) -> Result<()> {
             (Cmp::Le, 4, 5, 4),
             (Cmp::Gt, 4, 4, 5),
             (Cmp::Ge, 1 << 40, 7, 1 << 40),
+            (Cmp::Ge, 1, 0, u64::MAX),
+            (Cmp::Gt, 1 << 63, 1 << 63, (1 << 63) + 1),
         ] {
-            let seen = gpu.device().alloc::<u64>(1)?;
-            gpu.signal(mine, Signal::Set(held), stream)?;
-            stream.synchronize()?;
-            gpu.wait_until(mine, cmp, value, stream)?;
-            stream.copy(flags.slice(..), &seen)?;
-            team.barrier()?;
-            std::thread::sleep(std::time::Duration::from_millis(2));
-            gpu.signal(theirs, Signal::Set(passing), &other)?;
-            assert_eq!(read(stream, &seen)?, [passing], "{cmp:?} {value}");
-            team.barrier()?;
+            if gpu.rank() == 0 {
+                gpu.signal(flags.at(0, 0), Signal::Set(held), stream)?;
+                stream.synchronize()?;
+                gpu.wait_until(flags.at(0, 0), cmp, value, stream)?;
+                stream.copy(flags.slice(..), &seen)?;
+                team.barrier()?;
+                assert_eq!(read(stream, &seen)?, [passing], "{cmp:?} {value}");
+            } else {
+                team.barrier()?;
+                std::thread::sleep(std::time::Duration::from_millis(2));
+                gpu.signal(flags.at(0, 0), Signal::Set(passing), stream)?;
+            }
         }
-        Ok(())
-    })
-}
-
-#[test]
-fn ranks_that_share_a_gpu_launch_no_kernel_that_spins() -> Result<()> {
-    on_ranks(Way::Sharing, 2, |_, gpu, stream| {
-        set_variable(
-            "STAND_IN_BANNED_KERNELS",
-            "unicomm_wait,unicomm_barrier,unicomm_one_shot,unicomm_two_shot",
-        );
-        let (data, flags) = (gpu.alloc::<u32>(1 << 18)?, gpu.alloc_flags(1)?);
-        stream.upload(data.slice(..1), &[1])?;
-        gpu.signal(flags.at(1 - gpu.rank(), 0), Signal::Add(1), stream)?;
-        gpu.wait_until(flags.at(gpu.rank(), 0), Cmp::Ge, 1, stream)?;
-        gpu.barrier(stream)?;
-        gpu.all_reduce(data.slice(..1), unicomm::Op::Sum, stream)?;
-        gpu.all_reduce(&data, unicomm::Op::Sum, stream)?;
-        assert_eq!(read(stream, data.slice(..2))?, [4, 0]);
         Ok(())
     })
 }

@@ -1,16 +1,23 @@
 //! Runs a test's ranks in each of the ways in which they can reach each other.
 
+#[path = "hold.rs"]
+mod hold;
+#[path = "raw_driver.rs"]
+mod raw_driver;
 #[path = "skipping.rs"]
 mod skipping;
 
+use std::ffi::CStr;
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use unicomm::gpu::{Gpu, Slice, Stream, live_handles};
+use unicomm::gpu::{Device, Gpu, Slice, Stream, live_handles};
 use unicomm::{Choice, Config, Error, Result, Team};
 
+pub(crate) use self::hold::Hold;
+pub(crate) use self::raw_driver::{capturing, driver_symbol};
 pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +64,11 @@ pub(crate) fn config(way: Way, ranks: usize) -> Option<Config> {
     config_on(hip_headers(), way, ranks)
 }
 
+/// A timeout for a test that runs into it. Setting up is timed too, and a real driver is slow to start.
+pub(crate) fn short_timeout() -> Duration {
+    Duration::from_secs(if is_real() { 5 } else { 2 })
+}
+
 /// The headers for a run of all tests on the stand-in for HIP.
 pub(crate) fn hip_headers() -> Option<PathBuf> {
     std::env::var_os("XTASK_HIP_HEADERS").map(PathBuf::from)
@@ -81,6 +93,11 @@ pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) ->
     })
 }
 
+/// Has the driver that this process is about to load give each stream a hardware queue of its own.
+pub(crate) fn use_many_queues() {
+    ["CUDA_DEVICE_MAX_CONNECTIONS", "GPU_MAX_HW_QUEUES"].iter().for_each(|name| set_variable(name, "32"));
+}
+
 /// Runs `body` on each rank, finalizes, and checks that no handle is left.
 #[track_caller]
 pub(crate) fn on_ranks(
@@ -98,6 +115,31 @@ pub(crate) fn on_ranks(
         assert_nothing_is_left();
         team.finalize()
     })
+}
+
+/// One of the numbers that the stand-in keeps.
+pub(crate) fn ask_stand_in(device: &Device, name: &CStr) -> Result<i32> {
+    // SAFETY: they all have this type.
+    unsafe { driver_symbol::<extern "C" fn() -> i32>(device, name) }.map(|ask| ask())
+}
+
+#[track_caller]
+pub(crate) fn assert_lost(outcome: Result<()>, lost: usize) {
+    assert!(matches!(outcome, Err(Error::PeerLost { rank, .. }) if rank == lost), "{outcome:?}");
+}
+
+/// Runs this test again in a process of its own, with `case` in [`own_case`], and gives the lines that unicomm printed.
+pub(crate) fn complaints_in(case: &str) -> Vec<String> {
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    again.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    let output = again.env("TEST_CASE", case).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{case}: {text}");
+    text.lines().filter_map(|line| Some(line.split_once("unicomm: ")?.1.to_owned())).collect()
+}
+
+pub(crate) fn own_case() -> Option<String> {
+    std::env::var("TEST_CASE").ok()
 }
 
 #[track_caller]

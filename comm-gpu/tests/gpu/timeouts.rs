@@ -1,7 +1,5 @@
 //! A wait on the GPU that times out names the rank that is missing, and no other.
 
-use std::time::Duration;
-
 use unicomm::gpu::{Gpu, Stream};
 use unicomm::{Cmp, Error, Op, Result};
 
@@ -17,8 +15,7 @@ fn with_rank_1_late<P>(
 ) -> Result<()> {
     let Some(mut config) = config(way, 3) else { return Ok(()) };
     if is_rank(0) {
-        // Setting up is timed too, and a real driver is slow to start.
-        config = config.timeout(Duration::from_secs(if is_real() { 5 } else { 2 }));
+        config = config.timeout(short_timeout());
     }
     config.processes(3, |team| {
         let gpu = Gpu::new(&team)?;

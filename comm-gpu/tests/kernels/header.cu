@@ -217,6 +217,32 @@ UNICOMM_KERNEL void header_exhausted(const Trial t) {
 // Launch it with one thread. It is only a barrier.
 UNICOMM_KERNEL void header_barrier(const unicomm::Team team) { barrier(unicomm::Thread{}, team); }
 
+// Launch it with one thread. It waits until the first flag is not zero.
+UNICOMM_KERNEL void header_wait(const Trial t) {
+    wait_until(unicomm::Thread{}, t.team, t.flags.at(t.team.rank, 0), unicomm::Cmp::Ne, 0);
+}
+
+// Each thread adds 1 to the first flag of rank 0, eight times. Those of rank 0 do half of that with atomics.
+UNICOMM_KERNEL void header_adds(const Trial t) {
+    using namespace unicomm;
+    UNICOMM_ROLLED
+    for (u32 turn = 0; turn < 8; turn++) {
+        if (t.team.rank == 0 && turn % 2) {
+            fetch_add(t.team, t.flags.at(0, 0), 1);
+        } else {
+            signal(Thread{}, t.team, t.flags.at(0, 0), Signal::Add, 1);
+        }
+    }
+}
+
+// Launch it with one thread. It adds 1 to the first flag of the next rank, with an atomic.
+UNICOMM_KERNEL void header_atomic(const Trial t) {
+    fetch_add(t.team, t.flags.at((t.team.rank + 1) % t.team.size, 0), 1);
+}
+
+// Given an address that is not valid, it ends its context. The stand-in driver knows it by its name.
+UNICOMM_KERNEL void header_bad_store(unicomm::u64* const nowhere) { *nowhere = 1; }
+
 // Launch it with one thread, on several ranks. The host is told of a mismatch, even after a lesser fault.
 UNICOMM_KERNEL void header_mismatches(const Trial t) {
     using namespace trial;

@@ -11,6 +11,9 @@ fn the_twins_agree() {
         ("MOST_BLOCKS", MOST_BLOCKS),
         ("FOLD_INPUTS", FOLD_INPUTS),
         ("CONTEXTS", CONTEXTS),
+        ("REQUEST_SLOTS", REQUEST_SLOTS),
+        ("ORDER_ABORT", ORDER_ABORT as usize),
+        ("ORDER_SERVE", ORDER_SERVE as usize),
     ];
     conditions.extend(constants.map(|(name, value)| format!("{name} == {value}")));
     conditions
@@ -22,7 +25,7 @@ fn the_twins_agree() {
     conditions.extend(comparisons.map(|cmp| format!("u32(Cmp::{cmp:?}) == {}", comparison(cmp).unwrap())));
     let faults = (0..32).filter_map(|code| Fault::decode(code << 32));
     conditions.extend(faults.map(|(fault, _)| format!("u32(Fault::{fault:?}) == {}", fault as u32)));
-    conditions.push(format!("OWN_BYTES + USER_ROW * 3 * 8 == {}", user_row(3)));
+    conditions.push(format!("OWN_BYTES + LOCK_ROW * 3 * 8 == {}", lock_row(3)));
 
     let checks: String =
         conditions.iter().map(|condition| format!("static_assert({condition});\n")).collect();

@@ -8,7 +8,7 @@ use std::{slice, thread};
 
 use bytemuck::Pod;
 use comm_core::internal::Wanted;
-use comm_gpu::internal::kernels::{Array, Fault, Peer, Team, work_bytes};
+use comm_gpu::internal::kernels::{Array, Fault, Peer, Status, Team, work_bytes};
 
 type Launch = unsafe extern "C" fn(*const c_char, u32, u32, *const c_void) -> c_int;
 
@@ -37,14 +37,22 @@ impl Node {
         // SAFETY: this is the entry's type.
         let launch = unsafe { library.symbol(c"unicomm_cpu_launch") }.unwrap();
         let mut node = Self { teams: Vec::new(), launch, allocations: Mutex::default() };
-        let peer = |_| Peer { work: node.allocate(work_bytes(ranks)), flush: node.allocate(8) };
+        let peer = |_| Peer {
+            work: node.allocate(work_bytes(ranks)),
+            flush: node.allocate(8),
+            lock: 0,
+            has_atomics: 1,
+        };
         let peers: Vec<_> = (0..ranks).map(peer).collect();
         let team = |rank: usize| Team {
             rank: rank as u32,
             size: ranks as u32,
+            local_rank: rank as u32,
+            local_size: ranks as u32,
             work: peers[rank].work,
             peers: node.holding(&peers),
-            status: node.allocate(16),
+            status: node.allocate(size_of::<Status>() + 8 * ranks),
+            ..Team::default()
         };
         node.teams = (0..ranks).map(team).collect();
         Some(node)

@@ -19,8 +19,17 @@ fn a_put_signal_copies_exactly_its_bytes_and_flushes() {
     {
         let (to, add) = (node.allocate(256), bytes as u64 % 2);
         let (at, from) = (to + to_skew as u64, from + from_skew as u64);
-        let call =
-            PutSignal { team: node.teams[0], to: at, from, bytes: bytes as u64, flag, value: 3, add, flush };
+        let call = PutSignal {
+            team: node.teams[0],
+            to: at,
+            from,
+            bytes: bytes as u64,
+            flag,
+            value: 3,
+            add,
+            flush,
+            lock: 0,
+        };
         node.launch(Kernel::PutSignal.name(), (1, 3), &call);
 
         let mut expected = vec![0; 256];
@@ -49,7 +58,7 @@ fn a_wait_ends_only_if_its_comparison_holds() {
             node.launch(
                 Kernel::Wait.name(),
                 (1, 1),
-                &Wait { team, flag, value, cmp: comparison(cmp).unwrap() },
+                &Wait { team, flag, value, cmp: comparison(cmp).unwrap(), ignores_abort: 0 },
             );
             assert_eq!(node.fault(0), (!holds).then_some((Fault::Aborted, 0)), "5 {cmp:?} {value}");
             node.write(team.status + 8, &[0_u64]);

@@ -11,6 +11,8 @@ use cudarc::driver::sys::CUmemorytype::*;
 use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::CUresult::*;
 use cudarc::driver::sys::CUstream_flags::*;
+use cudarc::driver::sys::CUstreamCaptureMode::*;
+use cudarc::driver::sys::CUstreamCaptureStatus::*;
 use cudarc::driver::sys::CUstreamWaitValue_flags::*;
 use cudarc::driver::sys::*;
 
@@ -32,7 +34,9 @@ const CONSTANTS: &[(&str, u32)] = &constants![
     CU_EVENT_DISABLE_TIMING CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS CU_MEMHOSTALLOC_DEVICEMAP
     CU_MEMHOSTALLOC_PORTABLE CU_MEMORYTYPE_DEVICE CU_MEMORYTYPE_UNIFIED CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE CU_POINTER_ATTRIBUTE_RANGE_SIZE CU_POINTER_ATTRIBUTE_RANGE_START_ADDR
-    CU_STREAM_NON_BLOCKING CU_STREAM_WAIT_VALUE_EQ CU_STREAM_WAIT_VALUE_GEQ
+    CU_STREAM_NON_BLOCKING CU_STREAM_WAIT_VALUE_GEQ CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+    CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS CU_DEVICE_ATTRIBUTE_MAX_PITCH
+    CU_STREAM_CAPTURE_MODE_RELAXED CU_STREAM_CAPTURE_STATUS_NONE
 ];
 
 #[test]
@@ -49,15 +53,17 @@ fn the_bindings_match_the_header() {
     let Some(include) = named("XTASK_CUDA_HEADERS") else { return };
     let mut conditions: Vec<_> = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}")).collect();
     conditions.extend(SIGNATURES.iter().map(|(name, parameters)| has_type(name, "CUresult", parameters)));
-    conditions.extend(sizes!(CUresult, CUdevice, CUdeviceptr, CUuuid, CUipcMemHandle, CUDA_MEMCPY2D));
+    conditions.extend(sizes!(CUresult, CUdevice, CUdeviceptr, CUuuid, CUipcMemHandle, CUDA_MEMCPY3D));
+    conditions.extend(sizes!(CUstreamCaptureMode, CUstreamCaptureStatus));
     macro_rules! offsets {
         ($($field:ident)*) => {
-            [$(format!("offsetof(CUDA_MEMCPY2D, {}) == {}", stringify!($field), offset_of!(CUDA_MEMCPY2D, $field))),*]
+            [$(format!("offsetof(CUDA_MEMCPY3D, {}) == {}", stringify!($field), offset_of!(CUDA_MEMCPY3D, $field))),*]
         };
     }
     conditions
         .extend(offsets![srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch WidthInBytes]);
     conditions.extend(offsets![dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch Height]);
+    conditions.extend(offsets![srcZ srcLOD reserved0 srcHeight dstZ dstLOD reserved1 dstHeight Depth]);
     prove(&include, "#include <cuda.h>", &conditions);
 }
 

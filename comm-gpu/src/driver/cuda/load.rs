@@ -39,7 +39,10 @@ pub(crate) fn load(settings: &Settings) -> Result<Cuda> {
         return Err(no_device(&library));
     }
     let devices = numbers.iter().map(|&device| describe(&calls, device)).collect::<Result<_>>()?;
-    Ok(Cuda { calls, library, version, numbers, devices, nvrtc: settings.libnvrtc.clone() })
+    let max_pitch = numbers.iter().try_fold(usize::MAX, |least, &device| {
+        calls.attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH, device).map(|pitch| least.min(pitch as usize))
+    })?;
+    Ok(Cuda { calls, library, version, numbers, devices, max_pitch, nvrtc: settings.libnvrtc.clone() })
 }
 
 fn start(calls: &Calls, library: &Library) -> Result<()> {
@@ -69,11 +72,7 @@ fn no_device(library: &Library) -> Error {
 }
 
 fn describe(calls: &Calls, device: CUdevice) -> Result<DeviceInfo> {
-    let attribute = |which| {
-        let mut value = 0;
-        // SAFETY: it writes one integer.
-        unsafe { call!(calls, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value)
-    };
+    let attribute = |which| calls.attribute(which, device);
     let (mut name, mut uuid, mut memory) = ([0u8; 256], CUuuid { bytes: [0; 16] }, 0);
     // SAFETY: each call writes what it is given, and the name keeps its last zero.
     unsafe {

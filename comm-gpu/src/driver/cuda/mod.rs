@@ -28,11 +28,25 @@ pub(crate) struct Cuda {
     version: c_int,
     numbers: Vec<CUdevice>,
     devices: Vec<DeviceInfo>,
+    /// The longest pitch that all of them take.
+    max_pitch: usize,
     /// The user's choice of run-time compiler.
     nvrtc: Option<PathBuf>,
 }
 
 impl Cuda {
+    /// Runs calls that would otherwise spoil the program's capture of some other stream.
+    #[inline]
+    fn beside_capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<R> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        // SAFETY: it exchanges one integer with the thread's own.
+        let mut exchange =
+            || unsafe { call!(self.calls, cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())) };
+        exchange()?;
+        let outcome = calls();
+        exchange().and(outcome)
+    }
+
     #[inline]
     fn is_done(&self, call: &str, status: Status) -> Result<bool> {
         if status.is(CUresult::CUDA_ERROR_NOT_READY) {
@@ -60,16 +74,25 @@ impl Driver for Cuda {
         &self.devices
     }
 
-    fn can_reach(&self, device: usize, peer: usize) -> Result<bool> {
+    fn access(&self, device: usize, peer: usize) -> Result<Access> {
         let has = |which| {
             let (mut value, from, to) = (0, self.numbers[device], self.numbers[peer]);
             // SAFETY: it writes one integer.
             unsafe { call!(self.calls, cuDeviceGetP2PAttribute(&mut value, which, from, to)) }
                 .map(|()| value != 0)
         };
-        Ok(device == peer
-            || has(CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)?
-                && has(CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)?)
+        if !has(CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)? {
+            return Ok(Access::None);
+        }
+        Ok(if has(CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)? {
+            Access::Atomics
+        } else {
+            Access::Plain
+        })
+    }
+
+    fn flag_memory(&self) -> Memory {
+        Memory::FineGrained
     }
 
     fn retain(&self, device: usize) -> Result<RawContext> {
@@ -105,8 +128,8 @@ impl Driver for Cuda {
         unsafe { call!(self.calls, cuCtxSynchronize()) }
     }
 
-    fn flush_register(&self, _: usize) -> Result<Option<Address>> {
-        Ok(None)
+    fn flush_register(&self, _: usize) -> Option<Address> {
+        None
     }
 
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address> {
@@ -124,10 +147,10 @@ impl Driver for Cuda {
     }
 
     unsafe fn free(&self, base: Address, memory: Memory) -> Result<()> {
-        match memory {
+        self.beside_capture(|| match memory {
             Memory::Pinned => call!(self.calls, cuMemFreeHost(base as _)),
             _ => call!(self.calls, cuMemFree_v2(base)),
-        }
+        })
     }
 
     fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
@@ -165,7 +188,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn close(&self, base: Address) -> Result<()> {
-        call!(self.calls, cuIpcCloseMemHandle(base))
+        self.beside_capture(|| call!(self.calls, cuIpcCloseMemHandle(base)))
     }
 
     fn create_stream(&self, is_urgent: bool) -> Result<RawStream> {
@@ -191,8 +214,17 @@ impl Driver for Cuda {
         call!(self.calls, cuStreamGetCtx(stream.0 as _, &mut found)).map(|()| found as usize == context.0)
     }
 
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let mut found: c_uint = 0;
+        match (self.calls.cuStreamIsCapturing)(stream.0 as _, (&raw mut found).cast()) {
+            status if status.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            status => (self.calls.check("cuStreamIsCapturing", status))
+                .map(|()| found != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint),
+        }
+    }
+
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool> {
-        self.is_done("cuStreamQuery", (self.calls.cuStreamQuery)(stream.0 as _))
+        self.beside_capture(|| self.is_done("cuStreamQuery", (self.calls.cuStreamQuery)(stream.0 as _)))
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
@@ -215,7 +247,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
-        self.is_done("cuEventQuery", (self.calls.cuEventQuery)(event.0 as _))
+        self.beside_capture(|| self.is_done("cuEventQuery", (self.calls.cuEventQuery)(event.0 as _)))
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
@@ -234,29 +266,50 @@ impl Driver for Cuda {
         rows: usize,
         stream: RawStream,
     ) -> Result<()> {
-        let copy = sys::CUDA_MEMCPY2D {
+        if to.pitch.max(from.pitch) > self.max_pitch {
+            // That is 2 GiB on today's GPUs, so such rows are few.
+            let row_of = |side: Pitched, row: usize| side.start + (row * side.pitch) as u64;
+            return (0..rows)
+                .try_for_each(|row| self.copy(row_of(to, row), row_of(from, row), width, stream));
+        }
+        // Between device buffers the 2-D call may refuse any pitch that `cuMemAllocPitch` did not give. This does not.
+        let copy = sys::CUDA_MEMCPY3D {
             srcXInBytes: 0,
             srcY: 0,
+            srcZ: 0,
+            srcLOD: 0,
             srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             srcHost: null(),
             srcDevice: from.start,
             srcArray: null_mut(),
+            reserved0: null_mut(),
             srcPitch: from.pitch,
+            srcHeight: rows,
             dstXInBytes: 0,
             dstY: 0,
+            dstZ: 0,
+            dstLOD: 0,
             dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             dstHost: null_mut(),
             dstDevice: to.start,
             dstArray: null_mut(),
+            reserved1: null_mut(),
             dstPitch: to.pitch,
+            dstHeight: rows,
             WidthInBytes: width,
             Height: rows,
+            Depth: 1,
         };
-        call!(self.calls, cuMemcpy2DAsync_v2(&copy, stream.0 as _))
+        call!(self.calls, cuMemcpy3DAsync_v2(&copy, stream.0 as _))
     }
 
     unsafe fn fill(&self, to: Address, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self.calls, cuMemsetD8Async(to, byte, bytes, stream.0 as _))
+    }
+
+    fn has_stream_values(&self, device: usize) -> Result<bool> {
+        let which = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS;
+        self.calls.attribute(which, self.numbers[device]).map(|value| value != 0)
     }
 
     unsafe fn write_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()> {
@@ -264,15 +317,12 @@ impl Driver for Cuda {
         call!(self.calls, cuStreamWriteValue64_v2(stream.0 as _, at, value, 0))
     }
 
-    unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()> {
-        let flags = match until {
-            Until::AtLeast => sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ,
-            Until::Equal => sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ,
-        };
+    unsafe fn wait_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()> {
+        let flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ;
         call!(self.calls, cuStreamWaitValue64_v2(stream.0 as _, at, value, flags as c_uint))
     }
 
-    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<RawModule> {
+    fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<(RawModule, Vec<CString>)> {
         let image = if ptx.is_empty() {
             Compiler::nvrtc(self.nvrtc.as_deref())?.compile(&self.devices[device].architecture, source)?
         } else {
@@ -283,7 +333,7 @@ impl Driver for Cuda {
         let mut module = null_mut();
         // SAFETY: the image is whole machine code, or text that ends with a zero. The call writes one handle.
         unsafe { call!(self.calls, cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
-        Ok(RawModule(module as usize))
+        Ok((RawModule(module as usize), image::kernel_names(&image)))
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {

@@ -112,6 +112,8 @@ calls! {
     cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamDestroy_v2(CUstream);
     cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+    cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
@@ -122,7 +124,7 @@ calls! {
     cuEventRecord(CUevent, CUstream);
     cuEventQuery(CUevent);
     cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
-    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+    cuMemcpy3DAsync_v2(*const CUDA_MEMCPY3D, CUstream);
     cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
@@ -134,6 +136,13 @@ calls! {
 }
 
 impl Calls {
+    pub(super) fn attribute(&self, which: CUdevice_attribute, device: CUdevice) -> Result<c_int> {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        self.check("cuDeviceGetAttribute", unsafe { (self.cuDeviceGetAttribute)(&mut value, which, device) })
+            .map(|()| value)
+    }
+
     #[inline]
     pub(super) fn check(&self, call: &str, status: Status) -> Result<()> {
         if status.0 == 0 { Ok(()) } else { Err(self.error(call, status)) }

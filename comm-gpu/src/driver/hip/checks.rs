@@ -11,6 +11,9 @@ use crate::checks::{assert_exported, has_type, named, prove, sizes};
 const PRELUDE: &str = "
 #define __HIP_PLATFORM_AMD__
 #include <hip/hip_runtime_api.h>
+#ifndef hipDeviceMallocUncached
+#define hipDeviceMallocUncached 0
+#endif
 #define SIZE(type, field) sizeof(((type*)0)->field)
 #define TEXT(name) #name
 #define SYMBOL(name) TEXT(name)
@@ -26,6 +29,7 @@ fn the_bindings_match_the_headers() {
     conditions.extend(signatures.map(|(name, result, parameters)| has_type(name, result, parameters)));
     conditions.extend(sizes!(hipError_t, hipStream_t, hipEvent_t, hipModule_t, hipFunction_t, hipMemcpyKind));
     conditions.extend(sizes!(hipIpcMemHandle_t, hipUUID, hipPointerAttribute_t));
+    conditions.extend(sizes!(hipStreamCaptureMode, hipStreamCaptureStatus));
 
     let header = std::fs::read_to_string(include.join("hip/hip_version.h")).unwrap();
     let major = header
@@ -37,6 +41,9 @@ fn the_bindings_match_the_headers() {
     conditions.extend([
         format!("HIP_VERSION / 10000000 == {major} && HIP_VERSION / 100000 % 100 == HIP_VERSION_MINOR"),
         format!("hipIpcMemLazyEnablePeerAccess == {}", version.open_flags),
+        format!(
+            "HIP_VERSION < {FIRST_WITH_UNCACHED} || hipDeviceMallocUncached == {hipDeviceMallocUncached}"
+        ),
         format!("hipMemoryTypeDevice == {}", version.device_memory),
         format!("__builtin_strcmp(SYMBOL(hipGetDeviceProperties), {:?}) == 0", version.get_properties),
         format!("sizeof(hipDeviceProp_t) <= {}", size_of::<hipDeviceProp_t>()),

@@ -7,7 +7,7 @@ use comm_core::{BackendErrorKind, Error, Result};
 
 use super::Hip;
 use super::raw::*;
-use crate::driver::{Address, DeviceInfo};
+use crate::driver::{Address, DeviceInfo, Memory};
 
 static WANTED: Wanted = Wanted {
     name: "HIP",
@@ -44,7 +44,16 @@ pub(crate) fn load(settings: &Settings) -> Result<Hip> {
     // SAFETY: that is its type, and `hipDeviceProp_t` has room for this version's.
     let get_properties = unsafe { library.symbol(version.get_properties) }?;
 
-    let mut hip = Hip { calls, library, release, version, devices: Vec::new(), flush_registers: Vec::new() };
+    let flag_memory = if number >= FIRST_WITH_UNCACHED { Memory::Uncached } else { Memory::FineGrained };
+    let mut hip = Hip {
+        calls,
+        library,
+        release,
+        version,
+        flag_memory,
+        devices: Vec::new(),
+        flush_registers: Vec::new(),
+    };
     for device in 0..hip.count()? {
         let (info, flush_register) = hip.describe(get_properties, device)?;
         hip.devices.push(info);

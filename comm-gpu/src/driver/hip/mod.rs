@@ -1,4 +1,6 @@
 //! The driver seam on HIP, where a device's number stands for its context.
+//!
+//! HIP's own waits and stores on a stream are kernels, and ones that the host cannot stop. So they are not bound.
 
 #[cfg(test)]
 mod checks;
@@ -6,7 +8,7 @@ mod load;
 mod raw;
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Mutex;
@@ -26,11 +28,23 @@ pub(crate) struct Hip {
     /// The major and the minor version.
     release: (c_int, c_int),
     version: &'static Version,
+    flag_memory: Memory,
     devices: Vec<DeviceInfo>,
     flush_registers: Vec<Option<Address>>,
 }
 
 impl Hip {
+    /// Runs calls that would otherwise spoil the program's capture of some other stream.
+    #[inline]
+    fn beside_capture<R>(&self, calls: impl FnOnce() -> Result<R>) -> Result<R> {
+        let mut mode = hipStreamCaptureModeRelaxed;
+        // SAFETY: it exchanges one integer with the thread's own.
+        let mut exchange = || unsafe { call!(self, hipThreadExchangeStreamCaptureMode(&mut mode)) };
+        exchange()?;
+        let outcome = calls();
+        exchange().and(outcome)
+    }
+
     /// Whether a call succeeded, where `harmless` is an answer too.
     #[inline]
     fn unless(&self, harmless: hipError_t, call: &str, status: hipError_t) -> Result<bool> {
@@ -71,15 +85,20 @@ impl Driver for Hip {
         &self.devices
     }
 
-    fn can_reach(&self, device: usize, peer: usize) -> Result<bool> {
-        if device == peer {
-            return Ok(true);
-        }
+    fn access(&self, device: usize, peer: usize) -> Result<Access> {
         let mut can = 0;
         // SAFETY: it writes one integer.
         unsafe { call!(self, hipDeviceCanAccessPeer(&mut can, device as _, peer as _)) }?;
         // Whether PCIe carries atomics between two devices depends on the switches, and HIP does not say.
-        Ok(can != 0 && self.share_a_fabric(device, peer))
+        Ok(match can {
+            0 => Access::None,
+            _ if self.share_a_fabric(device, peer) => Access::Atomics,
+            _ => Access::Plain,
+        })
+    }
+
+    fn flag_memory(&self) -> Memory {
+        self.flag_memory
     }
 
     fn retain(&self, device: usize) -> Result<RawContext> {
@@ -109,9 +128,8 @@ impl Driver for Hip {
         unsafe { call!(self, hipDeviceSynchronize()) }
     }
 
-    fn flush_register(&self, device: usize) -> Result<Option<Address>> {
-        let is_over_pcie = |peer| peer != device && !self.share_a_fabric(peer, device);
-        Ok(self.flush_registers[device].filter(|_| (0..self.devices.len()).any(is_over_pcie)))
+    fn flush_register(&self, device: usize) -> Option<Address> {
+        self.flush_registers[device]
     }
 
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address> {
@@ -124,6 +142,9 @@ impl Driver for Hip {
                 Memory::FineGrained => {
                     call!(self, hipExtMallocWithFlags(&mut base, bytes, hipDeviceMallocFinegrained))
                 }
+                Memory::Uncached => {
+                    call!(self, hipExtMallocWithFlags(&mut base, bytes, hipDeviceMallocUncached))
+                }
                 Memory::Pinned => call!(self, hipHostMalloc(&mut base, bytes, pinned)),
             }?;
         }
@@ -131,10 +152,10 @@ impl Driver for Hip {
     }
 
     unsafe fn free(&self, base: Address, memory: Memory) -> Result<()> {
-        match memory {
+        self.beside_capture(|| match memory {
             Memory::Pinned => call!(self, hipHostFree(base as _)),
-            Memory::Device | Memory::FineGrained => call!(self, hipFree(base as _)),
-        }
+            _ => call!(self, hipFree(base as _)),
+        })
     }
 
     fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
@@ -165,7 +186,7 @@ impl Driver for Hip {
     }
 
     unsafe fn close(&self, base: Address) -> Result<()> {
-        call!(self, hipIpcCloseMemHandle(base as _))
+        self.beside_capture(|| call!(self, hipIpcCloseMemHandle(base as _)))
     }
 
     fn create_stream(&self, is_urgent: bool) -> Result<RawStream> {
@@ -188,8 +209,17 @@ impl Driver for Hip {
         Ok((self.calls.hipGetStreamDeviceId)(stream) == context.0 as c_int)
     }
 
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let mut found = hipStreamCaptureStatusNone;
+        let status = (self.calls.hipStreamIsCapturing)(stream, &mut found);
+        let is_known = self.unless(hipErrorStreamCaptureImplicit, "hipStreamIsCapturing", status)?;
+        Ok(!is_known || found != hipStreamCaptureStatusNone)
+    }
+
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool> {
-        self.unless(hipErrorNotReady, "hipStreamQuery", (self.calls.hipStreamQuery)(stream))
+        self.beside_capture(|| {
+            self.unless(hipErrorNotReady, "hipStreamQuery", (self.calls.hipStreamQuery)(stream))
+        })
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
@@ -211,7 +241,9 @@ impl Driver for Hip {
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
-        self.unless(hipErrorNotReady, "hipEventQuery", (self.calls.hipEventQuery)(event))
+        self.beside_capture(|| {
+            self.unless(hipErrorNotReady, "hipEventQuery", (self.calls.hipEventQuery)(event))
+        })
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
@@ -241,24 +273,13 @@ impl Driver for Hip {
         call!(self, hipMemsetAsync(to as _, byte.into(), bytes, stream))
     }
 
-    unsafe fn write_value(&self, at: Address, value: u64, stream: RawStream) -> Result<()> {
-        call!(self, hipStreamWriteValue64(stream, at as _, value, 0))
-    }
-
-    unsafe fn wait_value(&self, at: Address, until: Until, value: u64, stream: RawStream) -> Result<()> {
-        let flags = match until {
-            Until::AtLeast => hipStreamWaitValueGte,
-            Until::Equal => hipStreamWaitValueEq,
-        };
-        call!(self, hipStreamWaitValue64(stream, at as _, value, flags, u64::MAX))
-    }
-
-    fn load_module(&self, device: usize, _: &str, source: &str) -> Result<RawModule> {
+    fn load_module(&self, device: usize, _: &str, source: &str) -> Result<(RawModule, Vec<CString>)> {
         let compiler = Compiler::hiprtc(self.library.path(), self.release.0)?;
         let code = keep(compiler.compile(&self.devices[device].architecture, source)?);
         let mut module = RawModule(0);
         // SAFETY: the code object is whole and is never freed, and the call writes one handle.
-        unsafe { call!(self, hipModuleLoadData(&mut module, code.as_ptr().cast())) }.map(|()| module)
+        unsafe { call!(self, hipModuleLoadData(&mut module, code.as_ptr().cast())) }?;
+        Ok((module, image::kernel_names(code)))
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {

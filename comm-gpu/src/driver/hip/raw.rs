@@ -21,6 +21,8 @@ pub(super) type hipFunction_t = RawFunction;
 pub(super) type hipIpcMemHandle_t = IpcHandle;
 pub(super) type hipUUID = [u8; 16];
 pub(super) type hipMemcpyKind = c_uint;
+pub(super) type hipStreamCaptureMode = c_uint;
+pub(super) type hipStreamCaptureStatus = c_uint;
 
 /// Room for the properties of any version, which [`Version`] tells how to read.
 pub(super) type hipDeviceProp_t = [u64; 256];
@@ -52,8 +54,8 @@ constants! {
     hipStreamNonBlocking = 1,
     hipEventDisableTiming = 2,
     hipMemcpyDefault = 4,
-    hipStreamWaitValueGte = 0,
-    hipStreamWaitValueEq = 1,
+    hipStreamCaptureModeRelaxed = 2,
+    hipStreamCaptureStatusNone = 0,
     ;
     hipSuccess = 0,
     hipErrorInvalidValue = 1,
@@ -64,7 +66,12 @@ constants! {
     hipErrorNotReady = 600,
     hipErrorPeerAccessAlreadyEnabled = 704,
     hipErrorNotSupported = 801,
+    hipErrorStreamCaptureImplicit = 906,
 }
+
+/// RCCL keeps its flags in this kind of memory from the runtime that first had it, 5.7.31920.
+pub(super) const hipDeviceMallocUncached: c_uint = 3;
+pub(super) const FIRST_WITH_UNCACHED: c_int = 50_731_920;
 
 /// The link type of AMD's own fabric, from hsa_ext_amd.h.
 pub(super) const HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
@@ -187,8 +194,8 @@ calls! {
     hipStreamQuery(hipStream_t) -> hipError_t;
     hipStreamSynchronize(hipStream_t) -> hipError_t;
     hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint) -> hipError_t;
-    hipStreamWriteValue64(hipStream_t, *mut c_void, u64, c_uint) -> hipError_t;
-    hipStreamWaitValue64(hipStream_t, *mut c_void, u64, c_uint, u64) -> hipError_t;
+    hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus) -> hipError_t;
+    hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;
     hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     hipEventDestroy(hipEvent_t) -> hipError_t;
     hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
@@ -237,9 +244,6 @@ impl Calls {
             const MODE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
             let value = std::env::var_os(MODE).map_or("unset".to_owned(), |value| format!("{value:?}"));
             detail += &format!("; {MODE} is {value}, and the kernel's driver may need another value");
-        }
-        if call == "hipStreamWaitValue64" && status == hipErrorInvalidValue {
-            detail += "; this runtime waits only on its own signal memory: unset GPU_STREAMOPS_CP_WAIT, or update it";
         }
         Error::backend("HIP", kind, status.0, detail)
     }

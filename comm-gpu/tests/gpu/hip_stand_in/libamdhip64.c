@@ -17,7 +17,9 @@
         (hipError_t) call(__VA_ARGS__); \
     })
 
-enum { MOST_DEVICES = 4 };
+enum { MOST_DEVICES = 4, MOST_UNCACHED = 64 };
+static void* uncached[MOST_UNCACHED];
+static _Atomic unsigned uncached_count;
 static int count;
 static void* contexts[MOST_DEVICES];
 static unsigned flush_registers[MOST_DEVICES];
@@ -36,7 +38,13 @@ hipError_t hipInit(unsigned flags) {
     return hipSuccess;
 }
 
-hipError_t hipRuntimeGetVersion(int* version) { return *version = HIP_VERSION, hipSuccess; }
+// A test can have HIP 5 pass for a later release of itself.
+static int version(void) {
+    const char* named = getenv("STAND_IN_HIP_5_VERSION");
+    return named && HIP_VERSION_MAJOR == 5 ? atoi(named) : HIP_VERSION;
+}
+
+hipError_t hipRuntimeGetVersion(int* found) { return *found = version(), hipSuccess; }
 const char* hipGetErrorString(hipError_t status) {
     return status == hipErrorOutOfMemory ? "out of memory" : "refused by the stand-in";
 }
@@ -84,7 +92,11 @@ hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) {
 
 hipError_t hipMalloc(void** base, size_t bytes) { return CU(cuMemAlloc_v2, base, bytes); }
 hipError_t hipExtMallocWithFlags(void** base, size_t bytes, unsigned flags) {
-    return REQUIRE(flags == hipDeviceMallocFinegrained), hipMalloc(base, bytes);
+    enum { UNCACHED = 3 };
+    REQUIRE(flags == hipDeviceMallocFinegrained || (flags == UNCACHED && version() >= 50731920));
+    hipError_t status = hipMalloc(base, bytes);
+    if (status == hipSuccess && flags == UNCACHED) uncached[uncached_count++ % MOST_UNCACHED] = *base;
+    return status;
 }
 hipError_t hipHostMalloc(void** base, size_t bytes, unsigned flags) {
     REQUIRE(flags == (hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent));
@@ -96,6 +108,14 @@ hipError_t hipHostFree(void* base) { return CU(cuMemFreeHost, base); }
 // The numbers are libcuda's, for the kind of memory, its device, its base and its size.
 static void ask(unsigned attribute, void* answer, const void* at) {
     CU(cuPointerGetAttributes, 1, &attribute, &answer, at);
+}
+
+int stand_in_is_uncached(const void* at) {
+    void* base = NULL;
+    ask(11, &base, at);
+    for (int index = 0; index < MOST_UNCACHED; index++)
+        if (base && uncached[index] == base) return 1;
+    return 0;
 }
 
 hipError_t hipPointerGetAttributes(hipPointerAttribute_t* about, const void* at) {
@@ -135,17 +155,22 @@ int hipGetStreamDeviceId(hipStream_t stream) {
     CU(cuStreamGetCtx, stream, &context);
     return (char*)context - (char*)contexts[0];
 }
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+    return CU(cuStreamBeginCapture_v2, stream, mode);
+}
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+    return CU(cuStreamIsCapturing, stream, status);
+}
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
+    return CU(cuStreamEndCapture, stream, graph);
+}
 hipError_t hipStreamQuery(hipStream_t stream) { return CU(cuStreamQuery, stream); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return CU(cuStreamSynchronize, stream); }
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
     return CU(cuStreamWaitEvent, stream, event, flags);
 }
-hipError_t hipStreamWriteValue64(hipStream_t stream, void* at, uint64_t value, unsigned flags) {
-    return CU(cuStreamWriteValue64_v2, stream, at, value, flags);
-}
-hipError_t hipStreamWaitValue64(hipStream_t stream, void* at, uint64_t value, unsigned flags, uint64_t mask) {
-    return REQUIRE(mask == UINT64_MAX),
-           CU(cuStreamWaitValue64_v2, stream, at, value, flags == hipStreamWaitValueEq);
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+    return CU(cuThreadExchangeStreamCaptureMode, mode);
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
@@ -181,14 +206,25 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y,
     return CU(cuLaunchKernel, function, x, y, z, u, v, w, shared, stream, arguments, extra);
 }
 
-// The kernels are built for the CPU already, so all that hiprtc gives is what passes for a module.
-static const char CODE[] = ".entry";
+// The kernels are built for the CPU already, so what passes for a module only names them.
+static size_t list_kernels(const char* source, char* code, size_t room) {
+    static const char MARK[] = "UNICOMM_KERNEL void ";
+    size_t used = 0;
+    while ((source = strstr(source, MARK))) {
+        source += strlen(MARK);
+        int len = strcspn(source, "(");
+        used += snprintf(code ? code + used : NULL, code ? room - used : 0, ".entry %.*s(", len, source);
+    }
+    return used + 1;
+}
 
 int hiprtcCreateProgram(const char** program, const char* source) { return *program = source, 0; }
 int hiprtcCompileProgram(const char* program, int count, const char** options) {
     REQUIRE(!strcmp(options[count - 1], "--gpu-architecture=gfx908:xnack-"));
     return strstr(program, "UNICOMM_KERNEL") == NULL;
 }
-int hiprtcGetCodeSize(const char* program, size_t* size) { return *size = sizeof CODE, 0; }
-int hiprtcGetCode(const char* program, char* code) { return strcpy(code, CODE), 0; }
+int hiprtcGetCodeSize(const char* program, size_t* size) { return *size = list_kernels(program, NULL, 0), 0; }
+int hiprtcGetCode(const char* program, char* code) {
+    return list_kernels(program, code, list_kernels(program, NULL, 0)), 0;
+}
 int hiprtcDestroyProgram(const char** program) { return 0; }

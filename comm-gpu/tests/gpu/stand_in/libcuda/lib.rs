@@ -1,9 +1,21 @@
 //! A stand-in for libcuda that aborts the process on whatever the vendors forbid. It proves nothing
 //! about real hardware.
 //!
-//! Device memory is a memory file, a stream is a thread, and kernels are the real source built for the CPU.
-//! There are four devices of 256 MiB, of which the last can reach no other. It has no dependencies, so that
+//! Device memory is a memory file, a hardware queue is a thread, and kernels are the real source built for the
+//! CPU. There are four devices of 256 MiB, of which the last can reach no other. It has no dependencies, so that
 //! a test can build it with rustc alone.
+//!
+//! It blocks wherever a real driver may:
+//!
+//! - A device's streams share `CUDA_DEVICE_MAX_CONNECTIONS` queues, by default one, which run their work in order.
+//! - Allocating, freeing, making a stream and loading code wait for the whole device.
+//! - A kernel is loaded when it is first looked up. Meanwhile no other call gets into its context.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `STAND_IN_PCIE` | There are no atomics between devices, and stores between them are slow. |
+//! | `STAND_IN_NO_STREAM_VALUES` | Streams cannot wait for or write 64-bit values. |
+//! | `STAND_IN_REFUSE_IMPORTS`, `STAND_IN_REFUSE_EXPORTS` | IPC fails. |
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
@@ -12,12 +24,13 @@ mod streams;
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{LazyLock, Mutex};
 
 const DEVICES: usize = 4;
 const ISLAND: usize = 3;
 const MEMORY: usize = 256 << 20;
+const MAX_PITCH: usize = 1 << 16;
 /// A context's handle is this plus its device.
 const CONTEXT: usize = 0x1000;
 
@@ -28,6 +41,9 @@ static VISIBLE: LazyLock<Vec<usize>> = LazyLock::new(|| match std::env::var("CUD
 });
 static RETAINED: [AtomicUsize; DEVICES] = [const { AtomicUsize::new(0) }; DEVICES];
 static ENABLED_PEERS: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+/// For each device, how many threads are loading code, and whether a kernel has faulted.
+static LOADING: [AtomicUsize; DEVICES] = [const { AtomicUsize::new(0) }; DEVICES];
+static FAULTED: [AtomicBool; DEVICES] = [const { AtomicBool::new(false) }; DEVICES];
 thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
 
 fn forbid(what: &str) -> ! {
@@ -48,6 +64,26 @@ fn current() -> usize {
     device
 }
 
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some()
+}
+
+/// Waits for the lock of the current context. Says whether the context has faulted.
+fn enter_context() -> bool {
+    let device = CURRENT.get().wrapping_sub(CONTEXT);
+    device < DEVICES && {
+        streams::wait(|| LOADING[device].load(SeqCst) == 0);
+        FAULTED[device].load(SeqCst)
+    }
+}
+
+/// Waits for the device with its context locked.
+fn load_code() {
+    LOADING[current()].fetch_add(1, SeqCst);
+    streams::synchronize_device();
+    LOADING[current()].fetch_sub(1, SeqCst);
+}
+
 fn can_reach(device: usize, physical: usize) -> bool {
     VISIBLE[device] == physical || ![VISIBLE[device], physical].contains(&ISLAND)
 }
@@ -64,6 +100,21 @@ macro_rules! calls {
     )*};
 }
 use calls;
+
+/// Likewise for calls that go through the current context, which all fail once it has faulted.
+macro_rules! context_calls {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
+        crate::calls! {$(
+            fn $name($($argument: $type),*) {
+                if crate::enter_context() {
+                    return 700;
+                }
+                $body
+            }
+        )*}
+    };
+}
+use context_calls;
 
 calls! {
     fn cuInit(_flags: u32) {
@@ -87,15 +138,18 @@ calls! {
     fn cuDeviceTotalMem_v2(bytes: *mut usize, _device: c_int) { *bytes = MEMORY }
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: u32, _device: c_int) {
         *value = match attribute {
+            11 => MAX_PITCH as c_int,
             16 => 2,
             75 => 7,
             76 | 115 => 0,
+            122 => (!is_set("STAND_IN_NO_STREAM_VALUES")).into(),
             _ => return 1,
         }
     }
-    fn cuDeviceGetP2PAttribute(value: *mut c_int, _attribute: u32, from: c_int, to: c_int) {
+    fn cuDeviceGetP2PAttribute(value: *mut c_int, attribute: u32, from: c_int, to: c_int) {
         require(from != to, "asking whether a device is its own peer");
-        *value = can_reach(from as usize, VISIBLE[to as usize]).into()
+        let lacks_it = attribute == 3 && is_set("STAND_IN_PCIE");
+        *value = (can_reach(from as usize, VISIBLE[to as usize]) && !lacks_it).into()
     }
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int) {
         RETAINED[device as usize].fetch_add(1, SeqCst);
@@ -104,7 +158,7 @@ calls! {
     fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
         let (device, held) = (device as usize, RETAINED[device as usize].load(SeqCst));
         require(held > 0, "releasing a context twice");
-        let is_in_use = held == 1 && (memory::any_on(device) || streams::any_on(device));
+        let is_in_use = held == 1 && !FAULTED[device].load(SeqCst) && (memory::any_on(device) || streams::any_on(device));
         let is_last = RETAINED[device].fetch_sub(1, SeqCst) == 1;
         require(!(is_last && is_in_use), "releasing a context whose handles are alive")
     }

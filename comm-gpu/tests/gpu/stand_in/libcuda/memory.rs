@@ -7,14 +7,14 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crate::{ENABLED_PEERS, MEMORY, VISIBLE, calls, can_reach, current, forbid, require, streams};
+use crate::{ENABLED_PEERS, MEMORY, VISIBLE, can_reach, context_calls, current, forbid, is_set, require, streams};
 
 unsafe extern "C" {
     fn memfd_create(name: *const c_char, flags: u32) -> c_int;
     fn mmap(at: usize, len: usize, protection: c_int, flags: c_int, file: c_int, offset: i64) -> usize;
 }
 
-/// Before each allocation, for the count of its importers. It is a whole page on any system.
+/// Before each allocation, for the processes that have imported it. It is a whole page on any system.
 const HEAD: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +29,8 @@ struct Region {
     kind: Kind,
     len: usize,
     device: usize,
+    /// The device of the machine that holds it.
+    physical: usize,
     file: Option<File>,
 }
 
@@ -44,24 +46,34 @@ pub struct Handle {
     unused: [usize; 4],
 }
 
-fn importers(base: usize) -> &'static AtomicUsize {
-    unsafe { AtomicUsize::from_ptr((base - HEAD) as *mut usize) }
+fn importers(base: usize) -> &'static [AtomicUsize; 64] {
+    unsafe { &*((base - HEAD) as *const _) }
 }
 
-unsafe fn map(file: File, len: usize, kind: Kind) -> usize {
+fn process() -> usize {
+    std::process::id() as usize
+}
+
+/// The mappings of a process end with its descriptors.
+fn is_running(process: usize) -> bool {
+    process != 0 && std::fs::exists(format!("/proc/{process}/fd/2")).unwrap_or(false)
+}
+
+unsafe fn map(file: File, len: usize, kind: Kind, physical: usize) -> usize {
     const READ_WRITE: c_int = 3;
     const SHARED: c_int = 1;
     let base = mmap(0, HEAD + len, READ_WRITE, SHARED, file.as_raw_fd(), 0) + HEAD;
-    REGIONS.lock().unwrap().insert(base, Region { kind, len, device: current(), file: Some(file) });
+    REGIONS.lock().unwrap().insert(base, Region { kind, len, device: current(), physical, file: Some(file) });
     base
 }
 
 unsafe fn allocate(len: usize, kind: Kind) -> usize {
     const CLOSE_ON_EXEC: u32 = 1;
     require(len > 0, "allocating nothing");
+    streams::synchronize_device();
     let file = File::from_raw_fd(memfd_create(c"stand-in".as_ptr(), CLOSE_ON_EXEC));
     file.set_len((HEAD + len) as u64).unwrap();
-    let base = map(file, len, kind);
+    let base = map(file, len, kind, VISIBLE[current()]);
     (base as *mut u8).write_bytes(0xCD, len.min(64 << 10));
     base
 }
@@ -75,8 +87,8 @@ unsafe fn release(base: usize, kind: Kind) {
     let region = region.unwrap_or_else(|| forbid("freeing or closing what is not alive"));
     require(region.device == current(), "freeing or closing in the wrong context");
     match kind {
-        Kind::Import => _ = importers(base).fetch_sub(1, SeqCst),
-        _ => require(importers(base).load(SeqCst) == 0, "freeing before the importers have closed"),
+        Kind::Import => importers(base).iter().for_each(|slot| _ = slot.compare_exchange(process(), 0, SeqCst, SeqCst)),
+        _ => require(!importers(base).iter().any(|slot| is_running(slot.load(SeqCst))), "freeing before the importers have closed"),
     }
     mmap(base - HEAD, HEAD + region.len, 0, FIXED_ANONYMOUS_PRIVATE, -1, 0);
     (region.kind, region.file) = (Kind::Freed, None);
@@ -102,7 +114,13 @@ pub(crate) fn any_on(device: usize) -> bool {
     REGIONS.lock().unwrap().values().any(|region| region.device == device && region.kind != Kind::Freed)
 }
 
-calls! {
+/// Whether an address is in another GPU, which this process reaches without atomics.
+pub(crate) extern "C" fn is_over_pcie(at: usize) -> bool {
+    let regions = REGIONS.lock().unwrap();
+    holder(&regions, at).is_some_and(|(_, region)| region.physical != VISIBLE[region.device])
+}
+
+context_calls! {
     fn cuMemAlloc_v2(base: *mut usize, len: usize) {
         let is_here = |region: &&Region| region.kind == Kind::Device && region.device == current();
         if REGIONS.lock().unwrap().values().filter(is_here).map(|region| region.len).sum::<usize>() + len > MEMORY {
@@ -115,23 +133,26 @@ calls! {
     fn cuMemFreeHost(base: usize) { release(base, Kind::Pinned) }
     fn cuIpcCloseMemHandle(base: usize) { release(base, Kind::Import) }
     fn cuIpcGetMemHandle(handle: *mut Handle, base: usize) {
+        if is_set("STAND_IN_REFUSE_EXPORTS") {
+            return 801;
+        }
         let regions = REGIONS.lock().unwrap();
         let region = regions.get(&base).filter(|region| region.kind == Kind::Device);
         let region = region.unwrap_or_else(|| forbid("exporting anything but the base of a live allocation"));
         require(region.device == current(), "exporting in the wrong context");
-        let (process, descriptor) = (std::process::id() as usize, region.file.as_ref().unwrap().as_raw_fd() as usize);
+        let (process, descriptor) = (process(), region.file.as_ref().unwrap().as_raw_fd() as usize);
         handle.write_unaligned(Handle { process, descriptor, len: region.len, physical: VISIBLE[region.device], unused: [0; 4] })
     }
     fn cuIpcOpenMemHandle_v2(base: *mut usize, handle: Handle, flags: u32) {
-        require(handle.process != std::process::id() as usize, "opening one's own handle");
+        require(handle.process != process(), "opening one's own handle");
         require(flags == 1, "opening a handle without lazy peer access");
-        if !can_reach(current(), handle.physical) || std::env::var_os("STAND_IN_REFUSE_IMPORTS").is_some() {
+        if !can_reach(current(), handle.physical) || is_set("STAND_IN_REFUSE_IMPORTS") {
             return 217;
         }
         let path = format!("/proc/{}/fd/{}", handle.process, handle.descriptor);
         let Ok(file) = File::options().read(true).write(true).open(path) else { return 400 };
-        *base = map(file, handle.len, Kind::Import);
-        importers(*base).fetch_add(1, SeqCst)
+        *base = map(file, handle.len, Kind::Import, handle.physical);
+        importers(*base).iter().find(|slot| slot.compare_exchange(0, process(), SeqCst, SeqCst).is_ok()).unwrap()
     }
     fn cuPointerGetAttributes(count: u32, attributes: *const u32, answers: *const *mut c_void, at: usize) {
         let regions = REGIONS.lock().unwrap();

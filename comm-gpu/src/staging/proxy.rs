@@ -1,4 +1,4 @@
-//! The thread that sends this rank's staged puts and gets, and serves those of the others.
+//! The proxy thread, which sends this rank's staged puts and gets, and serves those of the others.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
@@ -11,35 +11,35 @@ use bytemuck::Zeroable;
 use comm_core::{Error, Result, Team};
 
 use super::Step;
-use super::desk::Desk;
+use super::handler::Handler;
 use super::request::{ANSWER, DATA, REQUEST, Request};
 use crate::local::Span;
 use crate::pause::Pause;
 use crate::team::Health;
-use crate::team::lane::Lane;
 use crate::team::service::Stop;
+use crate::team::stream_state::StreamState;
 use crate::team::watcher::STANDSTILL;
 use crate::tracker::lock;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Errand {
+pub(super) enum Command {
     To(usize, Request),
     Flush,
 }
 
-/// One stream's errands.
+/// One stream's commands.
 struct Queue {
-    lane: Arc<Lane>,
-    waiting: VecDeque<(usize, Errand)>,
+    state: Arc<StreamState>,
+    waiting: VecDeque<(usize, Command)>,
     /// Steps that have been sent, each with the number of answers that it still needs.
     sent: VecDeque<(usize, Rc<Cell<usize>>)>,
 }
 
 /// An answer that a rank owes. It gives them in the order of the requests.
 struct Owed {
-    /// Pinned memory of the lane that is kept with it.
+    /// Pinned memory of the stream's state that is kept with it.
     into: Span,
-    _lane: Arc<Lane>,
+    _state: Arc<StreamState>,
     needed: Rc<Cell<usize>>,
     /// How many puts it confirms.
     puts: u64,
@@ -52,29 +52,29 @@ struct Account {
     owed: VecDeque<Owed>,
 }
 
-pub(super) struct Courier<'a> {
+pub(super) struct Proxy<'a> {
     team: &'a Team,
     health: &'a Health,
-    desk: Desk,
-    errands: Receiver<Step<Errand>>,
+    handler: Handler,
+    commands: Receiver<Step<Command>>,
     queues: Vec<Queue>,
     accounts: BTreeMap<usize, Account>,
     /// Other ranks' gets. They are answered between sends, since sending must not nest.
     asked: VecDeque<(usize, Request)>,
 }
 
-impl<'a> Courier<'a> {
+impl<'a> Proxy<'a> {
     pub(super) fn new(
         team: &'a Team,
         health: &'a Health,
-        desk: Desk,
-        errands: Receiver<Step<Errand>>,
+        handler: Handler,
+        commands: Receiver<Step<Command>>,
     ) -> Self {
         Self {
             team,
             health,
-            desk,
-            errands,
+            handler,
+            commands,
             queues: Vec::new(),
             accounts: BTreeMap::new(),
             asked: VecDeque::new(),
@@ -89,7 +89,7 @@ impl<'a> Courier<'a> {
                 return;
             }
             std::thread::park();
-            self.take_errands();
+            self.take_commands();
         }
         self.health.fail(error);
     }
@@ -98,7 +98,7 @@ impl<'a> Courier<'a> {
         let (mut pause, _sending) = (Pause::new(), lock(&self.health.sending));
         while !stop.load(Relaxed) {
             self.health.check()?;
-            if self.take_errands() | self.serve()? | self.answer()? | self.dispatch()? | self.hand_back() {
+            if self.take_commands() | self.serve()? | self.answer()? | self.dispatch()? | self.hand_back() {
                 pause = Pause::new();
             } else if pause.waited() >= STANDSTILL
                 && self.accounts.values().any(|account| !account.owed.is_empty())
@@ -110,12 +110,12 @@ impl<'a> Courier<'a> {
         Ok(())
     }
 
-    fn take_errands(&mut self) -> bool {
+    fn take_commands(&mut self) -> bool {
         let mut has_moved = false;
-        for Step { lane, number, work } in self.errands.try_iter() {
+        for Step { state, number, work } in self.commands.try_iter() {
             let at =
-                self.queues.iter().position(|queue| Arc::ptr_eq(&queue.lane, &lane)).unwrap_or_else(|| {
-                    self.queues.push(Queue { lane, waiting: VecDeque::new(), sent: VecDeque::new() });
+                self.queues.iter().position(|queue| Arc::ptr_eq(&queue.state, &state)).unwrap_or_else(|| {
+                    self.queues.push(Queue { state, waiting: VecDeque::new(), sent: VecDeque::new() });
                     self.queues.len() - 1
                 });
             self.queues[at].waiting.push_back((number, work));
@@ -145,14 +145,14 @@ impl<'a> Courier<'a> {
         self.team.recv(&mut request, from, REQUEST)?;
         match request {
             [request] if request.is_get() => self.asked.push_back((from, request)),
-            [request] => self.desk.put(self.team, from, &request)?,
+            [request] => self.handler.put(self.team, from, &request)?,
         }
         Ok(true)
     }
 
     fn answer(&mut self) -> Result<bool> {
         let Some((from, request)) = self.asked.pop_front() else { return Ok(false) };
-        let data = self.desk.get(from, &request)?;
+        let data = self.handler.get(from, &request)?;
         self.send(from, None, Some((data, ANSWER))).map(|()| true)
     }
 
@@ -183,11 +183,11 @@ impl<'a> Courier<'a> {
 
     /// Sends what the streams have handed over. A flush comes after all that any had handed over before it.
     fn dispatch(&mut self) -> Result<bool> {
-        let seen: Vec<usize> = self.queues.iter().map(|queue| queue.lane.ready()).collect();
-        let mut has_moved = self.take_errands();
+        let seen: Vec<usize> = self.queues.iter().map(|queue| queue.state.ready()).collect();
+        let mut has_moved = self.take_commands();
         for at in 0..self.queues.len() {
-            let ready = self.queues[at].lane.ready();
-            while let Some(&(step, Errand::To(rank, request))) =
+            let ready = self.queues[at].state.ready();
+            while let Some(&(step, Command::To(rank, request))) =
                 self.queues[at].waiting.front().filter(|next| next.0 <= ready)
             {
                 self.start(at, step, &[rank], request)?;
@@ -195,7 +195,7 @@ impl<'a> Courier<'a> {
             }
         }
         for (at, ready) in seen.into_iter().enumerate() {
-            if let Some(&(step, Errand::Flush)) =
+            if let Some(&(step, Command::Flush)) =
                 self.queues[at].waiting.front().filter(|next| next.0 <= ready)
             {
                 let unconfirmed =
@@ -212,24 +212,25 @@ impl<'a> Courier<'a> {
         Ok(has_moved)
     }
 
-    /// Sends the first errand of a queue.
+    /// Sends the first command of a queue.
     fn start(&mut self, at: usize, step: usize, ranks: &[usize], request: Request) -> Result<()> {
-        let (lane, needed) = (self.queues[at].lane.clone(), Rc::new(Cell::new(0)));
+        let (state, needed) = (self.queues[at].state.clone(), Rc::new(Cell::new(0)));
         for &rank in ranks {
             let account = self.accounts.entry(rank).or_default();
             let data = if request.is_get() {
                 needed.update(|needed| needed + 1);
-                let into = Span { start: lane.incoming(step), bytes: request.bytes };
+                let into = Span { start: state.incoming(step), bytes: request.bytes };
                 account.owed.push_back(Owed {
                     into,
-                    _lane: lane.clone(),
+                    _state: state.clone(),
                     needed: needed.clone(),
                     puts: account.puts,
                 });
                 None
             } else {
                 account.puts += 1;
-                (request.bytes > 0).then(|| (Span { start: lane.outgoing(step), bytes: request.bytes }, DATA))
+                (request.bytes > 0)
+                    .then(|| (Span { start: state.outgoing(step), bytes: request.bytes }, DATA))
             };
             self.send(rank, Some(request), data)?;
         }
@@ -250,9 +251,9 @@ impl Queue {
     fn hand_back(&mut self) -> bool {
         let before = self.sent.len();
         while let Some((step, _)) =
-            self.sent.pop_front_if(|(step, needed)| needed.get() == 0 && self.lane.done() >= *step - 1)
+            self.sent.pop_front_if(|(step, needed)| needed.get() == 0 && self.state.done() >= *step - 1)
         {
-            self.lane.finish_step(step);
+            self.state.finish_step(step);
         }
         self.sent.len() < before
     }
