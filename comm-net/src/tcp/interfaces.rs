@@ -123,12 +123,13 @@ unsafe fn read_ip(address: *const libc::sockaddr) -> Option<(IpAddr, u32)> {
     }
 }
 
-/// The addresses to offer, best first: those that `setting` names, or else all.
+/// The addresses to offer, best first: those that `setting` names, or else all, but none that it excludes.
 pub(super) fn choose(all: &[Interface], setting: Option<&str>) -> Result<Vec<Interface>> {
-    let patterns = setting.and_then(InterfacePattern::list).unwrap_or_default();
-    let place = |one: &Interface| patterns.iter().position(|pattern| pattern.matches(&one.name, one.ip));
-    let mut chosen: Vec<_> =
-        all.iter().filter(|one| setting.is_none() || place(one).is_some()).cloned().collect();
+    let [wanted, excluded] = setting.and_then(InterfacePattern::list).unwrap_or_default();
+    let place = |one: &Interface| wanted.iter().position(|pattern| pattern.matches(&one.name, one.ip));
+    let is_excluded = |one: &Interface| excluded.iter().any(|pattern| pattern.matches(&one.name, one.ip));
+    let is_chosen = |one: &&Interface| (wanted.is_empty() || place(one).is_some()) && !is_excluded(one);
+    let mut chosen: Vec<_> = all.iter().filter(is_chosen).cloned().collect();
     // Every container adds a link-local address, and a peer has to guess the way to each.
     if chosen.iter().any(|one| one.standing() < Standing::LinkLocal) {
         chosen.retain(|one| one.standing() != Standing::LinkLocal);
@@ -152,4 +153,27 @@ pub(super) fn stack() -> Option<u128> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let namespace = fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
     Some(u128::from_str_radix(&boot.trim().replace('-', ""), 16).ok()? ^ u128::from(namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caret_excludes_the_rest_of_the_list() {
+        let all = [("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("x1", "10.1.0.1"), ("x2", "10.2.0.1")]
+            .map(|(name, ip)| Interface { name: name.into(), ip: ip.parse().unwrap(), bits: 16, scope: 0 });
+        for (setting, expected) in [
+            ("^lo,docker0", &["x1", "x2"][..]),
+            ("^lo, ^docker0", &["x1", "x2"]),
+            ("^x*", &["docker0", "lo"]),
+            ("^10.1.0.0/16,absent0", &["x2", "docker0", "lo"]),
+            ("lo,x*,^x1", &["lo", "x2"]),
+        ] {
+            let chosen = choose(&all, Some(setting)).unwrap();
+            assert_eq!(Vec::from_iter(chosen.iter().map(|one| &one.name)), expected, "{setting}");
+        }
+        let message = choose(&all, Some("^lo,docker0,x*")).unwrap_err().to_string();
+        assert!(message.starts_with("UNICOMM_INTERFACE") && message.contains("x2 10.2.0.1/16"), "{message}");
+    }
 }

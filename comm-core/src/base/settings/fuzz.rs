@@ -20,7 +20,7 @@ const TYPED: [&str; 12] = [
     "TCP",
     "[fd00::1]",
     "avx2",
-    "ib0, eth*,10.1.0.0/16,::1/64",
+    "ib0, eth*,^10.1.0.0/16,::1/64",
 ];
 
 fn shown(settings: &Settings, name: &str) -> String {
@@ -44,7 +44,7 @@ fn value(mut input: Input<'_>) -> bool {
     for time in [timeout, link_timeout, warn_after].into_iter().flatten().chain([grace, startup_timeout]) {
         assert!(Instant::now().checked_add(time).is_some());
     }
-    for pattern in settings.interface.iter().flat_map(|list| InterfacePattern::list(list).unwrap()) {
+    for pattern in settings.interface.iter().flat_map(|list| InterfacePattern::list(list).unwrap().concat()) {
         let own = if let InterfacePattern::Subnet(ip, _) = pattern { ip } else { Ipv4Addr::LOCALHOST.into() };
         let name = if let InterfacePattern::Name(name) | InterfacePattern::Prefix(name) = pattern {
             name

@@ -14,9 +14,17 @@ pub enum InterfacePattern<'a> {
 }
 
 impl<'a> InterfacePattern<'a> {
-    /// Reads a list with commas. `None` if any item is bad.
-    pub fn list(text: &'a str) -> Option<Vec<Self>> {
-        text.split(',').map(|item| Self::read(item.trim())).collect()
+    /// Reads a list with commas into the patterns that are wanted and those that are excluded, which are all
+    /// from the first `^` on. `None` if any item is bad.
+    pub fn list(text: &'a str) -> Option<[Vec<Self>; 2]> {
+        let (mut wanted, mut excluded) = (Vec::new(), Vec::new());
+        for item in text.split(',').map(str::trim) {
+            match item.strip_prefix('^') {
+                None if excluded.is_empty() => wanted.push(Self::read(item)?),
+                rest => excluded.push(Self::read(rest.unwrap_or(item).trim_start())?),
+            }
+        }
+        Some([wanted, excluded])
     }
 
     fn read(item: &'a str) -> Option<Self> {
@@ -30,7 +38,7 @@ impl<'a> InterfacePattern<'a> {
         let name = stem.unwrap_or(item);
         // Digits and dots alone are an address with a slip in it.
         let is_name = name.contains(char::is_alphabetic)
-            && !name.contains(|letter: char| letter.is_whitespace() || "/*".contains(letter));
+            && !name.contains(|letter: char| letter.is_whitespace() || "/*^".contains(letter));
         is_name.then_some(stem.map_or(Self::Name(name), Self::Prefix))
     }
 
@@ -56,7 +64,7 @@ mod tests {
 
     #[test]
     fn each_form_selects_what_it_names() {
-        let patterns = InterfacePattern::list("eth0, ib*,10.1.0.0/15,fd00::/8,192.168.0.7").unwrap();
+        let [patterns, _] = InterfacePattern::list("eth0, ib*,10.1.0.0/15,fd00::/8,192.168.0.7").unwrap();
         for (name, ip, expected) in [
             ("eth0", "10.9.0.1", Some(0)),
             ("eth01", "10.9.0.1", None),
