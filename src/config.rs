@@ -103,7 +103,7 @@ impl Config {
         {
             report(&format!(
                 "UNICOMM_RANKS={ranks} is ignored: a launcher ({launcher}) started this process as a job of one \
-                 rank; to start the ranks here instead, set UNICOMM_BOOTSTRAP=local"
+                 rank; to start the ranks here instead, use `unicomm run -n {ranks}`"
             ));
         }
         join(bootstrap, settings)

@@ -55,6 +55,14 @@ fn it_still_reports_when_a_program_could_not_start() {
 }
 
 #[test]
+fn it_names_the_variables_of_a_launcher_that_it_cannot_use_but_not_its_secret() {
+    let (status, report) = json(&[], &[("PALS_RANKID", "3"), ("PMI_SHARED_SECRET", "private")]);
+    assert_eq!((status, &report["launcher"]), (Some(1), &Value::Null));
+    assert_eq!(report["launcher_variables"], json!([{"name": "PALS_RANKID", "value": "3"}]));
+    assert!(report["errors"][0].as_str().unwrap().contains("PALS_RANKID=3"));
+}
+
+#[test]
 fn it_says_which_blas_a_program_would_use() {
     let (status, text) = unicomm(&["info"], &[("UNICOMM_BLAS", "rust")]);
     assert!(status == Some(0) && text.contains("BLAS: built in\n  version: Rust BLAS"), "{text}");

@@ -71,6 +71,11 @@ pub mod internal {
         }
     }
 
+    /// The launchers that unicomm knows.
+    pub mod launchers {
+        pub use crate::base::launchers::*;
+    }
+
     /// What the C interface builds on.
     pub mod untyped {
         pub use crate::api::untyped::*;

@@ -29,7 +29,6 @@ fn rendezvous() {
 fn launchers() {
     comm_fuzz::run(&[
         client::wire::fuzz::replies(),
-        tcp::fuzz::node_list(),
         tcp::fuzz::variables(),
         local::fuzz::host_list(),
         local::fuzz::agent_stream(),

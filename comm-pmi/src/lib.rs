@@ -20,7 +20,6 @@
 //! - `pmix` (default) loads the PMIx library at run time, when a launcher calls for it.
 //! - `link-pmix` links it instead. That needs libclang, `PMIX_INCLUDE_DIR` and `PMIX_LIB_DIR`.
 
-mod ancestors;
 mod client;
 mod detect;
 #[cfg(test)]

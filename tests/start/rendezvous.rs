@@ -21,17 +21,18 @@ fn reserve_port() -> (String, OwnedFd) {
     (port.to_string(), holder)
 }
 
-/// Runs the calling test as three ranks, with the variables of torchrun and then with those of srun.
+/// Runs the calling test as three ranks, with the variables of torchrun, of srun and of Flux in turn.
 fn under_each_launcher(check: impl Fn(usize, Ended)) {
     let (port, _holder) = reserve_port();
     let torchrun = [("WORLD_SIZE", "3"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)];
+    let flux = [("FLUX_JOB_SIZE", "3"), ("FLUX_JOB_NNODES", "1"), ("UNICOMM_RENDEZVOUS_PORT", &port)];
     let srun = [
         ("SLURM_STEP_NUM_TASKS", "3"),
         ("SLURM_STEP_NODELIST", "127.0.0.[1-2]"),
         ("SLURM_JOB_ID", "12"),
         ("UNICOMM_RENDEZVOUS_PORT", &port),
     ];
-    for (rank_name, shared) in [("RANK", &torchrun[..]), ("SLURM_PROCID", &srun)] {
+    for (rank_name, shared) in [("RANK", &torchrun[..]), ("SLURM_PROCID", &srun), ("FLUX_TASK_RANK", &flux)] {
         let ranks =
             [2, 0, 1].map(|rank| (rank, start(&[shared, &[(rank_name, &rank.to_string())]].concat())));
         ranks.into_iter().for_each(|(rank, running)| check(rank, running.finish()));
@@ -44,6 +45,16 @@ fn a_launchers_variables_make_one_job() {
         return unicomm::init().and_then(print_sum).unwrap();
     }
     under_each_launcher(|_, ended| ended.check(0, &[("sum=6;", 1)]));
+}
+
+#[test]
+fn a_rank_of_a_launcher_that_cannot_be_joined_is_refused() {
+    if is_again() {
+        return unicomm::init().and_then(print_sum).unwrap();
+    }
+    for name in ["PALS_RANKID", "FLUX_JOB_SIZE", "ALPS_APP_PE", "JSM_NAMESPACE_SIZE", "PET_NNODES"] {
+        start(&[(name, "2")]).finish().check(101, &[(&format!("{name}=2"), 1), ("sum=", 0), ("=local", 0)]);
+    }
 }
 
 #[test]

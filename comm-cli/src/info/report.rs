@@ -1,10 +1,11 @@
 //! The facts in the report. Their names are the keys of the JSON, so they only ever grow in number.
 
+use std::collections::BTreeSet;
 use std::{env, thread};
 
 use comm_core::Error;
 use comm_core::Simd;
-use comm_core::internal::Settings;
+use comm_core::internal::{Settings, launchers};
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, libraries};
 use serde::Serialize;
@@ -12,29 +13,20 @@ use serde::Serialize;
 /// Rises when a key is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
 
-/// What launchers tell their ranks. None of these holds a secret.
-const LAUNCHER_VARIABLES: &[&str] = &[
+/// What launchers tell their ranks, besides the variables in their table. None of these holds a secret.
+const MORE_LAUNCHER_VARIABLES: &[&str] = &[
+    "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
     "MASTER_PORT",
-    "OMPI_COMM_WORLD_SIZE",
     "OMPI_VERSION",
-    "PMIX_NAMESPACE",
-    "PMIX_RANK",
     "PMIX_VERSION",
     "PMI_FD",
     "PMI_ID",
     "PMI_PORT",
-    "PMI_RANK",
-    "PMI_SIZE",
-    "RANK",
-    "SLURM_JOB_ID",
-    "SLURM_PROCID",
     "SLURM_STEP_ID",
     "SLURM_STEP_NODELIST",
-    "SLURM_STEP_NUM_TASKS",
     "TORCHELASTIC_RUN_ID",
     "TORCHELASTIC_USE_AGENT_STORE",
-    "WORLD_SIZE",
 ];
 
 #[derive(Serialize)]
@@ -124,6 +116,10 @@ impl Report {
     ) -> Self {
         let variable =
             |&name| Some(Variable { name, value: env::var_os(name)?.to_string_lossy().into_owned() });
+        let mut names = BTreeSet::from_iter(MORE_LAUNCHER_VARIABLES);
+        for known in launchers::ALL.into_iter().filter(|&known| *known != launchers::LOCAL) {
+            names.extend(known.marks.iter().chain([&known.rank]).chain(&known.nodes).chain(&known.job));
+        }
         let libraries = libraries(settings).into_iter().map(|library| Library {
             name: library.name,
             path: library.location,
@@ -137,7 +133,7 @@ impl Report {
             unicomm: env!("CARGO_PKG_VERSION"),
             system: crate::machine::system(),
             launcher: launcher.map(|launcher| launcher.to_string()),
-            launcher_variables: LAUNCHER_VARIABLES.iter().filter_map(variable).collect(),
+            launcher_variables: names.into_iter().filter_map(variable).collect(),
             job: job.map(Layout::of),
             link,
             libraries: libraries.collect(),

@@ -8,6 +8,7 @@ pub(crate) mod error_fields;
 pub(crate) mod exit;
 pub(crate) mod exit_state;
 pub(crate) mod label;
+pub(crate) mod launchers;
 pub(crate) mod library;
 pub(crate) mod reduce;
 pub(crate) mod seqlock;

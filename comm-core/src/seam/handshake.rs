@@ -19,7 +19,7 @@ use hmac_sha256::{HMAC, Hash};
 use crate::base::system::random;
 
 const MAGIC: &[u8; 7] = b"unicomm";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const NAME: usize = 16;
 const ADDRESS: usize = 18;
 const NONCE: usize = 16;

@@ -30,6 +30,6 @@ impl Claim {
 pub(super) fn taken(rank: usize) -> Error {
     Error::startup(format!(
         "two processes claim rank {rank} of this job; start one program for each rank. If this one has \
-         inherited the variables of an outer job, unset PMI_* and PMIX_*, or set UNICOMM_BOOTSTRAP=local"
+         inherited the variables of an outer job, start it with `unicomm run`, or without PMI_* and PMIX_*"
     ))
 }

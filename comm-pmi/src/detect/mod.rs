@@ -5,16 +5,19 @@
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, fs};
+use std::fmt;
 
+use comm_core::internal::launchers::{
+    APRUN, Announcement, Environment, FLUX, JSRUN, Known, OPEN_MPI, PALS, PMI, PMIX, SLURM, TORCHRUN,
+};
 use comm_core::internal::{Bootstrap, Settings};
 use comm_core::{BootstrapChoice, Error, Result};
 
 use crate::client::wire;
-use crate::{ancestors, local, single, tcp, variables};
+use crate::{local, single, tcp};
 
-/// The job sizes that launchers announce, whether or not they offer a way to reach the other ranks.
-const ANNOUNCED_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+/// The launchers whose variables still show a job when they offer neither PMIx nor PMI.
+const ANNOUNCERS: [&Known; 6] = [&OPEN_MPI, &FLUX, &JSRUN, &PALS, &APRUN, &PMI];
 
 /// What started this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,49 +26,34 @@ pub enum Launcher {
     None,
     /// unicomm's own launcher.
     Local,
-    /// torchrun, or something that sets its variables.
-    Torchrun,
-    /// `srun`, with neither PMIx nor PMI.
-    Slurm,
+    /// One that only sets variables, such as torchrun or `srun --mpi=none`. Its ranks meet by TCP.
+    Tcp(&'static Known),
     /// One that serves PMIx.
     Pmix,
     /// One that serves the PMI wire protocol.
     Pmi,
 }
 
-/// The variables of one process.
-type Variables<'a> = Box<dyn Fn(&str) -> Option<String> + 'a>;
-
 /// Everything that detection looks at.
 struct Evidence<'a> {
-    variables: Variables<'a>,
+    environment: Environment,
+    settings: &'a Settings,
     is_local_rank: bool,
     has_pmi_descriptor: bool,
-    /// The variables that each ancestor started with, from the parent upwards.
-    ancestors: Box<dyn Iterator<Item = Variables<'a>> + 'a>,
 }
 
 impl Launcher {
     /// Looks at this process's surroundings. It loads nothing and contacts nobody.
     pub fn detect(settings: &Settings) -> Result<Self> {
-        let evidence = Evidence {
-            variables: Box::new(variables::value),
-            is_local_rank: local::is_rank(),
-            has_pmi_descriptor: wire::has_descriptor(),
-            ancestors: Box::new(
-                std::iter::once_with(ancestors::of_this_process).flatten().map_while(variables_of),
-            ),
-        };
-        evidence.judge(settings.bootstrap)
+        Evidence::gather(settings).judge()
     }
 
     /// Joins the job that this launcher started.
     pub fn connect(self, settings: &Settings) -> Result<Box<dyn Bootstrap>> {
-        Ok(match self {
-            Self::None => Box::new(single::Single::new()),
-            Self::Local => Box::new(local::connect(settings)?),
-            Self::Torchrun => Box::new(tcp::from_torchrun(settings)?),
-            Self::Slurm => Box::new(tcp::from_slurm(settings)?),
+        let bootstrap: Box<dyn Bootstrap> = match self {
+            Self::None => return Ok(Box::new(single::Single::new())),
+            Self::Local => return Ok(Box::new(local::connect(settings)?)),
+            Self::Tcp(launcher) => return Ok(Box::new(tcp::join(launcher, settings)?)),
             Self::Pmi => Box::new(wire::connect(settings)?),
             #[cfg(feature = "pmix")]
             Self::Pmix => Box::new(crate::client::pmix::connect(settings)?),
@@ -76,16 +64,25 @@ impl Launcher {
                      enable it, or use another launcher",
                 ));
             }
-        })
+        };
+        // Under some launchers only the server knows that the job has one rank.
+        if bootstrap.size() == 1
+            && settings.bootstrap == BootstrapChoice::Auto
+            && let Some(wider) = Evidence::gather(settings).torch_job()?
+        {
+            bootstrap.finalize()?;
+            return wider.connect(settings);
+        }
+        Ok(bootstrap)
     }
 
     /// The variables that this launcher sets anew for each rank.
     fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Torchrun => &["TORCHELASTIC_RUN_ID", "RANK"],
+            Self::Tcp(_) => &["TORCHELASTIC_RUN_ID", "RANK"],
             Self::Pmi => &["PMI_FD", "PMI_RANK", "PMI_PORT", "PMI_ID"],
             Self::Pmix => &["PMIX_NAMESPACE", "PMIX_RANK"],
-            Self::None | Self::Local | Self::Slurm => &[],
+            Self::None | Self::Local => &[],
         }
     }
 }
@@ -95,17 +92,23 @@ impl fmt::Display for Launcher {
         f.pad(match self {
             Self::None => "none",
             Self::Local => "local",
-            Self::Torchrun => "torchrun",
-            Self::Slurm => "slurm",
+            Self::Tcp(launcher) => launcher.name,
             Self::Pmix => "pmix",
             Self::Pmi => "pmi",
         })
     }
 }
 
-impl Evidence<'_> {
-    fn judge(self, choice: BootstrapChoice) -> Result<Launcher> {
-        match choice {
+impl<'a> Evidence<'a> {
+    fn gather(settings: &'a Settings) -> Self {
+        let environment = Environment::current();
+        // The descriptor of a variable that is left over may be open for something else.
+        let has_pmi_descriptor = environment.has("PMI_FD") && wire::has_descriptor();
+        Self { environment, settings, is_local_rank: local::is_rank(), has_pmi_descriptor }
+    }
+
+    fn judge(&self) -> Result<Launcher> {
+        match self.settings.bootstrap {
             BootstrapChoice::Auto | BootstrapChoice::Local if self.is_local_rank => Ok(Launcher::Local),
             BootstrapChoice::Auto => self.automatically(),
             BootstrapChoice::Local => Ok(Launcher::None),
@@ -119,114 +122,108 @@ impl Evidence<'_> {
             )),
             BootstrapChoice::Pmix => Ok(Launcher::Pmix),
             BootstrapChoice::Pmi => Ok(Launcher::Pmi),
-            BootstrapChoice::Tcp if self.has("RANK") && self.has("WORLD_SIZE") => Ok(Launcher::Torchrun),
-            BootstrapChoice::Tcp if self.has("SLURM_STEP_NUM_TASKS") => Ok(Launcher::Slurm),
-            _ => Err(Error::setting(
-                "UNICOMM_BOOTSTRAP",
-                "`tcp` needs torchrun's RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or the \
-                 SLURM_STEP_NUM_TASKS of an srun step, and found neither; set them, or unset it",
-            )),
+            _ if self.has("RANK") && self.has("WORLD_SIZE") => Ok(Launcher::Tcp(&TORCHRUN)),
+            _ if self.find(&SLURM).is_some() => Ok(Launcher::Tcp(&SLURM)),
+            _ => self.by_variables()?.ok_or_else(|| {
+                Error::setting(
+                    "UNICOMM_BOOTSTRAP",
+                    "`tcp` needs torchrun's RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or the \
+                     SLURM_STEP_NUM_TASKS of an srun step, and found neither; set them, or unset it",
+                )
+            }),
         }
     }
 
-    fn automatically(mut self) -> Result<Launcher> {
+    fn automatically(&self) -> Result<Launcher> {
         // A stale WORLD_SIZE of 1 must not turn another launcher's ranks into jobs of one.
-        let torch_has_peers =
-            self.has("RANK") && self.has("WORLD_SIZE") && !self.is_alone("RANK", "WORLD_SIZE");
+        let torch_has_peers = self.has("RANK") && self.find(&TORCHRUN).is_some_and(|it| !it.is_alone());
         let has_agent = self.has("TORCHELASTIC_RUN_ID");
-        let has_pmix = (self.has("PMIX_NAMESPACE") || self.has("PMIX_RANK")) && !self.has_outer_steps_pmix();
         let candidates = [
-            (Launcher::Torchrun, has_agent && torch_has_peers),
+            (Launcher::Tcp(&TORCHRUN), has_agent && torch_has_peers),
             (Launcher::Pmi, self.has_pmi_descriptor || self.has("PMI_PORT") && self.has("PMI_ID")),
-            (Launcher::Pmix, has_pmix),
+            (Launcher::Pmix, self.find(&PMIX).is_some()),
         ];
-        let candidates: Vec<_> =
-            candidates.into_iter().filter(|found| found.1).map(|found| found.0).collect();
-        match candidates[..] {
-            [] => {}
-            [only] => return Ok(only),
-            [first, ..] => return Ok(self.innermost(&candidates).unwrap_or(first)),
-        }
-        if torch_has_peers {
-            return Ok(Launcher::Torchrun);
-        }
-        if self.has("PMI_FD") {
+        let candidates = Vec::from_iter(candidates.into_iter().filter(|found| found.1).map(|found| found.0));
+        match self.innermost(&candidates) {
+            Some(nearest) if self.serves_one_rank(nearest) => Ok(self.torch_job()?.unwrap_or(nearest)),
+            Some(nearest) => Ok(nearest),
+            None if torch_has_peers => Ok(Launcher::Tcp(&TORCHRUN)),
             // Connecting says what is wrong with the descriptor.
-            return Ok(Launcher::Pmi);
-        }
-
-        // A batch script has SLURM_NTASKS and SLURM_PROCID too, but no step.
-        let step = self.get("SLURM_STEP_NUM_TASKS");
-        let size = step.as_deref().unwrap_or("1");
-        for name in ANNOUNCED_SIZES {
-            if self.get(name).is_some_and(|announced| announced != size && announced != "1") {
-                return Err(self.unusable(name));
+            None if self.has("PMI_FD") => Ok(Launcher::Pmi),
+            None => {
+                let alone =
+                    if has_agent && self.has("RANK") { Launcher::Tcp(&TORCHRUN) } else { Launcher::None };
+                Ok(self.by_variables()?.unwrap_or(alone))
             }
         }
-        if step.is_some() && !self.is_alone("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") {
-            return Ok(Launcher::Slurm);
+    }
+
+    /// The job of several ranks that the variables show, where no launcher serves a store.
+    fn by_variables(&self) -> Result<Option<Launcher>> {
+        let step = self.find(&SLURM).filter(|step| !step.is_alone());
+        // Slurm's plugins set other launchers' variables too. A job of another size is not the step.
+        let is_another = |other: &Announcement<'_>| {
+            !other.is_alone() && step.is_none_or(|step| ![step.size(), Some(1), None].contains(&other.size()))
+        };
+        if let Some(other) = ANNOUNCERS.into_iter().filter_map(|known| self.find(known)).find(is_another) {
+            return self.join_or_refuse(other).map(Some);
+        } else if step.is_some() {
+            return Ok(Some(Launcher::Tcp(&SLURM)));
         }
-        let traces = [
-            ("SLURM_PROCID", self.get("SLURM_PROCID").is_some_and(|rank| rank != "0")),
-            ("PMI_RANK", self.has("PMI_RANK") && !self.is_alone("PMI_RANK", "PMI_SIZE")),
-            ("PMI_PORT", self.has("PMI_PORT")),
-            ("WORLD_SIZE", self.has("MASTER_ADDR") && self.get("WORLD_SIZE").is_some_and(|size| size != "1")),
-        ];
-        match traces.into_iter().find(|trace| trace.1) {
-            Some((name, _)) => Err(self.unusable(name)),
-            None if has_agent && self.has("RANK") => Ok(Launcher::Torchrun),
-            None => Ok(Launcher::None),
+        let rank = self.environment.get("SLURM_PROCID").filter(|&rank| rank != "0");
+        let traces = [("SLURM_PROCID", rank), ("PMI_PORT", self.environment.get("PMI_PORT"))];
+        match traces.into_iter().find_map(|(name, value)| Some(format!("{name}={}", value?.escape_debug()))) {
+            Some(trace) => Err(unusable(trace)),
+            None => self.torch_job(),
         }
     }
 
-    /// `srun` passes its caller's variables on, so a step without PMIx has those of the step that started
-    /// it, such as an interactive shell. Slurm names a namespace after its job and step.
-    fn has_outer_steps_pmix(&self) -> bool {
-        let names = ["PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"];
-        let [Some(namespace), Some(job), Some(step), Some(_)] = names.map(|name| self.get(name)) else {
-            return false;
+    fn torch_job(&self) -> Result<Option<Launcher>> {
+        self.environment.torch_job().map(|announced| self.join_or_refuse(announced)).transpose()
+    }
+
+    fn join_or_refuse(&self, announced: Announcement<'_>) -> Result<Launcher> {
+        let can_join = tcp::can_join(announced.launcher, &self.environment, self.settings);
+        if can_join { Ok(Launcher::Tcp(announced.launcher)) } else { Err(unusable(announced)) }
+    }
+
+    /// Whether the variables show that the job of a launcher with a store has one rank.
+    fn serves_one_rank(&self, launcher: Launcher) -> bool {
+        let is_slurms =
+            self.environment.get("PMIX_NAMESPACE").is_some_and(|it| it.starts_with("slurm.pmix."));
+        let announcer = match launcher {
+            Launcher::Pmi => &PMI,
+            Launcher::Pmix if is_slurms => &SLURM,
+            _ => return false,
         };
-        // Another job's id proves nothing: the parts of a heterogeneous job share the first's namespace.
-        namespace.strip_prefix(&format!("slurm.pmix.{job}.")).is_some_and(|owner| owner != step)
+        self.find(announcer).is_some_and(|announced| announced.is_alone())
     }
 
     /// A launcher does not itself have the variables that it gives its ranks. So, going upwards, the
-    /// nearest launcher is the first whose variables change.
-    fn innermost(&mut self, candidates: &[Launcher]) -> Option<Launcher> {
-        let own = &self.variables;
-        self.ancestors.find_map(|theirs| {
-            let changed =
-                |launcher: &Launcher| launcher.markers().iter().any(|name| theirs(name) != own(name));
-            candidates.iter().copied().find(changed)
-        })
+    /// nearest launcher is the first whose variables change. Failing that, it is the first candidate.
+    fn innermost(&self, candidates: &[Launcher]) -> Option<Launcher> {
+        let ancestors = if candidates.len() > 1 { self.environment.ancestors() } else { &[] };
+        let nearest = ancestors.iter().map_while(|process| process.variables.as_ref()).find_map(|theirs| {
+            let differs = |name: &&str| theirs.get(name) != self.environment.get(name);
+            candidates.iter().copied().find(|launcher| launcher.markers().iter().any(differs))
+        });
+        nearest.or(candidates.first().copied())
     }
 
-    fn unusable(&self, name: &str) -> Error {
-        Error::startup(format!(
-            "{name}={} says that a launcher started this process as one of several ranks, but there is no \
-             way to reach the others: that needs PMIX_RANK, PMI_FD, RANK with WORLD_SIZE, or an srun step. \
-             If the variable is left over from an outer job, unset it or set UNICOMM_BOOTSTRAP=local",
-            self.get(name).unwrap_or_default().escape_debug()
-        ))
-    }
-
-    fn is_alone(&self, rank: &str, size: &str) -> bool {
-        self.get(size).is_some_and(|size| size == "1") && self.get(rank).is_none_or(|rank| rank == "0")
-    }
-
-    fn get(&self, name: &str) -> Option<String> {
-        (self.variables)(name)
+    fn find(&self, launcher: &'static Known) -> Option<Announcement<'_>> {
+        self.environment.find(launcher)
     }
 
     fn has(&self, name: &str) -> bool {
-        self.get(name).is_some()
+        self.environment.has(name)
     }
 }
 
-fn variables_of(process: u32) -> Option<Variables<'static>> {
-    let block = String::from_utf8_lossy(&fs::read(format!("/proc/{process}/environ")).ok()?).into_owned();
-    Some(Box::new(move |name| {
-        let value = block.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?.trim();
-        (!value.is_empty()).then(|| value.to_owned())
-    }))
+fn unusable(variables: impl fmt::Display) -> Error {
+    Error::startup(format!(
+        "{variables} says that a launcher started this process as a rank of a job, but there is no way to \
+         reach the other ranks. Have the launcher serve PMIx or PMI, or set UNICOMM_BOOTSTRAP=mpi to start \
+         through its MPI library, or give each rank RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If the \
+         variables are left over from an outer job, unset them"
+    ))
 }

@@ -2,11 +2,12 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use comm_core::internal::launchers::{Environment, SLURM, TORCHRUN};
 use comm_core::internal::{Answer, Claim, Credentials, Greeting, Settings, SignedClaim, Verdict};
 use comm_fuzz::{Input, Part, Seed};
 use hmac_sha256::Hash;
 
-use super::{MOST_RANKS, UniqueId, slurm, torchrun};
+use super::{MOST_RANKS, UniqueId};
 
 /// The input is laid over a true handshake. A proof holds only if nothing before it was changed.
 pub(crate) fn handshake() -> Part {
@@ -62,23 +63,6 @@ pub(crate) fn unique_id() -> Part {
     }
 }
 
-/// The first node is a plain name, and more nodes after it change nothing.
-pub(crate) fn node_list() -> Part {
-    fn body(input: Input<'_>) -> bool {
-        let list = input.text();
-        let Some(name) = slurm::first_node(&list) else { return false };
-        assert!(
-            !name.is_empty()
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
-        );
-        for same in [name.clone(), list + ",more[1-2]"] {
-            assert_eq!(slurm::first_node(&same).as_ref(), Some(&name));
-        }
-        true
-    }
-    Part { body, seeds: ["gpu[007-012,20],cpu1", "rack[1-2]node[3,5].site", "a"].map(Vec::from).into() }
-}
-
 /// A line for each variable.
 pub(crate) fn variables() -> Part {
     const NAMES: [&[&str]; 2] = [
@@ -97,24 +81,18 @@ pub(crate) fn variables() -> Part {
             "SLURM_STEP_NODELIST",
             "SLURM_JOB_ID",
             "SLURM_STEP_ID",
-            "SLURM_NODEID",
+            "SLURM_GTIDS",
             "SLURM_STEP_NUM_NODES",
         ],
     ];
     fn body(mut input: Input<'_>) -> bool {
         let (launcher, text) = (input.below(2), input.text());
-        let variable = |name: &str| {
-            let line = text.lines().nth(NAMES[launcher].iter().position(|&known| known == name)?)?;
-            Some(line.trim().to_owned()).filter(|value| !value.is_empty())
-        };
-        let Ok(meeting) = [torchrun::read, slurm::read][launcher](&variable, &Settings::default()) else {
+        let environment = Environment::new(NAMES[launcher].iter().copied().zip(text.lines()).collect(), []);
+        let Ok(job) = super::read([&TORCHRUN, &SLURM][launcher], &environment, &Settings::default()) else {
             return false;
         };
-        assert!(meeting.rank < meeting.size && meeting.size <= MOST_RANKS, "{meeting:?}");
-        assert!(
-            !meeting.host.is_empty() && !meeting.ports.is_empty() && !meeting.ports.contains(&0),
-            "{meeting:?}"
-        );
+        assert!(job.rank < job.size && job.size <= MOST_RANKS, "{text:?}");
+        assert!(!job.host.is_empty() && !job.ports.is_empty() && !job.ports.contains(&0), "{text:?}");
         true
     }
     Part {

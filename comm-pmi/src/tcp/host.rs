@@ -1,17 +1,21 @@
-//! The host of a rendezvous: a thread that admits ranks, turns strangers away and serves the store.
+//! The thread that admits the ranks of a rendezvous, and serves their store.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
+use comm_core::internal::{Answer, Claim, Greeting, SignedClaim, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
+use super::admission::{Admission, LOCAL_ADDRESS};
 use super::{MOST_RANKS, tune};
 use crate::store::{Failure, Server};
 use crate::support::{poll_until, reserve_descriptors, spawn};
@@ -21,6 +25,9 @@ const PROOF_TIME: Duration = Duration::from_secs(10);
 
 /// With more callers than this, the oldest is dropped. If that was a rank, it calls again.
 const MOST_CALLERS: usize = 256;
+
+/// The handshake's answer, and the rank whose process is the host. Any number from the size up means none.
+pub(super) type Reply = [u8; size_of::<Answer>() + size_of::<u32>()];
 
 /// Listens on one address, or on every interface with both IPv4 and IPv6.
 pub(super) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
@@ -45,37 +52,56 @@ pub(super) fn listen(only: Option<IpAddr>, port: u16) -> io::Result<TcpListener>
 
 /// Keeps the port open. The thread goes on after it is dropped, until the last rank has left.
 pub(super) struct Host {
-    listener: Arc<TcpListener>,
+    shared: Arc<Shared>,
     address: SocketAddr,
 }
 
+struct Shared {
+    listener: TcpListener,
+    has_callers: AtomicBool,
+}
+
+/// What a host that is itself a rank of a launcher's job has besides its port.
+pub(super) struct Owner {
+    pub(super) claim: Claim,
+    /// For the ranks of this node.
+    pub(super) local: UnixListener,
+}
+
 impl Host {
-    /// With a `size`, this process is rank 0. Without, the first rank to come says how many there are.
+    /// Without an `owner`, the first rank to come says how many there are.
     pub(super) fn start(
         listener: TcpListener,
-        credentials: Credentials,
-        size: Option<usize>,
+        admission: Arc<Admission>,
+        owner: Option<Owner>,
     ) -> Result<Self> {
         let mut address = listener.local_addr().map_err(|cause| Error::system("find the port", cause))?;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         comm_core::internal::withhold_socket(&listener);
-        let listener = Arc::new(listener);
-        let desk = Desk {
-            listener: Some(listener.clone()),
-            credentials,
+        let shared = Arc::new(Shared { listener, has_callers: AtomicBool::new(false) });
+        let acceptor = Acceptor {
+            shared: Some(shared.clone()),
+            admission,
             callers: VecDeque::new(),
-            server: size.map(open_store),
-            is_rank_zero: size.is_some(),
+            server: owner.as_ref().map(|owner| open_store(owner.claim.size)),
+            own_rank: owner.as_ref().map(|owner| owner.claim.rank),
+            local: owner.map(|owner| owner.local),
         };
-        spawn("unicomm-host", move || desk.run())?;
-        Ok(Self { listener, address })
+        spawn("unicomm-host", move || acceptor.run())?;
+        Ok(Self { shared, address })
     }
 
     /// Whether its job has come and gone.
     pub(super) fn has_ended(&self) -> bool {
-        Arc::strong_count(&self.listener) == 1
+        Arc::strong_count(&self.shared) == 1
+    }
+
+    /// Whether any rank has proved itself to it.
+    pub(super) fn has_callers(&self) -> bool {
+        // The flag publishes no other data.
+        self.shared.has_callers.load(Ordering::Relaxed)
     }
 
     /// Where this process reaches it.
@@ -87,7 +113,7 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         // This frees the port before it returns, and wakes the thread.
-        let _ = rustix::net::shutdown(&*self.listener, Shutdown::Both);
+        let _ = rustix::net::shutdown(&self.shared.listener, Shutdown::Both);
     }
 }
 
@@ -105,29 +131,34 @@ fn open_store(size: usize) -> Server {
 
 /// A connection that has proved nothing yet. It costs a fixed amount, whatever it sends.
 struct Caller {
-    socket: TcpStream,
+    socket: OwnedFd,
+    /// Whether it came through the Unix socket, and so from this user.
+    is_local: bool,
     greeting: Greeting,
     claim: SignedClaim,
     received: usize,
     deadline: Instant,
 }
 
-struct Desk {
-    listener: Option<Arc<TcpListener>>,
-    credentials: Credentials,
+struct Acceptor {
+    /// `None` once the port is closed.
+    shared: Option<Arc<Shared>>,
+    local: Option<UnixListener>,
+    admission: Arc<Admission>,
     /// Oldest first.
     callers: VecDeque<Caller>,
     server: Option<Server>,
-    is_rank_zero: bool,
+    own_rank: Option<usize>,
 }
 
-impl Desk {
+impl Acceptor {
     fn run(mut self) {
-        while self.listener.is_some() || self.server.as_ref().is_some_and(|server| !server.is_deserted()) {
+        while self.shared.is_some() || self.server.as_ref().is_some_and(|server| !server.is_deserted()) {
             let mut watched = Vec::new();
             let ranks = self.server.as_ref().map(|server| server.watch(&mut watched)).unwrap_or_default();
             watched.extend(self.callers.iter().map(|caller| PollFd::new(&caller.socket, PollFlags::IN)));
-            watched.extend(self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
+            watched.extend(self.shared.iter().map(|shared| PollFd::new(&shared.listener, PollFlags::IN)));
+            watched.extend(self.local.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
             if poll_until(&mut watched, self.callers.front().map(|caller| caller.deadline)).is_err() {
                 return;
             }
@@ -144,8 +175,10 @@ impl Desk {
                     _ => {}
                 }
             }
-            if ready.next() == Some(true) {
-                self.accept();
+            for is_local in [false, true] {
+                if ready.next() == Some(true) {
+                    self.accept(is_local);
+                }
             }
             if let Some(server) = &mut self.server {
                 if let Some(abort) = server.take_abort() {
@@ -156,17 +189,21 @@ impl Desk {
                 }
             }
         }
-        self.listener.inspect(|listener| _ = rustix::net::shutdown(listener, Shutdown::Both));
+        self.shared.inspect(|shared| _ = rustix::net::shutdown(&shared.listener, Shutdown::Both));
     }
 
     /// Takes only a few at a time, so that a flood of connections cannot push out those that are answering.
-    fn accept(&mut self) {
+    fn accept(&mut self, is_local: bool) {
         for _ in 0..MOST_CALLERS / 16 {
-            let Some(listener) = &self.listener else { return };
+            let listener = match (is_local, &self.local, &self.shared) {
+                (true, Some(local), _) => local.as_fd(),
+                (false, _, Some(shared)) => shared.listener.as_fd(),
+                _ => return,
+            };
             let socket =
                 match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                    Ok(socket) => TcpStream::from(socket),
-                    Err(Errno::INVAL) => return (self.listener, self.callers) = (None, VecDeque::new()),
+                    Ok(socket) => socket,
+                    Err(Errno::INVAL) => return (self.shared, self.local, self.callers) = Default::default(),
                     Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
                         // The listener stays readable, so without this pause the thread would spin.
                         std::thread::sleep(Duration::from_millis(10));
@@ -174,13 +211,15 @@ impl Desk {
                     }
                     Err(_) => return,
                 };
-            tune(&socket);
-            let Ok(greeting) = socket.local_addr().and_then(|at| self.credentials.greet(at)) else {
-                continue;
+            let called = match is_local {
+                true => self.admission.is_own_user(&socket).then_some(LOCAL_ADDRESS),
+                false => rustix::net::getsockname(&socket).ok().and_then(|at| at.try_into().ok()),
             };
+            let Some(Ok(greeting)) = called.map(|at| self.admission.local().greet(at)) else { continue };
+            tune(&socket);
             if say(&socket, &greeting) {
                 let (claim, deadline) = ([0; size_of::<SignedClaim>()], Instant::now() + PROOF_TIME);
-                self.callers.push_back(Caller { socket, greeting, claim, received: 0, deadline });
+                self.callers.push_back(Caller { socket, is_local, greeting, claim, received: 0, deadline });
             }
             if self.callers.len() > MOST_CALLERS {
                 self.callers.pop_front();
@@ -189,27 +228,38 @@ impl Desk {
     }
 
     fn hear(&mut self, mut caller: Caller) {
-        let Ok(len @ 1..) = caller.socket.read(&mut caller.claim[caller.received..]) else { return };
+        let Ok(len @ 1..) = rustix::io::read(&caller.socket, &mut caller.claim[caller.received..]) else {
+            return;
+        };
         caller.received += len;
         if caller.received < caller.claim.len() {
             return self.callers.push_back(caller);
         }
-        let claim = self.credentials.verify(&caller.greeting, &caller.claim);
-        let Some(claim) = claim.filter(|claim| claim.rank < claim.size && claim.size <= MOST_RANKS) else {
+        let credentials =
+            if caller.is_local { Some(self.admission.local()) } else { self.admission.remote().ok() };
+        let claim = credentials.and_then(|credentials| credentials.verify(&caller.greeting, &caller.claim));
+        let claim = claim.filter(|claim| claim.rank < claim.size && claim.size <= MOST_RANKS);
+        let Some((credentials, claim)) = credentials.zip(claim) else {
             // An answer that proves nothing tells a rank that its secret is wrong, and a stranger no more.
-            say(&caller.socket, &[0; size_of::<Answer>()]);
+            say(&caller.socket, &[0; size_of::<Reply>()]);
             return;
         };
+        // A rank that has tired of waiting for the answer calls again, and must not count as gone.
+        if rustix::net::recv(&caller.socket, &mut [0], RecvFlags::PEEK) != Err(Errno::AGAIN) {
+            return;
+        }
+        self.shared.iter().for_each(|shared| shared.has_callers.store(true, Ordering::Relaxed));
         let server = self.server.get_or_insert_with(|| open_store(claim.size));
-        let (verdict, conflict) = judge(server, claim, self.is_rank_zero);
+        let (verdict, conflict) = judge(server, claim);
+        let answer = credentials.answer(&caller.greeting, &caller.claim, verdict);
+        let own_rank = self.own_rank.map_or(u32::MAX, |rank| rank as u32);
         // The caller hears first: the failure may end this process.
-        let was_told =
-            say(&caller.socket, &self.credentials.answer(&caller.greeting, &caller.claim, verdict));
+        let was_told = say(&caller.socket, &[&answer[..], &own_rank.to_le_bytes()].concat());
         match conflict {
             // Until all have met there is no telling which is right. Afterwards, the newcomer is wrong.
             Some(conflict) if !server.has_started() => server.fail(Failure::Refused(conflict)),
             None if was_told && verdict == Verdict::Admitted => {
-                server.seat(claim.rank, caller.socket.into(), claim.is_host);
+                server.seat(claim.rank, caller.socket, claim.is_host || Some(claim.rank) == self.own_rank);
             }
             _ => {}
         }
@@ -217,11 +267,7 @@ impl Desk {
 }
 
 /// The answer to a claim, and what to tell the other ranks if it conflicts with theirs.
-fn judge(
-    server: &mut Server,
-    Claim { rank, size, is_host }: Claim,
-    is_rank_zero: bool,
-) -> (Verdict, Option<String>) {
+fn judge(server: &mut Server, Claim { rank, size, .. }: Claim) -> (Verdict, Option<String>) {
     if size != server.size() {
         let conflict = format!(
             "ranks disagree on the size of the job: rank {rank} says {size}, and another {}; give every rank \
@@ -232,7 +278,7 @@ fn judge(
     }
     // The rank may have only just left, to come again for the program's next job.
     server.serve(rank);
-    if server.is_connected(rank) || (is_rank_zero && rank == 0 && !is_host && !server.has_started()) {
+    if server.is_connected(rank) {
         (Verdict::Claimed, Some(describe_claimed(rank)))
     } else if server.has_started() {
         (Verdict::Over, None)
@@ -248,6 +294,6 @@ pub(super) fn describe_claimed(rank: usize) -> String {
 }
 
 /// A message of the handshake always fits in the buffer of a new socket.
-fn say(socket: &TcpStream, message: &[u8]) -> bool {
+fn say(socket: &OwnedFd, message: &[u8]) -> bool {
     rustix::net::send(socket, message, SendFlags::NOSIGNAL) == Ok(message.len())
 }

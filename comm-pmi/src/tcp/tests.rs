@@ -1,13 +1,18 @@
 //! Rendezvous on loopback, with threads as ranks.
 
 use std::io::{Read, Write};
-use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self as unix, UnixListener, UnixStream};
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 
-use comm_core::internal::Bootstrap;
+use comm_core::internal::launchers::{self, Variables};
+use comm_core::internal::{Bootstrap, Claim, Credentials, Greeting};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::admission::Admission;
+use super::guest::{Connector, Place};
 use super::*;
 
 /// A port that nothing else can be given while this lives, but on which a host can listen.
@@ -31,16 +36,54 @@ fn settings() -> Settings {
     Settings { startup_timeout, timeout: Some(startup_timeout), rendezvous_host, ..Settings::default() }
 }
 
+/// Ranks that have a secret come by TCP.
+fn with_secret(secret: &str) -> Settings {
+    Settings { secret: Some(secret.into()), ..settings() }
+}
+
+/// A rank of a job on one node, with no home directory.
+fn job(name: &str, rank: usize, size: usize, ports: &[u16]) -> Rendezvous {
+    Rendezvous {
+        rank,
+        size,
+        job_id: name.into(),
+        fingerprint: name.into(),
+        host: "127.0.0.1".into(),
+        ports: ports.to_vec(),
+        only: Some(Ipv4Addr::LOCALHOST.into()),
+        is_with_rank_0: true,
+        launcher_secret: None,
+        home: None,
+        origin: format!("RANK={rank}"),
+    }
+}
+
+fn spawn(job: Rendezvous, settings: Settings) -> JoinHandle<Result<Client>> {
+    thread::spawn(move || job.join(&settings))
+}
+
 fn start(
-    job: &str,
+    name: &str,
     rank: usize,
     size: usize,
     ports: &[u16],
     settings: Settings,
 ) -> JoinHandle<Result<Client>> {
-    let (job_id, fingerprint, host) = (job.into(), job.into(), "127.0.0.1".into());
-    let meeting = Meeting { rank, size, job_id, fingerprint, host, ports: ports.to_vec() };
-    thread::spawn(move || meeting.attend(&settings))
+    spawn(job(name, rank, size, ports), settings)
+}
+
+/// Joins as a rank on another node would, by TCP, at a host that is open.
+fn from_afar(job: Rendezvous) -> JoinHandle<Result<Client>> {
+    thread::spawn(move || {
+        let (admission, since) = (Admission::of(&job, &settings())?, Instant::now());
+        let Rendezvous { rank, size, job_id, ports, .. } = job;
+        let place = Place::Tcp { address: (Ipv4Addr::LOCALHOST, ports[0]).into(), is_exact: true };
+        let claim = Claim { rank, size, is_host: false };
+        let admitted =
+            Connector::new(&admission, claim, since, Duration::from_secs(30)).enter_any(&[place])?;
+        let identity = Identity { name: "tcp", rank, size, job_id, server: String::new(), server_rank: None };
+        meet(admitted.unwrap().socket, identity, None, since, &settings(), "")
+    })
 }
 
 fn failure(rank: JoinHandle<Result<Client>>) -> Error {
@@ -105,12 +148,12 @@ fn the_deadline_names_the_ranks_that_did_not_come() {
     for error in [failure(start("job", 2, 6, &[port.number], short.clone())), failure(patient)] {
         assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[1, 3, 4, 5]), "{error}");
         assert!(error.to_string().contains("ranks 1, 3-5 did not come"), "{error}");
-        assert!(error.to_string().ends_with("UNICOMM_BOOTSTRAP=local"), "{error}");
+        assert!(error.to_string().contains("is left over from an outer job"), "{error}");
     }
     let short = Settings { timeout: Some(Duration::from_millis(50)), ..short };
     let error = failure(start("job", 1, 2, &[port.number], short));
     assert!(matches!(&error, Error::Timeout { missing, .. } if missing == &[0]), "{error}");
-    assert!(error.to_string().ends_with("UNICOMM_BOOTSTRAP=local"), "{error}");
+    assert!(error.to_string().contains("is left over from an outer job"), "{error}");
 }
 
 #[test]
@@ -172,11 +215,14 @@ fn a_job_on_one_node_listens_on_one_loopback_address() {
 }
 
 #[test]
-fn a_port_in_use_is_named_and_its_holder_is_sent_nothing() {
+fn a_mute_holder_of_the_port_is_named_in_time_and_is_sent_nothing() {
     let holder = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let port = holder.local_addr().unwrap().port();
     let message = failure(start("job", 0, 2, &[port], settings())).to_string();
     assert!(message.contains(&format!("port {port} ")) && message.contains("in use"), "{message}");
+    let short = Settings { startup_timeout: Duration::from_millis(300), ..with_secret("s") };
+    let error = failure(start("job", 1, 2, &[port], short));
+    assert!(matches!(error, Error::Timeout { .. }) && error.to_string().contains("no answer"), "{error}");
     assert_eq!(holder.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
 }
 
@@ -200,16 +246,13 @@ fn strangers_and_wrong_secrets_do_not_disturb_the_job() {
 
 #[test]
 fn a_proof_serves_only_the_connection_that_it_was_made_for() {
-    let credentials = super::credentials(b"job", b"key", &settings());
+    let credentials = Credentials::new(b"job", b"key");
     let [greeting, later] = [(); 2].map(|()| credentials.greet((Ipv4Addr::LOCALHOST, 1).into()).unwrap());
     let mut signed = credentials.sign(&greeting, Claim { rank: 1, size: 4, is_host: false }).unwrap();
     assert_eq!(credentials.verify(&greeting, &signed).unwrap().rank, 1);
     assert!(credentials.verify(&later, &signed).is_none());
-    let answer = super::credentials(b"job", b"other", &settings()).answer(
-        &greeting,
-        &signed,
-        comm_core::internal::Verdict::Admitted,
-    );
+    let answer =
+        Credentials::new(b"job", b"other").answer(&greeting, &signed, comm_core::internal::Verdict::Admitted);
     assert!(credentials.read_answer(&greeting, &signed, &answer).is_none());
     signed[0] = 2;
     assert!(credentials.verify(&greeting, &signed).is_none());
@@ -218,12 +261,12 @@ fn a_proof_serves_only_the_connection_that_it_was_made_for() {
 #[test]
 fn a_rank_gives_no_proof_to_a_port_that_forwards_to_the_host() {
     let (forwarder, port) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), port());
-    let host = start("job", 0, 2, &[port.number], settings());
-    let mut greeting = [0; size_of::<comm_core::internal::Greeting>()];
+    let host = start("job", 0, 2, &[port.number], with_secret("s"));
+    let mut greeting = [0; size_of::<Greeting>()];
     let mut onward = call(port.number);
     onward.read_exact(&mut greeting).unwrap();
 
-    let guest = start("job", 1, 2, &[forwarder.local_addr().unwrap().port(), port.number], settings());
+    let guest = start("job", 1, 2, &[forwarder.local_addr().unwrap().port(), port.number], with_secret("s"));
     let mut caller = forwarder.accept().unwrap().0;
     caller.write_all(&greeting).unwrap();
     assert_eq!(caller.read(&mut [0]).unwrap(), 0);
@@ -232,7 +275,7 @@ fn a_rank_gives_no_proof_to_a_port_that_forwards_to_the_host() {
 
 #[test]
 fn only_between_nodes_may_an_address_be_translated() {
-    let credentials = super::credentials(b"job", b"", &settings());
+    let credentials = Credentials::new(b"job", b"");
     for (called, reached, is_accepted) in [
         ("127.0.0.1:7", "[::ffff:127.0.0.1]:7", true),
         ("[::1]:7", "127.0.0.1:7", false),
@@ -275,15 +318,160 @@ fn an_id_serves_one_job_as_text_or_as_bytes() {
     assert!(["", "é", &id.to_string()[2..]].iter().all(|text| text.parse::<UniqueId>().is_err()));
 }
 
-type Reader = fn(Variables<'_>, &Settings) -> Result<Meeting>;
+#[test]
+fn another_rank_is_the_host_where_rank_0_is_not() {
+    let (port, home) = (port(), tempfile::tempdir().unwrap());
+    let job = |rank| Rendezvous { is_with_rank_0: false, ..between_nodes(rank, 4, &port, home.path()) };
+    let here = [3, 1, 2].map(|rank| spawn(job(rank), settings()));
+    call(port.number);
+    check_exchange(here.into_iter().chain([from_afar(job(0))]));
+}
+
+fn between_nodes(rank: usize, size: usize, port: &Port, home: &Path) -> Rendezvous {
+    Rendezvous { only: None, home: Some(home.into()), ..job("job", rank, size, &[port.number]) }
+}
+
+#[test]
+fn between_nodes_only_the_key_in_the_home_admits() {
+    let (port, [home, other]) = (port(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let host = spawn(between_nodes(0, 2, &port, home.path()), settings());
+    call(port.number);
+    // Neither a rank that is taken nor a wrong size may fail the job.
+    for (rank, size, home) in
+        [(1, 2, other.path()), (0, 2, other.path()), (1, 3, other.path()), (1, 2, Path::new(""))]
+    {
+        let message = failure(from_afar(between_nodes(rank, size, &port, home))).to_string();
+        assert!(message.contains("set UNICOMM_SECRET"), "{message}");
+    }
+    for guess in ["", "off"] {
+        let error = failure(start("job", 1, 2, &[port.number], with_secret(guess)));
+        assert!(error.to_string().contains("its secret differs"), "{error}");
+    }
+    check_exchange([host, from_afar(between_nodes(1, 2, &port, home.path()))]);
+}
+
+#[test]
+fn the_launchers_secret_needs_no_home() {
+    let port = port();
+    let job = |rank, secret: &str| Rendezvous {
+        launcher_secret: Some(secret.into()),
+        ..between_nodes(rank, 2, &port, Path::new(""))
+    };
+    let host = spawn(job(0, "771"), settings());
+    call(port.number);
+    assert!(failure(from_afar(job(1, "772"))).to_string().contains("its secret differs"));
+    check_exchange([host, from_afar(job(1, "771"))]);
+}
+
+#[test]
+fn a_job_on_one_node_admits_nobody_by_tcp() {
+    let port = port();
+    let host = start("job", 0, 2, &[port.number], settings());
+    call(port.number);
+    assert!(
+        failure(start("job", 1, 2, &[port.number], with_secret("")))
+            .to_string()
+            .contains("its secret differs")
+    );
+    check_exchange([host, start("job", 1, 2, &[port.number], settings())]);
+}
+
+/// Runs `body` in a thread of another user.
+fn as_stranger<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    let user = rustix::process::Uid::from_raw(4242);
+    let stranger = || rustix::thread::set_thread_res_uid(user, user, user).map(|()| body()).unwrap();
+    thread::scope(|scope| scope.spawn(stranger).join().unwrap())
+}
+
+#[test]
+fn on_one_node_another_user_is_neither_a_rank_nor_the_host() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can act as another user");
+    }
+    let port = port();
+    let name = unix::SocketAddr::from_abstract_name(job("job", 0, 2, &[port.number]).socket_name()).unwrap();
+    let impostor = as_stranger(|| UnixListener::bind_addr(&name).unwrap());
+    let short = Settings { startup_timeout: Duration::from_millis(100), ..settings() };
+    let error = failure(start("job", 1, 2, &[port.number], short));
+    assert!(error.to_string().contains("another user"), "{error}");
+    assert_eq!(impostor.accept().unwrap().0.read(&mut [0]).unwrap(), 0);
+    drop(impostor);
+
+    let host = start("job", 0, 2, &[port.number], settings());
+    call(port.number);
+    assert_eq!(as_stranger(|| UnixStream::connect_addr(&name).unwrap()).read(&mut [0]).unwrap(), 0);
+    check_exchange([host, start("job", 1, 2, &[port.number], settings())]);
+}
+
+#[test]
+fn a_mute_listener_and_an_impostor_on_earlier_ports_are_passed_over() {
+    let (mute, ports) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), [port(), port()]);
+    let all = [ports[0].number, mute.local_addr().unwrap().port(), ports[1].number];
+    let impostor = start("job", 0, 2, &all[..1], with_secret("guess"));
+    call(all[0]);
+    let guest = start("job", 1, 2, &all, with_secret("right"));
+    // By now the guest has been to the impostor.
+    let _held = mute.accept().unwrap();
+    check_exchange([start("job", 0, 2, &all, with_secret("right")), guest]);
+    check_exchange([impostor, start("job", 1, 2, &all[..1], with_secret("guess"))]);
+}
+
+#[test]
+fn a_listener_that_greets_and_falls_silent_is_given_up() {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let address = listener.local_addr().unwrap();
+    let short = Settings { startup_timeout: Duration::from_millis(500), ..with_secret("s") };
+    let guest = start("job", 1, 2, &[address.port()], short);
+    let mut caller = listener.accept().unwrap().0;
+    caller.write_all(&Credentials::new(b"job", b"").greet(address).unwrap()).unwrap();
+    assert!(matches!(failure(guest), Error::Timeout { .. }));
+}
+
+#[test]
+fn a_rank_that_hangs_up_before_the_answer_may_call_again() {
+    let port = port();
+    let host = start("job", 0, 2, &[port.number], with_secret("s"));
+    let (mut socket, mut greeting) = (call(port.number), [0; size_of::<Greeting>()]);
+    socket.read_exact(&mut greeting).unwrap();
+    let claim = Credentials::new(b"job", b"s").sign(&greeting, Claim { rank: 1, size: 2, is_host: false });
+    // The claim and the end of the stream then arrive together.
+    sockopt::set_tcp_cork(&socket, true).unwrap();
+    socket.write_all(&claim.unwrap()).and_then(|()| socket.shutdown(std::net::Shutdown::Write)).unwrap();
+    socket.read_to_end(&mut Vec::new()).unwrap();
+    check_exchange([host, start("job", 1, 2, &[port.number], with_secret("s"))]);
+}
+
+#[test]
+fn only_a_secret_allows_the_host_another_address_than_the_one_called() {
+    // An address for documentation, which no node has. Nothing is sent to it.
+    let job = Rendezvous { host: "192.0.2.1".into(), only: None, ..job("job", 1, 2, &[7]) };
+    for (settings, expected) in [(settings(), true), (with_secret("s"), false)] {
+        let (is_here, places) = job.locate(&Admission::of(&job, &settings).unwrap()).unwrap();
+        assert!(!is_here && matches!(places[..], [Place::Tcp { is_exact, .. }] if is_exact == expected));
+    }
+
+    // The kernel turns this address into 127.0.0.1, as a translating network would into the host's.
+    let (port, admission) = (port(), Admission::by_secret(b"job", b"s"));
+    let address = (Ipv4Addr::UNSPECIFIED, port.number).into();
+    let _host = Host::start(
+        host::listen(Some(Ipv4Addr::LOCALHOST.into()), port.number).unwrap(),
+        Admission::by_secret(b"job", b"s").into(),
+        None,
+    )
+    .unwrap();
+    let enter = |is_exact| {
+        let claim = Claim { rank: 1, size: 2, is_host: false };
+        Connector::new(&admission, claim, Instant::now(), Duration::from_secs(30))
+            .enter_any(&[Place::Tcp { address, is_exact }])
+    };
+    assert!(enter(true).err().unwrap().to_string().contains("is forwarded"));
+    assert!(enter(false).unwrap().is_some());
+}
 
 /// Reads `NAME=value` words, of which the last for a name counts.
-fn read(reader: Reader, words: &str) -> Result<Meeting> {
-    let pairs = || words.split(' ').filter_map(|word| word.split_once('='));
-    let variables = |name: &str| {
-        pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.to_owned()).filter(|value| !value.is_empty())
-    };
-    reader(&variables, &Settings::from_variables(pairs()).unwrap())
+fn read(launcher: &'static Known, words: &str) -> Result<Rendezvous> {
+    let settings = Settings::from_variables(words.split(' ').filter_map(|word| word.split_once('=')));
+    super::read(launcher, &Environment::new(Variables::split(words, ' '), []), &settings.unwrap())
 }
 
 const TORCHRUN: &str = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500";
@@ -292,7 +480,7 @@ const SLURM: &str =
 
 #[test]
 fn variables_say_where_to_meet() {
-    let torchrun = |more| read(torchrun::read, &format!("{TORCHRUN} {more}")).unwrap();
+    let torchrun = |more| read(&launchers::TORCHRUN, &format!("{TORCHRUN} {more}")).unwrap();
     assert_eq!((&*torchrun("").host, torchrun("").ports), ("head", vec![29500]));
     assert_eq!(torchrun("LOCAL_WORLD_SIZE=4").host, "127.0.0.1");
     assert_eq!(torchrun("UNICOMM_RENDEZVOUS_PORT=5 TORCHELASTIC_USE_AGENT_STORE=True").ports, [5]);
@@ -300,8 +488,19 @@ fn variables_say_where_to_meet() {
         torchrun("TORCHELASTIC_USE_AGENT_STORE=True").ports.iter().all(|port| (20000..29000).contains(port))
     );
     assert_ne!(torchrun("TORCHELASTIC_RUN_ID=a").fingerprint, torchrun("TORCHELASTIC_RUN_ID=b").fingerprint);
+    for (more, is_loopback_only, is_with_rank_0) in [
+        ("LOCAL_WORLD_SIZE=4", true, true),
+        ("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=2", false, false),
+        ("MASTER_ADDR=localhost", false, true),
+        ("UNICOMM_RENDEZVOUS_HOST=localhost", true, true),
+        ("LOCAL_WORLD_SIZE=2 GROUP_RANK=0 LOCAL_RANK=1", false, true),
+    ] {
+        let job = torchrun(more);
+        assert_eq!((job.only.is_some(), job.is_with_rank_0), (is_loopback_only, is_with_rank_0), "{more}");
+    }
+    assert_eq!(torchrun("PMI_SHARED_SECRET=771").launcher_secret.unwrap(), "771");
 
-    let slurm = |more| read(slurm::read, &format!("{SLURM} {more}")).unwrap();
+    let slurm = |more| read(&launchers::SLURM, &format!("{SLURM} {more}")).unwrap();
     assert_eq!((&*slurm("").host, &*slurm("").job_id), ("n08", "7.0"));
     assert_eq!(slurm("UNICOMM_RENDEZVOUS_HOST=n08-ib").host, "n08-ib");
     assert_ne!(slurm("").ports, slurm("SLURM_STEP_ID=1").ports);
@@ -309,28 +508,17 @@ fn variables_say_where_to_meet() {
 
 #[test]
 fn a_bad_variable_is_named() {
-    for (reader, good, changes) in [
+    for (launcher, good, changes) in [
         (
-            torchrun::read as Reader,
+            &launchers::TORCHRUN,
             TORCHRUN,
             "RANK=4 RANK=x WORLD_SIZE=0 WORLD_SIZE=9999999999 MASTER_ADDR= MASTER_ADDR=[] MASTER_PORT=0",
         ),
-        (slurm::read, SLURM, "SLURM_PROCID=-1 SLURM_JOB_ID= SLURM_STEP_NODELIST=n[1"),
+        (&launchers::SLURM, SLURM, "SLURM_PROCID=-1 SLURM_JOB_ID= SLURM_STEP_NODELIST=n[1"),
     ] {
         for change in changes.split(' ') {
-            let message = read(reader, &format!("{good} {change}")).unwrap_err().to_string();
+            let message = read(launcher, &format!("{good} {change}")).err().unwrap().to_string();
             assert!(message.contains(change.split('=').next().unwrap()), "{message}");
         }
-    }
-}
-
-#[test]
-fn the_first_node_of_a_slurm_list() {
-    for (list, first) in [("a,b", "a"), ("gpu[007-012,20],c1", "gpu007"), ("r[1-2]n[3,5]-ib.x", "r1n3-ib.x")]
-    {
-        assert_eq!(slurm::first_node(list).unwrap(), first);
-    }
-    for list in ["", ",a", "n[", "n[]", "n]", "n[1-]", "n[a]", "n[[1]]", "n[1-2-3]", "é", "a b"] {
-        assert_eq!(slurm::first_node(list), None, "{list}");
     }
 }

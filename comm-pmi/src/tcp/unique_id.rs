@@ -1,16 +1,18 @@
 //! The rendezvous that one process opens, and names by an id that the program hands round.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
-use std::{fmt, ptr};
 
-use comm_core::internal::{Bootstrap, Claim, Credentials, Settings};
+use comm_core::internal::{Bootstrap, Claim, Settings};
 use comm_core::{Error, Result};
 use hmac_sha256::Hash;
 
-use super::guest::Visit;
+use super::addresses::own_addresses;
+use super::admission::Admission;
+use super::guest::{Connector, Place};
 use super::host::{self, Host};
 use super::{MOST_RANKS, meet};
 use crate::store::Identity;
@@ -75,7 +77,7 @@ impl UniqueId {
         bytes[ADDRESSES.end..].copy_from_slice(&checksum[..Self::LEN - ADDRESSES.end]);
 
         let id = Self(bytes);
-        let host = Host::start(listener, id.credentials(settings), None)?;
+        let host = Host::start(listener, Arc::new(id.admission(settings)), None)?;
         let mut hosts = HOSTS.lock().unwrap_or_else(PoisonError::into_inner);
         hosts.retain(|(_, host)| !host.has_ended());
         hosts.push((id.clone(), host));
@@ -102,8 +104,11 @@ impl UniqueId {
         Ok(Self(bytes))
     }
 
-    fn credentials(&self, settings: &Settings) -> Credentials {
-        super::credentials(&self.0, &self.0[KEY], settings)
+    fn admission(&self, settings: &Settings) -> Admission {
+        Admission::by_secret(
+            &self.0,
+            &[&self.0[KEY], settings.secret.as_deref().unwrap_or_default().as_bytes()].concat(),
+        )
     }
 
     /// A name that gives nothing away.
@@ -162,68 +167,18 @@ pub fn from_unique_id(
     };
     let (since, limit) = (Instant::now(), settings.startup_limit());
     let claim = Claim { rank, size, is_host: host.is_some() };
-    let visit = Visit { credentials: &id.credentials(settings), claim, since, limit };
-    let socket =
-        visit.enter_any(&host.as_ref().map_or_else(|| id.addresses(), |host| vec![host.address()]))?;
-    let address = socket.peer_addr().map_err(|cause| Error::system("reach the rendezvous", cause))?;
-    let server = format!("the rendezvous on {address}");
+    let addresses = host.as_ref().map_or_else(|| id.addresses(), |host| vec![host.address()]);
+    let places = Vec::from_iter(addresses.into_iter().map(|address| Place::Tcp { address, is_exact: false }));
+    let admission = id.admission(settings);
+    let mut connector = Connector::new(&admission, claim, since, limit);
+    let admitted = connector.enter_any(&places)?.ok_or_else(|| {
+        Error::startup(format!(
+            "rank {rank} cannot reach the host of its rendezvous ({}); check that the process that made the \
+             id still runs and that the id has not served another job, or set UNICOMM_RENDEZVOUS_HOST there",
+            connector.findings()
+        ))
+    })?;
+    let (socket, server) = (admitted.socket, format!("the rendezvous on {}", admitted.place));
     let identity = Identity { name: "tcp", rank, size, job_id: id.job_id(), server, server_rank: None };
     meet(socket, identity, host, since, settings, "")
-}
-
-/// Loopback, which serves the ranks of this node and fails at once on others, then the addresses of the
-/// interfaces that are up, with IPv4 first and container bridges last.
-fn own_addresses() -> Vec<IpAddr> {
-    let (mut found, mut list) = (Vec::new(), ptr::null_mut());
-    // SAFETY: `getifaddrs` gives a list that is valid until it is freed, and in which an address is null or
-    // has the type that its family says.
-    unsafe {
-        let mut next = if libc::getifaddrs(&mut list) == 0 { list } else { ptr::null_mut() };
-        while let Some(interface) = next.as_ref() {
-            next = interface.ifa_next;
-            let at = interface.ifa_addr;
-            let address: IpAddr = match at.as_ref().map(|address| address.sa_family.into()) {
-                _ if interface.ifa_flags & libc::IFF_RUNNING as u32 == 0 => continue,
-                Some(libc::AF_INET) => {
-                    at.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr.to_ne_bytes().into()
-                }
-                Some(libc::AF_INET6) => {
-                    at.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into()
-                }
-                _ => continue,
-            };
-            let name = std::ffi::CStr::from_ptr(interface.ifa_name).to_bytes();
-            let is_bridge = ["docker", "virbr", "br-", "cni", "podman"]
-                .iter()
-                .any(|kind| name.starts_with(kind.as_bytes()));
-            found.push((is_bridge, address.is_ipv6(), address));
-        }
-        if !list.is_null() {
-            libc::freeifaddrs(list);
-        }
-    }
-    found.sort_by_key(|&(is_bridge, is_ipv6, _)| (is_bridge, is_ipv6));
-    let is_local = |address: &IpAddr| {
-        address.is_loopback() || matches!(address, IpAddr::V6(a) if a.is_unicast_link_local())
-    };
-    let others = found.into_iter().map(|(.., address)| address).filter(|address| !is_local(address));
-    [Ipv4Addr::LOCALHOST.into()].into_iter().chain(others).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use rustix::net::{AddressFamily, SocketType, bind, socket};
-
-    use super::*;
-
-    /// Only an address of this machine can be bound. Nothing listens and nothing is sent.
-    #[test]
-    fn the_addresses_in_an_id_are_this_machines() {
-        let addresses = own_addresses();
-        assert!(addresses[0].is_loopback() && !addresses[1..].iter().any(IpAddr::is_loopback));
-        for address in addresses.into_iter().filter(IpAddr::is_ipv4) {
-            let socket = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-            assert_eq!(bind(socket, &SocketAddr::new(address, 0)), Ok(()), "{address}");
-        }
-    }
 }

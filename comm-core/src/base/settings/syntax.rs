@@ -172,11 +172,21 @@ pub(super) const COUNT: Syntax<u64> = Syntax {
     show: u64::to_string,
 };
 
-/// Never shown, because what `unicomm info` prints is pasted into bug reports.
+const SECRET_WORDS: &[(&str, Option<&str>)] =
+    &[("", None), ("none", None), ("auto", None), ("off", Some("off"))];
+
+/// Never shown, because what `unicomm info` prints is pasted into bug reports. `off` is the secret that
+/// everybody knows. The words for no value must not become two more of those.
 pub(super) const SECRET: Syntax<Option<String>> = Syntax {
     accepts: "any text",
-    read: |text| Some((!text.is_empty()).then(|| text.into())),
-    show: |secret| if secret.is_some() { "(hidden)" } else { "none" }.into(),
+    read: |text| Some(read_word(SECRET_WORDS, text).unwrap_or(Some(text)).map(Into::into)),
+    show: |secret| match secret.as_deref() {
+        None => "none".into(),
+        Some("off") => "off".into(),
+        // In capitals, so that `check` sees that a word from code has yet to be read.
+        Some(word) if read_word(SECRET_WORDS, word.trim()).is_some() => word.trim().to_uppercase(),
+        Some(_) => "(hidden)".into(),
+    },
 };
 
 pub(super) const RING_SIZE: Syntax<Option<usize>> = Syntax {

@@ -19,9 +19,9 @@ macro_rules! with_settings_table {
             bootstrap: BootstrapChoice, "UNICOMM_BOOTSTRAP", "auto", BOOTSTRAP;
             /// What carries data between nodes; `auto` takes MPI in a job that starts through it, else UCX where that has a fast device, else TCP.
             link: LinkChoice, "UNICOMM_LINK", "auto", LINK;
-            /// The network interfaces on which the TCP link listens, best first.
+            /// The network interfaces on which the TCP link listens, best first; those from a `^` on are excluded.
             interface: Option<String>, "UNICOMM_INTERFACE", "auto", INTERFACES;
-            /// How long the network to another node may be silent before its ranks count as lost.
+            /// How long the network to another node may be silent before its ranks count as lost; also that between `unicomm run` and a host.
             link_timeout: Option<Duration>, "UNICOMM_LINK_TIMEOUT", "1min", SILENCE;
             /// The PMIx client library to load.
             libpmix: Option<PathBuf>, "UNICOMM_LIBPMIX", "auto", LIBRARY;
@@ -31,11 +31,11 @@ macro_rules! with_settings_table {
             libucp: Option<PathBuf>, "UNICOMM_LIBUCP", "auto", LIBRARY;
             /// The longest wait for an outside launcher, or for the ranks of a TCP rendezvous, to answer.
             startup_timeout: Duration, "UNICOMM_STARTUP_TIMEOUT", "2min", POSITIVE_TIME;
-            /// The name or address at which the ranks of a TCP rendezvous reach rank 0.
+            /// The name or address of the node on which the ranks of a TCP rendezvous meet.
             rendezvous_host: Option<String>, "UNICOMM_RENDEZVOUS_HOST", "auto", HOST;
-            /// The port on which rank 0 of a TCP rendezvous listens.
+            /// The port on which the host of a TCP rendezvous listens.
             rendezvous_port: Option<u16>, "UNICOMM_RENDEZVOUS_PORT", "auto", PORT;
-            /// What a rank must prove that it knows to join a TCP rendezvous.
+            /// What a rank must prove that it knows to join a TCP rendezvous; `none` admits only the job's user, and `off` anybody.
             secret: Option<String>, "UNICOMM_SECRET", "", SECRET;
             /// The longest wait in any operation of a team.
             timeout: Option<Duration>, "UNICOMM_TIMEOUT", "off", TIME_LIMIT;

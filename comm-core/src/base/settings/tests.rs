@@ -29,6 +29,22 @@ fn values_read_as_people_type_them() {
 }
 
 #[test]
+fn only_off_is_a_secret_that_everybody_knows() {
+    for (text, given, shown) in [("None", None, "none"), ("auto", None, "none"), ("OFF", Some("off"), "off")]
+    {
+        let (typed, mut code) = (read("UNICOMM_SECRET", text).unwrap(), Settings::default());
+        (code.secret, code.origins.secret) = (Some(text.into()), Origin::Code);
+        for settings in [typed, Settings::default().overridden_by(&code).unwrap()] {
+            assert_eq!(settings.secret.as_deref(), given);
+            assert!(settings.entries().any(|entry| entry.name == "UNICOMM_SECRET" && entry.value == shown));
+        }
+    }
+    let mut code = Settings::default();
+    (code.secret, code.origins.secret) = (Some(String::new()), Origin::Code);
+    assert_eq!(Settings::default().overridden_by(&code).unwrap().secret, None);
+}
+
+#[test]
 fn empty_means_unset() {
     let settings = read("UNICOMM_WARN_AFTER", "  ").unwrap();
     assert_eq!(settings.warn_after, Some(Duration::from_secs(30)));
@@ -44,6 +60,7 @@ fn a_bad_value_names_the_variable_and_what_it_accepts() {
         ("UNICOMM_RING_SIZE", &["1k", "1 GiB", "1e300"], "64 KiB to 64 MiB"),
         ("UNICOMM_BOOTSTRAP", &["smoke"], "pmix"),
         ("UNICOMM_INTERFACE", &["10.0.0.0/33", "eth0,,eth1", "eth0/8", "10.0.0", "e*0"], "subnets"),
+        ("UNICOMM_INTERFACE", &["^", "^^lo", "lo^", "^lo,", "eth0^eth1"], "subnets"),
         ("UNICOMM_LINK_TIMEOUT", &["1s", "soon"], "at least 2s"),
         ("UNICOMM_RENDEZVOUS_PORT", &["0", "65536"], "65535"),
         ("UNICOMM_RENDEZVOUS_HOST", &["node:80", "a b"], "no port"),

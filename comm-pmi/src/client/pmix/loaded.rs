@@ -7,7 +7,6 @@ use comm_core::Result;
 use comm_core::internal::{Library, Settings, Wanted};
 
 use super::raw::Api;
-use crate::ancestors;
 use crate::libraries::LibraryReport;
 
 static LIBPMIX: Wanted = Wanted {
@@ -66,5 +65,5 @@ fn launchers_copy() -> Vec<PathBuf> {
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths.find(|path| path.contains("/libpmix.so")).map(PathBuf::from)
     };
-    ancestors::of_this_process().find_map(mapped).into_iter().collect()
+    comm_core::internal::launchers::ancestor_ids().find_map(mapped).into_iter().collect()
 }

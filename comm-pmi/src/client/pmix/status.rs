@@ -42,7 +42,7 @@ impl Status {
         let advice = match self.kind() {
             Kind::Unreachable => {
                 "the launcher's PMIx server has gone or cannot be reached. If PMIX_NAMESPACE and PMIX_RANK \
-                 are left over from an outer job, unset them or set UNICOMM_BOOTSTRAP=local"
+                 are left over from an outer job, unset them"
             }
             Kind::PeerFailed => "another rank has ended; look for its error",
             Kind::TimedOut => "the launcher gave up waiting for another rank",

@@ -109,7 +109,7 @@ fn descriptor() -> Result<RawFd> {
     };
     Err(Error::startup(format!(
         "PMI_FD is {number}, but that descriptor {problem}: the variable is left over from an outer job, or \
-         a wrapper closed it. To run without that launcher, unset PMI_* or set UNICOMM_BOOTSTRAP=local"
+         a wrapper closed it. To run without that launcher, unset PMI_*"
     )))
 }
 
@@ -144,7 +144,7 @@ fn dial(settings: &Settings) -> Result<Greeting> {
     let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)).map_err(|error| {
         Error::startup(format!(
             "{server} cannot be reached: {error}. If the variable is left over from an outer job, unset \
-             PMI_* or set UNICOMM_BOOTSTRAP=local"
+             PMI_*"
         ))
     })?;
     let reply = Patience::for_reply(settings, &server);
