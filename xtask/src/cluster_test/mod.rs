@@ -9,6 +9,7 @@ mod mpi;
 mod plan;
 mod programs;
 mod shmem;
+mod start;
 mod table;
 mod ucx;
 
@@ -108,6 +109,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         let case = run.case.name() + if run.pmix5 { "-pmix5" } else { "" };
         let label = [run.launcher.name(), run.placement.label(), case];
         row(label, index == 0 && arguments.launcher.is_some(), &mut |label| tester.launched(run, label));
+    }
+    for run in start::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
+        row(run.label(), false, &mut |label| tester.start(run, label));
     }
     for run in mpi::plan(arguments.full).iter().filter(|_| arguments.launcher.is_none()) {
         row(run.label(), false, &mut |label| tester.with_mpi(run, label));
