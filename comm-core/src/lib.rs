@@ -23,7 +23,7 @@ pub use base::atom::{Atom, Cmp, IntegerAtom, Signal};
 pub use base::error::{BackendErrorKind, Error, Result};
 pub use base::reduce::{Indexed, Op, Ordered, Reduce, Simd};
 pub use base::settings::{BlasChoice, BootstrapChoice, Choice, GpuChoice, LinkChoice};
-pub use diagnose::statistics::{Operation, Statistics};
+pub use base::statistics::{Operation, Statistics};
 pub use group::Topology;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
@@ -33,15 +33,16 @@ pub use rma::{Atomics, Lock, Remote, RemoteAtomic, Symmetric};
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::api::allotment::Allotment;
     pub use crate::api::scope::received;
+    pub use crate::api::start::join;
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};
     pub use crate::base::copy::Copier;
-    pub use crate::base::exit::{
-        PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, announce_exit, at_exit, let_output_drain,
-    };
+    pub use crate::base::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
+    pub use crate::base::report::warn;
     pub use crate::base::settings::{
         Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
     };
@@ -49,14 +50,13 @@ pub mod internal {
     pub use crate::base::system::lock;
     pub use crate::base::system::{random, reserve_descriptors};
     pub use crate::collective::switch_points;
-    pub use crate::group::fork::withhold_socket;
-    pub use crate::group::job::join;
+    pub use crate::group::fork::{announce_exit, withhold_socket};
     pub use crate::p2p::status;
     pub use crate::seam::bootstrap::Bootstrap;
     pub use crate::seam::closing::Closing;
     pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::seam::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
-    pub use crate::shm::{Allotment, ranks_on_this_node};
+    pub use crate::shm::ranks_on_this_node;
 
     /// Stands in for the `unicomm` crate in this one's examples, so that they read as a user's program.
     pub mod facade {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use crate::api::team::Team;
 use crate::base::exit_state::ExitState;
 use crate::base::settings::Settings;
-use crate::group::job::{Job, ring_size};
+use crate::group::job::Job;
 use crate::net::Network;
 use crate::seam::link::{Enrolment, Link};
-use crate::shm::{MOST_RANKS, Node};
+use crate::shm::{MOST_RANKS, Node, ring_size};
 use crate::{Error, Result};
 
 /// Runs a job whose ranks are threads of this process, and returns their results in rank order.
@@ -49,7 +49,7 @@ pub fn threads_on_nodes<R: Send>(
             Entry::Vacant(new) => new.insert(Arc::new(Node::create(size)?)),
         };
         link.start(cards.clone())?;
-        places.push((node.clone(), Some(Network::new(link, node, rank, node_of.into())?)));
+        places.push((node.clone(), Some(Network::new(link, node.clone(), rank, node_of.into())?)));
     }
     // The nodes have one machine's cores between them.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -75,9 +75,8 @@ fn run<R: Send>(
     let run = |rank: usize, node: Arc<Node>, network| {
         let mut job = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let world = Job::start((node.clone(), network), rank, size, settings.clone(), None)?;
-            job = Some(world.group().job.clone());
-            body(world)
+            let job = job.insert(Job::new((node.clone(), network), rank, settings.clone(), None)?);
+            body(super::start::start(job, size)?)
         }));
         let exit_state = match outcome {
             Ok(Ok(_)) => ExitState::Left,

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::api::context::Context;
 pub use crate::api::subset::subset;
 use crate::api::team::Team;
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::group::Group;
 use crate::progress::Awaited;
 pub use crate::rma::area::{Area, Spacing};

@@ -7,9 +7,6 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 
-use crate::base::exit_state::ExitState;
-use crate::group::CLOSED;
-
 /// Launchers kill every rank once one has failed. Where a failure follows from another rank's, this
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.
 pub const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
@@ -31,14 +28,6 @@ pub fn let_output_drain() {
         && began.elapsed() < PAUSE_BEFORE_FAILING
     {
         std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-/// For a handler that is about to wait for other ranks: tells those of this node that this process is as good
-/// as dead, or they would wait in turn for any team that it has not dropped.
-pub fn announce_exit() {
-    for group in crate::group::fork::teams().iter().filter(|group| group.gate() & CLOSED == 0) {
-        group.job.node.depart(group.job.rank, ExitState::Died);
     }
 }
 

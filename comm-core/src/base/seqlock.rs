@@ -37,7 +37,7 @@ impl<const N: usize> Text<N> {
 impl<const N: usize> fmt::Display for Text<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = String::from_utf8_lossy(self.0.split(|&byte| byte == 0).next().unwrap_or_default());
-        text.chars().try_for_each(|letter| f.write_char(if letter.is_control() { '?' } else { letter }))
+        text.chars().try_for_each(|next| f.write_char(if next.is_control() { '?' } else { next }))
     }
 }
 
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn long_text_keeps_both_ends_and_is_cut_between_letters() {
+    fn long_text_keeps_both_ends_and_is_cut_between_characters() {
         for padding in 0..4 {
             let long = format!("{}é{}:12", "a".repeat(padding), "語".repeat(40));
             let shown = Text::<32>::new(&long).to_string();

@@ -28,7 +28,7 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// A field of `/proc/PROCESS/stat`, counted from the one after the name, which may hold any letters.
+/// A field of `/proc/PROCESS/stat`, counted from the one after the name, which may hold any characters.
 pub(crate) fn process_status(process: &str, field: usize) -> Option<String> {
     let status = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     Some(String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(field)?.to_owned())

@@ -8,7 +8,7 @@ use super::{Call, Signature};
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::copy;
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 
 /// A payload that starts with `data`, which must fit.
 #[inline(always)]

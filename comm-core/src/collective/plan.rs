@@ -11,7 +11,7 @@ use super::rounds::{Draft, Round};
 use super::{Call, Signature, Task};
 use crate::api::team::Team;
 use crate::base::reduce::{Element, Op, Reduce};
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::group::Group;
 use crate::{Error, Result};
 

@@ -1,4 +1,4 @@
 //! Telling the user what the job does: reports of long waits, traces and statistics.
 
-pub(crate) mod statistics;
+mod statistics;
 pub(crate) mod trace;

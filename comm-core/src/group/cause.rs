@@ -10,10 +10,10 @@ use super::Group;
 use crate::Error;
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::seqlock::Text;
+use crate::base::status::LastError;
 use crate::base::sync::now;
 use crate::base::system::lock;
 use crate::group::job::Job;
-use crate::shm::LastError;
 
 /// What a rank gives up this soon after an error, it gives up because of it.
 const AFTERMATH: Duration = Duration::from_secs(1);

@@ -9,7 +9,8 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
-use crate::group::Group;
+use crate::base::exit_state::ExitState;
+use crate::group::{CLOSED, Group};
 
 struct Withheld {
     groups: Vec<Weak<Group>>,
@@ -38,9 +39,13 @@ pub(crate) fn withhold_team(group: &Arc<Group>) {
     groups.push(Arc::downgrade(group));
 }
 
-/// The teams of every job of this process.
-pub(crate) fn teams() -> Vec<Arc<Group>> {
-    withheld().groups.iter().filter_map(Weak::upgrade).collect()
+/// For a handler that is about to wait for other ranks: tells those of this node that this process is as good
+/// as dead, or they would wait in turn for any team that it has not dropped.
+pub fn announce_exit() {
+    let groups = Vec::from_iter(withheld().groups.iter().filter_map(Weak::upgrade));
+    for group in groups.iter().filter(|group| group.gate() & CLOSED == 0) {
+        group.job.node.depart(group.job.rank, ExitState::Died);
+    }
 }
 
 /// In a forked child, this descriptor's number leads to a socket that is connected to nothing.

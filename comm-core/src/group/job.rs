@@ -1,4 +1,4 @@
-//! One rank's part in a job: how it joins, and what all its teams have in common.
+//! One rank's part in a job: what all its teams have in common.
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,21 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use crate::api::team::Team;
 use crate::base::copy::{Caches, Copier, Writer};
 use crate::base::exit_state::ExitState;
-use crate::base::label::WORLD;
 use crate::base::reduce::Simd;
 use crate::base::settings::{Choice, Settings};
+use crate::base::statistics::CounterPool;
 use crate::base::system::{lock, this_thread};
-use crate::diagnose::statistics::CounterPool;
-use crate::diagnose::trace::{Trace, TraceWriter};
-use crate::group::{CLOSED, Group, Layout};
-use crate::net::{self, Network};
+use crate::group::trace::{Trace, TraceWriter};
+use crate::group::{CLOSED, Group};
+use crate::net::Network;
 use crate::seam::bootstrap::Bootstrap;
 use crate::seam::closing::Closing;
-use crate::seam::link::{Enrolment, Link};
-use crate::shm::{self, Node, Region, machine};
+use crate::shm::{Node, machine, ring_size};
 use crate::{Error, Result};
 
 pub(crate) struct Job {
@@ -44,70 +41,25 @@ pub(crate) struct Job {
     pub(crate) is_status_taken: AtomicBool,
     /// When the rank published its last error, if that still stands.
     pub(crate) failed_at: Mutex<Option<Instant>>,
-
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
     /// A forked child has a copy of the bootstrap, but no right to it.
     process: u32,
 }
 
-/// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
-///
-/// In a job on several nodes every rank calls `open`, with the same choice of link. It must make the
-/// same number of fences on each, also where it fails.
-pub fn join(
-    mut bootstrap: Box<dyn Bootstrap>,
-    settings: Settings,
-    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
-) -> Result<Team> {
-    let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let (node, header) = shm::meet(&mut *bootstrap, &settings)?;
-    // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
-    let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
-    {
-        Some(header) => Some(net::enrol(&mut *bootstrap, (&node, &header), &settings, open)?),
-        None => node.clone()?.check_entries().map(|()| None)?,
-    };
-    let node = node?;
-    Job::start((node.clone(), network), rank, size, settings, Some(bootstrap))
-        .inspect_err(|_| node.depart(rank, ExitState::Failed))
-}
-
-/// A ring that is well above a core's private cache has left its reader's cache by the time it is
-/// written again, which makes the write cheap.
-pub(crate) fn ring_size(settings: &Settings) -> usize {
-    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
-    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
-}
-
 impl Job {
-    pub(crate) fn start(
-        place: (Arc<Node>, Option<Network>),
-        rank: usize,
-        size: usize,
-        settings: Settings,
-        bootstrap: Option<Box<dyn Bootstrap>>,
-    ) -> Result<Team> {
-        let world = Self::world(place, rank, size, settings, bootstrap)?;
-        world.group().job.network.iter().try_for_each(|network| network.start_serving())?;
-        // No rank may use or let go of the region before all hold it.
-        world.meet_for_init().map(|()| world)
-    }
-
-    /// The team of all ranks, before they have met in it.
-    pub(crate) fn world(
+    pub(crate) fn new(
         (node, network): (Arc<Node>, Option<Network>),
         rank: usize,
-        size: usize,
         settings: Settings,
         bootstrap: Option<Box<dyn Bootstrap>>,
-    ) -> Result<Team> {
+    ) -> Result<Arc<Self>> {
         let simd = settings.simd.unwrap_or_else(Simd::best);
         if !simd.is_available() {
             return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
         }
         let caches = Caches { private: machine::private_cache_size(), shared: machine::shared_cache_size() };
-        let job = Arc::new(Self {
+        Ok(Arc::new(Self {
             rank,
             simd,
             copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
@@ -122,14 +74,10 @@ impl Job {
             contexts: AtomicUsize::new(0),
             is_status_taken: AtomicBool::new(false),
             failed_at: Mutex::default(),
-
             groups: Mutex::default(),
             bootstrap: Mutex::new(bootstrap),
             process: std::process::id(),
-        });
-        let layout = Layout::new(job.node.ranks_here().count(), job.ring_size);
-        let region = Region::open_first(&job.node, layout.len())?;
-        Ok(Team::new(&job, region, (0..size).collect(), rank, WORLD))
+        }))
     }
 
     /// A number that ranks of the job have in common if and only if they share a node.

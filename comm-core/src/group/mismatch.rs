@@ -5,14 +5,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, Zeroable};
-
 use super::Group;
 use crate::Error;
 use crate::base::error::list_ranks;
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::site::{Site, SiteText};
+use crate::base::status::Refusal;
 use crate::base::system::lock;
 
 /// The ranks that wait in a collective all see a mismatch at once. One that started it in a scope may not
@@ -20,18 +19,6 @@ use crate::base::system::lock;
 const PATIENCE: Duration = Duration::from_millis(200);
 
 const MOST_SITES_SHOWN: usize = 8;
-
-/// A run of collectives that a rank was refused. A team's collectives are numbered from 1.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Refusal {
-    pub(crate) rank: u64,
-    first: u64,
-    last: u64,
-    /// Both are those of the last.
-    operation: Text<32>,
-    site: SiteText,
-}
 
 /// What a member says about its collectives. Only it writes this, and others read it only on slow paths.
 #[repr(C, align(128))]

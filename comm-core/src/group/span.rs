@@ -1,8 +1,7 @@
 //! What a team has besides, if its ranks are on several nodes.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use super::{Group, Topology};
 use crate::base::exit_state::Departure;
 use crate::base::label::TeamId;
 use crate::base::sync::now;
+use crate::base::system::lock;
 use crate::net::{Frame, LockedLink, Network};
 use crate::seam::link::Loss;
 
@@ -21,8 +21,8 @@ const NEW_WATCH_EVERY: Duration = Duration::from_millis(2);
 const MOST_NEW_WATCHES: u64 = 8;
 
 /// How often other nodes are asked about a member that cannot be reached, and how many ranks each time.
-const ASK_WITNESSES_EVERY: Duration = Duration::from_millis(100);
-const WITNESSES: usize = 4;
+const ASK_EVERY: Duration = Duration::from_millis(100);
+const RANKS_ASKED: usize = 4;
 
 pub(crate) struct Span {
     pub(crate) id: TeamId,
@@ -31,10 +31,10 @@ pub(crate) struct Span {
     pub(super) local_ranks: Box<[u32]>,
     /// Whether the team's channel may hold completions.
     pub(crate) has_completions: Arc<AtomicBool>,
-    /// The time up to which the right to new connections has been used.
-    watched_until: AtomicU64,
-    /// When witnesses were last asked, and how often they have been.
-    witnesses: Mutex<(u64, usize)>,
+    /// The time up to which the right to new connections has been used, and the next member to watch.
+    watching: Mutex<(u64, usize)>,
+    /// When other ranks were last asked about one that cannot be reached, and how often they have been.
+    asking: Mutex<(u64, usize)>,
     /// The numbers of the collectives that this rank was refused, unless they are known to be finished.
     pub(super) refused: Mutex<BTreeSet<u64>>,
 }
@@ -57,8 +57,8 @@ impl Span {
             network: network.clone(),
             local_ranks: local_ranks.into(),
             has_completions,
-            watched_until: AtomicU64::new(0),
-            witnesses: Mutex::default(),
+            watching: Mutex::default(),
+            asking: Mutex::default(),
             refused: Mutex::default(),
         }
     }
@@ -67,33 +67,31 @@ impl Span {
     pub(super) fn departure_of(&self, rank: usize, members: &[usize]) -> Option<Departure> {
         let mut locked = self.network.lock();
         locked.watch(self.id, rank);
-        self.ask_witnesses(&mut locked, &members[rank..=rank]);
+        self.ask_about(&mut locked, [members[rank]]);
         locked.departure_of(self.id, rank)
     }
 
     /// The departures that are known of the members on other nodes. Asks to hear of some more.
     pub(super) fn departures(&self, members: &[usize]) -> Vec<(usize, Departure)> {
         let (mut locked, time, each) = (self.network.lock(), now(), NEW_WATCH_EVERY.as_nanos() as u64);
-        let mut until = self.watched_until.load(Relaxed).max(time.saturating_sub(MOST_NEW_WATCHES * each));
-        let mut known = Vec::new();
-        for rank in (0..self.local_ranks.len()).filter(|&rank| self.local_ranks[rank] as usize == REMOTE) {
-            if until + each <= time && locked.watch(self.id, rank) {
-                until += each;
-            }
-            known.extend(locked.departure_of(self.id, rank).map(|departure| (rank, departure)));
+        let is_remote = |&rank: &usize| self.local_ranks[rank] as usize == REMOTE;
+        let (until, next) = &mut *lock(&self.watching);
+        *until = time.saturating_sub(MOST_NEW_WATCHES * each).max(*until);
+        while *next < members.len() && *until + each <= time {
+            *until += each * u64::from(is_remote(next) && locked.watch(self.id, *next));
+            *next += 1;
         }
-        self.watched_until.store(until, Relaxed);
-        self.ask_witnesses(&mut locked, members);
-        known
+        let suspects = Vec::from_iter(locked.suspects(self.id).into_iter().filter(is_remote));
+        self.ask_about(&mut locked, suspects.iter().map(|&rank| members[rank]));
+        suspects.into_iter().filter_map(|rank| Some((rank, locked.departure_of(self.id, rank)?))).collect()
     }
 
     /// A rank that cannot be reached may have died or left in good order. Its node knows which, and so do the
     /// nodes that it was in contact with and any that have asked those. All are asked in turn.
-    fn ask_witnesses(&self, locked: &mut LockedLink, among: &[usize]) {
-        let unreached = Vec::from_iter(among.iter().copied().filter(|&rank| locked.is_unexplained(rank)));
-        let (asked_at, round) = &mut *crate::base::system::lock(&self.witnesses);
-        if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_WITNESSES_EVERY
-        {
+    fn ask_about(&self, locked: &mut LockedLink, among: impl IntoIterator<Item = usize>) {
+        let unreached = Vec::from_iter(among.into_iter().filter(|&rank| locked.is_unexplained(rank)));
+        let (asked_at, round) = &mut *lock(&self.asking);
+        if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_EVERY {
             return;
         }
         let (node_of, sought) = (&self.network.node_of, unreached[*round % unreached.len()]);
@@ -104,9 +102,9 @@ impl Span {
             .filter(can_answer)
             .partition(|&rank| node_of[rank] == node_of[sought]);
         for ranks in [beside, others] {
-            let in_turn =
-                (0..ranks.len().min(WITNESSES)).map(|step| ranks[(*round * WITNESSES + step) % ranks.len()]);
-            in_turn.for_each(|rank| locked.tell(rank, Frame::AskWitness { rank: sought as u64 }));
+            let in_turn = (0..ranks.len().min(RANKS_ASKED))
+                .map(|step| ranks[(*round * RANKS_ASKED + step) % ranks.len()]);
+            in_turn.for_each(|rank| locked.tell(rank, Frame::AskExit { rank: sought as u64 }));
         }
         (*asked_at, *round) = (now(), *round + 1);
     }

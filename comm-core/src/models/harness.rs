@@ -8,8 +8,8 @@ use crate::Result;
 use crate::api::team::Team;
 use crate::base::settings::{Choice, Settings};
 use crate::base::sync::{Clock, modelled, yield_now};
-use crate::group::job::{Job, ring_size};
-use crate::shm::Node;
+use crate::group::job::Job;
+use crate::shm::{Node, ring_size};
 
 /// Called by every rank once it has done what leads up to the part of interest. All before that has one
 /// schedule. It orders nothing, as far as loom can tell.
@@ -71,7 +71,8 @@ impl Model {
             let (node, settings, absent, body) =
                 (node.clone(), settings.clone(), absent.clone(), self.body.clone());
             spawn(move || {
-                let team = Job::start((node, None), rank, size, settings, None).unwrap();
+                let job = Job::new((node, None), rank, settings, None).unwrap();
+                let team = crate::api::start::start(&job, size).unwrap();
                 let begin = || {
                     if absent.fetch_sub(1, Relaxed) == 1 {
                         modelled::explore(yields);

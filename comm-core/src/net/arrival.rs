@@ -56,7 +56,8 @@ pub(super) fn room_for(len: usize) -> Option<(NonNull<u8>, Vec<u8>)> {
 
 impl Sink for Arrivals<'_, '_> {
     fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
-        let peer = self.state.peers.get_mut(from).filter(|_| len <= LONGEST_BODY)?;
+        let peer =
+            (from < self.state.peers.size && len <= LONGEST_BODY).then(|| &mut self.state.peers[from])?;
         peer.was_heard = true;
         if !std::mem::replace(&mut peer.is_in_contact, true) && self.state.is_finished {
             self.state.answer(from, Frame::Farewell {});
@@ -76,9 +77,9 @@ impl Sink for Arrivals<'_, '_> {
             frame @ (Frame::Accounts { .. }
             | Frame::LastError {}
             | Frame::Refusal { .. }
-            | Frame::Testimony { .. }
+            | Frame::Exited { .. }
             | Frame::Trace {}
-            | Frame::Harmed {}) => NetworkState::place_control(frame, len)?,
+            | Frame::Failures {}) => NetworkState::place_control(frame, len)?,
             frame if len == 0 => {
                 (self.state.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
             }
@@ -103,7 +104,7 @@ impl Sink for Arrivals<'_, '_> {
             }
             // SAFETY: the link has written the body where `place_put` said.
             Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
-            Some(Arriving::Control(frame, body)) => state.hear(from, frame, &body),
+            Some(Arriving::Control(frame, body)) => state.take_control(from, frame, &body),
             Some(Arriving::Key(window, key)) => state.outbox.push(Outgoing::Learn(from, window, key)),
         }
     }
@@ -113,17 +114,17 @@ impl Sink for Arrivals<'_, '_> {
     }
 
     fn lost(&mut self, peer: usize, loss: Loss) {
-        // A rank can take a call in its last moments, and end before it has read who is calling. It then owed this
-        // one no word, so the silence does not show that it died.
+        // A rank can accept a connection in its last moments, and end before it has read whose it is. It then owed
+        // this one no notice, so the silence does not show that it died.
         let known = &self.state.peers[peer];
         let loss = match loss {
-            Loss::Closed if self.state.has_met_world && !known.is_acquainted && !known.was_heard => {
+            Loss::Closed if self.state.is_initialized && !known.is_acquainted && !known.was_heard => {
                 Loss::Unreachable("it ended before it had answered".into())
             }
             loss => loss,
         };
         self.state.lose(peer, loss);
-        self.state.witness(peer);
+        self.state.note_death(peer);
     }
 }
 
@@ -144,10 +145,7 @@ impl Arrivals<'_, '_> {
             return state.discard(len);
         };
         // An earlier message that is still in the channel has the first right to a receive.
-        let is_next = channel
-            .completions
-            .iter()
-            .all(|completion| !matches!(completion, Completion::Whole(..) | Completion::Offer(..)));
+        let is_next = !channel.has_message;
         if matched > 0 {
             state.deliver(team, Completion::Credit { from: label.from, matched });
         }
@@ -233,7 +231,7 @@ impl NetworkState {
                 peer.landed = peer.landed.max(writes.min(peer.writes));
             }
             Frame::AskKey { window } => self.outbox.push(Outgoing::Key(peer, window)),
-            request => self.be_asked(peer, request).or_else(|| self.serve(peer, request))?,
+            request => self.answer_control(peer, request).or_else(|| self.serve(peer, request))?,
         }
         Some(())
     }

@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::control::Counters;
-use super::{Frame, LockedLink, NetworkState, Token};
+use super::{Frame, LockedLink, NetworkState, Token, WindowId};
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::label::{Label, TeamId, TransferId, WORLD};
-use crate::group::Refusal;
+use crate::base::status::Refusal;
 
 /// In a `Depart` frame, in place of a rank: the sender itself.
 const SENDER: u64 = u64::MAX;
 
-/// How old a peer's word about being stuck may be.
+/// How old a peer's answer to a survey may be.
 const SURVEY_EVERY: Duration = Duration::from_millis(100);
 
 /// News for a team's endpoint. Ranks count within the team.
@@ -39,10 +39,15 @@ pub(crate) enum Completion {
     },
 }
 
+#[derive(Default)]
 pub(super) struct Channel {
     /// The rank in the job of each member.
     pub(super) members: Arc<[usize]>,
-    pub(super) completions: VecDeque<Completion>,
+    /// The ranks of the team, in the order of their ranks in the job.
+    in_job_order: Vec<u32>,
+    completions: VecDeque<Completion>,
+    /// Whether a message is among those.
+    pub(super) has_message: bool,
     /// Tells the endpoint to take the lock, which is what orders the completions.
     has_completions: Arc<AtomicBool>,
     /// This rank's own `Depart`, once it is out.
@@ -52,6 +57,15 @@ pub(super) struct Channel {
     watched: BTreeSet<usize>,
     pub(super) refusals: BTreeMap<usize, Refusal>,
     pub(super) counters: Counters,
+    pub(super) windows: BTreeSet<WindowId>,
+}
+
+impl Channel {
+    /// The rank in the team of `peer`, a rank of the job.
+    fn rank_of(&self, peer: usize) -> Option<usize> {
+        let index = self.in_job_order.binary_search_by_key(&peer, |&rank| self.members[rank as usize]);
+        Some(self.in_job_order[index.ok()?] as usize)
+    }
 }
 
 impl LockedLink {
@@ -62,17 +76,9 @@ impl LockedLink {
         members: Arc<[usize]>,
         has_completions: Arc<AtomicBool>,
     ) {
-        let (completions, departures, watched, refusals, counters) = Default::default();
-        let channel = Channel {
-            members,
-            completions,
-            has_completions,
-            own_departure: None,
-            departures,
-            watched,
-            refusals,
-            counters,
-        };
+        let mut in_job_order = Vec::from_iter(0..members.len() as u32);
+        in_job_order.sort_unstable_by_key(|&rank| members[rank as usize]);
+        let channel = Channel { members, in_job_order, has_completions, ..Channel::default() };
         self.state.channels.insert(team, channel);
     }
 
@@ -87,6 +93,7 @@ impl LockedLink {
     pub(crate) fn take_completions(&mut self, team: TeamId, empty: &mut VecDeque<Completion>) {
         if let Some(channel) = self.state.channels.get_mut(&team) {
             channel.has_completions.store(false, Relaxed);
+            channel.has_message = false;
             std::mem::swap(&mut channel.completions, empty);
         }
     }
@@ -101,20 +108,16 @@ impl LockedLink {
         let frame =
             Frame::Depart { team, cause: departure.rank as u64, exit_state: departure.exit_state as u64 };
         (channel.own_departure, channel.completions) = (Some(frame), VecDeque::new());
-        let members = channel.members.clone();
         self.withdraw_team(team);
         self.close_windows_of(team);
-        for &peer in members.iter() {
-            if self.state.peers[peer].is_in_contact {
-                self.tell(peer, frame);
-            }
-        }
+        // A withdrawal polls, which can bring more peers into contact.
+        let mut members = self.state.peers.in_contact();
+        members.retain(|&peer| self.state.channels[&team].rank_of(peer).is_some());
+        members.into_iter().for_each(|peer| self.tell(peer, frame));
         // A peer that came into contact after this rank left some team has not been told of that.
         self.state.is_finished = self.state.channels.values().all(|channel| channel.own_departure.is_some());
-        for peer in 0..self.state.peers.len() {
-            if self.state.is_finished && self.state.peers[peer].is_in_contact {
-                self.tell(peer, Frame::Farewell {});
-            }
+        if self.state.is_finished {
+            self.state.peers.in_contact().into_iter().for_each(|peer| self.tell(peer, Frame::Farewell {}));
         }
     }
 
@@ -138,6 +141,16 @@ impl LockedLink {
             _ => departure,
         });
         said.or_else(|| Some(Departure { rank, exit_state: self.exit_state_of(peer)? }))
+    }
+
+    /// The members for which [`departure_of`](Self::departure_of) may have an answer, in ascending order.
+    pub(crate) fn suspects(&self, team: TeamId) -> BTreeSet<usize> {
+        let Some(channel) = self.state.channels.get(&team) else { return BTreeSet::new() };
+        if self.state.peers.unknown.loss.is_some() {
+            return (0..channel.members.len()).collect();
+        }
+        let lost = self.state.peers.select(|peer| peer.loss.is_some());
+        lost.iter().chain(channel.departures.keys()).filter_map(|&peer| channel.rank_of(peer)).collect()
     }
 
     /// Makes sure that this rank will hear when a member is out. Returns whether that took a new connection.
@@ -171,6 +184,7 @@ impl NetworkState {
         if let Some(channel) = self.channels.get_mut(&team).filter(|channel| channel.own_departure.is_none())
         {
             self.news += 1;
+            channel.has_message |= matches!(completion, Completion::Whole(..) | Completion::Offer(..));
             channel.completions.push_back(completion);
             channel.has_completions.store(true, Relaxed);
         }
@@ -208,7 +222,7 @@ impl NetworkState {
         if team == WORLD {
             self.peers[peer].has_left_world = true;
             if cause == peer as u64 {
-                self.node.note_harm(peer, exit_state);
+                self.node.note_failure(peer, exit_state);
             }
         }
         if let Some(channel) = self.channels.get_mut(&team) {

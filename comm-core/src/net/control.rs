@@ -13,21 +13,36 @@ use super::arrival::{Arriving, Placed};
 use super::{Frame, LockedLink, NetworkState, Token};
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
-use crate::diagnose::trace::TraceFile;
-use crate::group::Refusal;
+use crate::base::status::{Account, LastError, MOST_RANKS, Petition, Refusal};
+use crate::base::trace_file::TraceFile;
 use crate::seam::link::Loss;
-use crate::shm::{Account, LastError, MOST_RANKS, Petition};
 
-/// How long witnesses have to say what became of a rank that cannot be reached.
-const HEARING: Duration = Duration::from_millis(400);
+/// How long other ranks have to say what became of a rank that cannot be reached.
+const AWAIT_EXPLANATION: Duration = Duration::from_millis(400);
 
 /// Many ranks may ask at once, and an account takes system calls.
 const KEEP_ACCOUNTS: Duration = Duration::from_millis(100);
 
-/// The most ranks that one answer names as harmed. One member of a team is enough to end its waits.
-const MOST_HARMED: usize = 256;
+/// The most ranks that one answer names as failed. One member of a team is enough to end its waits.
+const MOST_FAILURES: usize = 256;
 
 pub(crate) const LONGEST_TRACE: usize = 256 << 10;
+
+/// What the ranks of this node keep in common. Ranks count within the job.
+pub(crate) trait Roster: Send + Sync {
+    /// One for each rank of the node.
+    fn accounts(&self) -> Vec<Account>;
+    /// The nanoseconds for which a rank of the node has looked for work in vain.
+    fn stuck_for(&self, rank: usize) -> u64;
+    fn grant_report(&self, petition: Petition) -> bool;
+    fn renew_report(&self);
+    /// For a rank of the node: whether it is out of all its teams, and its last error.
+    fn standing_of(&self, rank: usize) -> Option<(bool, Option<LastError>)>;
+    /// These three are about ranks of any node that did not leave in good order.
+    fn note_failure(&self, rank: usize, exit_state: ExitState);
+    fn failure_of(&self, rank: usize) -> Option<ExitState>;
+    fn failures(&self) -> Vec<(usize, ExitState)>;
+}
 
 /// What has come for one inquiry.
 #[derive(Default)]
@@ -76,10 +91,8 @@ impl LockedLink {
     pub(crate) fn tell_last_error(&mut self, error: Option<LastError>) {
         let state = &mut self.state;
         state.set_last_error(state.rank, error);
-        for peer in 0..state.peers.len() {
-            if state.peers[peer].is_in_contact {
-                state.answer_with(peer, Frame::LastError {}, body_of(error));
-            }
+        for peer in state.peers.in_contact() {
+            state.answer_with(peer, Frame::LastError {}, body_of(error));
         }
         self.empty_outbox();
     }
@@ -95,12 +108,8 @@ impl LockedLink {
 
     /// The last refusal that each member on another node has told of.
     pub(crate) fn refusals(&self, team: TeamId) -> Vec<Refusal> {
-        self.state
-            .channels
-            .get(&team)
-            .into_iter()
-            .flat_map(|channel| channel.refusals.values().copied())
-            .collect()
+        let channel = self.state.channels.get(&team);
+        channel.map_or_else(Vec::new, |channel| channel.refusals.values().copied().collect())
     }
 
     pub(crate) fn receive_traces(&mut self, file: Option<Arc<TraceFile>>) {
@@ -115,7 +124,7 @@ impl LockedLink {
     }
 
     pub(crate) fn is_sending_to(&self, peer: usize) -> bool {
-        self.state.sending.values().any(|sending| sending.peer == peer)
+        !self.state.peers[peer].sending.is_empty()
     }
 
     /// Whether `peer` cannot be reached, and nobody has said why.
@@ -127,9 +136,10 @@ impl LockedLink {
     /// How `peer` came to be lost. For one that was never reached, others get a moment to say that.
     pub(super) fn exit_state_of(&self, peer: usize) -> Option<ExitState> {
         let (known, exit_state) = (&self.state.peers[peer], self.loss_of(peer)?.exit_state());
-        let is_early =
-            || self.state.peers.len() > 2 && known.lost_at.is_some_and(|then| then.elapsed() < HEARING);
-        match (exit_state, self.state.node.harm_of(peer).or(known.reported_exit)) {
+        let is_early = || {
+            self.state.peers.size > 2 && known.lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION)
+        };
+        match (exit_state, self.state.node.failure_of(peer).or(known.reported_exit)) {
             (ExitState::Unreached, _) if known.reported_exit.is_none() && is_early() => None,
             (ExitState::Unreached, Some(said)) => Some(said),
             (ExitState::Died, said) if known.has_said_farewell => said.or(Some(ExitState::Left)),
@@ -137,13 +147,13 @@ impl LockedLink {
         }
     }
 
-    /// Marks the peers of the job's first meeting. Each of them says when it leaves the world, so one whose
+    /// Marks the peers that `init` has brought into contact. Each of them says when it leaves the world, so one whose
     /// connection closes without that has died.
     pub(crate) fn mark_acquaintances(&mut self) {
-        self.state.has_met_world = true;
-        for peer in 0..self.state.peers.len() {
-            self.state.peers[peer].is_acquainted = self.state.peers[peer].is_in_contact;
-            self.state.witness(peer);
+        self.state.is_initialized = true;
+        for peer in self.state.peers.in_contact() {
+            self.state.peers[peer].is_acquainted = true;
+            self.state.note_death(peer);
         }
     }
 }
@@ -161,10 +171,10 @@ impl NetworkState {
     pub(super) fn place_control(frame: Frame, len: usize) -> Placed {
         let (record, most) = match frame {
             Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
-            Frame::LastError {} | Frame::Testimony { .. } => (size_of::<LastError>(), 1),
+            Frame::LastError {} | Frame::Exited { .. } => (size_of::<LastError>(), 1),
             Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
             Frame::Trace {} => (1, LONGEST_TRACE),
-            Frame::Harmed {} => (size_of::<[u32; 2]>(), MOST_HARMED),
+            Frame::Failures {} => (size_of::<[u32; 2]>(), MOST_FAILURES),
             _ => return None,
         };
         let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
@@ -172,8 +182,8 @@ impl NetworkState {
     }
 
     /// Takes in what [`place_control`](Self::place_control) found room for, except records that make no sense.
-    pub(super) fn hear(&mut self, peer: usize, frame: Frame, body: &[u8]) {
-        let size = self.peers.len();
+    pub(super) fn take_control(&mut self, peer: usize, frame: Frame, body: &[u8]) {
+        let size = self.peers.size;
         let last_error =
             || records(body).map(LastError::across_nodes).find(|error| (error.origin as usize) < size);
         match frame {
@@ -184,7 +194,8 @@ impl NetworkState {
                 answers.accounts.extend(records(body).filter(is_sound));
             }
             Frame::LastError {} => self.set_last_error(peer, last_error()),
-            Frame::Testimony { rank, exit_state } if let Some(known) = self.peers.get_mut(rank as usize) => {
+            Frame::Exited { rank, exit_state } if rank < size as u64 => {
+                let known = &mut self.peers[rank as usize];
                 known.reported_exit = known.reported_exit.or(ExitState::from_code(exit_state as u32));
                 self.control.last_errors.extend(last_error().map(|error| (rank as usize, error)));
             }
@@ -195,13 +206,9 @@ impl NetworkState {
                 }
             }
             Frame::Trace {} if let Some(file) = &self.control.trace_file => file.append(body),
-            Frame::Harmed {} => {
-                for [rank, exit_state] in
-                    records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size)
-                {
-                    ExitState::from_code(exit_state)
-                        .into_iter()
-                        .for_each(|exit_state| self.node.note_harm(rank as usize, exit_state));
+            Frame::Failures {} => {
+                for [rank, code] in records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size) {
+                    ExitState::from_code(code).inspect(|&state| self.node.note_failure(rank as usize, state));
                 }
             }
             _ => {}
@@ -209,15 +216,12 @@ impl NetworkState {
     }
 
     /// Acts on a frame with no body, if it is one of this module's.
-    pub(super) fn be_asked(&mut self, peer: usize, frame: Frame) -> Option<()> {
+    pub(super) fn answer_control(&mut self, peer: usize, frame: Frame) -> Option<()> {
         match frame {
             Frame::Inquire { inquiry, team } => {
                 let mut kept =
                     self.control.accounts.take().filter(|(then, _)| then.elapsed() < KEEP_ACCOUNTS);
-                let read = || {
-                    (Instant::now(), self.node.ranks_here().map(|rank| self.node.account_of(rank)).collect())
-                };
-                let (_, accounts) = kept.get_or_insert_with(read);
+                let (_, accounts) = kept.get_or_insert_with(|| (Instant::now(), self.node.accounts()));
                 let counters = self.channels.get(&team).map(|channel| &channel.counters);
                 let with_count = |account: &Account| {
                     let counter = counters.and_then(|counters| counters.get(&(account.rank as usize)));
@@ -242,29 +246,27 @@ impl NetworkState {
             }
             Frame::Farewell {} => self.peers[peer].has_said_farewell = true,
             Frame::StillWaiting {} => self.node.renew_report(),
-            Frame::AskWitness { rank } => {
-                self.testify(peer, usize::try_from(rank).ok().filter(|&rank| rank < self.peers.len())?);
-                let harmed = (0..self.peers.len())
-                    .filter_map(|rank| Some([rank as u32, self.node.harm_of(rank)? as u32]));
-                let harmed = Vec::from_iter(harmed.take(MOST_HARMED));
-                self.answer_with(peer, Frame::Harmed {}, bytemuck::cast_slice(&harmed).into());
+            Frame::AskExit { rank } => {
+                self.answer_about(peer, usize::try_from(rank).ok().filter(|&rank| rank < self.peers.size)?);
+                let failures = self.node.failures().into_iter().take(MOST_FAILURES);
+                let failures = Vec::from_iter(failures.map(|(rank, state)| [rank as u32, state as u32]));
+                self.answer_with(peer, Frame::Failures {}, bytemuck::cast_slice(&failures).into());
             }
             _ => return None,
         }
         Some(())
     }
 
-    fn testify(&mut self, peer: usize, rank: usize) {
+    fn answer_about(&mut self, peer: usize, rank: usize) {
         let (known, node) = (&self.peers[rank], &self.node);
-        let (has_left, error) = match node.has_left(rank) {
-            Some(has_left) => (has_left, node.status(rank).last_error.read()),
-            None => (
+        let (has_left, error) = node.standing_of(rank).unwrap_or_else(|| {
+            (
                 known.has_left_world || known.reported_exit.is_some(),
                 self.control.last_errors.get(&rank).copied(),
-            ),
-        };
-        if let Some(exit_state) = node.harm_of(rank).or(has_left.then_some(ExitState::Left)) {
-            let frame = Frame::Testimony { rank: rank as u64, exit_state: exit_state as u64 };
+            )
+        });
+        if let Some(exit_state) = node.failure_of(rank).or(has_left.then_some(ExitState::Left)) {
+            let frame = Frame::Exited { rank: rank as u64, exit_state: exit_state as u64 };
             self.answer_with(peer, frame, body_of(error));
         }
     }
@@ -283,10 +285,10 @@ impl NetworkState {
     }
 
     /// Tells this node of the death of `peer`, if this rank has seen it.
-    pub(super) fn witness(&self, peer: usize) {
+    pub(super) fn note_death(&self, peer: usize) {
         let known = &self.peers[peer];
         if known.is_acquainted && !known.has_left_world && known.loss == Some(Loss::Closed) {
-            self.node.note_harm(peer, ExitState::Died);
+            self.node.note_failure(peer, ExitState::Died);
         }
     }
 }

@@ -14,7 +14,7 @@ macro_rules! frames {
 
         impl Frame {
             #[inline]
-            pub(super) fn encode(self) -> Head {
+            pub(crate) fn encode(self) -> Head {
                 match self {
                     $(Self::$name { $($field),* } => pack(Kind::$name, &[$($field),*]),)*
                 }
@@ -40,7 +40,7 @@ fn pack(kind: Kind, fields: &[u64]) -> Head {
     head
 }
 
-// `from` is the sender's rank in `team`, and an `request` is the receiver's or, in a request, the sender's.
+// `from` is the sender's rank in `team`, and a `request` is the receiver's or, in a request, the sender's.
 frames! {
     /// A message, in the body. `matched` returns credit, as in `Credit`.
     Whole { team, from, tag, matched },
@@ -70,7 +70,7 @@ frames! {
     /// Asks what the ranks on the receiver's node are doing, and how far they have come in the team.
     Inquire { inquiry, team },
     Accounts { inquiry },
-    /// Asks for leave to report a long wait.
+    /// Asks for permission to report a long wait.
     Petition { inquiry, waited, collective, lease },
     Ruling { inquiry, granted },
     /// The wait that the sender has reported goes on.
@@ -79,11 +79,12 @@ frames! {
     LastError {},
     /// The sender was refused the collectives that the body gives.
     Refusal { team },
-    /// Asks what has become of a rank that cannot be reached, and which ranks are known to have come to harm.
-    AskWitness { rank },
+    /// Asks what has become of a rank that cannot be reached, and which ranks are known to have failed.
+    AskExit { rank },
     /// That rank is gone. Its last error is in the body, if it had one.
-    Testimony { rank, exit_state },
-    Harmed {},
+    Exited { rank, exit_state },
+    /// The body has ranks that have failed, each with its exit state.
+    Failures {},
     /// Lines for the trace file, which rank 0 has open.
     Trace {},
 
@@ -97,7 +98,7 @@ frames! {
     GetStrided { request, window, offset, element, stride, count },
     /// Updates a word. Unless `request` is 0, the old value comes back as `Data`.
     Atomic { request, window, offset, update, value, expected },
-    /// Asks for word that all before it has landed.
+    /// Asks for confirmation that all before it has landed.
     Flush { writes },
     Flushed { writes },
     /// Asks for the key to native transfers.

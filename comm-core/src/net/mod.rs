@@ -3,21 +3,21 @@
 //! One lock guards the link and all that belongs with it. Whichever thread holds it polls for all: a
 //! thread that waits does so itself, and the [`progress`] thread takes over when none does. Messages
 //! go to their team's [`channel`], requests for symmetric memory are served from its [`window`]s, and
-//! whatever has lent memory is an [`request`].
+//! whatever has lent memory is a [`request`].
 
 mod arrival;
 mod channel;
 mod control;
 mod exiting;
 mod frame;
-#[cfg(test)]
-mod fuzz;
+mod peers;
 mod progress;
 mod request;
 #[cfg(test)]
+pub(crate) mod scripted;
+#[cfg(test)]
 mod tests;
 mod window;
-mod wire_up;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::NonNull;
@@ -26,27 +26,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use self::arrival::{Arrivals, Arriving};
+use self::arrival::Arrivals;
 pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
 use self::channel::Channel;
 pub(crate) use self::channel::Completion;
 use self::control::Control;
-pub(crate) use self::control::LONGEST_TRACE;
+pub(crate) use self::control::{LONGEST_TRACE, Roster};
 pub(crate) use self::frame::Frame;
+use self::peers::Peers;
 use self::progress::{Progress, Shared};
 use self::request::{Outgoing, Request, Sending};
 pub(crate) use self::request::{Owner, Token};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
-pub(crate) use self::wire_up::enrol;
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
 use crate::base::system::lock;
-use crate::group::team_segment::RankControl;
 use crate::seam::closing::Closing;
 use crate::seam::link::{Link, Loss};
-use crate::shm::Node;
 use crate::{Error, Result};
+
+/// A thread that sleeps in a wait, and that any traffic must wake.
+pub(crate) trait Sleeper {
+    fn wake(&self);
+}
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
@@ -60,27 +63,26 @@ pub(crate) struct Network {
     process: u32,
 }
 
-/// The link, and the books that its frames are checked against.
+/// The link, and the state that its frames are checked against.
 pub(crate) struct LockedLink {
     /// `None` once it has been closed or has failed.
     link: Option<Box<dyn Link>>,
     state: NetworkState,
 }
 
-// SAFETY: the pointers in the books are to memory that is lent until it is withdrawn under the lock.
+// SAFETY: the pointers in the state are to memory that is lent until it is withdrawn under the lock.
 unsafe impl Send for LockedLink {}
 
 /// Everything but the link, which a [`Sink`](crate::seam::link::Sink) may not call.
 struct NetworkState {
     rank: usize,
-    node: Arc<Node>,
-    /// By rank in the job.
-    peers: Box<[Peer]>,
+    node: Arc<dyn Roster>,
+    peers: Peers,
     channels: BTreeMap<TeamId, Channel>,
     /// The teams that have failed here and been dropped, for those who ask later.
     failed: BTreeMap<TeamId, Frame>,
-    /// Whether the job's first meeting is over.
-    has_met_world: bool,
+    /// Whether `init` is over.
+    is_initialized: bool,
     /// Whether this rank is out of all its teams.
     is_finished: bool,
     control: Control,
@@ -88,13 +90,14 @@ struct NetworkState {
     link_failure: Option<Error>,
     windows: BTreeMap<WindowId, Window>,
     requests: BTreeMap<Token, Request>,
+    /// Those of transfers, by team.
+    team_requests: BTreeSet<(TeamId, Token)>,
     /// What the link has not finished with.
     sending: BTreeMap<Token, Sending>,
     last_token: Token,
     /// Answers that wait for the poll to end.
     outbox: Vec<Outgoing>,
-    /// The control blocks of the threads that sleep in a wait.
-    sleepers: Vec<NonNull<RankControl>>,
+    sleepers: Vec<NonNull<dyn Sleeper>>,
     /// Where the bodies go that nobody wants. Its address never changes.
     drain: Vec<u8>,
     /// How many requests for symmetric memory have been served, and how many completions and answers have come.
@@ -102,37 +105,11 @@ struct NetworkState {
     news: u64,
 }
 
-#[derive(Default)]
-struct Peer {
-    /// Whether a frame has gone either way, and whether one has come from it.
-    is_in_contact: bool,
-    was_heard: bool,
-    /// Whether it was in contact by the end of `init`, and whether it has said since that it is out of the world.
-    is_acquainted: bool,
-    has_left_world: bool,
-    has_said_farewell: bool,
-    /// When it was lost, and what a witness has said about it.
-    lost_at: Option<Instant>,
-    reported_exit: Option<ExitState>,
-    loss: Option<Loss>,
-    arriving: Option<Arriving>,
-    /// How many writes to its symmetric memory have been sent, and how many are known to have landed.
-    writes: u64,
-    landed: u64,
-    /// The native transfers that were given up and may yet land, which no flush covers.
-    strays: usize,
-    /// Grows as the frames of a long transfer to or from it go by.
-    strides: u64,
-    /// Its last answer to a survey, when that came, and when it was last asked.
-    stuck: Option<(Duration, Instant)>,
-    surveyed_at: Option<Instant>,
-}
-
 impl Network {
     /// Takes over a link that has been started.
     pub(crate) fn new(
         link: Box<dyn Link>,
-        node: &Arc<Node>,
+        node: Arc<dyn Roster>,
         rank: usize,
         node_of: Box<[u32]>,
     ) -> Result<Self> {
@@ -162,7 +139,7 @@ impl Network {
 
     /// A name for a team or a window that no other in the job has: never 0, and below 2^56.
     pub(crate) fn draw_name(&self) -> u64 {
-        (self.rank as u64) << 40 | (self.names_drawn.fetch_add(1, Relaxed) + 1)
+        (self.names_drawn.fetch_add(1, Relaxed) + 1) * self.node_of.len() as u64 + self.rank as u64
     }
 
     #[inline]
@@ -182,12 +159,12 @@ impl Network {
     }
 
     /// Runs `sleep`, during which any traffic wakes `control`.
-    pub(crate) fn waking<R>(&self, control: &RankControl, sleep: impl FnOnce() -> R) -> R {
-        struct Listed<'a>(&'a Network, NonNull<RankControl>);
+    pub(crate) fn waking<R>(&self, control: &(dyn Sleeper + 'static), sleep: impl FnOnce() -> R) -> R {
+        struct Listed<'a>(&'a Network, NonNull<dyn Sleeper>);
         impl Drop for Listed<'_> {
             fn drop(&mut self) {
                 let sleepers = &mut self.0.lock().state.sleepers;
-                if let Some(index) = sleepers.iter().position(|&control| control == self.1) {
+                if let Some(index) = sleepers.iter().position(|control| control.addr() == self.1.addr()) {
                     sleepers.swap_remove(index);
                 }
             }
@@ -209,8 +186,8 @@ impl Network {
         let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
         while !locked.state.sending.is_empty() && sent.is_ok() {
             if !locked.poll(None) {
-                let slow = BTreeSet::from_iter(locked.state.sending.values().map(|sending| sending.peer));
-                sent = closing.check(began.elapsed(), &Vec::from_iter(slow));
+                sent = closing
+                    .check(began.elapsed(), &locked.state.peers.select(|peer| !peer.sending.is_empty()));
                 std::thread::sleep((began.elapsed() / 16).min(Duration::from_millis(10)));
             }
         }
@@ -269,19 +246,20 @@ impl LockedLink {
 }
 
 impl NetworkState {
-    fn new(node: &Arc<Node>, rank: usize, size: usize) -> Self {
+    fn new(node: Arc<dyn Roster>, rank: usize, size: usize) -> Self {
         Self {
             rank,
-            node: node.clone(),
-            peers: (0..size).map(|_| Peer::default()).collect(),
+            node,
+            peers: Peers::new(size),
             channels: BTreeMap::new(),
             failed: BTreeMap::new(),
-            has_met_world: false,
+            is_initialized: false,
             is_finished: false,
             control: Control::default(),
             link_failure: None,
             windows: BTreeMap::new(),
             requests: BTreeMap::new(),
+            team_requests: BTreeSet::new(),
             sending: BTreeMap::new(),
             last_token: 0,
             outbox: Vec::new(),
@@ -293,16 +271,13 @@ impl NetworkState {
     }
 
     fn lose(&mut self, peer: usize, loss: Loss) {
-        self.peers[peer].loss.get_or_insert(loss);
-        self.peers[peer].lost_at.get_or_insert_with(Instant::now);
-        self.peers[peer].arriving = None;
         // Its requests stay unfinished, and those who wait for them find out why.
-        self.sending.retain(|_, sending| sending.peer != peer);
+        self.peers[peer].lose(loss).iter().for_each(|token| _ = self.sending.remove(token));
     }
 
     fn lose_all(&mut self, loss: &Loss) {
+        self.peers.lose_all(loss);
         self.sending.clear();
-        (0..self.peers.len()).for_each(|peer| self.lose(peer, loss.clone()));
         self.windows.clear();
     }
 }

@@ -1,15 +1,14 @@
 //! Sending frames, and keeping track of the memory that is lent to the link meanwhile.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arrival::Arriving;
 use super::channel::Completion;
+use super::window::Memory;
 use super::{Frame, LockedLink, NetworkState};
 use crate::base::label::{TeamId, TransferId};
-use crate::seam::link::{LONGEST_BODY, Loss};
-use crate::shm::Region;
+use crate::seam::link::{LONGEST_BODY, Loss, Native};
 
 /// Names a request or a send. None is used twice, so a late answer can never hit another's memory.
 pub(crate) type Token = u64;
@@ -32,6 +31,8 @@ pub(super) struct Request {
     owner: Owner,
     /// Its frames and native transfers that the link has not finished with.
     unsent: usize,
+    /// Their tokens follow the request's own, up to this one.
+    last_part: Token,
     /// The memory that has yet to be filled by the peer.
     pub(super) unfilled: NonNull<[u8]>,
     /// The answer comes after this many of the rank's writes to the peer have landed.
@@ -40,19 +41,20 @@ pub(super) struct Request {
 
 /// A frame or native transfer that the link has not finished with.
 pub(super) struct Sending {
-    pub(super) peer: usize,
+    peer: usize,
     /// Its request, or 0.
     request: Token,
-    is_native: bool,
     /// Whether it is one of the full bodies of a long transfer.
     is_stride: bool,
-    _keep: Keep,
+    keep: Keep,
 }
 
 /// What keeps the body of a frame alive, if no request does.
 pub(super) enum Keep {
     Nothing,
-    Region(#[expect(dead_code, reason = "held for its drop")] Arc<Region>),
+    /// It is no frame but a native transfer, which always has a request.
+    Native,
+    Memory(#[expect(dead_code, reason = "held for its drop")] Memory),
     Bytes(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
 }
 
@@ -102,8 +104,7 @@ impl LockedLink {
             // SAFETY: the caller's promise.
             unsent += usize::from(!unsafe { self.transmit(peer, frame, body, token, Keep::Nothing) });
         }
-        let request = Request { peer, owner, unsent, unfilled: NO_BODY, writes: 0 };
-        (unsent > 0).then(|| self.state.requests.insert(token, request)).map(|_| token)
+        (unsent > 0).then(|| self.state.add_request(token, peer, owner, unsent, NO_BODY, 0))
     }
 
     /// Sends the frame that `request` makes from a new request, whose answer fills `into`.
@@ -128,39 +129,29 @@ impl LockedLink {
         peer: usize,
         memory: NonNull<[u8]>,
         owner: Owner,
-        mut start: impl FnMut(&mut dyn crate::seam::link::Native, usize, NonNull<[u8]>, Token),
+        mut start: impl FnMut(&mut dyn Native, usize, NonNull<[u8]>, Token),
     ) -> Option<Token> {
         let native = self.link.as_mut()?.native()?;
         let (request, mut unsent) = (self.state.draw_token(), 0);
         for (at, part) in bodies(memory) {
             let token = self.state.draw_token();
-            self.state.sending.insert(
-                token,
-                Sending {
-                    peer,
-                    request,
-                    is_native: true,
-                    is_stride: part.len() == LONGEST_BODY,
-                    _keep: Keep::Nothing,
-                },
-            );
+            self.state.add_sending(token, peer, request, part.len(), Keep::Native);
             start(native, at, part, token);
             unsent += 1;
         }
-        self.state.requests.insert(request, Request { peer, owner, unsent, unfilled: NO_BODY, writes: 0 });
-        Some(request)
+        Some(self.state.add_request(request, peer, owner, unsent, NO_BODY, 0))
     }
 
     /// Whether a native transfer with any of `peers` is under way.
     pub(crate) fn is_using_natively(&self, peers: &[usize]) -> bool {
-        self.state.sending.values().any(|sending| sending.is_native && peers.contains(&sending.peer))
+        self.state.peers.select(|peer| peer.natives > 0).iter().any(|peer| peers.contains(peer))
     }
 
     /// Whether a caller's request is finished. If so, it is forgotten.
     pub(crate) fn collect(&mut self, token: Token) -> bool {
         let is_finished = self.state.requests.get(&token).is_none_or(Request::is_finished);
         if is_finished {
-            self.state.requests.remove(&token);
+            self.state.remove_request(token);
         }
         is_finished
     }
@@ -170,13 +161,13 @@ impl LockedLink {
     /// If the link neither lets go nor finishes, that takes ending the link.
     #[cold]
     pub(crate) fn withdraw(&mut self, token: Token) {
-        let Some(Request { peer, .. }) = self.state.requests.remove(&token) else {
+        let Some(Request { peer, last_part, .. }) = self.state.remove_request(token) else {
             return self.state.unsay_done(token);
         };
         // The peer may yet read its memory for this request, and a phase must wait for that.
         self.state.peers[peer].writes += 1;
         let began = Instant::now();
-        while !self.let_go(peer, token) {
+        while !self.let_go(peer, token, last_part) {
             if began.elapsed() > LETTING_GO {
                 let rank = self.state.rank;
                 let cause = format!(
@@ -193,23 +184,24 @@ impl LockedLink {
     }
 
     pub(super) fn withdraw_team(&mut self, team: TeamId) {
-        let is_its = |request: &Request| matches!(request.owner, Owner::Transfer(owner, _) if owner == team);
-        let requests = self.state.requests.iter().filter(|(_, request)| is_its(request));
-        for token in Vec::from_iter(requests.map(|(&token, _)| token)) {
+        while let Some(&(_, token)) = self.state.team_requests.range((team, 0)..(team + 1, 0)).next() {
             self.withdraw(token);
         }
     }
 
     /// Takes back what it can of a request's memory, and says whether the link has none of it left.
-    fn let_go(&mut self, peer: usize, request: Token) -> bool {
+    fn let_go(&mut self, peer: usize, request: Token, last_part: Token) -> bool {
         let Some(link) = &mut self.link else { return true };
         let mut is_free = true;
-        for (&token, sending) in
-            self.state.sending.iter_mut().filter(|(_, sending)| sending.request == request)
+        for (&token, sending) in self
+            .state
+            .sending
+            .range_mut(request..=last_part)
+            .filter(|(_, sending)| sending.request == request)
         {
             if link.recall(peer, token) {
                 sending.request = 0;
-                self.state.peers[peer].strays += usize::from(sending.is_native);
+                self.state.peers[peer].strays += usize::from(matches!(sending.keep, Keep::Native));
             } else {
                 is_free = false;
             }
@@ -253,24 +245,14 @@ impl LockedLink {
         request: Token,
         keep: Keep,
     ) -> bool {
-        let Some(link) = self.link.as_mut().filter(|_| self.state.peers[peer].loss.is_none()) else {
-            return false;
-        };
-        self.state.peers[peer].is_in_contact = true;
+        let known = &mut self.state.peers[peer];
+        let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else { return false };
+        known.is_in_contact = true;
         let token = self.state.draw_token();
         // SAFETY: the caller's promise; a withdrawal recalls what is listed as sending.
         let has_left = unsafe { link.send(peer, &frame.encode(), body, token) };
         if !has_left {
-            self.state.sending.insert(
-                token,
-                Sending {
-                    peer,
-                    request,
-                    is_native: false,
-                    is_stride: body.len() == LONGEST_BODY,
-                    _keep: keep,
-                },
-            );
+            self.state.add_sending(token, peer, request, body.len(), keep);
         }
         has_left
     }
@@ -297,8 +279,39 @@ impl NetworkState {
         writes: u64,
     ) -> Token {
         let token = self.draw_token();
-        self.requests.insert(token, Request { peer, owner, unsent: 0, unfilled: into, writes });
+        self.add_request(token, peer, owner, 0, into, writes)
+    }
+
+    fn add_request(
+        &mut self,
+        token: Token,
+        peer: usize,
+        owner: Owner,
+        unsent: usize,
+        unfilled: NonNull<[u8]>,
+        writes: u64,
+    ) -> Token {
+        self.requests
+            .insert(token, Request { peer, owner, unsent, last_part: self.last_token, unfilled, writes });
+        if let Owner::Transfer(team, _) = owner {
+            self.team_requests.insert((team, token));
+        }
         token
+    }
+
+    fn remove_request(&mut self, token: Token) -> Option<Request> {
+        let request = self.requests.remove(&token)?;
+        if let Owner::Transfer(team, _) = request.owner {
+            self.team_requests.remove(&(team, token));
+        }
+        Some(request)
+    }
+
+    fn add_sending(&mut self, token: Token, peer: usize, request: Token, len: usize, keep: Keep) {
+        let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
+        known.sending.insert(token);
+        known.natives += usize::from(is_native);
+        self.sending.insert(token, Sending { peer, request, is_stride: len == LONGEST_BODY, keep });
     }
 
     pub(super) fn answer(&mut self, peer: usize, frame: Frame) {
@@ -311,9 +324,12 @@ impl NetworkState {
 
     /// The link has finished with `token`.
     pub(super) fn sent(&mut self, token: Token) {
-        if let Some(Sending { peer, request, is_native, is_stride, .. }) = self.sending.remove(&token) {
-            self.peers[peer].strays -= usize::from(is_native && request == 0);
-            self.peers[peer].strides += u64::from(is_stride);
+        if let Some(Sending { peer, request, is_stride, keep }) = self.sending.remove(&token) {
+            let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
+            known.sending.remove(&token);
+            known.natives -= usize::from(is_native);
+            known.strays -= usize::from(is_native && request == 0);
+            known.strides += u64::from(is_stride);
             self.advance(request, false, |request| request.unsent -= 1);
         }
     }
@@ -340,7 +356,7 @@ impl NetworkState {
         let peer = &mut self.peers[request.peer];
         peer.landed = peer.landed.max(request.writes);
         if let Owner::Transfer(team, transfer) = request.owner {
-            self.requests.remove(&token);
+            self.remove_request(token);
             self.deliver(team, Completion::Done { transfer, request: token, cut });
         }
     }

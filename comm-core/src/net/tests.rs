@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use super::arrival::Arrivals;
 use super::*;
 use crate::base::copy::Copier;
+use crate::base::status::{Account, LastError, Petition};
 use crate::seam::link::{LONGEST_BODY, Sink};
-use crate::shm::Region;
 
 const WINDOW: u64 = 9;
 const LEN: u64 = 4096;
@@ -14,14 +14,27 @@ const LEN: u64 = 4096;
 const ADD: u64 = 8 << 8 | 3;
 const FLOAT_XOR: u64 = 40 << 8 | 7;
 
+struct Blank;
+
+#[rustfmt::skip]
+impl Roster for Blank {
+    fn accounts(&self) -> Vec<Account> { Vec::new() }
+    fn stuck_for(&self, _: usize) -> u64 { 0 }
+    fn grant_report(&self, _: Petition) -> bool { false }
+    fn renew_report(&self) {}
+    fn standing_of(&self, _: usize) -> Option<(bool, Option<LastError>)> { None }
+    fn note_failure(&self, _: usize, _: ExitState) {}
+    fn failure_of(&self, _: usize) -> Option<ExitState> { None }
+    fn failures(&self) -> Vec<(usize, ExitState)> { Vec::new() }
+}
+
 /// Rank 0 of three, with a window, and a request that waits for 16 bytes from rank 1.
 fn locked(buffer: &mut [u8; 16]) -> (LockedLink, Token) {
-    let node = Arc::new(Node::create(3).unwrap());
-    let region = Arc::new(Region::open_first(&node, LEN as usize).unwrap());
-    let mut locked = LockedLink { link: None, state: NetworkState::new(&node, 0, 3) };
+    let mut words = vec![0_u64; LEN as usize / 8];
+    let mut locked = LockedLink { link: None, state: NetworkState::new(Arc::new(Blank), 0, 3) };
     locked.open_channel(0, [0, 1, 2].into(), Arc::default());
-    let memory = NonNull::slice_from_raw_parts(region.start(), LEN as usize);
-    locked.open_window(0, WINDOW, region, memory, Copier::cached());
+    let memory = NonNull::from(bytemuck::cast_slice_mut(&mut words));
+    locked.open_window(0, WINDOW, Arc::new(words), memory, Copier::cached());
     let request = locked.state.await_bytes(1, buffer.as_mut_slice().into(), Owner::Caller, 0);
     (locked, request)
 }
@@ -90,7 +103,7 @@ fn data_must_fit_its_request_and_come_from_its_peer() {
 }
 
 #[test]
-fn a_peer_that_closes_is_dead_only_if_it_owed_a_word() {
+fn a_peer_that_closes_is_dead_only_if_it_owed_a_notice() {
     let mut buffer = [0; 16];
     let (mut locked, request) = locked(&mut buffer);
     locked.mark_acquaintances();
@@ -100,4 +113,26 @@ fn a_peer_that_closes_is_dead_only_if_it_owed_a_word() {
     sink.lost(2, Loss::Closed);
     assert!(locked.exit_state_of(1) == Some(ExitState::Died) && !locked.is_unexplained(1));
     assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.is_unexplained(2));
+}
+
+/// A step that looked through the backlog would take this far past its deadline.
+#[test]
+fn a_long_backlog_is_taken_in_and_given_up() {
+    let (mut buffer, data, began) = ([0; 16], [0_u8], Instant::now());
+    let (mut locked, _) = locked(&mut buffer);
+    locked.link = Some(Box::new(scripted::Scripted(Arc::default())));
+    let steps = || (0..100_000).inspect(|_| assert!(began.elapsed() < Duration::from_secs(60)));
+    let whole = Frame::Whole { team: 0, from: 1, tag: 0, matched: 0 };
+    // SAFETY: `data` outlives the link.
+    let send = |id| unsafe { locked.send(1, NonNull::from(&data), Owner::Transfer(0, id), |_, _| whole) };
+    let sends = Vec::from_iter(steps().filter_map(send));
+    for frame in [Frame::Credit { team: 0, from: 1, matched: 1 }, whole] {
+        let mut sink = Arrivals { state: &mut locked.state, claim: None };
+        steps().for_each(|_| sink.place(1, &frame.encode(), 0).map(|_| sink.landed(1)).unwrap());
+    }
+    for step in steps() {
+        locked.withdraw(sends[step as usize]);
+        assert!(locked.is_sending_to(1) && !locked.is_sending_to(2) && !locked.is_using_natively(&[1]));
+    }
+    assert!(locked.state.team_requests.is_empty() && locked.state.peers.select(|_| true) == [1]);
 }

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::Filter;
 use crate::api::team::Team;
 use crate::base::label::{Label, Lane, TransferId};
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::progress::Step;
 use crate::{Error, Result};
 

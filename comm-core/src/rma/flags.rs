@@ -6,8 +6,8 @@ use super::RemoteAtomic;
 use super::segment::{Place, Reach, Segment};
 use crate::api::context::Context;
 use crate::base::atom::{Atom, Cmp};
+use crate::base::statistics::Operation;
 use crate::base::update::{Action, Update, narrow, widen};
-use crate::diagnose::statistics::Operation;
 use crate::progress::{Awaited, Waiter};
 use crate::{Error, Result};
 

@@ -17,8 +17,8 @@ use super::windows::{Block, Windows};
 use super::{Atomics, Symmetric};
 use crate::api::team::Team;
 use crate::base::atom::Atom;
+use crate::base::statistics::Operation;
 use crate::collective::{Call, Signature};
-use crate::diagnose::statistics::Operation;
 use crate::shm::Region;
 use crate::{Error, Result};
 

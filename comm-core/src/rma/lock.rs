@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::segment::{Place, Reach, Segment};
 use crate::api::context::Context;
 use crate::api::team::Team;
+use crate::base::statistics::Operation;
 use crate::base::update::Action;
 use crate::collective::Call;
-use crate::diagnose::statistics::Operation;
 use crate::progress::{Awaited, Step, Waiter};
 use crate::{Error, Result};
 

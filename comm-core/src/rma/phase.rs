@@ -17,9 +17,9 @@ use super::Symmetric;
 use super::segment::Segment;
 use crate::api::team::Team;
 use crate::base::reduce::{Op, Reduce};
+use crate::base::statistics::Operation;
 use crate::collective::folding::{self, BuiltIn, Goal};
 use crate::collective::{Call, Folding, Pattern, Signature, Task};
-use crate::diagnose::statistics::Operation;
 use crate::{Error, Result};
 
 /// The fewest bytes that are worth giving a rank to work on.

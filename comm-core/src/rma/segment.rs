@@ -9,7 +9,7 @@ use super::remote::RemotePlace;
 use super::windows::Block;
 use crate::api::context::Context;
 use crate::api::team::Team;
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::group::Group;
 use crate::net::WindowId;
 use crate::progress::{Awaited, Waiter};

@@ -10,8 +10,8 @@ use crate::api::context::Context;
 use crate::base::atom::Signal;
 use crate::base::atom::sealed::Word;
 use crate::base::copy::{STREAM_FROM, make_way};
+use crate::base::statistics::Operation;
 use crate::base::update::Action;
-use crate::diagnose::statistics::Operation;
 use crate::group::Group;
 use crate::{Error, Result};
 

@@ -1,30 +1,16 @@
-//! What a library that computes for a rank may use of the node.
+//! Each rank's share of the node's cores.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{RankEntry, machine};
-use crate::api::team::Team;
-use crate::base::settings::Settings;
+use super::{Node, machine};
 
-/// A rank's settings and its part of the node's cores.
-#[derive(Debug)]
-pub struct Allotment<'a> {
-    /// The job's settings.
-    pub settings: &'a Settings,
-    /// How many threads it can run without taking time from the job's other ranks; at least one.
-    pub threads: usize,
-}
-
-impl<'a> Allotment<'a> {
-    /// That of this rank, whichever of its teams is given.
-    pub fn of(team: &'a Team) -> Self {
-        let job = &team.group().job;
-        let mask = |entry: &RankEntry| std::array::from_fn(|word| entry.cores[word].load(Relaxed));
-        let entries = job.node.entries();
-        let all: Vec<_> = job.node.ranks_here().map(|rank| mask(&entries[rank])).collect();
+impl Node {
+    /// How many threads `rank` can run without taking time from the job's other ranks; at least one.
+    pub(crate) fn threads_for(&self, rank: usize) -> usize {
+        let mask = |rank: usize| self.entries()[rank].cores.each_ref().map(|word| word.load(Relaxed));
         // A container's quota can be less than the mask.
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { settings: &job.settings, threads: share(&mask(&entries[job.rank]), &all, usable) }
+        share(&mask(rank), &Vec::from_iter(self.ranks_here().map(mask)), usable)
     }
 }
 

@@ -5,15 +5,21 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::handover::{Host, Invitation, Part};
-use super::{JobHeader, MOST_RANKS, Node};
+use super::{JobHeader, MOST_RANKS, Node, machine};
 use crate::base::settings::Settings;
 use crate::base::system::lock;
-use crate::group::job::ring_size;
 use crate::seam::bootstrap::Bootstrap;
 use crate::{Error, Result};
 
 /// Every rank has an entry in each node's roster, and its place in a team's name.
 const MOST_IN_JOB: usize = 1 << 16;
+
+/// A ring that is well above a core's private cache has left its reader's cache by the time it is
+/// written again, which makes the write cheap.
+pub(crate) fn ring_size(settings: &Settings) -> usize {
+    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
+    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
+}
 
 /// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
 /// reaches that socket is on it, whatever the launcher believes. A job of one rank has no job header.

@@ -23,20 +23,16 @@ use std::time::Duration;
 use comm_bytes::internal::{Mapping, MemoryFile};
 use rustix::param::page_size;
 
-pub use allotment::Allotment;
 pub(crate) use job_header::JobHeader;
-pub(crate) use join::meet;
 pub use join::ranks_on_this_node;
+pub(crate) use join::{meet, ring_size};
 pub(crate) use region::Region;
-pub(crate) use status::{Account, LastError, Petition, Waiting};
 use status::{Harm, LastReport, RankStatus};
 
 use crate::base::exit_state::ExitState;
+pub(crate) use crate::base::status::{Account, MOST_RANKS, Petition, Waiting};
 use crate::base::sync::now;
 use crate::{Error, Result};
-
-/// The most ranks that one node can hold. A table with an entry per rank must fit in a staging slot.
-pub(crate) const MOST_RANKS: usize = 4096;
 
 /// How long the kernel's word that a process lives is believed, by all ranks.
 const PROOF_OF_LIFE: Duration = Duration::from_millis(25);

@@ -13,7 +13,7 @@ use crate::{setup, workspace};
 
 /// Each target's name, its crate, and its test there.
 const TARGETS: [(&str, &str, &str); 5] = [
-    ("frames", "comm_core", "net::fuzz::frames"),
+    ("frames", "comm_core", "api::fuzz::frames"),
     ("links", "comm_net", "fuzz::links"),
     ("rendezvous", "comm_pmi", "fuzz::rendezvous"),
     ("launchers", "comm_pmi", "fuzz::launchers"),

@@ -6,8 +6,8 @@ use comm_bytes::internal::check_headroom;
 use super::allocate;
 use super::relay::Relay;
 use crate::api::team::Team;
+use crate::base::statistics::Operation;
 use crate::collective::{Call, Signature};
-use crate::diagnose::statistics::Operation;
 use crate::{Error, Result};
 
 /// What the root will send. Only it knows the lengths, so on other ranks this is empty.

@@ -6,7 +6,7 @@ use super::{REMOTE_PIECE, allocate, as_allocation};
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::label::Lane;
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::p2p::{EAGER, Status};
 
 /// What a sender holds of a file at a time: enough to hide the system call, and still in its cache.

@@ -8,7 +8,7 @@ use super::REMOTE_PIECE;
 use crate::Result;
 use crate::api::context::Context;
 use crate::api::team::Team;
-use crate::diagnose::statistics::Operation;
+use crate::base::statistics::Operation;
 use crate::rma::{Reach, Remote};
 
 impl Context {

@@ -8,8 +8,8 @@ use comm_bytes::{Bytes, SharedMemory};
 
 use super::{allocate, as_allocation};
 use crate::api::team::Team;
+use crate::base::statistics::Operation;
 use crate::collective::{Call, Signature};
-use crate::diagnose::statistics::Operation;
 use crate::shm::handover::{Host, Invitation};
 use crate::{Error, Result};
 

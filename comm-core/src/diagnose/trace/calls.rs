@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::What;
 use crate::api::context::Context;
 use crate::base::error::list_ranks;
 use crate::base::label::WORLD;
 use crate::base::seqlock::Text;
 use crate::base::system::lock;
+use crate::group::trace::What;
 use crate::group::{CLOSED, Group, TRACING};
 
 /// What has become known about a call since it began.

@@ -5,24 +5,17 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::Trace;
-use super::json::{CLOSING, OPENING, Track};
-use super::output::{Output, TraceFile, Way};
 use crate::api::team::Team;
-use crate::base::background;
 use crate::base::sync::now;
 use crate::base::system::lock;
+use crate::base::trace_file::TraceFile;
 use crate::collective::{Call, Signature};
+use crate::group::trace::{CLOSING, OPENING, Output, TraceWriter, Track, Way};
 use crate::{Error, Result};
 
 const NAME: &str = "UNICOMM_TRACE";
-
-/// A rank that is killed loses the calls of at most about this long.
-const WRITE_EVERY: Duration = Duration::from_millis(20);
 
 /// How long rank 0 goes on taking in events after a failure. The others stay as long, or a launcher might end the
 /// job before the rank that failed first has said why.
@@ -30,41 +23,6 @@ const LAST_CALL: Duration = Duration::from_millis(100);
 
 /// Round trips to rank 0, of which the shortest gives a node's clock.
 const PINGS: usize = 16;
-
-/// The thread that writes a rank's events. Dropping this writes the rest and ends it.
-pub(crate) struct TraceWriter {
-    trace: Arc<Trace>,
-    running: Option<(Sender<()>, JoinHandle<()>)>,
-}
-
-impl TraceWriter {
-    fn start(trace: &Arc<Trace>) -> Result<Self> {
-        let ((alive, dropped), theirs) = (channel(), trace.clone());
-        let thread = background::spawn("unicomm trace", move || {
-            while dropped.recv_timeout(WRITE_EVERY) == Err(RecvTimeoutError::Timeout) {
-                if !theirs.output.get().is_some_and(Output::is_backed_up) {
-                    theirs.flush();
-                }
-            }
-        })?;
-        let at_exit = Arc::downgrade(trace);
-        crate::base::exit::at_exit(move |_| at_exit.upgrade().iter().for_each(|trace| trace.end()));
-        Ok(Self { trace: trace.clone(), running: Some((alive, thread)) })
-    }
-}
-
-impl Drop for TraceWriter {
-    fn drop(&mut self) {
-        match self.running.take() {
-            Some((alive, thread)) if self.trace.output.get().is_some_and(Output::is_ours) => {
-                drop(alive);
-                let _ = thread.join();
-                self.trace.flush();
-            }
-            running => std::mem::forget(running),
-        }
-    }
-}
 
 impl Team {
     /// The world's first meeting, in which its ranks also agree on whether they are traced, and begin that.

@@ -11,15 +11,17 @@ pub(super) use self::serving::Writing;
 use super::LockedLink;
 use crate::base::copy::Copier;
 use crate::base::label::TeamId;
-use crate::shm::Region;
 
 /// The same on all of a team's ranks.
 pub(crate) type WindowId = u64;
 
+/// Keeps the memory of a window mapped.
+pub(super) type Memory = Arc<dyn Send + Sync>;
+
 /// This rank's part of a region.
 pub(super) struct Window {
     team: TeamId,
-    region: Arc<Region>,
+    region: Memory,
     memory: NonNull<[u8]>,
     copier: Copier,
     /// Whether it is only kept mapped, for native transfers that peers may still have under way.
@@ -37,14 +39,15 @@ impl LockedLink {
         &mut self,
         team: TeamId,
         id: WindowId,
-        region: Arc<Region>,
+        region: Memory,
         memory: NonNull<[u8]>,
         copier: Copier,
     ) {
         let (own_key, keys) = Default::default();
         let window =
             Window { team, region, memory, copier, is_closed: false, is_retired: false, own_key, keys };
-        if self.is_open(team) {
+        if let Some(channel) = self.state.channels.get_mut(&team).filter(|it| it.own_departure.is_none()) {
+            channel.windows.insert(id);
             self.state.windows.insert(id, window);
         }
     }
@@ -54,24 +57,25 @@ impl LockedLink {
         if let Some(native) = self.link.as_mut().and_then(|link| link.native()) {
             native.conceal(id);
         }
-        self.state.windows.remove(&id);
+        let window = self.state.windows.remove(&id);
+        if let Some(channel) = window.and_then(|window| self.state.channels.get_mut(&window.team)) {
+            channel.windows.remove(&id);
+        }
     }
 
     /// Starts no more native transfers with the team's windows.
     pub(crate) fn retire_windows_of(&mut self, team: TeamId) {
-        self.state
-            .windows
-            .values_mut()
-            .filter(|window| window.team == team)
-            .for_each(|window| window.is_retired = true);
+        for id in self.state.channels.get(&team).iter().flat_map(|channel| &channel.windows) {
+            self.state.windows.entry(*id).and_modify(|window| window.is_retired = true);
+        }
     }
 
     pub(super) fn close_windows_of(&mut self, team: TeamId) {
-        let mut unexposed = Vec::new();
-        for (&id, window) in self.state.windows.iter_mut().filter(|(_, window)| window.team == team) {
-            window.is_closed = true;
-            unexposed.extend(window.own_key.is_none().then_some(id));
+        for id in self.state.channels[&team].windows.clone() {
+            match self.state.windows.get_mut(&id) {
+                Some(window) if window.own_key.is_some() => window.is_closed = true,
+                _ => self.remove_window(id),
+            }
         }
-        unexposed.into_iter().for_each(|id| self.remove_window(id));
     }
 }

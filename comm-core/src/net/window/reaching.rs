@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use super::WindowId;
 use crate::net::request::Keep;
 use crate::net::{Frame, LockedLink, Owner, Token};
+use crate::seam::link::Native;
 
 /// A native put waits until it has landed and a frame does not, so short puts are better off as frames.
 const SHORTEST_NATIVE_PUT: usize = 16 << 10;
@@ -58,15 +59,14 @@ impl LockedLink {
             |request| Frame::Get { request, window: id, offset: offset as u64, len: into.len() as u64 };
         // SAFETY: the caller's promise; a native get is made only once the key has been learnt.
         unsafe {
-            let start = |native: &mut dyn crate::seam::link::Native, at, part, token| {
-                native.get(peer, id, offset + at, part, token)
-            };
+            let start =
+                |native: &mut dyn Native, at, part, token| native.get(peer, id, offset + at, part, token);
             let native = self.has_native_way(peer, id).then(|| self.start_native(peer, into, owner, start));
             native.flatten().unwrap_or_else(|| self.ask(peer, into, owner, request))
         }
     }
 
-    /// Asks for word of the writes so far, unless it has come. Returns what [`has_landed`](Self::has_landed) takes.
+    /// Asks for confirmation of the writes so far, unless it has come. Returns what [`has_landed`](Self::has_landed) takes.
     pub(crate) fn flush(&mut self, peer: usize) -> Option<u64> {
         let writes = Some(self.state.peers[peer].writes).filter(|&writes| !self.has_landed(peer, writes));
         writes.inspect(|&writes| self.tell(peer, Frame::Flush { writes }))

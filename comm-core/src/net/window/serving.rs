@@ -4,20 +4,18 @@
 //! for a window that has been closed gets no answer: its sender finds that this rank has left the team.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 
-use super::{Window, WindowId};
+use super::{Memory, Window, WindowId};
 use crate::base::copy::Copier;
 use crate::base::update::Update;
 use crate::net::arrival::{Arriving, Placed, room_for};
 use crate::net::request::{Keep, Outgoing, bodies};
 use crate::net::{Frame, NetworkState};
 use crate::seam::link::LONGEST_BODY;
-use crate::shm::Region;
 
 /// A put whose body is arriving.
 pub(in crate::net) struct Writing {
-    _regions: [Option<Arc<Region>>; 2],
+    _regions: [Option<Memory>; 2],
     then: Then,
 }
 
@@ -145,7 +143,7 @@ impl NetworkState {
                         peer,
                         Frame::Data { request },
                         body,
-                        Keep::Region(region.clone()),
+                        Keep::Memory(region.clone()),
                     ));
                 }
             }

@@ -18,8 +18,8 @@ use super::{Atomics, Symmetric};
 use crate::Result;
 use crate::api::context::Context;
 use crate::api::team::Team;
+use crate::base::statistics::Operation;
 use crate::collective::Call;
-use crate::diagnose::statistics::Operation;
 
 /// One allocation, under three handles.
 #[derive(Debug)]

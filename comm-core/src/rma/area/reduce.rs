@@ -4,10 +4,10 @@ use super::Area;
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::reduce::{Op, Reduce};
+use crate::base::statistics::Operation;
 use crate::collective::folding::{BuiltIn, Combine};
 use crate::collective::rounds::Payload;
 use crate::collective::{Call, Signature};
-use crate::diagnose::statistics::Operation;
 
 /// Up to this many bytes, staging them costs less than a second barrier.
 const LONGEST_STAGED: usize = 2 << 10;

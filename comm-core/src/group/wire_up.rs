@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Network;
 use crate::base::settings::Settings;
+use crate::net::Network;
 use crate::seam::bootstrap::Bootstrap;
 use crate::seam::link::{Enrolment, Link};
 use crate::shm::{JobHeader, Node};
@@ -18,7 +18,7 @@ const BAD_SETTING: u8 = 1;
 const FAILURE: u8 = 2;
 
 /// Collective, in a job whose ranks are not all on one node, be it because some could not join theirs.
-pub(crate) fn enrol(
+pub(crate) fn wire_up(
     bootstrap: &mut dyn Bootstrap,
     (node, header): (&Result<Arc<Node>>, &JobHeader),
     settings: &Settings,
@@ -56,7 +56,7 @@ pub(crate) fn enrol(
     if let Some(peer) = from_opposite.find(|&peer| node_of[peer] != node_of[rank]) {
         link.introduce(peer);
     }
-    Network::new(link, &node, rank, node_of.into())
+    Network::new(link, node, rank, node_of.into())
 }
 
 fn read(peer: usize, value: &[u8]) -> Result<(u32, Vec<u8>)> {

@@ -1,63 +1,21 @@
 //! Getting a rank's events into the job's file.
 
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Event;
 use super::json::Track;
 use crate::base::system::lock;
+use crate::base::trace_file::TraceFile;
 use crate::net::{LONGEST_TRACE, Network};
 
-/// The file, as a rank on the first node has it open. Each write appends whole lines.
-pub(crate) struct TraceFile {
-    file: File,
-    path: PathBuf,
-    is_broken: AtomicBool,
-}
-
-impl TraceFile {
-    /// Rank 0 gives the `opening` with which the file begins anew.
-    pub(super) fn open(path: &Path, opening: Option<&str>) -> io::Result<Self> {
-        // Opening a pipe with no reader would wait.
-        let mut file = File::options()
-            .append(true)
-            .create(opening.is_some())
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?;
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        if let Some(opening) = opening {
-            file.set_len(0).and_then(|()| file.write_all(opening.as_bytes()))?;
-        }
-        Ok(Self { file, path: path.into(), is_broken: AtomicBool::new(false) })
-    }
-
-    /// A trace that cannot be written is no reason to end a job that is under way.
-    pub(crate) fn append(&self, lines: &[u8]) {
-        if !self.is_broken.load(Relaxed)
-            && let Err(cause) = (&self.file).write_all(lines)
-            && !self.is_broken.swap(true, Relaxed)
-        {
-            let report = format!("unicomm: the trace in {:?} ends here: {cause}\n", self.path);
-            let _ = io::stderr().write_all(report.as_bytes());
-        }
-    }
-}
-
-pub(super) enum Way {
+pub(crate) enum Way {
     File(Arc<TraceFile>),
     /// The link must end with its job, whoever still holds the trace.
     ToFirstRank(Weak<Network>),
 }
 
-pub(super) struct Output {
-    pub(super) way: Way,
+pub(crate) struct Output {
+    pub(crate) way: Way,
     track: Track,
     /// Held while events are written, which keeps them in order. It says whether the last have been.
     has_ended: Mutex<bool>,
@@ -66,7 +24,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub(super) fn new(way: Way, track: Track, clock_error: u64) -> Self {
+    pub(crate) fn new(way: Way, track: Track, clock_error: u64) -> Self {
         let output = Self { way, track, has_ended: Mutex::new(false), process: std::process::id() };
         output.put(output.track.heading(clock_error));
         output

@@ -1,23 +1,21 @@
 //! The fuzz target `frames`: any frames from two peers, to a rank that sends, receives and gives up
 //! meanwhile. No frame may make it panic, or touch memory that is not lent at that moment.
 
-mod link;
-
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use comm_fuzz::{Input, Part, Seed};
 
-use self::link::{Event, Scripted, State};
-use super::{Frame, LONGEST_WHOLE, Network, Owner, Token};
 use crate::api::team::Team;
 use crate::base::copy::Copier;
 use crate::base::label::{Lane, TransferId};
 use crate::base::settings::{Choice, Settings};
 use crate::base::system::lock;
 use crate::group::job::Job;
+use crate::net::scripted::{Event, Scripted, State};
+use crate::net::{Frame, LONGEST_WHOLE, Network, Owner, Token};
 use crate::p2p::Filter;
-use crate::shm::{Node, Region};
+use crate::shm::Node;
 
 const WINDOW: u64 = 1;
 const WINDOW_LEN: usize = 200;
@@ -77,11 +75,12 @@ impl Rank {
         let settings =
             Settings { ring_size: Some(64 << 10), non_temporal: Choice::Off, ..Settings::default() };
         node.register(0, 64 << 10).unwrap();
-        let network = Network::new(Box::new(Scripted(link.clone())), &node, 0, [0, 1, 2].into()).unwrap();
-        let team = Job::world((node.clone(), Some(network)), 0, 3, settings, None).unwrap();
-        let region = Arc::new(Region::open(&node, Region::claim(&node, 1).unwrap(), 1, 1).unwrap());
+        let network =
+            Network::new(Box::new(Scripted(link.clone())), node.clone(), 0, [0, 1, 2].into()).unwrap();
+        let job = Job::new((node, Some(network)), 0, settings, None).unwrap();
+        let team = super::start::world(&job, 3).unwrap();
         let mut window = Buffer::new(WINDOW_LEN);
-        network_of(&team).lock().open_window(0, WINDOW, region, window.memory(), Copier::cached());
+        network_of(&team).lock().open_window(0, WINDOW, Arc::new(()), window.memory(), Copier::cached());
         Self { team, pending: Vec::new(), _window: window, link }
     }
 

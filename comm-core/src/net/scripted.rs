@@ -1,4 +1,4 @@
-//! A link that brings what the fuzzer says, and touches lent memory at the last moment that it may.
+//! A link that brings what a test says, and touches lent memory at the last moment that it may.
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -13,7 +13,7 @@ use crate::seam::link::{Head, LONGEST_BODY, Link, Loss, Sink};
 /// What every body consists of.
 const FILLING: u8 = 0x5a;
 
-pub(super) enum Event {
+pub(crate) enum Event {
     /// A frame begins to arrive, after the one before it has landed.
     Begin(usize, Head, usize),
     /// All that is on its way arrives, and all that was sent leaves.
@@ -25,9 +25,9 @@ pub(super) enum Event {
 type Lent = Option<NonNull<[u8]>>;
 
 #[derive(Default)]
-pub(super) struct State {
-    pub(super) next: Option<Event>,
-    pub(super) lost: Vec<usize>,
+pub(crate) struct State {
+    pub(crate) next: Option<Event>,
+    pub(crate) lost: Vec<usize>,
     /// By peer, and by token.
     arriving: BTreeMap<usize, Lent>,
     sending: BTreeMap<u64, (usize, Lent)>,
@@ -54,7 +54,7 @@ impl State {
     }
 }
 
-pub(super) struct Scripted(pub(super) Arc<Mutex<State>>);
+pub(crate) struct Scripted(pub(crate) Arc<Mutex<State>>);
 
 impl Link for Scripted {
     fn name(&self) -> &'static str {

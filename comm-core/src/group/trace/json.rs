@@ -7,8 +7,8 @@ use std::fmt::{self, Display, Write};
 use super::{Event, What};
 use crate::base::site::Site;
 
-pub(super) const OPENING: &str = r#"[{"ph":"M","pid":1,"name":"process_labels","args":{"labels":"unicomm"}}"#;
-pub(super) const CLOSING: &str = "\n]\n";
+pub(crate) const OPENING: &str = r#"[{"ph":"M","pid":1,"name":"process_labels","args":{"labels":"unicomm"}}"#;
+pub(crate) const CLOSING: &str = "\n]\n";
 
 /// Shows a value as a JSON string.
 struct Quoted<T>(T);
@@ -32,11 +32,11 @@ impl<T: Display> Display for Quoted<T> {
 }
 
 /// Where a rank's events go on the timeline.
-pub(super) struct Track {
-    pub(super) rank: usize,
-    pub(super) size: usize,
+pub(crate) struct Track {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
     /// What this node's clock showed when the timeline began, as far as is known.
-    pub(super) origin: i64,
+    pub(crate) origin: i64,
 }
 
 impl Track {

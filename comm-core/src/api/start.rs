@@ -1,0 +1,51 @@
+//! Joining a job, which makes the team of all its ranks.
+
+use std::sync::Arc;
+
+use crate::Result;
+use crate::api::team::Team;
+use crate::base::exit_state::ExitState;
+use crate::base::label::WORLD;
+use crate::base::settings::Settings;
+use crate::group::Layout;
+use crate::group::job::Job;
+use crate::group::wire_up::wire_up;
+use crate::seam::bootstrap::Bootstrap;
+use crate::seam::link::{Enrolment, Link};
+use crate::shm::{self, Region};
+
+/// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
+///
+/// In a job on several nodes every rank calls `open`, with the same choice of link. It must make the
+/// same number of fences on each, also where it fails.
+pub fn join(
+    mut bootstrap: Box<dyn Bootstrap>,
+    settings: Settings,
+    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+) -> Result<Team> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let (node, header) = shm::meet(&mut *bootstrap, &settings)?;
+    // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
+    let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
+    {
+        Some(header) => Some(wire_up(&mut *bootstrap, (&node, &header), &settings, open)?),
+        None => node.clone()?.check_entries().map(|()| None)?,
+    };
+    let node = node?;
+    Job::new((node.clone(), network), rank, settings, Some(bootstrap))
+        .and_then(|job| start(&job, size))
+        .inspect_err(|_| node.depart(rank, ExitState::Failed))
+}
+
+pub(crate) fn start(job: &Arc<Job>, size: usize) -> Result<Team> {
+    let world = world(job, size)?;
+    job.network.iter().try_for_each(|network| network.start_serving())?;
+    // No rank may use or let go of the region before all hold it.
+    world.meet_for_init().map(|()| world)
+}
+
+/// The team of all ranks, before they have met in it.
+pub(super) fn world(job: &Arc<Job>, size: usize) -> Result<Team> {
+    let layout = Layout::new(job.node.ranks_here().count(), job.ring_size);
+    Ok(Team::new(job, Region::open_first(&job.node, layout.len())?, (0..size).collect(), job.rank, WORLD))
+}
