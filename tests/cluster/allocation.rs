@@ -1,8 +1,10 @@
 //! The symmetric heap: fresh memory, its limits, and when it is reused.
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use unicomm::{Op, Result, Team};
 
 use crate::support::data::{Random, assert_same, pattern};
+use crate::support::job::Job;
 use crate::support::run::{Deadline, Tuning, Way, run};
 use crate::support::{neighbours, proc_bytes};
 
@@ -187,4 +189,41 @@ fn teams_return_their_memory_to_the_pool() {
         assert!(after.0 <= before.0 + (2 << 20) && after.1 <= before.1 + 8, "{before:?} became {after:?}");
         Ok(())
     });
+}
+
+#[test]
+fn only_live_memory_counts_against_the_limit_on_file_size() {
+    const LIMIT: usize = 24 << 20;
+    if std::env::var_os("LIMIT_FILE_SIZE").is_some() {
+        setrlimit(Resource::Fsize, Rlimit { current: Some(LIMIT as u64), maximum: Some(LIMIT as u64) })
+            .unwrap();
+    }
+    let job = Job::of(|world, _| {
+        let (me, size) = (world.rank(), world.size());
+        // Each team has another first rank, which is the one that claims its memory.
+        for round in 0..60 {
+            let team = world.split(usize::from(me == round % size), (me + round) % size)?;
+            let array = team.alloc::<u8>(200_000 + 4096 * round)?;
+            let mut found = vec![1; array.len()];
+            team.get(array.at(team.rank(), 0), &mut found)?;
+            assert_same(&found, &vec![0; array.len()], "a range that was used before");
+            team.put(array.at(team.rank(), 0), &vec![0xff; array.len()])?;
+        }
+        let mut growing = world.alloc::<u8>(1)?;
+        for step in 1..=30 {
+            growing = world.alloc::<u8>(step * LIMIT / 150 / size)?;
+        }
+        drop(growing);
+        // Small ranges merge, a large one is free at once, and an allocation that fails keeps nothing.
+        drop((0..100).map(|_| world.alloc::<u8>(LIMIT / 150 / size)).collect::<Result<Vec<_>>>()?);
+        for _ in 0..5 {
+            let _large = world.alloc::<u8>(LIMIT / 2 / size)?;
+            let error = world.alloc::<u8>(LIMIT / 2 / size).unwrap_err();
+            assert!(matches!(error, unicomm::Error::OutOfMemory { .. }), "{error:?}");
+            assert!(me != 0 || error.to_string().contains("ulimit -f"), "{error}");
+        }
+        world.finalize()
+    });
+    let outcome = job.run(3, "", &[("LIMIT_FILE_SIZE", "1"), ("UNICOMM_RING_SIZE", "64k")]);
+    assert_eq!(outcome.status, Some(0), "{outcome:#?}");
 }

@@ -100,15 +100,14 @@ impl Team {
         let len = Layout::new(on_node.len(), job.ring_size).len();
 
         // The first rank on each node finds the memory there, and the first of all names the team.
-        let claimed = if on_node[0] == self.rank() { Region::claim(&job.node, len) } else { Ok(0) };
+        let claimed = (on_node[0] == self.rank()).then(|| Region::claim(&job.node, len)).transpose();
+        let claim = claimed.iter().flatten().next().map_or(0, |claim| claim.name());
         let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
-        let found = self.tell_all(signature, [*claimed.as_ref().unwrap_or(&0), name])?;
-        let opened = claimed.and_then(|_| match found[on_node[0]][0] {
-            0 => Err(Error::OutOfMemory {
-                detail: format!("rank {} has no memory for a new team", on_node[0]),
-            }),
-            offset => Region::open(&job.node, offset, len, 1),
-        });
+        let found = self.tell_all(signature, [claim, name])?;
+        let opened = claimed
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|_| Region::open(&job.node, found[on_node[0]][0], len, 1));
         // The team exists before any rank can know that all have made it, and send to it.
         self.agree(signature, opened.map(|region| Team::new(job, region, members, rank, found[ranks[0]][1])))
     }

@@ -33,11 +33,11 @@ fn form(parent: &Team, ranks: &[usize], rank: usize, stride: usize, tag: u32) ->
     let len = Layout::new(on_node.len(), job.ring_size).len();
 
     // The first rank on each node finds the memory there, and the first of all names the team.
-    let offset = if on_node[0] == rank { Region::claim(&job.node, len)? } else { 0 };
+    let claim = (on_node[0] == rank).then(|| Region::claim(&job.node, len)).transpose()?;
     let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
     let place = |member: usize| job.node_of(group.members[ranks[member]]);
-    let mine = [stride as u64, count as u64, offset, name];
-    let [.., offset, name] = confer(parent, ranks, tag, mine, |all| {
+    let mine = [stride as u64, count as u64, claim.as_ref().map_or(0, |claim| claim.name()), name];
+    let [.., region, name] = confer(parent, ranks, tag, mine, |all| {
         if let Some(other) = all.iter().position(|theirs| theirs[..2] != mine[..2]) {
             return Err(Error::mismatch(format!(
                 "the ranks disagree about a set of ranks from {start}: rank {start} counts {count} with a stride \
@@ -45,14 +45,14 @@ fn form(parent: &Team, ranks: &[usize], rank: usize, stride: usize, tag: u32) ->
                 ranks[other], all[other][1], all[other][0]
             )));
         }
-        let mut offsets = std::collections::BTreeMap::new();
+        let mut regions = std::collections::BTreeMap::new();
         for (member, words) in all.iter_mut().enumerate() {
-            (words[2], words[3]) = (*offsets.entry(place(member)).or_insert(words[2]), name);
+            (words[2], words[3]) = (*regions.entry(place(member)).or_insert(words[2]), name);
         }
         Ok(())
     })?;
     let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
-    let team = Team::new(job, Region::open(&job.node, offset, len, 1)?, members, rank, name);
+    let team = Team::new(job, Region::open(&job.node, region, len, 1)?, members, rank, name);
     // The team exists on all its ranks before any sends to it.
     confer(parent, ranks, tag, [0; 4], |_| Ok(())).map(|_| team)
 }

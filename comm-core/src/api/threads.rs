@@ -9,6 +9,7 @@ use crate::base::exit_state::ExitState;
 use crate::base::settings::Settings;
 use crate::group::job::Job;
 use crate::net::Network;
+use crate::seam::census::runs_of;
 use crate::seam::link::{Enrolment, Link};
 use crate::shm::{MOST_RANKS, Node, ring_size};
 use crate::{Error, Result};
@@ -42,14 +43,19 @@ pub fn threads_on_nodes<R: Send>(
     let enrol = |rank| open(&Enrolment { rank, size, secret: &secret, settings: &settings });
     let links = (0..size).map(enrol).collect::<Result<Vec<_>>>()?;
     let cards = Vec::from_iter(links.iter().map(|link| link.card()));
-    let (mut nodes, mut places) = (BTreeMap::new(), Vec::new());
+    let mut nodes = BTreeMap::new();
+    for &number in node_of {
+        if let Entry::Vacant(new) = nodes.entry(number) {
+            new.insert(Arc::new(Node::create(size)?));
+        }
+    }
+    let runs =
+        Vec::from_iter(nodes.keys().map(|&node| runs_of((0..size).filter(|&rank| node_of[rank] == node))));
+    let mut places = Vec::new();
     for (rank, mut link) in links.into_iter().enumerate() {
-        let node = match nodes.entry(node_of[rank]) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Arc::new(Node::create(size)?)),
-        };
+        let node = &nodes[&node_of[rank]];
         link.start(cards.clone())?;
-        places.push((node.clone(), Some(Network::new(link, node.clone(), rank, node_of.into())?)));
+        places.push((node.clone(), Some(Network::new(link, node.clone(), rank, size, runs.clone())?)));
     }
     // The nodes have one machine's cores between them.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

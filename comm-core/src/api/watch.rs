@@ -158,12 +158,10 @@ impl Lease {
     /// Collective.
     pub fn new(team: &Team) -> Result<Self> {
         let (group, ranks) = (team.group(), team.topology().neighbours());
-        let (node, bytes, mut offsets) = (group.job.node.clone(), 8 * ranks.len(), vec![0; team.size()]);
-        team.all_gather(
-            &[if group.local_rank == 0 { Region::claim(&node, bytes)? } else { 0 }],
-            &mut offsets,
-        )?;
-        let region = Region::open(&node, offsets[ranks[0]], bytes, 1)?;
+        let (node, bytes, mut names) = (group.job.node.clone(), 8 * ranks.len(), vec![0; team.size()]);
+        let claim = (group.local_rank == 0).then(|| Region::claim(&node, bytes)).transpose()?;
+        team.all_gather(&[claim.as_ref().map_or(0, |claim| claim.name())], &mut names)?;
+        let region = Region::open(&node, names[ranks[0]], bytes, 1)?;
         let holders = ranks.iter().map(|&rank| group.members[rank]).collect();
         team.barrier().map(|()| Self { region, node, holders, own: group.local_rank })
     }

@@ -33,8 +33,9 @@ pub(crate) struct Span {
     pub(crate) has_completions: Arc<AtomicBool>,
     /// The time up to which the right to new connections has been used, and the next member to watch.
     watching: Mutex<(u64, usize)>,
-    /// When other ranks were last asked about one that cannot be reached, and how often they have been.
-    asking: Mutex<(u64, usize)>,
+    /// When other ranks were last asked about one that cannot be reached, how often they have been, and
+    /// how far from it the last one was.
+    asking: Mutex<(u64, usize, usize)>,
     /// The numbers of the collectives that this rank was refused, unless they are known to be finished.
     pub(super) refused: Mutex<BTreeSet<u64>>,
 }
@@ -90,21 +91,23 @@ impl Span {
     /// nodes that it was in contact with and any that have asked those. All are asked in turn.
     fn ask_about(&self, locked: &mut LockedLink, among: impl IntoIterator<Item = usize>) {
         let unreached = Vec::from_iter(among.into_iter().filter(|&rank| locked.is_unexplained(rank)));
-        let (asked_at, round) = &mut *lock(&self.asking);
+        let (asked_at, round, distance) = &mut *lock(&self.asking);
         if unreached.is_empty() || Duration::from_nanos(now().saturating_sub(*asked_at)) < ASK_EVERY {
             return;
         }
         let (node_of, sought) = (&self.network.node_of, unreached[*round % unreached.len()]);
         // Those of this node are asked through no link, but what they have seen is in the roster.
         let can_answer = |&rank: &usize| self.network.is_remote(rank) && locked.loss_of(rank).is_none();
-        let (beside, others): (Vec<usize>, Vec<usize>) = (sought..node_of.len())
-            .chain(0..sought)
-            .filter(can_answer)
-            .partition(|&rank| node_of[rank] == node_of[sought]);
-        for ranks in [beside, others] {
-            let in_turn = (0..ranks.len().min(RANKS_ASKED))
-                .map(|step| ranks[(*round * RANKS_ASKED + step) % ranks.len()]);
-            in_turn.for_each(|rank| locked.tell(rank, Frame::AskExit { rank: sought as u64 }));
+        let mut beside = Vec::from_iter(self.network.ranks_beside(sought).filter(can_answer));
+        let turn = *round * RANKS_ASKED % beside.len().max(1);
+        beside.rotate_left(turn);
+        let steps = (*distance + 1..=*distance + node_of.len()).inspect(|&step| *distance = step);
+        let others = steps
+            .map(|step| (sought + step) % node_of.len())
+            .filter(|&rank| node_of[rank] != node_of[sought]);
+        let asked = beside.into_iter().take(RANKS_ASKED).chain(others.filter(can_answer).take(RANKS_ASKED));
+        for rank in Vec::from_iter(asked) {
+            locked.tell(rank, Frame::AskExit { rank: sought as u64 });
         }
         (*asked_at, *round) = (now(), *round + 1);
     }

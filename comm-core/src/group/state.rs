@@ -60,7 +60,7 @@ impl Group {
                 (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING),
             ),
             rank,
-            name: if id == WORLD || network.is_some() { id } else { !region.offset() },
+            name: if id == WORLD || network.is_some() { id } else { !region.name() },
             span: network.map(|network| Span::new(network, id, &members, &topology)),
             local_rank: topology.neighbours().partition_point(|&neighbour| neighbour < rank),
             segment: TeamSegment { region, layout: Layout::new(topology.neighbours().len(), job.ring_size) },

@@ -42,6 +42,7 @@ pub(crate) use self::window::WindowId;
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
 use crate::base::system::lock;
+use crate::seam::census::{Runs, malformed, ranks_in};
 use crate::seam::closing::Closing;
 use crate::seam::link::{Link, Loss};
 use crate::{Error, Result};
@@ -56,6 +57,7 @@ pub(crate) struct Network {
     progress: Mutex<Option<Progress>>,
     /// The node of each rank of the job.
     pub(crate) node_of: Box<[u32]>,
+    nodes: Vec<Runs>,
     pub(crate) link_name: &'static str,
     rank: usize,
     names_drawn: AtomicU64,
@@ -111,14 +113,22 @@ impl Network {
         link: Box<dyn Link>,
         node: Arc<dyn Roster>,
         rank: usize,
-        node_of: Box<[u32]>,
+        size: usize,
+        nodes: Vec<Runs>,
     ) -> Result<Self> {
-        let state = NetworkState::new(node, rank, node_of.len());
+        let mut node_of = vec![u32::MAX; size];
+        let mut place = |node, rank: usize| node_of.get_mut(rank).map(|it| std::mem::replace(it, node));
+        let is_new = |(node, runs)| ranks_in(runs).all(|rank| place(node, rank) == Some(u32::MAX));
+        if !(0..).zip(&nodes).all(is_new) || node_of.contains(&u32::MAX) {
+            return Err(malformed("a rank is on no node, or on two"));
+        }
+        let state = NetworkState::new(node, rank, size);
         let link_name = link.name();
         Ok(Self {
             shared: Arc::new(Shared::new(LockedLink { link: Some(link), state })?),
             progress: Mutex::new(None),
-            node_of,
+            node_of: node_of.into(),
+            nodes,
             link_name,
             rank,
             names_drawn: AtomicU64::new(0),
@@ -135,6 +145,11 @@ impl Network {
 
     pub(crate) fn is_remote(&self, rank: usize) -> bool {
         self.node_of[rank] != self.node_of[self.rank]
+    }
+
+    /// The ranks on `rank`'s node, in ascending order.
+    pub(crate) fn ranks_beside(&self, rank: usize) -> impl Iterator<Item = usize> {
+        ranks_in(&self.nodes[self.node_of[rank] as usize])
     }
 
     /// A name for a team or a window that no other in the job has: never 0, and below 2^56.

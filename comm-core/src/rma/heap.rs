@@ -2,7 +2,7 @@
 //!
 //! A large array gets a region of its own. Small ones are cut, one after another, from a shared
 //! slab. All ranks allocate in the same order, so they come to the same offsets without a word.
-//! Memory is never handed out twice: a region goes back to the system when the last rank has
+//! A slab is never handed out twice: a region goes back to the system when the last rank has
 //! dropped the last array in it, and new regions are zeros.
 
 use std::ptr::NonNull;
@@ -193,21 +193,23 @@ impl Team {
         let len = stride.checked_mul(size).filter(|&len| isize::try_from(len).is_ok());
         let owed = self.owed(residence, total) + if me == 0 { promise.to_others } else { 0 };
         let left = headroom().map(|left| left.saturating_sub(owed));
-        let claimed = match (len, left) {
+        let checked = match (len, left) {
             (_, Some(left)) if total > left => {
                 Err(too_much(format!("the machine and the cgroup have {left} bytes left")))
             }
             (None, _) => Err(too_much("that is more than an address space".into())),
-            (Some(len), _) if me == 0 => Region::claim(node, len).map(|offset| (offset, len)),
-            (Some(len), _) => Ok((0, len)),
+            (Some(len), _) => Ok(len),
         };
-        let (offset, len) = self.agree(signature, claimed)?;
-        let found = self
-            .tell_all(signature, [offset, job.network.as_ref().map_or(0, |network| network.draw_name())])?;
-        let (offset, window) = (found[on_node[0]][0], found[0][1]);
-        let block = Region::open(node, offset, len, align)
+        let len = self.agree(signature, checked)?;
+        let claimed = (me == 0).then(|| Region::claim(node, len)).transpose();
+        let claim = claimed.iter().flatten().next().map_or(0, |claim| claim.name());
+        let found =
+            self.tell_all(signature, [claim, job.network.as_ref().map_or(0, |network| network.draw_name())])?;
+        let (name, window) = (found[on_node[0]][0], found[0][1]);
+        let block = (claimed.as_ref().map_err(Error::clone))
+            .and_then(|_| Region::open(node, name, len, align))
             .map(|region| Arc::new(Block { region: Arc::new(region), window }));
-        // The region is held until all have opened it, or letting go could discard a peer's hold.
+        // The region is held until all have opened it, or a peer could find it gone.
         let committed = block.clone().and_then(|block| {
             // Each rank touches its own part first, which puts the pages in the memory nearest to it.
             let part = me * stride..me * stride + if residence.is_deferred { 0 } else { bytes };

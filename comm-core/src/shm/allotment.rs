@@ -7,7 +7,7 @@ use super::{Node, machine};
 impl Node {
     /// How many threads `rank` can run without taking time from the job's other ranks; at least one.
     pub(crate) fn threads_for(&self, rank: usize) -> usize {
-        let mask = |rank: usize| self.entries()[rank].cores.each_ref().map(|word| word.load(Relaxed));
+        let mask = |rank: usize| self.entry(rank).cores.each_ref().map(|word| word.load(Relaxed));
         // A container's quota can be less than the mask.
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
         share(&mask(rank), &Vec::from_iter(self.ranks_here().map(mask)), usable)

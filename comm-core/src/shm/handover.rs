@@ -14,7 +14,7 @@ use rustix::net::{
 };
 
 /// How long a socket may be bound and not yet listening before a guest gives up.
-const KNOCKING: Duration = Duration::from_secs(10);
+const NOT_LISTENING: Duration = Duration::from_secs(10);
 
 /// How many connections may be open without having shown the secret. Beyond it the oldest is dropped.
 const MOST_UNPROVEN: usize = 256;
@@ -62,11 +62,7 @@ fn is_same_user(connection: &OwnedFd) -> bool {
 
 impl Invitation {
     pub(crate) fn random() -> io::Result<Self> {
-        let mut invitation = Self::zeroed();
-        // The kernel fills up to 256 bytes in one piece.
-        let bytes = bytemuck::bytes_of_mut(&mut invitation);
-        retry_on_intr(|| rustix::rand::getrandom(&mut *bytes, rustix::rand::GetRandomFlags::empty()))?;
-        Ok(invitation)
+        crate::base::system::random::<32>().map(bytemuck::must_cast)
     }
 
     fn address(&self) -> io::Result<SocketAddrUnix> {
@@ -98,7 +94,7 @@ impl Invitation {
                     if matches!(
                         error.kind(),
                         ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
-                    ) && began.elapsed() < KNOCKING =>
+                    ) && began.elapsed() < NOT_LISTENING =>
                 {
                     std::thread::sleep(began.elapsed() / 4);
                 }

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 const KEY: &str = "unicomm-charter";
 
 /// Ranks of different versions may lay out shared memory and frames differently.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 const LINKS: [(LinkChoice, &str); 4] = [
     (LinkChoice::Auto, "auto"),
@@ -27,7 +27,6 @@ pub(crate) struct JobHeader {
     pub(super) invitation: Invitation,
     /// What the secret of the link is made from.
     pub(crate) secret: [u8; 32],
-
     /// The setting, or 0 for `auto`, which may come to different sizes on different nodes.
     ring_size: u64,
 }

@@ -11,8 +11,8 @@ use crate::base::system::lock;
 use crate::seam::bootstrap::Bootstrap;
 use crate::{Error, Result};
 
-/// Every rank has an entry in each node's roster, and its place in a team's name.
-const MOST_IN_JOB: usize = 1 << 16;
+/// That leaves each rank 36 bits of the 56 in the name of a team or a window.
+const MOST_IN_JOB: usize = 1 << 20;
 
 /// A ring that is well above a core's private cache has left its reader's cache by the time it is
 /// written again, which makes the write cheap.
@@ -90,16 +90,17 @@ fn open_once(
     Ok((node, host))
 }
 
+pub(super) fn too_many_ranks() -> Error {
+    Error::startup(format!("more than {MOST_RANKS} ranks are on one node; use more nodes"))
+}
+
 impl Node {
-    /// Every rank of the node reads the same roster, so all come to the same verdict.
+    /// Every rank of the node reads the same roster, so all come to the same result.
     pub(crate) fn check_entries(&self) -> Result<()> {
         let entries =
             Vec::from_iter(self.ranks_here().filter_map(|rank| Some((rank, self.ring_size_of(rank)?))));
         if entries.len() > MOST_RANKS {
-            let count = entries.len();
-            return Err(Error::startup(format!(
-                "{count} ranks are on one node, which holds at most {MOST_RANKS}"
-            )));
+            return Err(too_many_ranks());
         }
         match entries.array_windows().find(|[(_, before), (_, after)]| before != after) {
             None => Ok(()),

@@ -1,8 +1,7 @@
 //! The memory that all ranks of one machine share, and what it says about each of them.
 //!
-//! A node has one sparse memory file. It begins with the roster, an entry for each rank of the job, of
-//! which those of other nodes stay empty, and a [`status`] for each.
-//! Everything after that is handed out as [`Region`]s.
+//! A node has one sparse memory file. It begins with the roster: an entry for each of the node's ranks, and the
+//! table of [`ranges`] in use. Everything after that is handed out as [`Region`]s.
 
 mod allotment;
 pub(crate) mod handover;
@@ -11,6 +10,8 @@ mod join;
 pub(crate) mod machine;
 #[cfg(any(loom, unicomm_sanitize))]
 mod one_mapping;
+mod ranges;
+mod rank_table;
 mod region;
 mod single_copy;
 mod status;
@@ -26,8 +27,10 @@ use rustix::param::page_size;
 pub(crate) use job_header::JobHeader;
 pub use join::ranks_on_this_node;
 pub(crate) use join::{meet, ring_size};
+use ranges::{Ranges, Slot};
+use rank_table::{CAPACITY, RankTable};
 pub(crate) use region::Region;
-use status::{Harm, LastReport, RankStatus};
+use status::{LastReport, RankStatus};
 
 use crate::base::exit_state::ExitState;
 pub(crate) use crate::base::status::{Account, MOST_RANKS, Petition, Waiting};
@@ -39,28 +42,31 @@ const PROOF_OF_LIFE: Duration = Duration::from_millis(25);
 
 #[repr(C, align(128))]
 struct Header {
-    /// The end of the last region. Offsets are never used twice, so a new region reads as zeros.
-    claimed: AtomicU64,
+    ranges: ranges::Counters,
     last_report: LastReport,
     /// The bytes of allocations that have passed their check and are not resident yet.
     promised: AtomicU64,
     device_users: [AtomicU64; 256],
+    /// The ranks of this node, whose places here are those of their entries.
+    ranks: [AtomicU32; CAPACITY],
+    /// The exit states of ranks that are known to have failed, on whichever node.
+    failures: [AtomicU32; CAPACITY],
 }
 
 #[repr(C, align(128))]
 struct RankEntry {
     exit_state: crate::base::sync::AtomicU32,
     teams: AtomicU32,
-    harm: Harm,
     alive_at: AtomicU64,
     /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
     stuck_since: AtomicU64,
     /// When it last looked and found nothing to do.
     stuck_until: AtomicU64,
-    /// The ring size that it was configured with, which is never 0 once it has sat down.
+    /// The ring size that it was configured with, which is never 0 once it has registered.
     ring_size: AtomicU64,
     token: single_copy::Token,
     cores: [AtomicU64; machine::CORE_WORDS],
+    status: RankStatus,
 }
 
 /// One process's view of the node.
@@ -69,8 +75,7 @@ pub(crate) struct Node {
     file: MemoryFile,
     file_size: u64,
     roster: Mapping,
-    ranks: usize,
-    /// Which ranks are threads of this process. They cannot die on their own, and the kernel does not
+    /// Which entries are of threads of this process. They cannot die on their own, and the kernel does not
     /// tell a process of its own record locks.
     is_here: Box<[AtomicBool]>,
     /// See [`single_copy`].
@@ -92,15 +97,16 @@ impl Drop for Promise<'_> {
 }
 
 impl Node {
-    pub(crate) fn create(ranks: usize) -> Result<Self> {
+    pub(crate) fn create(job_size: usize) -> Result<Self> {
         let file = MemoryFile::create("unicomm", MemoryFile::largest())
             .map_err(|cause| Error::system("create the job's shared memory", cause))?;
-        Self::open(file, ranks)
+        Self::open(file, job_size)
     }
 
-    fn open(file: MemoryFile, ranks: usize) -> Result<Self> {
+    fn open(file: MemoryFile, job_size: usize) -> Result<Self> {
         let failed = |cause| Error::system("map the job's shared memory", cause);
-        let (file_size, len) = (file.size().map_err(failed)?, Self::roster_len(ranks));
+        let (file_size, entries) = (file.size().map_err(failed)?, job_size.min(CAPACITY));
+        let len = Self::roster_len(entries, file_size);
         if file_size < len as u64 {
             return Err(region::file_size_limit(file_size));
         }
@@ -109,15 +115,20 @@ impl Node {
             file,
             file_size,
             roster,
-            ranks,
             token: Box::new(u64::from_ne_bytes(crate::base::system::random().map_err(failed)?)),
-            is_here: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
+            is_here: (0..entries).map(|_| AtomicBool::new(false)).collect(),
         })
     }
 
-    fn roster_len(ranks: usize) -> usize {
-        (size_of::<Header>() + ranks * (size_of::<RankEntry>() + size_of::<RankStatus>()))
-            .next_multiple_of(page_size())
+    /// A region takes at least a page.
+    fn slot_count(file_size: u64) -> usize {
+        (file_size / page_size() as u64).min(ranges::MOST_SLOTS) as usize
+    }
+
+    fn roster_len(entries: usize, file_size: u64) -> usize {
+        size_of::<Header>()
+            + entries * size_of::<RankEntry>()
+            + Self::slot_count(file_size) * size_of::<Slot>()
     }
 
     fn header(&self) -> &Header {
@@ -131,20 +142,43 @@ impl Node {
     }
 
     fn entries(&self) -> &[RankEntry] {
-        // SAFETY: `ranks` entries follow the header; they are all atomics and valid as zeros.
-        unsafe {
-            std::slice::from_raw_parts(
-                self.roster.start().add(size_of::<Header>()).cast().as_ptr(),
-                self.ranks,
-            )
+        let first = self.roster.start().as_ptr().wrapping_add(size_of::<Header>());
+        // SAFETY: so many entries follow the header; they are all atomics and valid as zeros.
+        unsafe { std::slice::from_raw_parts(first.cast(), self.is_here.len()) }
+    }
+
+    /// The bytes in a unit of [`ranges`](Self::ranges): a page, unless the file may be larger than 16 TiB.
+    fn unit(&self) -> u64 {
+        (self.file_size.min(1 << 50) >> 32).next_power_of_two().max(page_size() as u64)
+    }
+
+    fn ranges(&self) -> Ranges<'_> {
+        let (first, unit) =
+            (self.roster.start().as_ptr().wrapping_add(Self::roster_len(self.is_here.len(), 0)), self.unit());
+        let start = (Self::roster_len(self.is_here.len(), self.file_size) as u64).div_ceil(unit);
+        // SAFETY: so many slots follow the entries; they are all atomics and valid as zeros.
+        let slots = unsafe { std::slice::from_raw_parts(first.cast(), Self::slot_count(self.file_size)) };
+        Ranges {
+            counters: &self.header().ranges,
+            slots,
+            space: start..(self.file_size / unit).min(u32::MAX.into()),
         }
     }
 
+    fn ranks(&self) -> RankTable<'_> {
+        RankTable(&self.header().ranks[..self.is_here.len()])
+    }
+
+    fn index_of(&self, rank: usize) -> usize {
+        self.ranks().find(rank).expect("only ranks of this node are looked up").0
+    }
+
+    fn entry(&self, rank: usize) -> &RankEntry {
+        &self.entries()[self.index_of(rank)]
+    }
+
     pub(crate) fn status(&self, rank: usize) -> &RankStatus {
-        assert!(rank < self.ranks);
-        let at = size_of::<Header>() + self.ranks * size_of::<RankEntry>() + rank * size_of::<RankStatus>();
-        // SAFETY: `ranks` wait statuses follow the entries; they are all atomics and valid as zeros.
-        unsafe { self.roster.start().add(at).cast().as_ref() }
+        &self.entry(rank).status
     }
 
     /// Enters this rank in the roster. Peers may rely on that after the next fence.
@@ -155,14 +189,15 @@ impl Node {
     pub(crate) fn register(&self, rank: usize, ring_size: usize) -> Result<()> {
         let taken =
             || Error::startup(format!("rank {rank} was claimed twice; check how the job is launched"));
-        if self.is_here[rank].swap(true, Relaxed) {
+        let index = self.ranks().insert(rank, 0).ok_or_else(join::too_many_ranks)?;
+        if self.is_here[index].swap(true, Relaxed) {
             return Err(taken());
         }
         self.record_lock(libc::F_SETLK, rank).map_err(|cause| match cause.raw_os_error() {
             Some(libc::EAGAIN | libc::EACCES) => taken(),
             _ => Error::system("lock this rank's entry in shared memory", cause),
         })?;
-        let entry = &self.entries()[rank];
+        let entry = self.entry(rank);
         entry.token.publish(&self.token);
         for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
             word.store(allowed, Relaxed);
@@ -172,22 +207,26 @@ impl Node {
         Ok(())
     }
 
-    /// The ring size that `rank` sat down with, or `None` if it is not on this node.
+    /// The ring size that `rank` registered with, or `None` if it is not on this node.
     fn ring_size_of(&self, rank: usize) -> Option<usize> {
-        Some(self.entries()[rank].ring_size.load(Acquire) as usize).filter(|&size| size != 0)
+        Some(self.entries()[self.ranks().find(rank)?.0].ring_size.load(Acquire) as usize)
+            .filter(|&size| size != 0)
     }
 
     /// The ranks on this node, in ascending order.
     pub(crate) fn ranks_here(&self) -> impl Iterator<Item = usize> {
-        (0..self.ranks).filter(|&rank| self.ring_size_of(rank).is_some())
+        let mut ranks =
+            Vec::from_iter(self.ranks().ranks().filter(|&rank| self.ring_size_of(rank).is_some()));
+        ranks.sort_unstable();
+        ranks.into_iter()
     }
 
     /// Whether the ranks outnumber the cores that they may run on.
     pub(crate) fn is_crowded(&self) -> bool {
+        let entries = Vec::from_iter(self.ranks_here().map(|rank| self.entry(rank)));
         let in_any_mask =
-            |word: usize| self.entries().iter().fold(0, |all, entry| all | entry.cores[word].load(Relaxed));
-        let cores: u32 = (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones()).sum();
-        self.ranks_here().count() > cores as usize
+            |word: usize| entries.iter().fold(0, |all, entry| all | entry.cores[word].load(Relaxed));
+        entries.len() > (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones() as usize).sum()
     }
 
     fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {
@@ -207,7 +246,7 @@ impl Node {
 
     /// The process of another rank, or `None` if it has ended. It is 0 if this process cannot name it.
     pub(crate) fn process_of(&self, rank: usize) -> Option<libc::pid_t> {
-        if self.is_here[rank].load(Relaxed) {
+        if self.is_here[self.index_of(rank)].load(Relaxed) {
             return Some(std::process::id() as libc::pid_t);
         }
         match self.record_lock(libc::F_GETLK, rank) {
@@ -220,12 +259,12 @@ impl Node {
     /// Records that `rank` is gone from the whole job. The first exit state stands.
     pub(crate) fn depart(&self, rank: usize, exit_state: ExitState) {
         // Pairs with the acquire in `exit_state_of`: who sees the exit state sees all that the rank sent.
-        let _ = self.entries()[rank].exit_state.compare_exchange(0, exit_state as u32, Release, Relaxed);
+        let _ = self.entry(rank).exit_state.compare_exchange(0, exit_state as u32, Release, Relaxed);
     }
 
     /// What has become of another rank, if it is gone.
     pub(crate) fn exit_state_of(&self, rank: usize) -> Option<ExitState> {
-        let (entry, time) = (&self.entries()[rank], now());
+        let (entry, time) = (self.entry(rank), now());
         let stale = time.abs_diff(entry.alive_at.load(Relaxed)) > PROOF_OF_LIFE.as_nanos() as u64;
         if stale && entry.exit_state.load(Relaxed) == 0 {
             match self.process_of(rank) {
@@ -249,19 +288,19 @@ impl Node {
     }
 
     pub(crate) fn count_team(&self, rank: usize, change: i32) {
-        self.entries()[rank].teams.fetch_add(change as u32, Relaxed);
+        self.entry(rank).teams.fetch_add(change as u32, Relaxed);
     }
 
     /// Publishes that `rank` has had nothing to do since the given time, or that it has work again.
     pub(crate) fn set_stuck(&self, rank: usize, since: Option<u64>) {
-        let entry = &self.entries()[rank];
+        let entry = self.entry(rank);
         entry.stuck_since.store(since.unwrap_or(0), Relaxed);
         entry.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
     }
 
     /// The nanoseconds for which `rank` has looked for work in vain. With no team left, it always will.
     pub(crate) fn stuck_for(&self, rank: usize) -> u64 {
-        let entry = &self.entries()[rank];
+        let entry = self.entry(rank);
         match entry.stuck_since.load(Relaxed) {
             _ if entry.teams.load(Relaxed) == 0 => u64::MAX,
             0 => 0,
@@ -275,7 +314,7 @@ impl Node {
         let remains = |&(rank, entry): &(usize, &RankEntry)| {
             entry.teams.load(Relaxed) > 0 && (rank == me || self.exit_state_of(rank).is_none())
         };
-        for (_, entry) in self.entries().iter().enumerate().filter(remains) {
+        for (_, entry) in self.ranks_here().map(|rank| (rank, self.entry(rank))).filter(remains) {
             match entry.stuck_since.load(Relaxed) {
                 0 => return false,
                 since => (from, to) = (from.max(since), to.min(entry.stuck_until.load(Relaxed))),

@@ -4,8 +4,6 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use comm_bytes::internal::{HUGE_PAGE, Mapping, each_used};
 use rustix::param::page_size;
@@ -13,23 +11,27 @@ use rustix::param::page_size;
 use super::Node;
 use crate::{Error, Result};
 
-/// One rank's hold on a range of shared memory, which starts as zeros and is resident only where it
-/// has been used. The last rank to let go gives the memory back to the system.
+/// Keeps a range of the file from being reused. The last to be dropped gives the memory back to the system.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    node: Arc<Node>,
+    name: u64,
+    /// A forked child has a copy of this value but no hold of its own.
+    process: u32,
+}
+
+/// One rank's mapping of a range of shared memory, which starts as zeros and is resident only where it has been used.
 ///
-/// The offset names the region on the whole node. One rank [claims](Self::claim) it and tells the
-/// others; all must have [opened](Self::open) it before any of them uses it.
+/// One rank [claims](Self::claim) the range, tells the others its name, and keeps the claim until all have
+/// [opened](Self::open) it or it has given up.
 #[derive(Debug)]
 pub(crate) struct Region {
     #[cfg(not(any(loom, unicomm_sanitize)))]
     mapping: Mapping,
     #[cfg(any(loom, unicomm_sanitize))]
     mapping: Arc<Mapping>,
-    node: Arc<Node>,
+    claim: Claim,
     offset: u64,
-    /// Whole pages, not counting the one after them that counts the holders.
-    len: usize,
-    /// A forked child has a copy of this value but no hold of its own.
-    process: u32,
 }
 
 pub(super) fn file_size_limit(limit: u64) -> Error {
@@ -43,49 +45,69 @@ fn alignment(len: usize) -> usize {
     if len >= HUGE_PAGE { HUGE_PAGE } else { page_size() }
 }
 
-/// Where a region of `len` bytes goes if the last one ends at `end`, provided that it fits.
-fn place(node: &Node, end: u64, len: usize) -> Option<Range<u64>> {
-    let start = end.max(Node::roster_len(node.ranks) as u64).next_multiple_of(alignment(len) as u64);
-    let end = start.checked_add((len.next_multiple_of(page_size()) + page_size()) as u64)?;
-    (end <= node.file_size).then_some(start..end)
+/// The length and alignment of a region, in the node's units.
+fn in_units(node: &Node, len: usize) -> (u64, u64) {
+    ((len.max(1) as u64).div_ceil(node.unit()), (alignment(len) as u64).div_ceil(node.unit()))
+}
+
+impl Claim {
+    fn new(node: &Arc<Node>, name: u64) -> Self {
+        Self { node: node.clone(), name, process: std::process::id() }
+    }
+
+    /// Never 0, and no other claim on the node has it or ever will.
+    pub(crate) fn name(&self) -> u64 {
+        self.name
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            let (file, unit) = (&self.node.file, self.node.unit());
+            // A range that cannot be zeroed is never used again.
+            let clear = |range: Range<u64>| {
+                file.discard(range.start * unit, (range.end - range.start) * unit).is_ok()
+            };
+            self.node.ranges().release(self.name, clear);
+        }
+    }
 }
 
 impl Region {
-    /// Sets aside `len` bytes, at most `isize::MAX`, and returns their offset.
-    pub(crate) fn claim(node: &Node, len: usize) -> Result<u64> {
-        let grow = |end| place(node, end, len).map(|range| range.end);
-        let end = node.header().claimed.fetch_update(Relaxed, Relaxed, grow).ok();
-        end.and_then(|end| Some(place(node, end, len)?.start)).ok_or_else(|| file_size_limit(node.file_size))
+    /// Sets aside `len` bytes, at most `isize::MAX`.
+    pub(crate) fn claim(node: &Arc<Node>, len: usize) -> Result<Claim> {
+        let (units, align) = in_units(node, len);
+        let name = node.ranges().claim(units, align).ok_or_else(|| file_size_limit(node.file_size))?;
+        Ok(Claim::new(node, name))
     }
 
     /// Opens the region right after the roster, whose place every rank knows without being told.
     pub(crate) fn open_first(node: &Arc<Node>, len: usize) -> Result<Self> {
-        let range = place(node, 0, len).ok_or_else(|| file_size_limit(node.file_size))?;
-        node.header().claimed.fetch_max(range.end, Relaxed);
-        Self::open(node, range.start, len, 1)
+        let (units, align) = in_units(node, len);
+        let range = node.ranges().hold_first(units, align).ok_or_else(|| file_size_limit(node.file_size))?;
+        Self::map(Claim::new(node, 0), range, len, 1)
     }
 
-    /// Maps what was claimed with the same `len`, at a multiple of `align`.
-    pub(crate) fn open(node: &Arc<Node>, offset: u64, len: usize, align: usize) -> Result<Self> {
-        let align = align.max(alignment(len));
-        let len = len.next_multiple_of(page_size());
+    /// Maps what was claimed with the same `len`, at a multiple of `align`. A name of 0 stands for a claim that failed.
+    pub(crate) fn open(node: &Arc<Node>, name: u64, len: usize, align: usize) -> Result<Self> {
+        let detail = "the rank that was to find the node's shared memory has failed; see its own error";
+        let range = node.ranges().hold(name).ok_or_else(|| Error::OutOfMemory { detail: detail.into() })?;
+        Self::map(Claim::new(node, name), range, len, align)
+    }
+
+    fn map(claim: Claim, range: Range<u64>, len: usize, align: usize) -> Result<Self> {
+        let (offset, align) = (range.start * claim.node.unit(), align.max(alignment(len)));
         #[cfg(not(any(loom, unicomm_sanitize)))]
-        let mapping = node.file.map(offset, len + page_size(), align);
+        let mapping = claim.node.file.map(offset, len, align);
         #[cfg(any(loom, unicomm_sanitize))]
-        let mapping = super::one_mapping::map(node, offset, len + page_size(), align);
+        let mapping = super::one_mapping::map(&claim.node, (claim.name, offset), len, align);
         let mapping = mapping.map_err(|cause| Error::OutOfMemory {
             detail: format!(
                 "could not map {len} bytes of shared memory: {cause}; check `ulimit -v` and vm.max_map_count"
             ),
         })?;
-        let region = Self { node: node.clone(), mapping, offset, len, process: std::process::id() };
-        region.holders().fetch_add(1, Relaxed);
-        Ok(region)
-    }
-
-    fn holders(&self) -> &AtomicU32 {
-        // SAFETY: the mapping has a page after `len`, which is used only through this atomic.
-        unsafe { self.start().add(self.len).cast().as_ref() }
+        Ok(Self { mapping, claim, offset })
     }
 
     #[inline]
@@ -93,18 +115,19 @@ impl Region {
         self.mapping.start()
     }
 
-    pub(crate) fn offset(&self) -> u64 {
-        self.offset
+    /// That of its claim.
+    pub(crate) fn name(&self) -> u64 {
+        self.claim.name
     }
 
     /// Whether the caller runs in the process that opened the region, and not in a fork of it.
     pub(crate) fn is_held_here(&self) -> bool {
-        self.process == std::process::id()
+        self.claim.process == std::process::id()
     }
 
     /// Makes a range resident, so that no later touch can fail.
     pub(crate) fn commit(&self, range: Range<usize>) -> Result<()> {
-        self.node.file.commit(self.offset + range.start as u64, range.len() as u64).map_err(|cause| {
+        self.claim.node.file.commit(self.offset + range.start as u64, range.len() as u64).map_err(|cause| {
             Error::OutOfMemory {
                 detail: format!("could not get {} bytes of shared memory: {cause}", range.len()),
             }
@@ -113,21 +136,11 @@ impl Region {
 
     /// Visits the parts of `len` bytes from `offset` that may hold anything but zeros, as ranges from there.
     pub(crate) fn each_used(&self, offset: usize, len: usize, visit: impl FnMut(Range<usize>)) {
-        each_used(self.node.file.as_fd(), self.offset + offset as u64, len, visit);
+        each_used(self.claim.node.file.as_fd(), self.offset + offset as u64, len, visit);
     }
 
     /// Takes a range's page faults now, in huge pages where the kernel allows.
     pub(crate) fn warm(&self, range: Range<usize>) {
         self.mapping.warm(range);
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // Pairs with itself in the other holders: all their accesses come before the discard.
-        if self.is_held_here() && self.holders().fetch_sub(1, AcqRel) == 1 {
-            // If this fails the memory stays until the job ends, which harms nothing else.
-            let _ = self.node.file.discard(self.offset, (self.len + page_size()) as u64);
-        }
     }
 }

@@ -34,7 +34,7 @@ impl Node {
     pub(crate) unsafe fn read_from(&self, rank: usize, address: u64, into: *mut u8, len: usize) -> bool {
         let Some(process) = self.process_of(rank).filter(|&process| process > 0) else { return false };
         // SAFETY: the caller's promise.
-        unsafe { read(process, &self.entries()[rank].token, address, into, len) }
+        unsafe { read(process, &self.entry(rank).token, address, into, len) }
     }
 }
 

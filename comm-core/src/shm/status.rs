@@ -1,11 +1,12 @@
 //! What each rank of a node writes down about its long waits and its errors, for the others' messages.
 
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 
-use super::Node;
+use super::{Node, RankTable};
 use crate::base::exit_state::ExitState;
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::status::{Account, LastError, Petition, Waiting};
@@ -25,10 +26,6 @@ pub(super) struct LastReport {
     renewed_at: AtomicU64,
     collective: AtomicU64,
 }
-
-/// The exit state of a rank that is known to have come to harm, on whichever node, or 0.
-#[repr(transparent)]
-pub(super) struct Harm(AtomicU32);
 
 impl Node {
     pub(crate) fn account_of(&self, rank: usize) -> Account {
@@ -68,25 +65,28 @@ impl Node {
 
     /// Keeps what has become of `rank` for those who have never been in contact with it.
     pub(crate) fn note_harm(&self, rank: usize, exit_state: ExitState) {
-        if exit_state.is_failure() {
-            let _ = self.entries()[rank].harm.0.compare_exchange(0, exit_state as u32, Relaxed, Relaxed);
-        }
+        // In a full table it is dropped, and they find only that the rank cannot be reached.
+        exit_state.is_failure().then(|| self.failure_table().insert(rank, exit_state as u32));
+    }
+
+    fn failure_table(&self) -> RankTable<'_> {
+        RankTable(&self.header().failures[..self.is_here.len()])
     }
 
     /// Whether `rank` has no team any more, if it is on this node.
     pub(crate) fn has_left(&self, rank: usize) -> Option<bool> {
-        self.ring_size_of(rank).map(|_| self.entries()[rank].teams.load(Relaxed) == 0)
+        self.ring_size_of(rank).map(|_| self.entry(rank).teams.load(Relaxed) == 0)
     }
 
     pub(crate) fn failures(&self) -> impl Iterator<Item = (usize, ExitState)> {
-        (0..self.ranks).filter_map(|rank| Some((rank, self.failure_of(rank)?)))
+        let suspects = BTreeSet::from_iter(self.failure_table().ranks().chain(self.ranks_here()));
+        suspects.into_iter().filter_map(|rank| Some((rank, self.failure_of(rank)?)))
     }
 
     /// What has become of `rank`, of any node, if it is known here not to have left in good order.
     pub(crate) fn failure_of(&self, rank: usize) -> Option<ExitState> {
-        let entry = &self.entries()[rank];
-        // Only ranks of this node have teams here.
-        let died = || entry.teams.load(Relaxed) > 0 && self.exit_state_of(rank) == Some(ExitState::Died);
-        ExitState::from_code(entry.harm.0.load(Relaxed)).or_else(|| died().then_some(ExitState::Died))
+        let died = || self.has_left(rank) == Some(false) && self.exit_state_of(rank) == Some(ExitState::Died);
+        let noted = self.failure_table().find(rank).and_then(|(_, code)| ExitState::from_code(code));
+        noted.or_else(|| died().then_some(ExitState::Died))
     }
 }
