@@ -53,6 +53,7 @@ pub mod internal {
     pub use crate::group::fork::{announce_exit, withhold_socket};
     pub use crate::p2p::status;
     pub use crate::seam::bootstrap::Bootstrap;
+    pub use crate::seam::census::{Examples, census};
     pub use crate::seam::closing::Closing;
     pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::seam::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
