@@ -72,11 +72,11 @@ UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
     }
 }
 
-// A block meets only the blocks of its own number. That any block of a peer has started shows that the
-// peer's input is ready; and once all blocks here have met theirs again, all of every peer's are done.
+// A block waits only for the blocks of its own number. That any block of a peer has started shows that the
+// peer's input is ready; and once all blocks here have waited for theirs again, all of every peer's are done.
 UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
     const Team& team = call.team;
-    if (meet(Block{}, team, block_in_grid(), 2 * call.epoch - 1) != Fault::None) return;
+    if (sync_ranks(Block{}, team, block_in_grid(), 2 * call.epoch - 1) != Fault::None) return;
 
     u64 slice = (call.bytes / team.size + 512) / 512 * 512;
     u64 start = slice * team.rank, stop = start + slice < call.bytes ? start + slice : call.bytes;
@@ -88,10 +88,10 @@ UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
     };
     fold(call.element, call.op, buffers(team.size, input), buffers(team.size, output), start, stop);
 
-    meet(Block{}, team, block_in_grid(), 2 * call.epoch);
+    sync_ranks(Block{}, team, block_in_grid(), 2 * call.epoch);
 }
 
-UNICOMM_KERNEL void unicomm_barrier(const Barrier call) { meet(Block{}, call.team, 0, 2 * call.epoch); }
+UNICOMM_KERNEL void unicomm_barrier(const Barrier call) { sync_ranks(Block{}, call.team, 0, 2 * call.epoch); }
 
 UNICOMM_KERNEL void unicomm_fold(const Fold call) {
     auto input = [&](u32 index) { return call.inputs[index]; };

@@ -18,7 +18,7 @@ const WIDEST: usize = 512;
 /// What a rank tells the others about its call.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Notice {
+pub(super) struct CallRecord {
     is_valid: usize,
     kind: usize,
     is_on_gpu: usize,
@@ -28,7 +28,7 @@ pub(super) struct Notice {
     forms: [[usize; 2]; 2],
 }
 
-impl Notice {
+impl CallRecord {
     pub(super) fn new<T: Element>(matrices: [&Matrix<'_, T>; 3], is_on_gpu: bool, is_valid: bool) -> Self {
         let form = |of: &Matrix<'_, T>| [of.order() == Order::RowMajor, of.is_conjugated].map(usize::from);
         Self {
@@ -41,7 +41,7 @@ impl Notice {
     }
 }
 
-impl fmt::Display for Notice {
+impl fmt::Display for CallRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = if self.is_on_gpu == 1 { "a GPU" } else { "the host" };
         write!(f, "{CALL} of {} on {place}", Kind::NAMES.get(self.kind).unwrap_or(&"an unknown type"))
@@ -67,9 +67,9 @@ pub(super) struct Step {
 }
 
 /// The steps of the rank at `(row, column)`, once the notices have been checked.
-pub(super) fn steps(all: &[Notice], columns: usize, (row, column): (usize, usize)) -> Vec<Step> {
+pub(super) fn steps(all: &[CallRecord], columns: usize, (row, column): (usize, usize)) -> Vec<Step> {
     // The owners along the sum: this rank's row for a, and its column for b.
-    let owners = |side: usize| -> Vec<&Notice> {
+    let owners = |side: usize| -> Vec<&CallRecord> {
         match side {
             0 => all[row * columns..][..columns].iter().collect(),
             _ => all[column..].iter().step_by(columns).collect(),
@@ -102,20 +102,20 @@ pub(super) fn steps(all: &[Notice], columns: usize, (row, column): (usize, usize
 }
 
 /// All ranks come to the same verdict.
-pub(super) fn check(team: &Team, all: &[Notice], columns: usize) -> Result<()> {
+pub(super) fn check(team: &Team, all: &[CallRecord], columns: usize) -> Result<()> {
     let refuse = |detail: String| Err(Error::invalid(CALL, detail));
-    if let Some(rank) = all.iter().position(|notice| notice.is_valid == 0) {
+    if let Some(rank) = all.iter().position(|record| record.is_valid == 0) {
         return Err(failed_on(CALL, rank));
     }
-    let differs = |notice: &Notice| (notice.kind, notice.is_on_gpu) != (all[0].kind, all[0].is_on_gpu);
+    let differs = |record: &CallRecord| (record.kind, record.is_on_gpu) != (all[0].kind, all[0].is_on_gpu);
     if let Some(rank) = all.iter().position(differs) {
         return Err(disagree(
             team,
             format!("rank 0 called {}, and rank {rank} called {}", all[0], all[rank]),
         ));
     }
-    for (rank, notice) in all.iter().enumerate() {
-        let [[a_rows, a_columns], [b_rows, b_columns], [c_rows, c_columns]] = notice.shapes;
+    for (rank, record) in all.iter().enumerate() {
+        let [[a_rows, a_columns], [b_rows, b_columns], [c_rows, c_columns]] = record.shapes;
         if (a_rows, b_columns) != (c_rows, c_columns) {
             return refuse(format!(
                 "on rank {rank}, a is {a_rows} x {a_columns}, b is {b_rows} x {b_columns} and c is {c_rows} x \
@@ -125,7 +125,7 @@ pub(super) fn check(team: &Team, all: &[Notice], columns: usize) -> Result<()> {
         let neighbours = [(rank - rank % columns, "row"), (rank % columns, "column")];
         for (matrix, name) in ["a", "b"].into_iter().enumerate() {
             for (axis, (first, line)) in neighbours.into_iter().enumerate() {
-                let (theirs, ours) = (all[first].shapes[matrix][axis], notice.shapes[matrix][axis]);
+                let (theirs, ours) = (all[first].shapes[matrix][axis], record.shapes[matrix][axis]);
                 if theirs != ours {
                     return refuse(format!(
                         "ranks {first} and {rank} share a {line} of the grid, but have {theirs} and \
@@ -135,8 +135,8 @@ pub(super) fn check(team: &Team, all: &[Notice], columns: usize) -> Result<()> {
             }
         }
     }
-    let a_columns: u128 = all[..columns].iter().map(|notice| notice.shapes[0][1] as u128).sum();
-    let b_rows: u128 = all.iter().step_by(columns).map(|notice| notice.shapes[1][0] as u128).sum();
+    let a_columns: u128 = all[..columns].iter().map(|record| record.shapes[0][1] as u128).sum();
+    let b_rows: u128 = all.iter().step_by(columns).map(|record| record.shapes[1][0] as u128).sum();
     if a_columns != b_rows {
         return refuse(format!(
             "a has {a_columns} columns in all and b has {b_rows} rows; they must be equal"
@@ -146,6 +146,6 @@ pub(super) fn check(team: &Team, all: &[Notice], columns: usize) -> Result<()> {
 }
 
 /// Whether the whole of `c` is empty, so that there is nothing to do however long the sums are.
-pub(super) fn is_empty(all: &[Notice]) -> bool {
-    all.iter().all(|notice| notice.shapes[2].contains(&0))
+pub(super) fn is_empty(all: &[CallRecord]) -> bool {
+    all.iter().all(|record| record.shapes[2].contains(&0))
 }

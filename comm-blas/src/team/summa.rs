@@ -6,7 +6,7 @@ use comm_core::{Error, Result};
 
 use super::grid::broken;
 use super::pipeline::{Buffers, Pipeline};
-use super::plan::{self, CALL, Notice};
+use super::plan::{self, CALL, CallRecord};
 use super::{Grid, agree};
 use crate::element::Convert;
 use crate::{Context, Element, Matrix, MatrixMut, PointerMode};
@@ -40,9 +40,11 @@ impl Context {
         let (a, b, mut c) = (a.into(), b.into(), c.into());
         let mut axes = grid.axes.borrow_mut();
         let checked = axes.as_ref().ok_or_else(broken).and_then(|_| self.check_blocks([&a, &b, &c.0]));
-        let mut all = vec![Notice::zeroed(); grid.team.size()];
-        grid.team
-            .all_gather(&[Notice::new([&a, &b, &c.0], self.device().is_some(), checked.is_ok())], &mut all)?;
+        let mut all = vec![CallRecord::zeroed(); grid.team.size()];
+        grid.team.all_gather(
+            &[CallRecord::new([&a, &b, &c.0], self.device().is_some(), checked.is_ok())],
+            &mut all,
+        )?;
         checked?;
         let (rows, columns) = grid.shape();
         if rows * columns == 1 {

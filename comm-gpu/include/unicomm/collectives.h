@@ -1,6 +1,6 @@
 // The collectives of users' kernels. One group on each rank makes a call, and a rank makes one at a time.
 //
-// A call starts with a meeting at which the ranks compare signatures, so that none touches data unless
+// A call starts with a barrier at which the ranks compare signatures, so that none touches data unless
 // all agree, and ends with one after which none touches it any more.
 
 namespace unicomm {
@@ -46,7 +46,7 @@ UNICOMM_INLINE u64 next_round(Group group, const Team& team) {
     return share(group, member(group) == 0 ? add_word(&own(team)->rounds, 1) + 1 : 0);
 }
 
-// The first meeting. `fault` is what this rank found wrong with its own arguments; it comes all the same,
+// The first barrier. `fault` is what this rank found wrong with its own arguments; it comes all the same,
 // so that the others do not wait for ever. Two rows of signatures suffice, as no rank gets two rounds ahead.
 template <class Group>
 UNICOMM_INLINE Fault begin(Group group, const Team& team, u64 hash, Fault fault) {
@@ -72,7 +72,7 @@ UNICOMM_INLINE Fault begin(Group group, const Team& team, u64 hash, Fault fault)
 
 template <class Group>
 UNICOMM_INLINE Fault end(Group group, const Team& team) {
-    return meet(group, team, USER_ROW, next_round(group, team));
+    return sync_ranks(group, team, USER_ROW, next_round(group, team));
 }
 
 }  // namespace detail

@@ -109,7 +109,7 @@ constexpr u64 CONTEXTS = 256;
 struct Own {
     u64 failed;                // Set once a wait has given up. After that this rank signals nothing.
     u64 updating;              // Held by the thread that speaks for this rank in a lock between ranks.
-    u64 rounds;                // How many meetings the collectives of users' kernels have had.
+    u64 rounds;                // How many barriers the collectives of users' kernels have had.
     u64 taken[CONTEXTS / 64];  // The free list of contexts, a bit for each.
     u64 touched[CONTEXTS];     // For each context, the ranks modulo 64 that it has yet to flush.
 };

@@ -127,7 +127,7 @@ UNICOMM_INLINE Fault await_all(Group group, const Team& team, u64 row, u64 round
 
 // A barrier among the groups, one on each rank, that use this row.
 template <class Group>
-UNICOMM_INLINE Fault meet(Group group, const Team& team, u64 row, u64 round) {
+UNICOMM_INLINE Fault sync_ranks(Group group, const Team& team, u64 row, u64 round) {
     return await_all(group, team, row, round, arrive(group, team, row, round, [](u64) {}));
 }
 

@@ -127,7 +127,9 @@ fn run(team: &Team, health: &Health, queue: &Receiver<Step<Part>>, stop: &Stop) 
             (piece(state.outgoing(number), input), piece(state.incoming(number), output))
         };
         let _call = OuterCall::named(of.label());
+        health.host_collectives.fetch_add(1, Relaxed);
         on_host(team, input, output)?;
+        health.host_collectives.fetch_add(1, Relaxed);
         state.finish_step(number);
     }
     Ok(())

@@ -40,6 +40,8 @@ pub(crate) struct Health {
     aborted_at: OnceLock<Instant>,
     /// The nanoseconds of the longest wait for a stream that the host has been in since the watcher last looked.
     host_wait: AtomicU64,
+    /// Counts the beginnings and the ends of the collectives that the host runs for streams.
+    pub(crate) host_collectives: AtomicU64,
     has_ended_well: AtomicBool,
     counting_waits: Mutex<()>,
     /// Held while the proxy thread may be sending from slots, which must not go back to their streams meanwhile.
@@ -57,6 +59,7 @@ impl Health {
             failure: OnceLock::new(),
             aborted_at: OnceLock::new(),
             host_wait: AtomicU64::new(0),
+            host_collectives: AtomicU64::new(0),
             has_ended_well: AtomicBool::new(false),
             counting_waits: Mutex::new(()),
             sending: Mutex::new(()),

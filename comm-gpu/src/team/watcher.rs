@@ -20,8 +20,6 @@ use crate::tracker::lock;
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 /// How long a wait may go on after a rank has left in good order, before that rank is blamed.
 pub(crate) const STANDSTILL: Duration = Duration::from_millis(500);
-/// How long a collective of the host has to speak first, since it begins a little after the stream's wait.
-const HOSTS_TURN: Duration = Duration::from_secs(1);
 
 pub(super) struct Watcher {
     pub(super) health: Arc<Health>,
@@ -43,7 +41,7 @@ impl Watcher {
     }
 
     fn watch(&self, mut stragglers: Stragglers, stop: &Stop) -> Result<()> {
-        let (began, mut left_at, mut followed) = (Instant::now(), None, None);
+        let (began, mut left_at, mut followed, mut collectives) = (Instant::now(), None, None, 0);
         while !stop.load(Relaxed) {
             if self.health.survey()? {
                 left_at.get_or_insert_with(Instant::now);
@@ -66,7 +64,8 @@ impl Watcher {
             {
                 self.health.require_everyone(operation)?;
             }
-            self.follow(finding, &mut followed)?;
+            let before = std::mem::replace(&mut collectives, self.health.host_collectives.load(Relaxed));
+            self.follow(finding, collectives % 2 == 1 || collectives != before, &mut followed)?;
             drop(states);
             std::thread::park_timeout(LOOK_EVERY);
         }
@@ -74,7 +73,12 @@ impl Watcher {
     }
 
     /// Has the longest wait reported, or times it out. It has lasted at least as long as the host's for its stream.
-    fn follow<'a>(&'a self, finding: Option<Finding>, followed: &mut Followed<'a>) -> Result<()> {
+    fn follow<'a>(
+        &'a self,
+        finding: Option<Finding>,
+        is_host_in_collective: bool,
+        followed: &mut Followed<'a>,
+    ) -> Result<()> {
         let of_host = self.health.take_host_wait();
         let (wait, waited, missing) = match finding {
             Some(Finding { wait, waited, missing, .. }) => (wait, waited.max(of_host), missing),
@@ -82,9 +86,9 @@ impl Watcher {
         };
         let is_lone_computation = wait == Wait::UNKNOWN && self.health.size() == 1;
         let is_late = self.health.settings().timeout.is_some_and(|limit| waited >= limit);
-        let waited =
-            if wait.on == Awaited::HostCollective { waited.saturating_sub(HOSTS_TURN) } else { waited };
-        if waited < LOOK_EVERY || is_lone_computation && !is_late {
+        // That collective reports and times out by itself, and knows who is missing.
+        let is_left_to_the_host = wait.on == Awaited::HostCollective && is_host_in_collective;
+        if waited < LOOK_EVERY || is_left_to_the_host || is_lone_computation && !is_late {
             *followed = None;
             return Ok(());
         }

@@ -4,7 +4,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use comm_gpu::internal::{RawModule, kernels};
+use comm_gpu::internal::{Event, RawModule, kernels};
 use unicomm::gpu::{Device, Gpu};
 use unicomm::{Choice, Cmp, Error, Op, Result, Signal};
 
@@ -33,6 +33,45 @@ impl Lazy {
             driver.function(self.1, kernels::Kernel::Fold.name()).and_then(|_| driver.unload_module(self.1))
         }
     }
+}
+
+#[test]
+fn the_stand_in_blocks_where_a_driver_may() -> Result<()> {
+    if is_real() {
+        return leave_out("it is about the stand-in");
+    }
+    on_ranks(Way::Spinning, 1, |_, gpu, stream| {
+        let (device, other) = (gpu.device(), gpu.device().stream()?);
+        let (array, event, lazy) = (device.alloc::<u8>(2)?, Event::new(device)?, Lazy::new(device)?);
+        let hold = Hold::new(stream)?;
+        std::thread::scope(|scope| {
+            let mut calls = vec![
+                scope.spawn(|| {
+                    other.copy(array.slice(..1), array.slice(1..)).and_then(|()| other.synchronize())
+                }),
+                scope.spawn(|| device.pinned(1).map(drop)),
+                scope.spawn(|| {
+                    device.enter()?.create_stream(false).and_then(|raw| {
+                        // SAFETY: the stream is new.
+                        unsafe { device.enter()?.destroy_stream(raw) }
+                    })
+                }),
+            ];
+            sleep(HEAD_START);
+            calls.push(scope.spawn(|| lazy.load_kernel()));
+            // This ends only once it finds the context locked.
+            let (answers, answered) = std::sync::mpsc::sync_channel(0);
+            let event = &event;
+            scope.spawn(move || while answers.send(event.is_done()).is_ok() {});
+            while answered.recv_timeout(HEAD_START).is_ok() {
+                sleep(Duration::from_millis(1));
+            }
+            let finished = Vec::from_iter(calls.iter().map(|call| call.is_finished()));
+            drop((hold, answered));
+            assert_eq!(finished, [false; 4]);
+            calls.into_iter().try_for_each(|call| call.join().unwrap())
+        })
+    })
 }
 
 fn queueing_never_waits_for_the_device(way: Way) -> Result<()> {
@@ -136,7 +175,8 @@ fn a_first_kernel_behind_a_kernel_that_waits_does_not_stop_delivery() -> Result<
 
 /// Rank 0 is stuck in its driver, behind a collective and a wait, when rank 1 dies or its own time is up.
 fn a_first_kernel_does_not_stop_rescue(way: Way) -> Result<()> {
-    for dies in [true, false] {
+    // A timeout takes long, so it is tried once for each kind of wait.
+    for dies in [true].into_iter().chain(matches!(way, Way::Spinning | Way::Sharing).then_some(false)) {
         let Some(mut config) = config(way, 2) else { return Ok(()) };
         if !dies && is_rank(0) {
             config = config.timeout(short_timeout());

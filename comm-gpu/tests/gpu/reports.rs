@@ -11,7 +11,7 @@ use crate::support::*;
 /// The streams of ranks 0 and 1 wait in `call`. Rank 2 has queued its part too, but its stream is busy.
 fn hold_up(way: Way, call: &str) -> Result<()> {
     let Some(config) = config(way, 3) else { return Ok(()) };
-    let patience = short_timeout() / 2;
+    let patience = Duration::from_millis(200);
     config.warn_after(patience).processes(3, |team| {
         let gpu = Gpu::new(&team)?;
         let (stream, module) = (gpu.device().stream()?, header::load(&gpu)?);
@@ -28,7 +28,7 @@ fn hold_up(way: Way, call: &str) -> Result<()> {
             _ => unsafe { gpu.launch(&module, c"header_barrier", 1, 1, &kernel_team, &stream) }?,
         }
         // Ranks 0 and 1 are in no call of unicomm meanwhile, and rank 2 goes on only after they have woken.
-        std::thread::sleep(patience * 3 / 2 + Duration::from_millis(500));
+        std::thread::sleep(patience + short_timeout() / 2);
         team.barrier()?;
         drop(hold);
         gpu.finalize()

@@ -17,8 +17,8 @@ pub(super) const FAULTS: &[Fault] = &[
         what: "a kernel has changed and its PTX has not",
         file: "comm-gpu/kernels/kernels.cu",
         change: [
-            "meet(Block{}, call.team, 0, 2 * call.epoch); }",
-            "meet(Block{}, call.team, 0, 2 * call.epoch - 1); }",
+            "sync_ranks(Block{}, call.team, 0, 2 * call.epoch); }",
+            "sync_ranks(Block{}, call.team, 0, 2 * call.epoch - 1); }",
         ],
         words: "kernels.cu is stale",
     },
