@@ -169,6 +169,25 @@ fn across() -> Result<()> {
             typed.barrier()?;
             std::process::exit(0)
         }
+        // Rank 1 exits without finalizing MPI, while rank 0 is stopped.
+        "last-words" if world.rank() == 1 => {
+            std::thread::sleep(std::time::Duration::from_millis(500));
+            (0..300_usize).try_for_each(|index| world.send(&[index; 128], 0, 0))?;
+            std::process::exit(0)
+        }
+        "last-words" => {
+            let stop = format!("kill -STOP {0}; sleep 2; kill -CONT {0}", std::process::id());
+            assert!(Command::new("sh").args(["-c", &stop]).status().unwrap().success());
+            // A socket that has been closed answers this with a reset.
+            _ = world.send(&[0_u8], 1, 1);
+            for index in 0..300 {
+                let mut got = [usize::MAX; 128];
+                world.recv(&mut got, 1, 0)?;
+                assert_eq!(got, [index; 128]);
+            }
+            println!("\n{line}");
+            std::process::exit(0)
+        }
         _ => panic!("there is no case {case:?}"),
     }
     program.finalize();

@@ -40,7 +40,7 @@ pub mod internal {
     pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};
     pub use crate::base::copy::Copier;
-    pub use crate::base::exit::{PATIENCE_AT_EXIT, PAUSE_BEFORE_FAILING, at_exit, let_output_drain};
+    pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, fail_now, let_output_drain};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
     pub use crate::base::report::warn;
     pub use crate::base::settings::{
@@ -56,6 +56,7 @@ pub mod internal {
     pub use crate::seam::census::{Examples, census};
     pub use crate::seam::closing::Closing;
     pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
+    pub use crate::seam::heartbeat::{Heartbeat, Ping};
     pub use crate::seam::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
     pub use crate::shm::ranks_on_this_node;
 

@@ -6,10 +6,13 @@ use std::io::Write;
 use comm_core::internal::{Bootstrap, Settings};
 use comm_core::{BootstrapChoice, Error, LinkChoice, Result};
 
+use crate::runtime::User;
+use crate::watchdog::{STARTING, bounded};
 use crate::{Communicator, ThreadLevel, find};
 
 struct Session {
     communicator: Communicator,
+    settings: Settings,
     job_id: String,
     known: HashMap<(usize, Vec<u8>), Vec<u8>>,
     /// The keys and values since the last collecting fence, each after its length.
@@ -32,13 +35,13 @@ pub fn is_chosen(settings: &Settings) -> Result<bool> {
 
 /// Joins all the ranks of the job, and initializes MPI unless the program has.
 pub fn connect(settings: &Settings) -> Result<Box<dyn Bootstrap>> {
-    Session::open(world(settings)?)
+    let world = world(settings)?;
+    bounded(STARTING, settings, || Session::open(world, settings))
 }
 
 /// A communicator of all the ranks of the job. It initializes MPI unless the program has.
 pub fn world(settings: &Settings) -> Result<Communicator> {
-    // A team may end on another thread than it began on.
-    let world = Communicator::world_from(settings, ThreadLevel::Multiple, Ok(()))?;
+    let world = join_world(settings, Ok(()))?;
     if let (1, Some(ranks @ 2..)) = (world.size(), settings.ranks) {
         let detail = format!(
             "it asks for {ranks} ranks, but this job starts through MPI, which has one; start the ranks with \
@@ -49,11 +52,17 @@ pub fn world(settings: &Settings) -> Result<Communicator> {
     Ok(world)
 }
 
+fn join_world(settings: &Settings, verdict: Result<()>) -> Result<Communicator> {
+    // A team may end on another thread than it began on.
+    let user = User::start(settings, Some(ThreadLevel::Multiple))?;
+    bounded(STARTING, settings, || Communicator::world_of(user, settings, verdict))
+}
+
 /// Stands in for [`world`] on a rank whose settings are bad, so that the others fail too and do not wait.
 /// Before MPI runs, that is left to the launcher.
 pub fn refuse(error: Error) -> Error {
     if find::is_running() {
-        _ = Communicator::world_from(&Settings::default(), ThreadLevel::Multiple, Err(error.clone()));
+        _ = join_world(&Settings::default(), Err(error.clone()));
     }
     error
 }
@@ -64,18 +73,41 @@ pub fn release(communicator: Communicator) -> Result<()> {
 }
 
 /// Joins the ranks of `communicator`, on a duplicate of it.
-pub fn over(communicator: &Communicator) -> Result<Box<dyn Bootstrap>> {
-    Session::open(communicator.duplicate()?)
+pub fn over(communicator: &Communicator, settings: &Settings) -> Result<Box<dyn Bootstrap>> {
+    bounded(STARTING, settings, || Session::open(communicator.duplicate()?, settings))
 }
 
 impl Session {
-    fn open(communicator: Communicator) -> Result<Box<dyn Bootstrap>> {
+    fn open(communicator: Communicator, settings: &Settings) -> Result<Box<dyn Bootstrap>> {
         // MPI has no name for a job, so rank 0 makes one up.
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut name = [u64::from(std::process::id()), now.as_nanos() as u64];
         communicator.broadcast(&mut name, 0)?;
         let job_id = format!("mpi-{}-{:x}", name[0], name[1]);
-        Ok(Box::new(Self { communicator, job_id, known: HashMap::new(), unsent: Vec::new() }))
+        Ok(Box::new(Self {
+            communicator,
+            settings: settings.clone(),
+            job_id,
+            known: HashMap::new(),
+            unsent: Vec::new(),
+        }))
+    }
+
+    /// Gives every rank what each has put since the last time.
+    fn exchange(&mut self) -> Result<()> {
+        let (mut mine, mut lengths) = (std::mem::take(&mut self.unsent), vec![0; self.size()]);
+        self.communicator.all_gather(&[mine.len()], &mut lengths)?;
+        let longest = lengths.iter().copied().max().unwrap_or_default();
+        mine.resize(longest, 0);
+        let mut all = vec![0; longest * self.size()];
+        self.communicator.all_gather(&mine, &mut all)?;
+        for (rank, len) in lengths.into_iter().enumerate() {
+            let mut batch = &all[rank * longest..][..len];
+            while let (Some(key), Some(value)) = (take_field(&mut batch), take_field(&mut batch)) {
+                self.known.insert((rank, key.to_vec()), value.to_vec());
+            }
+        }
+        Ok(())
     }
 }
 
@@ -116,22 +148,8 @@ impl Bootstrap for Session {
     }
 
     fn fence(&mut self, collect: bool) -> Result<()> {
-        if !collect {
-            return self.communicator.barrier();
-        }
-        let (mut mine, mut lengths) = (std::mem::take(&mut self.unsent), vec![0; self.size()]);
-        self.communicator.all_gather(&[mine.len()], &mut lengths)?;
-        let longest = lengths.iter().copied().max().unwrap_or_default();
-        mine.resize(longest, 0);
-        let mut all = vec![0; longest * self.size()];
-        self.communicator.all_gather(&mine, &mut all)?;
-        for (rank, len) in lengths.into_iter().enumerate() {
-            let mut batch = &all[rank * longest..][..len];
-            while let (Some(key), Some(value)) = (take_field(&mut batch), take_field(&mut batch)) {
-                self.known.insert((rank, key.to_vec()), value.to_vec());
-            }
-        }
-        Ok(())
+        let settings = self.settings.clone();
+        bounded(STARTING, &settings, || if collect { self.exchange() } else { self.communicator.barrier() })
     }
 
     fn abort(&mut self, status: i32, reason: &str) {

@@ -40,12 +40,12 @@ impl Communicator {
 
     /// [`world`](Self::world), asking for `level`. [`thread_level`](Self::thread_level) says what was given.
     pub fn world_with_level(level: ThreadLevel) -> Result<Self> {
-        Self::world_from(&Settings::from_env().map_err(refuse)?, level, Ok(()))
+        let settings = Settings::from_env().map_err(refuse)?;
+        Self::world_of(User::start(&settings, Some(level))?, &settings, Ok(()))
     }
 
     /// If the `verdict` of any rank is an error, so is the result on all.
-    pub(crate) fn world_from(settings: &Settings, level: ThreadLevel, verdict: Result<()>) -> Result<Self> {
-        let user = User::start(settings, Some(level))?;
+    pub(crate) fn world_of(user: User, settings: &Settings, verdict: Result<()>) -> Result<Self> {
         let world = user.runtime().api.constants.world;
         // MPI forbids two collectives at once on one communicator, at any thread level.
         static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());

@@ -18,14 +18,19 @@ pub(crate) fn settle_at_exit(is_ours: bool) {
     at_exit(move |status| {
         // The library is about to be torn down under any progress thread.
         link::halt_all();
-        let is_due = is_ours && !IS_ABORTING.load(Ordering::Relaxed);
-        let Some(runtime) = Runtime::get().filter(|_| is_due) else { return };
-        announce_exit();
-        if status == 0 || runtime.world_size == 1 {
-            _ = runtime.finalize();
-        } else if !runtime.api.progress().1 {
-            std::thread::sleep(PAUSE_BEFORE_FAILING);
-            runtime.abort(status);
+        let Some(runtime) = Runtime::get().filter(|_| !IS_ABORTING.load(Ordering::Relaxed)) else { return };
+        if is_ours {
+            announce_exit();
+            if status == 0 || runtime.world_size == 1 {
+                _ = runtime.finalize();
+            } else if !runtime.api.progress().1 {
+                std::thread::sleep(PAUSE_BEFORE_FAILING);
+                runtime.abort(status);
+            }
+        }
+        // MPI may still be running: it is the program's, or another thread is in a call.
+        if status == 0 {
+            link::part_all();
         }
     });
 }

@@ -97,7 +97,7 @@ impl User {
                 if level.is_none() {
                     check_thread(&api, thread_level(&api), "use MPI")?;
                 }
-                RUNTIME.get_or_init(|| watchdog::bounded(settings, || Runtime::begin(api, level)))
+                RUNTIME.get_or_init(|| watchdog::bounded("MPI_Init", settings, || Runtime::begin(api, level)))
             }
         };
         let runtime = outcome.as_ref().map_err(Error::clone)?;
@@ -215,13 +215,21 @@ impl Runtime {
 
     /// Asks the library to end the whole job. It returns if this thread cannot.
     pub(crate) fn abort(&'static self, status: i32) {
-        comm_core::internal::let_output_drain();
         // The access is not kept: the library may call `exit`, and a handler there `MPI_Finalize`.
         if self.enter("abort").is_ok() {
-            exit::disarm();
             // SAFETY: this thread may call MPI.
-            _ = unsafe { self.api.functions.abort(self.api.constants.world, status) };
+            unsafe { self.abort_unchecked(status) };
         }
+    }
+
+    /// # Safety
+    ///
+    /// This thread may call MPI.
+    pub(crate) unsafe fn abort_unchecked(&self, status: i32) {
+        comm_core::internal::let_output_drain();
+        exit::disarm();
+        // SAFETY: the caller's promise.
+        _ = unsafe { self.api.functions.abort(self.api.constants.world, status) };
     }
 }
 

@@ -5,7 +5,6 @@
 mod choice;
 #[cfg(test)]
 mod fuzz;
-mod lingering;
 mod pulse;
 mod tcp;
 #[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]

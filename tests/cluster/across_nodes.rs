@@ -16,6 +16,30 @@ fn config() -> Config {
     Tuning::PLAIN.config()
 }
 
+/// As on one node. An error would fail the team before it had given out the messages.
+#[test]
+fn a_short_send_to_a_rank_that_has_ended_does_not_cost_its_last_messages() {
+    let _deadline = Deadline::new("a send to a rank that has ended");
+    let outcome = config().threads_on_nodes(&[0, 1], |team| {
+        let aside = team.duplicate()?;
+        if team.rank() == 0 {
+            return (0..3_u8).try_for_each(|number| team.send(&[number], 1, 0));
+        }
+        assert!(matches!(aside.recv(&mut [0_u8], 0, 0), Err(Error::PeerLost { rank: 0, .. })));
+        // Its connection closes a moment after it has said that it leaves.
+        for _ in 0..50 {
+            team.send(&[0_u8], 0, 0)?;
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        for number in 0..3 {
+            assert_eq!(team.recv_vec::<u8>(0, 0)?.0, [number]);
+        }
+        assert!(matches!(team.recv_vec::<u8>(0, 0), Err(Error::PeerLost { rank: 0, .. })));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
 /// The target makes no call of unicomm from before the first access until after the last.
 #[test]
 fn gets_and_atomics_complete_while_their_target_computes() {

@@ -69,6 +69,7 @@ pub(crate) fn run(part: &Part<'_>, team: &Team, operation: &str) -> Result<(), S
             team.barrier()?;
             return Err(error.into());
         }
+        "no-finalize" => no_finalize(part, team)?,
         "last-words" => last_words(part, team)?,
         _ => transfer(part, team, operation)?,
     }
@@ -113,6 +114,47 @@ fn last_words(part: &Part<'_>, team: &Team) -> Result<(), Stop> {
         }
     }
     Ok(())
+}
+
+/// Every rank ends with status 0 and without finalizing, while the stage has stopped rank 0 for long.
+///
+/// The victim sends rank 0 more than its kernel takes, and all of it must arrive. Ranks 1 and 3 must hear of the
+/// victim's end meanwhile. They then end too, each with data from the other that it never reads.
+fn no_finalize(part: &Part<'_>, team: &Team) -> Result<(), Stop> {
+    // An inbox on one node holds this many too.
+    const WORDS: usize = 150;
+    let (aside, array, word) = (team.duplicate()?, team.alloc::<usize>(256)?, |index| [index; 256]);
+    // Every pair is connected beforehand.
+    for rank in 0..RANKS {
+        team.send(&[part.me], rank, 1)?;
+    }
+    (0..RANKS).try_for_each(|rank| team.recv(&mut [0_usize], rank, 1).map(drop))?;
+    part.announce(Some(team));
+    journal::wait_for("cue");
+    if part.me == VICTIM {
+        (0..WORDS).try_for_each(|index| team.send(&word(index), 0, 0))?;
+        team.put(array.at(0, 0), &word(WORDS))?;
+        team.send(&word(WORDS), 0, 0)?;
+    } else if part.me == 0 {
+        team.send(&[0_u8], VICTIM, 0)?;
+        let mut got = word(usize::MAX);
+        for index in 0..=WORDS {
+            team.recv(&mut got, VICTIM, 0)?;
+            assert_eq!(got, word(index));
+        }
+        got.fill(0);
+        team.get(array.at(0, 0), &mut got)?;
+        assert_eq!(got, word(WORDS));
+    } else {
+        (0..WORDS).try_for_each(|index| team.send(&word(index), RANKS - part.me, 0))?;
+        let heard = aside.recv(&mut [0_u8], VICTIM, 0);
+        assert!(matches!(heard, Err(Error::PeerLost { rank: VICTIM, .. })), "{heard:?}");
+        assert!(!journal::has("continued"), "the victim's end was kept secret while it waited for rank 0");
+        journal::note(&format!("sent {}", part.me));
+        journal::wait_for(&format!("sent {}", RANKS - part.me));
+    }
+    journal::note(&format!("outcome {} operation Ok -", part.me));
+    if part.fault == "exits" { std::process::exit(0) } else { Err(Stop::ReturnsEarly) }
 }
 
 /// Moves large data between rank 0 and the victim, round after round, until the stage has seen a buffer half

@@ -63,7 +63,9 @@ impl Part<'_> {
             "init-with-mpi" => {
                 let communicator = unicomm::mpi::Communicator::world()?;
                 self.ready(None)?;
-                Config::new().init_with_mpi(&communicator)?
+                // As a variable, this limit would apply to `MPI_Init` too.
+                let impatient = Config::new().set("startup_timeout", "1s")?;
+                if self.fault == "absent" { impatient } else { Config::new() }.init_with_mpi(&communicator)?
             }
             _ => Config::new().init()?,
         };
@@ -95,6 +97,10 @@ impl Part<'_> {
             "panics" => panic!("the victim panics"),
             "returns" => Err(Stop::ReturnsEarly),
             "exits" => process::exit(0),
+            "absent" => {
+                journal::wait_for("end");
+                process::exit(1)
+            }
             "aborts" => world.expect("the operation has a team").abort(0),
             _ => Ok(()),
         }

@@ -18,6 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Longer than the `UNICOMM_LINK_TIMEOUT` of the rows that stop a rank.
 const STOP: Duration = Duration::from_millis(2600);
+/// Longer than an exit with failure waits for its peers.
+const LONG_STOP: Duration = Duration::from_secs(6);
 const OUTAGE: Duration = Duration::from_millis(500);
 
 /// Leaves `/dev` the devices that programs need, and no `shm`.
@@ -92,11 +94,13 @@ fn strike(fault: &str, operation: &str, launcher: &mut Child) -> Result<()> {
         journal::note("fault");
         journal::note("cue");
         sleep(time);
+        journal::note("continued");
         signal(0, Signal::CONT)
     };
     match fault {
         "stopped" => return stop_rank_0_for(STOP),
         _ if operation == "last-words" => return stop_rank_0_for(Duration::from_millis(300)),
+        _ if operation == "no-finalize" => return stop_rank_0_for(LONG_STOP),
         "outage" | "partition" => isolate("on")?,
         _ => {}
     }

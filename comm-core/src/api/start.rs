@@ -11,6 +11,7 @@ use crate::group::Layout;
 use crate::group::job::Job;
 use crate::group::wire_up::wire_up;
 use crate::seam::bootstrap::Bootstrap;
+use crate::seam::closing::Closing;
 use crate::seam::link::{Enrolment, Link};
 use crate::shm::{self, Region};
 
@@ -39,7 +40,7 @@ pub fn join(
 
 pub(crate) fn start(job: &Arc<Job>, size: usize) -> Result<Team> {
     let world = world(job, size)?;
-    job.network.iter().try_for_each(|network| network.start_serving())?;
+    job.network.iter().try_for_each(|network| network.start_serving(Closing::at_exit(&job.settings)))?;
     // No rank may use or let go of the region before all hold it.
     world.meet_for_init().map(|()| world)
 }

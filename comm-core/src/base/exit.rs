@@ -11,9 +11,6 @@ use rustix::fs::FileType;
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.
 pub const PAUSE_BEFORE_FAILING: Duration = Duration::from_millis(250);
 
-/// How long a process that exits without finalizing waits for peers that take none of what it has sent.
-pub const PATIENCE_AT_EXIT: Duration = Duration::from_secs(5);
-
 /// Waits, but not long, until the launcher has read this process's output. One that is asked to abort the
 /// job throws away what is still in its pipes, which is often the reason.
 pub fn let_output_drain() {
@@ -31,33 +28,56 @@ pub fn let_output_drain() {
     }
 }
 
+/// Ends the process with status 1 and says why. Unlike `exit`, it may be called from an exit handler, or while
+/// another thread is inside a library that has handlers of its own.
+pub fn fail_now(reason: &str) -> ! {
+    let _ = io::stderr().write_all(format!("unicomm: {reason}\n").as_bytes());
+    let_output_drain();
+    // SAFETY: it takes any status.
+    unsafe { libc::_exit(1) }
+}
+
 /// Calls `settle` with the low byte of the exit status, before the handlers of libraries that have
 /// started by now. A forked child does not, and so leaves its parent's connections alone.
 ///
-/// Only glibc tells a handler the status. With another C library, or with no room for a handler,
-/// nothing is called, and the launcher sees a rank that left without finalizing.
+/// Only glibc tells a handler the status. With another C library `settle` gets 0: a rank that fails then does
+/// the work of one that succeeds, and its launcher still sees the status.
 pub fn at_exit<F: FnOnce(i32) + Send + 'static>(settle: F) {
-    unsafe extern "C" fn call<F: FnOnce(i32)>(status: c_int, entry: *mut c_void) {
-        let entry = entry.cast::<(u32, F)>();
-        // SAFETY: `at_exit` leaked it for this one call.
-        unsafe {
-            if (*entry).0 == std::process::id() {
-                Box::from_raw(entry).1(status & 0xff);
-            }
-        }
+    let entry = Box::into_raw(Box::new((std::process::id(), settle))).cast();
+    // SAFETY: each handler takes such an entry, and is called once.
+    unsafe {
+        #[cfg(target_env = "gnu")]
+        on_exit(with_status::<F>, entry);
+        #[cfg(not(target_env = "gnu"))]
+        __cxa_atexit(without_status::<F>, entry, std::ptr::null_mut());
     }
-    let entry = Box::into_raw(Box::new((std::process::id(), settle)));
-    // SAFETY: the handler takes such an entry.
-    unsafe { register(call::<F>, entry.cast()) };
 }
 
-type Handler = unsafe extern "C" fn(c_int, *mut c_void);
-
-#[cfg(target_env = "gnu")]
-unsafe extern "C" {
-    #[link_name = "on_exit"]
-    fn register(handler: Handler, argument: *mut c_void) -> c_int;
+unsafe extern "C" fn with_status<F: FnOnce(i32)>(status: c_int, entry: *mut c_void) {
+    let entry = entry.cast::<(u32, F)>();
+    // SAFETY: `at_exit` leaked it for this one call.
+    unsafe {
+        if (*entry).0 == std::process::id() {
+            Box::from_raw(entry).1(status & 0xff);
+        }
+    }
 }
 
 #[cfg(not(target_env = "gnu"))]
-unsafe fn register(_: Handler, _: *mut c_void) {}
+unsafe extern "C" fn without_status<F: FnOnce(i32)>(entry: *mut c_void) {
+    // SAFETY: it is the same entry.
+    unsafe { with_status::<F>(0, entry) }
+}
+
+unsafe extern "C" {
+    #[cfg(target_env = "gnu")]
+    fn on_exit(handler: unsafe extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+
+    /// The `atexit` of the C++ ABI, which passes an argument.
+    #[cfg(not(target_env = "gnu"))]
+    fn __cxa_atexit(
+        handler: unsafe extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+        library: *mut c_void,
+    ) -> c_int;
+}

@@ -33,6 +33,10 @@ impl Roster for Node {
         Some((self.has_left(rank)?, self.status(rank).last_error.read()))
     }
 
+    fn depart(&self, rank: usize, exit_state: ExitState) {
+        self.depart(rank, exit_state);
+    }
+
     fn note_failure(&self, rank: usize, exit_state: ExitState) {
         self.note_harm(rank, exit_state);
     }

@@ -121,6 +121,7 @@ impl Sink for Arrivals<'_, '_> {
             Loss::Closed if self.state.is_initialized && !known.is_acquainted && !known.was_heard => {
                 Loss::Unreachable("it ended before it had answered".into())
             }
+            Loss::Refused(attempts) => Loss::Unreachable(attempts),
             loss => loss,
         };
         self.state.lose(peer, loss);

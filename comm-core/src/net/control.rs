@@ -38,6 +38,8 @@ pub(crate) trait Roster: Send + Sync {
     fn renew_report(&self);
     /// For a rank of the node: whether it is out of all its teams, and its last error.
     fn standing_of(&self, rank: usize) -> Option<(bool, Option<LastError>)>;
+    /// Tells the node that one of its ranks is out of the job.
+    fn depart(&self, rank: usize, exit_state: ExitState);
     /// These three are about ranks of any node that did not leave in good order.
     fn note_failure(&self, rank: usize, exit_state: ExitState);
     fn failure_of(&self, rank: usize) -> Option<ExitState>;

@@ -137,9 +137,9 @@ impl Network {
     }
 
     /// Starts the progress thread. Until the world has a channel, nothing may be taken from the link.
-    pub(crate) fn start_serving(&self) -> Result<()> {
+    pub(crate) fn start_serving(&self, closing: Closing) -> Result<()> {
         *lock(&self.progress) = Some(Progress::start(self.shared.clone())?);
-        exiting::deliver_at_exit(&self.shared);
+        exiting::deliver_at_exit(&self.shared, closing);
         Ok(())
     }
 
@@ -200,7 +200,7 @@ impl Network {
         drop(lock(&self.progress).take());
         let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
         while !locked.state.sending.is_empty() && sent.is_ok() {
-            if !locked.poll(None) {
+            if !locked.poll_or_rest() {
                 sent = closing
                     .check(began.elapsed(), &locked.state.peers.select(|peer| !peer.sending.is_empty()));
                 std::thread::sleep((began.elapsed() / 16).min(Duration::from_millis(10)));
@@ -218,8 +218,10 @@ impl Drop for Network {
     fn drop(&mut self) {
         let progress = lock(&self.progress).take();
         if self.process != std::process::id() {
-            std::mem::forget((progress, self.shared.clone()));
+            return std::mem::forget((progress, self.shared.clone()));
         }
+        drop(progress);
+        exiting::linger(&self.shared);
     }
 }
 
@@ -286,8 +288,9 @@ impl NetworkState {
     }
 
     fn lose(&mut self, peer: usize, loss: Loss) {
-        // Its requests stay unfinished, and those who wait for them find out why.
-        self.peers[peer].lose(loss).iter().for_each(|token| _ = self.sending.remove(token));
+        for token in self.peers[peer].lose(loss) {
+            self.give_up(token);
+        }
     }
 
     fn lose_all(&mut self, loss: &Loss) {
@@ -301,7 +304,7 @@ impl Loss {
     pub(crate) fn exit_state(&self) -> ExitState {
         match self {
             Self::Closed => ExitState::Died,
-            Self::Unreachable(_) => ExitState::Unreached,
+            Self::Unreachable(_) | Self::Refused(_) => ExitState::Unreached,
             Self::Broken(_) => ExitState::CutOff,
         }
     }

@@ -41,6 +41,11 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    /// Whether it is lost because it has ended, and not only because the way to it has failed.
+    pub(super) fn has_ended(&self) -> bool {
+        self.loss.as_ref().is_some_and(|loss| *loss == Loss::Closed || self.has_left_world)
+    }
+
     /// Returns the sends that will never finish.
     pub(super) fn lose(&mut self, loss: Loss) -> BTreeSet<Token> {
         self.loss.get_or_insert(loss);

@@ -7,7 +7,8 @@ use super::arrival::Arriving;
 use super::channel::Completion;
 use super::window::Memory;
 use super::{Frame, LockedLink, NetworkState};
-use crate::base::label::{TeamId, TransferId};
+use crate::base::label::{Label, Lane, TeamId, TransferId};
+use crate::base::tiny::or_tiny;
 use crate::seam::link::{LONGEST_BODY, Loss, Native};
 
 /// Names a request or a send. None is used twice, so a late answer can never hit another's memory.
@@ -52,6 +53,8 @@ pub(super) struct Sending {
 /// What keeps the body of a frame alive, if no request does.
 pub(super) enum Keep {
     Nothing,
+    /// Nothing, for a frame of which [`is_short_message`] holds.
+    ShortMessage,
     /// It is no frame but a native transfer, which always has a request.
     Native,
     Memory(#[expect(dead_code, reason = "held for its drop")] Memory),
@@ -76,6 +79,13 @@ pub(super) fn bodies(memory: NonNull<[u8]>) -> impl Iterator<Item = (usize, NonN
         let start = unsafe { memory.cast::<u8>().add(at) };
         (at, NonNull::slice_from_raw_parts(start, LONGEST_BODY.min(memory.len() - at)))
     })
+}
+
+/// Whether a frame is a message that on one node would go into its receiver's inbox, even if that rank has ended.
+/// It counts as sent here too. An error would fail the team, and so cost the messages that have come from that rank.
+fn is_short_message(frame: Frame, len: usize) -> bool {
+    let is_users = |tag| Label::from_wire(0, tag, len).is_some_and(|label| label.lane == Lane::User);
+    len <= or_tiny(16 << 10, 1 << 10) && matches!(frame, Frame::Whole { tag, .. } if is_users(tag))
 }
 
 impl LockedLink {
@@ -246,12 +256,15 @@ impl LockedLink {
         keep: Keep,
     ) -> bool {
         let known = &mut self.state.peers[peer];
-        let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else { return false };
+        let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else {
+            return known.has_ended() && is_short_message(frame, body.len());
+        };
         known.is_in_contact = true;
         let token = self.state.draw_token();
         // SAFETY: the caller's promise; a withdrawal recalls what is listed as sending.
         let has_left = unsafe { link.send(peer, &frame.encode(), body, token) };
         if !has_left {
+            let keep = if is_short_message(frame, body.len()) { Keep::ShortMessage } else { keep };
             self.state.add_sending(token, peer, request, body.len(), keep);
         }
         has_left
@@ -320,6 +333,15 @@ impl NetworkState {
 
     pub(super) fn answer_with(&mut self, peer: usize, frame: Frame, mut body: Vec<u8>) {
         self.outbox.push(Outgoing::Frame(peer, frame, body.as_mut_slice().into(), Keep::Bytes(body)));
+    }
+
+    /// The peer of `token` is lost. Its request stays unfinished as a rule, and whoever waits for it finds out why.
+    pub(super) fn give_up(&mut self, token: Token) {
+        if let Some(Sending { peer, request, keep: Keep::ShortMessage, .. }) = self.sending.remove(&token)
+            && self.peers[peer].has_ended()
+        {
+            self.advance(request, false, |request| request.unsent -= 1);
+        }
     }
 
     /// The link has finished with `token`.

@@ -23,6 +23,7 @@ impl Roster for Blank {
     fn grant_report(&self, _: Petition) -> bool { false }
     fn renew_report(&self) {}
     fn standing_of(&self, _: usize) -> Option<(bool, Option<LastError>)> { None }
+    fn depart(&self, _: usize, _: ExitState) {}
     fn note_failure(&self, _: usize, _: ExitState) {}
     fn failure_of(&self, _: usize) -> Option<ExitState> { None }
     fn failures(&self) -> Vec<(usize, ExitState)> { Vec::new() }

@@ -1,9 +1,9 @@
 //! How long the end of a link may wait for peers.
 
-use std::io::Write;
 use std::time::Duration;
 
 use crate::base::error::list_ranks;
+use crate::base::report::warn;
 use crate::base::settings::Settings;
 use crate::{Error, Result};
 
@@ -11,6 +11,8 @@ use crate::{Error, Result};
 /// and only `UNICOMM_TIMEOUT` ends it. A peer that is dead or cut off is for the link to notice.
 #[derive(Clone, Copy, Debug)]
 pub struct Closing {
+    /// What is waiting, for messages.
+    call: &'static str,
     limit: Option<Duration>,
     warn_after: Option<Duration>,
 }
@@ -18,14 +20,20 @@ pub struct Closing {
 impl Closing {
     /// With the limits of these settings.
     pub fn new(settings: &Settings) -> Self {
-        Self { limit: settings.timeout, warn_after: settings.warn_after }
+        Self { call: "finalize", limit: settings.timeout, warn_after: settings.warn_after }
+    }
+
+    /// The same for a process that exits without finalizing.
+    pub(crate) fn at_exit(settings: &Settings) -> Self {
+        Self { call: "a rank that is exiting", ..Self::new(settings) }
     }
 
     /// Reports the wait once, and fails at its limit. `missing` is empty if the link cannot tell who is.
     pub fn check(&mut self, waited: Duration, missing: &[usize]) -> Result<()> {
+        let call = self.call;
         let describe = || {
             let whom = if missing.is_empty() { "the other ranks".into() } else { list_ranks(missing) };
-            format!("finalize has waited {waited:.1?} for {whom} to take the last data from the link")
+            format!("{call} has waited {waited:.1?} for {whom} to take the last data from the link")
         };
         if self.limit.is_some_and(|limit| waited >= limit) {
             return Err(Error::timeout(
@@ -35,8 +43,7 @@ impl Closing {
             ));
         }
         if self.warn_after.take_if(|after| waited >= *after).is_some() {
-            let report = format!("unicomm: {}; set UNICOMM_TIMEOUT to make that an error\n", describe());
-            let _ = std::io::stderr().write_all(report.as_bytes());
+            warn(format_args!("{}; set UNICOMM_TIMEOUT to make that an error", describe()));
         }
         Ok(())
     }

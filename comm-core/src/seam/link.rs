@@ -94,9 +94,10 @@ pub trait Link: Send {
         None
     }
 
-    /// How many bytes of frames that have left would still be lost if the process ended now.
-    fn undelivered(&mut self) -> usize {
-        0
+    /// Whether all frames to `peer` will arrive even if this link is dropped now, and whatever the peer still
+    /// sends. While they may not, the core keeps the link and asks the peer for a receipt.
+    fn has_delivered(&mut self, _peer: usize) -> bool {
+        true
     }
 
     /// Ends the link in good order, so that what was sent arrives. Every rank calls it at about the
@@ -133,6 +134,8 @@ pub enum Loss {
     Closed,
     /// It was never reached. The text lists what was tried, and how each attempt failed.
     Unreachable(String),
+    /// Likewise, but a node said that nothing listens at its port. It has most likely ended.
+    Refused(String),
     /// The connection failed, went silent or carried a bad frame. The text says which.
     Broken(String),
 }

@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use comm_core::internal::{Head, LONGEST_BODY, Loss, Sink};
+use comm_core::internal::{Head, LONGEST_BODY, Loss, Ping, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 
+use super::ending::forbid_finalizing;
 use super::flights::{Flights, Purpose};
 use super::wire::{FAREWELL, KNOCK_TAG, LABEL_BYTES, Label, Layout, OPENING_TAG, REST_TAG};
 use crate::raw::{Api, Handle, RawStatus};
@@ -22,12 +23,14 @@ pub(super) struct Channel {
     layout: Layout,
     rank: usize,
     peers: Vec<Peer>,
-    /// For the sentry to take.
+    /// For the heartbeat to take.
     pub(super) newly_met: Vec<usize>,
     /// The peers whose next opening needs a receive. The next poll posts it, off the path of a reply.
     unheard: Vec<usize>,
     /// The peers that have been sent their farewell, and whose loss is still to be reported.
     leaving: Vec<(usize, Loss)>,
+    /// The peers that are dead or cut off. With any, the link can never end in good order.
+    pub(super) abandoned: Vec<(usize, Loss)>,
     polls_until_sweep: u32,
 }
 
@@ -57,6 +60,7 @@ impl Channel {
             newly_met: Vec::new(),
             unheard: Vec::new(),
             leaving: Vec::new(),
+            abandoned: Vec::new(),
             polls_until_sweep: 0,
         }
     }
@@ -73,10 +77,11 @@ impl Channel {
     ) -> Result<bool> {
         let (start, len, lead) = (body.cast::<u8>().as_ptr(), body.len(), self.layout.lead(body.len()));
         assert!(len <= LONGEST_BODY, "a body is too long for a link");
-        if self.peers[to].was_dismissed {
+        // No frame may follow one that has failed.
+        if self.peers[to].was_dismissed || self.flights.failures.iter().any(|&(peer, _)| peer == to) {
             return Ok(false);
         }
-        self.knock(to)?;
+        self.knock(to);
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
         let flight = self.flights.add(to, Purpose::Send { token }, LABEL_BYTES + lead);
         flight.buffer.extend_from_slice(bytemuck::bytes_of(&Label { head: *head, len }));
@@ -87,22 +92,15 @@ impl Channel {
         // caller keeps the body readable for as long.
         unsafe {
             ptr::copy_nonoverlapping(start, opening.add(LABEL_BYTES), lead);
-            for (request, (data, len, tag)) in
-                flight.requests.iter_mut().zip(parts).filter(|part| part.1.1 > 0)
-            {
-                let code = functions.isend(
-                    data.cast(),
-                    len as c_int,
-                    constants.byte,
-                    to as c_int,
-                    tag,
-                    comm,
-                    request,
-                );
-                self.api.check("MPI_Isend", code)?;
+            for (index, (data, len, tag)) in parts.into_iter().enumerate().filter(|(_, part)| part.1 > 0) {
+                let (data, len, request) = (data.cast(), len as c_int, self.flights.newest_request(index));
+                let code = functions.isend(data, len, constants.byte, to as c_int, tag, comm, request);
+                if !self.flights.note_start(index, self.api.check("MPI_Isend", code)) {
+                    break;
+                }
             }
         }
-        self.flights.take_newest_if_over()
+        self.flights.take_newest_if_sent()
     }
 
     /// Makes the next poll look at everything.
@@ -118,9 +116,9 @@ impl Channel {
             let inbox = &mut self.peers[from].inbox;
             let (data, len) = (inbox.as_mut_ptr(), inbox.len());
             // SAFETY: no opening is longer than the inbox, which is left alone until the flight is over.
-            unsafe { self.receive(from, OPENING_TAG, Some(data), len, Purpose::Listen)? };
+            unsafe { self.receive(from, OPENING_TAG, Some(data), len, Purpose::Listen) };
         }
-        if !self.flights.test(is_sweep)? {
+        if !self.flights.test(is_sweep)? && self.flights.failures.is_empty() {
             return Ok(was_knocked);
         }
         let mut position = 0;
@@ -136,6 +134,9 @@ impl Channel {
                 Purpose::Discard => self.unheard.push(peer),
             }
         }
+        while let Some((peer, error)) = self.flights.failures.pop() {
+            self.abandon(peer, Loss::Broken(error.to_string()), sink);
+        }
         self.report_losses(sink);
         Ok(true)
     }
@@ -147,61 +148,61 @@ impl Channel {
         due.for_each(|(peer, loss)| sink.lost(peer, loss));
     }
 
-    /// Knocks again, to see whether the peer takes that.
-    pub(super) fn ping(&mut self, peer: usize) -> Result<()> {
-        self.knock(peer)?;
-        self.send_courtesy(peer, Purpose::Ping, KNOCK_TAG, &[])
-    }
-
-    pub(super) fn awaits_answer(&self, peer: usize) -> bool {
-        self.flights.has(peer, Purpose::Ping)
-    }
-
     /// Reports a peer whose flights may never end. It stays unreported while one of them has lent memory.
-    pub(super) fn abandon(&mut self, peer: usize, loss: Loss, sink: &mut dyn Sink) -> Result<()> {
+    pub(super) fn abandon(&mut self, peer: usize, loss: Loss, sink: &mut dyn Sink) {
+        if !self.has_abandoned(peer) {
+            forbid_finalizing(self.rank, peer, &loss);
+            self.abandoned.push((peer, loss.clone()));
+        }
         self.flights.disown(peer);
-        self.dismiss(peer, loss).map(|()| self.report_losses(sink))
+        self.dismiss(peer, loss);
+        self.report_losses(sink);
+    }
+
+    pub(super) fn has_abandoned(&self, peer: usize) -> bool {
+        self.abandoned.iter().any(|&(lost, _)| lost == peer)
     }
 
     /// Sends its farewell to every peer that was met, or with `everyone` to all.
-    pub(super) fn dismiss_all(&mut self, everyone: bool) -> Result<()> {
-        (0..self.peers.len()).try_for_each(|peer| {
-            let is_due = !self.peers[peer].inbox.is_empty() || everyone && peer != self.rank;
-            if is_due { self.dismiss(peer, Loss::Closed) } else { Ok(()) }
-        })
+    pub(super) fn dismiss_all(&mut self, everyone: bool) {
+        for peer in 0..self.peers.len() {
+            if !self.peers[peer].inbox.is_empty() || everyone && peer != self.rank {
+                self.dismiss(peer, Loss::Closed);
+            }
+        }
     }
 
     /// Whether every peer that was met has taken all that was sent to it, and will send no more.
     pub(super) fn has_parted(&self) -> bool {
-        self.flights.is_empty()
-            && self.peers.iter().all(|peer| peer.inbox.is_empty() || peer.has_knocked && peer.has_left)
+        self.has_parted_from(|_| true)
     }
 
-    fn dismiss(&mut self, peer: usize, loss: Loss) -> Result<()> {
-        if std::mem::replace(&mut self.peers[peer].was_dismissed, true) {
-            return Ok(());
-        }
-        self.leaving.push((peer, loss));
-        self.knock(peer)?;
-        self.send_courtesy(
-            peer,
-            Purpose::Courtesy,
-            OPENING_TAG,
-            bytemuck::bytes_of(&Label { head: Head::default(), len: FAREWELL }),
-        )
+    /// The same for the peers that count.
+    pub(super) fn has_parted_from(&self, counts: impl Fn(usize) -> bool) -> bool {
+        let has_parted = |peer: &Peer| peer.inbox.is_empty() || peer.has_knocked && peer.has_left;
+        !self.flights.peers().any(&counts)
+            && self.peers.iter().enumerate().all(|(rank, peer)| has_parted(peer) || !counts(rank))
     }
 
-    pub(super) fn knock(&mut self, peer: usize) -> Result<()> {
-        if std::mem::replace(&mut self.peers[peer].was_knocked, true) {
-            return Ok(());
+    fn dismiss(&mut self, peer: usize, loss: Loss) {
+        if !std::mem::replace(&mut self.peers[peer].was_dismissed, true) {
+            self.leaving.push((peer, loss));
+            self.knock(peer);
+            let farewell = Label { head: Head::default(), len: FAREWELL };
+            self.send_courtesy(peer, Purpose::Courtesy, OPENING_TAG, bytemuck::bytes_of(&farewell));
         }
-        self.meet(peer);
-        self.send_courtesy(peer, Purpose::Courtesy, KNOCK_TAG, &[])
+    }
+
+    pub(super) fn knock(&mut self, peer: usize) {
+        if !std::mem::replace(&mut self.peers[peer].was_knocked, true) {
+            self.meet(peer);
+            self.send_courtesy(peer, Purpose::Courtesy, KNOCK_TAG, &[]);
+        }
     }
 
     /// The send is synchronous, so that its completion shows that the peer has taken it.
     #[cold]
-    fn send_courtesy(&mut self, to: usize, purpose: Purpose, tag: c_int, bytes: &[u8]) -> Result<()> {
+    fn send_courtesy(&mut self, to: usize, purpose: Purpose, tag: c_int, bytes: &[u8]) {
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
         let flight = self.flights.add(to, purpose, LABEL_BYTES);
         flight.buffer.extend_from_slice(bytes);
@@ -209,7 +210,7 @@ impl Channel {
             (flight.buffer.as_ptr().cast(), bytes.len() as c_int, &mut flight.requests[0]);
         // SAFETY: the buffer is the flight's until the request completes.
         let code = unsafe { functions.issend(data, len, constants.byte, to as c_int, tag, comm, request) };
-        self.api.check("MPI_Issend", code)
+        self.flights.note_start(0, self.api.check("MPI_Issend", code));
     }
 
     fn answer_knock(&mut self) -> Result<bool> {
@@ -228,7 +229,8 @@ impl Channel {
         self.meet(from);
         self.sweep_next();
         // SAFETY: a knock is empty.
-        unsafe { self.receive(from, KNOCK_TAG, None, 0, Purpose::Courtesy) }.map(|()| true)
+        unsafe { self.receive(from, KNOCK_TAG, None, 0, Purpose::Courtesy) };
+        Ok(true)
     }
 
     fn meet(&mut self, peer: usize) {
@@ -244,7 +246,8 @@ impl Channel {
         let Label { head, len } = bytemuck::pod_read_unaligned(&peer.inbox[..LABEL_BYTES]);
         if len == FAREWELL {
             peer.has_left = true;
-            return self.dismiss(from, Loss::Closed);
+            self.dismiss(from, Loss::Closed);
+            return Ok(());
         } else if len > LONGEST_BODY {
             let detail = format!("the link got a frame of {len} bytes from rank {from}, which no rank sends");
             return Err(Error::backend("MPI", BackendErrorKind::Other, 0, detail));
@@ -257,7 +260,7 @@ impl Channel {
                 ptr::copy_nonoverlapping(peer.inbox[LABEL_BYTES..].as_ptr(), place.as_ptr(), lead)
             },
             None => {
-                self.dismiss(from, Loss::Broken(format!("it sent a frame of {len} bytes that was refused")))?
+                self.dismiss(from, Loss::Broken(format!("it sent a frame of {len} bytes that was refused")))
             }
         }
         if len == lead {
@@ -269,8 +272,9 @@ impl Channel {
         let purpose = if place.is_some() { Purpose::Land } else { Purpose::Discard };
         // SAFETY: as above, and the label gives the length of the next rest.
         unsafe {
-            self.receive(from, REST_TAG, place.map(|place| place.as_ptr().add(lead)), len - lead, purpose)
+            self.receive(from, REST_TAG, place.map(|place| place.as_ptr().add(lead)), len - lead, purpose);
         }
+        Ok(())
     }
 
     /// Receives into `data`, or else into a buffer of the flight's own.
@@ -285,13 +289,25 @@ impl Channel {
         data: Option<*mut u8>,
         len: usize,
         purpose: Purpose,
-    ) -> Result<()> {
+    ) {
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
         let flight = self.flights.add(from, purpose, if data.is_some() { 0 } else { len });
         let (data, request) = (data.unwrap_or(flight.buffer.as_mut_ptr()).cast(), &mut flight.requests[1]);
         // SAFETY: the caller vouches for the length and the room.
         let code =
             unsafe { functions.irecv(data, len as c_int, constants.byte, from as c_int, tag, comm, request) };
-        self.api.check("MPI_Irecv", code)
+        self.flights.note_start(1, self.api.check("MPI_Irecv", code));
+    }
+}
+
+impl Ping for Channel {
+    /// Knocks again, to see whether the peer takes that.
+    fn ping(&mut self, peer: usize) {
+        self.knock(peer);
+        self.send_courtesy(peer, Purpose::Ping, KNOCK_TAG, &[]);
+    }
+
+    fn awaits_answer(&self, peer: usize) -> bool {
+        self.flights.has(peer, Purpose::Ping) || self.has_abandoned(peer)
     }
 }

@@ -12,12 +12,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Loss, Sink};
+use comm_core::internal::{Head, Heartbeat, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now};
 use comm_core::{Error, Result};
 
 use super::channel::Channel;
 use super::nap;
 use crate::raw::{Api, Handle};
+use crate::runtime::Runtime;
 
 /// How long an exit waits for a thread that is in a link. That may be the exiting thread itself.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -44,11 +45,21 @@ pub(crate) fn pause_before_finalizing() {
     NEEDS_PAUSE.store(true, Relaxed);
 }
 
-/// This rank, and the first that it found cut off, as their link numbers them.
-static CUT_OFF: OnceLock<(usize, usize)> = OnceLock::new();
+/// Why MPI cannot be finalized, which takes every rank: the first loss of one.
+static LOSS: OnceLock<String> = OnceLock::new();
 
-pub(super) fn forbid_finalizing(rank: usize, peer: usize) {
-    CUT_OFF.get_or_init(|| (rank, peer));
+pub(super) fn forbid_finalizing(rank: usize, peer: usize, loss: &Loss) {
+    LOSS.get_or_init(|| {
+        format!("rank {rank} aborts, because MPI cannot be finalized: {}", describe(peer, loss))
+    });
+}
+
+/// What has become of a peer that was abandoned.
+pub(super) fn describe(peer: usize, loss: &Loss) -> String {
+    match loss {
+        Loss::Broken(how) => format!("rank {peer} is cut off: {how}"),
+        _ => format!("rank {peer} has died"),
+    }
 }
 
 /// A link's state. Whoever holds the lock may call MPI, unless the stage is `Over`.
@@ -58,6 +69,8 @@ pub(super) struct State {
     /// It is dropped only when the library is known to have none of its buffers.
     pub(super) channel: ManuallyDrop<Channel>,
     pub(super) stage: Stage,
+    /// MPI notices neither a dead peer nor a silent network.
+    pub(super) heartbeat: Option<Heartbeat>,
 }
 
 pub(super) enum Stage {
@@ -97,7 +110,7 @@ impl Shared {
         if hangs_in_finalize(channel.api) {
             pause_before_finalizing();
         }
-        let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open };
+        let state = State { channel: ManuallyDrop::new(channel), stage: Stage::Open, heartbeat: None };
         let shared = Arc::new(Self(Mutex::new(state)));
         links().push(shared.clone());
         shared
@@ -164,16 +177,33 @@ impl State {
         }
     }
 
+    /// Gives a peer that the heartbeat has just found dead or cut off.
+    #[inline]
+    pub(super) fn poll_heartbeat(&mut self) -> Option<(usize, Loss)> {
+        let heartbeat = self.heartbeat.as_mut()?;
+        while let Some(peer) = self.channel.newly_met.pop() {
+            // Farewells may go to every rank.
+            if matches!(self.stage, Stage::Open) {
+                heartbeat.watch(peer);
+            }
+        }
+        heartbeat.poll(&mut *self.channel)
+    }
+
     fn step(&mut self) -> bool {
         let outcome = if self.is_over() { Ok(false) } else { self.advance() };
         self.settle(outcome)
     }
 
     fn advance(&mut self) -> Result<bool> {
+        self.heartbeat.iter_mut().for_each(|heartbeat| _ = heartbeat.rest());
+        if let Some((peer, loss)) = self.poll_heartbeat() {
+            self.channel.abandon(peer, loss, &mut Nobody);
+        }
         let (api, channel) = (self.channel.api, &mut *self.channel);
         if matches!(self.stage, Stage::Open) {
             self.stage = Stage::Parting;
-            channel.dismiss_all(hangs_in_finalize(channel.api))?;
+            channel.dismiss_all(hangs_in_finalize(channel.api));
         }
         channel.sweep_next();
         let has_moved = channel.poll(&mut Nobody)?;
@@ -186,6 +216,7 @@ impl State {
                 let mut request = Handle::default();
                 api.check("MPI_Ibarrier", api.functions.ibarrier(channel.communicator, &mut request))?;
                 self.stage = Stage::Barrier(request);
+                self.heartbeat.iter_mut().for_each(Heartbeat::expect_ends);
                 return Ok(true);
             };
             if !api.test(request)? {
@@ -194,6 +225,7 @@ impl State {
             // A rank that sends to this one waits for its farewell, so none has anything under way.
             api.check("MPI_Comm_free", api.functions.comm_free(&mut channel.communicator))?;
         }
+        self.heartbeat.take().into_iter().for_each(Heartbeat::end);
         self.stage = Stage::Over(Ok(()));
         Ok(true)
     }
@@ -201,31 +233,48 @@ impl State {
 
 /// Ends every link, at the start of `MPI_Finalize`. Like that, it waits for the other ranks.
 pub(crate) fn end_all() {
-    if let Some((rank, peer)) = CUT_OFF.get() {
-        let text =
-            format!("unicomm: rank {rank} aborts, because MPI cannot be finalized: rank {peer} is cut off\n");
-        _ = std::io::stderr().write_all(text.as_bytes());
-        comm_core::internal::let_output_drain();
-        // SAFETY: it takes any status. `exit` will not do, since this may run in one of its handlers.
-        unsafe { libc::_exit(1) };
-    }
-    let (mut remaining, mut since) = (std::mem::take(&mut *links()), Instant::now());
-    // Ranks may have opened their links in different orders, so all move together.
-    while !remaining.is_empty() {
-        let mut has_moved = false;
-        remaining.retain(|shared| {
-            let mut state = shared.lock();
-            has_moved |= state.step();
-            !state.is_over()
-        });
-        if has_moved { since = Instant::now() } else { std::thread::sleep(nap(since.elapsed())) }
-    }
+    abort_after_loss();
+    advance_all(|_| false, abort_after_loss);
+    links().clear();
     if NEEDS_PAUSE.swap(false, Relaxed) {
         std::thread::sleep(PAUSE_BEFORE_FINALIZING);
     }
 }
 
-/// Keeps every link out of MPI from now on, except through [`end_all`].
+/// For an exit that does not finalize MPI: waits until every live peer has taken what was sent to it.
+pub(crate) fn part_all() {
+    if !links().is_empty() {
+        announce_exit();
+    }
+    advance_all(|State { channel, .. }| channel.has_parted_from(|peer| !channel.has_abandoned(peer)), || {});
+}
+
+/// Ranks may have opened their links in different orders, so all move together.
+fn advance_all(is_far_enough: impl Fn(&State) -> bool, between_steps: impl Fn()) {
+    let (mut remaining, mut since) = (links().clone(), Instant::now());
+    while !remaining.is_empty() {
+        between_steps();
+        let mut has_moved = false;
+        remaining.retain(|shared| {
+            let mut state = shared.lock();
+            has_moved |= state.step();
+            !state.is_over() && !is_far_enough(&state)
+        });
+        if has_moved { since = Instant::now() } else { std::thread::sleep(nap(since.elapsed())) }
+    }
+}
+
+/// The wait for a lost rank would never end, here or on the ranks that know nothing of it.
+fn abort_after_loss() {
+    let (Some(loss), Some(runtime)) = (LOSS.get(), Runtime::get()) else { return };
+    _ = std::io::stderr().write_all(format!("unicomm: {loss}\n").as_bytes());
+    std::thread::sleep(PAUSE_BEFORE_FAILING);
+    // SAFETY: a link needs `MPI_THREAD_MULTIPLE`, and `MPI_Finalize` has at most begun to delete attributes.
+    unsafe { runtime.abort_unchecked(1) };
+    fail_now("MPI_Abort has returned")
+}
+
+/// Keeps every link out of MPI from now on, except through [`end_all`] and [`part_all`].
 pub(crate) fn halt_all() {
     IS_HALTED.store(true, Relaxed);
     let start = Instant::now();

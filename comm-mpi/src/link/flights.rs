@@ -1,6 +1,6 @@
 //! The messages that the library is still moving for a link, and the buffers that they use.
 
-use comm_core::Result;
+use comm_core::{Error, Result};
 
 use crate::raw::{Api, Batch, Handle};
 
@@ -29,6 +29,7 @@ pub(super) enum Purpose {
 pub(super) struct Flight {
     peer: usize,
     purpose: Purpose,
+    has_failed: bool,
     /// Each is null, or pending and this flight's alone. Only the second may have lent memory.
     pub(super) requests: [Handle; 2],
     pub(super) buffer: Vec<u8>,
@@ -40,11 +41,13 @@ pub(super) struct Flights {
     all: Vec<Flight>,
     spare: Vec<Vec<u8>>,
     batch: Batch,
+    /// The peers with which a request has failed, as some libraries have it when one is dead. The channel takes them.
+    pub(super) failures: Vec<(usize, Error)>,
 }
 
 impl Flights {
     pub(super) fn new(api: &'static Api) -> Self {
-        Self { api, all: Vec::new(), spare: Vec::new(), batch: Batch::default() }
+        Self { api, all: Vec::new(), spare: Vec::new(), batch: Batch::default(), failures: Vec::new() }
     }
 
     /// A flight with null requests, and an empty buffer that has `room` bytes of capacity.
@@ -53,40 +56,74 @@ impl Flights {
         let mut buffer = is_send.then(|| self.spare.pop()).flatten().unwrap_or_default();
         buffer.reserve(room);
         let index = self.all.len();
-        self.all.push(Flight { peer, purpose, requests: [self.api.constants.no_request; 2], buffer });
+        self.all.push(Flight {
+            peer,
+            purpose,
+            has_failed: false,
+            requests: [self.api.constants.no_request; 2],
+            buffer,
+        });
         &mut self.all[index]
     }
 
     /// Says whether any request has completed, among all or only the recent ones.
     pub(super) fn test(&mut self, tests_all: bool) -> Result<bool> {
-        let first = if tests_all { 0 } else { self.all.len().saturating_sub(RECENT) };
+        self.test_from(if tests_all { 0 } else { self.all.len().saturating_sub(RECENT) })
+    }
+
+    fn test_from(&mut self, first: usize) -> Result<bool> {
+        let flights = self.all.iter_mut().enumerate().skip(first);
+        let requests =
+            flights.flat_map(|(index, it)| it.requests.iter_mut().map(move |request| (index, request)));
+        let mut failures = Vec::new();
         // SAFETY: the requests are the flights', and the channel may call MPI.
-        unsafe {
-            self.batch.test(self.api, self.all[first..].iter_mut().flat_map(|flight| &mut flight.requests))
-        }
+        let outcome =
+            unsafe { self.batch.test(self.api, requests, |index, error| failures.push((index, error))) };
+        failures.into_iter().for_each(|(index, error)| self.fail(index, error));
+        outcome
     }
 
-    pub(super) fn take_newest_if_over(&mut self) -> Result<bool> {
+    pub(super) fn newest_request(&mut self, index: usize) -> &mut Handle {
+        &mut self.all.last_mut().expect("one was just added").requests[index]
+    }
+
+    /// Takes the outcome of starting a request of the newest flight, and says whether it has started.
+    pub(super) fn note_start(&mut self, request: usize, outcome: Result<()>) -> bool {
+        let Err(error) = outcome else { return true };
+        let newest = self.all.len() - 1;
+        self.all[newest].requests[request] = self.api.constants.no_request;
+        self.fail(newest, error);
+        false
+    }
+
+    #[cold]
+    fn fail(&mut self, index: usize, error: Error) {
+        self.all[index].has_failed = true;
+        self.failures.push((self.all[index].peer, error));
+    }
+
+    /// Says whether the newest flight is a send that has left already.
+    pub(super) fn take_newest_if_sent(&mut self) -> Result<bool> {
         let mut newest = self.all.len() - 1;
-        // SAFETY: as in `test`.
-        unsafe { self.batch.test(self.api, self.all[newest].requests.iter_mut())? };
-        Ok(self.take_finished(&mut newest).is_some())
+        self.test_from(newest)?;
+        Ok(matches!(self.take_finished(&mut newest), Some((_, Purpose::Send { .. }))))
     }
 
-    /// Removes the first flight from `position` on that is over, and moves `position` there.
+    /// Removes the first flight from `position` on that is over, and moves `position` there. One that has failed
+    /// comes as a courtesy, since nothing follows from it.
     pub(super) fn take_finished(&mut self, position: &mut usize) -> Option<(usize, Purpose)> {
         let over = [self.api.constants.no_request; 2];
         *position += self.all[*position..].iter().position(|flight| flight.requests == over)?;
-        let Flight { peer, purpose, mut buffer, .. } = self.all.remove(*position);
+        let Flight { peer, purpose, has_failed, mut buffer, .. } = self.all.remove(*position);
         if matches!(purpose, Purpose::Send { .. }) && self.spare.len() < SPARE_BUFFERS {
             buffer.clear();
             self.spare.push(buffer);
         }
-        Some((peer, purpose))
+        Some((peer, if has_failed { Purpose::Courtesy } else { purpose }))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.all.is_empty()
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> {
+        self.all.iter().map(|flight| flight.peer)
     }
 
     pub(super) fn any(&self, is_wanted: impl Fn(Purpose) -> bool) -> bool {

@@ -3,27 +3,25 @@
 mod channel;
 mod ending;
 mod flights;
-mod sentry;
 mod wire;
 
-use std::io::Write;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Head, Link, Loss, Settings, Sink};
+use comm_core::internal::{Closing, Head, Heartbeat, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
-use self::ending::{Shared, Stage, forbid_finalizing, is_halted};
-pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, pause_before_finalizing};
+use self::ending::{Shared, Stage, describe, is_halted};
+pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, part_all, pause_before_finalizing};
 use self::flights::Purpose;
-use self::sentry::{Sentry, Silence};
 use self::wire::Layout;
 use crate::collectives::Call;
 use crate::runtime::Runtime;
 use crate::transfer::give_up;
+use crate::watchdog::{STARTING, bounded};
 use crate::{Communicator, ThreadLevel};
 
 /// The library moves a long message only while it is polled, and shows no sign of that until the end.
@@ -42,9 +40,6 @@ struct MpiLink {
     runtime: &'static Runtime,
     rank: usize,
     closing: Closing,
-    sentry: Option<Sentry>,
-    /// The first peer that was abandoned. The link can never end in good order after that.
-    cut_off: Option<Silence>,
     /// Whether anything has moved since `rest` last read the clock, which polls never do.
     has_moved: bool,
     quiet_since: Instant,
@@ -65,35 +60,35 @@ pub fn admit(communicator: &Communicator, settings: Result<&Settings, &Error>) -
         link => Ok(matches!(link, LinkChoice::Mpi | LinkChoice::Auto) && level == ThreadLevel::Multiple),
     });
     let mut is_chosen = [i32::from(matches!(verdict, Ok(true)))];
-    drop(communicator.agree(Call::bare("init"), verdict.map(drop))?);
-    communicator.all_reduce(&mut is_chosen, Op::Min)?;
+    bounded(STARTING, settings.unwrap_or(&Settings::default()), || {
+        drop(communicator.agree(Call::bare("init"), verdict.map(drop))?);
+        communicator.all_reduce(&mut is_chosen, Op::Min)
+    })?;
     Ok(is_chosen == [1])
 }
 
 /// Opens a link between the ranks of `communicator`, on a duplicate of it. Collective.
 ///
-/// `open_sentry` opens a link that notices a silent network, unless `UNICOMM_LINK_TIMEOUT` is off.
+/// `open_heartbeat` opens a link that notices dead peers and a silent network, unless `UNICOMM_LINK_TIMEOUT` is off.
 pub fn open(
     communicator: &Communicator,
     settings: &Settings,
-    open_sentry: impl FnOnce() -> Result<Box<dyn Link>>,
+    open_heartbeat: impl FnOnce() -> Result<Box<dyn Link>>,
 ) -> Result<Box<dyn Link>> {
     if communicator.thread_level() < ThreadLevel::Multiple {
         return Err(Error::invalid("init", "the MPI link needs MPI_THREAD_MULTIPLE"));
     }
     // The link makes no claim on MPI: if that is finalized first, it ends the link.
-    let own = communicator.duplicate()?;
+    let own = bounded(STARTING, settings, || communicator.duplicate())?;
     let (runtime, rank) = (own.user.runtime(), own.rank());
     let running = own.enter("init")?;
     // SAFETY: the duplicate is new, and dropping `own` leaves its handle alive.
     let channel = unsafe { Channel::new(&runtime.api, own.handle, rank, own.size()) };
-    let mut link = MpiLink {
+    let link = MpiLink {
         shared: Shared::register(channel),
         runtime,
         rank,
         closing: Closing::new(settings),
-        sentry: None,
-        cut_off: None,
         has_moved: false,
         quiet_since: Instant::now(),
     };
@@ -101,7 +96,8 @@ pub fn open(
     drop(running);
     // This comes last, so that a rank on which it fails has made the same collective calls as the others.
     if let Some(timeout) = settings.link_timeout {
-        link.sentry = Some(Sentry::new(open_sentry()?, timeout));
+        let heartbeat = Heartbeat::new(open_heartbeat()?, rank, timeout);
+        link.shared.lock().heartbeat = Some(heartbeat);
     }
     Ok(Box::new(link))
 }
@@ -110,24 +106,6 @@ pub fn open(
 /// sixteenth more waiting for few wakes.
 fn nap(quiet: Duration) -> Duration {
     (quiet / 16).clamp(Duration::from_micros(20), Duration::from_millis(2))
-}
-
-/// Lets the sentry make a round, if one is due. The job can do without one that has failed.
-#[inline]
-fn make_round(sentry: &mut Option<Sentry>, rank: usize, channel: &mut Channel) -> Result<Option<Silence>> {
-    let Some(on_duty) = sentry else { return Ok(None) };
-    if !on_duty.is_due(channel) {
-        return Ok(None);
-    }
-    if let Err(error) = on_duty.listen(channel) {
-        let text = format!("unicomm: rank {rank} will not notice a silent network from now on: {error}\n");
-        _ = std::io::stderr().write_all(text.as_bytes());
-        *sentry = None;
-        return Ok(None);
-    }
-    on_duty
-        .judge(channel)
-        .inspect(|silent| silent.iter().for_each(|(peer, _)| forbid_finalizing(rank, *peer)))
 }
 
 impl MpiLink {
@@ -153,8 +131,8 @@ impl Link for MpiLink {
     }
 
     fn card(&self) -> Vec<u8> {
-        let sentry = self.sentry.as_ref().map(|sentry| sentry.link.card()).unwrap_or_default();
-        [Layout::of(&self.runtime.api).card(), sentry].concat()
+        let heartbeat = self.shared.lock().heartbeat.as_ref().map(Heartbeat::address).unwrap_or_default();
+        [Layout::of(&self.runtime.api).card(), heartbeat].concat()
     }
 
     fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
@@ -167,20 +145,20 @@ impl Link for MpiLink {
                 ))
             })
         };
-        let sentries = cards.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
-        if let Some(other) = sentries.iter().position(|card| card.is_empty() != self.sentry.is_none()) {
+        let heartbeats = cards.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
+        let heartbeat = &mut self.shared.lock().heartbeat;
+        if let Some(other) = heartbeats.iter().position(|card| card.is_empty() != heartbeat.is_none()) {
             let detail =
                 format!("it is off on only one of ranks {rank} and {other}; give every rank one value");
             return Err(Error::setting("UNICOMM_LINK_TIMEOUT", detail));
         }
-        self.sentry.as_mut().map_or(Ok(()), |sentry| sentry.link.start(sentries))
+        heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(heartbeats))
     }
 
     fn introduce(&mut self, peer: usize) {
         let mut state = self.shared.lock();
-        if self.sentry.is_some() && matches!(state.stage, Stage::Open) && !is_halted() {
-            let outcome = state.channel.knock(peer).map(|()| true);
-            state.settle(outcome);
+        if state.heartbeat.is_some() && matches!(state.stage, Stage::Open) && !is_halted() {
+            state.channel.knock(peer);
         }
     }
 
@@ -198,18 +176,16 @@ impl Link for MpiLink {
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let mut state = self.shared.lock();
         if matches!(state.stage, Stage::Open) && !is_halted() {
-            let channel = &mut *state.channel;
-            let polled = match make_round(&mut self.sentry, self.rank, channel) {
-                Ok(None) => channel.poll(sink),
-                Ok(Some((peer, how))) if channel.flights.borrowers().any(|flight| flight.0 == peer) => {
+            let polled = match state.poll_heartbeat() {
+                None => state.channel.poll(sink),
+                Some((peer, loss)) if state.channel.flights.borrowers().any(|flight| flight.0 == peer) => {
                     drop(state);
-                    give_up(self.runtime, self.rank, &format!("rank {peer} is cut off: {how}"));
+                    give_up(self.runtime, self.rank, &describe(peer, &loss));
                 }
-                Ok(Some((peer, how))) => {
-                    self.cut_off.get_or_insert((peer, how.clone()));
-                    channel.abandon(peer, Loss::Broken(how), sink).map(|()| true)
+                Some((peer, loss)) => {
+                    state.channel.abandon(peer, loss, sink);
+                    Ok(true)
                 }
-                Err(error) => Err(error),
             };
             match polled {
                 Ok(has_moved) => {
@@ -239,8 +215,9 @@ impl Link for MpiLink {
         if std::mem::take(&mut self.has_moved) {
             self.quiet_since = Instant::now();
         }
-        self.sentry.iter_mut().for_each(Sentry::rest);
-        let channel = &mut self.shared.lock().channel;
+        let mut state = self.shared.lock();
+        state.heartbeat.iter_mut().for_each(|heartbeat| _ = heartbeat.rest());
+        let channel = &mut state.channel;
         channel.sweep_next();
         match self.quiet_since.elapsed() {
             quiet if !channel.flights.any(|purpose| purpose != Purpose::Listen) => nap(quiet),
@@ -249,19 +226,15 @@ impl Link for MpiLink {
         }
     }
 
-    fn close(mut self: Box<Self>) -> Result<()> {
+    fn close(self: Box<Self>) -> Result<()> {
         let (start, mut closing, mut waited) = (Instant::now(), self.closing, Ok(()));
-        let (mut sentry, rank) = (self.sentry.take(), self.rank);
         self.shared.wind_down(|state| {
-            // Farewells may go to every rank.
-            state.channel.newly_met.clear();
-            sentry.iter_mut().for_each(Sentry::rest);
-            waited = make_round(&mut sentry, rank, &mut state.channel).and_then(|silent| {
-                let Some((peer, how)) = silent.or(self.cut_off.take()) else {
-                    return closing.check(start.elapsed(), &[]);
-                };
-                Err(Error::peer_lost(peer, format!("rank {peer} was lost as the job ended: {how}")))
-            });
+            waited = match state.channel.abandoned.first() {
+                Some((peer, loss)) => {
+                    Err(Error::peer_lost(*peer, format!("finalize cannot finish: {}", describe(*peer, loss))))
+                }
+                None => closing.check(start.elapsed(), &[]),
+            };
             waited.is_err()
         });
         match &self.shared.lock().stage {

@@ -2,14 +2,15 @@
 
 use std::ffi::c_int;
 
-use comm_core::Result;
+use comm_core::{Error, Result};
 
-use super::{Api, Handle, RawStatus};
+use super::constants::Constants;
+use super::{Api, Code, Handle, RawStatus};
 
 /// The arrays of `MPI_Testsome`, kept from call to call.
 #[derive(Default)]
 pub(crate) struct Batch {
-    homes: Vec<*mut Handle>,
+    homes: Vec<(usize, *mut Handle)>,
     handles: Vec<usize>,
     indices: Vec<c_int>,
     statuses: Vec<RawStatus>,
@@ -32,7 +33,8 @@ impl Api {
 }
 
 impl Batch {
-    /// Makes null the requests that have completed, and says whether any has.
+    /// Makes null the requests that have completed, and says whether any has. Each comes with a key, which
+    /// `on_failure` gets if it has ended with an error. The error that is returned is of no one request.
     ///
     /// # Safety
     ///
@@ -40,16 +42,26 @@ impl Batch {
     pub(crate) unsafe fn test<'a>(
         &mut self,
         api: &Api,
-        requests: impl Iterator<Item = &'a mut Handle>,
+        requests: impl Iterator<Item = (usize, &'a mut Handle)>,
+        mut on_failure: impl FnMut(usize, Error),
     ) -> Result<bool> {
         let over = api.constants.no_request;
         self.homes.clear();
-        self.homes.extend(requests.filter(|request| **request != over).map(std::ptr::from_mut));
+        let pending = requests.filter(|(_, request)| **request != over);
+        self.homes.extend(pending.map(|(key, request)| (key, std::ptr::from_mut(request))));
         let (count, mut completed) = (self.homes.len(), 0);
         match self.homes[..] {
             [] => return Ok(false),
-            // SAFETY: the home is borrowed for this call, and the caller vouches for the rest.
-            [only] => return unsafe { api.test(&mut *only) },
+            [(key, only)] => {
+                // SAFETY: the home is borrowed for this call, and the caller vouches for the rest.
+                return match unsafe { (api.test(&mut *only), *only == over) } {
+                    (Err(error), true) => {
+                        on_failure(key, error);
+                        Ok(true)
+                    }
+                    (outcome, _) => outcome,
+                };
+            }
             _ => {}
         }
         self.handles.resize(count, 0);
@@ -57,7 +69,7 @@ impl Batch {
         self.statuses.resize_with(count, RawStatus::default);
         // SAFETY: the homes are borrowed for this call, and each array has room for all of them in any ABI.
         unsafe {
-            for (index, &home) in self.homes.iter().enumerate() {
+            for (index, &(_, home)) in self.homes.iter().enumerate() {
                 match api.functions.has_narrow_handles {
                     true => bytemuck::cast_slice_mut(&mut self.handles)[index] = (*home).0 as u32,
                     false => self.handles[index] = (*home).0,
@@ -66,10 +78,23 @@ impl Batch {
             let (handles, indices) = (self.handles.as_mut_ptr().cast(), self.indices.as_mut_ptr());
             let statuses = self.statuses.as_mut_ptr();
             let code = api.functions.testsome(count as c_int, handles, &mut completed, indices, statuses);
-            api.check("MPI_Testsome", code)?;
-            for &index in &self.indices[..completed as usize] {
-                *self.homes[index as usize] = over;
+            let (has_failed, mut outcome) = (code.0 != 0, api.check("MPI_Testsome", code));
+            let Constants { error_index, status_ints, .. } = api.constants;
+            for (place, &index) in self.indices[..completed.max(0) as usize].iter().enumerate() {
+                let (key, home) = self.homes[index as usize];
+                *home = over;
+                // The statuses hold codes only after a failure, and lie as close together as the ABI has them.
+                let own = if has_failed {
+                    *statuses.cast::<c_int>().add(place * status_ints + error_index)
+                } else {
+                    0
+                };
+                if let Err(error) = api.check("MPI_Testsome", Code(own)) {
+                    on_failure(key, error);
+                    outcome = Ok(());
+                }
             }
+            outcome?;
         }
         Ok(completed > 0)
     }

@@ -95,6 +95,8 @@ constants! {
         bad_argument: c_int = "MPI_ERR_ARG", [13, 12, 13];
         source_index: usize = "offsetof(MPI_Status, MPI_SOURCE) / sizeof(int)", [0, 2, 0];
         tag_index: usize = "offsetof(MPI_Status, MPI_TAG) / sizeof(int)", [1, 3, 1];
+        error_index: usize = "offsetof(MPI_Status, MPI_ERROR) / sizeof(int)", [2, 4, 2];
+        status_ints: usize = "sizeof(MPI_Status) / sizeof(int)", [6, 5, 8];
     }
 }
 

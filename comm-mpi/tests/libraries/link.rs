@@ -54,7 +54,8 @@ struct End {
 impl End {
     fn open(world: &Communicator) -> Result<Self> {
         let settings = Settings { link_timeout: None, ..Settings::default() };
-        let link = comm_mpi::internal::open(world, &settings, || unreachable!("no timeout needs a sentry"));
+        let link =
+            comm_mpi::internal::open(world, &settings, || unreachable!("no timeout needs a heartbeat"));
         let (mut link, size) = (link?, world.size());
         assert!(matches!(link.start(vec![b"another layout".to_vec(); size]), Err(Error::Mismatch { .. })));
         link.start(vec![link.card(); size])?;

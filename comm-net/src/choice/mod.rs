@@ -36,7 +36,7 @@ pub struct Decision {
     pub warning: Option<String>,
 }
 
-/// UCX over TCP admits anybody, and is no reason to prefer UCX, so `auto` leaves it out unless the user says.
+/// `auto` never takes UCX's TCP transport. Saying so at once saves starting UCX a second time.
 fn fast_only() -> &'static [(&'static str, &'static str)] {
     if std::env::var_os("UCX_TLS").is_some() { &[] } else { &[("TLS", "^tcp")] }
 }

@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use comm_core::internal::Credentials;
 
 use super::interfaces::{Interface, Standing};
+use super::mute::Ports;
 
-const MARK: &[u8; 4] = b"tcp1";
+const MARK: &[u8; 4] = b"tcp2";
 const STANDINGS: [Standing; 4] =
     [Standing::Ordinary, Standing::Virtual, Standing::LinkLocal, Standing::Loopback];
 
@@ -23,13 +24,18 @@ pub(super) struct Card {
     pub(super) beat: u16,
     /// Whether the user chose the addresses and their order.
     pub(super) is_named: bool,
-    pub(super) addresses: Vec<(SocketAddr, Standing)>,
+    /// See [`mute`](super::mute). It is zero on a node that has no port to spare, and so is each second port.
+    pub(super) closed_port: u16,
+    pub(super) addresses: Vec<Listed>,
 }
+
+/// Where a rank listens, and the second port at which it listens there.
+pub(super) type Listed = (SocketAddr, Standing, u16);
 
 /// The ways to a peer.
 pub(super) struct Ways {
     /// Best first.
-    pub(super) to_try: Vec<SocketAddr>,
+    pub(super) to_try: Vec<(SocketAddr, Option<Ports>)>,
     /// Those that cannot lead there, and why.
     pub(super) hopeless: Vec<(SocketAddr, String)>,
 }
@@ -39,11 +45,13 @@ impl Card {
         let stack = self.stack.unwrap_or(0).to_le_bytes();
         let mut bytes =
             [MARK, &self.name[..], &stack, &self.beat.to_le_bytes(), &[self.is_named.into()]].concat();
-        for &(address, standing) in &self.addresses {
+        bytes.extend(self.closed_port.to_le_bytes());
+        for &(address, standing, second_port) in &self.addresses {
             bytes.extend(match address.ip() {
                 IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
                 IpAddr::V6(ip) => ip.octets(),
             });
+            bytes.extend(second_port.to_le_bytes());
             bytes.extend(address.port().to_le_bytes());
             bytes.push(standing as u8);
         }
@@ -54,16 +62,22 @@ impl Card {
         let (&name, rest) = bytes.strip_prefix(MARK)?.split_first_chunk()?;
         let (&stack, rest) = rest.split_first_chunk()?;
         let (&[low, high, is_named], rest) = rest.split_first_chunk()?;
-        let (addresses @ [_, ..], []) = rest.as_chunks::<19>() else { return None };
-        let addresses = addresses.iter().map(|&[ip @ .., low, high, standing]| {
+        let (&closed_port, rest) = rest.split_first_chunk()?;
+        let (addresses @ [_, ..], []) = rest.as_chunks::<21>() else { return None };
+        let addresses = addresses.iter().map(|&[ip @ .., second_low, second_high, low, high, standing]| {
             let address = SocketAddr::new(Ipv6Addr::from(ip).to_canonical(), u16::from_le_bytes([low, high]));
-            Some((address, *STANDINGS.get(usize::from(standing))?))
+            Some((
+                address,
+                *STANDINGS.get(usize::from(standing))?,
+                u16::from_le_bytes([second_low, second_high]),
+            ))
         });
         Some(Self {
             name,
             stack: Some(u128::from_le_bytes(stack)).filter(|&stack| stack != 0),
             beat: u16::from_le_bytes([low, high]),
             is_named: is_named != 0,
+            closed_port: u16::from_le_bytes(closed_port),
             addresses: addresses.collect::<Option<_>>()?,
         })
     }
@@ -78,8 +92,10 @@ impl Card {
     pub(super) fn ways(&self, stack: Option<u128>, own: &[Interface], scopes: &[u32]) -> Ways {
         let is_same_stack = stack.zip(self.stack).map(|(mine, theirs)| mine == theirs);
         let (mut ranked, mut hopeless) = (Vec::new(), Vec::new());
-        for &(address, standing) in &self.addresses {
+        for &(address, standing, open) in &self.addresses {
             let ip = address.ip();
+            let ports =
+                (open != 0 && self.closed_port != 0).then_some(Ports { open, closed: self.closed_port });
             let is_own = ip.is_loopback() || own.iter().any(|one| one.ip == ip);
             let is_near = own.iter().any(|one| one.is_on_subnet_of(ip));
             let order = match is_same_stack {
@@ -94,16 +110,16 @@ impl Card {
                 IpAddr::V6(_) if standing == Standing::LinkLocal && scopes.is_empty() => {
                     hopeless.push((address, "not tried, since this node has no link-local address".into()));
                 }
-                IpAddr::V6(ip) if standing == Standing::LinkLocal => ranked.extend(
-                    scopes
-                        .iter()
-                        .map(|&scope| (order, SocketAddrV6::new(ip, address.port(), 0, scope).into())),
-                ),
-                _ => ranked.push((order, address)),
+                IpAddr::V6(ip) if standing == Standing::LinkLocal => {
+                    ranked.extend(scopes.iter().map(|&scope| {
+                        (order, (SocketAddrV6::new(ip, address.port(), 0, scope).into(), ports))
+                    }))
+                }
+                _ => ranked.push((order, (address, ports))),
             }
         }
         ranked.sort_by_key(|&(order, _)| order);
-        Ways { to_try: ranked.into_iter().map(|(_, address)| address).collect(), hopeless }
+        Ways { to_try: ranked.into_iter().map(|(_, way)| way).collect(), hopeless }
     }
 }
 
@@ -119,8 +135,8 @@ mod tests {
             ("172.18.0.1:7", Standing::Virtual),
             ("127.0.0.1:7", Standing::Loopback),
         ];
-        let addresses = addresses.map(|(text, standing)| (text.parse().unwrap(), standing)).into();
-        Card { name: [3; 16], stack: Some(1), beat: 300, is_named: false, addresses }
+        let addresses = addresses.map(|(text, standing)| (text.parse().unwrap(), standing, 8)).into();
+        Card { name: [3; 16], stack: Some(1), beat: 300, is_named: false, closed_port: 9, addresses }
     }
 
     #[test]
@@ -139,7 +155,7 @@ mod tests {
             scope: 0,
         });
         let order = |stack| -> Vec<_> {
-            card().ways(stack, &own, &[]).to_try.iter().map(|address| address.ip().to_string()).collect()
+            card().ways(stack, &own, &[]).to_try.iter().map(|way| way.0.ip().to_string()).collect()
         };
         assert_eq!(order(None), ["fd00::2", "10.9.0.2", "172.18.0.1", "192.168.0.1", "127.0.0.1"]);
         assert_eq!(order(Some(2)), ["fd00::2", "10.9.0.2", "172.18.0.1"]);

@@ -12,8 +12,9 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
+use super::card::Listed;
 use super::events::{Events, Source, Watched};
-use super::interfaces::{Interface, Standing};
+use super::interfaces::Interface;
 use super::socket::{self, Partial, Socket};
 
 /// The most callers that have proved nothing. More wait in the kernel's queue.
@@ -55,14 +56,17 @@ pub(super) struct Door {
 }
 
 /// Listeners, and the addresses at which they can be called.
-pub(super) type Listening = (Vec<Watched>, Vec<(SocketAddr, Standing)>);
+pub(super) type Listening = (Vec<Watched>, Vec<Listed>);
 
-/// Listens on every address of the node with one socket, and offers `interfaces`.
+/// Listens on every address of the node at once, and offers `interfaces`.
 pub(super) fn listen_everywhere(interfaces: &[Interface], events: &Events) -> io::Result<Listening> {
-    let on = |ip: IpAddr| listen(SocketAddr::new(ip, 0), events);
-    let (listener, bound) = on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into()))?;
+    let mut listeners = Vec::new();
+    let (bound, second) = on_any_address(|address| listen_twice(address, events, &mut listeners))?;
     let served = interfaces.iter().filter(|one| one.ip.is_ipv4() || bound.is_ipv6());
-    Ok((vec![listener], served.map(|one| (SocketAddr::new(one.ip, bound.port()), one.standing())).collect()))
+    Ok((
+        listeners,
+        served.map(|one| (SocketAddr::new(one.ip, bound.port()), one.standing(), second)).collect(),
+    ))
 }
 
 /// Listens on `interfaces` alone. An address that is not usable yet is left out, unless all are.
@@ -73,27 +77,46 @@ pub(super) fn listen_on(interfaces: &[Interface], events: &Events) -> io::Result
             IpAddr::V4(ip) => SocketAddr::from((ip, 0)),
             IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, one.scope).into(),
         };
-        match listen(address, events) {
+        match listen_twice(address, events, &mut listeners) {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
-            listening => {
-                let (listener, bound) = listening?;
-                listeners.push(listener);
-                addresses.push((bound, one.standing()));
-            }
+            listening => addresses.push(listening.map(|(bound, second)| (bound, one.standing(), second))?),
         }
     }
     if listeners.is_empty() { Err(Errno::ADDRNOTAVAIL.into()) } else { Ok((listeners, addresses)) }
 }
 
-fn listen(address: SocketAddr, events: &Events) -> io::Result<(Watched, SocketAddr)> {
-    let listener = socket::open(address)?;
+/// Holds a port of every address without listening at it.
+pub(super) fn hold_closed_port() -> io::Result<(OwnedFd, SocketAddr)> {
+    on_any_address(bind)
+}
+
+fn on_any_address<T>(mut open: impl FnMut(SocketAddr) -> io::Result<T>) -> io::Result<T> {
+    open((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| open((Ipv4Addr::UNSPECIFIED, 0).into()))
+}
+
+/// Gives the first listener's address, and the second's port or zero.
+fn listen_twice(
+    address: SocketAddr,
+    events: &Events,
+    listeners: &mut Vec<Watched>,
+) -> io::Result<(SocketAddr, u16)> {
+    let mut listen = || {
+        let (listener, bound) = bind(address)?;
+        net::listen(&listener, i32::MAX)?;
+        listeners.push(events.watch(listener, Source::Listener)?);
+        io::Result::Ok(bound)
+    };
+    Ok((listen()?, listen().map_or(0, |second| second.port())))
+}
+
+fn bind(address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+    let socket = socket::open(address)?;
     if address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&listener, false)?;
+        sockopt::set_ipv6_v6only(&socket, false)?;
     }
-    net::bind(&listener, &address)?;
-    net::listen(&listener, i32::MAX)?;
-    let bound = net::getsockname(&listener)?.try_into()?;
-    Ok((events.watch(listener, Source::Listener)?, bound))
+    net::bind(&socket, &address)?;
+    let bound = net::getsockname(&socket)?.try_into()?;
+    Ok((socket, bound))
 }
 
 impl Door {

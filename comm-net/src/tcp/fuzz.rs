@@ -115,9 +115,12 @@ pub(crate) fn card() -> Part {
         ("[fe80::2]:7", Standing::LinkLocal),
         ("127.0.0.1:7", Standing::Loopback),
     ];
-    let addresses = addresses.map(|(text, standing)| (text.parse().unwrap(), standing)).into();
+    let addresses = addresses.map(|(text, standing)| (text.parse().unwrap(), standing, 8)).into();
     Part {
         body,
-        seeds: vec![Card { name: [3; 16], stack: Some(1), beat: 9, is_named: false, addresses }.encode()],
+        seeds: vec![
+            Card { name: [3; 16], stack: Some(1), beat: 9, is_named: false, closed_port: 9, addresses }
+                .encode(),
+        ],
     }
 }

@@ -13,6 +13,7 @@ use comm_core::internal::{Answer, Claim, Credentials, Greeting, Loss, SignedClai
 
 use super::card::Ways;
 use super::events::Events;
+use super::mute::{Listener, MuteCheck, Ports};
 use super::socket::{self, Partial, Socket};
 
 /// The head start of each address over the next, as in RFC 8305.
@@ -36,6 +37,9 @@ enum Stage {
 struct Attempt {
     socket: Socket,
     address: SocketAddr,
+    /// The peer's other ports there, and the check that uses them until it has an answer.
+    ports: Option<Ports>,
+    mute_check: Option<MuteCheck>,
     stage: Stage,
 }
 
@@ -43,11 +47,21 @@ struct Attempt {
 struct Miss {
     why: String,
     is_worth_repeating: bool,
+    is_refusal: bool,
 }
 
 impl<T: Into<String>> From<T> for Miss {
     fn from(why: T) -> Self {
-        Self { why: why.into(), is_worth_repeating: false }
+        Self { why: why.into(), is_worth_repeating: false, is_refusal: false }
+    }
+}
+
+impl Miss {
+    fn of(error: io::Error) -> Self {
+        Self {
+            is_refusal: error.kind() == io::ErrorKind::ConnectionRefused,
+            ..socket::explain(&error).into()
+        }
     }
 }
 
@@ -57,13 +71,15 @@ pub(super) struct Meeting {
     credentials: Credentials,
     /// The seconds between keepalive probes, if any.
     pub(super) beat: Option<u16>,
-    untried: VecDeque<SocketAddr>,
+    untried: VecDeque<(SocketAddr, Option<Ports>)>,
     attempts: Vec<Attempt>,
     misses: Vec<(SocketAddr, String)>,
     last_dial: Instant,
     redials: u32,
     /// Whether something had picked up, and then fell silent.
     was_cut: bool,
+    /// Whether a node has said that nothing listens at the peer's port.
+    was_refused: bool,
 }
 
 impl Meeting {
@@ -76,19 +92,32 @@ impl Meeting {
     ) -> Self {
         let (untried, misses, last_dial) = (ways.to_try.into(), ways.hopeless, Instant::now());
         let attempts = Vec::new();
-        Self { me, peer, credentials, beat, untried, attempts, misses, last_dial, redials: 0, was_cut: false }
+        Self {
+            me,
+            peer,
+            credentials,
+            beat,
+            untried,
+            attempts,
+            misses,
+            last_dial,
+            redials: 0,
+            was_cut: false,
+            was_refused: false,
+        }
     }
 
     /// Holds a call from a lower rank that was admitted.
     pub(super) fn await_choice(&mut self, socket: Socket) {
         if let Some(address) = socket.far_end() {
-            self.add(socket, address, Stage::Choice);
+            self.add(socket, (address, None), Stage::Choice);
         }
     }
 
-    fn add(&mut self, socket: Socket, address: SocketAddr, stage: Stage) {
+    fn add(&mut self, socket: Socket, (address, ports): (SocketAddr, Option<Ports>), stage: Stage) {
         self.beat.inspect(|&beat| crate::pulse::keep_alive(&socket, beat));
-        self.attempts.push(Attempt { socket, address, stage });
+        let mute_check = ports.map(|ports| MuteCheck::new(address, ports));
+        self.attempts.push(Attempt { socket, address, ports, mute_check, stage });
     }
 
     /// Reads what has come, and gives the connection once there is one.
@@ -105,21 +134,41 @@ impl Meeting {
     }
 
     fn give_up(&mut self, index: usize, miss: Miss) {
-        let Attempt { address, stage, .. } = self.attempts.remove(index);
+        let Attempt { address, ports, stage, .. } = self.attempts.remove(index);
         if miss.is_worth_repeating && self.redials < MOST_REDIALS {
             self.redials += 1;
-            self.untried.push_front(address);
+            self.untried.push_front((address, ports));
         } else if !matches!(stage, Stage::Choice) {
-            self.misses.push((address, miss.why));
+            self.note_miss(address, miss);
         }
     }
 
-    /// Ends the attempts from which nothing has come for `timeout`.
+    fn note_miss(&mut self, address: SocketAddr, miss: Miss) {
+        self.was_refused |= miss.is_refusal;
+        self.misses.push((address, miss.why));
+    }
+
+    /// Ends the attempts from which nothing has come for `timeout`, and those that a stranger has accepted.
     pub(super) fn look(&mut self, timeout: Duration) {
         for index in (0..self.attempts.len()).rev() {
-            if self.attempts[index].socket.is_silent() {
-                self.was_cut |= self.attempts[index].socket.far_end().is_some();
+            let attempt = &mut self.attempts[index];
+            let is_accepted = attempt.socket.far_end().is_some();
+            if attempt.socket.is_silent() {
+                self.was_cut |= is_accepted;
                 self.give_up(index, format!("no answer within {timeout:?}").into());
+                continue;
+            }
+            match attempt.mute_check.as_mut().filter(|_| is_accepted).map(MuteCheck::look) {
+                None | Some(Listener::Unknown) => {}
+                // The peer may be running, with only its first port taken over on the way.
+                Some(Listener::Peer(second)) => {
+                    attempt.mute_check = None;
+                    self.untried.push_back((second, None));
+                }
+                Some(Listener::Stranger) => {
+                    let why = format!("something else accepted the call, and stayed mute for {timeout:?}");
+                    self.give_up(index, why.into());
+                }
             }
         }
     }
@@ -127,7 +176,7 @@ impl Meeting {
     /// Calls the next address if its turn has come. The error is that nothing is left to hope for.
     pub(super) fn dial(&mut self, events: &Events) -> Result<(), Loss> {
         let is_called = self.attempts.iter().any(|attempt| matches!(attempt.stage, Stage::Choice));
-        while let (Some(&address), false) = (self.untried.front(), is_called) {
+        while let (Some(&way @ (address, _)), false) = (self.untried.front(), is_called) {
             let (now, is_connected) =
                 (Instant::now(), |attempt: &Attempt| attempt.socket.far_end().is_some());
             let stagger = self.attempts.last().map_or(Duration::ZERO, |latest| {
@@ -140,10 +189,10 @@ impl Meeting {
             self.untried.pop_front();
             match Socket::dial(address, events, self.peer) {
                 Ok(socket) => {
-                    self.add(socket, address, Stage::Greeting(Partial::new()));
+                    self.add(socket, way, Stage::Greeting(Partial::new()));
                     self.last_dial = now;
                 }
-                Err(error) => self.misses.push((address, socket::explain(&error))),
+                Err(error) => self.note_miss(address, Miss::of(error)),
             }
         }
         if !self.attempts.is_empty() {
@@ -153,7 +202,8 @@ impl Meeting {
         if self.was_cut {
             return Err(Loss::Broken(format!("a TCP call to it went silent ({})", tried.join("; "))));
         }
-        Err(Loss::Unreachable(format!(
+        let loss = if self.was_refused { Loss::Refused } else { Loss::Unreachable };
+        Err(loss(format!(
             "no TCP address led to it ({}); if it is running, check the firewall, or name a network that \
              joins the nodes in UNICOMM_INTERFACE",
             tried.join("; ")
@@ -164,8 +214,7 @@ impl Meeting {
 impl Attempt {
     /// Says whether this is now the connection.
     fn advance(&mut self, credentials: &Credentials, me: Claim, peer: usize) -> Result<bool, Miss> {
-        let failed = |error: io::Error| Miss::from(error.to_string());
-        let hung_up = |error: io::Error| Miss { why: error.to_string(), is_worth_repeating: true };
+        let (failed, hung_up) = (Miss::of, |error| Miss { is_worth_repeating: true, ..Miss::of(error) });
         match &mut self.stage {
             Stage::Greeting(partial) => {
                 let Some(greeting) = partial.read(&self.socket).map_err(failed)? else { return Ok(false) };

@@ -9,15 +9,15 @@ mod frame;
 #[cfg(test)]
 pub(crate) mod fuzz;
 pub(crate) mod interfaces;
-
 mod meeting;
+mod mute;
 mod opening;
 mod receiving;
 mod sending;
 mod socket;
 
 use std::mem::{self, MaybeUninit};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
@@ -35,8 +35,7 @@ pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
 use self::socket::Socket;
-use crate::lingering::{linger, owed};
-use crate::pulse::{LOOKS, keep_alive};
+use crate::pulse::{LOOKS, keep_alive, unacknowledged};
 
 /// While one peer does all the talking, its socket is read directly, which saves a system call for each
 /// frame. The others are asked after once in this many polls.
@@ -62,6 +61,8 @@ struct Tcp {
     direct_polls_left: u32,
     events: Events,
     door: Door,
+    /// Keeps the port at which this rank refuses calls.
+    _closed_port: Option<OwnedFd>,
     directory: Directory,
     timeout: Option<Duration>,
     next_look: Instant,
@@ -257,24 +258,16 @@ impl Link for Tcp {
         LONG_SLEEP
     }
 
-    fn undelivered(&mut self) -> usize {
-        self.peers
-            .iter()
-            .map(|peer| if let Peer::Open(connection) = peer { owed(connection) } else { 0 })
-            .sum()
+    fn has_delivered(&mut self, peer: usize) -> bool {
+        match &self.peers[peer] {
+            Peer::Meeting(waiting) => waiting.1.is_empty(),
+            // What the peer's kernel has acknowledged can be read even after a reset.
+            Peer::Open(connection) => connection.outbox.is_empty() && unacknowledged(connection) == 0,
+            Peer::Idle | Peer::Lost => true,
+        }
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {
         closing::close(&mut self)
-    }
-}
-
-impl Drop for Tcp {
-    fn drop(&mut self) {
-        linger(
-            self.peers
-                .drain(..)
-                .filter_map(|peer| if let Peer::Open(open) = peer { Some(open) } else { None }),
-        );
     }
 }

@@ -34,8 +34,9 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
 
     let timeout = settings.link_timeout;
     let beat = timeout.map_or(0, beat_for);
-    let card =
-        Card { name: random().map_err(failed)?, stack: interfaces::stack(), beat, is_named, addresses };
+    let (holder, closed_port) = door::hold_closed_port().map_or((None, 0), |(it, at)| (Some(it), at.port()));
+    let (name, stack) = (random().map_err(failed)?, interfaces::stack());
+    let card = Card { name, stack, beat, is_named, closed_port, addresses };
     let door = Door::new(listeners, card.credentials(secret), timeout, &events).map_err(failed)?;
     let is_offered = |one: &&Interface| !is_named || chosen.iter().any(|chosen| chosen.name == one.name);
     let link_local = own.iter().filter(|one| one.standing() == Standing::LinkLocal).filter(is_offered);
@@ -48,6 +49,7 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
         direct_polls_left: 0,
         events,
         door,
+        _closed_port: holder,
         directory: Directory { me, card, secret: *secret, own, scopes, cards: Vec::new() },
         timeout,
         next_look: Instant::now(),

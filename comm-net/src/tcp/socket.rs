@@ -26,6 +26,20 @@ pub(super) fn open(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// Begins to connect.
+pub(super) fn connect(address: SocketAddr) -> io::Result<OwnedFd> {
+    let socket = open(address)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    // A call to a free port of this node may be given that very port, and then answers itself.
+    if SocketAddr::try_from(net::getsockname(&socket)?) == Ok(address) {
+        return Err(Errno::CONNREFUSED.into());
+    }
+    Ok(socket)
+}
+
 /// What went wrong, with the remedy where there is one.
 pub(super) fn explain(error: &io::Error) -> String {
     match Errno::from_io_error(error) {
@@ -46,16 +60,7 @@ impl Socket {
 
     /// Begins to connect. The outcome shows when the socket is read.
     pub(super) fn dial(address: SocketAddr, events: &Events, rank: usize) -> io::Result<Self> {
-        let socket = open(address)?;
-        match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        // A call to a free port of this node may be given that very port, and then answers itself.
-        if SocketAddr::try_from(net::getsockname(&socket)?) == Ok(address) {
-            return Err(Errno::CONNREFUSED.into());
-        }
-        Ok(Self::new(events.watch(socket, Source::Peer(rank))?))
+        Ok(Self::new(events.watch(connect(address)?, Source::Peer(rank))?))
     }
 
     pub(super) fn far_end(&self) -> Option<SocketAddr> {

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Loss, Sink};
+use comm_core::internal::{Head, Heartbeat, Loss, Ping, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -24,6 +24,8 @@ pub(super) struct Engine {
     pub(super) local: Local,
     pub(super) windows: HashMap<u64, Registration>,
     pub(super) context: Rc<Context>,
+    /// Only where UCX cannot tell a dead peer from a stopped one.
+    pub(super) heartbeat: Option<Heartbeat>,
     /// The peers that have something to attend to.
     listed: Vec<usize>,
     /// Whether the last poll found nothing to do, and nothing has been left to do since.
@@ -33,13 +35,14 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(context: Rc<Context>, local: Local) -> Self {
+    pub(super) fn new(context: Rc<Context>, local: Local, heartbeat: Option<Heartbeat>) -> Self {
         let windows = HashMap::new();
         Self {
             peers: Vec::new(),
             local,
             windows,
             context,
+            heartbeat,
             listed: Vec::new(),
             is_drained: false,
             is_armed: false,
@@ -55,6 +58,7 @@ impl Engine {
         let has_left = unsafe { peer.submit(&self.local, token, work) };
         if !has_left {
             self.note_work(to, !was_active);
+            self.heartbeat.iter_mut().filter(|_| !was_active).for_each(|heartbeat| heartbeat.watch(to));
         }
         has_left
     }
@@ -72,7 +76,13 @@ impl Engine {
     }
 
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let Self { peers, local, listed, .. } = self;
+        let Self { peers, local, listed, heartbeat, .. } = self;
+        if let Some(heartbeat) = heartbeat
+            && let Some((rank, loss)) = heartbeat.poll(&mut Pinger { peers, local, listed })
+        {
+            peers[rank].drain(loss);
+            list(listed, &mut peers[rank], rank);
+        }
         if local.sockets.get_mut().is_due() {
             for (address, timeout) in local.sockets.get_mut().look(&local.worker)? {
                 for (rank, peer) in peers.iter_mut().enumerate() {
@@ -145,9 +155,10 @@ impl Engine {
         self.local.sockets.get_mut().note_sleep();
         let armed = self.local.worker.arm();
         self.is_armed = true;
+        let longest = self.heartbeat.as_mut().map_or(IDLE_REST, Heartbeat::rest);
         match armed {
             Ok(false) => Duration::ZERO,
-            Ok(true) if self.listed.is_empty() && self.local.worker.is_idle() => IDLE_REST,
+            Ok(true) if self.listed.is_empty() && self.local.worker.is_idle() => longest,
             // A transport that cannot be armed is polled.
             Ok(true) | Err(_) => BUSY_REST,
         }
@@ -183,6 +194,23 @@ impl Drop for Engine {
         if self.peers.iter().any(Peer::is_shaking_hands) {
             self.local.worker.skip_last_rounds();
         }
+    }
+}
+
+struct Pinger<'a> {
+    peers: &'a mut [Peer],
+    local: &'a Local,
+    listed: &'a mut Vec<usize>,
+}
+
+impl Ping for Pinger<'_> {
+    fn ping(&mut self, rank: usize) {
+        self.peers[rank].ping(self.local);
+        list(self.listed, &mut self.peers[rank], rank);
+    }
+
+    fn awaits_answer(&self, rank: usize) -> bool {
+        !self.peers[rank].has_answered()
     }
 }
 

@@ -6,15 +6,14 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Enrolment, Head, Link, Native, Sink};
+use comm_core::internal::{Closing, Enrolment, Head, Heartbeat, Link, Native, Sink};
 use comm_core::{Error, Result};
 
 use super::engine::Engine;
 use super::peer::{Local, Peer, Window, Work, payload};
 use super::safe::{Context, Worker};
-use super::sockets::{self, Sockets};
+use super::sockets::Sockets;
 use super::wire::Wire;
-use crate::lingering::linger;
 
 /// How often `close` looks at the clock, while peers have yet to confirm that they have everything.
 const CLOSING: Duration = Duration::from_millis(100);
@@ -38,17 +37,36 @@ unsafe impl Send for UcxLink {}
 impl UcxLink {
     /// `context` has no other owner.
     pub(super) fn new(context: Rc<Context>, enrolment: &Enrolment<'_>) -> Result<Self> {
+        // UD has no timeout here, and other transports make their connections through it.
+        let has_ud = context.resources().iter().any(|resource| resource.starts_with("ud"));
+        Self::open(context, enrolment, has_ud)
+    }
+
+    fn open(context: Rc<Context>, enrolment: &Enrolment<'_>, needs_heartbeat: bool) -> Result<Self> {
         let rank = u32::try_from(enrolment.rank)
             .map_err(|_| Error::startup("the job has too many ranks for UCX"))?;
         let (worker, address) = Worker::new(&context)?;
         let descriptor = (worker.descriptor().try_clone_to_owned())
             .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
         let wire = Wire::new(enrolment.secret, rank, enrolment.size);
-        let card = wire.seal(None, &[describe(&context.resources()).as_bytes(), &[0], &address].concat());
+        let heartbeat = match enrolment.settings.link_timeout.filter(|_| needs_heartbeat) {
+            Some(timeout) => Some(Heartbeat::new(crate::tcp::open_tcp(enrolment)?, enrolment.rank, timeout)),
+            None => None,
+        };
+        let (devices, beside) = (describe(&context.resources()), heartbeat.as_ref().map(Heartbeat::address));
+        let beside = beside.unwrap_or_default();
+        let parts = [devices.as_bytes(), &[0], &(beside.len() as u16).to_le_bytes(), &beside, &address];
+        let card = wire.seal(None, &parts.concat());
         let sockets = Sockets::new(enrolment.settings.link_timeout).into();
         let local = Local { worker, wire, leaving: None, sockets };
         let closing = Closing::new(enrolment.settings);
-        Ok(Self { engine: Ok(Engine::new(context, local)), descriptor, card, size: enrolment.size, closing })
+        Ok(Self {
+            engine: Ok(Engine::new(context, local, heartbeat)),
+            descriptor,
+            card,
+            size: enrolment.size,
+            closing,
+        })
     }
 
     fn engine(&mut self) -> Result<&mut Engine> {
@@ -99,14 +117,28 @@ impl Link for UcxLink {
         let peer = |(rank, card): (usize, &Vec<u8>)| {
             let parts = engine.local.wire.unseal(rank, None, card).and_then(|contents| {
                 let devices = CStr::from_bytes_until_nul(contents).ok()?;
-                Some((devices.to_string_lossy().into_owned(), contents[devices.count_bytes() + 1..].to_vec()))
+                let (len, rest) = contents[devices.count_bytes() + 1..].split_first_chunk()?;
+                let (heartbeat, address) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
+                Some((
+                    Peer::new(rank, address.to_vec(), devices.to_string_lossy().into_owned()),
+                    heartbeat.to_vec(),
+                ))
             });
-            parts.map(|(devices, address)| Peer::new(rank, address, devices)).ok_or_else(|| {
+            parts.ok_or_else(|| {
                 Error::startup(format!("the UCX address of rank {rank} is damaged, or not of this job"))
             })
         };
-        engine.peers = cards.iter().enumerate().map(peer).collect::<Result<_>>()?;
-        Ok(())
+        let heartbeats: Vec<_>;
+        (engine.peers, heartbeats) = cards.iter().enumerate().map(peer).collect::<Result<_>>()?;
+        // A rank without UD makes no connection through it.
+        engine.heartbeat.take_if(|_| heartbeats.iter().any(Vec::is_empty));
+        engine.heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(heartbeats))
+    }
+
+    fn introduce(&mut self, peer: usize) {
+        if let Ok(Engine { heartbeat: Some(heartbeat), .. }) = &mut self.engine {
+            heartbeat.watch(peer);
+        }
     }
 
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
@@ -143,8 +175,9 @@ impl Link for UcxLink {
         Some(self)
     }
 
-    fn undelivered(&mut self) -> usize {
-        self.engine.as_ref().map_or(0, |engine| sockets::undelivered(&engine.local.worker))
+    fn has_delivered(&mut self, _: usize) -> bool {
+        // When a write fails, the peer's UCX drops all that it has not read, even what its kernel or card has.
+        false
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {
@@ -208,10 +241,9 @@ impl Drop for UcxLink {
             && engine.local.leaving.is_none()
         {
             _ = engine.leave(false, DROPPING);
-            let owing = sockets::owing(&engine.local.worker);
-            // UCX must have finished with the sockets before another thread reads them.
-            self.engine = Err(Error::unusable("the link was dropped"));
-            linger(owing.into_iter());
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

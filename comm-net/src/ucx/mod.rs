@@ -13,10 +13,11 @@ mod safe;
 mod sockets;
 mod wire;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use comm_core::Result;
 use comm_core::internal::{Attempt, Enrolment, Link, Search, Settings};
+use comm_core::{Error, Result};
 
 use self::link::UcxLink;
 use self::safe::{Api, Context};
@@ -63,14 +64,31 @@ pub fn require_ucx(settings: &Settings) -> Result<()> {
     load(settings, ASKED).map(drop)
 }
 
-/// Opens the link if `accept` takes UCX's resources: each transport with its device, as in `rc_mlx5/mlx5_0:1`.
+/// Opens the link without UCX's TCP transport, whose port admits anybody, if `accept` takes the resources that UCX
+/// has found: each transport with its device, as in `rc_mlx5/mlx5_0:1`.
 pub(crate) fn open_if<T>(
     enrolment: &Enrolment<'_>,
     options: &[(&str, &str)],
     accept: impl FnOnce(&[String]) -> Result<T>,
 ) -> Result<(Box<dyn Link>, T)> {
-    let context = Context::new(load(enrolment.settings, "using it takes UCX")?, enrolment.size, options)?;
-    let accepted = accept(&context.resources())?;
+    // A context opens no port. Only its worker does.
+    let start = |options: &[(&str, &str)]| {
+        Context::new(load(enrolment.settings, "using it takes UCX")?, enrolment.size, options)
+    };
+    let is_tcp = |resource: &String| resource.starts_with("tcp/");
+    let mut context = start(options)?;
+    let resources = context.resources();
+    let accepted = accept(&resources)?;
+    if resources.iter().any(is_tcp) {
+        // Naming the other devices leaves the user's choice of transports as it is, however it was written.
+        let others = resources.iter().filter(|it| !is_tcp(it)).filter_map(|it| Some(it.split_once('/')?.1));
+        let devices = Vec::from_iter(BTreeSet::from_iter(others)).join(",");
+        drop(context);
+        context = start(&[options, &[("NET_DEVICES", &devices)]].concat())?;
+    }
+    if context.resources().iter().any(is_tcp) {
+        return Err(Error::library("UCX", "it insists on its TCP transport; take tcp out of UCX_TLS"));
+    }
     Ok((Box::new(UcxLink::new(context, enrolment)?), accepted))
 }
 

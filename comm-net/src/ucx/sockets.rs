@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::withhold_socket;
@@ -13,7 +13,6 @@ use comm_core::{BackendErrorKind, Error, Result};
 use rustix::net::{self, Shutdown, SocketAddrAny, addr::SocketAddrStorage, sockopt};
 
 use super::safe::Worker;
-use crate::lingering::owed;
 use crate::pulse::{LOOKS, Pulse, beat_for, keep_alive};
 
 /// The clock is read once in this many polls, and after each sleep.
@@ -98,20 +97,6 @@ impl Sockets {
         }
         silent
     }
-}
-
-/// The bytes that peers' kernels have yet to acknowledge.
-pub(super) fn undelivered(worker: &Worker) -> usize {
-    worker.connections().into_iter().map(|(socket, _)| owed(socket)).sum()
-}
-
-/// Copies of the sockets that have such bytes, which stay open when UCX closes its own.
-pub(super) fn owing(worker: &Worker) -> Vec<OwnedFd> {
-    let owing = worker.connections().into_iter().filter(|&(socket, _)| owed(socket) > 0);
-    owing
-        .filter_map(|(socket, _)| socket.try_clone_to_owned().ok())
-        .inspect(|copy| withhold_socket(copy))
-        .collect()
 }
 
 /// Unlike `getpeername`, this option also tells whom a socket is still calling.

@@ -123,7 +123,7 @@ pub(crate) fn a_peer_that_is_dropped_is_lost_after_its_frames(kind: &Kind) {
             send_all(&mut rest[0], leaver, numbered(&[8, 8, 1 << 20], 0));
         }
         drive(&mut rest, |rest| rest[0].loss(leaver).is_some());
-        // When a write fails, UCX closes the socket with what it has not read.
+        // When a write fails, UCX closes the socket with what it has not read. So the core waits for a receipt.
         let may_be_cut = is_written_to && rest[0].link.name() == "ucx";
         let arrived = if may_be_cut { rest[0].from(leaver).len() } else { lens.len() };
         assert_eq!(rest[0].from(leaver), numbered(&lens[..arrived], 0).collect::<Vec<_>>());

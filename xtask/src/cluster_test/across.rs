@@ -90,6 +90,8 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     }
     add(true, &slurm, Halves(4), Link::Tcp, &[Check::Run(Heat)]);
     add(false, &slurm, Halves(4), Link::Tcp, &[Check::Run(Body)]);
+    // Other launchers end the job as soon as one rank exits without finalizing MPI.
+    add(true, &slurm, Halves(2), open_mpi4, &[Check::Beside("last-words")]);
     add(false, &slurm, LastApart(4), open_mpi4, &[Check::Run(Body)]);
     add(false, &Launcher::Slurm("pmi2"), Interleaved(4), ucx, &[Check::Run(Body)]);
     for launcher in [Launcher::OpenMpi(Conda), Launcher::Slurm("none"), Launcher::TorchrunVariables] {
@@ -144,7 +146,7 @@ impl Row {
             }
             Check::Run(case) => case.judge(status, output, ranks, nodes),
             // Launchers fail a job whose ranks do not finalize MPI, each in its own way.
-            Check::Beside("exit-first") => {
+            Check::Beside("exit-first" | "last-words") => {
                 printed("passed: rank")?;
                 let crash = ["Segmentation", "Aborted", "signal 6", "signal 11", "panicked", "Assertion"];
                 crash

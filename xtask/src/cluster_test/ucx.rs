@@ -1,6 +1,6 @@
 //! The rows that run comm-net's own tests against each real UCX.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ use crate::workspace;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
     source: Source,
-    /// Whether it holds the bindings against the headers, or else runs the link's tests.
+    /// Whether it runs the unit tests, which hold the bindings against the headers, or else the link's tests.
     is_header: bool,
 }
 
@@ -39,12 +39,9 @@ impl Tester<'_> {
         if !header.is_file() {
             return Ok(Verdict::Skipped(launcher::absent(&header, row.source)));
         }
-        let (program, filter): (&Path, _) = match row.is_header {
-            true => (&self.programs.net_units, "ucx::raw::headers::"),
-            false => (&self.programs.links, "ucx::"),
-        };
+        let program = if row.is_header { &self.programs.net_units } else { &self.programs.links };
         let variable = format!("CLUSTER_TEST_UCX={}", prefix.display());
-        let words = ["env", &variable, &program.to_string_lossy(), filter].map(str::to_owned);
+        let words = ["env", &variable, &program.to_string_lossy(), "ucx::"].map(str::to_owned);
         self.run_tests(&words, Duration::from_secs(120), label)
     }
 }

@@ -4,7 +4,7 @@
 //! So that exchange meets a connection that stands both ways and is empty, and need not queue. UCX 1.13
 //! aborts if an endpoint fails while it is. Both ends also get an endpoint, without which UCX reports no failure.
 
-use super::{Local, Peer};
+use super::{Local, Peer, Stage};
 use crate::ucx::safe::{Endpoint, Payload, Purpose};
 use crate::ucx::wire::Label;
 
@@ -13,6 +13,7 @@ pub(super) struct Handshake {
     has_said: bool,
     pub(super) has_heard: bool,
     has_greeted: bool,
+    pub(super) is_pinged: bool,
 }
 
 impl Peer {
@@ -45,9 +46,26 @@ impl Peer {
         self.track(local, Purpose::Hello, has_ended);
     }
 
+    /// Says hello again and waits for UCX to confirm that. Before there is a connection, getting one is the answer.
+    pub(in crate::ucx) fn ping(&mut self, local: &Local) {
+        match self.stage {
+            Stage::Open if self.outgoing.is_connected => {
+                self.say_hello(local);
+                self.handshake.is_pinged = true;
+                self.flush(local, Purpose::Ping);
+            }
+            Stage::Open => self.connect(local),
+            _ => {}
+        }
+    }
+
+    pub(in crate::ucx) fn has_answered(&self) -> bool {
+        self.outgoing.is_connected && !self.handshake.is_pinged
+    }
+
     /// Does it once, when both have said hello.
     pub(super) fn greet(&mut self, local: &Local) {
-        if let (Handshake { has_said: true, has_heard: true, has_greeted: false }, Some(endpoint)) =
+        if let (Handshake { has_said: true, has_heard: true, has_greeted: false, .. }, Some(endpoint)) =
             (&self.handshake, &self.endpoint)
         {
             let has_ended = endpoint.greet();

@@ -174,7 +174,14 @@ impl Peer {
             )),
             _ => return,
         };
-        self.stage = Stage::Draining(loss, Instant::now() + DRAINING);
+        self.drain(loss);
+    }
+
+    /// Gives the peer up, once UCX has handed over what it has from it.
+    pub(super) fn drain(&mut self, loss: Loss) {
+        if matches!(self.stage, Stage::Open) {
+            self.stage = Stage::Draining(loss, Instant::now() + DRAINING);
+        }
     }
 
     /// Nothing has come from `address` for `timeout`. Returns whether that is this peer's.
@@ -184,7 +191,7 @@ impl Peer {
             && self.devices.contains(&format!("({address})"));
         if is_its {
             let how = format!("its node at {address} went silent for {timeout:?} (UNICOMM_LINK_TIMEOUT)");
-            self.stage = Stage::Draining(Loss::Broken(how), Instant::now() + DRAINING);
+            self.drain(Loss::Broken(how));
         }
         is_its
     }

@@ -183,6 +183,7 @@ impl Peer {
                     self.cut(Loss::Closed);
                 }
             }
+            Purpose::Ping => self.handshake.is_pinged = false,
             Purpose::Hello | Purpose::Receive => {}
         }
     }

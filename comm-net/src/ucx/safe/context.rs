@@ -13,12 +13,15 @@ use super::{descriptors, log};
 use crate::ucx::raw::*;
 
 /// What differs from UCX's own defaults, unless the user has set the variable.
-const DEFAULTS: &[(&str, &str)] = &[
+pub(crate) const DEFAULTS: &[(&str, &str)] = &[
     // Every peer is on another node and all memory is the host's, so other devices would only cost memory.
     ("SHM_DEVICES", ""),
     ("ACC_DEVICES", ""),
     // On RDMA, only this check notices an idle peer's death. UCX makes it every 20 s.
     ("KEEPALIVE_INTERVAL", "2s"),
+    // On UD the process acknowledges, not the card, so UCX would give a stopped peer up after 30 s. It cannot be
+    // told to wait for ever, so this is a year. The link's heartbeat notices the peers that are dead.
+    ("UD_TIMEOUT", "31536000s"),
     // Otherwise making an endpoint waits for the peer's machine.
     ("TCP_CONN_NB", "y"),
     // As much as the default receive segment holds. With 8 KiB, 64 KiB to 1 MiB take twice as long in 1.22.
@@ -64,7 +67,7 @@ impl Context {
                 api.check(status).map_err(|failure| failure.during(&format!("set {name} to {value:?}")))
             };
             // A build of UCX that lacks a transport refuses its option, and does not need it either.
-            let unset = DEFAULTS.iter().filter(|(name, _)| env::var_os(format!("UCX_{name}")).is_none());
+            let unset = DEFAULTS.iter().filter(|(name, _)| !is_set(name));
             unset.for_each(|option| _ = modify(option));
             let started = options.iter().try_for_each(modify).and_then(|()| {
                 let [major, minor] = OLDEST;
@@ -146,6 +149,13 @@ impl Drop for Registration {
         // SAFETY: this owns the handle, and no operation names it.
         log::capturing(|| unsafe { (self.context.api.call.ucp_mem_unmap)(self.context.handle, self.handle) });
     }
+}
+
+/// Whether the user has set an option. One for UD can also be set for each of its two drivers.
+fn is_set(name: &str) -> bool {
+    ["UD_", "UD_VERBS_", "UD_MLX5_"]
+        .iter()
+        .any(|ud| env::var_os(format!("UCX_{}", name.replace("UD_", ud))).is_some())
 }
 
 /// Runs a step of UCX's start, such that it prints nothing, its descriptors stay from child programs,

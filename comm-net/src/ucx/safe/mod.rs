@@ -12,6 +12,8 @@ mod log;
 mod offer;
 mod worker;
 
+#[cfg(test)]
+pub(super) use self::context::DEFAULTS;
 pub(super) use self::context::{Context, Registration};
 pub(super) use self::endpoint::{Endpoint, Payload, RemoteKey};
 pub(super) use self::library::{Api, Failure};

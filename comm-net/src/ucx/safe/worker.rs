@@ -43,6 +43,7 @@ pub(crate) enum Purpose {
     Hello,
     Greet,
     FlushGreeting,
+    Ping,
     Send(u64),
     Receive,
     Put(u64),
@@ -153,6 +154,8 @@ impl Worker {
                 check(UCS_ERR_UNSUPPORTED)?;
             }
             check((call.ucp_worker_get_efd)(handle, &mut descriptor))?;
+            // UCX warns of defaults for transports that it does not use, which would show up in a later error.
+            log::take();
             let listeners = descriptors::Listener::find(&before, &address);
             Ok((Self { shared, descriptor, listeners, last_rounds: LAST_ROUNDS }, address))
         })

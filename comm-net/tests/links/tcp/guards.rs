@@ -178,6 +178,37 @@ fn a_stopped_peer_is_no_error_even_with_its_window_full() {
     pass(&mut ranks, 1, 0);
 }
 
+/// Rank 1, for which mute listeners have taken over these ports of rank 0. They are given by their offsets in its
+/// endpoint address.
+fn behind_mute_listeners(offsets: &[usize]) -> ([Rank; 2], Vec<TcpListener>) {
+    let links = [0, 1].map(|rank| on_loopback().with("UNICOMM_LINK_TIMEOUT", "2s").open(rank, 2).unwrap());
+    let mut cards = Vec::from_iter(links.iter().map(|link| link.card()));
+    let listeners = Vec::from_iter(offsets.iter().map(|&at| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        cards[0][at..][..2].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
+        listener
+    }));
+    let mut ranks = links.map(|link| Rank::new(link, cards.clone()));
+    ranks[1].send(0, Frame::numbered(0, 8));
+    (ranks, listeners)
+}
+
+#[test]
+fn a_mute_listener_is_not_taken_for_a_stopped_peer() {
+    let (closed, second, first) = (39, 57, 59);
+    let (mut proxied, _proxy) = behind_mute_listeners(&[closed, second, first]);
+    let (mut diverted, _diversion) = behind_mute_listeners(&[first]);
+    let ([ended, mut bereft], _successor) = behind_mute_listeners(&[first]);
+    drop(ended);
+    drive(&mut diverted, |diverted| {
+        let has_lost = |caller: &mut Rank| !caller.poll() && caller.loss(0).is_some();
+        has_lost(&mut proxied[1]) & has_lost(&mut bereft) && !diverted[0].from(1).is_empty()
+    });
+    for caller in [&proxied[1], &bereft] {
+        assert!(why_unreachable(caller, 0).contains("stayed mute for 2s"));
+    }
+}
+
 #[test]
 fn closing_waits_for_a_stopped_peer_only_while_it_is_owed_something() {
     for len in [8, LONGEST_BODY] {

@@ -1,6 +1,7 @@
 //! The TCP link.
 
 mod guards;
+mod heartbeat;
 mod networks;
 mod process;
 
@@ -27,7 +28,7 @@ fn address_of(rank: &Rank) -> SocketAddr {
 #[track_caller]
 fn why_unreachable(rank: &Rank, peer: usize) -> &str {
     match rank.loss(peer) {
-        Some(Loss::Unreachable(why)) => why,
+        Some(Loss::Unreachable(why) | Loss::Refused(why)) => why,
         other => panic!("{other:?}"),
     }
 }

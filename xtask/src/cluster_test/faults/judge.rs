@@ -100,7 +100,8 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
         note = format!("{ending} in {:.1} s", counted - struck);
     }
     if row.expected == Expected::Aborted {
-        require(output.contains("MPI_Init has waited"), || "it did not say why it ended".into())?;
+        let step = if row.operation == "init" { "MPI_Init" } else { "start-up through MPI" };
+        require(output.contains(&format!("{step} has waited")), || "it did not say why it ended".into())?;
         note = format!("{} ignored the rank, and UNICOMM_STARTUP_TIMEOUT ended the job", row.launcher.name());
     }
     // What MPI leaves open is its own.

@@ -61,10 +61,13 @@ impl Row {
 
     fn settings(&self) -> Vec<String> {
         let silence = format!("{}s", SILENCE.as_secs());
+        let times_out = matches!(self.expected, Expected::TimedOut | Expected::Aborted);
+        // A rank that first calls the victim after its death waits for a tenth of this timeout.
+        let is_mpi_alone = self.transport.kind() == "mpi" && matches!(self.launcher, Launcher::Slurm(_));
         let settings = [
             ("LINK", self.transport.kind(), self.transport != Transport::SharedMemory),
-            ("LINK_TIMEOUT", &silence, matches!(self.fault, "stopped" | "partition")),
-            ("STARTUP_TIMEOUT", &silence, matches!(self.expected, Expected::TimedOut | Expected::Aborted)),
+            ("LINK_TIMEOUT", &silence, matches!(self.fault, "stopped" | "partition") || is_mpi_alone),
+            ("STARTUP_TIMEOUT", &silence, times_out && self.operation == "init"),
             ("SINGLE_COPY", "on", self.fault == "no-process-vm"),
         ];
         settings.iter().filter(|it| it.2).map(|(name, value, _)| format!("UNICOMM_{name}={value}")).collect()

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use self::Expected::{CutOff, Ended, EndedOrLost, Everywhere, Lost, Passes, Refused};
+use self::Expected::{Aborted, CutOff, Ended, EndedOrLost, Everywhere, Lost, Passes, Refused};
 use crate::cluster_test::launcher::Launcher;
 use crate::cluster_test::mpi::{LIBRARIES, Library};
 use crate::setup::Source::{self, Conda, Debian};
@@ -56,6 +56,9 @@ const FAULTS: &[(&str, &[&str], Expected)] = &[
     ("forks",             AFTER_INIT,                       Passes),
     ("forks-and-dies",    &["recv", "flag", "mid-recv"],    Lost("")),
     ("spawns-and-dies",   &["recv", "mid-recv"],            Lost("")),
+    ("returns",           &["no-finalize"],                 Passes),
+    ("exits",             &["no-finalize"],                 Passes),
+    ("absent",            &["init-with-mpi"],               Aborted),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +77,7 @@ pub(super) enum Expected {
     CutOffOrAborted,
     /// Every rank but the victim gets `Timeout`, where nothing but `UNICOMM_STARTUP_TIMEOUT` notices.
     TimedOut,
-    /// `MPI_Init` outlasts `UNICOMM_STARTUP_TIMEOUT`, which ends the job.
+    /// A step of start-up through MPI outlasts `UNICOMM_STARTUP_TIMEOUT`, which ends the job.
     Aborted,
     /// The job is ended from outside, with a failing status.
     Ended,
@@ -112,13 +115,24 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
                 .iter()
                 .filter_map(|operation| Row::new(transport, None, fault, operation, expected));
             let cells = Vec::from_iter(cells);
-            let is_in_subset = matches!(expected, Lost(_) | CutOff) && column < 3 || line % 4 == column;
+            let is_in_subset = matches!(expected, Lost(_) | CutOff) && column < 3
+                || line % 4 == column
+                || matches!(operations, ["no-finalize" | "init-with-mpi"]) && column > 0;
             let chosen = |index| full || is_in_subset && index == (line + column) % cells.len();
             rows.extend((0..cells.len()).filter(|&index| chosen(index)).map(|index| cells[index].clone()));
         }
     }
+    // Plain `srun` lets the survivors run on, so only the link can tell them.
+    let under_srun = |library, plugin, operation| {
+        Row::new(Transport::Mpi(library), Some(&Launcher::Slurm(plugin)), "killed", operation, Lost(""))
+    };
+    rows.extend(under_srun(open_mpi4, "pmix", "recv"));
     if !full {
         return rows;
+    }
+    for operation in ["send", "barrier", "all-reduce", "flag", "lock", "finalize"] {
+        rows.extend(under_srun(open_mpi4, "pmix", operation));
+        rows.extend(under_srun(Library::Mpich(Debian), "pmi2", operation));
     }
     let mut add = |transport,
                    launcher: Option<&Launcher>,
@@ -126,9 +140,13 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
         let row = |&(fault, operation, expected)| Row::new(transport, launcher, fault, operation, expected);
         rows.extend(cells.iter().filter_map(row));
     };
+    // A rank whose buffer MPI holds just then aborts the job.
+    let halfway = ["mid-send", "mid-recv"].map(|operation| ("killed", operation, EndedOrLost));
+    add(Transport::Mpi(open_mpi4), Some(&Launcher::Slurm("pmix")), &halfway);
     add(Transport::Ucx(Conda), None, &Vec::from_iter(TRANSFERS.iter().map(|&it| ("killed", it, Lost("")))));
     let silent =
         [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
+    add(Transport::Ucx(Conda), None, &[("returns", "no-finalize", Passes), ("exits", "no-finalize", Passes)]);
     add(Transport::Ucx(Conda), None, &silent);
     let deaths = [
         ("bad-setting", "init", Refused("UNICOMM_SPIN")),
@@ -144,6 +162,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
             None,
             &[
                 ("returns", "flag", Lost("")),
+                ("exits", "no-finalize", Passes),
                 ("launcher-killed", "barrier", Ended),
                 ("partition", "flag", CutOff),
             ],
@@ -191,7 +210,7 @@ impl Row {
             (_, "init", Lost(_) | Refused(_)) if launcher == Launcher::Slurm("pmix") => Expected::TimedOut,
             ("panics" | "bad-setting", "init", _) if matches!(launcher, Launcher::Hydra(_)) => {
                 if is_mpi {
-                    Expected::Aborted
+                    Aborted
                 } else {
                     Expected::TimedOut
                 }
@@ -199,6 +218,7 @@ impl Row {
             (_, "init", Lost(_) | Refused(_)) if ends_failed_jobs => EndedOrLost,
             (_, "init", Lost(_)) => Lost(""),
             ("returns" | "exits", ..) => expected,
+            ("killed", ..) if is_mpi && matches!(launcher, Launcher::Slurm(_)) => expected,
             (_, _, Lost(_)) if ends_failed_jobs => EndedOrLost,
             _ => expected,
         };
@@ -208,7 +228,8 @@ impl Row {
     /// Whether it spends most of its time asleep.
     pub(super) fn is_drowsy(&self) -> bool {
         matches!(self.fault, "stopped" | "outage" | "partition")
-            || matches!(self.expected, EndedOrLost | Expected::TimedOut | Expected::Aborted)
+            || self.operation == "no-finalize"
+            || matches!(self.expected, EndedOrLost | Expected::TimedOut | Aborted)
     }
 }
 
