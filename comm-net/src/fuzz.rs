@@ -6,7 +6,7 @@ use crate::tcp;
 fn links() {
     comm_fuzz::run(&[
         tcp::fuzz::stream(),
-        tcp::fuzz::card(),
+        tcp::fuzz::endpoint(),
         #[cfg(feature = "ucx")]
         crate::ucx::fuzz::header(),
     ]);

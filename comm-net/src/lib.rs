@@ -5,7 +5,7 @@
 mod choice;
 #[cfg(test)]
 mod fuzz;
-mod pulse;
+mod keepalive;
 mod tcp;
 #[cfg_attr(not(feature = "ucx"), path = "no_ucx.rs")]
 mod ucx;

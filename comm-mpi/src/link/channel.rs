@@ -7,8 +7,8 @@ use comm_core::internal::{Head, LONGEST_BODY, Loss, Ping, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 
 use super::ending::forbid_finalizing;
-use super::flights::{Flights, Purpose};
-use super::wire::{FAREWELL, KNOCK_TAG, LABEL_BYTES, Label, Layout, OPENING_TAG, REST_TAG};
+use super::layout::{FAREWELL, KNOCK_TAG, LABEL_BYTES, Label, Layout, OPENING_TAG, REST_TAG};
+use super::pending::{Pending, Purpose};
 use crate::raw::{Api, Handle, RawStatus};
 
 /// One poll in this many probes for knocks and tests every request. Each call may cost a system call.
@@ -19,7 +19,7 @@ const POLLS_PER_SWEEP: u32 = 16;
 pub(super) struct Channel {
     pub(super) api: &'static Api,
     pub(super) communicator: Handle,
-    pub(super) flights: Flights,
+    pub(super) pending: Pending,
     layout: Layout,
     rank: usize,
     peers: Vec<Peer>,
@@ -53,7 +53,7 @@ impl Channel {
         Self {
             api,
             communicator,
-            flights: Flights::new(api),
+            pending: Pending::new(api),
             layout: Layout::of(api),
             rank,
             peers: (0..size).map(|_| Peer::default()).collect(),
@@ -78,29 +78,29 @@ impl Channel {
         let (start, len, lead) = (body.cast::<u8>().as_ptr(), body.len(), self.layout.lead(body.len()));
         assert!(len <= LONGEST_BODY, "a body is too long for a link");
         // No frame may follow one that has failed.
-        if self.peers[to].was_dismissed || self.flights.failures.iter().any(|&(peer, _)| peer == to) {
+        if self.peers[to].was_dismissed || self.pending.failures.iter().any(|&(peer, _)| peer == to) {
             return Ok(false);
         }
         self.knock(to);
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
-        let flight = self.flights.add(to, Purpose::Send { token }, LABEL_BYTES + lead);
-        flight.buffer.extend_from_slice(bytemuck::bytes_of(&Label { head: *head, len }));
-        let opening = flight.buffer.as_mut_ptr();
+        let message = self.pending.add(to, Purpose::Send { token }, LABEL_BYTES + lead);
+        message.buffer.extend_from_slice(bytemuck::bytes_of(&Label { head: *head, len }));
+        let opening = message.buffer.as_mut_ptr();
         let parts =
             [(opening, LABEL_BYTES + lead, OPENING_TAG), (start.wrapping_add(lead), len - lead, REST_TAG)];
-        // SAFETY: the buffer has room for the opening, and is the flight's until its requests complete. The
+        // SAFETY: the buffer has room for the opening, and is the message's until its requests complete. The
         // caller keeps the body readable for as long.
         unsafe {
             ptr::copy_nonoverlapping(start, opening.add(LABEL_BYTES), lead);
             for (index, (data, len, tag)) in parts.into_iter().enumerate().filter(|(_, part)| part.1 > 0) {
-                let (data, len, request) = (data.cast(), len as c_int, self.flights.newest_request(index));
+                let (data, len, request) = (data.cast(), len as c_int, self.pending.newest_request(index));
                 let code = functions.isend(data, len, constants.byte, to as c_int, tag, comm, request);
-                if !self.flights.note_start(index, self.api.check("MPI_Isend", code)) {
+                if !self.pending.note_start(index, self.api.check("MPI_Isend", code)) {
                     break;
                 }
             }
         }
-        self.flights.take_newest_if_sent()
+        self.pending.take_newest_if_sent()
     }
 
     /// Makes the next poll look at everything.
@@ -115,17 +115,17 @@ impl Channel {
         while let Some(from) = self.unheard.pop() {
             let inbox = &mut self.peers[from].inbox;
             let (data, len) = (inbox.as_mut_ptr(), inbox.len());
-            // SAFETY: no opening is longer than the inbox, which is left alone until the flight is over.
+            // SAFETY: no opening is longer than the inbox, which is left alone until the message is over.
             unsafe { self.receive(from, OPENING_TAG, Some(data), len, Purpose::Listen) };
         }
-        if !self.flights.test(is_sweep)? && self.flights.failures.is_empty() {
+        if !self.pending.test(is_sweep)? && self.pending.failures.is_empty() {
             return Ok(was_knocked);
         }
         let mut position = 0;
-        while let Some((peer, purpose)) = self.flights.take_finished(&mut position) {
+        while let Some((peer, purpose)) = self.pending.take_finished(&mut position) {
             match purpose {
                 Purpose::Send { token } => sink.done(token),
-                Purpose::Courtesy | Purpose::Ping => {}
+                Purpose::Control | Purpose::Ping => {}
                 Purpose::Listen => self.take_opening(peer, sink)?,
                 Purpose::Land => {
                     sink.landed(peer);
@@ -134,27 +134,27 @@ impl Channel {
                 Purpose::Discard => self.unheard.push(peer),
             }
         }
-        while let Some((peer, error)) = self.flights.failures.pop() {
+        while let Some((peer, error)) = self.pending.failures.pop() {
             self.abandon(peer, Loss::Broken(error.to_string()), sink);
         }
         self.report_losses(sink);
         Ok(true)
     }
 
-    /// MPI cannot take back a request, so a loss waits for the peer's flights. A link that has ended goes on
+    /// MPI cannot take back a request, so a loss waits for the peer's messages. A link that has ended goes on
     /// taking messages for that reason.
     fn report_losses(&mut self, sink: &mut dyn Sink) {
-        let due = self.leaving.extract_if(.., |(peer, _)| !self.flights.owe_a_report(*peer));
+        let due = self.leaving.extract_if(.., |(peer, _)| !self.pending.owe_a_report(*peer));
         due.for_each(|(peer, loss)| sink.lost(peer, loss));
     }
 
-    /// Reports a peer whose flights may never end. It stays unreported while one of them has lent memory.
+    /// Reports a peer whose messages may never end. It stays unreported while one of them has lent memory.
     pub(super) fn abandon(&mut self, peer: usize, loss: Loss, sink: &mut dyn Sink) {
         if !self.has_abandoned(peer) {
             forbid_finalizing(self.rank, peer, &loss);
             self.abandoned.push((peer, loss.clone()));
         }
-        self.flights.disown(peer);
+        self.pending.disown(peer);
         self.dismiss(peer, loss);
         self.report_losses(sink);
     }
@@ -180,7 +180,7 @@ impl Channel {
     /// The same for the peers that count.
     pub(super) fn has_parted_from(&self, counts: impl Fn(usize) -> bool) -> bool {
         let has_parted = |peer: &Peer| peer.inbox.is_empty() || peer.has_knocked && peer.has_left;
-        !self.flights.peers().any(&counts)
+        !self.pending.peers().any(&counts)
             && self.peers.iter().enumerate().all(|(rank, peer)| has_parted(peer) || !counts(rank))
     }
 
@@ -189,28 +189,28 @@ impl Channel {
             self.leaving.push((peer, loss));
             self.knock(peer);
             let farewell = Label { head: Head::default(), len: FAREWELL };
-            self.send_courtesy(peer, Purpose::Courtesy, OPENING_TAG, bytemuck::bytes_of(&farewell));
+            self.send_control(peer, Purpose::Control, OPENING_TAG, bytemuck::bytes_of(&farewell));
         }
     }
 
     pub(super) fn knock(&mut self, peer: usize) {
         if !std::mem::replace(&mut self.peers[peer].was_knocked, true) {
             self.meet(peer);
-            self.send_courtesy(peer, Purpose::Courtesy, KNOCK_TAG, &[]);
+            self.send_control(peer, Purpose::Control, KNOCK_TAG, &[]);
         }
     }
 
     /// The send is synchronous, so that its completion shows that the peer has taken it.
     #[cold]
-    fn send_courtesy(&mut self, to: usize, purpose: Purpose, tag: c_int, bytes: &[u8]) {
+    fn send_control(&mut self, to: usize, purpose: Purpose, tag: c_int, bytes: &[u8]) {
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
-        let flight = self.flights.add(to, purpose, LABEL_BYTES);
-        flight.buffer.extend_from_slice(bytes);
+        let message = self.pending.add(to, purpose, LABEL_BYTES);
+        message.buffer.extend_from_slice(bytes);
         let (data, len, request) =
-            (flight.buffer.as_ptr().cast(), bytes.len() as c_int, &mut flight.requests[0]);
-        // SAFETY: the buffer is the flight's until the request completes.
+            (message.buffer.as_ptr().cast(), bytes.len() as c_int, &mut message.requests[0]);
+        // SAFETY: the buffer is the message's until the request completes.
         let code = unsafe { functions.issend(data, len, constants.byte, to as c_int, tag, comm, request) };
-        self.flights.note_start(0, self.api.check("MPI_Issend", code));
+        self.pending.note_start(0, self.api.check("MPI_Issend", code));
     }
 
     fn answer_knock(&mut self) -> Result<bool> {
@@ -229,7 +229,7 @@ impl Channel {
         self.meet(from);
         self.sweep_next();
         // SAFETY: a knock is empty.
-        unsafe { self.receive(from, KNOCK_TAG, None, 0, Purpose::Courtesy) };
+        unsafe { self.receive(from, KNOCK_TAG, None, 0, Purpose::Control) };
         Ok(true)
     }
 
@@ -277,11 +277,11 @@ impl Channel {
         Ok(())
     }
 
-    /// Receives into `data`, or else into a buffer of the flight's own.
+    /// Receives into `data`, or else into a buffer of the message's own.
     ///
     /// # Safety
     ///
-    /// The message has at most `len` bytes, which `data` has room for until the flight is over.
+    /// The message has at most `len` bytes, for which `data` has room until the receive is over.
     unsafe fn receive(
         &mut self,
         from: usize,
@@ -291,12 +291,12 @@ impl Channel {
         purpose: Purpose,
     ) {
         let (Api { functions, constants, .. }, comm) = (self.api, self.communicator);
-        let flight = self.flights.add(from, purpose, if data.is_some() { 0 } else { len });
-        let (data, request) = (data.unwrap_or(flight.buffer.as_mut_ptr()).cast(), &mut flight.requests[1]);
+        let message = self.pending.add(from, purpose, if data.is_some() { 0 } else { len });
+        let (data, request) = (data.unwrap_or(message.buffer.as_mut_ptr()).cast(), &mut message.requests[1]);
         // SAFETY: the caller vouches for the length and the room.
         let code =
             unsafe { functions.irecv(data, len as c_int, constants.byte, from as c_int, tag, comm, request) };
-        self.flights.note_start(1, self.api.check("MPI_Irecv", code));
+        self.pending.note_start(1, self.api.check("MPI_Irecv", code));
     }
 }
 
@@ -304,10 +304,10 @@ impl Ping for Channel {
     /// Knocks again, to see whether the peer takes that.
     fn ping(&mut self, peer: usize) {
         self.knock(peer);
-        self.send_courtesy(peer, Purpose::Ping, KNOCK_TAG, &[]);
+        self.send_control(peer, Purpose::Ping, KNOCK_TAG, &[]);
     }
 
     fn awaits_answer(&self, peer: usize) -> bool {
-        self.flights.has(peer, Purpose::Ping) || self.has_abandoned(peer)
+        self.pending.has(peer, Purpose::Ping) || self.has_abandoned(peer)
     }
 }

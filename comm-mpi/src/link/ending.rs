@@ -156,7 +156,7 @@ impl State {
     }
 
     pub(super) fn holds_lent_memory(&self) -> bool {
-        self.channel.flights.borrowers().next().is_some()
+        self.channel.pending.borrowers().next().is_some()
     }
 
     /// Passes on what the channel gave, or ends the link with its error.

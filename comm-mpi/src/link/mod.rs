@@ -2,8 +2,8 @@
 
 mod channel;
 mod ending;
-mod flights;
-mod wire;
+mod layout;
+mod pending;
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -16,8 +16,8 @@ use comm_core::{Error, LinkChoice, Op, Result};
 use self::channel::Channel;
 use self::ending::{Shared, Stage, describe, is_halted};
 pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, part_all, pause_before_finalizing};
-use self::flights::Purpose;
-use self::wire::Layout;
+use self::layout::Layout;
+use self::pending::Purpose;
 use crate::collectives::Call;
 use crate::runtime::Runtime;
 use crate::transfer::give_up;
@@ -132,22 +132,22 @@ impl Link for MpiLink {
 
     fn card(&self) -> Vec<u8> {
         let heartbeat = self.shared.lock().heartbeat.as_ref().map(Heartbeat::address).unwrap_or_default();
-        [Layout::of(&self.runtime.api).card(), heartbeat].concat()
+        [Layout::of(&self.runtime.api).signature(), heartbeat].concat()
     }
 
-    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        let (rank, layout) = (self.rank, Layout::of(&self.runtime.api).card());
-        let rest = |(other, card): (usize, &Vec<u8>)| {
-            card.strip_prefix(&*layout).map(Vec::from).ok_or_else(|| {
+    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+        let (rank, layout) = (self.rank, Layout::of(&self.runtime.api).signature());
+        let rest = |(other, address): (usize, &Vec<u8>)| {
+            address.strip_prefix(&*layout).map(Vec::from).ok_or_else(|| {
                 Error::mismatch(format!(
                     "ranks {rank} and {other} lay out the MPI link's messages differently; build every rank \
                      with the same version of unicomm"
                 ))
             })
         };
-        let heartbeats = cards.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
+        let heartbeats = addresses.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
         let heartbeat = &mut self.shared.lock().heartbeat;
-        if let Some(other) = heartbeats.iter().position(|card| card.is_empty() != heartbeat.is_none()) {
+        if let Some(other) = heartbeats.iter().position(|address| address.is_empty() != heartbeat.is_none()) {
             let detail =
                 format!("it is off on only one of ranks {rank} and {other}; give every rank one value");
             return Err(Error::setting("UNICOMM_LINK_TIMEOUT", detail));
@@ -178,7 +178,7 @@ impl Link for MpiLink {
         if matches!(state.stage, Stage::Open) && !is_halted() {
             let polled = match state.poll_heartbeat() {
                 None => state.channel.poll(sink),
-                Some((peer, loss)) if state.channel.flights.borrowers().any(|flight| flight.0 == peer) => {
+                Some((peer, loss)) if state.channel.pending.borrowers().any(|message| message.0 == peer) => {
                     drop(state);
                     give_up(self.runtime, self.rank, &describe(peer, &loss));
                 }
@@ -200,11 +200,11 @@ impl Link for MpiLink {
     }
 
     fn recall(&mut self, to: usize, token: u64) -> bool {
-        self.shared.lock().channel.flights.borrowers().all(|flight| flight != (to, Purpose::Send { token }))
+        self.shared.lock().channel.pending.borrowers().all(|message| message != (to, Purpose::Send { token }))
     }
 
     fn divert(&mut self, from: usize) -> bool {
-        self.shared.lock().channel.flights.borrowers().all(|flight| flight != (from, Purpose::Land))
+        self.shared.lock().channel.pending.borrowers().all(|message| message != (from, Purpose::Land))
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -220,7 +220,7 @@ impl Link for MpiLink {
         let channel = &mut state.channel;
         channel.sweep_next();
         match self.quiet_since.elapsed() {
-            quiet if !channel.flights.any(|purpose| purpose != Purpose::Listen) => nap(quiet),
+            quiet if !channel.pending.any(|purpose| purpose != Purpose::Listen) => nap(quiet),
             quiet if quiet < HURRY => Duration::ZERO,
             quiet => nap(quiet / 4),
         }
@@ -262,7 +262,7 @@ impl Drop for MpiLink {
                     std::thread::sleep(AFTERMATH);
                     let start = Instant::now();
                     shared.wind_down(|state| {
-                        !state.channel.flights.any(|purpose| purpose == Purpose::Discard)
+                        !state.channel.pending.any(|purpose| purpose == Purpose::Discard)
                             || start.elapsed() > AFTERMATH
                     });
                 }

@@ -135,12 +135,12 @@ fn ucx_is_taken_only_if_all_have_it_and_an_unused_card_is_named() {
         (fast(), unusable(), LinkChoice::Tcp, Some("rank 1 cannot use hfi1_0: no library")),
         (unusable(), Finding::NoCard, LinkChoice::Tcp, Some("rank 0 cannot use hfi1_0: no library")),
     ] {
-        // Any link can stand for the one that the probe opened. Its card tells it from a new one.
+        // Any link can stand for the one that the probe opened. Its address tells it from a new one.
         let probed = (mine == fast()).then(|| open_tcp(&enrolment).unwrap());
-        let card = probed.as_ref().map(|link| link.card());
+        let address = probed.as_ref().map(|link| link.card());
         let mut pair = Pair { values: [Vec::new(), theirs.to_bytes()], fences: 0 };
         let (link, decision) = agree(&enrolment, &mut pair, (mine, probed)).unwrap();
-        assert_eq!((decision.link, Some(link.card()) == card), (expected, expected == LinkChoice::Ucx));
+        assert_eq!((decision.link, Some(link.card()) == address), (expected, expected == LinkChoice::Ucx));
         assert_eq!(decision.warning.is_some(), warning.is_some());
         assert!(decision.warning.unwrap_or_default().contains(warning.unwrap_or_default()));
     }

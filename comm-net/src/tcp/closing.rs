@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, Shutdown};
 
 use super::{Peer, Tcp};
-use crate::pulse::unacknowledged;
+use crate::keepalive::unacknowledged;
 
 /// An acknowledgement wakes nobody.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
@@ -50,7 +50,7 @@ pub(super) fn close(link: &mut Tcp) -> Result<()> {
         let (mut owed, mut missing) = (0, Vec::new());
         for (rank, peer) in link.peers.iter().enumerate() {
             let left = match peer {
-                Peer::Meeting(meeting) => meeting.1.bytes_left(),
+                Peer::Connecting(connector) => connector.1.bytes_left(),
                 Peer::Open(connection) if connection.outbox.is_empty() => {
                     if ended.insert(rank) {
                         let _ = net::shutdown(&connection.socket.watched, Shutdown::Write);

@@ -135,6 +135,6 @@ impl AsFd for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // Closing with something unread would reset the connection, and lose what has yet to go out.
-        crate::pulse::discard_unread(&self.socket);
+        crate::keepalive::discard_unread(&self.socket);
     }
 }

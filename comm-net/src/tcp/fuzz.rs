@@ -1,4 +1,4 @@
-//! Any bytes on a connection, cut up in any way, and any bytes as a peer's card.
+//! Any bytes on a connection, cut up in any way, and any bytes as a peer's endpoint address.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use comm_core::internal::{Head, LONGEST_BODY, Loss, Sink};
 use comm_fuzz::{Input, Part, Seed};
 
-use super::card::Card;
+use super::address::EndpointAddress;
 use super::events::{Events, Source};
 use super::frame::{self, HEADER};
 use super::interfaces::{Interface, Standing};
@@ -99,14 +99,17 @@ pub(crate) fn stream() -> Part {
     Part { body, seeds }
 }
 
-pub(crate) fn card() -> Part {
+pub(crate) fn endpoint() -> Part {
     fn body(input: Input<'_>) -> bool {
-        let Some(card) = Card::decode(input.rest()) else { return false };
-        assert_eq!(format!("{:?}", Card::decode(&card.encode())), format!("{:?}", Some(&card)));
+        let Some(endpoint) = EndpointAddress::decode(input.rest()) else { return false };
+        assert_eq!(
+            format!("{:?}", EndpointAddress::decode(&endpoint.encode())),
+            format!("{:?}", Some(&endpoint))
+        );
         let own = [Interface { name: "eth".into(), ip: [10, 0, 0, 1].into(), bits: 8, scope: 0 }];
         for (stack, scopes) in [(None, &[][..]), (Some(1), &[2]), (Some(2), &[2])] {
-            let ways = card.ways(stack, &own, scopes);
-            assert_eq!(ways.to_try.len() + ways.hopeless.len(), card.addresses.len());
+            let ways = endpoint.ways(stack, &own, scopes);
+            assert_eq!(ways.to_try.len() + ways.hopeless.len(), endpoint.addresses.len());
         }
         true
     }
@@ -119,8 +122,15 @@ pub(crate) fn card() -> Part {
     Part {
         body,
         seeds: vec![
-            Card { name: [3; 16], stack: Some(1), beat: 9, is_named: false, closed_port: 9, addresses }
-                .encode(),
+            EndpointAddress {
+                name: [3; 16],
+                stack: Some(1),
+                probe_interval: 9,
+                is_named: false,
+                closed_port: 9,
+                addresses,
+            }
+            .encode(),
         ],
     }
 }

@@ -1,15 +1,15 @@
 //! The TCP link: one connection for each pair of ranks that talk, made when they first do.
 
-mod card;
+mod acceptor;
+mod address;
 mod closing;
 mod connection;
-mod door;
+mod connector;
 mod events;
 mod frame;
 #[cfg(test)]
 pub(crate) mod fuzz;
 pub(crate) mod interfaces;
-mod meeting;
 mod mute;
 mod opening;
 mod receiving;
@@ -26,16 +26,16 @@ use comm_core::{Error, Result};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 
+use self::acceptor::{Acceptor, Caller};
 use self::connection::Connection;
-use self::door::{Caller, Door};
+use self::connector::Connector;
 use self::events::{Events, NO_TIME, Source};
-use self::meeting::Meeting;
 use self::opening::Directory;
 pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
 use self::socket::Socket;
-use crate::pulse::{LOOKS, keep_alive, unacknowledged};
+use crate::keepalive::{LOOKS, keep_alive, unacknowledged};
 
 /// While one peer does all the talking, its socket is read directly, which saves a system call for each
 /// frame. The others are asked after once in this many polls.
@@ -47,7 +47,7 @@ const LONG_SLEEP: Duration = Duration::from_secs(3600);
 enum Peer {
     Idle,
     /// With the frames that wait for the connection. The peer is called only if there are any.
-    Meeting(Box<(Meeting, Outbox)>),
+    Connecting(Box<(Connector, Outbox)>),
     Open(Box<Connection>),
     Lost,
 }
@@ -60,7 +60,7 @@ struct Tcp {
     last_heard: (usize, bool),
     direct_polls_left: u32,
     events: Events,
-    door: Door,
+    acceptor: Acceptor,
     /// Keeps the port at which this rank refuses calls.
     _closed_port: Option<OwnedFd>,
     directory: Directory,
@@ -80,9 +80,9 @@ impl Tcp {
         for event in &*ready {
             match Source::decode(event.data) {
                 Source::Peer(rank) => _ = self.serve(rank, event.flags, sink),
-                Source::Listener => self.door.accept(&self.events),
+                Source::Listener => self.acceptor.accept(&self.events),
                 Source::Stranger(number) => {
-                    if let Some(caller) = self.door.hear(number) {
+                    if let Some(caller) = self.acceptor.hear(number) {
                         self.admit(caller).map_err(|error| self.fail(error))?;
                     }
                 }
@@ -95,7 +95,7 @@ impl Tcp {
     #[inline]
     fn serve(&mut self, rank: usize, ready: EventFlags, sink: &mut dyn Sink) -> bool {
         let Peer::Open(connection) = &mut self.peers[rank] else {
-            self.meet(rank, sink);
+            self.drive_connector(rank, sink);
             return true;
         };
         match connection.serve(ready, &mut self.stage, sink) {
@@ -106,31 +106,32 @@ impl Tcp {
         true
     }
 
-    /// Takes the meeting with `rank` as far as it goes now, if there is one.
+    /// Takes the steps towards a connection with `rank` that are possible now, if one is being made.
     #[cold]
-    fn meet(&mut self, rank: usize, sink: &mut dyn Sink) {
-        let Peer::Meeting(waiting) = &mut self.peers[rank] else { return };
-        let (meeting, outbox) = &mut **waiting;
-        if let Some(socket) = meeting.hear() {
+    fn drive_connector(&mut self, rank: usize, sink: &mut dyn Sink) {
+        let Peer::Connecting(waiting) = &mut self.peers[rank] else { return };
+        let (connector, outbox) = &mut **waiting;
+        if let Some(socket) = connector.hear() {
             self.connect(rank, socket);
         } else if !outbox.is_empty()
-            && let Err(loss) = meeting.dial(&self.events)
+            && let Err(loss) = connector.dial(&self.events)
         {
             self.lose(rank, loss, sink);
         }
     }
 
-    /// The meeting with `rank`, which begins now if need be. `None` if it is over.
-    fn meeting(&mut self, rank: usize) -> Option<&mut (Meeting, Outbox)> {
+    /// The connector for `rank`, made now if need be. `None` once that rank is connected or lost.
+    fn connector(&mut self, rank: usize) -> Option<&mut (Connector, Outbox)> {
         if let Peer::Idle = self.peers[rank] {
-            self.peers[rank] = Peer::Meeting(Box::new((self.directory.meeting(rank), Outbox::default())));
+            self.peers[rank] =
+                Peer::Connecting(Box::new((self.directory.connector(rank), Outbox::default())));
         }
-        if let Peer::Meeting(waiting) = &mut self.peers[rank] { Some(waiting) } else { None }
+        if let Peer::Connecting(waiting) = &mut self.peers[rank] { Some(waiting) } else { None }
     }
 
     fn connect(&mut self, rank: usize, socket: Socket) {
-        if let Some((meeting, outbox)) = self.meeting(rank) {
-            meeting.beat.inspect(|&beat| keep_alive(&socket, beat));
+        if let Some((connector, outbox)) = self.connector(rank) {
+            connector.probe_interval.inspect(|&probe_interval| keep_alive(&socket, probe_interval));
             self.peers[rank] = Peer::Open(Box::new(Connection::new(socket, rank, mem::take(outbox))));
         }
     }
@@ -139,16 +140,16 @@ impl Tcp {
     fn admit(&mut self, caller: Caller) -> Result<()> {
         let (me, rank) = (self.directory.me, caller.claim.rank);
         let verdict = match self.peers.get(rank).filter(|_| caller.claim.size == me.size) {
-            Some(Peer::Idle | Peer::Meeting(_)) if rank != me.rank => Verdict::Admitted,
+            Some(Peer::Idle | Peer::Connecting(_)) if rank != me.rank => Verdict::Admitted,
             Some(Peer::Lost) => Verdict::Over,
             Some(_) => Verdict::Claimed,
             None => Verdict::OtherSize(me.size),
         };
-        let Some(socket) = self.door.answer(caller, verdict, &self.events)? else { return Ok(()) };
+        let Some(socket) = self.acceptor.answer(caller, verdict, &self.events)? else { return Ok(()) };
         if me.rank < rank {
             self.connect(rank, socket);
-        } else if let Some((meeting, _)) = self.meeting(rank) {
-            meeting.await_choice(socket);
+        } else if let Some((connector, _)) = self.connector(rank) {
+            connector.await_choice(socket);
         }
         Ok(())
     }
@@ -158,13 +159,13 @@ impl Tcp {
     fn tick(&mut self, sink: &mut dyn Sink) {
         let now = Instant::now();
         self.events.silence_alarm();
-        self.door.tick(now, &self.events);
+        self.acceptor.tick(now, &self.events);
         let look = self.timeout.filter(|_| self.next_look <= now);
         for rank in 0..self.peers.len() {
             match (&mut self.peers[rank], look) {
-                (Peer::Meeting(waiting), _) => {
+                (Peer::Connecting(waiting), _) => {
                     look.inspect(|&timeout| waiting.0.look(timeout));
-                    self.meet(rank, sink);
+                    self.drive_connector(rank, sink);
                 }
                 (Peer::Open(connection), Some(timeout)) => {
                     connection.look(timeout).unwrap_or_else(|loss| self.lose(rank, loss, sink));
@@ -199,11 +200,11 @@ impl Link for Tcp {
     }
 
     fn card(&self) -> Vec<u8> {
-        self.directory.card.encode()
+        self.directory.endpoint.encode()
     }
 
-    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        self.directory.learn(&cards)?;
+    fn start(&mut self, endpoints: Vec<Vec<u8>>) -> Result<()> {
+        self.directory.learn(&endpoints)?;
         self.timeout.inspect(|_| self.events.wake_at(self.next_look));
         Ok(())
     }
@@ -214,7 +215,7 @@ impl Link for Tcp {
             // SAFETY: the caller's promise.
             return unsafe { connection.send(header, body, token, &self.stage.copier) };
         }
-        if let Some((_, outbox)) = self.meeting(to) {
+        if let Some((_, outbox)) = self.connector(to) {
             // SAFETY: the caller's promise.
             unsafe { outbox.push(header, body, 0, token) };
             // The call is made by the next poll, which has a sink to report to.
@@ -235,7 +236,7 @@ impl Link for Tcp {
 
     fn recall(&mut self, to: usize, token: u64) -> bool {
         match &mut self.peers[to] {
-            Peer::Meeting(waiting) => waiting.1.recall(token, &self.stage.copier),
+            Peer::Connecting(waiting) => waiting.1.recall(token, &self.stage.copier),
             Peer::Open(connection) => connection.outbox.recall(token, &self.stage.copier),
             Peer::Idle | Peer::Lost => true,
         }
@@ -260,7 +261,7 @@ impl Link for Tcp {
 
     fn has_delivered(&mut self, peer: usize) -> bool {
         match &self.peers[peer] {
-            Peer::Meeting(waiting) => waiting.1.is_empty(),
+            Peer::Connecting(waiting) => waiting.1.is_empty(),
             // What the peer's kernel has acknowledged can be read even after a reset.
             Peer::Open(connection) => connection.outbox.is_empty() && unacknowledged(connection) == 0,
             Peer::Idle | Peer::Lost => true,

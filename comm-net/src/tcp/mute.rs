@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use rustix::net;
 
 use super::socket;
-use crate::pulse::LOOKS;
+use crate::keepalive::LOOKS;
 
 /// A rank's two other ports at one of its addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,15 +6,15 @@ use std::time::Instant;
 use comm_core::internal::{Claim, Closing, Enrolment, Link, random, reserve_descriptors};
 use comm_core::{Error, Result};
 
-use super::card::{Card, MOST_ADDRESSES};
-use super::door::{self, Door, MOST_STRANGERS};
+use super::acceptor::{self, Acceptor, MOST_STRANGERS};
+use super::address::{EndpointAddress, MOST_ADDRESSES};
+use super::connector::Connector;
 use super::events::Events;
 use super::interfaces::{self, Interface, Standing};
-use super::meeting::Meeting;
 use super::receiving::Stage;
 use super::socket::explain;
 use super::{Peer, Tcp};
-use crate::pulse::beat_for;
+use crate::keepalive::probe_interval_for;
 
 /// Opens the TCP link. It listens from now on, and connects to a peer when it first has a frame for it.
 pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
@@ -29,15 +29,17 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
     chosen.truncate(MOST_ADDRESSES);
     let is_named = settings.interface.is_some();
     let events = Events::new().map_err(failed)?;
-    let listen = if is_named { door::listen_on } else { door::listen_everywhere };
+    let listen = if is_named { acceptor::listen_on } else { acceptor::listen_everywhere };
     let (listeners, addresses) = listen(&chosen, &events).map_err(failed)?;
 
     let timeout = settings.link_timeout;
-    let beat = timeout.map_or(0, beat_for);
-    let (holder, closed_port) = door::hold_closed_port().map_or((None, 0), |(it, at)| (Some(it), at.port()));
+    let probe_interval = timeout.map_or(0, probe_interval_for);
+    let (holder, closed_port) =
+        acceptor::hold_closed_port().map_or((None, 0), |(it, at)| (Some(it), at.port()));
     let (name, stack) = (random().map_err(failed)?, interfaces::stack());
-    let card = Card { name, stack, beat, is_named, closed_port, addresses };
-    let door = Door::new(listeners, card.credentials(secret), timeout, &events).map_err(failed)?;
+    let endpoint = EndpointAddress { name, stack, probe_interval, is_named, closed_port, addresses };
+    let acceptor =
+        Acceptor::new(listeners, endpoint.credentials(secret), timeout, &events).map_err(failed)?;
     let is_offered = |one: &&Interface| !is_named || chosen.iter().any(|chosen| chosen.name == one.name);
     let link_local = own.iter().filter(|one| one.standing() == Standing::LinkLocal).filter(is_offered);
     let scopes = link_local.map(|one| one.scope).take(MOST_ADDRESSES).collect();
@@ -48,9 +50,9 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
         last_heard: (rank, false),
         direct_polls_left: 0,
         events,
-        door,
+        acceptor,
         _closed_port: holder,
-        directory: Directory { me, card, secret: *secret, own, scopes, cards: Vec::new() },
+        directory: Directory { me, endpoint, secret: *secret, own, scopes, endpoints: Vec::new() },
         timeout,
         next_look: Instant::now(),
         closing: Closing::new(settings),
@@ -59,20 +61,20 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
 
 pub(super) struct Directory {
     pub(super) me: Claim,
-    pub(super) card: Card,
+    pub(super) endpoint: EndpointAddress,
     secret: [u8; 32],
     /// Every address of this node.
     own: Vec<Interface>,
     /// The interfaces on which a link-local address may be.
     scopes: Vec<u32>,
     /// By rank.
-    cards: Vec<Card>,
+    endpoints: Vec<EndpointAddress>,
 }
 
 impl Directory {
-    pub(super) fn learn(&mut self, cards: &[Vec<u8>]) -> Result<()> {
+    pub(super) fn learn(&mut self, endpoints: &[Vec<u8>]) -> Result<()> {
         let read = |rank: usize| {
-            cards.get(rank).and_then(|card| Card::decode(card)).ok_or_else(|| {
+            endpoints.get(rank).and_then(|endpoint| EndpointAddress::decode(endpoint)).ok_or_else(|| {
                 Error::startup(format!(
                     "rank {rank} gave no TCP address that rank {} can read; all ranks need the same \
                      UNICOMM_LINK and the same version of unicomm",
@@ -80,15 +82,18 @@ impl Directory {
                 ))
             })
         };
-        self.cards = (0..self.me.size).map(read).collect::<Result<_>>()?;
+        self.endpoints = (0..self.me.size).map(read).collect::<Result<_>>()?;
         Ok(())
     }
 
-    pub(super) fn meeting(&self, peer: usize) -> Meeting {
-        let card = &self.cards[peer];
-        let ways = card.ways(self.card.stack, &self.own, &self.scopes);
+    pub(super) fn connector(&self, peer: usize) -> Connector {
+        let endpoint = &self.endpoints[peer];
+        let ways = endpoint.ways(self.endpoint.stack, &self.own, &self.scopes);
         // This end's probes are also what the other end listens for.
-        let beat = [self.card.beat, card.beat].into_iter().filter(|&beat| beat != 0).min();
-        Meeting::new(self.me, peer, card.credentials(&self.secret), ways, beat)
+        let probe_interval = [self.endpoint.probe_interval, endpoint.probe_interval]
+            .into_iter()
+            .filter(|&probe_interval| probe_interval != 0)
+            .min();
+        Connector::new(self.me, peer, endpoint.credentials(&self.secret), ways, probe_interval)
     }
 }

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::events::{Events, Source, Watched};
-use crate::pulse::Pulse;
+use crate::keepalive::SilenceDetector;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -50,12 +50,12 @@ pub(super) fn explain(error: &io::Error) -> String {
 
 pub(super) struct Socket {
     pub(super) watched: Watched,
-    pulse: Pulse,
+    detector: SilenceDetector,
 }
 
 impl Socket {
     pub(super) fn new(watched: Watched) -> Self {
-        Self { watched, pulse: Pulse::default() }
+        Self { watched, detector: SilenceDetector::default() }
     }
 
     /// Begins to connect. The outcome shows when the socket is read.
@@ -68,9 +68,9 @@ impl Socket {
         Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
 
-    /// See [`Pulse::is_silent`].
+    /// See [`SilenceDetector::is_silent`].
     pub(super) fn is_silent(&mut self) -> bool {
-        self.pulse.is_silent(&self.watched)
+        self.detector.is_silent(&self.watched)
     }
 
     /// Sends a message of the handshake, which always fits in the buffer of a new socket.

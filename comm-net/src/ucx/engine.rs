@@ -94,7 +94,7 @@ impl Engine {
         }
         let progressed = local.worker.progress(&mut |header, body| {
             // What is not from this job is dropped, and disturbs no peer.
-            if let Some((from, number, label)) = local.wire.read(header)
+            if let Some((from, number, label)) = local.codec.read(header)
                 && let Some(peer) = peers.get_mut(from)
                 && peer.on_message(sink, number, label, body)
             {

@@ -1,16 +1,16 @@
-//! Any bytes as the header of an active message, or as a sealed card or key.
+//! Any bytes as the header of an active message, or as a sealed endpoint address or key.
 
 use std::sync::LazyLock;
 
 use comm_fuzz::{Input, Part};
 
-use super::wire::{Label, Wire};
+use super::codec::{Codec, Label};
 
 /// The one peer whose stamp the seeds have.
 const RANK: u32 = 5;
 
-static PEER: LazyLock<Wire> = LazyLock::new(|| Wire::new(&[1; 32], RANK, 6));
-static OWN: LazyLock<Wire> = LazyLock::new(|| Wire::new(&[1; 32], 0, 6));
+static PEER: LazyLock<Codec> = LazyLock::new(|| Codec::new(&[1; 32], RANK, 6));
+static OWN: LazyLock<Codec> = LazyLock::new(|| Codec::new(&[1; 32], 0, 6));
 
 fn encode(number: u64, label: &Label) -> Vec<u8> {
     let (header, words) = PEER.header(0, number, label);

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use comm_core::internal::{Closing, Enrolment, Head, Heartbeat, Link, Native, Sink};
 use comm_core::{Error, Result};
 
+use super::codec::Codec;
 use super::engine::Engine;
-use super::peer::{Local, Peer, Window, Work, payload};
+use super::peer::{Local, Peer, RemoteWindow, Work, payload};
 use super::safe::{Context, Worker};
 use super::sockets::Sockets;
-use super::wire::Wire;
 
 /// How often `close` looks at the clock, while peers have yet to confirm that they have everything.
 const CLOSING: Duration = Duration::from_millis(100);
@@ -25,7 +25,7 @@ pub(super) struct UcxLink {
     engine: Result<Engine>,
     /// A copy of the worker's, so that it outlives the engine.
     descriptor: OwnedFd,
-    card: Vec<u8>,
+    sealed: Vec<u8>,
     size: usize,
     closing: Closing,
 }
@@ -48,7 +48,7 @@ impl UcxLink {
         let (worker, address) = Worker::new(&context)?;
         let descriptor = (worker.descriptor().try_clone_to_owned())
             .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
-        let wire = Wire::new(enrolment.secret, rank, enrolment.size);
+        let codec = Codec::new(enrolment.secret, rank, enrolment.size);
         let heartbeat = match enrolment.settings.link_timeout.filter(|_| needs_heartbeat) {
             Some(timeout) => Some(Heartbeat::new(crate::tcp::open_tcp(enrolment)?, enrolment.rank, timeout)),
             None => None,
@@ -56,14 +56,14 @@ impl UcxLink {
         let (devices, beside) = (describe(&context.resources()), heartbeat.as_ref().map(Heartbeat::address));
         let beside = beside.unwrap_or_default();
         let parts = [devices.as_bytes(), &[0], &(beside.len() as u16).to_le_bytes(), &beside, &address];
-        let card = wire.seal(None, &parts.concat());
+        let sealed = codec.seal(None, &parts.concat());
         let sockets = Sockets::new(enrolment.settings.link_timeout).into();
-        let local = Local { worker, wire, leaving: None, sockets };
+        let local = Local { worker, codec, leaving: None, sockets };
         let closing = Closing::new(enrolment.settings);
         Ok(Self {
             engine: Ok(Engine::new(context, local, heartbeat)),
             descriptor,
-            card,
+            sealed,
             size: enrolment.size,
             closing,
         })
@@ -102,20 +102,20 @@ impl Link for UcxLink {
     }
 
     fn card(&self) -> Vec<u8> {
-        self.card.clone()
+        self.sealed.clone()
     }
 
-    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        if cards.len() != self.size {
+    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+        if addresses.len() != self.size {
             return Err(Error::startup(format!(
                 "{} UCX addresses came for {} ranks",
-                cards.len(),
+                addresses.len(),
                 self.size
             )));
         }
         let engine = self.engine()?;
-        let peer = |(rank, card): (usize, &Vec<u8>)| {
-            let parts = engine.local.wire.unseal(rank, None, card).and_then(|contents| {
+        let peer = |(rank, sealed): (usize, &Vec<u8>)| {
+            let parts = engine.local.codec.unseal(rank, None, sealed).and_then(|contents| {
                 let devices = CStr::from_bytes_until_nul(contents).ok()?;
                 let (len, rest) = contents[devices.count_bytes() + 1..].split_first_chunk()?;
                 let (heartbeat, address) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
@@ -129,7 +129,7 @@ impl Link for UcxLink {
             })
         };
         let heartbeats: Vec<_>;
-        (engine.peers, heartbeats) = cards.iter().enumerate().map(peer).collect::<Result<_>>()?;
+        (engine.peers, heartbeats) = addresses.iter().enumerate().map(peer).collect::<Result<_>>()?;
         // A rank without UD makes no connection through it.
         engine.heartbeat.take_if(|_| heartbeats.iter().any(Vec::is_empty));
         engine.heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(heartbeats))
@@ -199,7 +199,7 @@ impl Native for UcxLink {
         let (registration, packed) = unsafe { engine.context.register(memory) }?;
         engine.windows.insert(window, registration);
         let base = memory.as_ptr().cast::<u8>().expose_provenance() as u64;
-        Ok(engine.local.wire.seal(Some(window), &[&base.to_le_bytes()[..], &packed].concat()))
+        Ok(engine.local.codec.seal(Some(window), &[&base.to_le_bytes()[..], &packed].concat()))
     }
 
     fn conceal(&mut self, window: u64) {
@@ -212,14 +212,14 @@ impl Native for UcxLink {
     fn learn(&mut self, peer: usize, window: u64, key: &[u8]) -> Result<()> {
         let engine = self.engine()?;
         let Some((base, packed)) =
-            engine.local.wire.unseal(peer, Some(window), key).and_then(<[u8]>::split_first_chunk)
+            engine.local.codec.unseal(peer, Some(window), key).and_then(<[u8]>::split_first_chunk)
         else {
             return Err(Error::mismatch(format!(
                 "the UCX key of rank {peer} is damaged, or is to another array"
             )));
         };
         // SAFETY: the seal shows that the peer's `expose` made these bytes.
-        engine.peers[peer].learn(window, unsafe { Window::new(u64::from_le_bytes(*base), packed) });
+        engine.peers[peer].learn(window, unsafe { RemoteWindow::new(u64::from_le_bytes(*base), packed) });
         Ok(())
     }
 

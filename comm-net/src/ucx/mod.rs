@@ -3,6 +3,7 @@
 //! A frame is one active message, and UCX picks its protocol. A long one goes by rendezvous, straight into
 //! the memory that the core names. Since a short one can overtake it, frames are numbered and put in order.
 
+mod codec;
 mod engine;
 #[cfg(test)]
 pub(crate) mod fuzz;
@@ -11,7 +12,6 @@ mod peer;
 mod raw;
 mod safe;
 mod sockets;
-mod wire;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

@@ -13,7 +13,7 @@ use comm_core::{BackendErrorKind, Error, Result};
 use rustix::net::{self, Shutdown, SocketAddrAny, addr::SocketAddrStorage, sockopt};
 
 use super::safe::Worker;
-use crate::pulse::{LOOKS, Pulse, beat_for, keep_alive};
+use crate::keepalive::{LOOKS, SilenceDetector, keep_alive, probe_interval_for};
 
 /// The clock is read once in this many polls, and after each sleep.
 const POLLS: u32 = 256;
@@ -23,9 +23,9 @@ pub(super) struct Sockets {
     /// `UNICOMM_LINK_TIMEOUT`.
     timeout: Option<Duration>,
     /// By inode.
-    pulses: BTreeMap<u64, Pulse>,
+    detectors: BTreeMap<u64, SilenceDetector>,
     looked_at: Instant,
-    /// When the pulses are next taken.
+    /// When the detectors next look.
     next_look: Instant,
     polls_left: u32,
 }
@@ -34,7 +34,7 @@ impl Sockets {
     pub(super) fn new(timeout: Option<Duration>) -> Self {
         Self {
             timeout,
-            pulses: BTreeMap::new(),
+            detectors: BTreeMap::new(),
             looked_at: Instant::now(),
             next_look: Instant::now(),
             polls_left: 0,
@@ -44,17 +44,17 @@ impl Sockets {
     /// Takes in the connections that are new, and forgets those that have gone. Gives each with its inode.
     pub(super) fn adopt<'a>(&mut self, worker: &'a Worker) -> Vec<(BorrowedFd<'a>, u64)> {
         let connections = worker.connections();
-        let mut known = std::mem::take(&mut self.pulses);
+        let mut known = std::mem::take(&mut self.detectors);
         for &(socket, inode) in &connections {
-            let pulse = known.remove(&inode).unwrap_or_else(|| {
+            let detector = known.remove(&inode).unwrap_or_else(|| {
                 withhold_socket(socket);
                 match self.timeout {
-                    Some(timeout) => keep_alive(socket, beat_for(timeout)),
+                    Some(timeout) => keep_alive(socket, probe_interval_for(timeout)),
                     None => _ = sockopt::set_socket_keepalive(socket, false),
                 }
-                Pulse::default()
+                SilenceDetector::default()
             });
-            self.pulses.insert(inode, pulse);
+            self.detectors.insert(inode, detector);
         }
         connections
     }
@@ -90,7 +90,7 @@ impl Sockets {
         self.next_look = (self.next_look + timeout / LOOKS).max(Instant::now() + timeout / (2 * LOOKS));
         let mut silent = Vec::new();
         for (socket, inode) in self.adopt(worker) {
-            if self.pulses.get_mut(&inode).is_some_and(|pulse| pulse.is_silent(socket)) {
+            if self.detectors.get_mut(&inode).is_some_and(|detector| detector.is_silent(socket)) {
                 silent.extend(far_end(socket).map(|address| (address, timeout)));
                 let _ = net::shutdown(socket, Shutdown::Both);
             }

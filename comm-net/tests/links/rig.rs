@@ -46,10 +46,10 @@ impl Kind {
     }
 }
 
-/// Gives each link the cards of all.
+/// Gives each link the endpoint addresses of all.
 pub(crate) fn start<const N: usize>(links: [Box<dyn Link>; N]) -> [Rank; N] {
-    let cards: Vec<_> = links.iter().map(|link| link.card()).collect();
-    links.map(|link| Rank::new(link, cards.clone()))
+    let addresses: Vec<_> = links.iter().map(|link| link.card()).collect();
+    links.map(|link| Rank::new(link, addresses.clone()))
 }
 
 #[derive(PartialEq)]
@@ -123,8 +123,8 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(mut link: Box<dyn Link>, cards: Vec<Vec<u8>>) -> Self {
-        link.start(cards).unwrap();
+    pub(crate) fn new(mut link: Box<dyn Link>, addresses: Vec<Vec<u8>>) -> Self {
+        link.start(addresses).unwrap();
         Self { link, record: Record::default(), lent: Vec::new(), network: None }
     }
 

@@ -5,8 +5,8 @@
 //! aborts if an endpoint fails while it is. Both ends also get an endpoint, without which UCX reports no failure.
 
 use super::{Local, Peer, Stage};
+use crate::ucx::codec::Label;
 use crate::ucx::safe::{Endpoint, Payload, Purpose};
-use crate::ucx::wire::Label;
 
 #[derive(Default)]
 pub(super) struct Handshake {
@@ -39,7 +39,7 @@ impl Peer {
     pub(super) fn say_hello(&mut self, local: &Local) {
         local.adopt_sockets();
         let Some(endpoint) = &self.endpoint else { return };
-        let (header, words) = local.wire.header(self.rank, 0, &Label::Hello);
+        let (header, words) = local.codec.header(self.rank, 0, &Label::Hello);
         // SAFETY: no memory is lent.
         let has_ended = unsafe { endpoint.send(Purpose::Hello, &header, words, Payload::Owned(Vec::new())) };
         self.handshake.has_said = true;

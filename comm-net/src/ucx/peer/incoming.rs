@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use comm_core::internal::{Head, LONGEST_BODY, Loss, Sink};
 
 use super::{Local, Peer, Stage};
+use crate::ucx::codec::{FIRST_NUMBER, Label};
 use crate::ucx::safe::{Body, Offer, Purpose};
-use crate::ucx::wire::{FIRST_NUMBER, Label};
 
 pub(super) struct Incoming {
     /// The number of the message that is due.

@@ -13,10 +13,10 @@ use comm_core::internal::{Loss, Sink};
 use self::handshake::Handshake;
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
-pub(super) use self::outgoing::{Window, Work, payload};
+pub(super) use self::outgoing::{RemoteWindow, Work, payload};
+use super::codec::Codec;
 use super::safe::{Endpoint, Failure, Purpose, Ticket, Worker};
 use super::sockets::Sockets;
-use super::wire::Wire;
 
 /// How long frames are still taken from a peer that has failed, if UCX never runs out of work.
 const DRAINING: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ const RELEASING: Duration = Duration::from_secs(5);
 /// What a peer needs of the link.
 pub(super) struct Local {
     pub(super) worker: Worker,
-    pub(super) wire: Wire,
+    pub(super) codec: Codec,
     /// Set once the link is ending, to whether it waits for answers.
     pub(super) leaving: Option<bool>,
     pub(super) sockets: RefCell<Sockets>,

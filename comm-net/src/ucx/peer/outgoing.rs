@@ -8,8 +8,8 @@ use std::rc::Rc;
 use comm_core::internal::{Head, Loss, Sink};
 
 use super::{Local, Peer, Stage};
+use crate::ucx::codec::{FIRST_NUMBER, Label};
 use crate::ucx::safe::{Payload, Purpose, RemoteKey};
-use crate::ucx::wire::{FIRST_NUMBER, Label};
 
 /// Bodies up to this length are copied, which costs some nanoseconds and lets the core recall them.
 const LONGEST_COPY: usize = 1024;
@@ -25,7 +25,7 @@ pub(super) struct Outgoing {
     /// Puts that have left, and those of them that the one flush in flight will confirm.
     unflushed: Vec<u64>,
     flushing: Vec<u64>,
-    windows: HashMap<u64, Window>,
+    windows: HashMap<u64, RemoteWindow>,
     farewell: Farewell,
 }
 
@@ -36,7 +36,7 @@ pub(in crate::ucx) enum Work {
 }
 
 /// A peer's window. Its key needs an endpoint, so it is unpacked on first use.
-pub(in crate::ucx) struct Window {
+pub(in crate::ucx) struct RemoteWindow {
     base: u64,
     packed: Vec<u8>,
     key: Option<Rc<RemoteKey>>,
@@ -68,7 +68,7 @@ fn is_read_only(address: NonNull<u8>) -> bool {
     is_refused(address.as_ptr()) && !is_refused(&mut 0)
 }
 
-impl Window {
+impl RemoteWindow {
     /// # Safety
     ///
     /// The peer packed `packed` for its memory at `base`.
@@ -149,7 +149,7 @@ impl Peer {
         true
     }
 
-    pub(in crate::ucx) fn learn(&mut self, number: u64, window: Window) {
+    pub(in crate::ucx) fn learn(&mut self, number: u64, window: RemoteWindow) {
         self.outgoing.windows.insert(number, window);
     }
 
@@ -259,7 +259,7 @@ impl Peer {
     /// Whether it has ended already, if there is an endpoint. It has the contract of `Endpoint::send`.
     #[inline]
     unsafe fn send(&mut self, local: &Local, purpose: Purpose, label: &Label, body: Payload) -> Option<bool> {
-        let (header, words) = local.wire.header(self.rank, self.outgoing.next, label);
+        let (header, words) = local.codec.header(self.rank, self.outgoing.next, label);
         self.outgoing.next += 1;
         // SAFETY: the caller vouches for the body.
         self.endpoint.as_ref().map(|endpoint| unsafe { endpoint.send(purpose, &header, words, body) })
@@ -267,7 +267,7 @@ impl Peer {
 
     /// The key to a window and the address of `offset` in it. Without them the peer is lost.
     fn locate(&mut self, window: u64, offset: usize) -> Option<(Rc<RemoteKey>, u64)> {
-        let Some(Window { base, packed, key }) = self.outgoing.windows.get_mut(&window) else {
+        let Some(RemoteWindow { base, packed, key }) = self.outgoing.windows.get_mut(&window) else {
             self.cut(Loss::Broken(format!("this rank has no key to its window {window}")));
             return None;
         };

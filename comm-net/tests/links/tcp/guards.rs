@@ -28,7 +28,7 @@ fn is_hung_up(mut stream: &TcpStream) -> bool {
 
 /// Shakes hands with the first of `ranks`, knowing the secret.
 fn call_as(ranks: &mut [Rank], rank: usize, size: usize) -> (TcpStream, Option<Verdict>) {
-    // A card begins with the 20 bytes that name its link.
+    // An endpoint address begins with the 20 bytes that name its link.
     let credentials = Credentials::new(&ranks[0].link.card()[..20], &on_loopback().secret);
     let mut stream = call(&ranks[0]);
     let greeting: Greeting = receive(ranks, &stream);
@@ -113,10 +113,11 @@ fn a_claim_must_be_of_a_free_rank_of_this_job() {
 #[test]
 fn a_call_that_is_passed_on_is_not_signed() {
     let [first, second] = [0, 1].map(|rank| on_loopback().open(rank, 2).unwrap());
-    let (between, mut cards) = (TcpListener::bind("127.0.0.1:0").unwrap(), vec![first.card(), second.card()]);
-    let port_at = cards[0].len() - 3;
-    cards[0][port_at..][..2].copy_from_slice(&between.local_addr().unwrap().port().to_le_bytes());
-    let mut ranks = [first, second].map(|link| Rank::new(link, cards.clone()));
+    let (between, mut addresses) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), vec![first.card(), second.card()]);
+    let port_at = addresses[0].len() - 3;
+    addresses[0][port_at..][..2].copy_from_slice(&between.local_addr().unwrap().port().to_le_bytes());
+    let mut ranks = [first, second].map(|link| Rank::new(link, addresses.clone()));
     ranks[1].send(0, Frame::numbered(0, 8));
     let onward = call(&ranks[0]);
     let greeting: Greeting = receive(&mut ranks, &onward);
@@ -182,13 +183,13 @@ fn a_stopped_peer_is_no_error_even_with_its_window_full() {
 /// endpoint address.
 fn behind_mute_listeners(offsets: &[usize]) -> ([Rank; 2], Vec<TcpListener>) {
     let links = [0, 1].map(|rank| on_loopback().with("UNICOMM_LINK_TIMEOUT", "2s").open(rank, 2).unwrap());
-    let mut cards = Vec::from_iter(links.iter().map(|link| link.card()));
+    let mut addresses = Vec::from_iter(links.iter().map(|link| link.card()));
     let listeners = Vec::from_iter(offsets.iter().map(|&at| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        cards[0][at..][..2].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
+        addresses[0][at..][..2].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
         listener
     }));
-    let mut ranks = links.map(|link| Rank::new(link, cards.clone()));
+    let mut ranks = links.map(|link| Rank::new(link, addresses.clone()));
     ranks[1].send(0, Frame::numbered(0, 8));
     (ranks, listeners)
 }
@@ -225,7 +226,7 @@ fn closing_waits_for_a_stopped_peer_only_while_it_is_owed_something() {
 }
 
 #[test]
-fn an_interface_that_is_not_there_and_a_foreign_card_are_errors() {
+fn an_interface_that_is_not_there_and_a_foreign_address_are_errors() {
     let error = on_loopback().with("UNICOMM_INTERFACE", "absent0").open(0, 2).err().unwrap().to_string();
     assert!(
         error.starts_with("UNICOMM_INTERFACE: \"absent0\"") && error.contains("lo 127.0.0.1/8"),

@@ -83,19 +83,19 @@ fn a_peer_that_was_never_reached_is_reported_with_the_devices() {
 }
 
 #[test]
-fn a_card_that_is_not_the_peers_is_refused() {
+fn an_address_that_is_not_the_peers_is_refused() {
     let Some(kind) = kind() else { return };
     let mut other_job = kind.clone();
     other_job.secret[0] ^= 1;
-    let (mut link, card) = (kind.open(0, 2).unwrap(), kind.open(1, 2).unwrap().card());
+    let (mut link, address) = (kind.open(0, 2).unwrap(), kind.open(1, 2).unwrap().card());
     for bad in
-        [Vec::new(), card[..card.len() - 1].to_vec(), link.card(), other_job.open(1, 2).unwrap().card()]
+        [Vec::new(), address[..address.len() - 1].to_vec(), link.card(), other_job.open(1, 2).unwrap().card()]
     {
         let error = link.start(vec![link.card(), bad]).unwrap_err();
         assert!(error.to_string().contains("address of rank 1"), "{error}");
     }
     assert!(link.start(vec![link.card()]).is_err());
-    link.start(vec![link.card(), card]).unwrap();
+    link.start(vec![link.card(), address]).unwrap();
 }
 
 #[test]

@@ -27,21 +27,21 @@ fn beside(name: &str) -> Option<(Rank, Child)> {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let cards = vec![link.card(), swap(&mut ours, &link.card())];
-    Some((Rank::new(link, cards), child))
+    let addresses = vec![link.card(), swap(&mut ours, &link.card())];
+    Some((Rank::new(link, addresses), child))
 }
 
 /// The other side of `beside`.
 fn as_child() -> Rank {
     let link = kind().unwrap().open(1, 2).unwrap();
     let mut parent = UnixStream::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().unwrap());
-    let cards = vec![swap(&mut parent, &link.card()), link.card()];
-    Rank::new(link, cards)
+    let addresses = vec![swap(&mut parent, &link.card()), link.card()];
+    Rank::new(link, addresses)
 }
 
-fn swap(stream: &mut UnixStream, card: &[u8]) -> Vec<u8> {
+fn swap(stream: &mut UnixStream, address: &[u8]) -> Vec<u8> {
     stream.set_read_timeout(Some(DEADLINE)).unwrap();
-    stream.write_all(card).unwrap();
+    stream.write_all(address).unwrap();
     stream.shutdown(std::net::Shutdown::Write).unwrap();
     let mut other = Vec::new();
     stream.read_to_end(&mut other).unwrap();

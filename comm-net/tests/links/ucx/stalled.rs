@@ -22,8 +22,8 @@ impl Link for Stalling {
     fn card(&self) -> Vec<u8> {
         self.0.card()
     }
-    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()> {
-        self.0.start(cards)
+    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+        self.0.start(addresses)
     }
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
         // SAFETY: it is the same contract.

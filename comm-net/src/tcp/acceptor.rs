@@ -1,4 +1,4 @@
-//! Listens for peers, and holds callers at arm's length until they have proved the job's secret.
+//! Listens for peers, and keeps callers apart until they have proved the job's secret.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,7 +12,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
-use super::card::Listed;
+use super::address::Listed;
 use super::events::{Events, Source, Watched};
 use super::interfaces::Interface;
 use super::socket::{self, Partial, Socket};
@@ -42,7 +42,7 @@ pub(super) struct Caller {
     signed: SignedClaim,
 }
 
-pub(super) struct Door {
+pub(super) struct Acceptor {
     listeners: Vec<Watched>,
     credentials: Credentials,
     /// Oldest first.
@@ -119,7 +119,7 @@ fn bind(address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
     Ok((socket, bound))
 }
 
-impl Door {
+impl Acceptor {
     pub(super) fn new(
         listeners: Vec<Watched>,
         credentials: Credentials,

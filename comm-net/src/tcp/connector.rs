@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use comm_core::internal::{Answer, Claim, Credentials, Greeting, Loss, SignedClaim, Verdict};
 
-use super::card::Ways;
+use super::address::Ways;
 use super::events::Events;
 use super::mute::{Listener, MuteCheck, Ports};
 use super::socket::{self, Partial, Socket};
@@ -65,12 +65,12 @@ impl Miss {
     }
 }
 
-pub(super) struct Meeting {
+pub(super) struct Connector {
     me: Claim,
     peer: usize,
     credentials: Credentials,
     /// The seconds between keepalive probes, if any.
-    pub(super) beat: Option<u16>,
+    pub(super) probe_interval: Option<u16>,
     untried: VecDeque<(SocketAddr, Option<Ports>)>,
     attempts: Vec<Attempt>,
     misses: Vec<(SocketAddr, String)>,
@@ -82,13 +82,13 @@ pub(super) struct Meeting {
     was_refused: bool,
 }
 
-impl Meeting {
+impl Connector {
     pub(super) fn new(
         me: Claim,
         peer: usize,
         credentials: Credentials,
         ways: Ways,
-        beat: Option<u16>,
+        probe_interval: Option<u16>,
     ) -> Self {
         let (untried, misses, last_dial) = (ways.to_try.into(), ways.hopeless, Instant::now());
         let attempts = Vec::new();
@@ -96,7 +96,7 @@ impl Meeting {
             me,
             peer,
             credentials,
-            beat,
+            probe_interval,
             untried,
             attempts,
             misses,
@@ -115,7 +115,7 @@ impl Meeting {
     }
 
     fn add(&mut self, socket: Socket, (address, ports): (SocketAddr, Option<Ports>), stage: Stage) {
-        self.beat.inspect(|&beat| crate::pulse::keep_alive(&socket, beat));
+        self.probe_interval.inspect(|&probe_interval| crate::keepalive::keep_alive(&socket, probe_interval));
         let mute_check = ports.map(|ports| MuteCheck::new(address, ports));
         self.attempts.push(Attempt { socket, address, ports, mute_check, stage });
     }

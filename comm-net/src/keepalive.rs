@@ -9,16 +9,16 @@ use rustix::net::sockopt;
 pub(crate) const LOOKS: u32 = 5;
 
 /// The seconds between keepalive probes, within what the kernel accepts.
-pub(crate) fn beat_for(timeout: Duration) -> u16 {
+pub(crate) fn probe_interval_for(timeout: Duration) -> u16 {
     (timeout / LOOKS).as_secs().clamp(1, i16::MAX as u64) as u16
 }
 
-/// Makes the kernel send something every `beat` seconds, even while this process is stopped.
-pub(crate) fn keep_alive(socket: impl AsFd, beat: u16) {
-    let (socket, beat) = (socket.as_fd(), Duration::from_secs(beat.into()));
-    // A kernel without these options cannot count segments either, so a `Pulse` is never misled.
-    let _ = sockopt::set_tcp_keepidle(socket, beat)
-        .and_then(|()| sockopt::set_tcp_keepintvl(socket, beat))
+/// Makes the kernel send something every `probe_interval` seconds, even while this process is stopped.
+pub(crate) fn keep_alive(socket: impl AsFd, probe_interval: u16) {
+    let (socket, probe_interval) = (socket.as_fd(), Duration::from_secs(probe_interval.into()));
+    // A kernel without these options cannot count segments either, so a `SilenceDetector` is never misled.
+    let _ = sockopt::set_tcp_keepidle(socket, probe_interval)
+        .and_then(|()| sockopt::set_tcp_keepintvl(socket, probe_interval))
         .and_then(|()| sockopt::set_tcp_keepcnt(socket, 2 * LOOKS))
         .and_then(|()| sockopt::set_socket_keepalive(socket, true));
 }
@@ -29,14 +29,14 @@ pub(crate) fn keep_alive(socket: impl AsFd, beat: u16) {
 /// alone does nothing while data is waiting. But a peer that is only stopped has a kernel that sends data,
 /// acknowledgements or probes of its own.
 #[derive(Default)]
-pub(crate) struct Pulse {
+pub(crate) struct SilenceDetector {
     /// The segments that had arrived at the last look.
     segments: Option<u32>,
     /// The looks in a row that found no new one.
     quiet_looks: u32,
 }
 
-impl Pulse {
+impl SilenceDetector {
     /// Takes a look, and says whether nothing at all has arrived for a whole timeout.
     pub(crate) fn is_silent(&mut self, socket: impl AsFd) -> bool {
         const ESTABLISHED: u8 = 1;

@@ -53,7 +53,7 @@ impl Layout {
     }
 
     /// What two ranks must have alike, or one could send more than the other has room for.
-    pub(super) fn card(self) -> Vec<u8> {
+    pub(super) fn signature(self) -> Vec<u8> {
         format!("{LABEL_BYTES} {LEAD_BYTES} {};", self.opening_bytes).into_bytes()
     }
 }

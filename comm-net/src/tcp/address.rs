@@ -11,17 +11,17 @@ const MARK: &[u8; 4] = b"tcp2";
 const STANDINGS: [Standing; 4] =
     [Standing::Ordinary, Standing::Virtual, Standing::LinkLocal, Standing::Loopback];
 
-/// Bounds the card, which every rank of the job holds.
+/// Bounds the endpoint address, which every rank of the job holds.
 pub(super) const MOST_ADDRESSES: usize = 24;
 
 #[derive(Debug)]
-pub(super) struct Card {
+pub(super) struct EndpointAddress {
     /// Random, so that no other rank or job can be taken for this one.
     pub(super) name: [u8; 16],
     /// See [`stack`](super::interfaces::stack).
     pub(super) stack: Option<u128>,
     /// The seconds between the signs of life that this rank needs, or zero for none.
-    pub(super) beat: u16,
+    pub(super) probe_interval: u16,
     /// Whether the user chose the addresses and their order.
     pub(super) is_named: bool,
     /// See [`mute`](super::mute). It is zero on a node that has no port to spare, and so is each second port.
@@ -40,11 +40,12 @@ pub(super) struct Ways {
     pub(super) hopeless: Vec<(SocketAddr, String)>,
 }
 
-impl Card {
+impl EndpointAddress {
     pub(super) fn encode(&self) -> Vec<u8> {
         let stack = self.stack.unwrap_or(0).to_le_bytes();
         let mut bytes =
-            [MARK, &self.name[..], &stack, &self.beat.to_le_bytes(), &[self.is_named.into()]].concat();
+            [MARK, &self.name[..], &stack, &self.probe_interval.to_le_bytes(), &[self.is_named.into()]]
+                .concat();
         bytes.extend(self.closed_port.to_le_bytes());
         for &(address, standing, second_port) in &self.addresses {
             bytes.extend(match address.ip() {
@@ -75,7 +76,7 @@ impl Card {
         Some(Self {
             name,
             stack: Some(u128::from_le_bytes(stack)).filter(|&stack| stack != 0),
-            beat: u16::from_le_bytes([low, high]),
+            probe_interval: u16::from_le_bytes([low, high]),
             is_named: is_named != 0,
             closed_port: u16::from_le_bytes(closed_port),
             addresses: addresses.collect::<Option<_>>()?,
@@ -127,7 +128,7 @@ impl Card {
 mod tests {
     use super::*;
 
-    fn card() -> Card {
+    fn endpoint() -> EndpointAddress {
         let addresses = [
             ("10.9.0.2:7", Standing::Ordinary),
             ("192.168.0.1:7", Standing::Ordinary),
@@ -136,14 +137,23 @@ mod tests {
             ("127.0.0.1:7", Standing::Loopback),
         ];
         let addresses = addresses.map(|(text, standing)| (text.parse().unwrap(), standing, 8)).into();
-        Card { name: [3; 16], stack: Some(1), beat: 300, is_named: false, closed_port: 9, addresses }
+        EndpointAddress {
+            name: [3; 16],
+            stack: Some(1),
+            probe_interval: 300,
+            is_named: false,
+            closed_port: 9,
+            addresses,
+        }
     }
 
     #[test]
-    fn a_card_reads_back_and_a_cut_one_does_not() {
-        let bytes = card().encode();
-        assert_eq!(format!("{:?}", Card::decode(&bytes).unwrap()), format!("{:?}", card()));
-        assert!([0, 3, 39, bytes.len() - 1].iter().all(|&len| Card::decode(&bytes[..len]).is_none()));
+    fn an_address_reads_back_and_a_cut_one_does_not() {
+        let bytes = endpoint().encode();
+        assert_eq!(format!("{:?}", EndpointAddress::decode(&bytes).unwrap()), format!("{:?}", endpoint()));
+        assert!(
+            [0, 3, 39, bytes.len() - 1].iter().all(|&len| EndpointAddress::decode(&bytes[..len]).is_none())
+        );
     }
 
     #[test]
@@ -155,7 +165,7 @@ mod tests {
             scope: 0,
         });
         let order = |stack| -> Vec<_> {
-            card().ways(stack, &own, &[]).to_try.iter().map(|way| way.0.ip().to_string()).collect()
+            endpoint().ways(stack, &own, &[]).to_try.iter().map(|way| way.0.ip().to_string()).collect()
         };
         assert_eq!(order(None), ["fd00::2", "10.9.0.2", "172.18.0.1", "192.168.0.1", "127.0.0.1"]);
         assert_eq!(order(Some(2)), ["fd00::2", "10.9.0.2", "172.18.0.1"]);

@@ -15,7 +15,7 @@ pub(super) enum Purpose {
     /// A frame on its way out.
     Send { token: u64 },
     /// A knock, a farewell, or a frame that nobody waits for any more.
-    Courtesy,
+    Control,
     /// A knock that asks whether the peer can still be reached.
     Ping,
     /// The receive of a peer's next opening.
@@ -26,37 +26,38 @@ pub(super) enum Purpose {
     Discard,
 }
 
-pub(super) struct Flight {
+/// A send or receive of the link, which takes one or two requests.
+pub(super) struct Message {
     peer: usize,
     purpose: Purpose,
     has_failed: bool,
-    /// Each is null, or pending and this flight's alone. Only the second may have lent memory.
+    /// Each is null, or pending and this message's alone. Only the second may have lent memory.
     pub(super) requests: [Handle; 2],
     pub(super) buffer: Vec<u8>,
 }
 
-pub(super) struct Flights {
+pub(super) struct Pending {
     api: &'static Api,
     /// The oldest first.
-    all: Vec<Flight>,
+    all: Vec<Message>,
     spare: Vec<Vec<u8>>,
     batch: Batch,
     /// The peers with which a request has failed, as some libraries have it when one is dead. The channel takes them.
     pub(super) failures: Vec<(usize, Error)>,
 }
 
-impl Flights {
+impl Pending {
     pub(super) fn new(api: &'static Api) -> Self {
         Self { api, all: Vec::new(), spare: Vec::new(), batch: Batch::default(), failures: Vec::new() }
     }
 
-    /// A flight with null requests, and an empty buffer that has `room` bytes of capacity.
-    pub(super) fn add(&mut self, peer: usize, purpose: Purpose, room: usize) -> &mut Flight {
+    /// A message with null requests, and an empty buffer that has `room` bytes of capacity.
+    pub(super) fn add(&mut self, peer: usize, purpose: Purpose, room: usize) -> &mut Message {
         let is_send = matches!(purpose, Purpose::Send { .. });
         let mut buffer = is_send.then(|| self.spare.pop()).flatten().unwrap_or_default();
         buffer.reserve(room);
         let index = self.all.len();
-        self.all.push(Flight {
+        self.all.push(Message {
             peer,
             purpose,
             has_failed: false,
@@ -72,11 +73,11 @@ impl Flights {
     }
 
     fn test_from(&mut self, first: usize) -> Result<bool> {
-        let flights = self.all.iter_mut().enumerate().skip(first);
+        let pending = self.all.iter_mut().enumerate().skip(first);
         let requests =
-            flights.flat_map(|(index, it)| it.requests.iter_mut().map(move |request| (index, request)));
+            pending.flat_map(|(index, it)| it.requests.iter_mut().map(move |request| (index, request)));
         let mut failures = Vec::new();
-        // SAFETY: the requests are the flights', and the channel may call MPI.
+        // SAFETY: the requests are the messages', and the channel may call MPI.
         let outcome =
             unsafe { self.batch.test(self.api, requests, |index, error| failures.push((index, error))) };
         failures.into_iter().for_each(|(index, error)| self.fail(index, error));
@@ -87,7 +88,7 @@ impl Flights {
         &mut self.all.last_mut().expect("one was just added").requests[index]
     }
 
-    /// Takes the outcome of starting a request of the newest flight, and says whether it has started.
+    /// Takes the outcome of starting a request of the newest message, and says whether it has started.
     pub(super) fn note_start(&mut self, request: usize, outcome: Result<()>) -> bool {
         let Err(error) = outcome else { return true };
         let newest = self.all.len() - 1;
@@ -102,61 +103,61 @@ impl Flights {
         self.failures.push((self.all[index].peer, error));
     }
 
-    /// Says whether the newest flight is a send that has left already.
+    /// Says whether the newest message is a send that has left already.
     pub(super) fn take_newest_if_sent(&mut self) -> Result<bool> {
         let mut newest = self.all.len() - 1;
         self.test_from(newest)?;
         Ok(matches!(self.take_finished(&mut newest), Some((_, Purpose::Send { .. }))))
     }
 
-    /// Removes the first flight from `position` on that is over, and moves `position` there. One that has failed
-    /// comes as a courtesy, since nothing follows from it.
+    /// Removes the first message from `position` on that is over, and moves `position` there. One that has failed
+    /// comes as a control message, since nothing follows from it.
     pub(super) fn take_finished(&mut self, position: &mut usize) -> Option<(usize, Purpose)> {
         let over = [self.api.constants.no_request; 2];
-        *position += self.all[*position..].iter().position(|flight| flight.requests == over)?;
-        let Flight { peer, purpose, has_failed, mut buffer, .. } = self.all.remove(*position);
+        *position += self.all[*position..].iter().position(|message| message.requests == over)?;
+        let Message { peer, purpose, has_failed, mut buffer, .. } = self.all.remove(*position);
         if matches!(purpose, Purpose::Send { .. }) && self.spare.len() < SPARE_BUFFERS {
             buffer.clear();
             self.spare.push(buffer);
         }
-        Some((peer, if has_failed { Purpose::Courtesy } else { purpose }))
+        Some((peer, if has_failed { Purpose::Control } else { purpose }))
     }
 
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> {
-        self.all.iter().map(|flight| flight.peer)
+        self.all.iter().map(|message| message.peer)
     }
 
     pub(super) fn any(&self, is_wanted: impl Fn(Purpose) -> bool) -> bool {
-        self.all.iter().any(|flight| is_wanted(flight.purpose))
+        self.all.iter().any(|message| is_wanted(message.purpose))
     }
 
     pub(super) fn has(&self, peer: usize, purpose: Purpose) -> bool {
-        self.all.iter().any(|flight| (flight.peer, flight.purpose) == (peer, purpose))
+        self.all.iter().any(|message| (message.peer, message.purpose) == (peer, purpose))
     }
 
     /// Whether the sink is still to hear of a frame to or from `peer`.
     pub(super) fn owe_a_report(&self, peer: usize) -> bool {
-        self.all.iter().any(|flight| {
-            flight.peer == peer && matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
+        self.all.iter().any(|message| {
+            message.peer == peer && matches!(message.purpose, Purpose::Send { .. } | Purpose::Land)
         })
     }
 
     /// Lets the frames to `peer` that were copied whole go on unreported.
     pub(super) fn disown(&mut self, peer: usize) {
         let no_request = self.api.constants.no_request;
-        for flight in self.all.iter_mut().filter(|it| it.peer == peer && it.requests[1] == no_request) {
-            if let Purpose::Send { .. } = flight.purpose {
-                flight.purpose = Purpose::Courtesy;
+        for message in self.all.iter_mut().filter(|it| it.peer == peer && it.requests[1] == no_request) {
+            if let Purpose::Send { .. } = message.purpose {
+                message.purpose = Purpose::Control;
             }
         }
     }
 
-    /// The peer and purpose of each flight for which the library has memory of the core's.
+    /// The peer and purpose of each message for which the library has memory of the core's.
     pub(super) fn borrowers(&self) -> impl Iterator<Item = (usize, Purpose)> {
-        let borrows = |flight: &&Flight| {
-            matches!(flight.purpose, Purpose::Send { .. } | Purpose::Land)
-                && flight.requests[1] != self.api.constants.no_request
+        let borrows = |message: &&Message| {
+            matches!(message.purpose, Purpose::Send { .. } | Purpose::Land)
+                && message.requests[1] != self.api.constants.no_request
         };
-        self.all.iter().filter(borrows).map(|flight| (flight.peer, flight.purpose))
+        self.all.iter().filter(borrows).map(|message| (message.peer, message.purpose))
     }
 }

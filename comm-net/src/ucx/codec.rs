@@ -21,8 +21,8 @@ pub(super) enum Label {
     },
 }
 
-/// Tells this job's messages, cards and keys from any others.
-pub(super) struct Wire {
+/// Tells this job's messages, endpoint addresses and keys from any others.
+pub(super) struct Codec {
     secret: [u8; 32],
     /// By peer: what this rank's messages to it carry, and what those from it must. Each is good for one
     /// direction of one pair, so whoever takes over a dead rank's port learns nothing of use.
@@ -30,7 +30,7 @@ pub(super) struct Wire {
     rank: u32,
 }
 
-impl Wire {
+impl Codec {
     pub(super) fn new(secret: &[u8; 32], rank: u32, size: usize) -> Self {
         let stamps = |peer: u32| {
             let digest =
@@ -94,19 +94,19 @@ mod tests {
 
     #[test]
     fn only_a_whole_header_of_this_job_and_pair_is_read() {
-        let [sender, wire, other, stranger] =
-            [(1, 5), (1, 3), (1, 4), (2, 3)].map(|(job, rank)| Wire::new(&[job; 32], rank, 6));
+        let [sender, codec, other, stranger] =
+            [(1, 5), (1, 3), (1, 4), (2, 3)].map(|(job, rank)| Codec::new(&[job; 32], rank, 6));
         for label in
             [Label::Hello, Label::Frame([1, 2, 3, 4, 5, u64::MAX]), Label::Farewell { wants_answer: true }]
         {
             let (header, words) = sender.header(3, 1 << 32 | 9, &label);
             let bytes: &[u8] = bytemuck::cast_slice(&header[..words]);
-            assert_eq!((wire.read(bytes), stranger.read(bytes)), (Some((5, 9, label)), None));
+            assert_eq!((codec.read(bytes), stranger.read(bytes)), (Some((5, 9, label)), None));
             assert_eq!((other.read(bytes), sender.read(bytes)), (None, None));
             for len in [0, 8, bytes.len() - 1] {
-                assert_eq!(wire.read(&bytes[..len]), None);
+                assert_eq!(codec.read(&bytes[..len]), None);
             }
-            assert_eq!(wire.read(&[bytes, &[0; 16]].concat()), None);
+            assert_eq!(codec.read(&[bytes, &[0; 16]].concat()), None);
         }
     }
 }
