@@ -90,7 +90,7 @@ pub struct Pitched {
 }
 
 /// What kernels on one device can do in the memory of another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     /// Nothing.
     None,

@@ -1,11 +1,10 @@
 //! Which GPU each rank has, and how this rank reaches it.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::sync::{LazyLock, Once};
 
 use bytemuck::{Pod, Zeroable};
-use comm_core::internal::Settings;
+use comm_core::internal::{Settings, warn};
 use comm_core::{Choice, Error, Op, Result, Team};
 
 use super::agreement::{agree, gather};
@@ -177,11 +176,7 @@ impl Peers {
         let mut first = [if self.reason.is_some() { team.rank() } else { usize::MAX }];
         team.all_reduce(&mut first, Op::Min)?;
         if let Some(reason) = self.reason.as_ref().filter(|_| first == [team.rank()]) {
-            let warning = format!(
-                "unicomm: the GPU of rank {} reaches {reason}; UNICOMM_GPU_MAP=off silences this\n",
-                team.rank()
-            );
-            WARNED.call_once(|| _ = std::io::stderr().write_all(warning.as_bytes()));
+            WARNED.call_once(|| warn(format!("the GPU of rank {} reaches {reason}", team.rank())));
         }
         Ok(())
     }

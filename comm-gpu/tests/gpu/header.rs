@@ -7,6 +7,7 @@ use std::ffi::CStr;
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
+use comm_gpu::internal::Access;
 use unicomm::gpu::{Flags, Gpu, KernelArray, KernelTeam, Module, Stream};
 use unicomm::{Error, Result, Team};
 
@@ -63,7 +64,8 @@ pub(crate) fn can_compile() -> bool {
 /// [`on_ranks`], for a test that loads `header.cu`.
 #[track_caller]
 fn with_kernels(way: Way, ranks: usize, body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>) -> Result<()> {
-    if can_compile() { on_ranks(way, ranks, body) } else { Ok(()) }
+    let Some(config) = config(way, ranks).filter(|_| can_compile()) else { return Ok(()) };
+    on_ranks_with(if lacks(Access::Atomics) { config.gpu_device(0) } else { config }, ranks, body)
 }
 
 /// Runs a kernel of `header.cu` to its end with all of its checks passed. Gives what the stream reported.

@@ -13,6 +13,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use comm_core::internal::Settings;
+use comm_gpu::internal::{Access, choose};
 use unicomm::gpu::{Device, Gpu, Slice, Stream, live_handles};
 use unicomm::{Choice, Config, Error, Result, Team};
 
@@ -86,11 +88,20 @@ pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) ->
     }
     let is_last = is_rank(ranks - 1);
     Some(match way {
+        Way::Spinning if lacks(Access::Plain) => config.gpu_spin(Choice::On).gpu_device(0),
         Way::Spinning => config.gpu_spin(Choice::On).gpu_map(Choice::On),
         Way::Sharing => config.gpu_device(0),
         Way::Staged => config.gpu_map(Choice::Off),
         Way::Mixed => config.gpu_device(0).gpu_map(if is_last { Choice::Off } else { Choice::Auto }),
     })
+}
+
+/// Whether some two of a real machine's GPUs lack this access to each other. Tests that need it then take one GPU.
+pub(crate) fn lacks(needed: Access) -> bool {
+    let Some(Ok(driver)) = is_real().then(|| choose(&Settings::from_env()?)) else { return false };
+    let count = driver.devices().len();
+    let mut pairs = (0..count).flat_map(|from| (0..count).map(move |to| (from, to)));
+    pairs.any(|(from, to)| from != to && !driver.access(from, to).is_ok_and(|found| found >= needed))
 }
 
 /// Has the driver that this process is about to load give each stream a hardware queue of its own.
@@ -106,6 +117,16 @@ pub(crate) fn on_ranks(
     body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>,
 ) -> Result<()> {
     let Some(config) = config(way, ranks) else { return Ok(()) };
+    on_ranks_with(config, ranks, body)
+}
+
+/// Likewise with settings of the test's own.
+#[track_caller]
+pub(crate) fn on_ranks_with(
+    config: Config,
+    ranks: usize,
+    body: impl FnOnce(&Team, &Gpu, &Stream) -> Result<()>,
+) -> Result<()> {
     config.processes(ranks, |team| {
         let gpu = Gpu::new(&team)?;
         let stream = gpu.device().stream()?;

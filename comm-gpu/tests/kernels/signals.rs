@@ -115,3 +115,31 @@ fn an_abort_names_the_absent_rank_and_stops_later_signals() {
         });
     }
 }
+
+#[test]
+fn a_long_wait_names_every_absent_rank() {
+    for kernel in [Kernel::OneShot, Kernel::Barrier] {
+        let Some(node) = Node::new(4) else { return };
+        let data = node.array::<u8>(8);
+        node.on_all(|rank, team| {
+            let (team, mine) = (Team { call: 7, ..team }, node.part(data, rank));
+            let one_shot = OneShot { team, epoch: 1, input: mine, output: mine, bytes: 8, element: 0, op: 0 };
+            match (rank, kernel) {
+                (0 | 2, Kernel::OneShot) => node.launch(kernel.name(), (1, 1), &one_shot),
+                (0 | 2, _) => node.launch(kernel.name(), (1, 1), &Barrier { team, epoch: 1 }),
+                (1, _) => {
+                    // This is the host of rank 0, which moves the clock on and takes the notes.
+                    let status = node.teams[0].status;
+                    let take =
+                        |rank: u64| node.word(status + size_of::<Status>() as u64 + 8 * rank).swap(0, SeqCst);
+                    while [0, 1, 2, 3].map(|rank| take(rank) as u32) != [0, 7, 0, 7] {
+                        assert_eq!(node.word(status).fetch_add(10 << 32, SeqCst) & ORDER_ABORT, 0);
+                        thread::sleep(Duration::from_millis(10));
+                    }
+                    node.abort();
+                }
+                _ => {}
+            }
+        });
+    }
+}
