@@ -42,6 +42,7 @@ pub mod internal {
     pub use crate::base::copy::Copier;
     pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, fail_now, let_output_drain};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
+    pub use crate::base::python::Python;
     pub use crate::base::report::warn;
     pub use crate::base::settings::{
         Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,

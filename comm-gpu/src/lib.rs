@@ -12,6 +12,7 @@ mod driver;
 mod heap;
 mod kernels;
 mod local;
+mod nvidia;
 mod pause;
 mod staging;
 mod team;
@@ -35,6 +36,7 @@ pub mod internal {
         RawModule, RawStream, VENDORS, choose, driver,
     };
     pub use crate::local::{Allocation, Event, Loaded, Span, retire};
+    pub use crate::nvidia::{CUBLAS, CudaLibrary, CudaSupport, NCCL, NVRTC};
     pub use crate::tracker::Tracked;
 
     /// The kernels and what they take.

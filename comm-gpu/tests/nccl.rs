@@ -9,6 +9,8 @@ mod raw;
 
 use std::path::Path;
 
+use comm_gpu::internal::{CudaSupport, NCCL};
+
 use self::checks::{has_type, named, prove, sizes};
 use self::raw::*;
 
@@ -38,7 +40,8 @@ fn the_bindings_match_the_rccl_header() {
 #[test]
 fn the_real_nccl_has_every_symbol() {
     let Some(path) = named("XTASK_LIBNCCL") else { return };
-    let calls = Calls::bind(&NCCL.search(Some(&path)).require("a test needs it").unwrap()).unwrap();
+    let calls =
+        Calls::bind(&NCCL.search(Some(&path), CudaSupport::ALL).require("a test needs it").unwrap()).unwrap();
     let mut version = 0;
     // SAFETY: it writes one integer, and needs no device.
     assert_eq!(unsafe { (calls.ncclGetVersion)(&mut version) }, ncclSuccess);

@@ -60,8 +60,7 @@ impl Wanted {
     /// Tries the user's `choice` alone if there is one: a name, a file or a directory. Otherwise tries a
     /// copy that is already loaded, the sonames, the bare name and then [`elsewhere`](Self::elsewhere).
     pub fn search(&'static self, choice: Option<&Path>) -> Search {
-        let mut search =
-            Search { found: None, attempts: Vec::new(), wanted: self, chosen_by_user: choice.is_some() };
+        let mut search = self.begin(choice);
         let names = || self.sonames.iter().chain([&self.bare_name]).map(PathBuf::from);
         match choice {
             Some(directory) if directory.is_dir() => search.load(names().map(|name| directory.join(name))),
@@ -74,6 +73,11 @@ impl Wanted {
             }
         }
         search
+    }
+
+    /// A search that has tried nothing yet, for a back end that has an order of its own.
+    pub fn begin(&'static self, choice: Option<&Path>) -> Search {
+        Search { found: None, attempts: Vec::new(), wanted: self, chosen_by_user: choice.is_some() }
     }
 
     /// Where it may be in a vendor's tree, which one of `variables` may name.
@@ -103,14 +107,15 @@ impl Search {
         })
     }
 
-    /// Two copies of one library in a process usually crash it, so a loaded one wins.
-    fn reuse(&mut self, mut names: impl Iterator<Item = PathBuf>) {
+    /// Takes a copy that is already loaded. Two copies of one library in a process usually crash it.
+    pub fn reuse(&mut self, mut names: impl Iterator<Item = PathBuf>) {
         let loaded = names.find_map(|name| open(&name, libc::RTLD_NOLOAD).ok());
         let outcome = loaded.ok_or_else(|| "there is none".to_owned());
         self.consider("a copy that is already loaded".to_owned(), outcome);
     }
 
-    fn load(&mut self, candidates: impl IntoIterator<Item = PathBuf>) {
+    /// Loads the first usable one of these names or paths.
+    pub fn load(&mut self, candidates: impl IntoIterator<Item = PathBuf>) {
         for candidate in candidates {
             self.consider(candidate.display().to_string(), open(&candidate, 0));
             if self.found.is_some() {
@@ -131,6 +136,11 @@ impl Search {
 }
 
 impl Library {
+    /// Loads a file that another library will ask for by name. If this fails, that library reports it.
+    pub fn preload(path: &Path) {
+        _ = open(path, 0);
+    }
+
     /// The file that was loaded.
     pub fn path(&self) -> &Path {
         &self.path

@@ -10,6 +10,7 @@ pub(crate) mod exit_state;
 pub(crate) mod label;
 pub(crate) mod launchers;
 pub(crate) mod library;
+pub(crate) mod python;
 pub(crate) mod reduce;
 pub(crate) mod report;
 pub(crate) mod seqlock;

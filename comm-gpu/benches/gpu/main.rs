@@ -1,15 +1,17 @@
 //! Times the GPU verbs against the driver's own copy and launch, and against NCCL on several GPUs.
 //!
-//! `cargo xtask gpu-test` builds and runs it. With `--nccl` it compares with NCCL on one GPU too, and with
-//! `--quick` it takes too few samples for its figures to mean anything.
+//! `cargo xtask gpu-test` builds it, and runs it with each argument that `main` knows. With `--quick` after
+//! that it takes too few samples for its figures to mean anything.
 
 mod nccl;
 
 use std::time::Instant;
 
 use bytemuck::cast_slice;
-use unicomm::gpu::{Device, Gpu, Stream, devices};
-use unicomm::{Choice, Cmp, Config, Op, Result, Signal, Team};
+use comm_core::internal::Settings;
+use comm_gpu::internal::{NVRTC, choose};
+use unicomm::gpu::{Device, Gpu, Stream, Vendor, devices};
+use unicomm::{Choice, Cmp, Config, Error, Op, Result, Signal, Team};
 
 use self::nccl::Nccl;
 
@@ -150,36 +152,69 @@ fn has_option(name: &str) -> bool {
     std::env::args_os().any(|argument| argument == name)
 }
 
-fn main() -> Result<()> {
-    let count = devices()?.len();
-    if has_option("--describe") {
-        let device = Device::open(0)?;
-        let (info, driver) = (device.info(), device.enter()?);
-        let (vendor, version, path) = (driver.vendor(), driver.version(), driver.path().display());
-        println!("{count} x {} ({}), {vendor} {version} from {path}", info.name, info.architecture);
-        return Ok(());
-    }
-    for map in [Choice::Auto, Choice::Off] {
-        job(Config::new().gpu_map(map), 2, |team, gpu, stream| {
-            let path = match (gpu.is_mapped(1 - gpu.rank()), count) {
-                (true, 1) => "one GPU",
-                (true, _) => "two GPUs",
-                (false, _) => "staged",
-            };
-            one_sided(team, gpu, stream, path)?;
-            together(team, gpu, stream, path)
-        })?;
-    }
-    if count > 1 || has_option("--nccl") {
-        job(Config::new(), count, |team, gpu, stream| match Nccl::join(team, gpu)? {
-            Ok(nccl) => all_reduce(team, gpu, stream, "a GPU each", Some(&nccl)),
-            Err(reason) => {
-                if team.rank() == 0 {
-                    eprintln!("skipped: {reason}");
-                }
-                all_reduce(team, gpu, stream, "a GPU each", None)
-            }
-        })?;
+/// Says what the machine has, and then keeps the driver loaded until the input ends. Without its persistence
+/// mode, a driver that no process holds shuts the GPUs down, and takes seconds to start them again.
+fn hold_driver() -> Result<()> {
+    let (count, device) = (devices()?.len(), Device::open(0)?);
+    let (info, driver) = (device.info().clone(), choose(&Settings::from_env()?)?);
+    drop(device);
+    let (vendor, version, path) = (driver.vendor(), driver.version(), driver.path().display());
+    println!("ready: {count} x {} ({}), {vendor} {version} from {path}", info.name, info.architecture);
+    _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+    Ok(())
+}
+
+/// Says where the libraries are that `unicomm info` leaves out, or where they were looked for.
+fn list_libraries() -> Result<()> {
+    let settings = Settings::from_env()?;
+    let driver = choose(&settings)?;
+    let nvrtc = (driver.vendor() == Vendor::Cuda)
+        .then(|| (NVRTC.wanted.name, NVRTC.search(settings.libnvrtc.as_deref(), driver.into())));
+    for (name, search) in nvrtc.into_iter().chain([nccl::search(driver)]) {
+        match search.require("some rows need it") {
+            Ok(library) => println!("{name}: {}", library.path().display()),
+            Err(error) => println!("{name}: none; {error}"),
+        }
     }
     Ok(())
+}
+
+fn two_ranks(map: Choice) -> Result<()> {
+    let count = devices()?.len();
+    job(Config::new().gpu_map(map), 2, |team, gpu, stream| {
+        let path = match (gpu.is_mapped(1 - gpu.rank()), count) {
+            (true, 1) => "one GPU",
+            (true, _) => "two GPUs",
+            (false, _) => "staged",
+        };
+        one_sided(team, gpu, stream, path)?;
+        together(team, gpu, stream, path)
+    })
+}
+
+fn every_gpu() -> Result<()> {
+    let count = devices()?.len();
+    // An all-reduce of one rank moves no data, and NCCL refuses ranks that share a GPU.
+    if count == 1 {
+        eprintln!("skipped: it needs two GPUs");
+        return Ok(());
+    }
+    job(Config::new(), count, |team, gpu, stream| {
+        let nccl = Nccl::join(team, gpu)?;
+        if let (Err(reason), 0) = (&nccl, team.rank()) {
+            eprintln!("skipped: {reason}");
+        }
+        all_reduce(team, gpu, stream, "a GPU each", nccl.as_ref().ok())
+    })
+}
+
+fn main() -> Result<()> {
+    match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some("hold-driver") => hold_driver(),
+        Some("libraries") => list_libraries(),
+        Some("mapped") => two_ranks(Choice::Auto),
+        Some("staged") => two_ranks(Choice::Off),
+        Some("nccl") => every_gpu(),
+        _ => Err(Error::invalid("gpu_bench", "give hold-driver, libraries, mapped, staged or nccl")),
+    }
 }

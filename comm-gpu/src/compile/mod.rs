@@ -8,7 +8,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use comm_core::internal::{Library, Wanted};
+use comm_core::internal::Library;
 use comm_core::{BackendErrorKind, Error, Result};
 
 use crate::kernels::HEADER;
@@ -35,22 +35,17 @@ pub(crate) struct Compiler {
 impl Compiler {
     /// NVIDIA's, which is part of the toolkit and not of the driver.
     #[cfg(feature = "cuda")]
-    pub(crate) fn nvrtc(choice: Option<&Path>) -> Result<Self> {
-        static WANTED: Wanted = Wanted {
-            name: "NVRTC",
-            setting: "UNICOMM_LIBNVRTC",
-            sonames: &["libnvrtc.so.13", "libnvrtc.so.12"],
-            bare_name: "libnvrtc.so",
-            required: &[c"nvrtcCompileProgram"],
-            elsewhere: || WANTED.under(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64"),
-        };
-        let library = WANTED.search(choice).require("a kernel came without PTX and must be compiled")?;
+    pub(crate) fn nvrtc(choice: Option<&Path>, support: crate::nvidia::CudaSupport) -> Result<Self> {
+        let search = crate::nvidia::NVRTC.search(choice, support);
+        let library = search.require("a kernel came without PTX and must be compiled")?;
         Ok(Self { dialect: &Dialect { name: "NVRTC", prefix: "nvrtc", code: "GetCUBIN" }, library })
     }
 
     /// AMD's, of the same release as the `runtime`. HIP 5 and 6 have it inside that, and HIP 7 beside it.
     #[cfg(feature = "hip")]
     pub(crate) fn hiprtc(runtime: &Path, major: i32) -> Result<Self> {
+        use comm_core::internal::Wanted;
+
         static WANTED: Wanted = Wanted {
             name: "hiprtc",
             setting: "UNICOMM_LIBHIP",

@@ -53,7 +53,7 @@ fn builds_everything(compiler: &Compiler) {
 #[test]
 fn nvrtc_builds_all_device_code() {
     let Some(library) = named("XTASK_LIBNVRTC") else { return };
-    builds_everything(&Compiler::nvrtc(Some(&library)).unwrap());
+    builds_everything(&Compiler::nvrtc(Some(&library), crate::nvidia::CudaSupport::ALL).unwrap());
 }
 
 #[cfg(feature = "hip")]

@@ -3,29 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use comm_core::internal::{self, Attempt, Settings, Wanted};
+use comm_core::internal::{self, Attempt, Search, Settings, Wanted};
 use comm_core::{BackendErrorKind, Error, Result};
 use comm_gpu::Vendor;
-use comm_gpu::internal::Driver;
+use comm_gpu::internal::{CUBLAS, Driver};
 
 use super::GpuBlas;
 use super::raw::*;
 use crate::backend::{Backend, Library, require};
 use crate::lock;
-
-/// A cuBLAS does not run on a driver of an earlier major version.
-static CUBLAS_13: Wanted = Wanted {
-    name: "cuBLAS",
-    setting: "UNICOMM_LIBCUBLAS",
-    sonames: &["libcublas.so.13", "libcublas.so.12", "libcublas.so.11"],
-    bare_name: "libcublas.so",
-    required: &[c"cublasCreate_v2", c"cublasGetProperty"],
-    elsewhere: || in_toolkit(&CUBLAS_13),
-};
-static CUBLAS_12: Wanted =
-    Wanted { sonames: CUBLAS_13.sonames.split_at(1).1, elsewhere: || in_toolkit(&CUBLAS_12), ..CUBLAS_13 };
-static CUBLAS_11: Wanted =
-    Wanted { sonames: CUBLAS_13.sonames.split_at(2).1, elsewhere: || in_toolkit(&CUBLAS_11), ..CUBLAS_13 };
 
 /// A hipBLAS is linked to one major version of HIP, and would load a second runtime beside any other.
 static FOR_HIP_7: Wanted = Wanted {
@@ -34,20 +20,26 @@ static FOR_HIP_7: Wanted = Wanted {
     sonames: &["libhipblas.so.3"],
     bare_name: "libhipblas.so",
     required: &[c"hipblasCreate"],
-    elsewhere: || in_toolkit(&FOR_HIP_7),
+    elsewhere: || in_rocm(&FOR_HIP_7),
 };
 static FOR_HIP_6: Wanted =
-    Wanted { sonames: &["libhipblas.so.2"], elsewhere: || in_toolkit(&FOR_HIP_6), ..FOR_HIP_7 };
+    Wanted { sonames: &["libhipblas.so.2"], elsewhere: || in_rocm(&FOR_HIP_6), ..FOR_HIP_7 };
 static FOR_HIP_5: Wanted = Wanted {
     sonames: &["libhipblas.so.1", "libhipblas.so.0"],
-    elsewhere: || in_toolkit(&FOR_HIP_5),
+    elsewhere: || in_rocm(&FOR_HIP_5),
     ..FOR_HIP_7
 };
 
-fn in_toolkit(wanted: &Wanted) -> Vec<PathBuf> {
-    match wanted.name == CUBLAS_13.name {
-        true => wanted.under(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64"),
-        false => wanted.under(&["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "lib"),
+fn in_rocm(wanted: &Wanted) -> Vec<PathBuf> {
+    wanted.under(&["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "lib")
+}
+
+fn search(driver: &dyn Driver, choice: Option<&Path>) -> Search {
+    match (driver.vendor(), driver.version().split('.').next()) {
+        (Vendor::Hip, Some("5")) => FOR_HIP_5.search(choice),
+        (Vendor::Hip, Some("6")) => FOR_HIP_6.search(choice),
+        (Vendor::Hip, _) => FOR_HIP_7.search(choice),
+        _ => CUBLAS.search(choice, driver.into()),
     }
 }
 
@@ -59,24 +51,19 @@ pub(crate) fn find(
 ) -> Result<&'static GpuBlas> {
     static LOADED: Mutex<Vec<(Vendor, Option<PathBuf>, &'static GpuBlas)>> = Mutex::new(Vec::new());
     let vendor = driver.vendor();
-    let major = driver.version().split('.').next().and_then(|major| major.parse().ok());
-    let (wanted, named) = match (vendor, major) {
-        (Vendor::Hip, Some(5)) => (&FOR_HIP_5, &settings.libhipblas),
-        (Vendor::Hip, Some(6)) => (&FOR_HIP_6, &settings.libhipblas),
-        (Vendor::Hip, _) => (&FOR_HIP_7, &settings.libhipblas),
-        (_, Some(0..=11u32)) => (&CUBLAS_11, &settings.libcublas),
-        (_, Some(12)) => (&CUBLAS_12, &settings.libcublas),
-        _ => (&CUBLAS_13, &settings.libcublas),
+    let (setting, named) = match vendor {
+        Vendor::Hip => (FOR_HIP_7.setting, &settings.libhipblas),
+        _ => (CUBLAS.wanted.setting, &settings.libcublas),
     };
     let mut loaded = lock(&LOADED);
     match loaded.iter().find(|old| old.0 == vendor) {
         Some((_, first, blas)) if named.is_none() || named == first => Ok(blas),
         Some((_, _, blas)) => {
-            Err(Error::setting(wanted.setting, format!("this process already uses {}", blas.library)))
+            Err(Error::setting(setting, format!("this process already uses {}", blas.library)))
         }
         None => {
             let file =
-                require(wanted.search(named.as_deref()), "a BLAS context on this GPU needs it", attempts)?;
+                require(search(driver, named.as_deref()), "a BLAS context on this GPU needs it", attempts)?;
             let blas = Box::leak(Box::new(bind(&file, Dialect::of(vendor))?));
             loaded.push((vendor, named.clone(), blas));
             Ok(blas)
@@ -87,8 +74,11 @@ pub(crate) fn find(
 /// Loads a named file with no driver, for the checks that run without a GPU.
 #[cfg(test)]
 pub(super) fn open(vendor: Vendor, path: &Path) -> Result<GpuBlas> {
-    let wanted = if vendor == Vendor::Hip { &FOR_HIP_7 } else { &CUBLAS_13 };
-    bind(&wanted.search(Some(path)).require("a test needs it")?, Dialect::of(vendor))
+    let search = match vendor {
+        Vendor::Hip => FOR_HIP_7.search(Some(path)),
+        _ => CUBLAS.search(Some(path), comm_gpu::internal::CudaSupport::ALL),
+    };
+    bind(&search.require("a test needs it")?, Dialect::of(vendor))
 }
 
 fn bind(file: &internal::Library, dialect: &'static Dialect) -> Result<GpuBlas> {

@@ -4,12 +4,12 @@ mod raw;
 
 use std::ffi::c_int;
 
+use comm_core::internal::Search;
+use comm_gpu::internal::{Driver, NCCL};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor};
 use unicomm::{BackendErrorKind, Error, Op, Result, Team};
 
-use self::raw::{
-    Calls, NCCL, RCCL, ncclComm_t, ncclFloat32, ncclMax, ncclResult_t, ncclSuccess, ncclUniqueId,
-};
+use self::raw::{Calls, RCCL, ncclComm_t, ncclFloat32, ncclMax, ncclResult_t, ncclSuccess, ncclUniqueId};
 
 pub(crate) struct Nccl {
     pub(crate) name: String,
@@ -26,16 +26,24 @@ fn check(call: &str, status: ncclResult_t) -> Result<()> {
     Err(Error::backend("NCCL", BackendErrorKind::Other, status, detail))
 }
 
+/// The name of the library that goes with `driver`, and the search for it.
+pub(crate) fn search(driver: &dyn Driver) -> (&'static str, Search) {
+    match driver.vendor() {
+        Vendor::Cuda => (NCCL.wanted.name, NCCL.search(None, driver.into())),
+        _ => (RCCL.name, RCCL.search(None)),
+    }
+}
+
 impl Nccl {
     /// Collective. The inner error says why the library is not there.
     pub(crate) fn join(team: &Team, gpu: &Gpu) -> Result<Result<Self, String>> {
-        let wanted = if gpu.device().vendor() == Vendor::Cuda { &NCCL } else { &RCCL };
-        let found = wanted.search(None).require("the comparison needs it");
+        let (name, search) = search(&*gpu.device().enter()?);
+        let found = search.require("the comparison needs it");
         let mut is_everywhere = [u8::from(found.is_ok())];
         team.all_reduce(&mut is_everywhere, Op::And)?;
         let calls = match found {
             Ok(library) if is_everywhere == [1] => Calls::bind(&library)?,
-            _ => return Ok(Err(format!("the loader does not find {}", wanted.sonames[0]))),
+            _ => return Ok(Err(format!("{name} was not found"))),
         };
         let (mut version, mut id, mut communicator) = (0, ncclUniqueId([0; 128]), std::ptr::null_mut());
         let (size, rank, _current) = (team.size() as c_int, team.rank() as c_int, gpu.device().enter()?);
@@ -48,7 +56,7 @@ impl Nccl {
             team.broadcast(&mut id.0, 0)?;
             check("ncclCommInitRank", (calls.ncclCommInitRank)(&mut communicator, size, id, rank))?;
         }
-        let name = format!("{} {}.{}", wanted.name, version / 10000, version / 100 % 100);
+        let name = format!("{name} {}.{}", version / 10000, version / 100 % 100);
         Ok(Ok(Self { name, device: gpu.device().clone(), communicator, calls }))
     }
 

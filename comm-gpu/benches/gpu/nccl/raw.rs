@@ -7,20 +7,12 @@ use std::ffi::{CStr, c_int, c_void};
 use comm_core::Result;
 use comm_core::internal::{Library, Wanted};
 
-pub(crate) const NCCL: Wanted = Wanted {
-    name: "NCCL",
-    setting: "LD_PRELOAD",
-    sonames: &["libnccl.so.2"],
-    bare_name: "libnccl.so",
-    required: &[c"ncclCommInitRank"],
-    elsewhere: Vec::new,
-};
-pub(crate) const RCCL: Wanted = Wanted {
+pub(crate) static RCCL: Wanted = Wanted {
     name: "RCCL",
     sonames: &["librccl.so.1"],
     bare_name: "librccl.so",
     elsewhere: || RCCL.under(&["ROCM_PATH", "HIP_PATH"], "/opt/rocm", "lib"),
-    ..NCCL
+    ..comm_gpu::internal::NCCL.wanted
 };
 
 pub(crate) type ncclResult_t = c_int;

@@ -324,7 +324,8 @@ impl Driver for Cuda {
 
     fn load_module(&self, device: usize, ptx: &str, source: &str) -> Result<(RawModule, Vec<CString>)> {
         let image = if ptx.is_empty() {
-            Compiler::nvrtc(self.nvrtc.as_deref())?.compile(&self.devices[device].architecture, source)?
+            Compiler::nvrtc(self.nvrtc.as_deref(), self.into())?
+                .compile(&self.devices[device].architecture, source)?
         } else {
             CString::new(ptx)
                 .map_err(|_| Error::invalid("load_module", "the PTX holds a zero byte"))?
