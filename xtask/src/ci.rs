@@ -9,7 +9,7 @@ use crate::release::outside::Outside;
 use crate::release::{aarch64, api, features};
 use crate::setup::{self, Source};
 use crate::steps::{self, Step};
-use crate::{cluster_test, gpu_check, soak, verify, workspace};
+use crate::{cluster_test, gpu_check, python, soak, verify, workspace};
 
 /// What the tests over ssh need, and the feature `link-pmix` to read the header.
 const PACKAGES_FOR_FULL: &[&str] =
@@ -33,6 +33,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let with_conda = full || setup::conda_installer().is_some();
     if arguments.install {
         setup::debian(&[setup::DEBIAN_PACKAGES, if full { PACKAGES_FOR_FULL } else { &[] }].concat())?;
+        python::install()?;
         if with_conda {
             setup::conda()?;
         }
@@ -42,7 +43,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let gpu = gpu_check::Arguments { full, install: arguments.install, ..Default::default() };
     let outside = Outside::new()?;
 
-    let always: [Step<'_>; 7] = [
+    let always: [Step<'_>; 8] = [
         ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
         ("tests", &|| {
             let no_skip = full.then_some(("UNICOMM_TEST_NO_SKIP", "1"));
@@ -54,6 +55,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
                 cargo(["doc", "--locked", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
             )
         }),
+        ("python", &python::check),
         ("api", &|| api::run(&api::Arguments { check: true })),
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),

@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::File;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -40,25 +40,20 @@ pub(crate) fn run_with_deadline(
     deadline: Duration,
     log: File,
 ) -> Result<Option<ExitStatus>> {
-    run_in_with_deadline(crate::workspace::root(), words, deadline, log)
-}
-
-/// Likewise, in another directory.
-pub(crate) fn run_in_with_deadline(
-    directory: &Path,
-    words: &[String],
-    deadline: Duration,
-    log: File,
-) -> Result<Option<ExitStatus>> {
     let mut command = Command::new("timeout");
     command.args(["--kill-after=5", &deadline.as_secs().to_string()]).args(words);
-    command.current_dir(directory).stdin(Stdio::null()).stderr(log.try_clone()?).stdout(log);
+    command.current_dir(crate::workspace::root()).stdin(Stdio::null()).stderr(log.try_clone()?).stdout(log);
     // `timeout` makes a process group that Ctrl-C does not reach, but it passes this signal on.
-    // SAFETY: the hook makes one system call and allocates nothing.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+    end_with_this_process(&mut command);
     let start = Instant::now();
     let status = command.status().context("could not start `timeout`, which is part of coreutils")?;
     Ok((start.elapsed() < deadline).then_some(status))
+}
+
+/// Has the kernel send the command SIGTERM when this process ends, however that comes about.
+pub(crate) fn end_with_this_process(command: &mut Command) {
+    // SAFETY: the hook makes one system call and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
 }
 
 /// The cargo that is running this task.

@@ -1,6 +1,7 @@
-//! Installs the launchers and MPI libraries for testing, from Debian and conda-forge.
+//! Installs launchers, libraries and tools for testing, from Debian, conda-forge and PyPI.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -98,6 +99,39 @@ pub(crate) fn conda_environment(name: &str, proof: &str, packages: &[&str]) -> R
             .arg(&prefix)
             .args(packages),
     )
+}
+
+/// Makes a virtual environment with these packages and what they need.
+pub(crate) fn virtual_environment(name: &str, packages: &[&str]) -> Result<()> {
+    from_pypi(name, packages, |prefix| {
+        debian(&["python3-venv"])?;
+        process::run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+        process::run(Command::new(prefix.join("bin/pip")).args(["install", "--quiet"]).args(packages))
+    })
+}
+
+/// Unpacks these wheels alone, into a folder that is laid out as `site-packages` is.
+pub(crate) fn wheels(name: &str, packages: &[&str]) -> Result<()> {
+    from_pypi(name, packages, |folder| {
+        debian(&["python3-pip"])?;
+        let mut pip = Command::new("python3");
+        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"]).arg(folder);
+        process::run(pip.args(packages))
+    })
+}
+
+/// Installs afresh, unless the last installation of the same packages came to its end.
+fn from_pypi(name: &str, packages: &[&str], install: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let folder = workspace::environment(name)?;
+    let (record, wanted) = (folder.join("installed.txt"), packages.join("\n"));
+    if fs::read_to_string(&record).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    install(&folder)?;
+    Ok(fs::write(record, wanted)?)
 }
 
 pub(crate) fn conda_installer() -> Option<PathBuf> {

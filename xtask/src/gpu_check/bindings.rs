@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{hip_stand_in, test, unit_test, vendors};
+use super::vendors::{self, CUDA_12, CUDA_13, CUDAS};
+use super::{hip_stand_in, test, unit_test};
 
 const HIP_HEADERS: &str = "hip::checks::the_bindings_match";
 const HIP_SYMBOLS: &str = "hip::checks::the_real_runtime";
@@ -33,16 +34,29 @@ pub(super) fn link_hip() -> Result<()> {
 }
 
 pub(super) fn cuda() -> Result<()> {
-    let (headers, stub) = (vendors::toolkit("include")?, vendors::toolkit("lib/stubs/libcuda.so")?);
-    unit_test("cuda::checks", &[("XTASK_CUDA_HEADERS", &headers), ("XTASK_LIBCUDA", &stub)])
+    CUDAS.iter().try_for_each(|cuda| {
+        let (headers, stub) = (cuda.toolkit("include")?, cuda.toolkit("lib/stubs/libcuda.so")?);
+        unit_test("cuda::checks", &[("XTASK_CUDA_HEADERS", &headers), ("XTASK_LIBCUDA", &stub)])
+    })
 }
 
 pub(super) fn nccl() -> Result<()> {
-    let variables = [
-        ("XTASK_NCCL_HEADERS", vendors::nccl("include")?),
-        ("XTASK_LIBNCCL", vendors::nccl("lib/libnccl.so.2")?),
-        ("XTASK_RCCL_HEADERS", vendors::headers_of(vendors::ROCM_7)?),
-        ("CPATH", vendors::toolkit("include")?),
-    ];
-    test("cuda,hip", &["--test=nccl"], &mut |command| _ = command.envs(variables.clone()))
+    for cuda in CUDAS {
+        let variables = [
+            ("XTASK_NCCL_HEADERS", cuda.wheels("nccl/include")?),
+            ("XTASK_LIBNCCL", cuda.wheels("nccl/lib/libnccl.so.2")?),
+            ("XTASK_RCCL_HEADERS", vendors::headers_of(vendors::ROCM_7)?),
+            ("CPATH", cuda.toolkit("include")?),
+        ];
+        test("cuda,hip", &["--test=nccl"], &mut |command| _ = command.envs(variables.clone()))?;
+    }
+    is_found("NCCL", &[])
+}
+
+/// Has the search find a library among the real wheels, and in the toolkits that the `more` variables name.
+pub(super) fn is_found(library: &str, more: &[(&str, &Path)]) -> Result<()> {
+    let (old, new) = (CUDA_12.packages()?, CUDA_13.packages()?);
+    let variables =
+        [("XTASK_LIBRARY", Path::new(library)), ("XTASK_WHEELS_12", &old), ("XTASK_WHEELS_13", &new)];
+    unit_test("the_real_wheels", &[&variables, more].concat())
 }

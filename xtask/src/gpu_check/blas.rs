@@ -5,18 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{run_tests, vendors};
+use super::vendors::{self, CUDA_12, CUDA_13};
+use super::{bindings, run_tests};
 use crate::process::{self, cargo};
 use crate::setup;
 
 const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
-
-/// Each major version of cuBLAS, the wheels that have its headers and its library, and its folder in those.
-const WHEELS: [(u32, &[&str], &str); 3] = [
-    (11, &["nvidia-cublas-cu11==11.11.*"], "nvidia/cublas"),
-    (12, &["nvidia-cublas-cu12==12.9.*"], "nvidia/cublas"),
-    (13, &["nvidia-cublas==13.1.*", "nvidia-cuda-runtime==13.1.*"], "nvidia/cu13"),
-];
 
 /// Debian's other host libraries, and their files.
 const HOST_LIBRARIES: [(&str, &str); 3] = [
@@ -32,9 +26,7 @@ pub(super) fn install(full: bool) -> Result<()> {
     }
     setup::debian(&HOST_LIBRARIES.map(|(package, _)| package))?;
     setup::conda_environment("mkl", "lib/libmkl_rt.so", &["mkl"])?;
-    for (major, wheels, folder) in WHEELS {
-        vendors::wheels(&format!("cublas{major}"), folder, wheels)?;
-    }
+    setup::wheels("cublas11", &["nvidia-cublas-cu11==11.11.*"])?;
     // Only the later suites have the common header in a package of its own.
     let more = [&[][..], &["libhipblas-common-dev"], &["libhipblas-common-dev", "libhipblas3"]];
     for (suite, more) in vendors::SUITES.into_iter().zip(more) {
@@ -55,15 +47,20 @@ pub(super) fn stand_ins() -> Result<()> {
 }
 
 pub(super) fn cublas() -> Result<()> {
-    // The wheels lack some headers of CUDA that theirs include.
-    let toolkit = vendors::toolkit("include")?;
-    WHEELS.into_iter().try_for_each(|(major, _, folder)| {
-        let path = |inside: &str| vendors::path(&format!("cublas{major}"), &format!("{folder}/{inside}"));
-        let (headers, library) = (path("include")?, path(&format!("lib/libcublas.so.{major}"))?);
+    let wheels = [
+        (11, vendors::path("cublas11", "nvidia/cublas")?, CUDA_12),
+        (12, CUDA_12.wheels("cublas")?, CUDA_12),
+        (13, CUDA_13.wheels("cu13")?, CUDA_13),
+    ];
+    for (major, wheel, cuda) in wheels {
+        let (headers, library) = (wheel.join("include"), wheel.join(format!("lib/libcublas.so.{major}")));
+        // The wheels lack some headers of CUDA that theirs include.
+        let toolkit = cuda.toolkit("include")?;
         let variables =
             [("XTASK_CUBLAS_HEADERS", &*headers), ("XTASK_LIBCUBLAS", &library), ("CPATH", &toolkit)];
-        test(&["--lib", "cublas"], &variables)
-    })
+        test(&["--lib", "cublas"], &variables)?;
+    }
+    bindings::is_found("cuBLAS", &[])
 }
 
 pub(super) fn hipblas() -> Result<()> {

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::vendors::{self, CLANG};
-use super::{test, unit_test};
+use super::vendors::{self, CLANG, CUDA_12, CUDA_13, CUDAS};
+use super::{bindings, test, unit_test};
 use crate::{process, workspace};
 
 const KERNELS: &str = "comm-gpu/kernels/kernels.cu";
@@ -18,7 +18,8 @@ const HEADER_TEST: &str = "comm-gpu/tests/kernels/header.cu";
 const SHIPPED: [&str; 2] = [KERNELS, EXAMPLE];
 const SOURCES: [&str; 3] = [KERNELS, EXAMPLE, HEADER_TEST];
 
-const NVIDIA: [&str; 6] = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"];
+/// The page that gives users a command for nvcc.
+const MANUAL: &str = "docs/gpu-kernels.md";
 
 /// A block has 65,536 registers, and up to 512 threads.
 const MOST_REGISTERS: u32 = 128;
@@ -79,9 +80,9 @@ pub(super) fn clang() -> Result<()> {
 
 pub(super) fn ptxas() -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    for source in SHIPPED {
-        for architecture in NVIDIA {
-            let mut command = Command::new(vendors::path("cuda", "bin/ptxas")?);
+    for (source, cuda) in SHIPPED.into_iter().flat_map(|source| CUDAS.map(|cuda| (source, cuda))) {
+        for architecture in cuda.architectures {
+            let mut command = Command::new(cuda.root()?.join("bin/ptxas"));
             command.args(["--verbose", "--warn-on-spills", "--warning-as-error", "--gpu-name", architecture]);
             command.arg(workspace::root().join(source).with_extension("ptx"));
             let output = command.arg("--output-file").arg(scratch.path().join("cubin")).output()?;
@@ -99,29 +100,35 @@ pub(super) fn ptxas() -> Result<()> {
     Ok(())
 }
 
-/// Builds both halves of each source, as a user's build does.
+/// Builds both halves of each source, as a user's build does, and then runs the manual's command.
 pub(super) fn nvcc() -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    for source in SOURCES {
-        let mut command = Command::new(vendors::path("cuda", "bin/nvcc")?);
-        command.args([
-            "-std=c++17",
-            "-arch=sm_80",
-            "-ccbin=g++",
-            "-Werror=all-warnings",
-            "-Icomm-gpu/include",
-        ]);
-        command.args(["-c", source, "-o"]).arg(scratch.path().join("object"));
-        process::stdout(&mut command)?;
+    let manual = fs::read_to_string(workspace::root().join(MANUAL))?;
+    let shown = manual.split('`').find_map(|text| text.strip_prefix("nvcc -"));
+    let shown = shell_words::split(&format!("-{}", shown.context("the manual has no command for nvcc")?))?;
+    for cuda in CUDAS {
+        let (nvcc, output) = (cuda.root()?.join("bin/nvcc"), scratch.path().join("output"));
+        for source in SOURCES {
+            let mut command = Command::new(&nvcc);
+            command.args(["-std=c++17", "-arch=sm_80", "-ccbin=g++", "-Werror=all-warnings"]);
+            process::stdout(command.args(["-Icomm-gpu/include", "-c", source, "-o"]).arg(&output))?;
+        }
+        process::stdout(Command::new(&nvcc).args(&shown).args([EXAMPLE, "-o"]).arg(&output))?;
+        ensure!(fs::read_to_string(&output)?.contains(".entry relax("), "the manual's command made no PTX");
     }
     Ok(())
 }
 
 pub(super) fn nvrtc() -> Result<()> {
-    let (library, architectures) = (vendors::toolkit("lib/libnvrtc.so.12")?, NVIDIA.join(" "));
-    unit_test(
-        "nvrtc_builds",
-        &[("XTASK_LIBNVRTC", &library), ("XTASK_ARCHITECTURES", Path::new(&architectures))],
+    for (cuda, library) in [(CUDA_12, "cuda_nvrtc/lib/libnvrtc.so.12"), (CUDA_13, "cu13/lib/libnvrtc.so.13")]
+    {
+        let (library, architectures) = (cuda.wheels(library)?, cuda.architectures.join(" "));
+        let variables = [("XTASK_LIBNVRTC", &*library), ("XTASK_ARCHITECTURES", Path::new(&architectures))];
+        unit_test("nvrtc_builds", &variables)?;
+    }
+    bindings::is_found(
+        "NVRTC",
+        &[("XTASK_TOOLKIT_12", &CUDA_12.root()?), ("XTASK_TOOLKIT_13", &CUDA_13.root()?)],
     )
 }
 

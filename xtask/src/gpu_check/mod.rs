@@ -19,7 +19,7 @@ use crate::steps::{self, Step};
 pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `ptx`.
     pub(crate) checks: Vec<String>,
-    /// Add the checks that need NVIDIA's compilers, later versions of HIP and more BLAS libraries: 6 GB.
+    /// Add the checks that need NVIDIA's compilers, later versions of HIP and more BLAS libraries: 7 GB.
     #[arg(long)]
     pub(crate) full: bool,
     /// Install what the checks need first, from Debian and with --full from conda-forge and PyPI.

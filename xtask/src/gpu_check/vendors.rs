@@ -15,13 +15,69 @@ const DEBIAN_PACKAGES: &[&str] = &["clang-19", "g++", "libamdhip64-dev", "lld-19
 
 /// Each conda environment's name, a file that shows it to be whole, and its packages.
 const ENVIRONMENTS: &[(&str, &str, &[&str])] = &[
-    (
-        "cuda",
-        "nvvm/bin/cicc",
-        &["cuda-version=12.9", "cuda-driver-dev_linux-64", "cuda-nvcc-impl", "cuda-nvrtc"],
-    ),
     ("hip6", "lib/libamdhip64.so.6", &["hip-runtime-amd=6.3"]),
+    ("torch", "bin/torchrun", &["pytorch-cpu", "numpy"]),
 ];
+
+/// A major version of CUDA, as a toolkit from conda-forge and as wheels from PyPI.
+pub(super) struct Cuda {
+    pub(super) major: u32,
+    /// The GPUs to build for, from the oldest that both it and the device header support.
+    pub(super) architectures: &'static [&'static str],
+    toolkit: &'static str,
+    packages: &'static [&'static str],
+    wheels: &'static [&'static str],
+}
+
+pub(super) const CUDA_12: Cuda = Cuda {
+    major: 12,
+    architectures: &["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"],
+    toolkit: "cuda",
+    packages: &["cuda-version=12.9"],
+    wheels: &["nvidia-cublas-cu12==12.9.*", "nvidia-cuda-nvrtc-cu12==12.9.*", "nvidia-nccl-cu12==2.32.*"],
+};
+pub(super) const CUDA_13: Cuda = Cuda {
+    major: 13,
+    architectures: &["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"],
+    toolkit: "cuda13",
+    packages: &["cuda-version=13.1", "cuda-sanitizer-api"],
+    wheels: &[
+        "nvidia-cublas==13.1.*",
+        "nvidia-cuda-nvrtc==13.0.*",
+        "nvidia-cuda-runtime==13.1.*",
+        "nvidia-nccl-cu13==2.32.*",
+    ],
+};
+pub(super) const CUDAS: [Cuda; 2] = [CUDA_12, CUDA_13];
+
+impl Cuda {
+    fn install(&self) -> Result<()> {
+        let packages =
+            [self.packages, &["cuda-driver-dev_linux-64", "cuda-nvcc-impl", "cuda-nvrtc"]].concat();
+        setup::conda_environment(self.toolkit, "nvvm/bin/cicc", &packages)?;
+        setup::wheels(&format!("wheels{}", self.major), self.wheels)
+    }
+
+    /// The top of the toolkit.
+    pub(super) fn root(&self) -> Result<PathBuf> {
+        present(workspace::environment(self.toolkit)?)
+    }
+
+    /// A file or directory among the toolkit's headers and libraries.
+    pub(super) fn toolkit(&self, inside: &str) -> Result<PathBuf> {
+        path(self.toolkit, &format!("targets/x86_64-linux/{inside}"))
+    }
+
+    /// The folder that holds the wheels, as `site-packages` would.
+    pub(super) fn packages(&self) -> Result<PathBuf> {
+        present(workspace::environment(&format!("wheels{}", self.major))?)
+    }
+
+    /// A file or directory of the wheels.
+    pub(super) fn wheels(&self, inside: &str) -> Result<PathBuf> {
+        present(self.packages()?.join("nvidia").join(inside))
+    }
+}
 
 /// Debian's later suites, which have the headers of later versions of HIP: 5.7, 6 and 7.
 pub(super) const SUITES: [&str; 3] = ["trixie", "forky", ROCM_7];
@@ -39,20 +95,8 @@ pub(super) fn install(full: bool) -> Result<()> {
         let more: &[_] = if suite == ROCM_7 { &["libamdhip64-7", "libhiprtc7", "librccl-dev"] } else { &[] };
         unpack(suite, &[&["libamdhip64-dev"], more].concat())?;
     }
-    wheels("nccl", "nvidia/nccl", &["nvidia-nccl-cu12==2.32.*"])
-}
-
-/// Unpacks wheels into an environment, unless that has the folder `proof` already.
-pub(super) fn wheels(environment: &str, proof: &str, wheels: &[&str]) -> Result<()> {
-    let target = workspace::environment(environment)?;
-    if target.join(proof).exists() {
-        return Ok(());
-    }
-    setup::debian(&["python3-pip"])?;
-    let mut pip = Command::new("python3");
-    process::run(
-        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"]).arg(target).args(wheels),
-    )
+    CUDAS.iter().try_for_each(Cuda::install)?;
+    crate::gpu_test::pack::install_mpi()
 }
 
 /// Unpacks packages with an apt of its own, which leaves the system's lists and packages alone.
@@ -96,22 +140,12 @@ pub(super) fn path(environment: &str, inside: &str) -> Result<PathBuf> {
     present(workspace::environment(environment)?.join(inside))
 }
 
-/// The same for the CUDA toolkit's headers and libraries.
-pub(super) fn toolkit(inside: &str) -> Result<PathBuf> {
-    path("cuda", &format!("targets/x86_64-linux/{inside}"))
-}
-
 pub(super) fn headers_of(suite: &str) -> Result<PathBuf> {
     path(&format!("hip-{suite}"), "usr/include")
 }
 
 pub(super) fn libraries_of(suite: &str) -> Result<PathBuf> {
     path(&format!("hip-{suite}"), "usr/lib/x86_64-linux-gnu")
-}
-
-/// A file or directory of NCCL's.
-pub(super) fn nccl(inside: &str) -> Result<PathBuf> {
-    path("nccl", &format!("nvidia/nccl/{inside}"))
 }
 
 /// Debian 12's HIP 5.2.
