@@ -68,7 +68,7 @@ pub(super) fn all(programs: &Path, is_quick: bool) -> Result<Vec<Row>> {
         test_rows(module, &gpu, &Vec::from_iter(gpu_tests.extract_if(.., |test| module_of(test) == module)))
     };
     let run = |program: &str, words: &[&str]| Step::new(program, programs.join(program)).with(words);
-    let two_ranks = [("UNICOMM_RANKS", "2"), ("UNICOMM_GPU_MAP", "on")];
+    let two_ranks = [("UNICOMM_RANKS", "2")];
     let examples =
         [run("gpu_all_reduce", &[]), run("gpu_heat", &["256", "100"])].map(|it| it.setting(&two_ranks));
     let bench = |part: &str, about: &str| {
@@ -83,7 +83,7 @@ pub(super) fn all(programs: &Path, is_quick: bool) -> Result<Vec<Row>> {
     );
     rows.extend(["collectives", "one_sided"].into_iter().flat_map(&mut take_module));
     rows.push(bench("mapped", "the speed of two ranks that map each other's memory"));
-    rows.extend(take_module("header"));
+    rows.extend(["header", "deadlocks"].into_iter().flat_map(&mut take_module));
     rows.extend(host::rows(programs, is_quick));
     rows.extend(take_module("memory"));
     rows.extend(test_rows("blas", &blas, &blas_tests));
