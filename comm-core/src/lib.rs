@@ -17,6 +17,7 @@ mod seam;
 mod shm;
 
 pub use api::context::Context;
+pub use api::messages::Status;
 pub use api::scope::{Received, Request, Scope};
 pub use api::team::Team;
 pub use base::atom::{Atom, Cmp, IntegerAtom, Signal};
@@ -27,15 +28,16 @@ pub use base::statistics::{Operation, Statistics};
 pub use group::Topology;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use p2p::Status;
 pub use rma::{Atomics, Lock, Remote, RemoteAtomic, Symmetric};
 
 /// What the other crates of the workspace build on. Not covered by any promise of stability.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::api::allotment::Allotment;
+    pub use crate::api::messages::status;
     pub use crate::api::scope::received;
     pub use crate::api::start::join;
+    pub use crate::api::team::switch_points;
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};
@@ -50,9 +52,7 @@ pub mod internal {
     pub use crate::base::site::OuterCall;
     pub use crate::base::system::lock;
     pub use crate::base::system::{random, reserve_descriptors};
-    pub use crate::collective::switch_points;
     pub use crate::group::fork::{announce_exit, withhold_socket};
-    pub use crate::p2p::status;
     pub use crate::seam::bootstrap::Bootstrap;
     pub use crate::seam::census::{Examples, census};
     pub use crate::seam::closing::Closing;

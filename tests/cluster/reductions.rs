@@ -15,6 +15,7 @@ cases! {
     every_form_matches_a_serial_fold_around_each_switch,
     a_sum_has_the_same_bits_at_every_length,
     sums_lie_within_their_error_bound,
+    halves_are_rounded_once,
     unsigned_extremes_respect_the_top_bit,
     a_nan_on_any_rank_propagates,
     an_index_names_the_lowest_rank_with_the_extreme,
@@ -57,7 +58,9 @@ struct Subject {
     operators: &'static [Op],
     collectives: &'static [Collective],
     draw: fn(Op, &mut Random, &mut [u8]),
-    apply: fn(Op, &mut [u8], &[u8]),
+    widen: fn(&[u8]) -> Vec<u8>,
+    accumulate: fn(Op, &mut [u8], &[u8]),
+    narrow: fn(&[u8]) -> Vec<u8>,
     neutral: fn(Op) -> Vec<u8>,
     call: Call,
 }
@@ -71,10 +74,9 @@ fn blocking<T: Serial>() -> Subject {
         operators: T::OPERATORS,
         collectives: &COLLECTIVES,
         draw: |op, random, into| into.copy_from_slice(bytes_of(&T::draw(op, random))),
-        apply: |op, left, right| {
-            let result = T::apply(op, pod_read_unaligned(left), pod_read_unaligned(right));
-            left.copy_from_slice(bytes_of(&result));
-        },
+        widen: |element| T::widen(pod_read_unaligned(element)),
+        accumulate: T::accumulate,
+        narrow: |partial| bytes_of(&T::narrow(partial)).to_vec(),
         neutral: |op| bytes_of(&T::neutral(op)).to_vec(),
         call: |team, Trial { collective, op, root, .. }, data, part| {
             let data: &mut [T] = cast_slice_mut(data);
@@ -155,16 +157,17 @@ fn check(team: &Team, subject: &Subject, trial: Trial, random: &mut Random) -> R
         input.chunks_mut(subject.size).for_each(|element| (subject.draw)(op, random, element));
         input
     };
-    let combine = |mut fold: Vec<u8>, input: Vec<u8>| {
-        let pairs = fold.chunks_mut(subject.size).zip(input.chunks(subject.size));
-        pairs.for_each(|(left, right)| (subject.apply)(op, left, right));
+    let partials = |rank| Vec::from_iter(input_of(rank).chunks(subject.size).map(subject.widen));
+    let combine = |mut fold: Vec<Vec<u8>>, right: Vec<Vec<u8>>| {
+        fold.iter_mut().zip(&right).for_each(|(left, right)| (subject.accumulate)(op, left, right));
         fold
     };
+    let narrow = |fold: Vec<Vec<u8>>| fold.iter().flat_map(|partial| (subject.narrow)(partial)).collect();
     let fold = match collective {
         Reduce if me != root => Some(input_of(me)),
-        Scan => order::prefix(team, me + 1, input_of, combine),
-        ExclusiveScan => order::prefix(team, me, input_of, combine),
-        _ => Some(order::fold(team, subject.form == WITH_FUNCTION, input_of, combine)),
+        Scan => order::prefix(team, me + 1, partials, combine).map(narrow),
+        ExclusiveScan => order::prefix(team, me, partials, combine).map(narrow),
+        _ => Some(narrow(order::fold(team, subject.form == WITH_FUNCTION, partials, combine))),
     };
     let mut fold = fold.unwrap_or_else(|| (subject.neutral)(op));
 
@@ -209,10 +212,10 @@ fn every_type_and_operator_matches_a_serial_fold(team: &Team) -> Result<()> {
 pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -> Result<()> {
     // Floats show the order of a fold, and elements of 9 and 12 bytes do not divide any chunk.
     let forms: [&[Subject]; 4] = [
-        &[blocking::<f32>(), blocking::<f64>(), blocking::<Indexed<u8>>(), blocking::<Complex<f64>>()],
-        &[in_scope::<f64>(), in_scope::<i128>(), mixed::<f64>(), mixed::<Indexed<f32>>()],
+        &[blocking::<f32>(), blocking::<f16>(), blocking::<Indexed<u8>>(), blocking::<Complex<f64>>()],
+        &[in_scope::<f64>(), in_scope::<i128>(), mixed::<bf16>(), mixed::<Indexed<f32>>()],
         &[with_function::<f64>()],
-        &[symmetric::<f32>(), symmetric::<u64>(), symmetric::<Indexed<u8>>()],
+        &[symmetric::<f32>(), symmetric::<bf16>(), symmetric::<Indexed<u8>>()],
     ];
     let (ranks, random) = (team.size(), &mut Random::new(&[team.size()]));
     let mut points = switch_points(team);
@@ -276,7 +279,7 @@ pub(crate) fn a_sum_has_the_same_bits_at_every_length(team: &Team) -> Result<()>
     Ok(())
 }
 
-/// A left fold of n terms errs by at most (n - 1)u / (1 - (n - 1)u) times the sum of their magnitudes, where
+/// A fold of n terms errs by at most (n - 1)u / (1 - (n - 1)u) times the sum of their magnitudes, where
 /// u is half the type's epsilon.
 fn sums_lie_within_their_error_bound(team: &Team) -> Result<()> {
     fn check<T: Serial + Into<f64>>(team: &Team, epsilon: T, round: fn(f64) -> T) -> Result<()> {
@@ -302,6 +305,21 @@ fn sums_lie_within_their_error_bound(team: &Team) -> Result<()> {
     check(team, bf16::EPSILON, bf16::from_f64)?;
     check(team, f32::EPSILON, |value| value as f32)?;
     check(team, f64::EPSILON, |value| value)
+}
+
+/// In their own precision, adding 1 to 2048 or to 256 changes nothing.
+pub(crate) fn halves_are_rounded_once(team: &Team) -> Result<()> {
+    let term = |large: f32| if team.rank() == 0 { large } else { 1.0 };
+    let sum = |large: f32, ranks: usize| large + (ranks - 1) as f32;
+    for len in [1, 40_000] {
+        let (mut all, mut scanned) =
+            (vec![f16::from_f32(term(2048.0)); len], vec![bf16::from_f32(term(256.0)); len]);
+        team.all_reduce(&mut all, Op::Sum)?;
+        team.scan(&mut scanned, Op::Sum)?;
+        assert!(all == vec![f16::from_f32(sum(2048.0, team.size())); len]);
+        assert!(scanned == vec![bf16::from_f32(sum(256.0, team.rank() + 1)); len]);
+    }
+    Ok(())
 }
 
 fn unsigned_extremes_respect_the_top_bit(team: &Team) -> Result<()> {

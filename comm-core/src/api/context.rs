@@ -1,21 +1,15 @@
 //! A thread's own handle for one-sided calls.
 
-use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::team::Team;
 use crate::Result;
-use crate::api::team::Team;
-use crate::base::copy::{Copier, Writer};
-use crate::base::site::Line;
-use crate::base::statistics::{CounterSet, Operation};
-use crate::base::sync::now;
-use crate::diagnose::trace::OpenCalls;
-use crate::group::{COUNTING, Group, TRACING};
-use crate::progress::Waiter;
-use crate::rma::Unflushed;
+use crate::diagnose::report::new_watchdog;
+use crate::group::Group;
+use crate::progress::{Caller, Waiter};
+use crate::rma::Access;
 
 /// One-sided calls for one thread, with a [`fence`](Self::fence) and a [`quiet`](Self::quiet) of
 /// their own. Made by [`Team::context`].
@@ -38,29 +32,15 @@ use crate::rma::Unflushed;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 pub struct Context {
-    pub(crate) group: Arc<Group>,
-    pub(crate) copier: Copier,
-    /// Where the last call that could wait was made.
-    pub(crate) line: Cell<Option<Line>>,
-    /// Whether waits begin in line. When they are timed they cannot.
-    pub(crate) spins_in_line: bool,
-    /// For each rank of the job that has left, when a test or probe first looked to it in vain.
-    pub(crate) missed_since: RefCell<BTreeMap<usize, u64>>,
-    pub(crate) unflushed: RefCell<Unflushed>,
-    pub(crate) open_calls: RefCell<OpenCalls>,
+    pub(crate) access: Access,
     /// Whether the user holds it, and not a team.
     is_lent: bool,
-    /// For long puts, one for each rank of the job up to a limit; beyond it, ranks share them.
-    writers: OnceCell<Box<[Writer]>>,
-    counters: Arc<CounterSet>,
 }
-
-const MOST_WRITERS: usize = 256;
 
 impl Team {
     /// Makes a context, so that another thread can make one-sided calls. Not collective.
     pub fn context(&self) -> Result<Context> {
-        Context::lend(&self.context.group)
+        Context::lend(&self.caller().group)
     }
 }
 
@@ -75,99 +55,35 @@ impl Context {
     }
 
     pub(crate) fn new(group: Arc<Group>) -> Self {
-        let job = &group.job;
-        Self {
-            copier: job.copier,
-            line: Cell::new(None),
-            spins_in_line: job.spins && !job.settings.statistics,
-            missed_since: RefCell::default(),
-            unflushed: RefCell::default(),
-            open_calls: RefCell::default(),
-            is_lent: false,
-            writers: OnceCell::new(),
-            counters: job.counter_pool.draw(),
-            group,
-        }
+        Self { access: Access::new(Caller::new(group, new_watchdog)), is_lent: false }
     }
 
     /// This rank's number in the context's team.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.group.rank
+        self.access.group.rank
     }
 
     /// The number of ranks in the context's team.
     #[inline]
     pub fn size(&self) -> usize {
-        self.group.size()
+        self.access.group.size()
     }
 
-    #[inline]
-    pub(crate) fn waiter(&self, operation: &'static str) -> Waiter<'_> {
-        Waiter { operation, context: self, group: &self.group, team: None }
-    }
-
-    pub(crate) fn writer_for(&self, rank_in_job: usize) -> &Writer {
-        let writers =
-            self.writers.get_or_init(|| (0..MOST_WRITERS).map(|_| self.group.job.writer()).collect());
-        &writers[rank_in_job % MOST_WRITERS]
-    }
-
-    /// Begins a call: fails if the team has, and counts it.
     #[inline(always)]
-    pub(crate) fn enter(&self, operation: Operation, bytes: usize) -> Result<()> {
-        if self.group.gate() == 0 { Ok(()) } else { self.enter_slowly(operation, bytes) }
-    }
-
-    #[cold]
-    pub(crate) fn enter_slowly(&self, operation: Operation, bytes: usize) -> Result<()> {
-        self.group.check()?;
-        if self.group.gate() & COUNTING != 0 {
-            self.counters.count(operation, 1, bytes);
-        }
-        self.trace_bytes(bytes, None);
-        Ok(())
-    }
-
-    /// Counts bytes that were not known when the call began.
-    #[inline]
-    pub(crate) fn count_bytes(&self, operation: Operation, bytes: usize) {
-        self.count_from(operation, bytes, None);
-    }
-
-    /// Likewise, with the rank that they came from.
-    #[inline]
-    pub(crate) fn count_from(&self, operation: Operation, bytes: usize, from: Option<usize>) {
-        if self.group.gate() & (COUNTING | TRACING) != 0 {
-            self.count_slowly(operation, bytes, from);
-        }
-    }
-
-    #[cold]
-    fn count_slowly(&self, operation: Operation, bytes: usize, from: Option<usize>) {
-        if self.group.gate() & COUNTING != 0 {
-            self.counters.count(operation, 0, bytes);
-        }
-        self.trace_bytes(bytes, from);
+    pub(super) fn access(&self) -> &Access {
+        &self.access
     }
 
     #[inline]
-    pub(crate) fn start_timing(&self) -> Option<u64> {
-        (self.group.gate() & COUNTING != 0).then(now)
-    }
-
-    #[inline]
-    pub(crate) fn stop_timing(&self, began: Option<u64>) {
-        if let Some(began) = began {
-            self.counters.count_wait(now() - began);
-        }
+    pub(super) fn waiter(&self, operation: &'static str) -> Waiter<'_> {
+        self.access.waiter(operation)
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.group.job.contexts.fetch_sub(self.is_lent.into(), Relaxed);
-        self.group.job.counter_pool.give_back(self.counters.clone());
+        self.access.group.job.contexts.fetch_sub(self.is_lent.into(), Relaxed);
     }
 }
 

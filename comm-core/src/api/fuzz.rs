@@ -92,7 +92,7 @@ impl Rank {
 
     fn step(&mut self, input: &mut Input<'_>) {
         let (step, peer, group) = (input.below(STEPS) as u64, 1 + input.below(2), self.team.group());
-        let (mut endpoint, network) = (self.team.endpoint.borrow_mut(), network_of(&self.team));
+        let (mut endpoint, network) = (self.team.state.endpoint(), network_of(&self.team));
         match step {
             FRAME => {
                 let (kind, len) = (input.number(), input.number() as usize);
@@ -115,11 +115,12 @@ impl Rank {
                 let pending = unsafe {
                     match step {
                         RECEIVE => {
-                            Pending::Transfer(endpoint.start_recv(group, memory.as_ptr(), 1, filter, 0))
+                            Pending::Transfer(endpoint.start_recv(group, memory.as_ptr(), 1, filter, None))
                         }
                         SEND => {
-                            let id = endpoint.start_send(group, memory.as_ref(), peer, (0, Lane::User), 0);
-                            Pending::Transfer(id.unwrap().unwrap())
+                            let id = endpoint.start_send(group, memory.as_ref(), peer, (0, Lane::User), None);
+                            let Ok(Some(id)) = id else { return };
+                            Pending::Transfer(id)
                         }
                         _ => Pending::Get(network.lock().get(peer, (WINDOW, 0), memory, Owner::Caller)),
                     }
@@ -127,7 +128,7 @@ impl Rank {
                 self.pending.push((pending, buffer));
             }
         }
-        endpoint.progress(group);
+        endpoint.progress(group, true);
         self.pending.retain(|&(pending, _)| match pending {
             Pending::Transfer(id) => endpoint.is_done(id).then(|| endpoint.finish(id)).is_none(),
             Pending::Get(request) => !network.lock().collect(request),

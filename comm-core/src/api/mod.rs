@@ -1,15 +1,25 @@
 //! The types that programs hold, and all their methods. Arguments are checked here, once.
 
+mod alloc;
 pub(crate) mod allotment;
-pub(crate) mod bytes;
+mod area;
+mod bytes;
 pub(crate) mod context;
 #[cfg(test)]
 mod fuzz;
+pub(crate) mod messages;
+mod moves;
+mod one_sided;
+mod phases;
+mod plan;
+mod reductions;
 pub(crate) mod scope;
 mod split;
 pub(crate) mod start;
-pub(crate) mod subset;
+mod statistics;
+mod subset;
 pub(crate) mod team;
 pub(crate) mod threads;
+mod trace;
 pub(crate) mod untyped;
 pub(crate) mod watch;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::api::team::Team;
 use crate::base::label::WORLD;
 use crate::collective::{Call, Signature};
-use crate::group::Layout;
+use crate::group::Group;
+
 use crate::shm::Region;
 use crate::{Error, Result};
 
@@ -28,21 +29,21 @@ impl Team {
     /// ```
     #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Team> {
-        let _call = self.context.call("split", None);
+        let _call = self.caller().call("split", None);
         self.divide(Signature::new(Call::Split), color, key)
     }
 
     /// Makes a second team of the same ranks in the same order. Collective.
     #[track_caller]
     pub fn duplicate(&self) -> Result<Team> {
-        let _call = self.context.call("duplicate", None);
+        let _call = self.caller().call("duplicate", None);
         self.divide(Signature::new(Call::Duplicate), 0, 0)
     }
 
     /// Makes the team of the ranks on this rank's node. Collective.
     #[track_caller]
     pub fn split_node(&self) -> Result<Team> {
-        let _call = self.context.call("split_node", None);
+        let _call = self.caller().call("split_node", None);
         self.divide(Signature::new(Call::SplitNode), self.topology().node(), 0)
     }
 
@@ -50,7 +51,7 @@ impl Team {
     /// ranks of this team; those that are left out get `None`.
     #[track_caller]
     pub fn split_strided(&self, start: usize, stride: usize, count: usize) -> Result<Option<Team>> {
-        let _call = self.context.call("split_strided", None);
+        let _call = self.caller().call("split_strided", None);
         let stride = if count == 1 { 1 } else { stride };
         let last = count.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(start));
         if stride == 0 || last.is_none_or(|last| last >= self.size()) {
@@ -59,7 +60,7 @@ impl Team {
                  the stride and the count must be at least 1",
                 self.size()
             );
-            return Err(self.refuse(Call::SplitStrided, detail));
+            return Err(self.collectives().refuse(Call::SplitStrided, detail));
         }
         let is_member =
             self.rank().checked_sub(start).is_some_and(|gap| gap % stride == 0 && gap / stride < count);
@@ -71,9 +72,9 @@ impl Team {
     /// column. The last row may be short. Collective.
     #[track_caller]
     pub fn split_2d(&self, columns: usize) -> Result<(Team, Team)> {
-        let _call = self.context.call("split_2d", None);
+        let _call = self.caller().call("split_2d", None);
         if columns == 0 {
-            return Err(self.refuse(Call::Split2d, "a grid needs at least 1 column".into()));
+            return Err(self.collectives().refuse(Call::Split2d, "a grid needs at least 1 column".into()));
         }
         let signature = Signature::new(Call::Split2d).len(columns);
         Ok((
@@ -91,24 +92,29 @@ impl Team {
 
     fn divide(&self, signature: Signature, color: usize, key: usize) -> Result<Team> {
         let (group, job) = (self.group(), &self.group().job);
-        let wishes = self.tell_all(signature, [color, key])?;
+        let wishes = self.collectives().tell_all(signature, [color, key])?;
         let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
         let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
         let on_node = Vec::from_iter(ranks.iter().copied().filter(|&rank| !group.is_remote(rank)));
-        let len = Layout::new(on_node.len(), job.ring_size).len();
+        let len = Group::layout(job, on_node.len()).len();
 
         // The first rank on each node finds the memory there, and the first of all names the team.
         let claimed = (on_node[0] == self.rank()).then(|| Region::claim(&job.node, len)).transpose();
         let claim = claimed.iter().flatten().next().map_or(0, |claim| claim.name());
         let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
-        let found = self.tell_all(signature, [claim, name])?;
+        let found = self.collectives().tell_all(signature, [claim, name])?;
         let opened = claimed
             .as_ref()
             .map_err(Error::clone)
             .and_then(|_| Region::open(&job.node, found[on_node[0]][0], len, 1));
         // The team exists before any rank can know that all have made it, and send to it.
-        self.agree(signature, opened.map(|region| Team::new(job, region, members, rank, found[ranks[0]][1])))
+        self.collectives().agree(
+            signature,
+            opened.map(|region| {
+                Team::new((job, self.state.helper.clone()), region, members, rank, found[ranks[0]][1])
+            }),
+        )
     }
 }

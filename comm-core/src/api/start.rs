@@ -7,9 +7,10 @@ use crate::api::team::Team;
 use crate::base::exit_state::ExitState;
 use crate::base::label::WORLD;
 use crate::base::settings::Settings;
-use crate::group::Layout;
+use crate::group::Group;
 use crate::group::job::Job;
 use crate::group::wire_up::wire_up;
+use crate::progress::Helper;
 use crate::seam::bootstrap::Bootstrap;
 use crate::seam::closing::Closing;
 use crate::seam::link::{Enrolment, Link};
@@ -47,6 +48,13 @@ pub(crate) fn start(job: &Arc<Job>, size: usize) -> Result<Team> {
 
 /// The team of all ranks, before they have met in it.
 pub(super) fn world(job: &Arc<Job>, size: usize) -> Result<Team> {
-    let layout = Layout::new(job.node.ranks_here().count(), job.ring_size);
-    Ok(Team::new(job, Region::open_first(&job.node, layout.len())?, (0..size).collect(), job.rank, WORLD))
+    let layout = Group::layout(job, job.node.ranks_here().count());
+    let helper = Arc::new(Helper::new(!job.spins));
+    Ok(Team::new(
+        (job, helper),
+        Region::open_first(&job.node, layout.len())?,
+        (0..size).collect(),
+        job.rank,
+        WORLD,
+    ))
 }

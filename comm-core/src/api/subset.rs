@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::api::team::Team;
 use crate::base::label::WORLD;
-use crate::group::Layout;
+use crate::group::Group;
+
 use crate::shm::Region;
 use crate::{Error, Result};
 
@@ -30,7 +31,7 @@ pub fn subset(parent: &Team, (start, stride, count): (usize, usize, usize), tag:
 fn form(parent: &Team, ranks: &[usize], rank: usize, stride: usize, tag: u32) -> Result<Team> {
     let (group, job, start, count) = (parent.group(), &parent.group().job, ranks[0], ranks.len());
     let on_node = Vec::from_iter((0..count).filter(|&member| !group.is_remote(ranks[member])));
-    let len = Layout::new(on_node.len(), job.ring_size).len();
+    let len = Group::layout(job, on_node.len()).len();
 
     // The first rank on each node finds the memory there, and the first of all names the team.
     let claim = (on_node[0] == rank).then(|| Region::claim(&job.node, len)).transpose()?;
@@ -52,7 +53,13 @@ fn form(parent: &Team, ranks: &[usize], rank: usize, stride: usize, tag: u32) ->
         Ok(())
     })?;
     let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
-    let team = Team::new(job, Region::open(&job.node, region, len, 1)?, members, rank, name);
+    let team = Team::new(
+        (job, parent.state.helper.clone()),
+        Region::open(&job.node, region, len, 1)?,
+        members,
+        rank,
+        name,
+    );
     // The team exists on all its ranks before any sends to it.
     confer(parent, ranks, tag, [0; 4], |_| Ok(())).map(|_| team)
 }

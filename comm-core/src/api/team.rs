@@ -8,11 +8,11 @@ use super::context::Context;
 use crate::Result;
 use crate::base::exit_state::ExitState;
 use crate::base::label::{TeamId, WORLD};
-use crate::collective::{Call, Engine};
+use crate::collective::{Call, Collectives, Signature, TeamState};
 use crate::group::job::Job;
-use crate::group::{CLOSED, Group, Topology};
-use crate::p2p::Endpoint;
-use crate::rma::Heap;
+use crate::group::{Group, Topology};
+use crate::progress::{Awaited, Caller, Helper, Waiter};
+use crate::rma::{Access, Heap};
 use crate::shm::Region;
 
 /// A set of ranks that exchange messages, run collectives and share symmetric memory.
@@ -35,21 +35,17 @@ use crate::shm::Region;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 pub struct Team {
-    pub(crate) context: Context,
-    pub(crate) endpoint: RefCell<Endpoint>,
-    pub(crate) engine: RefCell<Engine>,
-    pub(crate) heap: RefCell<Heap>,
+    /// It comes first, so that the helper thread has ended before the job does.
+    pub(super) state: TeamState,
+    pub(super) heap: RefCell<Heap>,
+    pub(super) context: Context,
     is_world: bool,
 }
 
-// SAFETY: the raw pointers in the endpoint and the engine refer to the buffers of pending
-// operations. Those exist only during a call or a scope, which borrows the team and so keeps it on
-// its thread; a team that has failed never follows them again.
-unsafe impl Send for Team {}
-
 impl Team {
-    pub(crate) fn new(
-        job: &Arc<Job>,
+    /// All teams of a rank have the same `helper`.
+    pub(super) fn new(
+        (job, helper): (&Arc<Job>, Arc<Helper>),
         region: Region,
         members: Arc<[usize]>,
         rank: usize,
@@ -59,17 +55,36 @@ impl Team {
         job.node.count_team(job.rank, 1);
         job.forget_last_error();
         Self {
-            endpoint: RefCell::new(Endpoint::new(&group)),
-            engine: RefCell::new(Engine::new(&group)),
+            state: TeamState::new(&group, helper),
             heap: RefCell::default(),
             context: Context::new(group),
             is_world: id == WORLD,
         }
     }
 
+    #[inline(always)]
+    pub(super) fn access(&self) -> &Access {
+        &self.context.access
+    }
+
+    #[inline(always)]
+    pub(super) fn caller(&self) -> &Caller {
+        self.access()
+    }
+
+    #[inline(always)]
+    pub(super) fn collectives(&self) -> Collectives<'_> {
+        Collectives { caller: self.caller(), state: &self.state }
+    }
+
+    #[inline]
+    pub(super) fn waiter(&self, operation: &'static str) -> Waiter<'_> {
+        self.collectives().waiter(operation)
+    }
+
     #[inline]
     pub(crate) fn group(&self) -> &Group {
-        &self.context.group
+        &self.caller().group
     }
 
     #[inline(always)]
@@ -98,12 +113,17 @@ impl Team {
     /// the job, and ends this rank's other teams too.
     #[track_caller]
     pub fn finalize(self) -> Result<()> {
-        let call = self.context.call("finalize", None);
+        let call = self.caller().call("finalize", None);
         self.group().check()?;
-        match &self.group().span {
-            Some(span) => self.finalize_across(span)?,
-            None => self.synchronize(Call::Finalize)?,
+        // A link may not check that the target of a native transfer is still there, so another thread's must finish first.
+        if let Some(span) = &self.group().span {
+            span.network.lock().retire_windows_of(span.id);
+            let look =
+                || (!span.network.lock().is_using_natively(&self.group().members)).then_some(()).into();
+            self.waiter("finalize").until(look, || Awaited::Ranks(Vec::new()))?;
         }
+        self.collectives().meet(Signature::new(Call::Finalize))?;
+        self.group().remove_windows(None);
         drop(call);
         if self.is_world { self.finish_trace().and_then(|()| self.group().job.leave()) } else { Ok(()) }
     }
@@ -114,18 +134,6 @@ impl Team {
     /// Where the ranks are threads, that ends their process.
     pub fn abort(&self, status: i32) -> ! {
         self.group().job.abort(if status == 0 { 1 } else { status })
-    }
-
-    /// Moves the team's pending operations along, and says whether any moved. A part that is in use
-    /// further up the stack is left alone.
-    pub(crate) fn progress(&self) -> bool {
-        let group = self.group();
-        if group.gate() & CLOSED != 0 {
-            return false;
-        }
-        let messages = self.endpoint.try_borrow_mut().is_ok_and(|mut endpoint| endpoint.progress(group));
-        let collectives = self.engine.try_borrow_mut().is_ok_and(|mut engine| engine.progress(self));
-        messages | collectives
     }
 }
 
@@ -148,4 +156,10 @@ impl fmt::Debug for Team {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
     }
+}
+
+/// The lengths in bytes, of a message or of one rank's block, at which `team` changes its way of
+/// working. Tests aim at both sides of each.
+pub fn switch_points(team: &Team) -> Vec<usize> {
+    team.collectives().switch_points()
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
+pub use super::area::{Area, Spacing};
+pub use super::subset::subset;
 use crate::Result;
 use crate::api::context::Context;
-pub use crate::api::subset::subset;
 use crate::api::team::Team;
 use crate::base::statistics::Operation;
 use crate::group::Group;
 use crate::progress::Awaited;
-pub use crate::rma::area::{Area, Spacing};
 
 /// What any thread may do with a team while another is using it.
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub struct TeamRef(Arc<Group>);
 impl TeamRef {
     /// That of `team`.
     pub fn of(team: &Team) -> Self {
-        Self(team.context.group.clone())
+        Self(team.caller().group.clone())
     }
 
     /// As [`Team::context`].
@@ -53,10 +53,10 @@ pub fn members_of(team: &Team) -> Arc<[usize]> {
 pub fn quiet_all(context: &Context) -> Result<()> {
     // Pairs with another rank's, as in `quiet`.
     fence(SeqCst);
-    let group = &*context.group;
+    let group = &*context.access.group;
     if group.span.is_some() {
         let remote = (0..group.size()).filter(|&rank| group.is_remote(rank));
-        context.flush_ranks("quiet", remote.map(|rank| (group, rank)))?;
+        context.access.flush_ranks("quiet", remote.map(|rank| (group, rank)))?;
     }
     group.check()
 }
@@ -64,8 +64,8 @@ pub fn quiet_all(context: &Context) -> Result<()> {
 /// Waits until `look` finds something in this rank's memory, which any rank may write.
 #[inline(always)]
 pub fn wait<R>(context: &Context, operation: &'static str, mut look: impl FnMut() -> Option<R>) -> Result<R> {
-    context.enter(Operation::WaitUntil, 0)?;
-    context.line.set(None);
+    context.access.enter(Operation::WaitUntil, 0)?;
+    context.access.line.set(None);
     context.waiter(operation).until(|| look().into(), || Awaited::AnyWriter)
 }
 
@@ -75,6 +75,6 @@ pub fn test<R>(
     operation: &'static str,
     look: impl FnMut() -> Option<R>,
 ) -> Result<Option<R>> {
-    context.enter(Operation::WaitUntil, 0)?;
+    context.access.enter(Operation::WaitUntil, 0)?;
     context.waiter(operation).glance(look, || Awaited::AnyWriter)
 }

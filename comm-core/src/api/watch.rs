@@ -12,8 +12,9 @@ use crate::base::exit_state::{Departure, ExitState};
 use crate::base::settings::Settings;
 use crate::base::statistics::{CounterSet, Operation};
 use crate::base::sync::now;
+use crate::diagnose::report::new_watchdog;
 use crate::group::Group;
-use crate::progress::{Awaited, Waiter, Watchdog};
+use crate::progress::{Awaited, Watchdog};
 use crate::shm::{Node, Region};
 use crate::{Error, Result};
 
@@ -28,7 +29,7 @@ impl Watch {
     /// Watches a team that a back end has made for itself. From here on the team's calls are not
     /// counted, since they are not the program's.
     pub fn new(team: &Team) -> Self {
-        let group = team.context.group.clone();
+        let group = team.caller().group.clone();
         group.stop_counting();
         Self { counters: group.job.counter_pool.draw(), group }
     }
@@ -56,8 +57,8 @@ impl Watch {
         line: Option<&'static Location<'static>>,
     ) -> LongWait<'_> {
         let context = Context::new(self.group.clone());
-        context.line.set(line);
-        LongWait { watchdog: Watchdog::new(&self.group), context, operation, began: None }
+        context.access.line.set(line);
+        LongWait { watchdog: new_watchdog(&self.group), context, operation, began: None }
     }
 
     /// Fails if the team has failed or ended.
@@ -118,7 +119,7 @@ impl Drop for Watch {
 
 /// Gives a back end's wait the report and the timeout that the host's waits have.
 pub struct LongWait<'a> {
-    watchdog: Box<Watchdog<'a>>,
+    watchdog: Box<dyn Watchdog + 'a>,
     context: Context,
     operation: &'static str,
     began: Option<u64>,
@@ -130,11 +131,7 @@ impl LongWait<'_> {
         let (operation, context) = (self.operation, &self.context);
         let began = *self.began.get_or_insert_with(|| now().saturating_sub(waited.as_nanos() as u64));
         let awaited = if missing.is_empty() { Awaited::AnyWriter } else { Awaited::Ranks(missing) };
-        self.watchdog.watch(
-            Waiter { operation, context, group: &context.group, team: None },
-            (began, waited),
-            &awaited,
-        )
+        self.watchdog.watch(context.waiter(operation), (began, waited), &awaited)
     }
 }
 

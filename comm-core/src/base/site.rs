@@ -8,9 +8,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use crate::api::context::Context;
 use crate::base::seqlock::Text;
-use crate::group::TRACING;
 
 pub(crate) type Line = &'static Location<'static>;
 
@@ -80,62 +78,11 @@ impl Drop for OuterCall {
     }
 }
 
-/// A call that is under way, with its context if it is traced.
-#[must_use]
-pub(crate) struct Underway<'a>(Option<&'a Context>);
-
-impl Drop for Underway<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(context) = self.0 {
-            context.end_traced();
-        }
-    }
-}
-
-impl Context {
-    /// Notes the caller's line. Enough for a call that has found the team's gate at zero.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn note_caller(&self) {
-        self.line.set(Some(Location::caller()));
-    }
-
-    /// Begins one of the user's calls. `peer` is the other rank, or the root.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn call(&self, name: &'static str, peer: Option<usize>) -> Underway<'_> {
-        self.call_from(Some(Location::caller()), name, peer)
-    }
-
-    #[inline(always)]
-    pub(crate) fn call_from(
-        &self,
-        line: Option<Line>,
-        name: &'static str,
-        peer: Option<usize>,
-    ) -> Underway<'_> {
-        self.line.set(line);
-        if self.group.gate() & TRACING == 0 {
-            return Underway(None);
-        }
-        self.begin_traced(name, peer);
-        Underway(Some(self))
-    }
-
-    /// Runs the user's `body` inside a call, which is at its own line again afterwards.
-    #[inline(always)]
-    pub(crate) fn interlude<R>(&self, body: impl FnOnce() -> R) -> R {
-        let line = self.line.get();
-        let result = body();
-        self.line.set(line);
-        result
-    }
-
-    /// Where the call that is under way was made.
-    pub(crate) fn site(&self) -> Site {
+impl Site {
+    /// Where the thread's present call was made, if its own `line` is that.
+    pub(crate) fn of(line: Option<Line>) -> Self {
         match OUTER.get() {
-            Site::Unknown => self.line.get().map_or(Site::Unknown, Site::Source),
+            Self::Unknown => line.map_or(Self::Unknown, Self::Source),
             outer => outer,
         }
     }

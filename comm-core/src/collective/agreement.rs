@@ -2,82 +2,151 @@
 
 use bytemuck::Pod;
 
-use super::engine::Meeting;
-use super::folding::{BuiltIn, Fold, Goal};
-use super::moving::{Move, Pattern};
-use super::{Call, Signature};
-use crate::api::team::Team;
-use crate::base::reduce::Op;
+use super::task::{Counts, Folding, Goal, Moving, Pattern, Task};
+use super::{Collectives, Signature};
+use crate::base::reduce::{Op, Operator, Reduce};
+use crate::base::site::SiteText;
+use crate::group::with_sites;
 use crate::{Error, Result};
 
-impl Team {
+impl Collectives<'_> {
     /// Waits until all ranks have come with the same signature.
     #[inline]
-    pub(crate) fn meet(&self, signature: Signature) -> Result<()> {
+    pub(crate) fn meet(self, signature: Signature) -> Result<()> {
         self.group().check()?;
-        if self.spans_nodes() {
-            self.run(signature, Meeting)
-        } else {
-            self.exchange(signature, [0; _], |_| None, |_| {})
+        match self.group().span {
+            // SAFETY: a barrier has no buffers.
+            Some(_) => unsafe { self.run_anywhere(signature, Task::Barrier) },
+            None => self.exchange(signature, [0; _], |_| {}),
         }
     }
 
-    pub(crate) fn synchronize(&self, call: Call) -> Result<()> {
-        self.meet(Signature::new(call))
-    }
-
-    /// Returns every rank's `value`, in rank order.
-    pub(crate) fn tell_all<T: Pod>(&self, signature: Signature, value: T) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); self.size()];
-        self.gather_bytes(signature, bytemuck::bytes_of(&value), bytemuck::must_cast_slice_mut(&mut all))?;
-        Ok(all)
-    }
-
-    pub(super) fn gather_bytes(&self, signature: Signature, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        assert_eq!(all.len(), self.size() * mine.len());
-        self.group().check()?;
-        // SAFETY: `all` has a block for each rank, and both outlive the run.
-        self.run(signature, unsafe {
-            Move::new(self.group(), Pattern::AllGather, mine.len(), mine.as_ptr(), all.as_mut_ptr())
+    /// # Safety
+    /// The buffers have the blocks that the pattern gives this rank.
+    #[inline(never)]
+    unsafe fn move_blocks(
+        self,
+        signature: Signature,
+        pattern: Pattern,
+        block: usize,
+        from: *const u8,
+        into: *mut u8,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.group().check().and_then(|()| unsafe {
+            self.run(signature, Task::Move(Moving::new(pattern, block, from, into)))
         })
     }
 
+    /// Returns every rank's `value`, in rank order.
+    pub(crate) fn tell_all<T: Pod>(self, signature: Signature, value: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.group().size()];
+        // SAFETY: `all` has a block for each rank.
+        unsafe {
+            self.move_blocks(
+                signature,
+                Pattern::AllGather,
+                size_of::<T>(),
+                (&raw const value).cast(),
+                all.as_mut_ptr().cast(),
+            )?
+        };
+        Ok(all)
+    }
+
     /// Copies the root's `data` to every other rank's, which has the same length.
-    pub(crate) fn announce(&self, signature: Signature, data: &mut [u8], root: usize) -> Result<()> {
-        let (pattern, len, data) = (Pattern::Broadcast { root }, data.len(), data.as_mut_ptr());
-        self.group().check()?;
-        // SAFETY: `data` has `len` bytes and outlives the run.
-        self.run(signature, unsafe { Move::new(self.group(), pattern, len, data, data) })
+    pub(crate) fn announce(self, signature: Signature, data: &mut [u8], root: usize) -> Result<()> {
+        let (len, data) = (data.len(), data.as_mut_ptr());
+        // SAFETY: `data` has `len` bytes.
+        unsafe { self.move_blocks(signature, Pattern::Broadcast { root }, len, data, data) }
+    }
+
+    /// Returns the root's `data`, whatever its length.
+    pub(crate) fn pass_on(self, signature: Signature, data: &[u8], root: usize) -> Result<Vec<u8>> {
+        let (mut len, mut data) = (data.len(), data.to_vec());
+        self.announce(signature, bytemuck::bytes_of_mut(&mut len), root)?;
+        data.resize(len, 0);
+        self.announce(signature, &mut data, root).map(|()| data)
+    }
+
+    /// Returns the `value` of this node's first rank. All ranks have agreed on the call before.
+    pub(crate) fn leaders_value(self, signature: Signature, value: u64) -> Result<u64> {
+        self.group()
+            .check()
+            .and_then(|()| self.exchange(signature, [value, 0, 0, 0], |round| round.payload(0)[0]))
     }
 
     /// Returns to each rank its entry of the root's `all`.
-    pub(crate) fn deal<T: Pod>(&self, signature: Signature, all: &[T], root: usize) -> Result<T> {
-        assert!(self.rank() != root || all.len() == self.size());
-        self.group().check()?;
+    pub(crate) fn deal<T: Pod>(self, signature: Signature, all: &[T], root: usize) -> Result<T> {
+        assert!(self.group().rank != root || all.len() == self.group().size());
         let mut mine = T::zeroed();
-        let (pattern, from, into) = (Pattern::Scatter { root }, all.as_ptr().cast(), (&raw mut mine).cast());
-        // SAFETY: the root's `all` has an entry for each rank, and both buffers outlive the run.
-        self.run(signature, unsafe { Move::new(self.group(), pattern, size_of::<T>(), from, into) })?;
+        // SAFETY: the root's `all` has an entry for each rank.
+        unsafe {
+            self.move_blocks(
+                signature,
+                Pattern::Scatter { root },
+                size_of::<T>(),
+                all.as_ptr().cast(),
+                (&raw mut mine).cast(),
+            )?
+        };
         Ok(mine)
     }
 
-    pub(crate) fn sum_all(&self, signature: Signature, data: &mut [u64]) -> Result<()> {
+    pub(crate) fn all_reduce<T: Reduce>(self, signature: Signature, data: &mut [T], op: Op) -> Result<()> {
         let (op, len, data) =
-            (BuiltIn::new::<u64>(Op::Sum, self.group()), size_of_val(data), data.as_mut_ptr().cast());
-        self.group().check()?;
-        // SAFETY: `data` has `len` bytes and outlives the run.
-        self.run(signature, unsafe { Fold::new(self.group(), op, Goal::All, data, data, len) })
+            (Operator::new::<T>(op, self.group().job.simd), size_of_val(data), data.as_mut_ptr().cast());
+        // SAFETY: `data` has `len` bytes.
+        self.group().check().and_then(|()| unsafe {
+            self.run(signature, Task::Fold(Folding::new(op, Goal::All, data, data, len)))
+        })
     }
 
-    /// Returns `mine` if every rank got its share of some memory, and an error on all if any did not.
-    pub(crate) fn agree<R>(&self, signature: Signature, mine: Result<R>) -> Result<R> {
-        let failed =
-            self.tell_all(signature, u8::from(mine.is_err()))?.iter().position(|&failed| failed != 0);
-        match (mine, failed) {
-            (Ok(_), Some(rank)) => Err(Error::OutOfMemory {
-                detail: format!("{} failed on rank {rank}; see its own error", signature.name()),
-            }),
-            (mine, _) => mine,
-        }
+    /// Makes one rank's failure the failure of all, so that none is left waiting. Returns `mine` if all ranks succeeded
+    /// or this one failed, and otherwise the error of the first that did. The team stays usable.
+    pub(crate) fn agree<R>(self, signature: Signature, mine: Result<R>) -> Result<R> {
+        let mut first = [if mine.is_ok() { usize::MAX } else { self.group().rank }];
+        self.all_reduce(signature, &mut first, Op::Min)?;
+        let [rank @ ..usize::MAX] = first else { return mine };
+        let fields = mine.as_ref().err().map(Error::to_fields).unwrap_or_default();
+        let fields = self.pass_on(signature, fields.join("\0").as_bytes(), rank)?;
+        let theirs = Error::from_fields(&Vec::from_iter(
+            String::from_utf8_lossy(&fields).split('\0').map(String::from),
+        ));
+        let detail = format!(
+            "{} failed on rank {rank}: {}",
+            signature.name(),
+            theirs.as_ref().map(Error::to_string).unwrap_or_default()
+        );
+        mine.and(Err(match theirs {
+            Some(Error::OutOfMemory { .. }) => Error::OutOfMemory { detail },
+            Some(error @ Error::Setting { .. }) => error,
+            _ => comm_bytes::Error::elsewhere(detail).into(),
+        }))
+    }
+
+    /// Fails the team with the first pair of ranks whose counts differ, once a checksum has shown that some do.
+    #[cold]
+    pub(crate) fn find_disagreement(self, signature: Signature, counts: &Counts) -> Result<()> {
+        let (sends, me) =
+            (Vec::from_iter(counts.blocks.iter().map(|[sends, _]| sends.len())), self.group().rank);
+        let mut sent = vec![0usize; sends.len()];
+        // SAFETY: both have a block for each rank.
+        unsafe {
+            self.move_blocks(
+                signature,
+                Pattern::AllToAll,
+                size_of::<usize>(),
+                sends.as_ptr().cast(),
+                sent.as_mut_ptr().cast(),
+            )?
+        };
+        let pair = |sender: usize| [sender, me, sent[sender], counts.blocks[sender][1].len()];
+        let differs = |[.., sent, expected]: &[usize; 4]| sent != expected;
+        let reports =
+            self.tell_all(signature, (0..sent.len()).map(pair).find(differs).unwrap_or_default())?;
+        let sites = self.tell_all(signature, SiteText::new(self.caller.site()))?;
+        let error = counts.differ(reports.into_iter().filter(differs).min().unwrap_or_default());
+        Err(self.group().fail(with_sites(error, sites.into_iter().enumerate())))
     }
 }

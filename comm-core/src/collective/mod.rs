@@ -1,61 +1,64 @@
 //! Collectives: calls that all ranks of a team make together.
 //!
-//! The [`rounds`] gives rounds, the [`engine`] runs state machines over them, and three machines
-//! ([`moving`], [`varying`], [`folding`]) cover every call. A [`plan`] checks a call's arguments and
-//! makes its machine, for the blocking calls here and for those of a scope. In a team on several nodes
-//! the machine only describes the call, and [`across`] runs it.
+//! A [`Task`] says what a call is to do, and the [`engine`] runs tasks in order. Each has a stage inside the [`node`], over
+//! the rounds of shared memory. A team on several nodes composes that with a stage [`across`] them.
 
 mod across;
 mod agreement;
-pub(crate) mod crossover;
+mod blocking;
 mod engine;
-pub(crate) mod folding;
-mod moves;
-mod moving;
-mod plan;
-mod reductions;
-pub(crate) mod rounds;
+pub(crate) mod node;
+mod sequence;
 mod signature;
-mod staging;
-mod varying;
+mod state;
+mod task;
 
-pub(crate) use across::{Folding, Task};
-pub(crate) use engine::{Collective, Engine, Machine, Ticket, Workspace, reentered};
-pub(crate) use moving::{Pattern, Window};
-pub(crate) use plan::Plan;
-pub(crate) use signature::{Call, Signature};
-
-use crate::api::team::Team;
+pub(crate) use self::blocking::Collectives;
+pub(crate) use self::engine::Ticket;
+pub(crate) use self::signature::{Call, Signature};
+pub(crate) use self::state::TeamState;
+pub(crate) use self::task::{Counts, Folding, Goal, Moving, Pattern, Task};
 use crate::base::copy::{SINGLE_COPY_FROM, piece_size};
 use crate::net::LONGEST_WHOLE;
-use crate::p2p::{EAGER, inbox};
+use crate::p2p::EAGER;
+use crate::shm::{inbox, rounds};
 
-/// The lengths in bytes, of a message or of one rank's block, at which `team` changes its way of
-/// working. Tests aim at both sides of each.
-pub fn switch_points(team: &Team) -> Vec<usize> {
-    let (size, capacity) = (team.size(), rounds::capacity(team.group()));
-    let piece = piece_size(usize::MAX).min(capacity);
-    let slice = (capacity / (size + 1)).min(piece);
-    let mut points = vec![
-        rounds::INLINE,
-        rounds::ANNEX,
-        inbox::INLINE,
-        128,
-        piece_size(0),
-        EAGER,
-        piece,
-        SINGLE_COPY_FROM,
-    ];
-    points.extend([rounds::INLINE / size, piece / size.saturating_sub(1).max(1), piece * rounds::DEPTH]);
-    points.extend([slice, slice * size, 2 * slice * size, capacity / 2]);
-    for extra in crossover::limits(team.group()) {
-        points.extend([extra / size, extra / size.saturating_sub(2).max(1)]);
+impl Collectives<'_> {
+    /// The lengths in bytes, of a message or of one rank's block, at which the team changes its way of working.
+    pub(crate) fn switch_points(self) -> Vec<usize> {
+        let (size, capacity) = (self.group().size(), rounds::capacity(&self.group().segment.layout));
+        let piece = piece_size(usize::MAX).min(capacity);
+        let slice = (capacity / (size + 1)).min(piece);
+        let mut points = vec![
+            rounds::INLINE,
+            rounds::ANNEX,
+            inbox::INLINE,
+            128,
+            piece_size(0),
+            EAGER,
+            piece,
+            SINGLE_COPY_FROM,
+        ];
+        points.extend([rounds::INLINE / size, piece / size.saturating_sub(1).max(1), piece * rounds::DEPTH]);
+        points.extend([slice, slice * size, 2 * slice * size, capacity / 2]);
+        for extra in node::crossover::limits(self.group()) {
+            points.extend([extra / size, extra / size.saturating_sub(2).max(1)]);
+        }
+        if let Some(across) = self.state.engine().as_ref().and_then(|engine| engine.across.as_ref()) {
+            let (nodes, patterns) =
+                (&across.nodes, [Pattern::AllGather, Pattern::AllToAll, Pattern::Scatter { root: 0 }]);
+            points.extend([
+                nodes.longest_vector(),
+                nodes.longest_vector() / size,
+                nodes.piece,
+                3 * nodes.piece,
+                LONGEST_WHOLE,
+            ]);
+            points.extend(patterns.map(|pattern| nodes.longest_block(pattern)));
+        }
+        points.retain(|point| (1..usize::MAX).contains(point));
+        points.sort_unstable();
+        points.dedup();
+        points
     }
-    if let Some((limit, piece)) = team.engine.borrow().limits_across() {
-        points.extend([limit, limit / size, limit / size / size, piece, LONGEST_WHOLE]);
-    }
-    points.retain(|point| (1..usize::MAX).contains(point));
-    points.sort_unstable();
-    points.dedup();
-    points
 }

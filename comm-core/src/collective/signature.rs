@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::Error;
 use crate::base::error::list_ranks;
 use crate::base::reduce::{Element, Op};
+use crate::shm::rounds::Header;
 
 macro_rules! calls {
     ($($name:ident = $text:literal $shown:literal,)*) => {
@@ -72,7 +73,7 @@ const CLOSING: u32 = 1;
 const REFUSED: u32 = 2;
 
 /// The header of a collective.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Signature {
     call: u16,
@@ -83,19 +84,15 @@ pub(crate) struct Signature {
     len: u64,
 }
 
-impl PartialEq for Signature {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        let words = bytemuck::must_cast::<Self, [u64; 3]>;
-        let (a, b) = (words(*self), words(*other));
-        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) == 0
-    }
-}
-
 impl Signature {
     /// What ranks on several nodes pass on once two have differed, and what all then collect theirs under.
     pub(super) const DISPUTED: Self = Self { call: u16::MAX, op: 0, step: 0, element: 0, root: 0, len: 0 };
-    pub(super) const ROLL_CALL: Self = Self { step: CLOSING, ..Self::DISPUTED };
+    pub(super) const CALL_RECORDS: Self = Self { step: CLOSING, ..Self::DISPUTED };
+
+    #[inline(always)]
+    pub(super) fn header(self) -> Header {
+        bytemuck::must_cast(self)
+    }
 
     #[inline]
     pub(crate) fn new(call: Call) -> Self {
@@ -163,12 +160,12 @@ impl Signature {
     }
 }
 
-/// Says who called what, given every rank's signature in rank order.
+/// Says who called what, given ranks in order with their signatures.
 #[cold]
-pub(crate) fn mismatch(signatures: impl Iterator<Item = Signature>) -> Error {
+pub(crate) fn mismatch(signatures: impl Iterator<Item = (usize, Signature)>) -> Error {
     const MOST_SHOWN: usize = 8;
     let mut parties: Vec<(Signature, Vec<usize>)> = Vec::new();
-    for (rank, signature) in signatures.enumerate() {
+    for (rank, signature) in signatures {
         match parties.iter_mut().find(|party| party.0 == signature) {
             Some(party) => party.1.push(rank),
             None => parties.push((signature, vec![rank])),

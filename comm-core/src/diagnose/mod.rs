@@ -1,4 +1,5 @@
-//! Telling the user what the job does: reports of long waits, traces and statistics.
+//! Telling the user about a long wait: who holds it up, and what they are doing instead.
 
-mod statistics;
-pub(crate) mod trace;
+mod cycle;
+mod inquiry;
+pub(crate) mod report;

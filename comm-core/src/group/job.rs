@@ -58,7 +58,9 @@ impl Job {
         if !simd.is_available() {
             return Err(Error::setting("UNICOMM_SIMD", format!("this processor lacks {simd}; use auto")));
         }
-        let caches = Caches { private: machine::private_cache_size(), shared: machine::shared_cache_size() };
+        // The copies take `shared` for what a writer and its reader have between them.
+        let shared = machine::shared_cache_size() * 2 / node.cache_sharers(rank).max(2);
+        let caches = Caches { private: machine::private_cache_size(), shared };
         Ok(Arc::new(Self {
             rank,
             simd,

@@ -1,7 +1,6 @@
 //! Finding out where the ranks of a collective are in their programs, once they are known to disagree, and
 //! telling those on other nodes of a refusal without waiting for them.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use super::Group;
 use crate::Error;
 use crate::base::error::list_ranks;
 use crate::base::exit_state::{Departure, ExitState};
-use crate::base::seqlock::{Seqlock, Text};
+use crate::base::seqlock::Text;
 use crate::base::site::{Site, SiteText};
 use crate::base::status::Refusal;
 use crate::base::system::lock;
@@ -19,15 +18,6 @@ use crate::base::system::lock;
 const PATIENCE: Duration = Duration::from_millis(200);
 
 const MOST_SITES_SHOWN: usize = 8;
-
-/// What a member says about its collectives. Only it writes this, and others read it only on slow paths.
-#[repr(C, align(128))]
-pub(crate) struct Record {
-    /// How many it has called, in a team on several nodes.
-    pub(crate) called: AtomicU64,
-    refusal: Seqlock<Refusal, { size_of::<Refusal>() / 8 }>,
-    mismatch_at: Seqlock<SiteText, { size_of::<SiteText>() / 8 }>,
-}
 
 /// Adds to a mismatch where each rank made its call, for those that are known.
 #[cold]
@@ -46,23 +36,34 @@ pub(crate) fn with_sites(error: Error, sites: impl IntoIterator<Item = (usize, S
 }
 
 impl Group {
-    /// Fails a team on one node with the error of a round, which all its ranks come to if it is a mismatch.
+    /// Fails the team with the error of a round, which all ranks of the node come to if it is a mismatch.
     #[cold]
     pub(crate) fn fail_round(&self, error: Error, site: Site) -> Error {
         if !matches!(error, Error::Mismatch { .. }) {
             return self.fail(error);
         }
+        self.publish_site(site);
+        self.fail(with_sites(error, self.topology.neighbours().iter().copied().zip(self.sites_on_node())))
+    }
+
+    /// Tells this node where the rank made a call that is known to be a mismatch.
+    pub(crate) fn publish_site(&self, site: Site) {
         self.own().record.mismatch_at.write(Text::new(site));
         self.segment.wake_all();
+    }
+
+    /// What each rank of this node publishes so, or nothing for one that does not in time.
+    pub(crate) fn sites_on_node(&self) -> Vec<SiteText> {
         let began = Instant::now();
-        let site_of = |rank: usize| loop {
-            let is_over = began.elapsed() >= PATIENCE || self.departure_of(rank).is_some();
-            match self.segment.member(rank).record.mismatch_at.read() {
+        let site_of = |local_rank: usize| loop {
+            let is_over =
+                began.elapsed() >= PATIENCE || self.departure_of(self.rank_at(local_rank)).is_some();
+            match self.segment.member(local_rank).record.mismatch_at.read() {
                 None if !is_over => std::thread::sleep(began.elapsed() / 8),
-                site => return Some((rank, site?)),
+                site => return site.unwrap_or(Text::new("")),
             }
         };
-        self.fail(with_sites(error, (0..self.size()).filter_map(site_of)))
+        (0..self.local_size()).map(site_of).collect()
     }
 
     /// Counts a call of a collective in a team on several nodes.

@@ -7,13 +7,14 @@ mod mismatch;
 mod roster;
 mod span;
 mod state;
-pub(crate) mod team_segment;
+
 mod topology;
 pub(crate) mod trace;
+mod windows;
 pub(crate) mod wire_up;
 
 pub(crate) use mismatch::with_sites;
 pub(crate) use span::{REMOTE, Span};
 pub(crate) use state::{CLOSED, COUNTING, Group, TRACING};
-pub(crate) use team_segment::Layout;
+
 pub use topology::Topology;

@@ -1,10 +1,10 @@
 //! Lets the network answer for its node, and wake its threads, without knowing of shared memory.
 
-use super::team_segment::RankControl;
 use crate::base::exit_state::ExitState;
 use crate::base::status::{Account, LastError, Petition};
 use crate::net::{Roster, Sleeper};
 use crate::shm::Node;
+use crate::shm::team_segment::RankControl;
 
 impl Sleeper for RankControl {
     fn wake(&self) {

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::team_segment::{Layout, Member, TeamSegment};
+use super::windows::Windows;
 use super::{REMOTE, Span, Topology};
-use crate::base::copy::WORTH_WATCHING;
+use crate::shm::team_segment::{Layout, Member, TeamSegment};
+
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::label::{TeamId, WORLD};
 use crate::base::sync::fence;
@@ -41,6 +42,7 @@ pub(crate) struct Group {
     pub(crate) job: Arc<Job>,
     /// The thread that made the team or last waited in it.
     pub(crate) thread: AtomicUsize,
+    pub(super) windows: Mutex<Windows>,
     failure: OnceLock<Error>,
 }
 
@@ -55,6 +57,8 @@ impl Group {
         let mut topology = Topology::new(members.iter().map(|&member| job.node_of(member)), rank);
         let network = job.network.as_ref().filter(|_| topology.node_count() > 1);
         topology.link = network.map(|network| network.link_name);
+        let local_rank = topology.neighbours().partition_point(|&neighbour| neighbour < rank);
+        let layout = Self::layout(job, topology.neighbours().len());
         let group = Arc::new(Self {
             gate: AtomicU8::new(
                 (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING),
@@ -62,12 +66,13 @@ impl Group {
             rank,
             name: if id == WORLD || network.is_some() { id } else { !region.name() },
             span: network.map(|network| Span::new(network, id, &members, &topology)),
-            local_rank: topology.neighbours().partition_point(|&neighbour| neighbour < rank),
-            segment: TeamSegment { region, layout: Layout::new(topology.neighbours().len(), job.ring_size) },
+            local_rank,
+            segment: TeamSegment { region, layout, me: local_rank, spins: job.spins },
             topology,
             members,
             job: job.clone(),
             thread: AtomicUsize::new(this_thread()),
+            windows: Mutex::default(),
             failure: OnceLock::new(),
         });
         if let Some(span) = &group.span {
@@ -78,6 +83,7 @@ impl Group {
             // SAFETY: `drop` removes the channel before the region goes.
             unsafe { span.network.lock().lend_counters(id, counters) };
         }
+        job.node.domain_of(job.rank).numa_node.inspect(|&node| group.segment.place_own_rings(node));
         job.adopt(&group);
         group
     }
@@ -85,6 +91,23 @@ impl Group {
     #[inline]
     pub(crate) fn size(&self) -> usize {
         self.members.len()
+    }
+
+    /// That of the region of a team with `size` members on this node.
+    pub(crate) fn layout(job: &Job, size: usize) -> Layout {
+        Layout::new(size, job.ring_size, job.settings.ring_size.is_some())
+    }
+
+    /// The number of members on this node.
+    #[inline]
+    pub(crate) fn local_size(&self) -> usize {
+        self.segment.layout.size
+    }
+
+    /// The member with a local rank.
+    #[inline]
+    pub(crate) fn rank_at(&self, local_rank: usize) -> usize {
+        self.topology.neighbours()[local_rank]
     }
 
     /// A member's local rank, or [`REMOTE`] if it is on another node.
@@ -101,24 +124,7 @@ impl Group {
     /// This rank's own flags.
     #[inline(always)]
     pub(crate) fn own(&self) -> &Member {
-        self.segment.member(self.local_rank)
-    }
-
-    /// How many peers' rings of each kind a rank maps ahead of use. The limit keeps page tables linear
-    /// in the ranks; where ranks share cores, the memory is worth more than the speed.
-    pub(crate) fn rings_to_warm(&self) -> usize {
-        if self.job.spins { 8 } else { 0 }
-    }
-
-    /// The bytes of a ring to leave unused before a payload of `len`.
-    ///
-    /// A reader's processor fetches on past the end of a payload, and so takes back the lines that the writer has
-    /// got ready for the next. A reader watches the very place of a short payload, and long ones follow each
-    /// other too closely for that to matter.
-    #[inline(always)]
-    pub(crate) fn gap_before(&self, len: usize) -> usize {
-        let is_middling = (WORTH_WATCHING + 1..=16 << 10).contains(&len);
-        if is_middling && self.job.spins && self.segment.layout.ring_size >= 1 << 20 { 2 << 10 } else { 0 }
+        self.segment.own()
     }
 
     #[inline]

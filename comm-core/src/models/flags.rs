@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::harness::{Begin, Model};
 use crate::api::team::Team;
 use crate::base::sync::AtomicU64;
-use crate::group::team_segment::Ring;
+use crate::shm::team_segment::Ring;
 use crate::{Atom, Cmp, IntegerAtom, Op, RemoteAtomic, Result, Signal, Symmetric};
 
 pub(super) fn read(team: &Team, data: &Symmetric<u64>, rank: usize) -> Result<u64> {

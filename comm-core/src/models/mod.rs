@@ -14,14 +14,14 @@ use crate::base::sync::modelled::{take_used, weaken};
 
 /// The files with protocols. One that stopped using [`sync`](crate::base::sync) would escape loom unnoticed.
 const COVERED: [&str; 9] = [
-    "collective/rounds.rs",
-    "p2p/inbox.rs",
+    "shm/rounds.rs",
+    "shm/inbox.rs",
     "shm/mod.rs",
     "base/atom.rs",
-    "rma/calls.rs",
+    "api/one_sided.rs",
     "rma/segment.rs",
     "rma/short.rs",
-    "group/team_segment.rs",
+    "shm/team_segment.rs",
     "group/state.rs",
 ];
 

@@ -2,9 +2,9 @@
 
 use super::harness::{Begin, Model};
 use crate::api::team::Team;
-use crate::collective::rounds::SLOTS;
 use crate::p2p::EAGER;
-use crate::p2p::inbox::CELLS;
+use crate::shm::inbox::CELLS;
+use crate::shm::rounds::SLOTS;
 use crate::{Op, Result};
 
 /// Rank 0 sends `count` messages to rank 1, of which the last are `explored`.

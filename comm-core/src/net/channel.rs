@@ -190,15 +190,6 @@ impl NetworkState {
         }
     }
 
-    /// Takes back the completion about a request that is finished, if it has not been read.
-    pub(super) fn unsay_done(&mut self, token: Token) {
-        for channel in self.channels.values_mut() {
-            channel.completions.retain(
-                |completion| !matches!(completion, Completion::Done { request, .. } if *request == token),
-            );
-        }
-    }
-
     /// Answers a watch if this rank is out already. If not, the watcher is now in contact and will be told.
     pub(super) fn answer_watch(&mut self, peer: usize, team: TeamId) {
         let left = Frame::Depart { team, cause: SENDER, exit_state: ExitState::Left as u64 };

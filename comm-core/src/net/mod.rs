@@ -149,7 +149,12 @@ impl Network {
 
     /// The ranks on `rank`'s node, in ascending order.
     pub(crate) fn ranks_beside(&self, rank: usize) -> impl Iterator<Item = usize> {
-        ranks_in(&self.nodes[self.node_of[rank] as usize])
+        self.ranks_on(self.node_of[rank] as usize)
+    }
+
+    /// Nodes are numbered in the order of their lowest ranks.
+    pub(crate) fn ranks_on(&self, node: usize) -> impl Iterator<Item = usize> {
+        ranks_in(&self.nodes[node])
     }
 
     /// A name for a team or a window that no other in the job has: never 0, and below 2^56.

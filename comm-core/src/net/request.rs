@@ -166,13 +166,13 @@ impl LockedLink {
         is_finished
     }
 
-    /// Gives up a request, so that its memory is never touched again and nobody hears of it. What it
-    /// has sent still arrives.
+    /// Gives up a request, so that its memory is never touched again. What it has sent still arrives, and so does its
+    /// completion if it had finished.
     /// If the link neither lets go nor finishes, that takes ending the link.
     #[cold]
     pub(crate) fn withdraw(&mut self, token: Token) {
         let Some(Request { peer, last_part, .. }) = self.state.remove_request(token) else {
-            return self.state.unsay_done(token);
+            return;
         };
         // The peer may yet read its memory for this request, and a phase must wait for that.
         self.state.peers[peer].writes += 1;

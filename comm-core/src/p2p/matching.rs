@@ -1,9 +1,9 @@
 //! Pairing messages with receives, whichever comes first, each in the order of its arrival.
 
-use super::inbox::INLINE;
-use super::queue::{Keyed, Place, Queue, Shape};
+use super::queue::{Keyed, Place, Queue, Shape, Stamp};
 use super::transfer::Offer;
 use crate::base::label::{Label, Lane, TransferId};
+use crate::shm::inbox::INLINE;
 
 /// Which messages a receive takes.
 #[derive(Clone, Copy, Debug)]
@@ -133,14 +133,17 @@ impl Matcher {
         self.messages.push((label, message));
     }
 
-    pub(crate) fn keep_receive(&mut self, filter: Filter, id: TransferId) {
-        self.receives.push((filter, id));
+    pub(super) fn keep_receive(&mut self, filter: Filter, id: TransferId) -> Stamp {
+        self.receives.push((filter, id))
     }
 
-    pub(crate) fn forget_receive(&mut self, id: TransferId) {
-        if let Some(place) = self.receives.scan(|&(_, kept)| kept == id) {
-            self.receives.remove(place);
-        }
+    /// Whether some receive would take some message from `rank`.
+    pub(crate) fn awaits(&self, rank: usize) -> bool {
+        self.receives.iter().any(|(filter, _)| filter.from.is_none_or(|from| from == rank))
+    }
+
+    pub(super) fn forget_receive(&mut self, stamp: Stamp) {
+        self.receives.remove(self.receives.place_of(stamp));
     }
 }
 
@@ -178,15 +181,14 @@ mod tests {
                         prop_assert_eq!(taken, first.map(|at| messages.remove(at).bytes));
                     }
                     4..8 if keeps => {
-                        matcher.keep_receive(filter, name as TransferId);
-                        receives.push((filter, name as TransferId));
+                        receives.push((filter, name as TransferId, matcher.keep_receive(filter, name as TransferId)));
                     }
                     4..8 => {
-                        let first = receives.iter().position(|(filter, _)| filter.accepts(label));
+                        let first = receives.iter().position(|(filter, ..)| filter.accepts(label));
                         prop_assert_eq!(matcher.take_receive(label), first.map(|at| receives.remove(at).1));
                     }
                     _ if receives.is_empty() => {}
-                    _ => matcher.forget_receive(receives.remove(name % receives.len()).1),
+                    _ => matcher.forget_receive(receives.remove(name % receives.len()).2),
                 }
                 prop_assert_eq!(matcher.has_receives(), !receives.is_empty());
             }

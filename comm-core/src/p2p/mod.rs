@@ -1,128 +1,109 @@
 //! Tagged messages between two ranks.
 //!
-//! A short message is copied whole into the receiver's [`inbox`]. A long one is offered first, and
-//! moves once a receive has matched it: in chunks through the inbox, both ranks copying at the same
-//! time, or in one copy by the kernel. A sender may have only so many bytes unmatched at each
-//! receiver; beyond that it offers short messages too, which holds it back. Ranks on other nodes
-//! are reached as [`remote`] says.
+//! A short message is sent whole. A long one is offered first, and moves once a receive has matched it and accepted. That
+//! protocol, in [`sending`] and [`receiving`], is the same on a node and between nodes; [`routes`] carries its steps in
+//! inbox cells or in frames. On a node the receiver may read the data itself instead of accepting it.
 
-mod calls;
-pub(crate) mod inbox;
 mod matching;
+mod peers;
 mod queue;
 mod receiving;
-mod remote;
+mod routes;
 mod sending;
 mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(crate) use calls::element_size;
-pub use calls::{Status, status};
-pub(crate) use matching::Filter;
+use rustc_hash::FxHashSet;
 
-use transfer::{Stage, Transfers};
-
+pub(crate) use self::matching::Filter;
+use self::peers::Peers;
+use self::transfer::{Stage, Transfer};
 use crate::base::copy::{Copier, SingleCopy, Writer};
 use crate::base::label::{Label, Lane, TransferId};
 use crate::base::tiny::or_tiny;
 use crate::group::Group;
-use crate::net::Completion;
-use crate::progress::Awaited;
+use crate::net::{Completion, Token};
+use crate::progress::{Awaited, ListId, Requests};
+use crate::shm::inbox;
 use crate::{Error, Result};
 
-/// The longest message that is sent without waiting for its receive.
+/// The longest message that is sent on a node without waiting for its receive.
 pub(crate) const EAGER: usize = or_tiny(16 << 10, 1 << 10);
 
-/// What a rank keeps for each rank that it sends to.
-struct Peer {
-    /// Its local rank on this node, or `REMOTE`.
-    local_rank: usize,
-    /// The cost of all whole messages sent to it, and how far that may go as last seen.
-    spent: u64,
-    credit: u64,
-    /// If it is on another node: the cost of its whole messages that have been matched, and as it was last told.
-    matched: u64,
-    reported: u64,
-    /// Sends that have not been announced yet, oldest first.
-    queue: VecDeque<TransferId>,
-    writer: Writer,
-    has_used_ring: bool,
+/// While messages keep coming from this node, the link is still polled after so many of them.
+const TURNS_BETWEEN_POLLS: u32 = 8;
+
+/// What became of a scope's transfers that nobody asked for.
+#[derive(Default)]
+pub(crate) struct Unclaimed {
+    pub(crate) first_error: Option<Error>,
+    pub(crate) received_bytes: usize,
 }
 
 /// One rank's end of all of a team's messages.
 pub(crate) struct Endpoint {
-    reader: inbox::Reader,
+    pub(crate) reader: inbox::Reader,
     /// By lane.
     matchers: [matching::Matcher; 2],
-    transfers: Transfers,
-    peers: Box<[Peer]>,
-    /// The peers whose queue is not empty.
-    backlogged: Vec<usize>,
-    /// Accepted sends with chunks to go.
-    streaming: Vec<TransferId>,
-    /// Answers to offers that found no room.
-    replies: Vec<receiving::Reply>,
+    transfers: Requests<Transfer, Unclaimed>,
+
+    /// Grows whenever one advances.
+    pub(crate) steps: u64,
+    peers: Peers,
+    /// The peers with something to post.
+    busy: Vec<usize>,
     /// Empty; its room is swapped with the channel's.
     completions: VecDeque<Completion>,
+    /// Requests that were given up after the link may have finished them.
+    withdrawn: FxHashSet<Token>,
+    turns_since_poll: u32,
     copier: Copier,
     single_copy: SingleCopy,
+    /// By local rank, with whether its ring has been used.
+    writers: Box<[(Writer, bool)]>,
     /// How many more peers' rings this rank will map ahead of use.
     rings_to_warm: usize,
     own_ring_is_warm: bool,
 }
 
-/// What an unmatched message counts against its sender's credit: its bytes and its entry in the queue.
-#[inline]
-fn cost(bytes: usize) -> u64 {
-    bytes as u64 + 80
-}
-
-/// The cost that one sender may have unmatched at one receiver.
-fn allowance(group: &Group) -> u64 {
-    ((8 << 20) / group.size() as u64).max(128 << 10)
-}
+// SAFETY: its pointers are to the buffers of pending transfers, which hold `Pod` data and are lent until those end.
+unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     pub(crate) fn new(group: &Group) -> Self {
-        let peer = |rank| Peer {
-            local_rank: group.local_rank_of(rank),
-            matched: 0,
-            reported: 0,
-            spent: 0,
-            credit: allowance(group),
-            queue: VecDeque::new(),
-            writer: group.job.writer(),
-            has_used_ring: false,
-        };
         Self {
             reader: inbox::Reader::default(),
             matchers: Default::default(),
-            transfers: Transfers::default(),
-            peers: (0..group.size()).map(peer).collect(),
-            backlogged: Vec::new(),
-            streaming: Vec::new(),
-            replies: Vec::new(),
+            transfers: Requests::default(),
+
+            steps: 0,
+            peers: Peers::new(group),
+            busy: Vec::new(),
             completions: VecDeque::new(),
+            withdrawn: FxHashSet::default(),
+            turns_since_poll: 0,
             copier: group.job.copier,
             single_copy: SingleCopy::new(group.job.settings.single_copy, true),
-            rings_to_warm: group.rings_to_warm(),
+            writers: (0..group.local_size()).map(|_| (group.job.writer(), false)).collect(),
+            rings_to_warm: group.segment.rings_to_warm(),
             own_ring_is_warm: false,
         }
     }
 
-    /// Does a bounded amount of what can be done without waiting, and says whether there was any.
+    /// Does a bounded amount of what can be done without waiting, and says whether there was any. Unless it `polls`, it
+    /// leaves the link to that one's own thread.
     #[inline]
-    pub(crate) fn progress(&mut self, group: &Group) -> bool {
-        // What has come from this node is handled first, and spares the link's system call.
-        let received = self.reader.peek(group).is_some() && self.empty_inbox(group);
-        let received = received
-            | group.span.as_ref().is_some_and(|span| {
-                (!received || span.has_completions.load(Relaxed)) && self.progress_remote(group, span)
-            });
-        let idle = self.backlogged.is_empty() && self.streaming.is_empty() && self.replies.is_empty();
-        received | (!idle && self.send_replies(group) | self.announce_queued(group) | self.stream(group))
+    pub(crate) fn progress(&mut self, group: &Group, polls: bool) -> bool {
+        let mut moved = self.reader.peek(&group.segment).is_some() && self.empty_inbox(group);
+        if let Some(span) = &group.span {
+            self.turns_since_poll += 1;
+            let polls = polls && (!moved || self.turns_since_poll >= TURNS_BETWEEN_POLLS);
+            moved |=
+                (polls || span.has_completions.load(Relaxed)) && self.progress_remote(group, span, polls);
+        }
+        moved | (!self.busy.is_empty() && self.serve_busy_peers(group))
     }
 
     #[inline(always)]
@@ -130,6 +111,7 @@ impl Endpoint {
         &mut self.matchers[lane as usize]
     }
 
+    #[inline]
     pub(crate) fn is_done(&self, id: TransferId) -> bool {
         matches!(self.transfers[id].stage, Stage::Done)
     }
@@ -140,34 +122,67 @@ impl Endpoint {
 
     pub(crate) fn awaited(&self, id: TransferId) -> Awaited {
         match self.transfers[id].stage {
-            Stage::Posted(filter) => filter.awaited(),
+            Stage::Posted(filter, _) => filter.awaited(),
             _ => Awaited::Ranks(vec![self.transfers[id].label.from]),
         }
     }
 
-    pub(crate) fn inbox(&self) -> &inbox::Reader {
-        &self.reader
+    /// Every transfer that is not cancelled ends here.
+    #[inline]
+    fn complete(&mut self, id: TransferId) {
+        (self.transfers[id].stage, self.steps) = (Stage::Done, self.steps + 1);
+        if self.transfers[id].is_detached {
+            self.detach(id);
+        }
     }
 
-    pub(crate) fn next_owned_by(&self, owner: usize, start: TransferId) -> Option<TransferId> {
-        self.transfers.next_owned_by(owner, start)
+    /// Says that nobody will ask for a scope's transfer. What comes of it goes to its list.
+    #[inline]
+    pub(crate) fn detach(&mut self, id: TransferId) {
+        self.transfers[id].is_detached = true;
+        if self.is_done(id) {
+            let outcome = self.transfers[id].outcome();
+            match (self.transfers.state_of(id), outcome) {
+                (Some(list), Ok(label)) => list.received_bytes += label.map_or(0, |label| label.bytes),
+                (Some(list), Err(error)) => _ = list.first_error.get_or_insert(error),
+                (None, _) => {}
+            }
+            self.transfers.remove(id);
+        }
     }
 
     /// Forgets a transfer that is done, and returns the message that it received, if it is a receive.
+    #[inline]
     pub(crate) fn finish(&mut self, id: TransferId) -> Result<Option<Label>> {
-        let transfer = self.transfers.remove(id);
-        let label = transfer.label;
-        if transfer.element == 0 {
-            Ok(None)
-        } else if transfer.cut {
-            let detail = format!(
-                "rank {} could not read the rest of its message with tag {}; see its own error",
-                label.from, label.tag
-            );
-            Err(comm_bytes::Error::elsewhere(detail).into())
-        } else {
-            label.check(transfer.limit, transfer.element).map(|()| Some(label))
+        self.transfers.remove(id).outcome()
+    }
+
+    #[inline]
+    pub(crate) fn open_list(&mut self) -> ListId {
+        self.transfers.open_list()
+    }
+
+    /// Detaches a list's transfers from the oldest on, and returns the first that is not done. That one is kept until
+    /// the next call.
+    #[inline]
+    pub(crate) fn oldest_pending(&mut self, list: ListId) -> Option<TransferId> {
+        loop {
+            let [id, _] = self.transfers.ends(list)?;
+            if !self.is_done(id) {
+                self.transfers[id].is_detached = false;
+                return Some(id);
+            }
+            self.detach(id);
         }
+    }
+
+    /// Cancels what is left of a list. The newest go first, since they are at the ends of their queues.
+    #[inline]
+    pub(crate) fn close_list(&mut self, group: &Group, list: ListId) -> Unclaimed {
+        while let Some([_, id]) = self.transfers.ends(list) {
+            self.cancel(group, id);
+        }
+        self.transfers.close_list(list)
     }
 
     /// Forgets a transfer at any stage, so that its buffer is never touched again. If a peer is in
@@ -175,14 +190,33 @@ impl Endpoint {
     pub(crate) fn cancel(&mut self, group: &Group, id: TransferId) {
         let transfer = self.transfers.remove(id);
         match transfer.stage {
-            Stage::Free | Stage::Done => {}
-            Stage::Posted(filter) => self.matcher(filter.lane).forget_receive(id),
-            Stage::Reaching(request) => {
-                group.span.iter().for_each(|span| span.network.lock().withdraw(request))
+            Stage::Done => {}
+            Stage::Posted(filter, stamp) => self.matcher(filter.lane).forget_receive(stamp),
+            Stage::Lent(request) => self.withdraw(group, request),
+            Stage::Queued => {
+                let queue = &mut self.peers.of(group, transfer.label.from).unannounced;
+                queue.iter().rposition(|&queued| queued == id).and_then(|place| queue.remove(place));
             }
-            Stage::Queued => self.peers[transfer.label.from].queue.retain(|&queued| queued != id),
-            Stage::Offered | Stage::Streaming(_) | Stage::Feeding { .. } => drop(group.abandon("a send")),
-            Stage::Filling(_) | Stage::Releasing | Stage::Carried => drop(group.abandon("a receive")),
+            Stage::Offered | Stage::Sending { .. } => drop(group.abandon("a send")),
+            Stage::Answering { .. } | Stage::Receiving => drop(group.abandon("a receive")),
+        }
+    }
+}
+
+impl Transfer {
+    #[inline]
+    fn outcome(&self) -> Result<Option<Label>> {
+        let label = self.label;
+        if self.element == 0 {
+            Ok(None)
+        } else if self.cut {
+            let Label { from, tag, .. } = label;
+            let detail = format!(
+                "rank {from} could not read the rest of its message with tag {tag}; see its own error"
+            );
+            Err(comm_bytes::Error::elsewhere(detail).into())
+        } else {
+            label.check(self.limit, self.element).map(|()| Some(label))
         }
     }
 }

@@ -21,6 +21,9 @@ pub(super) const SHAPES: usize = 4;
 /// An entry's place in the order of arrival. It holds until the queue next changes.
 pub(super) type Place = usize;
 
+/// Names an entry for as long as it is in its queue. Later entries have greater ones.
+pub(super) type Stamp = u64;
+
 pub(super) trait Keyed {
     /// What a search of this shape finds the entry by, if it finds it at all.
     fn key(&self, shape: Shape) -> Option<u64>;
@@ -69,7 +72,8 @@ impl Index {
 
 pub(super) struct Queue<T> {
     /// An entry that leaves from behind the first leaves a gap.
-    slots: VecDeque<Option<T>>,
+    slots: VecDeque<(Stamp, Option<T>)>,
+    pushed: Stamp,
     first: Place,
     gaps: usize,
     indexes: Option<Box<[Index; SHAPES]>>,
@@ -85,6 +89,7 @@ impl<T> Default for Queue<T> {
     fn default() -> Self {
         Self {
             slots: VecDeque::new(),
+            pushed: 0,
             first: 0,
             gaps: 0,
             indexes: None,
@@ -103,11 +108,13 @@ impl<T: Keyed> Queue<T> {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, entry: T) {
+    pub(super) fn push(&mut self, entry: T) -> Stamp {
         let shapes =
             (0..SHAPES).fold(0, |shapes, shape| shapes | u8::from(entry.key(shape).is_some()) << shape);
         self.shapes = if self.slots.is_empty() { shapes } else { self.shapes | shapes };
-        self.slots.push_back(Some(entry));
+        self.pushed += 1;
+        self.slots.push_back((self.pushed, Some(entry)));
+        self.pushed
     }
 
     /// The first entry that `fits`. `keys` gives, for each shape, the key that such entries have, if any can.
@@ -119,22 +126,26 @@ impl<T: Keyed> Queue<T> {
     ) -> Option<Place> {
         // Once there is an index, it is quicker than a look at more than the first.
         let front = if self.is_indexed { 1 } else { FRONT }.min(self.slots.len());
-        match (0..front).find(|&offset| self.slots[offset].as_ref().is_some_and(&fits)) {
+        match (0..front).find(|&offset| self.slots[offset].1.as_ref().is_some_and(&fits)) {
             Some(offset) => Some(self.first + offset),
             None if self.slots.len() == front => None,
             None => self.look_up(keys()),
         }
     }
 
-    /// Like [`find`](Self::find), for a property that has no key.
-    pub(super) fn scan(&self, fits: impl Fn(&T) -> bool) -> Option<Place> {
-        self.slots.iter().position(|slot| slot.as_ref().is_some_and(&fits)).map(|offset| self.first + offset)
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().filter_map(|slot| slot.1.as_ref())
+    }
+
+    /// The place of an entry that is in the queue.
+    pub(super) fn place_of(&self, stamp: Stamp) -> Place {
+        self.first + self.slots.partition_point(|slot| slot.0 < stamp)
     }
 
     #[inline(never)]
     fn look_up(&mut self, keys: [Option<u64>; SHAPES]) -> Option<Place> {
         self.is_indexed = true;
-        let entry = |place: Place| self.slots.get(place.checked_sub(self.first)?)?.as_ref();
+        let entry = |place: Place| self.slots.get(place.checked_sub(self.first)?)?.1.as_ref();
         let (indexes, mut found) = (self.indexes.get_or_insert_default(), None::<Place>);
         for shape in 0..SHAPES {
             let (index, Some(key), 1) = (&mut indexes[shape], keys[shape], self.shapes >> shape & 1) else {
@@ -152,22 +163,27 @@ impl<T: Keyed> Queue<T> {
 
     #[inline]
     pub(super) fn get(&self, place: Place) -> &T {
-        self.slots[place - self.first].as_ref().expect("a place that was just found has an entry")
+        self.slots[place - self.first].1.as_ref().expect("a place that was just found has an entry")
     }
 
     #[inline]
     pub(super) fn remove(&mut self, place: Place) -> T {
         if place == self.first && self.gaps == 0 && !self.is_indexed {
-            return self.slots.pop_front().flatten().expect("a place that was just found has an entry");
+            return self
+                .slots
+                .pop_front()
+                .and_then(|slot| slot.1)
+                .expect("a place that was just found has an entry");
         }
         self.remove_anywhere(place)
     }
 
     #[inline(never)]
     fn remove_anywhere(&mut self, place: Place) -> T {
-        let entry = self.slots[place - self.first].take().expect("a place that was just found has an entry");
+        let entry =
+            self.slots[place - self.first].1.take().expect("a place that was just found has an entry");
         self.gaps += 1;
-        while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {
+        while self.slots.pop_front_if(|slot| slot.1.is_none()).is_some() {
             (self.first, self.gaps) = (self.first + 1, self.gaps - 1);
         }
         // The removals since the last time pay for closing the gaps, and for indexing again.
@@ -181,7 +197,7 @@ impl<T: Keyed> Queue<T> {
                 };
                 indexes.iter_mut().for_each(|index| index.clear(self.peak));
             }
-            self.slots.retain(Option::is_some);
+            self.slots.retain(|slot| slot.1.is_some());
             (self.first, self.gaps, self.is_indexed) = (0, 0, false);
         }
         entry

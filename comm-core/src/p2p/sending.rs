@@ -1,93 +1,27 @@
 //! The sender's half of the protocol.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::inbox::{self, Envelope, INLINE};
-use super::transfer::{Offer, Stage, Transfer, kind};
-use super::{EAGER, Endpoint, Peer, allowance, cost};
+use super::peers::cost;
+use super::transfer::{Offer, Stage, Transfer};
+use super::{EAGER, Endpoint};
 use crate::Result;
-use crate::base::copy::piece_size;
 use crate::base::label::{Label, Lane, TransferId};
-use crate::group::team_segment::Ring;
 use crate::group::{Group, REMOTE};
+use crate::net::{LONGEST_WHOLE, Token};
+use crate::progress::ListId;
 
-impl Lane {
-    #[inline(always)]
-    fn mark(self, kind: u32) -> u32 {
-        if self == Self::User { kind } else { kind | kind::COLLECTIVE }
-    }
-}
+/// How many answers and chunks a peer gets in one turn.
+const POSTS_PER_TURN: usize = 8;
 
 impl Endpoint {
-    /// Puts a cell in `to`'s inbox, if there is room.
-    ///
-    /// # Safety
-    /// `payload` is valid for `len` bytes, which is at most `inbox::longest_payload`.
-    #[inline(always)]
-    pub(super) unsafe fn post(
-        &mut self,
-        group: &Group,
-        to: usize,
-        kind: u32,
-        word: u32,
-        payload: *const u8,
-        len: usize,
-    ) -> bool {
-        if len > INLINE && !self.peers[to].has_used_ring {
-            self.warm(group, to);
-        }
-        let envelope = Envelope { kind, from: group.rank as u32, word, len: len as u32 };
-        let Peer { local_rank, writer, .. } = &self.peers[to];
-        // SAFETY: the caller's promise.
-        unsafe { inbox::post(group, *local_rank, envelope, payload, writer) }
-    }
-
-    #[cold]
-    fn warm(&mut self, group: &Group, to: usize) {
-        self.peers[to].has_used_ring = true;
-        if self.rings_to_warm > 0 {
-            self.rings_to_warm -= 1;
-            group.segment.warm(self.peers[to].local_rank, Ring::Inbox);
-        }
-    }
-
-    #[inline(always)]
-    fn has_credit(&mut self, group: &Group, to: usize, len: usize) -> bool {
-        let peer = &mut self.peers[to];
-        let wanted = peer.spent + cost(len);
-        len <= EAGER
-            && (wanted <= peer.credit || {
-                // Only a limit hangs on this value, no data, so it needs no ordering.
-                peer.credit =
-                    group.segment.matched(peer.local_rank, group.local_rank).load(Relaxed) + allowance(group);
-                wanted <= peer.credit
-            })
-    }
-
-    /// # Safety
-    /// `data` is valid for `len` bytes, for which there is credit.
-    #[inline(always)]
-    unsafe fn post_whole(
-        &mut self,
-        group: &Group,
-        to: usize,
-        (tag, lane): (u32, Lane),
-        data: *const u8,
-        len: usize,
-    ) -> bool {
-        // SAFETY: the caller's promise; the smallest ring takes a payload of `EAGER` bytes.
-        let posted = unsafe { self.post(group, to, lane.mark(kind::WHOLE), tag, data, len) };
-        self.peers[to].spent += if posted { cost(len) } else { 0 };
-        posted
-    }
-
     /// Sends a short message to another rank of this node if nothing stands in its way.
     #[inline(always)]
     pub(crate) fn try_send(&mut self, group: &Group, data: &[u8], to: usize, tag: u32) -> bool {
-        to != group.rank && self.peers[to].local_rank != REMOTE && self.peers[to].queue.is_empty()
-            && self.has_credit(group, to, data.len())
-            // SAFETY: `data` is a slice, and there is credit.
-            && unsafe { self.post_whole(group, to, (tag, Lane::User), data.as_ptr(), data.len()) }
+        let local_rank = group.local_rank_of(to);
+        to != group.rank && local_rank != REMOTE && data.len() <= EAGER
+            && self.peers.on_node[local_rank].unannounced.is_empty()
+            && self.has_credit_on_node(group, local_rank, cost(data.len()), self.peers.allowance)
+            // SAFETY: `data` is a short slice.
+            && unsafe { self.post_whole(group, local_rank, tag, data.as_ptr(), data.len()) }
     }
 
     /// Starts a send that `try_send` declined, and returns its number unless it is already done.
@@ -100,13 +34,15 @@ impl Endpoint {
         data: &[u8],
         to: usize,
         (tag, lane): (u32, Lane),
-        owner: usize,
+        list: Option<ListId>,
     ) -> Result<Option<TransferId>> {
+        let label = Label { from: to, tag, lane, bytes: data.len() };
+        // A send to oneself never waits, since nobody else could end the wait.
         if to == group.rank {
-            return self.send_to_self(group, data, tag).map(|()| None);
+            return self.arrive_whole(group, label, data).map(|()| None);
         }
-        let transfer = Transfer::new(Stage::Queued, data.as_ptr().cast_mut(), data.len(), owner);
-        Ok(Some(self.enqueue(group, transfer, Label { from: to, tag, lane, bytes: data.len() })))
+        let id = self.enqueue(group, Transfer::new(label, data.as_ptr().cast_mut(), data.len(), 0), list);
+        Ok(if self.is_done(id) { self.finish(id)?.and(None) } else { Some(id) })
     }
 
     /// Starts a send to another rank whose data comes in pieces, through [`supply`](Self::supply).
@@ -117,17 +53,17 @@ impl Endpoint {
         to: usize,
         (tag, lane): (u32, Lane),
     ) -> TransferId {
-        let transfer = Transfer::new(Stage::Queued, std::ptr::dangling_mut(), 0, 0);
-        self.enqueue(group, transfer, Label { from: to, tag, lane, bytes: len })
+        self.enqueue(
+            group,
+            Transfer::new(Label { from: to, tag, lane, bytes: len }, std::ptr::dangling_mut(), 0, 0),
+            None,
+        )
     }
 
     /// The offset from which such a send needs its next piece, if it needs one now.
     pub(crate) fn wanted_piece(&self, id: TransferId) -> Option<usize> {
-        let transfer = &self.transfers[id];
-        let is_accepted =
-            matches!(transfer.stage, Stage::Streaming(_) | Stage::Feeding { is_lent: false, .. });
-        let starved = is_accepted && transfer.moved == transfer.limit;
-        (starved && !transfer.cut).then_some(transfer.moved)
+        let Transfer { stage, moved, limit, cut, .. } = self.transfers[id];
+        (matches!(stage, Stage::Sending { is_lent: false, .. }) && moved == limit && !cut).then_some(moved)
     }
 
     /// Gives the wanted piece. An empty one tells the receiver that the rest will never come.
@@ -139,96 +75,125 @@ impl Endpoint {
         transfer.buffer = piece.as_ptr().cast_mut().wrapping_sub(transfer.moved);
         transfer.limit = transfer.label.bytes.min(transfer.moved + piece.len());
         transfer.cut = piece.is_empty();
-        if let Stage::Feeding { request, .. } = transfer.stage {
-            self.stream_remote(group, id, request);
-        }
+        self.post_or_queue(group, id);
     }
 
-    fn enqueue(&mut self, group: &Group, transfer: Transfer, label: Label) -> TransferId {
-        let (id, to) = (self.transfers.insert(Transfer { label, ..transfer }), label.from);
-        if self.peers[to].local_rank == REMOTE {
-            self.announce_remote(group, id);
-        } else if !(self.peers[to].queue.is_empty() && self.announce(group, id)) {
-            if !self.backlogged.contains(&to) {
-                self.backlogged.push(to);
-            }
-            self.peers[to].queue.push_back(id);
+    fn enqueue(&mut self, group: &Group, transfer: Transfer, list: Option<ListId>) -> TransferId {
+        let Label { from: to, lane, .. } = transfer.label;
+        let id = self.transfers.insert(transfer, list);
+        // Only other nodes get the messages of collectives, and those never wait behind the program's.
+        let is_next = lane == Lane::Collective || self.peers.of(group, to).unannounced.is_empty();
+        if !(is_next && self.announce(group, id)) {
+            self.peers.of(group, to).unannounced.push_back(id);
+            self.mark_busy(group, to);
         }
         id
     }
 
-    /// Posts a send's first cell, which fixes its place in the order of messages.
+    /// Sends a message whole or offers it, which fixes its place in the order of messages. Returns false if it must wait.
     fn announce(&mut self, group: &Group, id: TransferId) -> bool {
-        let Transfer { label: Label { from: to, tag, lane, bytes }, buffer, limit, .. } = self.transfers[id];
-        let (posted, stage) = if limit == bytes && self.has_credit(group, to, bytes) {
-            // SAFETY: whoever started the send keeps `limit` bytes valid.
-            (unsafe { self.post_whole(group, to, (tag, lane), buffer, bytes) }, Stage::Done)
-        } else {
-            let address = if limit == bytes { buffer.expose_provenance() as u64 } else { 0 };
-            let offer = Offer { len: bytes as u64, address, sender: id.into() };
-            // SAFETY: the payload is `offer`.
-            (
-                unsafe {
-                    self.post(
-                        group,
-                        to,
-                        lane.mark(kind::OFFER),
-                        tag,
-                        (&raw const offer).cast(),
-                        size_of::<Offer>(),
-                    )
-                },
-                Stage::Offered,
-            )
-        };
-        if posted {
-            self.transfers[id].stage = stage;
+        let Transfer { label: Label { from: to, lane, bytes, .. }, buffer, limit, .. } = self.transfers[id];
+        let (allowance, longest) =
+            (self.peers.allowance, if group.is_remote(to) { LONGEST_WHOLE } else { EAGER });
+        if limit == bytes && bytes <= longest && self.has_credit(group, to, cost(bytes), allowance) {
+            return self.send_whole(group, id);
         }
-        posted
+        let address = if limit == bytes { buffer.expose_provenance() as u64 } else { 0 };
+        let is_nonblocking = self.transfers.state_of(id).is_some().into();
+        let is_offered = (lane == Lane::Collective || self.has_credit(group, to, cost(0), 2 * allowance))
+            && self.send_offer(group, id, Offer { len: bytes as u64, address, sender: id, is_nonblocking });
+        if is_offered {
+            self.transfers[id].stage = Stage::Offered;
+            self.peers.of(group, to).spent += cost(0);
+        }
+        is_offered
     }
 
-    pub(super) fn announce_queued(&mut self, group: &Group) -> bool {
-        let (mut backlogged, mut moved) = (std::mem::take(&mut self.backlogged), false);
-        backlogged.retain(|&to| {
-            while self.peers[to].queue.front().copied().is_some_and(|id| self.announce(group, id)) {
-                self.peers[to].queue.pop_front();
+    /// The receiver has answered an offer: with its own number if it wants the data.
+    pub(super) fn answered(&mut self, group: &Group, id: TransferId, receiver: Option<Token>) {
+        let Some(receiver) = receiver else { return self.complete(id) };
+        self.transfers[id].stage = Stage::Sending { receiver, is_lent: false };
+        self.post_or_queue(group, id);
+    }
+
+    /// Counts bytes of an accepted send as gone. Returns whether it has more now.
+    pub(super) fn sent(&mut self, id: TransferId, len: usize) -> bool {
+        let transfer = &mut self.transfers[id];
+        (transfer.moved, self.steps) = (transfer.moved + len, self.steps + 1);
+        let has_more = !transfer.cut && transfer.moved < transfer.limit;
+        if transfer.cut || transfer.moved == transfer.label.bytes {
+            self.complete(id);
+        }
+        has_more
+    }
+
+    /// Posts a transfer's answer or next chunk, and leaves the rest for later turns.
+    pub(super) fn post_or_queue(&mut self, group: &Group, id: TransferId) {
+        let to = self.transfers[id].label.from;
+        if self.post_next(group, id) != Some(false) {
+            self.peers.of(group, to).due.push_back(id);
+            self.mark_busy(group, to);
+        }
+    }
+
+    /// Returns whether the transfer has more to post, or `None` if there was no room.
+    fn post_next(&mut self, group: &Group, id: TransferId) -> Option<bool> {
+        match self.transfers[id] {
+            Transfer { stage: Stage::Sending { receiver, .. }, moved, limit, cut, .. }
+                if cut || moved < limit =>
+            {
+                self.send_data(group, id, receiver)
+            }
+            Transfer { stage: Stage::Answering { sender, accepts }, label, .. } => {
+                // A sender that has gone needs no release, and the receive has all that it needs.
+                let is_over = self.send_answer(group, id, sender, accepts)
+                    || !accepts && group.departure_of(label.from).is_some();
+                match is_over.then_some(accepts)? {
+                    true => self.transfers[id].stage = Stage::Receiving,
+                    false => self.complete(id),
+                }
+                Some(false)
+            }
+            _ => Some(false),
+        }
+    }
+
+    fn mark_busy(&mut self, group: &Group, rank: usize) {
+        if !std::mem::replace(&mut self.peers.of(group, rank).is_busy, true) {
+            self.busy.push(rank);
+        }
+    }
+
+    /// Gives each peer a little of what waits for it, so that a full inbox holds up no other.
+    pub(super) fn serve_busy_peers(&mut self, group: &Group) -> bool {
+        let mut moved = false;
+        for index in (0..self.busy.len()).rev() {
+            let to = self.busy[index];
+            for _ in 0..self.peers.of(group, to).due.len().min(POSTS_PER_TURN) {
+                let id = self.peers.of(group, to).due[0];
+                let Some(has_more) = self.post_next(group, id) else { break };
+                let due = &mut self.peers.of(group, to).due;
+                due.pop_front();
+                due.extend(has_more.then_some(id));
                 moved = true;
             }
-            !self.peers[to].queue.is_empty()
-        });
-        self.backlogged = backlogged;
-        moved
-    }
-
-    /// Sends one chunk of each accepted message, so that a full inbox holds up no other.
-    pub(super) fn stream(&mut self, group: &Group) -> bool {
-        let (mut streaming, mut moved) = (std::mem::take(&mut self.streaming), false);
-        let longest = inbox::longest_payload(group.segment.layout.ring_size);
-        streaming.retain(|&id| {
-            let Transfer {
-                stage: Stage::Streaming(receiver), label, buffer, limit, moved: sent, cut, ..
-            } = self.transfers[id]
-            else {
-                return false;
-            };
-            let len = piece_size(label.bytes).min(longest).min(limit - sent);
-            let kind = if cut { kind::CUT } else { kind::CHUNK };
-            // SAFETY: whoever started the send keeps the bytes from `sent` to `limit` valid.
-            let mut post =
-                || unsafe { self.post(group, label.from, kind, receiver, buffer.wrapping_add(sent), len) };
-            if (len == 0 && !cut) || !post() {
-                return true;
+            while self
+                .peers
+                .of(group, to)
+                .unannounced
+                .front()
+                .copied()
+                .is_some_and(|id| self.announce(group, id))
+            {
+                self.peers.of(group, to).unannounced.pop_front();
+                moved = true;
             }
-            moved = true;
-            let transfer = &mut self.transfers[id];
-            transfer.moved += len;
-            let done = cut || transfer.moved == label.bytes;
-            if done {
-                transfer.stage = Stage::Done;
+            let peer = self.peers.of(group, to);
+            if peer.due.is_empty() && peer.unannounced.is_empty() {
+                peer.is_busy = false;
+                self.busy.swap_remove(index);
             }
-            !done
-        });
-        self.streaming = streaming;
+        }
         moved
     }
 }

@@ -1,20 +1,16 @@
 //! Deciding that a wait can never end, and whom to blame.
 
-use std::cell::Ref;
 use std::time::Duration;
 
-use super::{Awaited, Waiter};
+use super::{Awaited, Driver, Waiter};
 use crate::Error;
-use crate::api::team::Team;
 use crate::base::exit_state::{Departure, ExitState};
-use crate::p2p::Endpoint;
-use crate::p2p::inbox::CELLS;
 
 /// How long nothing may happen before a rank that is gone is blamed for it, where that is not certain.
 pub(super) const STANDSTILL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     Lost(Departure),
     /// Only the waiting thread itself could end the wait.
     Alone,
@@ -67,28 +63,21 @@ impl<'a> Waiter<'a> {
     /// Handles all that was in the inbox when a verdict was reached, since that may end the wait after
     /// all. Returns false if some of it is behind a cell that a live rank has yet to fill.
     pub(super) fn catch_up(self) -> bool {
-        let Some(mark) = self.endpoint().map(|endpoint| endpoint.inbox().mark(self.group)) else {
-            return true;
-        };
-        // One turn reads all that has come from other nodes.
-        self.team.map(Team::progress);
-        let is_past = || self.endpoint().is_none_or(|endpoint| endpoint.inbox().is_past(mark));
-        let _ = (0..CELLS).all(|_| !is_past() && self.team.is_some_and(Team::progress));
-        is_past() || self.blocker().is_some()
+        self.own_driver().is_none_or(Driver::catch_up) || self.blocker().is_some()
     }
 
-    pub(super) fn give_up(self, verdict: Verdict) -> Error {
+    pub(crate) fn give_up(self, verdict: Verdict) -> Error {
         match verdict {
             Verdict::Lost(departure) => {
                 // A rank that cannot be reached may have ended because of another, before it could say so.
                 let is_cause = |other: &Departure| {
                     departure.exit_state == ExitState::Unreached && other.exit_state.is_failure()
                 };
-                let call = format!("{}{}", self.operation, self.context.site());
+                let call = format!("{}{}", self.operation, self.caller.site());
                 self.group.lose(&call, self.group.departures().find(is_cause).unwrap_or(departure))
             }
             Verdict::Refused(number) => match self.group.one_sided_refusal(number) {
-                Some(refusal) => self.group.fail_on_refusal(refusal, self.context.site()),
+                Some(refusal) => self.group.fail_on_refusal(refusal, self.caller.site()),
                 None => self.group.fail(Error::mismatch(
                     "the ranks disagree about a collective: one called it with a bad argument",
                 )),
@@ -103,11 +92,11 @@ impl<'a> Waiter<'a> {
 
     /// A rank that seems to have died while it wrote to the inbox, which blocks all that was sent after.
     fn blocker(self) -> Option<Departure> {
-        let blocked = self.endpoint()?.inbox().blocked_for(self.group) >= STANDSTILL;
+        let blocked = self.own_driver()?.inbox_blocked_for() >= STANDSTILL;
         blocked.then(|| self.group.departures().find(|departure| departure.exit_state == ExitState::Died))?
     }
 
-    fn endpoint(self) -> Option<Ref<'a, Endpoint>> {
-        self.team.filter(|team| std::ptr::eq(team.group(), self.group))?.endpoint.try_borrow().ok()
+    fn own_driver(self) -> Option<&'a dyn Driver> {
+        self.driver.filter(|driver| std::ptr::eq(driver.group(), self.group))
     }
 }

@@ -28,7 +28,7 @@ use crate::base::atom::Atom;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 pub struct Symmetric<T> {
-    pub(super) segment: Segment,
+    pub(crate) segment: Segment,
     element: PhantomData<fn(T) -> T>,
 }
 
@@ -59,7 +59,7 @@ pub struct Remote<'a, T> {
 
 /// An element of [`Atomics`] on some rank.
 pub struct RemoteAtomic<'a, T> {
-    pub(super) place: Place<'a>,
+    pub(crate) place: Place<'a>,
     element: PhantomData<fn(T) -> T>,
 }
 
@@ -67,7 +67,7 @@ macro_rules! handle {
     ($array:ident, $remote:ident, $bound:ident) => {
         impl<T: $bound> $array<T> {
             /// The segment's elements must be `T`s.
-            pub(super) fn new(segment: Segment) -> Self {
+            pub(crate) fn new(segment: Segment) -> Self {
                 Self { segment, element: PhantomData }
             }
 

@@ -2,20 +2,19 @@
 
 use std::ptr::NonNull;
 
-use super::RemoteAtomic;
 use super::segment::{Place, Reach, Segment};
-use crate::api::context::Context;
+use super::{Access, RemoteAtomic};
 use crate::base::atom::{Atom, Cmp};
 use crate::base::statistics::Operation;
 use crate::base::update::{Action, Update, narrow, widen};
-use crate::progress::{Awaited, Waiter};
+use crate::progress::{Awaited, Caller, Waiter};
 use crate::{Error, Result};
 
 impl<'a, T: Atom> RemoteAtomic<'a, T> {
     #[inline(always)]
-    pub(super) fn cell_at_once(self, context: &Context) -> Option<&'a T::Cell> {
+    pub(crate) fn cell_at_once(self, caller: &Caller) -> Option<&'a T::Cell> {
         // SAFETY: the word is aligned, stays mapped for `'a`, and is only ever accessed as this atomic.
-        self.place.at_once::<T>(context, 1).map(|address| unsafe { &*address.cast() })
+        self.place.at_once::<T>(caller, 1).map(|address| unsafe { &*address.cast() })
     }
 
     /// Checks that the word is this rank's own: the only kind that can be watched on every network.
@@ -34,19 +33,19 @@ impl<'a, T: Atom> RemoteAtomic<'a, T> {
         if self.place.rank != own {
             return Err(foreign(waiter.operation, self.place.rank, own));
         }
-        match self.cell_at_once(waiter.context) {
+        match self.cell_at_once(waiter.caller) {
             Some(_) => Ok(()),
-            None => self.place.resolve::<T>(waiter.context, (waiter.operation, None), 1, 0).map(drop),
+            None => self.place.resolve::<T>(waiter.caller, (waiter.operation, None), 1, 0).map(drop),
         }
     }
 }
 
-impl Context {
+impl Access {
     /// Does `action` to a word, for which `on_node` is the short way. The operands are the value and, for a
     /// compare-exchange, the one expected. Unless it `fetches`, the result means nothing.
     #[inline(always)]
     #[track_caller]
-    pub(super) fn update<T: Atom>(
+    pub(crate) fn update<T: Atom>(
         &self,
         (name, action, fetches): (&'static str, Action, bool),
         at: RemoteAtomic<'_, T>,
@@ -59,7 +58,7 @@ impl Context {
         };
         let old = on_node(cell);
         if action != Action::Load {
-            at.place.wake(rank);
+            at.place.wake();
         }
         Ok(old)
     }
@@ -82,7 +81,7 @@ impl Context {
     }
 
     /// `reach` is what `place`, a word of an array of atomics, has resolved to.
-    pub(super) fn update_anywhere<T: Atom>(
+    pub(crate) fn update_anywhere<T: Atom>(
         &self,
         name: &'static str,
         (place, reach): (Place<'_>, Reach<'_, T>),
@@ -97,7 +96,7 @@ impl Context {
                 // SAFETY: as in `cell_at_once`.
                 let old = unsafe { update.apply(NonNull::new_unchecked(word.cast()), value, expected) };
                 if action != Action::Load {
-                    place.wake(place.segment.group.local_rank_of(place.rank));
+                    place.wake();
                 }
                 old
             }
@@ -106,23 +105,23 @@ impl Context {
 }
 
 /// A condition on some of this rank's flags, which have been checked.
-pub(super) struct Watch<'a, T> {
+pub(crate) struct Condition<'a, T> {
     waiter: Waiter<'a>,
     flags: &'a [RemoteAtomic<'a, T>],
     cmp: Cmp,
     value: T,
 }
 
-impl<'a, T: Atom> Watch<'a, T> {
+impl<'a, T: Atom> Condition<'a, T> {
     #[inline(always)]
-    pub(super) fn new(
+    pub(crate) fn new(
         mut waiter: Waiter<'a>,
         flags: &'a [RemoteAtomic<'a, T>],
         cmp: Cmp,
         value: T,
     ) -> Result<Self> {
         flags.iter().try_for_each(|flag| flag.check_own(waiter))?;
-        waiter.context.enter(Operation::WaitUntil, 0)?;
+        waiter.caller.enter(Operation::WaitUntil, 0)?;
         // Only the ranks that allocated a flag can set it.
         waiter.group = flags.first().map_or(waiter.group, |flag| &flag.place.segment.group);
         Ok(Self { waiter, flags, cmp, value })
@@ -142,7 +141,7 @@ impl<'a, T: Atom> Watch<'a, T> {
     }
 
     #[inline(always)]
-    pub(super) fn wait_any(self) -> Result<(usize, T)> {
+    pub(crate) fn wait_any(self) -> Result<(usize, T)> {
         if self.flags.is_empty() {
             return Err(Error::invalid(
                 self.waiter.operation,
@@ -153,17 +152,17 @@ impl<'a, T: Atom> Watch<'a, T> {
     }
 
     /// Each flag must be seen to meet the condition once; it need not stay so.
-    pub(super) fn wait_all(self) -> Result<()> {
+    pub(crate) fn wait_all(self) -> Result<()> {
         self.flags
             .iter()
             .try_for_each(|flag| self.waiter.until(|| self.met(flag).into(), || Awaited::AnyWriter).map(drop))
     }
 
-    pub(super) fn test_any(self) -> Result<Option<(usize, T)>> {
+    pub(crate) fn test_any(self) -> Result<Option<(usize, T)>> {
         self.waiter.glance(|| self.first_met(), || Awaited::AnyWriter)
     }
 
-    pub(super) fn test_all(self) -> Result<bool> {
+    pub(crate) fn test_all(self) -> Result<bool> {
         let all_met = || self.flags.iter().all(|flag| self.met(flag).is_some()).then_some(());
         Ok(self.waiter.glance(all_met, || Awaited::AnyWriter)?.is_some())
     }

@@ -3,12 +3,11 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use super::Access;
 use super::segment::{Place, Reach, Segment};
-use crate::api::context::Context;
-use crate::api::team::Team;
 use crate::base::statistics::Operation;
 use crate::base::update::Action;
-use crate::collective::Call;
+
 use crate::progress::{Awaited, Step, Waiter};
 use crate::{Error, Result};
 
@@ -47,19 +46,10 @@ thread_local! {
     static HELD: RefCell<Vec<*const Lock>> = const { RefCell::new(Vec::new()) };
 }
 
-impl Team {
-    /// Makes a lock for this team's ranks. Collective.
-    #[track_caller]
-    pub fn alloc_lock(&self) -> Result<Lock> {
-        let _call = self.context.call("alloc_lock", None);
-        self.allocate::<u64>(Call::AllocLock, 2, 1, Default::default()).map(Lock)
-    }
-}
-
 /// Releases the lock, also when its holder panics.
 struct Holding<'a> {
     lock: &'a Lock,
-    context: &'a Context,
+    access: &'a Access,
     ticket: u64,
     released: &'a mut Result<()>,
 }
@@ -67,11 +57,11 @@ struct Holding<'a> {
 impl Drop for Holding<'_> {
     fn drop(&mut self) {
         let _ = HELD.try_with(|held| held.borrow_mut().pop());
-        let Self { lock, context, ticket, .. } = *self;
+        let Self { lock, access, ticket, .. } = *self;
         // Pairs with the load in `await_turn`: the next holder sees all of this one's puts.
-        let pass_on = |()| lock.update(context, SERVING, Action::Store, ticket.wrapping_add(1));
+        let pass_on = |()| lock.update(access, SERVING, Action::Store, ticket.wrapping_add(1));
         *self.released =
-            context.flush(NAME).and_then(pass_on).map(drop).inspect_err(|_| drop(lock.0.group.abandon(NAME)));
+            access.flush(NAME).and_then(pass_on).map(drop).inspect_err(|_| drop(lock.0.group.abandon(NAME)));
         lock.0.group.segment.wake_all();
     }
 }
@@ -81,14 +71,23 @@ const NAME: &str = "with_lock";
 impl Lock {
     /// Works also when the context's team has failed, so that its holder can still pass the lock on.
     #[inline]
-    fn update(&self, context: &Context, index: usize, action: Action, value: u64) -> Result<u64> {
+    fn update(&self, access: &Access, index: usize, action: Action, value: u64) -> Result<u64> {
         let place = Place { segment: &self.0, rank: 0, index };
         let reach = place.remote::<u64>().map_or_else(|| Reach::OnNode(place.address(0)), Reach::Remote);
-        context.update_anywhere(NAME, (place, reach), action, [value, 0], action != Action::Store)
+        access.update_anywhere(NAME, (place, reach), action, [value, 0], action != Action::Store)
     }
 
-    pub(super) fn hold<R>(&self, waiter: Waiter<'_>, body: impl FnOnce() -> Result<R>) -> Result<R> {
-        let (context, group) = (waiter.context, &*self.0.group);
+    pub(crate) fn new(segment: Segment) -> Self {
+        Self(segment)
+    }
+
+    pub(crate) fn hold<R>(
+        &self,
+        access: &Access,
+        waiter: Waiter<'_>,
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let group = &*self.0.group;
         group.check()?;
         if HELD.try_with(|held| held.borrow().contains(&std::ptr::from_ref(self))).unwrap_or(false) {
             return Err(Error::invalid(
@@ -96,27 +95,27 @@ impl Lock {
                 "this thread holds the lock already, and would wait for itself",
             ));
         }
-        context.enter(Operation::WithLock, 0)?;
+        access.enter(Operation::WithLock, 0)?;
         // A ticket that is never used would hold up all later ones.
         let ticket =
-            self.await_turn(Waiter { group, ..waiter }).inspect_err(|_| drop(group.abandon(NAME)))?;
+            self.await_turn(access, Waiter { group, ..waiter }).inspect_err(|_| drop(group.abandon(NAME)))?;
         let _ = HELD.try_with(|held| held.borrow_mut().push(self));
         let mut released = Ok(());
-        let holding = Holding { lock: self, context, ticket, released: &mut released };
-        let result = context.interlude(body);
+        let holding = Holding { lock: self, access, ticket, released: &mut released };
+        let result = access.interlude(body);
         drop(holding);
         result.and_then(|result| released.map(|()| result))
     }
 
-    fn await_turn(&self, waiter: Waiter<'_>) -> Result<u64> {
-        let ticket = self.update(waiter.context, DRAWN, Action::Add, 1)?;
-        let distance = || Ok(ticket.wrapping_sub(self.update(waiter.context, SERVING, Action::Load, 0)?));
+    fn await_turn(&self, access: &Access, waiter: Waiter<'_>) -> Result<u64> {
+        let ticket = self.update(access, DRAWN, Action::Add, 1)?;
+        let distance = || Ok(ticket.wrapping_sub(self.update(access, SERVING, Action::Load, 0)?));
         await_ticket(waiter, distance).map(|()| ticket)
     }
 }
 
 /// Waits until `distance`, which asks rank 0 how many tickets come before the caller's, gives 0.
-pub(super) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
+pub(crate) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
     let began = waiter.group.is_remote(0).then(Instant::now);
     let (mut seen, mut due) = (None, Duration::ZERO);
     let look = || {

@@ -2,10 +2,9 @@
 //!
 //! Safe code gets at it only by copy (see [`crate::copy`]), through atomics, or inside a [`phase`].
 
-pub(crate) mod area;
+mod access;
 mod array;
 
-mod calls;
 mod flags;
 mod heap;
 mod lock;
@@ -15,11 +14,13 @@ mod segment;
 mod short;
 mod transfers;
 
-mod windows;
-
+pub(crate) use access::Access;
 pub use array::{Atomics, Remote, RemoteAtomic, Symmetric};
-
-pub(crate) use heap::Heap;
+pub(crate) use flags::Condition;
+pub(crate) use heap::{Allocator, Heap, Residence, footprint};
 pub use lock::Lock;
-pub(crate) use remote::{RemotePlace, Unflushed};
-pub(crate) use segment::Reach;
+pub(crate) use lock::await_ticket;
+pub(crate) use phase::Phases;
+pub(crate) use remote::RemotePlace;
+pub(crate) use segment::{Place, Reach, Segment};
+pub(crate) use transfers::Strides;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::Access;
 use super::segment::Place;
 use crate::Result;
-use crate::api::context::Context;
 use crate::base::exit_state::ExitState;
 use crate::base::update::{Action, Update};
 use crate::group::Group;
@@ -24,7 +24,7 @@ pub(crate) struct RemotePlace<'a> {
     network: &'a Network,
     /// The place's rank in the array's team, and in the job.
     pub(crate) rank: usize,
-    pub(super) peer: usize,
+    pub(crate) peer: usize,
     window: WindowId,
     /// In bytes, from the start of the window.
     offset: usize,
@@ -35,7 +35,7 @@ pub(crate) type Unflushed = BTreeMap<(usize, usize), Arc<Group>>;
 
 impl<'a> Place<'a> {
     /// The place as one on another node, if it is. It has been checked, and `T` is its element type.
-    pub(super) fn remote<T>(self) -> Option<RemotePlace<'a>> {
+    pub(crate) fn remote<T>(self) -> Option<RemotePlace<'a>> {
         let (group, rank) = (&self.segment.group, self.rank);
         let network = &group.span.as_ref().filter(|_| group.is_remote(rank))?.network;
         let (window, start) = self.segment.window();
@@ -93,7 +93,7 @@ impl Drop for Lent<'_> {
     }
 }
 
-impl Context {
+impl Access {
     /// Runs the request that `start` starts, if it starts one. Its memory is free again on return.
     fn run_request(
         &self,
@@ -156,7 +156,7 @@ impl Context {
         })
     }
 
-    pub(super) fn get_remote(
+    pub(crate) fn get_remote(
         &self,
         operation: &'static str,
         from: RemotePlace<'_>,
@@ -169,7 +169,7 @@ impl Context {
     }
 
     /// A put and an update of a flag on the same rank, in one frame.
-    pub(super) fn put_signal_remote(
+    pub(crate) fn put_signal_remote(
         &self,
         to: RemotePlace<'_>,
         data: &[u8],
@@ -189,7 +189,7 @@ impl Context {
     }
 
     /// Has the word's node carry out an update. Returns the old value if it `fetches`, and otherwise 0.
-    pub(super) fn update_remote(
+    pub(crate) fn update_remote(
         &self,
         operation: &'static str,
         at: RemotePlace<'_>,
@@ -207,7 +207,7 @@ impl Context {
     }
 
     /// Puts `elements`, each of `element` bytes, `stride` bytes apart.
-    pub(super) fn put_strided_remote<'e>(
+    pub(crate) fn put_strided_remote<'e>(
         &self,
         to: RemotePlace<'_>,
         (element, stride): (usize, usize),
@@ -229,7 +229,7 @@ impl Context {
         Ok(())
     }
 
-    pub(super) fn get_strided_remote<'e>(
+    pub(crate) fn get_strided_remote<'e>(
         &self,
         from: RemotePlace<'_>,
         (element, stride): (usize, usize),
@@ -264,10 +264,10 @@ impl Context {
     #[inline]
     pub(crate) fn flush(&self, operation: &'static str) -> Result<()> {
         #[cold]
-        fn flush(context: &Context, operation: &'static str) -> Result<()> {
-            let unflushed = context.unflushed.borrow().clone();
-            context.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)))?;
-            context.unflushed.borrow_mut().clear();
+        fn flush(access: &Access, operation: &'static str) -> Result<()> {
+            let unflushed = access.unflushed.borrow().clone();
+            access.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)))?;
+            access.unflushed.borrow_mut().clear();
             Ok(())
         }
         if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
@@ -275,12 +275,12 @@ impl Context {
 
     #[inline]
     #[track_caller]
-    pub(super) fn flush_for_quiet(&self) -> Result<()> {
+    pub(crate) fn flush_for_quiet(&self) -> Result<()> {
         #[cold]
         #[track_caller]
-        fn flush(context: &Context) -> Result<()> {
-            let _call = context.call("quiet", None);
-            context.flush("quiet")
+        fn flush(access: &Access) -> Result<()> {
+            let _call = access.call("quiet", None);
+            access.flush("quiet")
         }
         if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self) }
     }

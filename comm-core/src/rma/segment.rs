@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::heap::Block;
 use super::remote::RemotePlace;
-use super::windows::Block;
-use crate::api::context::Context;
-use crate::api::team::Team;
 use crate::base::statistics::Operation;
-use crate::group::Group;
+use crate::group::{Group, REMOTE};
 use crate::net::WindowId;
-use crate::progress::{Awaited, Waiter};
+use crate::progress::{Awaited, Caller, Waiter};
 use crate::shm::Region;
 use crate::{Error, Result};
 
@@ -20,20 +18,22 @@ use crate::{Error, Result};
 /// bytes apart.
 #[derive(Debug)]
 pub(crate) struct Segment {
-    pub(super) group: Arc<Group>,
+    pub(crate) group: Arc<Group>,
     block: Arc<Block>,
     base: NonNull<u8>,
     stride: usize,
     /// The elements in each part.
-    pub(super) len: usize,
-    /// The size of the team, or 0 if the next access must take the slow path: the handle refuses all
-    /// access, has had none since its last collective, or has parts on other nodes. One test covers all.
+    pub(crate) len: usize,
+    /// How many ranks from `first` on are on this node, or 0 if the next access must take the slow path: the handle refuses all
+    /// access, or has had none since its last collective. One test covers all.
     reachable: AtomicUsize,
+
+    first: usize,
     refusing: bool,
     /// What every rank's `settled` count must have reached before the next access.
     settles_at: u64,
     /// Which of the team's allocations this is, counted from 0.
-    pub(super) number: usize,
+    pub(crate) number: usize,
 }
 
 // SAFETY: the pointer is into a region that the segment keeps mapped, and that is only ever accessed
@@ -45,9 +45,9 @@ unsafe impl Sync for Segment {}
 /// A place in a segment, not yet checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Place<'a> {
-    pub(super) segment: &'a Segment,
+    pub(crate) segment: &'a Segment,
     pub(crate) rank: usize,
-    pub(super) index: usize,
+    pub(crate) index: usize,
 }
 
 /// Where a place that has been checked is.
@@ -58,13 +58,13 @@ pub(crate) enum Reach<'a, T> {
 
 /// The call that an access belongs to: its name in errors, and what it counts as, unless
 /// it is counted elsewhere.
-pub(super) type Caller = (&'static str, Option<Operation>);
+pub(crate) type Counted = (&'static str, Option<Operation>);
 
 impl Segment {
     /// # Safety
     /// From `offset` and then every `stride` bytes, the region has a part of `len` elements for each
     /// local rank, aligned for them, that belongs to no other allocation.
-    pub(super) unsafe fn new(
+    pub(crate) unsafe fn new(
         group: &Arc<Group>,
         block: Arc<Block>,
         offset: usize,
@@ -81,6 +81,7 @@ impl Segment {
             stride,
             len,
             reachable: AtomicUsize::new(0),
+            first: group.rank_at(0),
             refusing: false,
             settles_at: 0,
             number,
@@ -91,42 +92,42 @@ impl Segment {
     ///
     /// # Safety
     /// They fit and are aligned, and no phase is ever held on either handle.
-    pub(super) unsafe fn view(&self, len: usize) -> Self {
+    pub(crate) unsafe fn view(&self, len: usize) -> Self {
         // SAFETY: the caller's promise.
         unsafe { Self::new(&self.group, self.block.clone(), self.window().1, self.stride, len, self.number) }
     }
 
-    pub(super) fn region(&self) -> &Arc<Region> {
+    pub(crate) fn region(&self) -> &Arc<Region> {
         &self.block.region
     }
 
     /// The start of a local rank's part. It may be followed only if the team has that local rank.
     #[inline(always)]
-    pub(super) fn part(&self, local_rank: usize) -> *mut u8 {
+    pub(crate) fn part(&self, local_rank: usize) -> *mut u8 {
         self.base.as_ptr().wrapping_add(local_rank.wrapping_mul(self.stride))
     }
 
     /// The window that each rank's part lies in, and where in it.
-    pub(super) fn window(&self) -> (WindowId, usize) {
+    pub(crate) fn window(&self) -> (WindowId, usize) {
         (self.block.window, self.base.addr().get() - self.block.region.start().addr().get())
     }
 
     /// Refuses all access until [`reopen`](Self::reopen), and says whether there has been any since the last.
     #[inline]
-    pub(super) fn close(&mut self) -> bool {
+    pub(crate) fn close(&mut self) -> bool {
         self.refusing = true;
         std::mem::take(self.reachable.get_mut()) != 0
     }
 
     /// Accepts access again, once every rank's `settled` count has reached `settles_at`.
     #[inline]
-    pub(super) fn reopen(&mut self, settles_at: u64) {
+    pub(crate) fn reopen(&mut self, settles_at: u64) {
         (self.refusing, self.settles_at) = (false, settles_at);
     }
 
     /// Before the first access after a collective, waits for ranks that are still writing its result.
     /// They are past its only meeting, so they need nothing more from anybody.
-    fn settle(&self, context: &Context, operation: &'static str) -> Result<()> {
+    fn settle(&self, caller: &Caller, operation: &'static str) -> Result<()> {
         let group = &*self.group;
         let behind = || {
             (0..group.size())
@@ -134,16 +135,18 @@ impl Segment {
         };
         if self.settles_at > 0 {
             let look = || behind().next().is_none().then_some(()).into();
-            Waiter { group, ..context.waiter(operation) }
+            Waiter { group, ..caller.waiter(operation) }
                 .until(look, || Awaited::Ranks(behind().collect()))?;
         }
         // Pairs with the acquire in `at_once`, so that other threads too see what this one has waited for.
-        self.reachable.store(group.size(), Release);
+        let consecutive = (0..group.local_size())
+            .take_while(|&local_rank| group.rank_at(local_rank) == self.first + local_rank);
+        self.reachable.store(if group.span.is_none() { group.size() } else { consecutive.count() }, Release);
         Ok(())
     }
 
     #[inline]
-    pub(super) fn check_usable(&self) -> Result<()> {
+    pub(crate) fn check_usable(&self) -> Result<()> {
         #[cold]
         fn refusal(number: usize) -> Error {
             Error::Unusable {
@@ -162,28 +165,37 @@ impl<'a> Place<'a> {
         self.index.checked_add(count).is_some_and(|end| end <= self.segment.len)
     }
 
-    /// The address of `span` elements from here, if nothing is in the way of the shortest path. The team
-    /// is then on one node, so the rank is a local rank. `T` must be the segment's element type, here and below.
+    /// The address of `span` elements from here, if nothing is in the way of the shortest path. `T` must be the
+    /// segment's element type, here and below.
     #[inline(always)]
-    pub(super) fn at_once<T>(self, context: &Context, span: usize) -> Option<*mut T> {
-        let is_clear = context.group.gate() | self.segment.group.gate() == 0
-            && self.rank < self.segment.reachable.load(Acquire)
-            && self.holds(span);
-        is_clear.then(|| self.address(self.rank))
+    pub(crate) fn at_once<T>(self, caller: &Caller, span: usize) -> Option<*mut T> {
+        let (segment, mut local_rank) = (self.segment, self.rank.wrapping_sub(self.segment.first));
+        let (is_open, reachable) = (
+            caller.group.gate() | segment.group.gate() == 0 && self.holds(span),
+            segment.reachable.load(Acquire),
+        );
+        // Ranks that were dealt out to the nodes in turn are looked up.
+        if local_rank >= reachable {
+            std::hint::cold_path();
+            local_rank = (reachable > 0 && self.rank < segment.group.size())
+                .then(|| segment.group.local_rank_of(self.rank))
+                .filter(|&rank| rank != REMOTE)?;
+        }
+        is_open.then(|| self.address(local_rank))
     }
 
-    /// Where `span` elements from here are, if `context` may access them; `bytes` are counted.
+    /// Where `span` elements from here are, if `caller` may access them; `bytes` are counted.
     pub(crate) fn resolve<T>(
         self,
-        context: &Context,
-        (name, operation): Caller,
+        caller: &Caller,
+        (name, operation): Counted,
         span: usize,
         bytes: usize,
     ) -> Result<Reach<'a, T>> {
         let Self { segment, rank, index } = self;
         segment.check_usable()?;
-        if segment.reachable.load(Acquire) == 0 && segment.group.span.is_none() {
-            segment.settle(context, name)?;
+        if segment.reachable.load(Acquire) == 0 {
+            segment.settle(caller, name)?;
         }
         let (size, len) = (segment.group.size(), segment.len);
         if rank >= size {
@@ -193,40 +205,41 @@ impl<'a> Place<'a> {
             let detail = format!("{span} elements from index {index} run past the end of an array of {len}");
             return Err(Error::invalid(name, detail));
         }
-        operation.map_or_else(|| context.group.check(), |operation| context.enter(operation, bytes))?;
+        operation.map_or_else(|| caller.group.check(), |operation| caller.enter(operation, bytes))?;
         Ok(self
             .remote::<T>()
             .map_or_else(|| Reach::OnNode(self.address(segment.group.local_rank_of(rank))), Reach::Remote))
     }
 
-    /// [`resolve`](Self::resolve), but only if the place is on another node and in an array of `team`.
+    /// [`resolve`](Self::resolve), but only if the place is on another node and in an array of the caller's team.
     #[inline]
     pub(crate) fn remote_in<T>(
         self,
-        team: &Team,
+        caller: &Caller,
         (name, operation): (&'static str, Operation),
         span: usize,
     ) -> Result<Option<RemotePlace<'a>>> {
-        let group = team.group();
+        let group = &caller.group;
         if !(self.rank < group.size()
             && group.is_remote(self.rank)
-            && std::ptr::eq(group, &*self.segment.group))
+            && Arc::ptr_eq(group, &self.segment.group))
         {
             return Ok(None);
         }
-        self.resolve::<T>(&team.context, (name, Some(operation)), span, span * size_of::<T>())
+        self.resolve::<T>(caller, (name, Some(operation)), span, span * size_of::<T>())
             .map(|_| self.remote::<T>())
     }
 
     /// The address in a local rank's part, unchecked.
     #[inline(always)]
-    pub(super) fn address<T>(self, local_rank: usize) -> *mut T {
+    pub(crate) fn address<T>(self, local_rank: usize) -> *mut T {
         self.segment.part(local_rank).cast::<T>().wrapping_add(self.index)
     }
 
-    /// Wakes the rank in `local_rank`, in case it sleeps in a wait for what has just been written.
+    /// Wakes the place's rank, which is on this node, in case it sleeps in a wait for what has just been written.
     #[inline(always)]
-    pub(super) fn wake(self, local_rank: usize) {
-        self.segment.group.segment.member(local_rank).control.wake();
+    pub(crate) fn wake(self) {
+        let group = &self.segment.group;
+        group.segment.member(group.local_rank_of(self.rank)).control.wake();
     }
 }

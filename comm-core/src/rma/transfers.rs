@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut, must_cast_slice, must_cast_slice_mut};
 
-use super::segment::{Caller, Place, Reach, Segment};
-use super::{Remote, RemoteAtomic};
-use crate::api::context::Context;
+use super::segment::{Counted, Place, Reach, Segment};
+use super::{Access, Remote, RemoteAtomic};
 use crate::base::atom::Signal;
 use crate::base::atom::sealed::Word;
 use crate::base::copy::{STREAM_FROM, make_way};
@@ -17,10 +16,10 @@ use crate::{Error, Result};
 
 /// `count` elements, so far apart in the array and in the local slice.
 #[derive(Clone, Copy)]
-pub(super) struct Strides {
-    pub(super) remote: usize,
-    pub(super) local: usize,
-    pub(super) count: usize,
+pub(crate) struct Strides {
+    pub(crate) remote: usize,
+    pub(crate) local: usize,
+    pub(crate) count: usize,
 }
 
 impl Strides {
@@ -35,7 +34,7 @@ impl Strides {
     }
 }
 
-impl Context {
+impl Access {
     /// # Safety
     /// `to` is what `place` resolved to for `data.len()` elements.
     #[inline(always)]
@@ -63,7 +62,7 @@ impl Context {
 
     #[inline(always)]
     #[track_caller]
-    pub(super) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
+    pub(crate) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
         let Some(address) = to.place.at_once(self, data.len()) else {
             return self.put_slowly(to.place.segment, to.place.rank, to.place.index, data);
         };
@@ -103,7 +102,7 @@ impl Context {
 
     #[inline(always)]
     #[track_caller]
-    pub(super) fn put_and_signal<T: Pod>(
+    pub(crate) fn put_and_signal<T: Pod>(
         &self,
         to: Remote<'_, T>,
         data: &[T],
@@ -128,7 +127,7 @@ impl Context {
             Signal::Set(value) => u64::atomic_store(cell, value),
             Signal::Add(value) => _ = u64::atomic_add(cell, value),
         }
-        flag.place.wake(flag.place.rank);
+        flag.place.wake();
         Ok(())
     }
 
@@ -171,7 +170,7 @@ impl Context {
 
     #[inline(always)]
     #[track_caller]
-    pub(super) fn get_slice<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
+    pub(crate) fn get_slice<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
         let Some(address) = from.place.at_once::<T>(self, into.len()) else {
             return self.get_slowly(from.place.segment, from.place.rank, from.place.index, into);
         };
@@ -199,7 +198,7 @@ impl Context {
     fn resolve_strided<'a, T>(
         &self,
         place: Place<'a>,
-        caller: Caller,
+        caller: Counted,
         strides: Strides,
         local_len: usize,
     ) -> Result<Reach<'a, T>> {
@@ -216,7 +215,7 @@ impl Context {
         place.resolve(self, caller, strides.span(remote), count * size_of::<T>())
     }
 
-    pub(super) fn put_every<T: Pod>(&self, to: Remote<'_, T>, data: &[T], strides: Strides) -> Result<()> {
+    pub(crate) fn put_every<T: Pod>(&self, to: Remote<'_, T>, data: &[T], strides: Strides) -> Result<()> {
         let elements = data.iter().step_by(strides.local).take(strides.count);
         let caller = ("put_strided", Some(Operation::Put));
         let address = match self.resolve_strided::<T>(to.place, caller, strides, data.len())? {
@@ -239,7 +238,7 @@ impl Context {
         Ok(())
     }
 
-    pub(super) fn get_every<T: Pod>(
+    pub(crate) fn get_every<T: Pod>(
         &self,
         from: Remote<'_, T>,
         into: &mut [T],

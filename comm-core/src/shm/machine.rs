@@ -23,6 +23,13 @@ pub(crate) fn shared_cache_size() -> usize {
     cache_size(3).unwrap_or(32 << 20)
 }
 
+/// How many cores share that one.
+pub(super) fn cores_per_cache() -> usize {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/shared_cpu_list").ok();
+    list.and_then(|list| super::domains::parse_list(&list))
+        .map_or(usize::MAX, |runs| runs.into_iter().flatten().count())
+}
+
 /// Entries 0 and 1 are the two first-level caches, so from there on the index is the level.
 fn cache_size(level: usize) -> Option<usize> {
     let text =

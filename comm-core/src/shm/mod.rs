@@ -4,7 +4,9 @@
 //! table of [`ranges`] in use. Everything after that is handed out as [`Region`]s.
 
 mod allotment;
+pub(crate) mod domains;
 pub(crate) mod handover;
+pub(crate) mod inbox;
 mod job_header;
 mod join;
 pub(crate) mod machine;
@@ -13,8 +15,12 @@ mod one_mapping;
 mod ranges;
 mod rank_table;
 mod region;
+pub(crate) mod rounds;
 mod single_copy;
+mod staging;
 mod status;
+pub(crate) mod team_segment;
+pub(crate) mod tree;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -32,6 +38,7 @@ use rank_table::{CAPACITY, RankTable};
 pub(crate) use region::Region;
 use status::{LastReport, RankStatus};
 
+use self::domains::Domain;
 use crate::base::exit_state::ExitState;
 pub(crate) use crate::base::status::{Account, MOST_RANKS, Petition, Waiting};
 use crate::base::sync::now;
@@ -65,6 +72,7 @@ struct RankEntry {
     /// The ring size that it was configured with, which is never 0 once it has registered.
     ring_size: AtomicU64,
     token: single_copy::Token,
+    domain: AtomicU64,
     cores: [AtomicU64; machine::CORE_WORDS],
     status: RankStatus,
 }
@@ -199,6 +207,7 @@ impl Node {
         })?;
         let entry = self.entry(rank);
         entry.token.publish(&self.token);
+        self.set_domain(rank, Domain::own());
         for (word, allowed) in entry.cores.iter().zip(machine::allowed_cores()) {
             word.store(allowed, Relaxed);
         }
@@ -219,6 +228,21 @@ impl Node {
             Vec::from_iter(self.ranks().ranks().filter(|&rank| self.ring_size_of(rank).is_some()));
         ranks.sort_unstable();
         ranks.into_iter()
+    }
+
+    pub(crate) fn set_domain(&self, rank: usize, domain: Domain) {
+        self.entry(rank).domain.store(domain.pack(), Relaxed);
+    }
+
+    pub(crate) fn domain_of(&self, rank: usize) -> Domain {
+        Domain::unpack(self.entry(rank).domain.load(Relaxed))
+    }
+
+    /// How many ranks may be running on cores that share `rank`'s last-level cache.
+    pub(crate) fn cache_sharers(&self, rank: usize) -> usize {
+        let own = self.domain_of(rank).cache;
+        let alike = self.ranks_here().filter(|&other| self.domain_of(other).cache == own).count();
+        alike.min(machine::cores_per_cache())
     }
 
     /// Whether the ranks outnumber the cores that they may run on.

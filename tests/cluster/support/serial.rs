@@ -13,6 +13,21 @@ pub(crate) trait Serial: Reduce {
     fn draw(op: Op, random: &mut Random) -> Self;
     fn apply(op: Op, left: Self, right: Self) -> Self;
     fn neutral(op: Op) -> Self;
+
+    /// The bytes of a partial result for this value alone.
+    fn widen(self) -> Vec<u8> {
+        bytemuck::bytes_of(&self).to_vec()
+    }
+
+    /// Folds the partial result `right` into `left`.
+    fn accumulate(op: Op, left: &mut [u8], right: &[u8]) {
+        let result = Self::apply(op, pod_read_unaligned(left), pod_read_unaligned(right));
+        left.copy_from_slice(bytemuck::bytes_of(&result));
+    }
+
+    fn narrow(partial: &[u8]) -> Self {
+        pod_read_unaligned(partial)
+    }
 }
 
 macro_rules! integers {
@@ -64,9 +79,21 @@ pub(crate) fn real(op: Op, random: &mut Random) -> f64 {
 }
 
 macro_rules! floats {
-    ($($type:ty: $nan:literal, $round:expr);*) => {$(
+    ($($type:ty: $nan:literal, $round:expr $(, in $wide:ty)?);*) => {$(
         impl Serial for $type {
             const OPERATORS: &[Op] = &[Op::Sum, Op::Prod, Op::Min, Op::Max];
+
+            $(fn widen(self) -> Vec<u8> {
+                <$wide>::from(self).widen()
+            }
+
+            fn accumulate(op: Op, left: &mut [u8], right: &[u8]) {
+                <$wide>::accumulate(op, left, right);
+            }
+
+            fn narrow(partial: &[u8]) -> Self {
+                Self::from_f32(<$wide>::narrow(partial))
+            })?
 
             fn draw(op: Op, random: &mut Random) -> Self {
                 match random.below(200) {
@@ -100,8 +127,8 @@ macro_rules! floats {
     )*};
 }
 floats! {
-    f16: 0x7e00, f16::from_f64;
-    bf16: 0x7fc0, bf16::from_f64;
+    f16: 0x7e00, f16::from_f64, in f32;
+    bf16: 0x7fc0, bf16::from_f64, in f32;
     f32: 0x7fc0_0000, |value: f64| value as f32;
     f64: 0x7ff8_0000_0000_0000, |value: f64| value
 }

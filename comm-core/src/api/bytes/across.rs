@@ -17,7 +17,7 @@ const BROADCAST_PIECE: usize = 4 * REMOTE_PIECE;
 impl Team {
     /// The `len` of each rank on this node.
     pub(super) fn lengths_on_node(&self, signature: Signature, len: usize) -> Result<Vec<usize>> {
-        let lengths = self.tell_all(signature, len)?;
+        let lengths = self.collectives().tell_all(signature, len)?;
         Ok(self.topology().neighbours().iter().map(|&rank| lengths[rank]).collect())
     }
 
@@ -30,32 +30,32 @@ impl Team {
         into: &mut [u8],
     ) -> Result<Result<()>> {
         let mut spare = vec![0; if into.is_empty() { BROADCAST_PIECE.min(len) } else { 0 }];
-        self.all_or_fail(signature.name(), || {
+        self.collectives().all_or_fail(signature.name(), || {
             for at in (0..len).step_by(BROADCAST_PIECE) {
                 let range = at..len.min(at + BROADCAST_PIECE);
                 let piece =
                     if into.is_empty() { &mut spare[..range.len()] } else { &mut into[range.clone()] };
                 let read = data.map_or(Ok(()), |data| data.slice(range)?.copy_into(piece));
                 let mut has_failed = [u8::from(read.is_err())];
-                self.announce(signature, &mut has_failed, root)?;
+                self.collectives().announce(signature, &mut has_failed, root)?;
                 if has_failed != [0] {
                     return Ok(read.map_err(Error::from));
                 }
-                self.announce(signature, piece, root)?;
+                self.collectives().announce(signature, piece, root)?;
             }
             Ok(Ok(()))
         })
     }
 
-    /// Sends each of the root's `parts` to the rank that it is paired with.
-    pub(super) fn scatter_across<'a>(
+    /// Sends each of the root's `parts` to its rank on another node.
+    pub(super) fn scatter_across(
         &self,
         root: usize,
-        parts: impl Iterator<Item = (usize, &'a Bytes)>,
+        parts: &[(usize, &Bytes)],
         into: &mut [u8],
     ) -> Result<Result<()>> {
         let name = Call::ScatterBytes.name();
-        self.all_or_fail(name, || {
+        self.collectives().all_or_fail(name, || {
             let mut outcome = Ok(());
             let mut note = |result: Result<()>| match result {
                 Err(error @ Error::Bytes(_)) => {
@@ -64,17 +64,13 @@ impl Team {
                 }
                 other => other,
             };
-            if self.rank() != root && !into.is_empty() {
+            if self.group().is_remote(root) && !into.is_empty() {
                 let filter = Filter { from: Some(root), tag: None, lane: Lane::Collective };
                 // If the root could not read the part, it knows why, and will say.
                 return note(self.recv_into(name, into, 1, filter).map(drop)).map(|()| Ok(()));
             }
-            for (rank, part) in parts.filter(|(_, part)| !part.is_empty()) {
-                note(if rank == root {
-                    part.copy_into(into).map_err(Error::from)
-                } else {
-                    self.send_window(part, rank, (0, Lane::Collective))
-                })?;
+            for &(rank, part) in parts.iter().filter(|(_, part)| !part.is_empty()) {
+                note(self.send_window(part, rank, (0, Lane::Collective)))?;
             }
             Ok(outcome)
         })

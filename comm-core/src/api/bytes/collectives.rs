@@ -16,9 +16,11 @@ struct Delivery<'a> {
     /// The stream, in order.
     parts: Vec<&'a Bytes>,
     /// Each rank's offset and length in the stream.
-    windows: Vec<[usize; 2]>,
+    extents: Vec<[usize; 2]>,
     /// The root's own result, where that is in memory already and need not travel.
     kept: Option<&'a Bytes>,
+    /// In a scatter, the parts for other nodes, with their ranks. They are not in the stream.
+    remote: Vec<(usize, &'a Bytes)>,
 }
 
 impl Team {
@@ -41,15 +43,15 @@ impl Team {
     /// ```
     #[track_caller]
     pub fn broadcast_bytes(&self, data: &Bytes, root: usize) -> Result<Bytes> {
-        let _call = self.context.call("broadcast_bytes", Some(root));
+        let _call = self.caller().call("broadcast_bytes", Some(root));
         self.check_root(Call::BroadcastBytes, root)?;
         let mut delivery = Delivery::default();
         if self.rank() == root {
-            delivery.windows = vec![[0, data.len()]; self.size()];
+            delivery.extents = vec![[0, data.len()]; self.size()];
             if data.is_loaded() {
-                (delivery.kept, delivery.windows[root]) = (Some(data), [0, 0]);
+                (delivery.kept, delivery.extents[root]) = (Some(data), [0, 0]);
             }
-            delivery.parts.push(data);
+            delivery.parts.extend((self.size() > 1 || !data.is_loaded()).then_some(data));
         }
         self.deliver(Call::BroadcastBytes, Operation::Broadcast, delivery, root)
     }
@@ -61,7 +63,7 @@ impl Team {
     /// holds more than its own part.
     #[track_caller]
     pub fn scatter_bytes(&self, parts: &[Bytes], root: usize) -> Result<Bytes> {
-        let _call = self.context.call("scatter_bytes", Some(root));
+        let _call = self.caller().call("scatter_bytes", Some(root));
         let (call, size) = (Call::ScatterBytes, self.size());
         self.check_root(call, root)?;
         let mut delivery = Delivery::default();
@@ -69,16 +71,19 @@ impl Team {
             if parts.len() != size {
                 let detail =
                     format!("`parts` has {} entries, but needs one for each of {size} ranks", parts.len());
-                return Err(self.refuse(call, detail));
+                return Err(self.collectives().refuse(call, detail));
             }
             let mut offset = 0usize;
             for (rank, part) in parts.iter().enumerate() {
                 if rank == root && part.is_loaded() {
                     delivery.kept = Some(part);
-                    delivery.windows.push([0, 0]);
+                    delivery.extents.push([0, 0]);
+                } else if self.group().is_remote(rank) {
+                    delivery.remote.push((rank, part));
+                    delivery.extents.push([0, part.len()]);
                 } else {
                     delivery.parts.push(part);
-                    delivery.windows.push([offset, part.len()]);
+                    delivery.extents.push([offset, part.len()]);
                     // A stream that saturates is refused for lack of memory before any of it moves.
                     offset = offset.saturating_add(part.len());
                 }
@@ -94,34 +99,41 @@ impl Team {
         delivery: Delivery<'_>,
         root: usize,
     ) -> Result<Bytes> {
-        self.context.enter(operation, 0)?;
-        let (signature, Delivery { parts, windows, kept }) = (Signature::new(call).root(root), delivery);
-        let stream_len = windows.iter().map(|&[offset, len]| offset.saturating_add(len)).max().unwrap_or(0);
-        let notices = Vec::from_iter(windows.iter().map(|&[offset, len]| [offset, len, stream_len]));
-        let [offset, len, stream_len] = self.deal(signature, &notices, root)?;
+        self.caller().enter(operation, 0)?;
+        let (signature, Delivery { parts, extents, kept, remote }) =
+            (Signature::new(call).root(root), delivery);
+        let stream_len = parts.iter().fold(0, |len: usize, part| len.saturating_add(part.len()));
+        let notices = Vec::from_iter(extents.iter().map(|&[offset, len]| [offset, len, stream_len]));
+        let [offset, len, stream_len] = self.collectives().deal(signature, &notices, root)?;
         let lengths = match self.spans_nodes() {
             true => self.lengths_on_node(signature, len)?,
-            false => windows.iter().map(|&[_, len]| len).collect(),
+            false => extents.iter().map(|&[_, len]| len).collect(),
         };
-        let mut mine = self.settle(signature, check_together(&lengths).and_then(|()| allocate(len)))?;
+        let mut mine =
+            self.collectives().agree(signature, check_together(&lengths).and_then(|()| allocate(len)))?;
 
         let (into, mut outcome) = (mine.modify()?, Ok(()));
-        if !self.spans_nodes() {
-            self.run_on_node(
-                signature,
-                Relay::new(self.group(), (root, stream_len), &parts, (offset, into), &mut outcome),
-            )?;
-        } else if call == Call::ScatterBytes {
-            // A part that the root keeps is not among those that travel.
-            let ranks = (0..self.size()).filter(|&rank| rank != root || kept.is_none());
-            outcome = self.scatter_across(root, ranks.zip(parts), into)?;
+        if !self.spans_nodes() || call == Call::ScatterBytes {
+            let group = self.group();
+            // The root's node takes its parts from a stream, and every other rank gets its own in a message.
+            if !group.is_remote(root) {
+                let relay = Relay::new(
+                    group,
+                    (group.local_rank_of(root), stream_len),
+                    &parts,
+                    (offset, into),
+                    &mut outcome,
+                );
+                self.collectives().run_on_node(signature, relay)?;
+            }
+            outcome = outcome.and(self.scatter_across(root, &remote, into)?);
         } else {
             outcome = self.broadcast_across(signature, (root, stream_len), parts.first().copied(), into)?;
         }
-        self.settle(signature, outcome)?;
+        self.collectives().agree(signature, outcome)?;
 
         let mine = kept.cloned().unwrap_or(mine);
-        self.context.count_bytes(operation, mine.len());
+        self.caller().count_bytes(operation, mine.len());
         Ok(mine)
     }
 }

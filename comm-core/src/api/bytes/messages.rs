@@ -4,10 +4,11 @@ use comm_bytes::Bytes;
 
 use super::{REMOTE_PIECE, allocate, as_allocation};
 use crate::Result;
+use crate::api::messages::Status;
 use crate::api::team::Team;
 use crate::base::label::Lane;
 use crate::base::statistics::Operation;
-use crate::p2p::{EAGER, Status};
+use crate::p2p::EAGER;
 
 /// What a sender holds of a file at a time: enough to hide the system call, and still in its cache.
 const PIECE: usize = 128 << 10;
@@ -20,7 +21,7 @@ impl Team {
     /// [`Error::Bytes`](crate::Error::Bytes), and the team is still usable.
     #[track_caller]
     pub fn send_bytes(&self, data: &Bytes, to: usize, tag: u32) -> Result<()> {
-        let _call = self.context.call("send_bytes", Some(to));
+        let _call = self.caller().call("send_bytes", Some(to));
         self.group().check_rank("send_bytes", "destination", to)?;
         if data.is_loaded() {
             return self.send(data.read()?, to, tag);
@@ -34,7 +35,7 @@ impl Team {
                 Err(_) => {}
             }
         }
-        self.context.enter(Operation::Send, data.len())?;
+        self.caller().enter(Operation::Send, data.len())?;
         self.send_window(data, to, (tag, Lane::User))
     }
 

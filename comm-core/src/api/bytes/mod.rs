@@ -6,7 +6,7 @@ mod collectives;
 mod messages;
 mod put;
 mod relay;
-mod settle;
+
 mod shared;
 
 use comm_bytes::Bytes;

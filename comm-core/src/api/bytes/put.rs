@@ -18,9 +18,9 @@ impl Context {
     /// fails, a part of the range may have been written.
     #[track_caller]
     pub fn put_bytes<T: Pod>(&self, to: Remote<'_, T>, data: &Bytes) -> Result<()> {
-        let _call = self.call("put_bytes", Some(to.place.rank));
+        let _call = self.access.call("put_bytes", Some(to.place.rank));
         let (caller, count) = (("put_bytes", Some(Operation::Put)), count_of::<T>(data)?);
-        let reach = to.place.resolve::<T>(self, caller, count, data.len())?;
+        let reach = to.place.resolve::<T>(&self.access, caller, count, data.len())?;
         match reach {
             // SAFETY: just resolved for that many bytes. The kernel writes them, so a race with a peer
             // mixes bytes and does nothing worse, as with the copies of `crate::copy`.
@@ -32,11 +32,11 @@ impl Context {
                 (0..data.len()).step_by(REMOTE_PIECE).try_for_each(|at| {
                     let piece = &mut buffer[..REMOTE_PIECE.min(data.len() - at)];
                     data.slice(at..at + piece.len())?.copy_into(piece)?;
-                    self.put_remote(caller.0, remote.skip(at), piece)
+                    self.access.put_remote(caller.0, remote.skip(at), piece)
                 })
             }
             // SAFETY: just resolved for that many bytes, and any bytes are a `T`.
-            _ => unsafe { self.write_anywhere(caller.0, to.place, &reach, data.read()?) },
+            _ => unsafe { self.access.write_anywhere(caller.0, to.place, &reach, data.read()?) },
         }
     }
 }

@@ -8,9 +8,9 @@ use comm_bytes::Bytes;
 use comm_bytes::internal::copy_to_pointer;
 
 use crate::Result;
-use crate::collective::rounds::{self, DEPTH, Draft, Round};
-use crate::collective::{Machine, Window, Workspace};
+use crate::collective::node::{Extent, Machine, Workspace};
 use crate::group::Group;
+use crate::shm::rounds::{self, DEPTH, Draft, Round};
 
 /// Longer pieces would save no more system calls, and would leave the cache.
 const LONGEST_PIECE: usize = 128 << 10;
@@ -39,7 +39,7 @@ impl<'a> Relay<'a> {
         (offset, incoming): (usize, &'a mut [u8]),
         outcome: &'a mut Result<()>,
     ) -> Self {
-        let piece = rounds::capacity(group).min(LONGEST_PIECE);
+        let piece = rounds::capacity(&group.segment.layout).min(LONGEST_PIECE);
         let rounds = stream_len.div_ceil(piece).max(1);
         Self { root, stream_len, piece, rounds, parts, posted: 0, outcome, offset, incoming }
     }
@@ -74,9 +74,9 @@ impl Machine for Relay<'_> {
     }
 
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
-        if group.rank == self.root && self.outcome.is_ok() {
+        if group.local_rank == self.root && self.outcome.is_ok() {
             let len = self.piece_len(index);
-            let room = workspace.rounds.room_apart(group, draft, len);
+            let room = workspace.rounds.room_apart(&group.segment, draft, len);
             // SAFETY: the room has `len` bytes, which are this rank's until it posts the round.
             *self.outcome = unsafe { self.fill(room, len) };
         }
@@ -84,14 +84,14 @@ impl Machine for Relay<'_> {
     }
 
     fn read(&mut self, index: usize, _: &Group, workspace: &mut Workspace, round: &Round<'_>) -> Result<()> {
-        let window = Window { from: self.offset, to: 0, len: self.incoming.len() };
+        let window = Extent { from: self.offset, to: 0, len: self.incoming.len() };
         if round.payload(self.root)[0] != 0 {
             // Every rank learns of the failure in this round, and none can have written beyond these.
             self.rounds = self.rounds.min(index + DEPTH);
         } else if let Some(part) = window.within(index * self.piece, self.piece_len(index)) {
             let into = self.incoming[part.to..][..part.len].as_mut_ptr();
             // SAFETY: the root posted the whole piece, in which the part lies.
-            unsafe { workspace.rounds.copier.copy(into, round.data(self.root).add(part.from), part.len) };
+            unsafe { workspace.folder.copier.copy(into, round.data(self.root).add(part.from), part.len) };
         }
         Ok(())
     }

@@ -21,12 +21,12 @@ impl Team {
     /// the last rank drops it. A window that is not loaded is read once, and stays unloaded.
     #[track_caller]
     pub fn broadcast_shared(&self, data: &Bytes, root: usize) -> Result<Bytes> {
-        let _call = self.context.call("broadcast_shared", Some(root));
+        let _call = self.caller().call("broadcast_shared", Some(root));
         self.check_root(Call::BroadcastShared, root)?;
-        self.context.enter(Operation::Broadcast, 0)?;
+        self.caller().enter(Operation::Broadcast, 0)?;
         let signature = Signature::new(Call::BroadcastShared).root(root);
         // Before the copy, so that ranks which disagree need not wait for it to find out.
-        self.meet(signature)?;
+        self.collectives().meet(signature)?;
 
         // The root hands its memory to the ranks of its node, and the first rank does on each other node.
         let on_node = self.topology().neighbours();
@@ -34,17 +34,18 @@ impl Team {
         let carried = self.carry_to_hosts(signature, data, root, host)?;
         let offer = (self.rank() == host).then(|| Offer::new(carried.as_ref().unwrap_or(data)));
         drop(carried);
-        let offer = self.settle(signature, offer.transpose())?;
+        let offer = self.collectives().agree(signature, offer.transpose())?;
         let invitation = self
+            .collectives()
             .tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation))?
             [host];
         let (shared, served) = match offer {
             Some(offer) => self.hand_out(signature, offer),
-            None => (self.settle(signature, accept(invitation)), Ok(())),
+            None => (self.collectives().agree(signature, accept(invitation)), Ok(())),
         };
         // If a host could not serve, the others saw only a closed socket, and it knows the cause.
-        let shared = shared.or_else(|error| self.settle(signature, served).and(Err(error)))?;
-        self.context.count_bytes(Operation::Broadcast, shared.len());
+        let shared = shared.or_else(|error| self.collectives().agree(signature, served).and(Err(error)))?;
+        self.caller().count_bytes(Operation::Broadcast, shared.len());
         Ok(shared)
     }
 
@@ -60,19 +61,19 @@ impl Team {
             return Ok(None);
         }
         let (mut len, is_root) = (data.len(), self.rank() == root);
-        self.announce(signature, bytemuck::bytes_of_mut(&mut len), root)?;
+        self.collectives().announce(signature, bytemuck::bytes_of_mut(&mut len), root)?;
         let takes = self.rank() == host && !is_root;
-        let mut copy = self.settle(signature, allocate(if takes { len } else { 0 }))?;
+        let mut copy = self.collectives().agree(signature, allocate(if takes { len } else { 0 }))?;
         let outcome =
             self.broadcast_across(signature, (root, len), is_root.then_some(data), copy.modify()?)?;
-        self.settle(signature, outcome).map(|()| takes.then_some(copy))
+        self.collectives().agree(signature, outcome).map(|()| takes.then_some(copy))
     }
 
     /// Serves the memory until every rank has said whether it could map it. Returns what came of that,
     /// and how the serving went.
     fn hand_out(&self, signature: Signature, offer: Offer) -> (Result<Bytes>, Result<()>) {
         let Offer { memory, host, .. } = offer;
-        let settle = || self.settle(signature, memory.map().map_err(Error::from));
+        let settle = || self.collectives().agree(signature, memory.map().map_err(Error::from));
         let mut settled = None;
         let served = host.serve_during(memory.as_fd(), || settled = Some(settle()));
         // If serving never began, the others still wait to hear from this rank.

@@ -7,13 +7,13 @@ use bytemuck::Pod;
 use super::Scope;
 use super::request::{Output, Pending, Request};
 use crate::Result;
+use crate::api::messages::{Status, element_size};
+use crate::api::plan::Plan;
 use crate::base::label::{Label, Lane};
 use crate::base::reduce::{Op, Reduce};
 use crate::base::statistics::Operation;
-use crate::collective::folding::Goal;
-use crate::collective::{Collective, Plan};
+use crate::collective::Goal;
 use crate::net::{LockedLink, Owner, Token};
-use crate::p2p::{Status, element_size};
 use crate::rma::{Remote, RemotePlace};
 
 /// A message that a non-blocking receive has taken.
@@ -63,15 +63,18 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a [`send`](crate::Team::send).
     #[track_caller]
     pub fn send<T: Pod>(&'scope self, data: &'scope [T], to: usize, tag: u32) -> Result<Request<'scope, ()>> {
-        let _call = self.team.context.call("start send", Some(to));
+        let _call = self.team.caller().call("start send", Some(to));
         let (group, data) = (self.team.group(), bytemuck::must_cast_slice::<T, u8>(data));
         group.check_rank("send", "destination", to)?;
-        self.team.context.enter(Operation::Send, data.len())?;
-        let mut endpoint = self.team.endpoint.borrow_mut();
+        self.team.caller().enter(Operation::Send, data.len())?;
+        let mut endpoint = self.team.state.endpoint();
         let started = match endpoint.try_send(group, data, to, tag) {
             true => None,
-            // SAFETY: `data` is borrowed until the scope has finished or cancelled its transfers.
-            false => unsafe { endpoint.start_send(group, data, to, (tag, Lane::User), self.owner())? },
+            false => {
+                let list = Some(self.list(&mut endpoint));
+                // SAFETY: `data` is borrowed until the scope has finished or cancelled its transfers.
+                unsafe { endpoint.start_send(group, data, to, (tag, Lane::User), list)? }
+            }
         };
         Ok(self.request("send", started.map_or(Pending::Nothing, Pending::Transfer), Output::NOTHING))
     }
@@ -86,15 +89,14 @@ impl<'scope> Scope<'scope, '_> {
         tag: impl Into<Option<u32>>,
     ) -> Result<Request<'scope, Received<'a, T>>> {
         let filter = self.team.filter("recv", from.into(), tag.into())?;
-        let _call = self.team.context.call("start recv", filter.from);
-        self.team.context.enter(Operation::Recv, 0)?;
+        let _call = self.team.caller().call("start recv", filter.from);
+        self.team.caller().enter(Operation::Recv, 0)?;
         let (len, into) = (size_of_val(into), ptr::from_mut(into));
         let (mut endpoint, bytes) =
-            (self.team.endpoint.borrow_mut(), ptr::slice_from_raw_parts_mut(into.cast(), len));
+            (self.team.state.endpoint(), ptr::slice_from_raw_parts_mut(into.cast(), len));
+        let list = Some(self.list(&mut endpoint));
         // SAFETY: `into` is borrowed until the scope has finished or cancelled its transfers.
-        let id = unsafe {
-            endpoint.start_recv(self.team.group(), bytes, element_size::<T>(), filter, self.owner())
-        };
+        let id = unsafe { endpoint.start_recv(self.team.group(), bytes, element_size::<T>(), filter, list) };
         Ok(self.request("recv", Pending::Transfer(id), Output::message(into)))
     }
 
@@ -105,11 +107,13 @@ impl<'scope> Scope<'scope, '_> {
         to: Remote<'scope, T>,
         data: &'scope [T],
     ) -> Result<Request<'scope, ()>> {
-        let _call = self.team.context.call("start put", Some(to.place.rank));
-        let Some(remote) = to.place.remote_in::<T>(self.team, ("put", Operation::Put), data.len())? else {
+        let _call = self.team.caller().call("start put", Some(to.place.rank));
+        let Some(remote) =
+            to.place.remote_in::<T>(self.team.caller(), ("put", Operation::Put), data.len())?
+        else {
             return self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING));
         };
-        self.team.context.note_write(remote);
+        self.team.access().note_write(remote);
         // SAFETY: `data` fits, and is borrowed until the scope has finished or cancelled its transfers.
         let pending = self.reach(remote, |locked, owner| unsafe {
             remote.start_put(locked, bytemuck::must_cast_slice(data), owner)
@@ -124,8 +128,10 @@ impl<'scope> Scope<'scope, '_> {
         from: Remote<'scope, T>,
         into: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start get", Some(from.place.rank));
-        let Some(remote) = from.place.remote_in::<T>(self.team, ("get", Operation::Get), into.len())? else {
+        let _call = self.team.caller().call("start get", Some(from.place.rank));
+        let Some(remote) =
+            from.place.remote_in::<T>(self.team.caller(), ("get", Operation::Get), into.len())?
+        else {
             return self
                 .team
                 .get(from, into)
@@ -143,11 +149,9 @@ impl<'scope> Scope<'scope, '_> {
         remote: RemotePlace<'_>,
         start: impl FnOnce(&mut LockedLink, Owner) -> Option<Token>,
     ) -> Pending {
-        Pending::Transfer(self.team.endpoint.borrow_mut().start_reaching(
-            remote.group,
-            (remote.rank, self.owner()),
-            start,
-        ))
+        let mut endpoint = self.team.state.endpoint();
+        let list = self.list(&mut endpoint);
+        Pending::Transfer(endpoint.start_one_sided(remote.group, (remote.rank, list), start))
     }
 
     /// Starts a [`barrier`](crate::Team::barrier).
@@ -155,7 +159,7 @@ impl<'scope> Scope<'scope, '_> {
     /// Like all collectives of a team, blocking or not, it runs in the order in which they were called.
     #[track_caller]
     pub fn barrier(&'scope self) -> Result<Request<'scope, ()>> {
-        let _call = self.team.context.call("start barrier", None);
+        let _call = self.team.caller().call("start barrier", None);
         self.start(self.team.plan_barrier()?, Output::NOTHING)
     }
 
@@ -166,7 +170,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start broadcast", Some(root));
+        let _call = self.team.caller().call("start broadcast", Some(root));
         self.start_on(data, |data| self.team.plan_broadcast(data, root))
     }
 
@@ -178,7 +182,7 @@ impl<'scope> Scope<'scope, '_> {
         op: Op,
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start reduce", Some(root));
+        let _call = self.team.caller().call("start reduce", Some(root));
         self.start_on(data, |data| self.team.plan_fold(Goal::Root(root), data, op))
     }
 
@@ -189,7 +193,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start all_reduce", None);
+        let _call = self.team.caller().call("start all_reduce", None);
         self.start_on(data, |data| self.team.plan_fold(Goal::All, data, op))
     }
 
@@ -201,7 +205,7 @@ impl<'scope> Scope<'scope, '_> {
         mine: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start reduce_scatter", None);
+        let _call = self.team.caller().call("start reduce_scatter", None);
         self.start_on(mine, |mine| self.team.plan_reduce_scatter(all, mine, op))
     }
 
@@ -212,7 +216,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start scan", None);
+        let _call = self.team.caller().call("start scan", None);
         self.start_on(data, |data| self.team.plan_fold(Goal::Scan, data, op))
     }
 
@@ -223,8 +227,8 @@ impl<'scope> Scope<'scope, '_> {
         data: &'a mut [T],
         op: Op,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start exclusive_scan", None);
-        self.start_on(data, |data| self.team.plan_exclusive_scan(data, op))
+        let _call = self.team.caller().call("start exclusive_scan", None);
+        self.start_on(data, |data| self.team.plan_fold(Goal::ExclusiveScan, data, op))
     }
 
     /// Starts a [`gather`](crate::Team::gather).
@@ -235,7 +239,7 @@ impl<'scope> Scope<'scope, '_> {
         all: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start gather", Some(root));
+        let _call = self.team.caller().call("start gather", Some(root));
         self.start_on(all, |all| self.team.plan_gather(mine, all, root))
     }
 
@@ -247,7 +251,7 @@ impl<'scope> Scope<'scope, '_> {
         mine: &'a mut [T],
         root: usize,
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start scatter", Some(root));
+        let _call = self.team.caller().call("start scatter", Some(root));
         self.start_on(mine, |mine| self.team.plan_scatter(all, mine, root))
     }
 
@@ -258,7 +262,7 @@ impl<'scope> Scope<'scope, '_> {
         mine: &'scope [T],
         all: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start all_gather", None);
+        let _call = self.team.caller().call("start all_gather", None);
         self.start_on(all, |all| self.team.plan_all_gather(mine, all))
     }
 
@@ -269,27 +273,23 @@ impl<'scope> Scope<'scope, '_> {
         outgoing: &'scope [T],
         incoming: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.context.call("start all_to_all", None);
+        let _call = self.team.caller().call("start all_to_all", None);
         self.start_on(incoming, |incoming| self.team.plan_all_to_all(outgoing, incoming))
     }
 
     /// Starts a collective that hands `output` back.
-    fn start_on<'a: 'scope, T: Pod, M: Collective + 'static>(
+    fn start_on<'a: 'scope, T: Pod>(
         &'scope self,
         output: &'a mut [T],
-        plan: impl FnOnce(&'scope mut [T]) -> Result<Plan<'scope, M>>,
+        plan: impl FnOnce(&'scope mut [T]) -> Result<Plan<'scope>>,
     ) -> Result<Request<'scope, &'a mut [T]>> {
         let output = ptr::from_mut(output);
         // SAFETY: it came from a reference, and is used again only when the collective is complete.
         self.start(plan(unsafe { &mut *output })?, Output::whole(output))
     }
 
-    fn start<O>(
-        &'scope self,
-        plan: Plan<'scope, impl Collective + 'static>,
-        output: Output<O>,
-    ) -> Result<Request<'scope, O>> {
-        let operation = plan.name();
+    fn start<O>(&'scope self, plan: Plan<'scope>, output: Output<O>) -> Result<Request<'scope, O>> {
+        let operation = plan.signature.name();
         // SAFETY: the buffers are borrowed until the scope has seen its last collective finish, or
         // has failed the team.
         let ticket = unsafe { plan.start(self.team)? };

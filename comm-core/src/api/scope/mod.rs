@@ -3,7 +3,7 @@
 mod calls;
 mod request;
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -12,32 +12,20 @@ pub use request::Request;
 
 use crate::Result;
 use crate::api::team::Team;
+use crate::base::statistics::Operation;
 use crate::collective::Ticket;
-
-thread_local! {
-    /// The teams of this thread's open scopes, which any wait on this thread must drive.
-    static OPEN: RefCell<Vec<*const Team>> = const { RefCell::new(Vec::new()) };
-    /// Whether there are any. It has no destructor, so reading it is one load.
-    static ANY_OPEN: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Drives the teams of this thread's open scopes, except one that the caller drives itself.
-#[inline]
-pub(crate) fn progress_open_scopes(except: Option<&Team>) -> bool {
-    let except = except.map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: a team is listed only while a scope on this thread borrows it.
-    let progress = |&team: &*const Team| team != except && unsafe { &*team }.progress();
-    ANY_OPEN.get()
-        && OPEN
-            .try_with(|open| open.borrow().iter().fold(false, |moved, team| moved | progress(team)))
-            .unwrap_or(false)
-}
+use crate::p2p::Endpoint;
+use crate::progress::{ListId, OpenScope};
 
 /// Starts non-blocking calls. Made by [`Team::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     team: &'env Team,
-    /// The transfers that were started and have not been finished through their request.
-    transfers: Cell<usize>,
+    /// Its transfers, once it has had one.
+    list: Cell<Option<ListId>>,
+    /// Whether the helper thread knows of it.
+    has_requests: Cell<bool>,
+    /// How many calls of `wait_any` have gone by since one looked at the oldest requests first.
+    calls_since_oldest: Cell<usize>,
     /// Collectives finish in order, so the last one stands for all.
     last_collective: Cell<Option<(Ticket, &'static str)>>,
     /// Both lifetimes are invariant, as in `std::thread::Scope`, so that neither can shrink.
@@ -51,7 +39,8 @@ impl Team {
     /// nobody waited for fails, the scope returns its error. If `body` fails or panics, what is
     /// pending is cancelled; where that leaves a peer halfway, the team fails.
     ///
-    /// Pending calls advance whenever this thread waits or tests in any unicomm call.
+    /// Pending calls advance whenever this thread waits or tests in any unicomm call. While it computes for more than a
+    /// few milliseconds, a helper thread advances them.
     ///
     /// ```
     /// # use comm_core::internal::facade as unicomm;
@@ -80,76 +69,69 @@ impl Team {
         self.group().check()?;
         let scope = Scope {
             team: self,
-            transfers: Cell::new(0),
+            list: Cell::new(None),
+            has_requests: Cell::new(false),
+            calls_since_oldest: Cell::new(0),
             last_collective: Cell::new(None),
             lifetimes: PhantomData,
         };
-        let _open = Open::new(&scope);
+        // SAFETY: it is dropped when this call ends, and so after those of the scopes inside.
+        let _open = (Closing(&scope), unsafe { OpenScope::new(&self.state) });
         let result = body(&scope)?;
-        let _call = self.context.call("end of scope", None);
+        let _call = self.caller().call("end of scope", None);
         scope.complete().map(|()| result)
     }
 }
 
 impl Scope<'_, '_> {
-    /// What marks this scope's transfers: its address, which no other open scope has.
-    fn owner(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
-
-    fn next_transfer(&self, start: u32) -> Option<u32> {
-        (self.transfers.get() > 0).then(|| self.team.endpoint.borrow().next_owned_by(self.owner(), start))?
+    #[inline]
+    fn list(&self, endpoint: &mut Endpoint) -> ListId {
+        let list = self.list.get().unwrap_or_else(|| endpoint.open_list());
+        self.list.set(Some(list));
+        list
     }
 
     /// Waits for all that is pending. A message that does not fit holds up none of the rest.
     fn complete(&self) -> Result<()> {
-        let (mut outcome, mut start) = (Ok(()), 0);
-        while let Some(id) = self.next_transfer(start) {
-            self.team.await_transfer("end of scope", id)?;
-            self.transfers.set(self.transfers.get() - 1);
-            outcome = outcome.and(self.team.finish_transfer(id).map(drop));
-            start = id + 1;
+        let (team, mut outcome) = (self.team, Ok(()));
+        if let Some(list) = self.list.get() {
+            while let Some(id) = { team.state.endpoint().oldest_pending(list) } {
+                team.await_transfer("end of scope", id)?;
+            }
+            self.list.set(None);
+            let unclaimed = team.state.endpoint().close_list(team.group(), list);
+            team.caller().count_bytes(Operation::Recv, unclaimed.received_bytes);
+            outcome = unclaimed.first_error.map_or(Ok(()), Err);
         }
         if let Some((ticket, operation)) = self.last_collective.get() {
-            self.team.await_ticket(operation, ticket)?;
+            team.collectives().await_ticket(operation, ticket)?;
+            self.last_collective.set(None);
         }
         outcome
     }
-
-    fn cancel(&self) {
-        let (group, mut start) = (self.team.group(), 0);
-        while let Some(id) = self.next_transfer(start) {
-            self.team.endpoint.borrow_mut().cancel(group, id);
-            start = id + 1;
-        }
-        if let Some((ticket, operation)) = self.last_collective.get()
-            && !self.team.engine.try_borrow().is_ok_and(|engine| engine.is_finished(ticket))
-        {
-            group.abandon(operation);
-        }
-    }
 }
 
-/// Lists a scope's team as open, and on every way out cancels what is left of the scope.
-struct Open<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
+/// Cancels what is left of a scope, on every way out.
+struct Closing<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
 
-impl<'a, 'scope, 'env> Open<'a, 'scope, 'env> {
-    fn new(scope: &'a Scope<'scope, 'env>) -> Self {
-        // The list is gone only in a thread's destructors; the scope's own waits still drive it then.
-        let _ = OPEN.try_with(|open| open.borrow_mut().push(scope.team));
-        ANY_OPEN.set(true);
-        Self(scope)
-    }
-}
-
-impl Drop for Open<'_, '_, '_> {
+impl Drop for Closing<'_, '_, '_> {
+    #[inline]
     fn drop(&mut self) {
-        self.0.cancel();
-        let _ = OPEN.try_with(|open| {
-            let mut open = open.borrow_mut();
-            open.pop();
-            ANY_OPEN.set(!open.is_empty());
-        });
+        let (Scope { list, last_collective, has_requests, .. }, state, group) =
+            (self.0, &self.0.team.state, self.0.team.group());
+        if let Some((ticket, operation)) = last_collective.get() {
+            // The borrow keeps the helper out, which afterwards finds the team failed.
+            let engine = state.engine();
+            if !engine.as_ref().is_some_and(|engine| engine.is_finished(ticket)) {
+                group.abandon(operation);
+            }
+        }
+        if let Some(list) = list.get() {
+            state.endpoint().close_list(group, list);
+        }
+        if has_requests.get() {
+            state.count_scope(-1);
+        }
     }
 }
 

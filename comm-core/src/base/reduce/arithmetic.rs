@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use bytemuck::Pod;
 
 use super::kernel::Kernel;
+use super::operator::Widening;
 use super::{Op, Simd};
 
 /// A type with built-in reductions. [`Op`] lists the types and the operators of each.
@@ -37,6 +38,13 @@ pub trait Arithmetic: Pod {
     /// The loop that combines whole buffers. It may be called only if `simd` is available.
     #[doc(hidden)]
     fn kernel(op: Op, simd: Simd) -> Kernel;
+
+    /// How a fold of several steps avoids rounding in each, if it must.
+    #[doc(hidden)]
+    #[inline]
+    fn widening(_: Op, _: Simd) -> Option<&'static Widening> {
+        None
+    }
 }
 
 /// The order behind `Min` and `Max`. Other crates cannot name this trait, which seals [`Ordered`].

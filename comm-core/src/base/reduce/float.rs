@@ -11,6 +11,8 @@ use half::{bf16, f16};
 use super::arithmetic::{Arithmetic, Order, Ordered, Reduce, unsupported};
 use super::half_kernels::f16_kernel;
 use super::kernel::{Kernel, vector_kernel};
+use super::operator::Widening;
+use super::widening::{BF16, F16, choose};
 use super::{Op, Simd};
 
 /// The four operators of a real float.
@@ -101,13 +103,13 @@ fn extreme(left: u16, right: u16, infinity: u16, nan: u16, pick: impl Fn(i16, i1
 
 /// `bf16::to_f32` without its branch for NaNs.
 #[inline(always)]
-fn widen_bf16(value: bf16) -> f32 {
+pub(super) fn widen_bf16(value: bf16) -> f32 {
     f32::from_bits((value.to_bits() as u32) << 16)
 }
 
-/// Rounds to nearest, ties to even. The only NaN that it may be given is the canonical one.
+/// Rounds to nearest, ties to even. A NaN that it is given must be canonical or a widened `bf16`.
 #[inline(always)]
-fn narrow_bf16(value: f32) -> bf16 {
+pub(super) fn narrow_bf16(value: f32) -> bf16 {
     let bits = value.to_bits();
     bf16::from_bits(((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
 }
@@ -120,7 +122,7 @@ macro_rules! converting_kernel {
 }
 
 macro_rules! floats {
-    ($($type:ty: $zero:expr, $one:expr, $rounding_kernel:ident);* $(;)?) => {$(
+    ($($type:ty: $zero:expr, $one:expr, $rounding_kernel:ident $(, $widening:path)?);* $(;)?) => {$(
         impl Reduce for $type {}
         impl Ordered for $type {}
 
@@ -161,6 +163,10 @@ macro_rules! floats {
                     _ => unsupported(op),
                 }
             }
+
+            $(fn widening(op: Op, simd: Simd) -> Option<&'static Widening> {
+                choose(&$widening, op, simd)
+            })?
         }
 
         impl Order for $type {
@@ -177,8 +183,8 @@ macro_rules! floats {
     )*};
 }
 floats! {
-    f16: f16::ZERO, f16::ONE, converting_kernel;
-    bf16: bf16::ZERO, bf16::ONE, vector_kernel;
+    f16: f16::ZERO, f16::ONE, converting_kernel, F16;
+    bf16: bf16::ZERO, bf16::ONE, vector_kernel, BF16;
     f32: 0.0, 1.0, vector_kernel;
     f64: 0.0, 1.0, vector_kernel;
 }

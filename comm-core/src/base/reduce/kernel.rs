@@ -23,7 +23,7 @@ macro_rules! vector_kernel {
 }
 pub(super) use vector_kernel;
 
-pub(super) fn choose<T: Arithmetic, const OP: usize, const LANES: usize>(simd: Simd) -> Kernel {
+pub(super) const fn choose<T: Arithmetic, const OP: usize, const LANES: usize>(simd: Simd) -> Kernel {
     match simd {
         #[cfg(target_arch = "x86_64")]
         Simd::Avx512 => avx512::<T, OP, LANES>,

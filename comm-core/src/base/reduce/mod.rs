@@ -12,13 +12,16 @@ mod indexed;
 mod integer;
 mod kernel;
 mod op;
+mod operator;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod widening;
 
 pub use arithmetic::{Ordered, Reduce};
 pub(crate) use element::Element;
 pub use indexed::Indexed;
 pub(crate) use kernel::Kernel;
 pub use op::Op;
+pub(crate) use operator::{Folder, Form, Function, Operator, are_siblings, reserve};
 pub use simd::Simd;

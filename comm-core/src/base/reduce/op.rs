@@ -11,8 +11,8 @@ use std::fmt;
 /// | `Complex<f32>`, `Complex<f64>` | `Sum`, `Prod` |
 /// | [`Indexed`](crate::Indexed) | `Min`, `Max` |
 ///
-/// Integers wrap. Floats are rounded to their own type after each step. A NaN on any rank makes the
-/// result a NaN, and `-0.0` is less than `0.0`. Any step that gives a NaN gives the positive quiet one with
+/// Integers wrap. `f16` and `bf16` are accumulated in `f32` and rounded once. Other floats are rounded after each step.
+/// A NaN on any rank makes the result a NaN, and `-0.0` is less than `0.0`. Any step that gives a NaN gives the positive quiet one with
 /// no payload; a fold of one rank has no step, and leaves its bits alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

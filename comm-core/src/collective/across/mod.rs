@@ -1,209 +1,402 @@
-//! Collectives in a team on several nodes, in two stages: inside each node, and between the nodes.
+//! A collective in a team on several nodes: rounds inside each node, composed with a stage between the nodes.
 //!
-//! Both stages are made of messages in a lane of their own, which go through shared memory or over the
-//! link as each pair of ranks lies. Every collective begins with an [`assembly`], which is all that a
-//! short one needs. A long one goes on with a [`script`].
+//! Every collective begins alike. A node's ranks arrive in a round, which brings any short data to their leader, local rank 0.
+//! The leaders hold the header [`exchange`], and release their ranks in another round with what has come. That is all of a
+//! short call. A long one goes on with a [`schedule`].
 
-mod assembly;
-mod long_folds;
-mod long_moves;
-mod script;
-mod stages;
-mod task;
+mod exchange;
+mod folds;
+mod moves;
+mod nodes;
+mod records;
+mod schedule;
 mod traffic;
-mod varying;
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 
-use self::assembly::{Assembly, Header};
-use self::script::Script;
-use self::stages::Tree;
-pub(crate) use self::task::{Folding, Task};
+use self::exchange::{Exchange, HEADER, Header, Payload};
+pub(super) use self::nodes::Nodes;
+use self::records::Collect;
+use self::schedule::Schedule;
 use self::traffic::{Traffic, out_of_step};
 use super::Signature;
+use super::node::{Barrier, Cursor, Fold, Machine, Workspace};
+use super::sequence::{Turn, grow};
 use super::signature::mismatch;
-use crate::api::team::Team;
-use crate::base::site::{Site, SiteText};
+use super::task::{Folding, Goal, Pattern, Task};
+use crate::base::seqlock::Text;
+use crate::base::site::SiteText;
 use crate::group::{Group, with_sites};
-use crate::progress::Awaited;
+use crate::p2p::Endpoint;
+use crate::shm::rounds::{self, Draft, Round};
 use crate::{Error, Result};
+
+/// In a header's flags: a block is too long to ride, or a rank has dropped symmetric memory.
+const HAS_LONG_BLOCKS: u64 = 1;
+const HAS_DROPS: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Idle,
-    Assembling {
-        has_rider: bool,
-    },
-    /// The ranks disagree, and are collecting all signatures for the error.
-    Disputing,
-    /// So many chapters have been written.
-    Acting(usize),
+    Arriving,
+    Exchanging,
+    Releasing,
+    Scheduled,
+    /// The ranks disagree. The leaders are collecting all call records, and the others wait for the error.
+    Diagnosing,
 }
 
-/// What each rank adds to the roll call after a dispute.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Statement {
+struct CallRecord {
+    rank: u64,
     signature: Signature,
     site: SiteText,
 }
 
-/// A collective's header, and where it was called unless that is where the team's present call was.
-type Origin<'a> = (Signature, Option<&'a Site>);
-
-/// One rank's part in the collective that is running, and what all have in common.
+/// One rank's part in the task that is running, and what all have in common.
 pub(super) struct Across {
-    tree: Tree,
-    /// For functions that need not commute, if the nodes do not hold the ranks in order.
-    ordered_tree: Option<Tree>,
-    assembly: Assembly,
-    script: Script,
-    traffic: Traffic,
+    pub(super) nodes: Nodes,
     phase: Phase,
-    /// Of the collective that is running, or else of the next.
-    number: u64,
-    piece: usize,
+    /// What rides with the header, if anything does.
+    payload: Option<Payload>,
+    cursor: Cursor,
+    fold: Option<Fold>,
+    /// In a short scan, the partial result of this node's ranks before this one.
+    own_prefix: Vec<u8>,
+    exchange: Exchange,
+    release: Release,
+    schedule: Schedule,
+    traffic: Traffic,
+    /// The node's count of dropped allocations as the leader last reported it.
+    drops: u64,
 }
 
 impl Across {
     pub(super) fn new(group: &Group) -> Self {
-        let (rank, size) = (group.rank, group.size());
-        let tree = Tree::new(group.topology.clone(), rank);
+        let (payload, cursor, fold, own_prefix, exchange, release, schedule, traffic, drops) =
+            Default::default();
         Self {
-            ordered_tree: (!tree.order().is_sorted())
-                .then(|| Tree::in_rank_order(&group.topology, rank, size)),
-            assembly: Assembly::new(&tree),
-            tree,
-            script: Script::default(),
-            traffic: Traffic::default(),
+            nodes: Nodes::new(group),
             phase: Phase::Idle,
-            number: 1,
-            piece: long_folds::piece_len(group),
+            payload,
+            cursor,
+            fold,
+            own_prefix,
+            exchange,
+            release,
+            schedule,
+            traffic,
+            drops,
         }
     }
 
-    /// The longest data that rides with the headers, and the longest that is reduced in one piece.
-    pub(super) fn limits(&self) -> (usize, usize) {
-        (self.assembly.limit, self.piece)
+    /// The ranks of other nodes that wait for this one in a header exchange.
+    pub(super) fn neighbours(&self, group: &Group) -> Vec<usize> {
+        self.nodes
+            .hops
+            .iter()
+            .filter(|_| group.local_rank == 0)
+            .map(|hop| group.topology.ranks_on(hop.peer())[0])
+            .collect()
     }
 
-    pub(super) fn awaited(&self, team: &Team) -> Awaited {
-        Awaited::Collective(self.traffic.missing(team), self.number)
+    pub(super) fn awaited(&self, group: &Group, workspace: &Workspace, endpoint: &Endpoint) -> Vec<usize> {
+        let mut ranks = match self.phase {
+            Phase::Diagnosing if group.local_rank != 0 => vec![group.rank_at(0)],
+            Phase::Exchanging | Phase::Diagnosing => Vec::from_iter(
+                self.exchange.awaited(&self.nodes).map(|node| group.topology.ranks_on(node)[0]),
+            ),
+            Phase::Scheduled if !self.schedule.is_in_rounds() => Vec::new(),
+            _ => workspace.awaited(group),
+        };
+        ranks.extend(self.traffic.awaited(endpoint));
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
     }
 
-    pub(super) fn announce_refusal(&self, group: &Group, call: (&str, Site)) {
-        group.announce_refusal(call, self.number, &self.assembly.neighbours());
-    }
-
-    /// Starts `task` or goes on with it, adds to `steps` if it moves, and says whether it is finished.
-    /// An error has failed the team.
-    ///
-    /// # Safety
-    /// Until it is finished or the team has failed, every call has the same task, whose buffers are valid.
+    /// Starts `task` or goes on with it. Once it is finished, it says whether any rank has dropped symmetric memory since
+    /// the last task that `reports_drops`. Until then every call has the same task. The caller fails the team with an error.
     #[inline]
-    pub(super) unsafe fn advance(
+    pub(super) fn advance(
         &mut self,
-        team: &Team,
-        origin: Origin<'_>,
-        task: &Task<'_>,
-        steps: &mut u64,
-    ) -> Result<bool> {
-        // SAFETY: the caller's promise.
-        let is_finished =
-            unsafe { self.go_on(team, origin, task, steps) }.map_err(|error| team.group().fail(error))?;
-        if is_finished {
-            (self.phase, self.number) = (Phase::Idle, self.number + 1);
-        }
-        Ok(is_finished)
-    }
-
-    /// # Safety
-    /// As for [`advance`](Self::advance).
-    #[inline]
-    unsafe fn go_on(
-        &mut self,
-        team: &Team,
-        (signature, site): Origin<'_>,
-        task: &Task<'_>,
-        steps: &mut u64,
-    ) -> Result<bool> {
-        let position = (team.rank(), team.size());
-        let op = if let Task::Fold(folding) = task { Some(folding.op) } else { None };
+        turn: &mut Turn<'_>,
+        task: &Task,
+        reports_drops: bool,
+    ) -> Result<Option<bool>> {
+        let (group, is_leader) = (turn.group, turn.group.local_rank == 0);
         loop {
-            match self.phase {
-                Phase::Idle => {
-                    let rider = task.rider(position, self.assembly.limit, self.ordered_tree.is_none());
-                    let header = Header { signature, released: team.released_windows() };
-                    // SAFETY: the caller's promise, and no collective is running.
-                    unsafe { self.assembly.begin(header, rider.unwrap_or(&[])) };
-                    self.phase = Phase::Assembling { has_rider: rider.is_some() };
-                }
-                Phase::Assembling { has_rider } => {
-                    if !self.assembly.advance(team, &mut self.traffic, op, steps)? {
-                        return Ok(false);
+            let payload = self.payload.unwrap_or(Payload::Joined);
+            self.phase = match self.phase {
+                Phase::Idle => self.begin(turn, task).map(|()| Phase::Arriving)?,
+                Phase::Arriving => match self.arrive(turn, task) {
+                    Ok(false) => return Ok(None),
+                    Err(error) if turn.workspace.disagreement.is_none() => return Err(error),
+                    Err(_) if !is_leader => self.diagnose(turn),
+                    _ if !is_leader => Phase::Releasing,
+                    outcome => {
+                        let drops = if reports_drops {
+                            group.segment.header().drops.load(Relaxed)
+                        } else {
+                            self.drops
+                        };
+                        let flags = (u64::from(self.release.has_long) * HAS_LONG_BLOCKS)
+                            | (u64::from(std::mem::replace(&mut self.drops, drops) != drops) * HAS_DROPS);
+                        let signature = if outcome.is_ok() { turn.signature } else { Signature::DISPUTED };
+                        self.exchange.set_header(Header {
+                            signature,
+                            checksum: self.release.checksum,
+                            flags,
+                        });
+                        Phase::Exchanging
                     }
-                    if self.assembly.header().signature != signature {
-                        self.begin_roll_call(team, (signature, site));
-                        continue;
-                    }
-                    team.remove_windows(self.assembly.header().released);
-                    if has_rider {
-                        // SAFETY: the caller's promise.
-                        let unloaded = unsafe { task.unload(position, &self.tree, self.assembly.rider()) };
-                        return unloaded.map(|()| true).ok_or_else(|| out_of_step(0));
-                    }
-                    self.phase = Phase::Acting(0);
-                }
-                Phase::Disputing if self.assembly.advance(team, &mut self.traffic, None, steps)? => {
-                    return Err(self.verdict());
-                }
-                Phase::Acting(chapters) if self.script.advance(team, &mut self.traffic, op, steps)? => {
-                    let has_more = match *task {
-                        Task::Fold(folding) => {
-                            let tree = self.ordered_tree.as_ref().filter(|_| !folding.op.commutes());
-                            long_folds::write(
-                                &mut self.script,
-                                tree.unwrap_or(&self.tree),
-                                position,
-                                folding,
-                                (chapters, self.piece),
-                            )?
+                },
+                Phase::Exchanging
+                    if self.exchange.advance(turn, &self.nodes, &mut self.traffic, &payload)? =>
+                {
+                    let Header { signature, checksum, flags } = self.exchange.header();
+                    let result = std::ptr::from_ref(self.exchange.result(&payload));
+                    let is_wanted = |root| !group.is_remote(root) && root != group.rank;
+                    let is_shared = match task {
+                        Task::Fold(Folding { goal: Goal::Root(root), .. }) => is_wanted(*root),
+                        Task::Move(moving) if let Pattern::Gather { root } = moving.pattern => {
+                            is_wanted(root)
                         }
-                        _ if chapters > 0 => false,
-                        _ => {
-                            long_moves::write(&mut self.script, &self.tree, position, task);
-                            true
-                        }
+                        _ => group.local_size() > 1,
                     };
-                    if !has_more {
-                        return Ok(true);
-                    }
-                    self.phase = Phase::Acting(chapters + 1);
+                    (self.release.checksum, self.release.flags) = (checksum, flags);
+                    (self.release.result, self.release.len) =
+                        (Some(result), if is_shared { result.len() } else { 0 });
+                    if signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
                 }
-                Phase::Disputing | Phase::Acting(_) => return Ok(false),
+                Phase::Releasing if turn.run(&mut self.cursor, self.release.sized(group))? => {
+                    match self.unload(group, task)? {
+                        true => Phase::Scheduled,
+                        false => Phase::Idle,
+                    }
+                }
+                Phase::Releasing
+                    if !is_leader && group.segment.member(0).record.mismatch_at.read().is_some() =>
+                {
+                    self.diagnose(turn)
+                }
+                Phase::Scheduled if self.schedule.advance(turn, &mut self.cursor, &mut self.traffic)? => {
+                    Phase::Idle
+                }
+                Phase::Diagnosing => return self.verdict(turn)?.map_or(Ok(None), Err),
+                Phase::Exchanging | Phase::Releasing | Phase::Scheduled => return Ok(None),
+            };
+            if self.phase == Phase::Idle {
+                return Ok(Some(self.release.flags & HAS_DROPS != 0));
             }
         }
     }
 
-    #[cold]
-    fn begin_roll_call(&mut self, team: &Team, (signature, site): Origin<'_>) {
-        let site = SiteText::new(site.copied().unwrap_or_else(|| team.context.site()));
-        let header = Header { signature: Signature::ROLL_CALL, released: 0 };
-        // SAFETY: the rider is a reference, and the round is over.
-        unsafe {
-            self.assembly.widen(team.size() * size_of::<Statement>());
-            self.assembly.begin(header, bytemuck::bytes_of(&Statement { signature, site }));
-        }
-        self.phase = Phase::Disputing;
+    fn begin(&mut self, turn: &Turn<'_>, task: &Task) -> Result<()> {
+        let (group, nodes) = (turn.group, &self.nodes);
+        self.exchange.reset();
+        self.release = Release { received: std::mem::take(&mut self.release.received), ..Release::default() };
+        self.payload = match *task {
+            Task::Move(moving)
+                if moving.counts.is_some() || moving.block <= nodes.longest_block(moving.pattern) =>
+            {
+                Some(if let Pattern::Broadcast { .. } | Pattern::AllGather = moving.pattern {
+                    Payload::Joined
+                } else {
+                    Payload::Routed
+                })
+            }
+            Task::Fold(Folding { op, goal, input, output, len, .. })
+                if op.widened(len) <= nodes.longest_vector() =>
+            {
+                self.exchange
+                    .mine
+                    .resize(HEADER + if group.local_rank == 0 { op.widened(len) } else { 0 }, 0);
+                let total = self.exchange.mine[HEADER..].as_mut_ptr();
+                let is_apart = goal.is_scan() && op.is_widened() && nodes.own > 0;
+                let own = if is_apart { grow(&mut self.own_prefix, op.widened(len))? } else { output };
+                self.fold = Some(match goal.is_scan() {
+                    true => {
+                        Fold::of_node(group, Folding::new(op, goal, input, own, len), is_apart, Some(total))
+                    }
+                    false => {
+                        Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
+                    }
+                });
+                Some(if goal.is_scan() { Payload::Scanned(op, len) } else { Payload::Folded(op, len) })
+            }
+            _ => None,
+        };
+        Ok(())
     }
 
+    fn arrive(&mut self, turn: &mut Turn<'_>, task: &Task) -> Result<bool> {
+        match (task, &mut self.fold, self.payload) {
+            (Task::Fold(_), Some(fold), Some(_)) => turn.run(&mut self.cursor, fold),
+            (Task::Move(moving), _, Some(_)) => {
+                let gathered =
+                    (&mut self.exchange.mine, &mut self.release.checksum, &mut self.release.has_long);
+                turn.run(&mut self.cursor, &mut Collect::new(turn.group, &self.nodes, moving, gathered))
+            }
+            _ => turn.run(&mut self.cursor, &mut Barrier),
+        }
+    }
+
+    /// Takes this rank's part of what has come with the header, and writes the schedule for the rest, if there is any.
+    fn unload(&mut self, group: &Group, task: &Task) -> Result<bool> {
+        let (me, size, failed) = (group.rank, group.size(), || out_of_step(group.rank_at(0)));
+        // SAFETY: it lies in a buffer of this rank's, or in the leader's round, and this rank has not posted since.
+        let result = self.release.result.map_or(&[][..], |result| unsafe { &*result });
+        match *task {
+            Task::Barrier => {}
+            Task::Move(moving) if self.release.checksum != 0 => {
+                moving.counts().ok_or_else(failed)?.is_disputed.set(true)
+            }
+            Task::Move(moving) => {
+                if self.payload.is_some() {
+                    let longest = self.nodes.longest_block(moving.pattern);
+                    // SAFETY: the task's buffers are valid.
+                    unsafe { records::unload(&moving, (me, size), longest, result) }.ok_or_else(failed)?;
+                }
+                if self.payload.is_none() || self.release.flags & HAS_LONG_BLOCKS != 0 {
+                    moves::write(&mut self.schedule, group, &self.nodes, moving);
+                    return Ok(true);
+                }
+            }
+            Task::Fold(folding) if self.payload.is_none() => {
+                return folds::write(&mut self.schedule, group, &self.nodes, folding).map(|()| true);
+            }
+            Task::Fold(Folding { goal, .. })
+                if goal.ranks_for(me, size) == 0 || goal.is_scan() && self.nodes.own == 0 => {}
+            Task::Fold(Folding { op, len, .. }) if result.len() != op.widened(len) => return Err(failed()),
+            // SAFETY: the task's buffers are valid, and the result is as long as they require.
+            Task::Fold(Folding { op, goal, output, len, .. }) => unsafe {
+                let own = if op.is_widened() { self.own_prefix.as_mut_ptr() } else { output };
+                match goal {
+                    Goal::All | Goal::Root(_) => op.narrow(output, result.as_ptr(), len),
+                    Goal::Scatter => {
+                        op.narrow(output, result.as_ptr().add(op.widened(len / size * me)), len / size)
+                    }
+                    _ => folds::finish_scan(
+                        &op,
+                        output,
+                        result.as_ptr(),
+                        (goal.ranks_for(group.local_rank, 0) > 0).then_some(own),
+                        len,
+                    ),
+                }
+            },
+        }
+        Ok(false)
+    }
+
+    /// Says where this rank is. That of the leader also tells the node's other ranks that there is a mismatch.
     #[cold]
-    fn verdict(&self) -> Error {
-        let statements =
-            self.assembly.rider().chunks_exact(size_of::<Statement>()).map(bytemuck::pod_read_unaligned);
-        let mut by_rank: Vec<(usize, Statement)> = self.tree.order().zip(statements).collect();
-        by_rank.sort_by_key(|&(rank, _)| rank);
-        let error = mismatch(by_rank.iter().map(|(_, statement)| statement.signature));
-        with_sites(error, by_rank.iter().map(|&(rank, statement)| (rank, statement.site)))
+    fn diagnose(&mut self, turn: &mut Turn<'_>) -> Phase {
+        let group = turn.group;
+        group.publish_site((turn.site)());
+        if group.local_rank == 0 {
+            let signatures = turn
+                .workspace
+                .disagreement
+                .take()
+                .unwrap_or_else(|| vec![turn.signature; group.local_size()]);
+            self.exchange.reset();
+            self.exchange.set_header(Header { signature: Signature::CALL_RECORDS, checksum: 0, flags: 0 });
+            for ((&rank, signature), site) in
+                group.topology.neighbours().iter().zip(signatures).zip(group.sites_on_node())
+            {
+                self.exchange.mine.extend_from_slice(bytemuck::bytes_of(&CallRecord {
+                    rank: rank as u64,
+                    signature,
+                    site,
+                }));
+            }
+        }
+        Phase::Diagnosing
+    }
+
+    /// The mismatch, once it is known.
+    #[cold]
+    fn verdict(&mut self, turn: &mut Turn<'_>) -> Result<Option<Error>> {
+        let published = &turn.group.segment.header().mismatch;
+        if turn.group.local_rank != 0 {
+            return Ok(published.read().map(|text| Error::mismatch(text.to_string())));
+        } else if !self.exchange.advance(turn, &self.nodes, &mut self.traffic, &Payload::Joined)? {
+            return Ok(None);
+        }
+        let records = self.exchange.result(&Payload::Joined).chunks_exact(size_of::<CallRecord>());
+        let mut records: Vec<CallRecord> = records.map(bytemuck::pod_read_unaligned).collect();
+        records.sort_by_key(|record| record.rank);
+        let error = mismatch(records.iter().map(|record| (record.rank as usize, record.signature)));
+        let error = with_sites(error, records.iter().map(|record| (record.rank as usize, record.site)));
+        published.write(Text::new(&error));
+        turn.group.segment.wake_all();
+        Ok(Some(error))
+    }
+}
+
+/// The machine with which the leader tells its node the outcome of the header exchange.
+#[derive(Default)]
+struct Release {
+    checksum: u64,
+    has_long: bool,
+    flags: u64,
+    /// What has come with the header, and how much of that the leader posts.
+    result: Option<*const [u8]>,
+    len: usize,
+    piece: usize,
+    /// Where the other ranks put it together, if it takes several rounds.
+    received: Vec<u8>,
+}
+
+impl Release {
+    fn sized(&mut self, group: &Group) -> &mut Self {
+        self.piece = rounds::capacity(&group.segment.layout);
+        self
+    }
+
+    fn piece_len(&self, index: usize) -> usize {
+        (self.len - index * self.piece).min(self.piece)
+    }
+}
+
+impl Machine for Release {
+    fn rounds(&self) -> usize {
+        self.len.div_ceil(self.piece).max(1)
+    }
+
+    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
+        if let (0, Some(result)) = (group.local_rank, self.result) {
+            draft.payload = [self.len as u64, self.checksum, self.flags, 0];
+            let room = workspace.rounds.room_apart(&group.segment, draft, self.piece_len(index));
+            // SAFETY: the piece lies in the result, and the room is for it.
+            unsafe {
+                workspace.rounds.writer.write(
+                    room,
+                    result.cast::<u8>().add(index * self.piece),
+                    self.piece_len(index),
+                )
+            };
+        }
+    }
+
+    fn read(&mut self, index: usize, group: &Group, _: &mut Workspace, round: &Round<'_>) -> Result<()> {
+        if group.local_rank != 0 {
+            let [len, checksum, flags, _] = round.payload(0);
+            (self.len, self.checksum, self.flags) = (len as usize, checksum, flags);
+            let mut result = std::ptr::slice_from_raw_parts(round.data(0), self.piece_len(index));
+            if self.rounds() > 1 {
+                self.received.truncate(index * self.piece);
+                // SAFETY: the leader has posted that many bytes, which stay as they are while the round is open.
+                self.received.extend_from_slice(unsafe { &*result });
+                result = std::ptr::from_ref(&self.received[..]);
+            }
+            self.result = Some(result);
+        }
+        Ok(())
     }
 }

@@ -1,68 +1,75 @@
-//! The messages that one step of a collective has under way.
+//! The messages to and from other nodes that a collective has under way.
 
+use std::collections::VecDeque;
 use std::ptr;
 
-use crate::api::team::Team;
 use crate::base::label::{Lane, TransferId};
-use crate::p2p::Filter;
+use crate::group::Group;
+use crate::p2p::{Endpoint, Filter};
 use crate::{Error, Result};
 
+/// Each transfer in the order of starting, its peer, and the length that a receive must get.
 #[derive(Default)]
-pub(super) struct Traffic {
-    /// Each transfer, its peer, and the length that a receive must get, if that is known.
-    pending: Vec<(TransferId, usize, Option<usize>)>,
-    /// The length of the last message received.
-    pub(super) received: usize,
+pub(super) struct Traffic(VecDeque<(TransferId, usize, usize)>);
+
+pub(super) fn from(rank: usize) -> Filter {
+    Filter { from: Some(rank), tag: None, lane: Lane::Collective }
 }
 
 impl Traffic {
     /// # Safety
-    /// `data` stays valid and unchanged until [`is_over`](Self::is_over) says so, or the team has failed.
+    /// `data` stays valid and unchanged until the send is over, or the team has failed.
     #[inline]
-    pub(super) unsafe fn send(&mut self, team: &Team, to: usize, data: *const [u8]) -> Result<()> {
+    pub(super) unsafe fn send(
+        &mut self,
+        group: &Group,
+        endpoint: &mut Endpoint,
+        to: usize,
+        data: *const [u8],
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let started = unsafe {
-            team.endpoint.borrow_mut().start_send(team.group(), &*data, to, (0, Lane::Collective), 0)?
-        };
-        self.pending.extend(started.map(|id| (id, to, None)));
+        let started = unsafe { endpoint.start_send(group, &*data, to, (0, Lane::Collective), None)? };
+        self.0.extend(started.map(|id| (id, to, 0)));
         Ok(())
     }
 
-    /// Receives a message that fills `into` if `is_exact`, and otherwise any that fits.
-    ///
     /// # Safety
     /// `into` stays valid and otherwise unused for as long as a send's data.
     #[inline]
-    pub(super) unsafe fn recv(&mut self, team: &Team, from: usize, into: *mut [u8], is_exact: bool) {
-        let filter = Filter { from: Some(from), tag: None, lane: Lane::Collective };
+    pub(super) unsafe fn recv(
+        &mut self,
+        group: &Group,
+        endpoint: &mut Endpoint,
+        source: usize,
+        into: *mut [u8],
+    ) {
         // SAFETY: the caller's promise.
-        let id = unsafe { team.endpoint.borrow_mut().start_recv(team.group(), into, 1, filter, 0) };
-        self.pending.push((id, from, is_exact.then_some(into.len())));
+        self.0.push_back((
+            unsafe { endpoint.start_recv(group, into, 1, from(source), None) },
+            source,
+            into.len(),
+        ));
     }
 
-    /// Whether all are complete.
+    /// Forgets the oldest transfer if it is over, and says whether it was.
     #[inline]
-    pub(super) fn is_over(&mut self, team: &Team) -> Result<bool> {
-        let mut endpoint = team.endpoint.borrow_mut();
-        while let Some((id, from, expected)) = self.pending.pop_if(|&mut (id, ..)| endpoint.is_done(id)) {
-            match endpoint.finish(id) {
-                Ok(None) => {}
-                Ok(Some(label)) if expected.is_none_or(|len| len == label.bytes) => {
-                    self.received = label.bytes
-                }
-                _ => return Err(out_of_step(from)),
-            }
-        }
-        Ok(self.pending.is_empty())
+    pub(super) fn finish_oldest(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
+        let Some((id, peer, len)) = self.0.pop_front_if(|&mut (id, ..)| endpoint.is_done(id)) else {
+            return Ok(false);
+        };
+        let is_whole = endpoint.finish(id).is_ok_and(|label| label.is_none_or(|label| label.bytes == len));
+        if is_whole { Ok(true) } else { Err(out_of_step(peer)) }
     }
 
-    pub(super) fn missing(&self, team: &Team) -> Vec<usize> {
-        let endpoint = team.endpoint.borrow();
-        let unfinished = self.pending.iter().filter(|&&(id, ..)| !endpoint.is_done(id));
-        let mut missing = Vec::from_iter(unfinished.map(|&(_, peer, _)| peer));
-        missing.sort_unstable();
-        missing.dedup();
-        missing
+    /// Whether all are over.
+    #[inline]
+    pub(super) fn finish_all(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
+        while self.finish_oldest(endpoint)? {}
+        Ok(self.0.is_empty())
+    }
+
+    pub(super) fn awaited(&self, endpoint: &Endpoint) -> impl Iterator<Item = usize> {
+        self.0.iter().filter(|&&(id, ..)| !endpoint.is_done(id)).map(|&(_, peer, _)| peer)
     }
 }
 
@@ -73,8 +80,8 @@ pub(super) fn out_of_step(rank: usize) -> Error {
     ))
 }
 
-/// `len` bytes from `offset` in the memory at `start`.
+/// A range of the memory at `start`.
 #[inline]
-pub(super) fn bytes(start: *const u8, offset: usize, len: usize) -> *mut [u8] {
-    ptr::slice_from_raw_parts_mut(start.wrapping_add(offset).cast_mut(), len)
+pub(super) fn bytes(start: *const u8, range: std::ops::Range<usize>) -> *mut [u8] {
+    ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start).cast_mut(), range.len())
 }

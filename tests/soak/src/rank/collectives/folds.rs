@@ -1,6 +1,6 @@
 //! The model of the reductions, which fixes every bit of their results.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use unicomm::Result;
 
 use super::Call;
@@ -27,7 +27,9 @@ const KINDS: [Kind; 6] =
 /// How a reduction's elements are made and combined.
 struct Arithmetic<'a, T> {
     draw: &'a dyn Fn(&mut Step<'_>) -> T,
-    combine: &'a dyn Fn(T, T) -> T,
+    widen: fn(T) -> Vec<u8>,
+    accumulate: &'a dyn Fn(&mut [u8], &[u8]),
+    narrow: fn(&[u8]) -> T,
     /// What an exclusive scan gives rank 0.
     first: T,
     is_function: bool,
@@ -37,20 +39,25 @@ struct Arithmetic<'a, T> {
 fn model<T: Pod>(
     step: &mut Step<'_>,
     (kind, root): (Kind, usize),
-    Arithmetic { draw, combine, first, is_function }: Arithmetic<'_, T>,
+    Arithmetic { draw, widen, accumulate, narrow, first, is_function }: Arithmetic<'_, T>,
 ) -> (Buffer, Buffer, Vec<u8>) {
     let (team, me, size) = (step.team, step.team.rank(), step.team.size());
     let count = step.length().div_ceil(size_of::<T>());
     let periods = Vec::from_iter((0..size).map(|_| [(); PERIOD].map(|()| draw(step))));
     let start = if kind == Kind::ReduceScatter { me * count } else { 0 };
     let result = Vec::from_iter((start..start + PERIOD).map(|index| {
-        let value = |rank: usize| periods[rank][index % PERIOD];
-        match kind {
-            Kind::Reduce if me != root => value(me),
-            Kind::Scan => prefix(team, me + 1, value, combine).unwrap_or(first),
-            Kind::ExclusiveScan => prefix(team, me, value, combine).unwrap_or(first),
-            _ => fold(team, is_function, value, combine),
-        }
+        let value = |rank: usize| widen(periods[rank][index % PERIOD]);
+        let combine = |mut left: Vec<u8>, right: Vec<u8>| {
+            accumulate(&mut left, &right);
+            left
+        };
+        let partial = match kind {
+            Kind::Reduce if me != root => return periods[me][index % PERIOD],
+            Kind::Scan => prefix(team, me + 1, value, combine),
+            Kind::ExclusiveScan => prefix(team, me, value, combine),
+            _ => Some(fold(team, is_function, value, combine)),
+        };
+        partial.map_or(first, |partial| narrow(&partial))
     }));
     let len = count * size_of::<T>();
     let mine = |len| tile(cast_slice(&periods[me]), len);
@@ -66,7 +73,9 @@ pub(super) fn draw<T: Serial>(step: &mut Step<'_>) -> Call {
     let (kind, op, root) = (step.shared.pick(&KINDS), step.shared.pick(T::OPERATORS), step.any_rank());
     let arithmetic = Arithmetic {
         draw: &|step| T::draw(op, &mut step.shared),
-        combine: &|left, right| T::apply(op, left, right),
+        widen: T::widen,
+        accumulate: &|left, right| T::accumulate(op, left, right),
+        narrow: T::narrow,
         first: T::neutral(op),
         is_function: false,
     };
@@ -81,7 +90,17 @@ pub(super) fn with_function(step: &mut Step<'_>) -> Result<()> {
     }
     let (team, kind, root, first) = (step.team, step.shared.pick(&KINDS), step.any_rank(), [7, 7]);
     let draw = &|step: &mut Step<'_>| [step.shared.next() as u32 | 1, step.shared.next() as u32];
-    let arithmetic = Arithmetic { draw, combine: &compose, first, is_function: true };
+    let arithmetic = Arithmetic {
+        draw,
+        widen: |map| bytes_of(&map).to_vec(),
+        accumulate: &|left, right| {
+            let composed = compose(pod_read_unaligned(left), pod_read_unaligned(right));
+            left.copy_from_slice(bytes_of(&composed));
+        },
+        narrow: pod_read_unaligned,
+        first,
+        is_function: true,
+    };
     let (input, mut output, expected) = model(step, (kind, root), arithmetic);
     let data = cast_slice_mut(&mut output[..]);
     match kind {

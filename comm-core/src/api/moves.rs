@@ -1,0 +1,305 @@
+//! The blocking collectives that move data.
+
+use std::cell::Cell;
+
+use bytemuck::Pod;
+
+use crate::Result;
+use crate::api::team::Team;
+use crate::base::copy;
+use crate::base::statistics::Operation;
+use crate::collective::{Call, Counts, Moving, Pattern, Signature, Task};
+use crate::shm::rounds::{INLINE, Payload};
+
+/// A payload that starts with `data`, which must fit.
+#[inline(always)]
+pub(super) fn payload_of<T: Pod>(data: &[T]) -> Payload {
+    assert!(size_of_val(data) <= INLINE);
+    let mut payload: Payload = [0; _];
+    // SAFETY: both have that many bytes.
+    unsafe { copy::short(payload.as_mut_ptr().cast(), data.as_ptr().cast(), size_of_val(data)) };
+    payload
+}
+
+/// Fills `data` from the start of `payload`, which must be long enough.
+#[inline(always)]
+fn unpack<T: Pod>(payload: &Payload, data: &mut [T]) {
+    assert!(size_of_val(data) <= INLINE);
+    // SAFETY: both have that many bytes, and any bytes are a `T`.
+    unsafe { copy::short(data.as_mut_ptr().cast(), payload.as_ptr().cast(), size_of_val(data)) };
+}
+
+impl Team {
+    /// Waits until every rank has called this. All puts that a rank made through this team before
+    /// the call have then landed.
+    #[inline]
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        if self.group().gate() != 0 {
+            return self.barrier_slowly();
+        }
+        self.caller().note_caller();
+        self.access().flush_for_barrier()?;
+        self.collectives().meet(Signature::new(Call::Barrier))
+    }
+
+    #[cold]
+    #[track_caller]
+    fn barrier_slowly(&self) -> Result<()> {
+        let _call = self.caller().call("barrier", None);
+        self.caller().enter(Operation::Barrier, 0)?;
+        self.access().flush_for_barrier()?;
+        self.collectives().meet(Signature::new(Call::Barrier))
+    }
+
+    /// Copies the root's `data` to every other rank's.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let mut seed = [if team.rank() == 0 { 42u64 } else { 0 }];
+    ///     team.broadcast(&mut seed, 0)?;
+    ///     assert_eq!(seed, [42]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        if size_of_val(data) > INLINE || root >= self.size() || self.spans_nodes() || self.group().gate() != 0
+        {
+            return self.broadcast_long(data, root);
+        }
+        self.caller().note_caller();
+        let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
+        self.collectives().exchange(signature, payload_of(data), |round| {
+            if root != self.rank() {
+                unpack(&round.payload(root), data);
+            }
+        })
+    }
+
+    #[track_caller]
+    fn broadcast_long<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
+        let _call = self.caller().call("broadcast", Some(root));
+        self.plan_broadcast(data, root)?.run(self)
+    }
+
+    /// Collects every rank's `mine`, in rank order, in the root's `all`. Other ranks' `all` is not
+    /// used and may be empty.
+    #[track_caller]
+    pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
+        let _call = self.caller().call("gather", Some(root));
+        self.plan_gather(mine, all, root)?.run(self)
+    }
+
+    /// Deals the root's `all` out in equal blocks, block `r` to rank `r`'s `mine`. Other ranks' `all`
+    /// is not used and may be empty.
+    #[track_caller]
+    pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
+        let _call = self.caller().call("scatter", Some(root));
+        self.plan_scatter(all, mine, root)?.run(self)
+    }
+
+    /// Collects every rank's `mine`, in rank order, in every rank's `all`.
+    #[track_caller]
+    pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+        let _call = self.caller().call("all_gather", None);
+        self.plan_all_gather(mine, all)?.run(self)
+    }
+
+    /// Cuts both buffers into a block for each rank, and sends block `j` of rank `i`'s `outgoing` to
+    /// block `i` of rank `j`'s `incoming`.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (me, mut incoming) = (team.rank(), [0; 3]);
+    ///     team.all_to_all(&[10 * me, 10 * me + 1, 10 * me + 2], &mut incoming)?;
+    ///     assert_eq!(incoming, [me, 10 + me, 20 + me]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_to_all<T: Pod>(&self, outgoing: &[T], incoming: &mut [T]) -> Result<()> {
+        let _call = self.caller().call("all_to_all", None);
+        self.plan_all_to_all(outgoing, incoming)?.run(self)
+    }
+
+    /// [`gather`](Self::gather) with `counts[r]` elements from rank `r`, packed one after another.
+    /// Only the root's `all` and `counts` are used.
+    #[track_caller]
+    pub fn gather_varying<T: Pod>(
+        &self,
+        mine: &[T],
+        all: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
+        let _call = self.caller().call("gather_varying", Some(root));
+        let (call, is_root) = (Call::GatherVarying, root == self.rank());
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+            self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
+        }
+        self.caller().enter(Operation::Gather, size_of_val(mine))?;
+        let (sends, expects) =
+            (|rank| if rank == root { mine.len() } else { 0 }, |rank| if is_root { counts[rank] } else { 0 });
+        self.move_varying(call, Pattern::Gather { root }, (mine, sends), (all, expects))
+    }
+
+    /// [`scatter`](Self::scatter) with `counts[r]` elements for rank `r`, packed one after another.
+    /// Only the root's `all` and `counts` are used.
+    #[track_caller]
+    pub fn scatter_varying<T: Pod>(
+        &self,
+        all: &[T],
+        counts: &[usize],
+        mine: &mut [T],
+        root: usize,
+    ) -> Result<()> {
+        let _call = self.caller().call("scatter_varying", Some(root));
+        let (call, is_root, len) = (Call::ScatterVarying, root == self.rank(), mine.len());
+        self.check_root(call, root)?;
+        if is_root {
+            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+            self.check_own_count(call, ("counts", counts), ("`mine` has", len))?;
+        }
+        self.caller().enter(Operation::Scatter, size_of_val(mine))?;
+        let (sends, expects) =
+            (|rank| if is_root { counts[rank] } else { 0 }, |rank| if rank == root { len } else { 0 });
+        self.move_varying(call, Pattern::Scatter { root }, (all, sends), (mine, expects))
+    }
+
+    /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`, packed one after another.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (mine, mut all) = (vec![team.rank(); team.rank()], [0; 3]);
+    ///     team.all_gather_varying(&mine, &mut all, &[0, 1, 2])?;
+    ///     assert_eq!(all, [1, 2, 2]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
+        let _call = self.caller().call("all_gather_varying", None);
+        let call = Call::AllGatherVarying;
+        self.check_counts(call, ("counts", counts), ("all", all.len()))?;
+        self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
+        self.caller().enter(Operation::AllGather, size_of_val(mine))?;
+        self.move_varying(call, Pattern::AllGather, (mine, |_| mine.len()), (all, |rank| counts[rank]))
+    }
+
+    /// [`all_to_all`](Self::all_to_all) with `send_counts[r]` elements for rank `r` and
+    /// `recv_counts[r]` from it, packed one after another. An `all_to_all` of the send counts gives
+    /// the receive counts.
+    #[track_caller]
+    pub fn all_to_all_varying<T: Pod>(
+        &self,
+        outgoing: &[T],
+        send_counts: &[usize],
+        incoming: &mut [T],
+        recv_counts: &[usize],
+    ) -> Result<()> {
+        let _call = self.caller().call("all_to_all_varying", None);
+        let call = Call::AllToAllVarying;
+        self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
+        self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;
+        self.check_own_count(
+            call,
+            ("recv_counts", recv_counts),
+            ("`send_counts` gives it", send_counts[self.rank()]),
+        )?;
+        self.caller().enter(Operation::AllToAll, size_of_val(outgoing))?;
+        self.move_varying(
+            call,
+            Pattern::AllToAll,
+            (outgoing, |rank| send_counts[rank]),
+            (incoming, |rank| recv_counts[rank]),
+        )
+    }
+
+    /// A rank that contradicts itself has made a bad call, which need not cost the team as a mismatch does.
+    fn check_own_count(
+        &self,
+        call: Call,
+        (name, counts): (&str, &[usize]),
+        (other, len): (&str, usize),
+    ) -> Result<()> {
+        let (me, count) = (self.rank(), counts[self.rank()]);
+        if count == len {
+            return Ok(());
+        }
+        let detail =
+            format!("`{name}` gives this rank, {me}, {count} elements, but {other} {len}; make them equal");
+        Err(self.collectives().refuse(call, detail))
+    }
+
+    fn check_counts(
+        &self,
+        call: Call,
+        (name, counts): (&str, &[usize]),
+        (buffer, len): (&str, usize),
+    ) -> Result<()> {
+        let (total, size) = (counts.iter().map(|&count| count as u128).sum::<u128>(), self.size());
+        if counts.len() != size {
+            Err(self.collectives().refuse(
+                call,
+                format!("`{name}` has {} entries, but needs one for each of {size} ranks", counts.len()),
+            ))
+        } else if total != len as u128 {
+            Err(self
+                .collectives()
+                .refuse(call, format!("`{name}` adds up to {total}, but `{buffer}` has {len} elements")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Each buffer comes with its elements for, or from, each rank. Those lie one after another, except that an
+    /// all-gather sends the same to all.
+    fn move_varying<T: Pod>(
+        &self,
+        call: Call,
+        pattern: Pattern,
+        (outgoing, sends): (&[T], impl Fn(usize) -> usize),
+        (incoming, expects): (&mut [T], impl Fn(usize) -> usize),
+    ) -> Result<()> {
+        let (element, mut ends) = (size_of::<T>(), [0; 2]);
+        let blocks = |rank| {
+            let starts = [if pattern == Pattern::AllGather { 0 } else { ends[0] }, ends[1]];
+            ends = [starts[0] + sends(rank) * element, starts[1] + expects(rank) * element];
+            [starts[0]..ends[0], starts[1]..ends[1]]
+        };
+        let counts = Counts {
+            call,
+            element,
+            blocks: (0..self.size()).map(blocks).collect(),
+            is_disputed: Cell::new(false),
+        };
+        assert!(
+            ends[0] <= size_of_val(outgoing) && ends[1] <= size_of_val(incoming),
+            "the counts were checked"
+        );
+        let root = if let Pattern::Gather { root } | Pattern::Scatter { root } = pattern { root } else { 0 };
+        let (signature, collectives) = (Signature::of::<T>(call, 0).root(root), self.collectives());
+        let moving = Moving {
+            counts: Some(&counts),
+            ..Moving::new(pattern, 0, outgoing.as_ptr().cast(), incoming.as_mut_ptr().cast())
+        };
+        // SAFETY: the blocks lie in the buffers, which outlive the run.
+        unsafe { collectives.run(signature, Task::Move(moving))? };
+        match counts.is_disputed.get() {
+            true => {
+                collectives.all_or_fail(call.name(), || collectives.find_disagreement(signature, &counts))
+            }
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! The one way to wait: spin, then yield, then sleep, all the while driving this thread's pending
+//! operations and watching for lost peers.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Caller;
+use super::driver::{self, Driver};
+use super::verdict::{STANDSTILL, Verdict};
+use crate::Result;
+use crate::base::sync::now;
+use crate::base::system::this_thread;
+use crate::group::Group;
+
+/// Looks at the awaited flag alone, in line, before the full routine starts.
+const QUICK_SPINS: u32 = 128;
+/// Turns of the full routine before it reads the clock and offers the core.
+const SPINS: u32 = 1024;
+/// The same where each turn polls the link, and so takes far longer.
+const SPINS_ON_LINK: u32 = 128;
+/// How long a rank yields before it sleeps, if it shares its core and if it does not. A core that has
+/// gone idle comes back slow and with cold caches, so one's own is kept through a peer's long copy.
+const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
+/// A wake-up can be missed, so a sleep lasts only a part of the time already waited, up to a limit. If
+/// ranks share cores both are larger, or hundreds that wake for nothing would leave no time for the rest.
+const SLEEP: [(u32, Duration); 2] = [(4, Duration::from_millis(50)), (16, Duration::from_millis(4))];
+const CHECK_EVERY: Duration = Duration::from_millis(10);
+
+/// The one call that names several ranks and needs only some of them.
+pub(crate) const WAIT_ANY: &str = "wait_any";
+
+/// What a look at the awaited thing found.
+pub(crate) enum Step<R> {
+    Done(R),
+    /// It is not finished, but it has advanced, so the wait is not a long one.
+    Moved,
+    Idle,
+}
+
+impl<R> From<Option<R>> for Step<R> {
+    #[inline]
+    fn from(found: Option<R>) -> Self {
+        found.map_or(Self::Idle, Self::Done)
+    }
+}
+
+/// Who can end a wait.
+pub(crate) enum Awaited {
+    /// It needs each of these.
+    Ranks(Vec<usize>),
+    /// Likewise, in the team's collective or round of this number. In a team on several nodes they may be waiting in turn.
+    Collective(Vec<usize>, u64),
+    /// A message from any other rank would do.
+    AnySender,
+    /// Any rank, or another thread of this one, could write the flag.
+    AnyWriter,
+}
+
+impl Awaited {
+    /// `None` if any rank would do.
+    pub(crate) fn ranks(&self) -> Option<&[usize]> {
+        match self {
+            Self::Ranks(ranks) | Self::Collective(ranks, _) => Some(ranks),
+            Self::AnySender | Self::AnyWriter => None,
+        }
+    }
+}
+
+/// Follows a wait that has lasted.
+pub(crate) trait Watchdog {
+    /// Called again and again, with when the wait last advanced and how long ago that was. An error ends the wait.
+    fn watch(&mut self, waiter: Waiter<'_>, clock: (u64, Duration), awaited: &Awaited) -> Result<()>;
+}
+
+pub(crate) type NewWatchdog = for<'a> fn(&'a Group) -> Box<dyn Watchdog + 'a>;
+
+/// One call's waiting.
+#[derive(Clone, Copy)]
+pub(crate) struct Waiter<'a> {
+    pub(crate) operation: &'static str,
+    pub(crate) caller: &'a Caller,
+    /// The ranks that are waited for: the context's team, or the team that allocated a flag.
+    pub(crate) group: &'a Group,
+    /// The team whose inbox this thread may empty, which a context on its own has not.
+    pub(crate) driver: Option<&'a dyn Driver>,
+}
+
+impl Caller {
+    /// The first stage of a wait, for callers that have a shorter path if it succeeds.
+    #[inline(always)]
+    pub(crate) fn spin<R>(&self, mut look: impl FnMut() -> Option<R>) -> Option<R> {
+        let mut spins = if self.spins_in_line { QUICK_SPINS } else { 0 };
+        loop {
+            let found = look();
+            if found.is_some() || spins == 0 {
+                return found;
+            }
+            spins -= 1;
+            std::hint::spin_loop();
+        }
+    }
+}
+
+/// The clocks of a wait that has outlasted its spinning.
+struct WaitClocks<'a> {
+    group: &'a Group,
+    /// When the awaited thing last advanced, and when anything did.
+    began: u64,
+    idle_since: u64,
+    checked_at: u64,
+    /// How far long transfers with the awaited ranks of other nodes had come then.
+    strides: u64,
+    watchdog: Option<Box<dyn Watchdog + 'a>>,
+    stuck: bool,
+}
+
+impl WaitClocks<'_> {
+    fn set_stuck(&mut self, stuck: bool) {
+        if stuck || self.stuck {
+            self.group.job.node.set_stuck(self.group.job.rank, stuck.then_some(self.idle_since));
+        }
+        self.stuck = stuck;
+    }
+}
+
+impl Drop for WaitClocks<'_> {
+    fn drop(&mut self) {
+        self.set_stuck(false);
+    }
+}
+
+impl Waiter<'_> {
+    /// Waits until `look` is done.
+    #[inline(always)]
+    pub(crate) fn until<R>(
+        self,
+        mut look: impl FnMut() -> Step<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<R> {
+        let mut found = || match look() {
+            Step::Done(found) => Some(found),
+            _ => None,
+        };
+        // Spinning in line would keep the link waiting.
+        let quick = if self.group.span.is_some() { found() } else { self.caller.spin(found) };
+        match quick {
+            Some(found) => Ok(found),
+            None => self.drive_until(look, awaited),
+        }
+    }
+
+    /// Waits for something that only driving this thread's operations can bring about.
+    #[inline(never)]
+    pub(crate) fn drive_until<R>(
+        self,
+        mut look: impl FnMut() -> Step<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<R> {
+        let (mut found, timed) = (None, self.caller.start_timing());
+        let mut look = || match look() {
+            Step::Done(done) => {
+                found = Some(done);
+                Step::Done(())
+            }
+            Step::Moved => Step::Moved,
+            Step::Idle => Step::Idle,
+        };
+        // A receiver then leaves this rank's scoped sends for it to copy.
+        let flag = self
+            .driver
+            .filter(|_| driver::has_open_scopes())
+            .map(|driver| &driver.group().own().is_waiting.0);
+        flag.inspect(|flag| flag.store(true, Relaxed));
+        let outcome = self.run(&mut look, &awaited);
+        flag.inspect(|flag| flag.store(false, Relaxed));
+        self.caller.stop_timing(timed);
+        outcome.map(|()| found.expect("the wait ends only when `look` is done"))
+    }
+
+    /// Drives this thread's operations once, and returns the state of the awaited thing and whether
+    /// anything else moved.
+    fn turn(self, look: &mut dyn FnMut() -> Step<()>) -> (Step<()>, bool) {
+        let mut moved = self.driver.is_some_and(Driver::progress) | driver::progress_open_scopes(self.driver);
+        if let Some(span) = &self.group.span
+            && self.driver.is_none_or(|driver| driver.group().span.is_none())
+        {
+            moved |= span.network.attend().is_some_and(|mut locked| locked.poll(None));
+        }
+        (look(), moved)
+    }
+
+    fn run(self, look: &mut dyn FnMut() -> Step<()>, awaited: &dyn Fn() -> Awaited) -> Result<()> {
+        let group = self.group;
+        let spins = match group.span {
+            _ if !group.job.spins => 0,
+            Some(_) => SPINS_ON_LINK,
+            None => SPINS,
+        };
+        let (mut idle_turns, mut clocks) = (0, None::<WaitClocks<'_>>);
+        let mut woken = None;
+        self.note_thread();
+        loop {
+            match woken.take().unwrap_or_else(|| self.turn(look)) {
+                (Step::Done(()), _) => return Ok(()),
+                (Step::Moved, _) => (idle_turns, clocks) = (0, None),
+                // Unrelated traffic must not hide a lost peer or hold off a timeout.
+                (Step::Idle, moved) => {
+                    idle_turns += 1;
+                    if idle_turns > spins {
+                        let time = now();
+                        let clocks = clocks.get_or_insert_with(|| WaitClocks {
+                            group,
+                            began: time,
+                            idle_since: time,
+                            checked_at: time,
+                            strides: 0,
+                            watchdog: None,
+                            stuck: false,
+                        });
+                        idle_turns = spins;
+                        woken = self.rest(clocks, time, moved, look, awaited)?;
+                    } else if !moved {
+                        std::hint::spin_loop();
+                    }
+                }
+            }
+            if woken.is_none() {
+                group.check()?;
+                self.caller.group.check()?;
+            }
+        }
+    }
+
+    /// Gives up the core for a while. Returns the turn that it took, if one found anything.
+    fn rest(
+        self,
+        clocks: &mut WaitClocks<'_>,
+        time: u64,
+        moved: bool,
+        look: &mut dyn FnMut() -> Step<()>,
+        awaited: &dyn Fn() -> Awaited,
+    ) -> Result<Option<(Step<()>, bool)>> {
+        let group = clocks.group;
+        let since = |then: u64| Duration::from_nanos(time.saturating_sub(then));
+        let mut eventful_turn = || Some(self.turn(look)).filter(|turn| !matches!(turn, (Step::Idle, false)));
+        if moved {
+            clocks.idle_since = time;
+            clocks.set_stuck(false);
+        }
+        if since(clocks.checked_at) >= CHECK_EVERY {
+            clocks.checked_at = time;
+            clocks.set_stuck(!moved && group.job.has_one_thread());
+            let missing = awaited();
+            // The neighbours in a collective time out together, and each should say whom that is due to.
+            let is_timing_out = matches!(missing, Awaited::Collective(..))
+                && group.span.is_some()
+                && group.job.settings.timeout.is_some_and(|limit| since(clocks.began) >= limit);
+            if let Some(verdict) = self.hopeless(&missing).filter(|verdict| !(is_timing_out && verdict.may_be_a_timeout())) && self.catch_up()
+                // A rank may have done its part and left since the list was made.
+                && self.hopeless(&awaited()) == Some(verdict)
+            {
+                return match eventful_turn() {
+                    Some(turn @ (Step::Done(()) | Step::Moved, _)) => Ok(Some(turn)),
+                    _ => Err(self.give_up(verdict)),
+                };
+            }
+            if let (Some(span), Some(ranks)) = (&group.span, missing.ranks()) {
+                let locked = span.network.lock();
+                let strides = ranks.iter().map(|&rank| locked.strides_with(group.members[rank])).sum();
+                if std::mem::replace(&mut clocks.strides, strides) != strides {
+                    clocks.began = time;
+                }
+            }
+            clocks.watchdog.get_or_insert_with(|| (self.caller.new_watchdog)(group)).watch(
+                self,
+                (clocks.began, since(clocks.began)),
+                &missing,
+            )?;
+        }
+        let (idle, mut turn) = (since(clocks.idle_since), None);
+        if idle >= YIELD_FOR[usize::from(group.job.spins)] {
+            let (network, (part, longest)) =
+                (group.job.network.as_deref(), SLEEP[usize::from(group.job.spins)]);
+            let mut sleep = || {
+                group.segment.sleep(group.local_rank, longest.min(idle / part), || {
+                    turn = eventful_turn();
+                    network.filter(|_| turn.is_none()).inspect(|network| network.hand_over());
+                    turn.is_some()
+                });
+            };
+            match network {
+                Some(network) => network.waking(&group.own().control, sleep),
+                None => sleep(),
+            }
+        } else if !moved {
+            crate::base::sync::yield_now();
+        }
+        Ok(turn)
+    }
+
+    /// One look for a caller that does not wait, but may well be calling in a loop.
+    pub(crate) fn glance<R>(
+        self,
+        mut look: impl FnMut() -> Option<R>,
+        awaited: impl Fn() -> Awaited,
+    ) -> Result<Option<R>> {
+        let mut turn = || {
+            self.turn(&mut || Step::Idle);
+            look()
+        };
+        self.note_thread();
+        if let Some(found) = turn() {
+            return Ok(Some(found));
+        }
+        let group = self.group;
+        group.check()?;
+        if let Some(verdict) = self.hopeless(&awaited()) {
+            // One look after a rank has left in good order is no error; looking again and again is a wait.
+            let is_due = match verdict {
+                Verdict::Lost(departure) => {
+                    let (time, mut missed_since) = (now(), self.caller.missed_since.borrow_mut());
+                    let since = *missed_since.entry(group.members[departure.rank]).or_insert(time);
+                    departure.exit_state.is_failure() || Duration::from_nanos(time - since) >= STANDSTILL
+                }
+                Verdict::Refused(_) | Verdict::Disputed(_) => true,
+                Verdict::Alone => false,
+            };
+            if is_due && self.catch_up() {
+                return turn().map(Some).ok_or_else(|| self.give_up(verdict));
+            }
+        }
+        if !group.job.spins {
+            crate::base::sync::yield_now();
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn note_thread(self) {
+        if let Some(driver) = self.driver {
+            driver.group().thread.store(this_thread(), Relaxed);
+        }
+    }
+}
