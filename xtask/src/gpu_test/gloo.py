@@ -97,10 +97,15 @@ def measure(operation: str, size: int, seconds: float) -> dict[str, object]:
 
 def run_rank(me: int, ranks: int, store: str, seconds: float, cases: list[tuple[str, int]], to: Path) -> None:
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=me, world_size=ranks)
-    results = [measure(operation, size, seconds / len(cases)) for operation, size in cases]
-    if me == 0:
-        library = {"name": "gloo", "version": f"Gloo of torch {torch.__version__}"}
-        to.write_text(json.dumps({"libraries": [library], "results": results}))
+    library, results = {"name": "gloo", "version": f"Gloo of torch {torch.__version__}"}, []
+    for operation, size in cases:
+        results.append(measure(operation, size, seconds / len(cases)))
+        # After each case, so that a run whose time is up keeps what it has.
+        if me == 0:
+            print(results[-1], flush=True)
+            draft = to.with_suffix(".draft")
+            draft.write_text(json.dumps({"libraries": [library], "results": results}))
+            draft.replace(to)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -90,7 +90,7 @@ pub(super) fn rows(programs: &Path, is_quick: bool) -> impl Iterator<Item = Row>
     RANKS.into_iter().map(row)
 }
 
-/// A table of the runs that came to their end. The fullest record of `unicomm bench` is copied to `out`.
+/// A table of all that the runs have written. The fullest record of `unicomm bench` is copied to `out`.
 pub(super) fn figures(ranks: usize, directory: &Path, out: &Path) -> Result<Figures> {
     let path_of = |run: &str| directory.join(file_of(run, ranks));
     let fallback = FALLBACKS.into_iter().map(|it| it.label).find(|label| path_of(label).exists());
