@@ -37,7 +37,7 @@ pub mod internal {
     pub use crate::api::messages::status;
     pub use crate::api::scope::received;
     pub use crate::api::start::join;
-    pub use crate::api::team::switch_points;
+    pub use crate::api::testing;
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};

@@ -11,6 +11,7 @@ use crate::*;
 const TOPICS: &[&[(&str, Case)]] = &[
     allocation::CASES,
     atomics::CASES,
+    background::CASES,
     bad_input::CASES,
     borrows::CASES,
     collectives::CASES,

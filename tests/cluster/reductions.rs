@@ -242,7 +242,21 @@ pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -
     Ok(())
 }
 
-/// Small rings leave no lengths to race at. The largest team has a leader.
+/// These are folded on the way up a node's tree.
+pub(crate) fn short_sums_have_the_documented_bits(team: &Team) -> Result<()> {
+    let random = &mut Random::new(&[]);
+    for subject in [blocking::<f32>(), blocking::<bf16>(), in_scope::<f64>()] {
+        check(
+            team,
+            &subject,
+            Trial { collective: AllReduce, op: Op::Sum, root: 0, len: 32 / subject.size },
+            random,
+        )?;
+    }
+    Ok(())
+}
+
+/// Small rings leave no lengths to race at. The largest team has a tree.
 #[test]
 fn ranks_change_their_algorithm_together() {
     for ranks in [2, 3, 5, 17] {

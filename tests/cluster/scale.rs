@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use unicomm::{Op, Result, Team};
+use unicomm::{Choice, Op, Result, Team};
 
 use crate::support::data::{assert_same, long, pattern};
 use crate::support::job::{Job, report};
@@ -72,7 +72,25 @@ fn a_hundred_and_twenty_eight_threads() {
         }
         collectives::all_to_all_transposes(team)?;
         reductions::a_sum_has_the_same_bits_at_every_length(team)?;
+        reductions::halves_are_rounded_once(team)?;
         mismatch::when_only_one_rank_is_refused(team)
+    });
+}
+
+/// The bits of a result depend on neither the binding nor the tree that follows from it.
+#[test]
+fn made_up_domains_change_no_result() {
+    let _deadline = Deadline::new("made-up domains");
+    // Ranks that share cores ignore their domains, so these pretend not to.
+    run(Way::Threads, 21, Tuning::PLAIN.config().spin(Choice::On), &|world| {
+        let me = world.rank() as u32;
+        for cache in [me / 4, me % 5, me * me % 11, me] {
+            comm_core::internal::testing::set_domain(world, cache, cache / 3);
+            let team = world.duplicate()?;
+            reductions::short_sums_have_the_documented_bits(&team)?;
+            team.finalize()?;
+        }
+        Ok(())
     });
 }
 

@@ -109,9 +109,9 @@ impl Fabric {
         has_data
     }
 
-    /// The most frames with data that one rank has sent since the last call.
-    pub(crate) fn take_most_sent(&self) -> u64 {
-        self.ports.iter().map(|port| port.frames_with_data.swap(0, SeqCst)).max().unwrap_or(0)
+    /// The frames with data that each rank has sent since the last call.
+    pub(crate) fn take_sent(&self) -> Vec<u64> {
+        self.ports.iter().map(|port| port.frames_with_data.swap(0, SeqCst)).collect()
     }
 }
 

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{self, Origin, Settings};
+use comm_core::internal::{self, Origin, Settings, testing};
 use unicomm::{Error, Op, Result, Team};
 
 use self::link::Fabric;
@@ -90,12 +90,28 @@ fn results_are_right(ranks: usize) {
 
 type Call = fn(&Team) -> Result<()>;
 
-const SMALL: [(&str, Call); 4] = [
+const SMALL: [(&str, Call); 11] = [
     ("barrier", Team::barrier),
     ("all_reduce", |team| team.all_reduce(&mut [1.0], Op::Sum)),
+    ("reduce", |team| team.reduce(&mut [1.0], Op::Sum, team.size() - 1)),
+    ("scan", |team| team.scan(&mut [1.0], Op::Sum)),
+    ("reduce_scatter", |team| team.reduce_scatter(&vec![1_u8; team.size()], &mut [0], Op::Max)),
     ("broadcast", |team| team.broadcast(&mut [1_u64], team.size() / 2)),
+    ("gather", |team| team.gather(&[1_u64], &mut vec![0; team.size()], 1)),
+    ("scatter", |team| team.scatter(&vec![1_u64; team.size()], &mut [0], 1)),
     ("all_gather", |team| team.all_gather(&[1_u64], &mut vec![0; team.size()])),
+    ("all_to_all", |team| team.all_to_all(&vec![1_u8; team.size()], &mut vec![0; team.size()])),
+    ("all_to_all_varying", |team| {
+        let counts = Vec::from_iter((0..team.size()).map(|rank| (rank + team.rank()) % 2));
+        let len = counts.iter().sum();
+        team.all_to_all_varying(&vec![1_u8; len], &counts, &mut vec![0; len], &counts)
+    }),
 ];
+
+/// Nodes beyond a power of two take a step to join a neighbour, and one to hear from it.
+fn most_steps(nodes: usize) -> usize {
+    nodes.ilog2() as usize + if nodes.is_power_of_two() { 0 } else { 2 }
+}
 
 /// For each small collective on `nodes` nodes of one rank: how often all frames under way must arrive
 /// before every rank is through, and the most frames that a rank sends.
@@ -116,7 +132,7 @@ fn count_steps(nodes: usize) -> Vec<(usize, u64)> {
         line.wait();
         is_through.iter().for_each(|flag| flag.store(false, SeqCst));
         fabric.set_lock_step(true);
-        fabric.take_most_sent();
+        fabric.take_sent();
         line.wait();
         let (began, mut steps) = (Instant::now(), 0);
         while !is_through.iter().all(|flag| flag.load(SeqCst)) {
@@ -129,7 +145,7 @@ fn count_steps(nodes: usize) -> Vec<(usize, u64)> {
                 steps += usize::from(fabric.step());
             }
         }
-        (steps, fabric.take_most_sent())
+        (steps, fabric.take_sent().into_iter().max().unwrap())
     };
     std::thread::scope(|threads| {
         threads.spawn(|| simulate(&Vec::from_iter(0..nodes as u32), &fabric, rank));
@@ -143,8 +159,7 @@ fn count_steps(nodes: usize) -> Vec<(usize, u64)> {
 
 fn steps_grow_with_the_logarithm(node_counts: &[usize]) {
     for &nodes in node_counts {
-        // Nodes beyond a power of two take a step to join a neighbour, and one to hear from it.
-        let most = nodes.ilog2() as usize + if nodes.is_power_of_two() { 0 } else { 2 };
+        let most = most_steps(nodes);
         for ((name, _), (steps, frames)) in SMALL.into_iter().zip(count_steps(nodes)) {
             println!("{name} on {nodes} nodes: {steps} steps, and at most {frames} frames from one rank");
             assert!(
@@ -156,10 +171,51 @@ fn steps_grow_with_the_logarithm(node_counts: &[usize]) {
     }
 }
 
+/// A node sends a frame for each step however many ranks it has, and they send each other no message.
+fn nodes_act_as_one(nodes: usize, each: usize) {
+    let (ranks, line) = (nodes * each, Barrier::new(nodes * each));
+    let fabric = Fabric::new(ranks, 4);
+    simulate(&Vec::from_iter((0..ranks).map(|rank| (rank / each) as u32)), &fabric, |team| {
+        let cells = testing::counts(team).cells;
+        for (name, call) in SMALL {
+            if line.wait().is_leader() {
+                fabric.take_sent();
+            }
+            let (_, before) = (line.wait(), testing::counts(team).slots);
+            call(team).unwrap();
+            let slots = testing::counts(team).slots - before;
+            // A branch of the tree has up to 64 children where ranks share cores. Other calls read each rank's data.
+            if each > 16 && ["barrier", "all_reduce"].contains(&name) {
+                let most = (1 + usize::from(nodes > 1)) * (each.min(64) + each / 64 + 2);
+                assert!(slots as usize <= most, "a rank read {slots} slots in {name} on {nodes}x{each}");
+                assert!(slots > 0 || team.rank() > 0, "the slots were not counted");
+            }
+            if line.wait().is_leader() {
+                let frames: u64 =
+                    fabric.take_sent().chunks(each).map(|node| node.iter().sum()).max().unwrap();
+                println!("{name} on {nodes}x{each}: at most {frames} frames from one node");
+                assert!(
+                    frames as usize <= most_steps(nodes),
+                    "a node sent {frames} frames in {name} on {nodes}x{each}"
+                );
+            }
+        }
+        check_results(team)?;
+        assert_eq!(testing::counts(team).cells, cells, "a collective sent a message inside a node");
+        team.barrier()?;
+        let (me, neighbour) = (team.rank(), team.rank() / each * each + (team.rank() + 1) % each);
+        team.send_recv(&[me], neighbour, &mut [0_usize], None, 0)?;
+        assert_eq!(testing::counts(team).cells, cells + 1, "the messages were not counted");
+        Ok(())
+    });
+}
+
 #[test]
-fn forty_ranks() {
-    results_are_right(40);
-    steps_grow_with_the_logarithm(&[2, 8, 24]);
+fn fifty_one_ranks() {
+    results_are_right(51);
+    steps_grow_with_the_logarithm(&[2, 8, 51]);
+    nodes_act_as_one(3, 17);
+    nodes_act_as_one(17, 3);
 }
 
 #[test]
@@ -167,4 +223,7 @@ fn forty_ranks() {
 fn five_hundred_and_twelve_ranks() {
     results_are_right(512);
     steps_grow_with_the_logarithm(&[2, 8, 24, 64, 200, 512]);
+    for nodes in [1, 2, 64] {
+        nodes_act_as_one(nodes, 512 / nodes);
+    }
 }

@@ -19,6 +19,7 @@ pub(crate) mod start;
 mod statistics;
 mod subset;
 pub(crate) mod team;
+pub mod testing;
 pub(crate) mod threads;
 mod trace;
 pub(crate) mod untyped;

@@ -157,9 +157,3 @@ impl fmt::Debug for Team {
         f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
     }
 }
-
-/// The lengths in bytes, of a message or of one rank's block, at which `team` changes its way of
-/// working. Tests aim at both sides of each.
-pub fn switch_points(team: &Team) -> Vec<usize> {
-    team.collectives().switch_points()
-}

@@ -34,6 +34,10 @@ impl Group {
         }
     }
 
+    pub(crate) fn windows_open(&self) -> usize {
+        lock(&self.windows).open.len()
+    }
+
     /// A bit for each key.
     pub(crate) fn dropped_windows(&self) -> Vec<u64> {
         lock(&self.windows).dropped.clone()

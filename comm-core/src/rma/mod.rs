@@ -1,6 +1,6 @@
 //! Symmetric memory: arrays with a part on every rank, which any rank can read and write.
 //!
-//! Safe code gets at it only by copy (see [`crate::copy`]), through atomics, or inside a [`phase`].
+//! Safe code gets at it only by copy (see [`crate::base::copy`]), through atomics, or inside a [`phase`].
 
 mod access;
 mod array;

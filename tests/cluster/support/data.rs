@@ -28,7 +28,7 @@ pub(crate) fn pattern(key: &[usize], len: usize) -> Vec<u8> {
 
 /// The lengths in bytes at which this team changes algorithm.
 pub(crate) fn switch_points(team: &Team) -> Vec<usize> {
-    let points = comm_core::internal::switch_points(team);
+    let points = comm_core::internal::testing::switch_points(team);
     assert!(!points.is_empty());
     points
 }

@@ -23,7 +23,7 @@ impl Context {
         let reach = to.place.resolve::<T>(&self.access, caller, count, data.len())?;
         match reach {
             // SAFETY: just resolved for that many bytes. The kernel writes them, so a race with a peer
-            // mixes bytes and does nothing worse, as with the copies of `crate::copy`.
+            // mixes bytes and does nothing worse, as with the copies of `base::copy`.
             Reach::OnNode(address) if let Some(read) = unsafe { read_unloaded(data, address.cast()) } => {
                 Ok(read?)
             }

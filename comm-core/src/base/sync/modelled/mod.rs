@@ -68,7 +68,7 @@ fn with_execution<R>(access: impl FnOnce(&mut Execution) -> R) -> R {
 
 /// Forgets the last run. All shared memory is zeros again.
 #[cfg(test)]
-pub(super) fn begin_execution(clock: Clock) {
+pub(crate) fn begin_execution(clock: Clock) {
     EXECUTION.set(Some(Execution {
         words: Shadows::new(|| loom::sync::atomic::AtomicU64::new(0)),
         lines: Shadows::new(|| loom::cell::UnsafeCell::new(())),
@@ -82,7 +82,7 @@ pub(super) fn begin_execution(clock: Clock) {
 
 /// Tries every schedule from here to the ranks' next `yields` yields. Two that wait can take turns for ever.
 #[cfg(test)]
-pub(super) fn explore(yields: usize) {
+pub(crate) fn explore(yields: usize) {
     with_execution(|execution| execution.yields_left = Some(yields));
     loom::explore();
 }

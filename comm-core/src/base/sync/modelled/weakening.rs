@@ -19,7 +19,7 @@ fn describe((place, operation, ordering): Use) -> String {
 
 /// The ordering that the caller's `operation` gets.
 #[track_caller]
-pub(super) fn apply(operation: &'static str, order: Ordering) -> Ordering {
+pub(crate) fn apply(operation: &'static str, order: Ordering) -> Ordering {
     let place = Location::caller();
     let is_granted = |ordering| {
         USED.with_borrow_mut(|used| used.insert((place, operation, ordering)));
