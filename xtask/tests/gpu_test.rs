@@ -115,7 +115,7 @@ fn a_step_that_hangs_is_named_and_the_others_go_on() {
 
 #[test]
 fn mpich_is_run_again_only_for_what_the_kernel_refuses() {
-    for (says, tries) in [("process_vm_readv failed", 2), ("UCX  ERROR", 2), ("a wrong result", 1)] {
+    for (says, tries) in [("process_vm_readv failed", 2), ("a wrong result", 1)] {
         let machine = Machine::new();
         assert!(!machine.run("host-2", &[("SAY", says), ("FAIL", "--against mpi")]).0);
         assert_eq!(machine.read("out/log.txt").matches("--against mpi").count(), tries, "{says}");

@@ -26,29 +26,8 @@ const FOR_OPEN_MPI: &[(&str, &str)] = &[
     ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
 ];
 
-/// A slower way to run MPICH, for a kernel on which its usual one aborts.
-struct Fallback {
-    /// What MPICH says when it aborts.
-    words: &'static str,
-    /// How the table describes the run.
-    label: &'static str,
-    variables: &'static [(&'static str, &'static str)],
-}
-
-const NO_SINGLE_COPY: (&str, &str) = ("MPIR_CVAR_CH4_CMA_ENABLE", "0");
-const FALLBACKS: [Fallback; 2] = [
-    Fallback { words: "process_vm_readv", label: "without process_vm_readv", variables: &[NO_SINGLE_COPY] },
-    Fallback {
-        words: "UCX  ERROR",
-        label: "with libfabric for UCX and without process_vm_readv",
-        variables: &[
-            NO_SINGLE_COPY,
-            ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-            ("FI_PROVIDER", "tcp"),
-            ("FI_TCP_IFACE", "lo"),
-        ],
-    },
-];
+/// The run beside an MPI that may not read other processes' memory.
+const WITHOUT_CMA: &str = "mpi-without-cma";
 
 /// The file, in the steps' directory, to which one of a row's runs writes its results.
 fn file_of(run: &str, ranks: usize) -> String {
@@ -74,8 +53,9 @@ pub(super) fn rows(programs: &Path, is_quick: bool) -> impl Iterator<Item = Row>
         // Open MPI counts cores and not their threads, and would yield in its waits although each rank has a CPU.
         mpi.variables.extend((ranks <= cpus).then_some(("OMPI_MCA_mpi_yield_when_idle", "0")));
         let against = |run| bench(mpi.clone(), &file_of(run, ranks)).with(["--against", "mpi"]);
-        let retries = FALLBACKS.map(|it| (it.words, against(it.label).setting(it.variables))).into();
-        let mpi = Step { retries, ..against("mpi") };
+        // MPICH aborts where the kernel refuses that call, and is slower without it where that is allowed.
+        let retry = against(WITHOUT_CMA).setting(&[("MPIR_CVAR_CH4_CMA_ENABLE", "0")]);
+        let mpi = Step { retry: Some(("process_vm_readv", retry.into())), ..against("mpi") };
 
         let mut gloo = Step::new("Gloo", python.clone().unwrap_or_default()).with([programs.join("gloo.py")]);
         gloo.obstacle = python.is_none().then_some("python3 was not found");
@@ -93,8 +73,8 @@ pub(super) fn rows(programs: &Path, is_quick: bool) -> impl Iterator<Item = Row>
 /// A table of all that the runs have written. The fullest record of `unicomm bench` is copied to `out`.
 pub(super) fn figures(ranks: usize, directory: &Path, out: &Path) -> Result<Figures> {
     let path_of = |run: &str| directory.join(file_of(run, ranks));
-    let fallback = FALLBACKS.into_iter().map(|it| it.label).find(|label| path_of(label).exists());
-    let paths = ["alone", fallback.unwrap_or("mpi"), "gloo"].map(path_of);
+    let has_cma = !path_of(WITHOUT_CMA).exists();
+    let paths = ["alone", if has_cma { "mpi" } else { WITHOUT_CMA }, "gloo"].map(path_of);
     let read = |path| fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
     let [alone, mpi, gloo]: [Value; 3] = paths.each_ref().map(|path| read(path).unwrap_or_default());
     let (record, path) = if mpi.is_null() { (&alone, &paths[0]) } else { (&mpi, &paths[1]) };
@@ -122,8 +102,7 @@ pub(super) fn figures(ranks: usize, directory: &Path, out: &Path) -> Result<Figu
         format!("| {} | {} | {} |", case.0.as_str().unwrap_or_default(), case.1, cells.map(cell).join(" | "))
     };
     let version = |record: &Value, at: usize| Some(record["libraries"][at]["version"].as_str()?.to_owned());
-    let of_mpi =
-        version(&mpi, 1).map(|name| fallback.map_or(name.clone(), |label| format!("{name} {label}")));
+    let of_mpi = version(&mpi, 1).map(|name| if has_cma { name } else { name + " without process_vm_readv" });
     let peers = [of_mpi, version(&gloo, 0)].into_iter().flatten().map(|name| format!("; {name}"));
     let node = &record["nodes"][0];
     Ok(Figures {

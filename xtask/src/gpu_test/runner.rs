@@ -87,15 +87,14 @@ impl<'a> Runner<'a> {
     }
 
     fn run_alone(&self, step: &Step, until: Instant) -> Result<Outcome> {
-        let run = |step| anyhow::Ok(self.run_together(std::slice::from_ref(step), 1, until)?.remove(0));
-        let (mut latest, mut earlier) = (run(step)?, String::new());
-        for (words, retry) in &step.retries {
-            if matches!(latest.verdict, Verdict::Failed(_)) && latest.output.contains(words) {
-                earlier += &format!("{}\n$ {}\n", latest.output, retry.command());
-                latest = run(retry)?;
+        let first = self.run_together(std::slice::from_ref(step), 1, until)?.remove(0);
+        match (&first.verdict, &step.retry) {
+            (Verdict::Failed(_), Some((words, retry))) if first.output.contains(words) => {
+                let Outcome { verdict, output } = self.run_alone(retry, until)?;
+                Ok(Outcome { verdict, output: format!("{}\n$ {}\n{output}", first.output, retry.command()) })
             }
+            _ => Ok(first),
         }
-        Ok(Outcome { output: earlier + &latest.output, ..latest })
     }
 
     fn run_together(&self, steps: &[Step], at_once: usize, until: Instant) -> Result<Vec<Outcome>> {

@@ -12,8 +12,8 @@ pub(super) struct Step {
     pub(super) proofs: Vec<&'static str>,
     /// Why it cannot run on this machine, if that is known beforehand.
     pub(super) obstacle: Option<&'static str>,
-    /// What to run instead if the latest try has failed with these words. Only where steps run in turn.
-    pub(super) retries: Vec<(&'static str, Step)>,
+    /// What to run instead if it fails with these words. Only for a row whose steps run in turn.
+    pub(super) retry: Option<(&'static str, Box<Step>)>,
 }
 
 #[derive(Debug, PartialEq)]
