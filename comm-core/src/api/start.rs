@@ -26,7 +26,7 @@ pub fn join(
     open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let (node, header) = shm::meet(&mut *bootstrap, &settings)?;
+    let (node, header) = shm::join_node(&mut *bootstrap, &settings)?;
     // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
     let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
     {

@@ -204,72 +204,31 @@ pub enum BackendErrorKind {
     Other,
 }
 
+macro_rules! constructors {
+    ($($name:ident => $variant:ident($($field:ident: $type:ty),*),)*) => {$(
+        #[cold]
+        pub fn $name($($field: $type),*) -> Self {
+            Self::$variant { $($field: $field.into()),* }
+        }
+    )*};
+}
+
 /// Constructors for the other crates of the workspace. Not covered by any promise of stability.
 #[doc(hidden)]
 impl Error {
-    #[cold]
-    pub fn peer_lost(rank: usize, detail: impl Into<String>) -> Self {
-        Self::PeerLost { rank, detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn mismatch(detail: impl Into<String>) -> Self {
-        Self::Mismatch { detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn truncated(from: usize, tag: u32, message_bytes: usize, buffer_bytes: usize) -> Self {
-        Self::Truncated { from, tag, message_bytes, buffer_bytes }
-    }
-
-    #[cold]
-    pub fn unusable(detail: impl Into<String>) -> Self {
-        Self::Unusable { detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn out_of_memory(detail: impl Into<String>) -> Self {
-        Self::OutOfMemory { detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn timeout(waited: Duration, missing: Vec<usize>, detail: impl Into<String>) -> Self {
-        Self::Timeout { waited, missing, detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn invalid(operation: &'static str, detail: impl Into<String>) -> Self {
-        Self::InvalidArgument { operation, detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn setting(name: impl Into<String>, detail: impl Into<String>) -> Self {
-        Self::Setting { name: name.into(), detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn startup(detail: impl Into<String>) -> Self {
-        Self::Startup { detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn key_not_found(rank: usize, key: impl Into<String>) -> Self {
-        Self::KeyNotFound { rank, key: key.into() }
-    }
-
-    #[cold]
-    pub fn library(library: &'static str, detail: impl Into<String>) -> Self {
-        Self::Library { library, detail: detail.into() }
-    }
-
-    #[cold]
-    pub fn backend(
-        library: &'static str,
-        kind: BackendErrorKind,
-        code: i32,
-        detail: impl Into<String>,
-    ) -> Self {
-        Self::Backend { library, kind, code, detail: detail.into() }
+    constructors! {
+        peer_lost => PeerLost(rank: usize, detail: impl Into<String>),
+        mismatch => Mismatch(detail: impl Into<String>),
+        truncated => Truncated(from: usize, tag: u32, message_bytes: usize, buffer_bytes: usize),
+        unusable => Unusable(detail: impl Into<String>),
+        out_of_memory => OutOfMemory(detail: impl Into<String>),
+        timeout => Timeout(waited: Duration, missing: Vec<usize>, detail: impl Into<String>),
+        invalid => InvalidArgument(operation: &'static str, detail: impl Into<String>),
+        setting => Setting(name: impl Into<String>, detail: impl Into<String>),
+        startup => Startup(detail: impl Into<String>),
+        key_not_found => KeyNotFound(rank: usize, key: impl Into<String>),
+        library => Library(library: &'static str, detail: impl Into<String>),
+        backend => Backend(library: &'static str, kind: BackendErrorKind, code: i32, detail: impl Into<String>),
     }
 
     #[cold]

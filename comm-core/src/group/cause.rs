@@ -16,7 +16,7 @@ use crate::base::system::lock;
 use crate::group::job::Job;
 
 /// What a rank gives up this soon after an error, it gives up because of it.
-const AFTERMATH: Duration = Duration::from_secs(1);
+const JUST_FAILED: Duration = Duration::from_secs(1);
 
 /// A rank that ends later than this after losing another, which lives on, may have got over that.
 const RECENT: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ impl Job {
     }
 
     pub(super) fn has_just_failed(&self) -> bool {
-        lock(&self.failed_at).is_some_and(|then| then.elapsed() < AFTERMATH)
+        lock(&self.failed_at).is_some_and(|then| then.elapsed() < JUST_FAILED)
     }
 
     fn last_error_of(&self, rank: usize) -> Option<LastError> {
@@ -101,26 +101,26 @@ impl Group {
             self.members.iter().position(|&member| member == origin).filter(|&rank| rank != self.rank);
         let has_departed = origin != lost && member.is_some_and(|rank| self.departure_of(rank).is_some());
         let is_recent = Duration::from_nanos(now().wrapping_sub(history.time)) < RECENT;
-        let (story, first) = if origin == lost {
-            (self.tell(origin, departure.exit_state, &history), departure)
+        let (account, first) = if origin == lost {
+            (self.describe(origin, departure.exit_state, &history), departure)
         } else if has_departed || is_recent || exit_state == ExitState::Died {
-            let (cause, effect) = (self.tell(origin, exit_state, &history), self.name_in_error(lost));
+            let (cause, effect) = (self.describe(origin, exit_state, &history), self.name_in_error(lost));
             // A rank that has only left some other team has done this one no wrong.
             let first = member.filter(|_| has_departed || exit_state.is_failure());
-            let story = format!("{effect} has ended after an error, whose first cause is that {cause}");
-            (story, first.map_or(departure, |rank| Departure { rank, exit_state }))
+            let account = format!("{effect} has ended after an error, whose first cause is that {cause}");
+            (account, first.map_or(departure, |rank| Departure { rank, exit_state }))
         } else {
-            let earlier = self.tell(origin, exit_state, &history);
+            let earlier = self.describe(origin, exit_state, &history);
             history = self.without_history(departure);
             (
                 format!(
                     "{}; earlier it had found that {earlier}",
-                    self.tell(lost, departure.exit_state, &history)
+                    self.describe(lost, departure.exit_state, &history)
                 ),
                 departure,
             )
         };
-        let detail = format!("{call} on rank {} cannot finish: {story}", self.rank);
+        let detail = format!("{call} on rank {} cannot finish: {account}", self.rank);
         let error = Error::peer_lost(first.rank, detail);
         self.note(&error, LastError { named: self.members[first.rank] as u32, ..history });
         self.job.blame(history.origin as usize);
@@ -143,7 +143,7 @@ impl Group {
     }
 
     /// Says what became of a rank of the job.
-    fn tell(&self, rank: usize, exit_state: ExitState, history: &LastError) -> String {
+    fn describe(&self, rank: usize, exit_state: ExitState, history: &LastError) -> String {
         let (name, error) = (self.name_in_error(rank), history.text);
         let what = match exit_state {
             ExitState::Left if !error.is_empty() => "has left the team",

@@ -1,5 +1,5 @@
 //! How a rank and the host that it has called over TCP prove to each other that they belong to one job.
-//! The secret never travels. The host is that of a rendezvous, or the rank at the far end of a link.
+//! The secret never travels. The host is that of a rendezvous, or the rank at the other end of a link.
 //!
 //! ```text
 //! host  greeting  "unicomm", version, the job's name, the address that was called, a nonce

@@ -33,8 +33,8 @@ pub(crate) struct Host {
     secret: [u8; 16],
 }
 
-/// What a rank has come to be on its node.
-pub(crate) enum Part {
+/// A rank's role in the handover.
+pub(crate) enum Role {
     Host(Host),
     Guest(OwnedFd),
 }
@@ -82,14 +82,14 @@ impl Invitation {
     }
 
     /// Becomes the host or gets the descriptor from it. If the host fails first, another takes its place.
-    pub(crate) fn attend(&self) -> io::Result<Part> {
+    pub(crate) fn host_or_fetch(&self) -> io::Result<Role> {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
         let began = Instant::now();
         loop {
             if let Some(host) = self.host()? {
-                return Ok(Part::Host(host));
+                return Ok(Role::Host(host));
             }
-            match self.fetch().map(Part::Guest) {
+            match self.fetch().map(Role::Guest) {
                 Err(error)
                     if matches!(
                         error.kind(),

@@ -7,6 +7,7 @@ use crate::base::settings::{LinkChoice, Settings};
 use crate::seam::bootstrap::Bootstrap;
 use crate::{Error, Result};
 
+/// The same in every version, so that ranks of different ones can tell.
 const KEY: &str = "unicomm-charter";
 
 /// Ranks of different versions may lay out shared memory and frames differently.

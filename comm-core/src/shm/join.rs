@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::handover::{Host, Invitation, Part};
+use super::handover::{Host, Invitation, Role};
 use super::{JobHeader, MOST_RANKS, Node, machine};
 use crate::base::settings::Settings;
 use crate::base::system::lock;
@@ -25,7 +25,7 @@ pub(crate) fn ring_size(settings: &Settings) -> usize {
 /// reaches that socket is on it, whatever the launcher believes. A job of one rank has no job header.
 ///
 /// The inner error is this rank's alone. It has made both fences, and has yet to tell the others.
-pub(crate) fn meet(
+pub(crate) fn join_node(
     bootstrap: &mut dyn Bootstrap,
     settings: &Settings,
 ) -> Result<(Result<Arc<Node>>, Option<JobHeader>)> {
@@ -64,7 +64,7 @@ pub(crate) fn meet(
 
 /// The ranks on this one's node, in ascending order, for a job that makes no team. Collective, with two fences.
 pub fn ranks_on_this_node(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<Vec<usize>> {
-    Ok(meet(bootstrap, settings)?.0?.ranks_here().collect())
+    Ok(join_node(bootstrap, settings)?.0?.ranks_here().collect())
 }
 
 /// This process's one view of the job's node, and the socket to serve if this call has made it.
@@ -82,9 +82,9 @@ fn open_once(
     {
         return Ok((node, None));
     }
-    let (node, host) = match invitation.attend().map_err(failed)? {
-        Part::Host(host) => (Arc::new(Node::create(size)?), Some(host)),
-        Part::Guest(file) => (Arc::new(Node::open(file.into(), size)?), None),
+    let (node, host) = match invitation.host_or_fetch().map_err(failed)? {
+        Role::Host(host) => (Arc::new(Node::create(size)?), Some(host)),
+        Role::Guest(file) => (Arc::new(Node::open(file.into(), size)?), None),
     };
     open.push((invitation, Arc::downgrade(&node)));
     Ok((node, host))

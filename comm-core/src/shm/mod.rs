@@ -32,7 +32,7 @@ use rustix::param::page_size;
 
 pub(crate) use job_header::JobHeader;
 pub use join::ranks_on_this_node;
-pub(crate) use join::{meet, ring_size};
+pub(crate) use join::{join_node, ring_size};
 use ranges::{Ranges, Slot};
 use rank_table::{CAPACITY, RankTable};
 pub(crate) use region::Region;
@@ -44,8 +44,8 @@ pub(crate) use crate::base::status::{Account, MOST_RANKS, Petition, Waiting};
 use crate::base::sync::now;
 use crate::{Error, Result};
 
-/// How long the kernel's word that a process lives is believed, by all ranks.
-const PROOF_OF_LIFE: Duration = Duration::from_millis(25);
+/// How long the kernel's answer that a process lives is believed, by all ranks.
+const RECHECK_AFTER: Duration = Duration::from_millis(25);
 
 #[repr(C, align(128))]
 struct Header {
@@ -289,7 +289,7 @@ impl Node {
     /// What has become of another rank, if it is gone.
     pub(crate) fn exit_state_of(&self, rank: usize) -> Option<ExitState> {
         let (entry, time) = (self.entry(rank), now());
-        let stale = time.abs_diff(entry.alive_at.load(Relaxed)) > PROOF_OF_LIFE.as_nanos() as u64;
+        let stale = time.abs_diff(entry.alive_at.load(Relaxed)) > RECHECK_AFTER.as_nanos() as u64;
         if stale && entry.exit_state.load(Relaxed) == 0 {
             match self.process_of(rank) {
                 Some(_) => entry.alive_at.store(time, Relaxed),

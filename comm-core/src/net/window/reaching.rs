@@ -66,7 +66,7 @@ impl LockedLink {
         }
     }
 
-    /// Asks for confirmation of the writes so far, unless it has come. Returns what [`has_landed`](Self::has_landed) takes.
+    /// Asks the peer to confirm all writes, unless it has. Returns what [`has_landed`](Self::has_landed) takes.
     pub(crate) fn flush(&mut self, peer: usize) -> Option<u64> {
         let writes = Some(self.state.peers[peer].writes).filter(|&writes| !self.has_landed(peer, writes));
         writes.inspect(|&writes| self.tell(peer, Frame::Flush { writes }))
