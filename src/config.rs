@@ -6,8 +6,8 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use comm_core::internal::{self, Bootstrap, Enrolment, Link, Origin, Settings};
-use comm_pmi::internal::{Launcher, from_unique_id, relaunch, report};
+use comm_core::internal::{self, Bootstrap, Census, Link, Origin, Settings, WireUp, warn};
+use comm_pmi::internal::{Launcher, from_unique_id, relaunch};
 
 use crate::{
     BlasChoice, BootstrapChoice, Choice, Error, GpuChoice, LinkChoice, Result, Simd, Team, UniqueId,
@@ -101,7 +101,7 @@ impl Config {
         if let (1, Some(ranks @ 2..), Origin::Variable) =
             (bootstrap.size(), settings.ranks, settings.origins.ranks)
         {
-            report(&format!(
+            warn(format!(
                 "UNICOMM_RANKS={ranks} is ignored: a launcher ({launcher}) started this process as a job of one \
                  rank; to start the ranks here instead, use `unicomm run -n {ranks}`"
             ));
@@ -200,7 +200,7 @@ pub(crate) fn join(bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<
 pub(crate) fn join_with(
     bootstrap: Box<dyn Bootstrap>,
     settings: Settings,
-    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+    open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     if bootstrap.rank() == 0 {
         warn_once();
@@ -212,5 +212,5 @@ pub(crate) fn join_with(
 
 fn warn_once() {
     static WARNED: Once = Once::new();
-    WARNED.call_once(|| Settings::warnings().iter().for_each(|warning| report(warning)));
+    WARNED.call_once(|| Settings::warnings().iter().for_each(warn));
 }

@@ -1,22 +1,21 @@
 //! The choice of the link between nodes, for a job that does not take MPI's.
 
-use comm_core::internal::{Bootstrap, Enrolment, Link, Settings};
-use comm_pmi::internal::report;
+use comm_core::internal::{Census, Link, Settings, WireUp, warn};
 
 use crate::{Error, LinkChoice, Result};
 
-pub(crate) fn open(enrolment: &Enrolment<'_>, bootstrap: &mut dyn Bootstrap) -> Result<Box<dyn Link>> {
-    match enrolment.settings.link {
-        LinkChoice::Tcp => comm_net::internal::open_tcp(enrolment),
-        LinkChoice::Ucx => comm_net::internal::open_ucx(enrolment),
-        LinkChoice::Mpi => require(enrolment.settings).and(Err(Error::setting(
+pub(crate) fn open(wire_up: &WireUp<'_>, census: &mut Census<'_>) -> Result<Box<dyn Link>> {
+    match wire_up.settings.link {
+        LinkChoice::Tcp => comm_net::internal::open_tcp(wire_up),
+        LinkChoice::Ucx => comm_net::internal::open_ucx(wire_up),
+        LinkChoice::Mpi => require(wire_up.settings).and(Err(Error::setting(
             "UNICOMM_LINK",
             "the MPI link needs a job that starts through MPI, by `init` or `init_with_mpi`; choose another link",
         ))),
         _ => {
-            let (link, decision) = comm_net::internal::open_best(enrolment, bootstrap)?;
-            if let (0, Some(warning)) = (enrolment.rank, decision.warning) {
-                report(&warning);
+            let (link, decision) = comm_net::internal::open_best(wire_up, census)?;
+            if let (0, Some(warning)) = (wire_up.rank, decision.warning) {
+                warn(warning);
             }
             Ok(link)
         }

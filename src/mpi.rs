@@ -52,8 +52,8 @@ pub(crate) fn init(settings: Result<Settings>) -> Result<ControlFlow<Team, Setti
 fn start(communicator: &Communicator, settings: Result<Settings>) -> Result<Team> {
     let has_mpi_link = internal::admit(communicator, settings.as_ref())?;
     let settings = settings?;
-    join_with(internal::over(communicator, &settings)?, settings, |enrolment, bootstrap| match has_mpi_link {
-        true => internal::open(communicator, enrolment.settings, || comm_net::internal::open_tcp(enrolment)),
-        false => crate::link::open(enrolment, bootstrap),
+    join_with(internal::over(communicator, &settings)?, settings, |wire_up, census| match has_mpi_link {
+        true => internal::open(communicator, wire_up.settings, || comm_net::internal::open_tcp(wire_up)),
+        false => crate::link::open(wire_up, census),
     })
 }

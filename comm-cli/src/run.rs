@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use comm_core::internal::{MOST_LOCAL_RANKS, Settings};
+use comm_core::internal::{MOST_LOCAL_RANKS, Settings, warn};
 use comm_core::{Error, Result};
-use comm_pmi::internal::{Hosts, Launch, report, serve_as_agent};
+use comm_pmi::internal::{Hosts, Launch, serve_as_agent};
 
 /// The most bytes in a host file. It keeps a wrong path, such as that of a data set, from filling the memory.
 const LONGEST_HOSTFILE: u64 = 16 << 20;
@@ -76,7 +76,7 @@ pub(crate) fn run(arguments: Arguments) -> ExitCode {
             (error, status)
         }
     };
-    report(&error.to_string());
+    warn(&error);
     ExitCode::from(status)
 }
 
@@ -143,7 +143,7 @@ pub(crate) fn agent() -> ExitCode {
     match unsafe { serve_as_agent() } {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            report(&error.to_string());
+            warn(&error);
             ExitCode::FAILURE
         }
     }

@@ -41,6 +41,7 @@ pub mod internal {
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
     pub use crate::base::background::{keeping_signals, spawn, without_signals};
+    pub use crate::base::by_rank::ByRank;
     pub use crate::base::copy::Copier;
     pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, fail_now, let_output_drain};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
@@ -54,11 +55,11 @@ pub mod internal {
     pub use crate::base::system::{random, reserve_descriptors};
     pub use crate::group::fork::{announce_exit, withhold_socket};
     pub use crate::seam::bootstrap::Bootstrap;
-    pub use crate::seam::census::{Examples, census};
+    pub use crate::seam::census::Census;
     pub use crate::seam::closing::Closing;
     pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
     pub use crate::seam::heartbeat::{Heartbeat, Ping};
-    pub use crate::seam::link::{Enrolment, Head, LONGEST_BODY, Link, Loss, Native, Sink};
+    pub use crate::seam::link::{Addresses, Head, LONGEST_BODY, Link, Loss, Native, Sink, WireUp};
     pub use crate::shm::ranks_on_this_node;
 
     /// Stands in for the `unicomm` crate in this one's examples, so that they read as a user's program.

@@ -6,13 +6,12 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::Write;
 use std::panic::Location;
 use std::sync::{Mutex, MutexGuard, Once};
 
 use comm_core::Result;
-use comm_core::internal::at_exit;
 pub(crate) use comm_core::internal::lock;
+use comm_core::internal::{at_exit, warn};
 
 use crate::Device;
 use crate::driver::Driver;
@@ -63,27 +62,27 @@ pub(crate) fn report_leaks_at_exit() {
             // What has been dropped and waits for queued work is no leak. Telling it from the rest would take
             // calls of the driver, which may be shutting down by now.
             if status == 0 && !crate::local::is_any_retired() {
-                _ = std::io::stderr().write_all(leaks().as_bytes());
+                leaks().inspect(|text| warn(text));
             }
         })
     });
 }
 
 /// A line for each call whose handles are alive on a GPU, or nothing.
-fn leaks() -> String {
+fn leaks() -> Option<String> {
     let mut counts = BTreeMap::<String, usize>::new();
     for handle in register().alive.values().filter(|handle| handle.device.is_some()) {
         *counts.entry(handle.to_string()).or_default() += 1;
     }
     if counts.is_empty() {
-        return String::new();
+        return None;
     }
-    format!(
-        "unicomm: process {} never freed these; drop them and finalize each Gpu, or set \
-         UNICOMM_GPU_REPORT_LEAKS=off\n{}",
+    Some(format!(
+        "process {} never freed these; drop them and finalize each Gpu, or set \
+         UNICOMM_GPU_REPORT_LEAKS=off{}",
         std::process::id(),
-        counts.iter().map(|(what, count)| format!("  {count} x {what}\n")).collect::<String>()
-    )
+        counts.iter().map(|(what, count)| format!("\n  {count} x {what}")).collect::<String>()
+    ))
 }
 
 type Free<H> = Box<dyn FnOnce(H) -> Result<()> + Send + Sync>;

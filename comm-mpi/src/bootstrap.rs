@@ -1,9 +1,8 @@
 //! A [`Bootstrap`] over a communicator of its own.
 
 use std::collections::HashMap;
-use std::io::Write;
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Settings, warn};
 use comm_core::{BootstrapChoice, Error, LinkChoice, Result};
 
 use crate::runtime::User;
@@ -156,8 +155,7 @@ impl Bootstrap for Session {
         // A failure must not wrap round to success.
         let status = if status != 0 && status as u8 == 0 { 1 } else { status };
         let separator = if reason.is_empty() { "" } else { ": " };
-        let text = format!("unicomm: rank {} aborts with status {status}{separator}{reason}\n", self.rank());
-        _ = std::io::stderr().write_all(text.as_bytes());
+        warn(format_args!("rank {} aborts with status {status}{separator}{reason}", self.rank()));
         self.communicator.user.runtime().abort(status);
     }
 

@@ -6,11 +6,10 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
-use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-use comm_core::internal::status;
+use comm_core::internal::{status, warn};
 use comm_core::{Error, Result};
 
 use crate::extent::Extent;
@@ -138,8 +137,7 @@ impl Transfer {
 
 /// Returning would hand a buffer back while the library can still touch it.
 pub(crate) fn give_up(runtime: &'static Runtime, rank: usize, reason: &str) -> ! {
-    let text = format!("unicomm: rank {rank} aborts, because MPI still holds a message's buffer: {reason}\n");
-    _ = std::io::stderr().write_all(text.as_bytes());
+    warn(format_args!("rank {rank} aborts, because MPI still holds a message's buffer: {reason}"));
     runtime.abort(1);
     std::process::exit(1)
 }

@@ -1,11 +1,11 @@
 //! What stands in for the UCX link in a build without it.
 
-use comm_core::internal::{Enrolment, Link, Settings};
+use comm_core::internal::{Link, Settings, WireUp};
 use comm_core::{Error, Result};
 
 /// Fails, since this build has no UCX link.
-pub fn open_ucx(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
-    Err(absent(enrolment.settings))
+pub fn open_ucx(wire_up: &WireUp<'_>) -> Result<Box<dyn Link>> {
+    Err(absent(wire_up.settings))
 }
 
 /// Fails, since this build has no UCX link.
@@ -14,11 +14,11 @@ pub fn require_ucx(settings: &Settings) -> Result<()> {
 }
 
 pub(crate) fn open_if<T>(
-    enrolment: &Enrolment<'_>,
+    wire_up: &WireUp<'_>,
     _: &[(&str, &str)],
     _: impl FnOnce(&[String]) -> Result<T>,
 ) -> Result<(Box<dyn Link>, T)> {
-    Err(absent(enrolment.settings))
+    Err(absent(wire_up.settings))
 }
 
 fn absent(settings: &Settings) -> Error {

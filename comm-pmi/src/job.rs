@@ -3,12 +3,12 @@
 use std::fmt;
 use std::io::Write;
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Settings, warn};
 use comm_core::{Error, Result};
 
 use crate::detect::Launcher;
 use crate::layout::Layout;
-use crate::{UniqueId, hash, support, tcp};
+use crate::{UniqueId, hash, tcp};
 
 /// A rank's membership of a job, and the store through which ranks swap values.
 ///
@@ -41,7 +41,7 @@ impl Job {
     /// One rank speaks for the job about misspelt settings.
     fn warn(&self) {
         if self.rank() == 0 {
-            Settings::warnings().iter().for_each(|warning| support::report(warning));
+            Settings::warnings().iter().for_each(warn);
         }
     }
 

@@ -1,10 +1,9 @@
 //! The bootstrap of a job of one rank, which keeps its values in memory.
 
 use comm_core::Result;
-use comm_core::internal::Bootstrap;
+use comm_core::internal::{Bootstrap, warn};
 
 use crate::store::Values;
-use crate::support::report;
 
 pub(crate) struct Single {
     job_id: String,
@@ -47,7 +46,7 @@ impl Bootstrap for Single {
     }
 
     fn abort(&mut self, status: i32, reason: &str) {
-        report(&crate::store::describe_abort(0, status, reason));
+        warn(crate::store::describe_abort(0, status, reason));
     }
 
     fn finalize(self: Box<Self>) -> Result<()> {

@@ -1,16 +1,11 @@
 //! Small services of the operating system that the local launcher and TCP rendezvous share.
 
-use std::io::{self, Write};
+use std::io;
 use std::time::Instant;
 
 pub(crate) use comm_core::internal::{random, reserve_descriptors, spawn, without_signals};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
-
-/// Prints a line on stderr in one write. Unlike `eprintln!`, it does not panic if stderr is closed.
-pub fn report(text: &str) {
-    let _ = io::stderr().write_all(format!("unicomm: {text}\n").as_bytes());
-}
 
 /// Waits until a descriptor is ready, and says whether one was before the deadline.
 pub(crate) fn poll_until(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<bool> {

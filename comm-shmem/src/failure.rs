@@ -3,12 +3,11 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, process, ptr, thread};
 
-use comm_core::internal::{OuterCall, PAUSE_BEFORE_FAILING, spawn};
+use comm_core::internal::{OuterCall, PAUSE_BEFORE_FAILING, spawn, warn};
 use unicomm::{Error, Result};
 
 use crate::library::{self, Stage};
@@ -88,8 +87,7 @@ impl Call {
             names.into_iter().find_map(|name| env::var(name).ok()?.parse().ok())
         };
         let pe = library::get().map(|library| library.pe).or_else(from_launcher).unwrap_or(0);
-        // One write, so that the lines of several PEs do not mix.
-        let _ = std::io::stderr().write_all(format!("unicomm: {} on PE {pe}: {cause}\n", self.0).as_bytes());
+        warn(format_args!("{} on PE {pe}: {cause}", self.0));
     }
 }
 

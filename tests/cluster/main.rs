@@ -21,6 +21,7 @@ mod costs;
 mod first_causes;
 mod flow_control;
 mod launched;
+mod logging;
 mod lost_ranks;
 mod messages;
 mod mismatch;

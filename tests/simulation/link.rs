@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Link, Sink};
+use comm_core::internal::{Addresses, Head, Link, Sink};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use unicomm::Result;
 
@@ -130,11 +130,11 @@ impl Link for Simulated {
         "simulated"
     }
 
-    fn card(&self) -> Vec<u8> {
+    fn address(&self) -> Vec<u8> {
         Vec::new()
     }
 
-    fn start(&mut self, _: Vec<Vec<u8>>) -> Result<()> {
+    fn start(&mut self, _: Addresses) -> Result<()> {
         Ok(())
     }
 

@@ -25,7 +25,7 @@ const DEADLINE: Duration = Duration::from_secs(150);
 fn simulate(node_of: &[u32], fabric: &Arc<Fabric>, body: impl Fn(&Team) -> Result<()> + Sync) {
     let mut settings = Settings { timeout: Some(DEADLINE), warn_after: None, ..Settings::default() };
     settings.set("UNICOMM_RING_SIZE", "64k", Origin::Code).unwrap();
-    let open = |enrolment: &internal::Enrolment<'_>| Ok(fabric.open(enrolment.rank));
+    let open = |wire_up: &internal::WireUp<'_>| Ok(fabric.open(wire_up.rank));
     internal::threads_on_nodes(node_of, settings, open, |team| body(&team).and_then(|()| team.finalize()))
         .unwrap();
 }

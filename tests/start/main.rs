@@ -2,6 +2,7 @@
 
 mod again;
 mod init;
+mod large;
 mod processes;
 mod rendezvous;
 mod versions;

@@ -3,10 +3,10 @@
 //! A handle lives in a slot, under a lock that each call holds. Whoever takes it out destroys it.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use comm_core::internal::warn;
 use comm_core::{Error, Result};
 use comm_gpu::Stream;
 use comm_gpu::internal::Tracked;
@@ -86,10 +86,7 @@ impl Slot {
         drop(slots);
         if let Some(label) = &self.label {
             let (process, made_at) = (std::process::id(), self.made_at);
-            let line = format!(
-                "unicomm: process {process}: BLAS {event}: {label}, made at {made_at}; {alive} alive\n"
-            );
-            _ = std::io::stderr().write_all(line.as_bytes());
+            warn(format_args!("process {process}: BLAS {event}: {label}, made at {made_at}; {alive} alive"));
         }
     }
 }

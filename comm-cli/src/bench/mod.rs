@@ -15,13 +15,12 @@ mod table;
 use std::path::Path;
 use std::process::ExitCode;
 
-use comm_pmi::internal::report;
-
 pub(crate) use self::arguments::Arguments;
 use self::job::{Failure, Job};
 use self::output::Outputs;
 use self::plan::Plan;
 use self::record::Record;
+use comm_core::internal::warn;
 
 pub(crate) fn run(arguments: &Arguments) -> ExitCode {
     let outcome = match &arguments.from {
@@ -30,7 +29,7 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
     };
     outcome.map_or_else(
         |message| {
-            message.inspect(|message| report(message));
+            message.inspect(|message| warn(message));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -60,7 +59,7 @@ fn run_job(arguments: &Arguments) -> Result<(), Option<String>> {
         Err(Failure::Everywhere(message)) => {
             // Said before the ranks meet to finalize, since launchers end a job when its first rank fails.
             if rank == 0 {
-                report(&message);
+                warn(message);
             }
             Err(job.finalize().err().and_then(failed))
         }

@@ -1,6 +1,6 @@
 //! What the report says about the link between nodes, and about the UCX library.
 
-use comm_core::internal::{Enrolment, Settings};
+use comm_core::internal::{Settings, WireUp};
 use comm_core::{Error, LinkChoice, Result};
 use comm_net::internal::{Decision, Finding};
 use comm_pmi::Job;
@@ -19,14 +19,14 @@ pub(super) fn choose(
     let (rank, size) = job.as_ref().map_or((0, 1), |job| (job.rank(), job.size()));
     let needed = job.as_ref().is_some_and(|job| job.node_count() > 1);
     // A link that is opened here is never given a peer, so it needs no secret.
-    let enrolment = Enrolment { rank, size, secret: &[0; 32], settings };
+    let wire_up = WireUp { rank, size, secret: &[0; 32], settings };
     let asked = |name| Some((name, "UNICOMM_LINK asks for it"));
     let fixed = match settings.link {
         LinkChoice::Tcp => asked("tcp"),
         LinkChoice::Mpi => asked("mpi"),
         LinkChoice::Ucx => {
             let usable = if needed {
-                comm_net::internal::open_ucx(&enrolment).map(drop)
+                comm_net::internal::open_ucx(&wire_up).map(drop)
             } else {
                 comm_net::internal::require_ucx(settings)
             };
@@ -37,7 +37,7 @@ pub(super) fn choose(
             .then_some(("mpi", "the job starts through MPI; below MPI_THREAD_MULTIPLE it takes UCX or TCP")),
     };
     // Ranks whose settings differ must still meet in the fence.
-    let mine = if fixed.is_none() { Finding::here(&enrolment) } else { Finding::NoCard };
+    let mine = if fixed.is_none() { Finding::here(&wire_up) } else { Finding::NoCard };
     let all = job.and_then(|job| gather(job, &mine).map_err(|error| problems.push(error)).ok());
     let (name, reason, warning) = match fixed {
         Some((name, reason)) => (name, reason.to_owned(), None),

@@ -10,9 +10,9 @@ mod text;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use comm_core::internal::Settings;
+use comm_core::internal::{Settings, warn};
 use comm_pmi::Job;
-use comm_pmi::internal::{Launcher, job_over, report};
+use comm_pmi::internal::{Launcher, job_over};
 
 use self::report::Report;
 
@@ -69,15 +69,15 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
         if let Err(error) = io::stdout().write_all(page.as_bytes())
             && error.kind() != io::ErrorKind::BrokenPipe
         {
-            report(&format!("could not write the report: {error}"));
+            warn(format!("could not write the report: {error}"));
             failed = true;
         }
     } else if let Some(job) = &job {
-        problems.iter().for_each(|problem| report(&format!("on rank {}: {problem}", job.rank())));
+        problems.iter().for_each(|problem| warn(format!("on rank {}: {problem}", job.rank())));
     }
     // This waits for rank 0, so that a failing rank does not end the job before the report is out.
     if let Some(Err(error)) = job.map(Job::finalize) {
-        report(&error.to_string());
+        warn(&error);
         failed = true;
     }
     if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }

@@ -83,7 +83,7 @@ impl Rank {
             (0..3).map(|rank| vec![[rank, 1, 1]]).collect(),
         )
         .unwrap();
-        let job = Job::new((node, Some(network)), 0, settings, None).unwrap();
+        let job = Job::new((node, Some(network)), 0, settings, Arc::default()).unwrap();
         let team = super::start::world(&job, 3).unwrap();
         let mut window = Buffer::new(WINDOW_LEN);
         network_of(&team).lock().open_window(0, WINDOW, Arc::new(()), window.memory(), Copier::cached());

@@ -1,6 +1,6 @@
 //! Joining a job, which makes the team of all its ranks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::Result;
 use crate::api::team::Team;
@@ -12,29 +12,31 @@ use crate::group::job::Job;
 use crate::group::wire_up::wire_up;
 use crate::progress::Helper;
 use crate::seam::bootstrap::Bootstrap;
+use crate::seam::census::Census;
 use crate::seam::closing::Closing;
-use crate::seam::link::{Enrolment, Link};
+use crate::seam::link::{Link, WireUp};
 use crate::shm::{self, Region};
 
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
 ///
-/// In a job on several nodes every rank calls `open`, with the same choice of link. It must make the
-/// same number of fences on each, also where it fails.
+/// In a job on several nodes every rank calls `open`, with the same choice of link. It must take the
+/// same censuses on each, also where it fails.
 pub fn join(
     mut bootstrap: Box<dyn Bootstrap>,
     settings: Settings,
-    open: impl FnOnce(&Enrolment<'_>, &mut dyn Bootstrap) -> Result<Box<dyn Link>>,
+    open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let (node, header) = shm::join_node(&mut *bootstrap, &settings)?;
-    // A rank that could not join its node looks like one on another, and gives its reason in place of its card.
+    let bootstrap = Arc::new(Mutex::new(Some(bootstrap)));
+    // A rank that could not join its node looks like one on another, and gives its reason in place of its address.
     let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
     {
-        Some(header) => Some(wire_up(&mut *bootstrap, (&node, &header), &settings, open)?),
+        Some(header) => Some(wire_up(&bootstrap, (&node, &header), &settings, open)?),
         None => node.clone()?.check_entries().map(|()| None)?,
     };
     let node = node?;
-    Job::new((node.clone(), network), rank, settings, Some(bootstrap))
+    Job::new((node.clone(), network), rank, settings, bootstrap)
         .and_then(|job| start(&job, size))
         .inspect_err(|_| node.depart(rank, ExitState::Failed))
 }

@@ -10,7 +10,7 @@ use crate::base::settings::Settings;
 use crate::group::job::Job;
 use crate::net::Network;
 use crate::seam::census::runs_of;
-use crate::seam::link::{Enrolment, Link};
+use crate::seam::link::{Addresses, Link, WireUp};
 use crate::shm::{MOST_RANKS, Node, ring_size};
 use crate::{Error, Result};
 
@@ -33,16 +33,16 @@ pub fn threads<R: Send>(
 pub fn threads_on_nodes<R: Send>(
     node_of: &[u32],
     settings: Settings,
-    mut open: impl FnMut(&Enrolment<'_>) -> Result<Box<dyn Link>>,
+    mut open: impl FnMut(&WireUp<'_>) -> Result<Box<dyn Link>>,
     body: impl Fn(Team) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let size = node_of.len();
     check_size(size)?;
     let secret =
         crate::base::system::random().map_err(|cause| Error::system("make the job's secret", cause))?;
-    let enrol = |rank| open(&Enrolment { rank, size, secret: &secret, settings: &settings });
-    let links = (0..size).map(enrol).collect::<Result<Vec<_>>>()?;
-    let cards = Vec::from_iter(links.iter().map(|link| link.card()));
+    let open = |rank| open(&WireUp { rank, size, secret: &secret, settings: &settings });
+    let links = (0..size).map(open).collect::<Result<Vec<_>>>()?;
+    let addresses = Addresses::from(Vec::from_iter(links.iter().map(|link| link.address())));
     let mut nodes = BTreeMap::new();
     for &number in node_of {
         if let Entry::Vacant(new) = nodes.entry(number) {
@@ -54,7 +54,7 @@ pub fn threads_on_nodes<R: Send>(
     let mut places = Vec::new();
     for (rank, mut link) in links.into_iter().enumerate() {
         let node = &nodes[&node_of[rank]];
-        link.start(cards.clone())?;
+        link.start(Addresses { samples: vec![0], ..addresses.clone() })?;
         places.push((node.clone(), Some(Network::new(link, node.clone(), rank, size, runs.clone())?)));
     }
     // The nodes have one machine's cores between them.
@@ -81,7 +81,7 @@ fn run<R: Send>(
     let run = |rank: usize, node: Arc<Node>, network| {
         let mut job = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let job = job.insert(Job::new((node.clone(), network), rank, settings.clone(), None)?);
+            let job = job.insert(Job::new((node.clone(), network), rank, settings.clone(), Arc::default())?);
             body(super::start::start(job, size)?)
         }));
         let exit_state = match outcome {

@@ -31,7 +31,7 @@ pub fn let_output_drain() {
 /// Ends the process with status 1 and says why. Unlike `exit`, it may be called from an exit handler, or while
 /// another thread is inside a library that has handlers of its own.
 pub fn fail_now(reason: &str) -> ! {
-    let _ = io::stderr().write_all(format!("unicomm: {reason}\n").as_bytes());
+    super::report::warn(reason);
     let_output_drain();
     // SAFETY: it takes any status.
     unsafe { libc::_exit(1) }

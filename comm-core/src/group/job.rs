@@ -15,7 +15,7 @@ use crate::base::system::{lock, this_thread};
 use crate::group::trace::{Trace, TraceWriter};
 use crate::group::{CLOSED, Group};
 use crate::net::Network;
-use crate::seam::bootstrap::Bootstrap;
+use crate::seam::bootstrap::{Bootstrap, SharedBootstrap};
 use crate::seam::closing::Closing;
 use crate::shm::{Node, machine, ring_size};
 use crate::{Error, Result};
@@ -42,7 +42,7 @@ pub(crate) struct Job {
     /// When the rank published its last error, if that still stands.
     pub(crate) failed_at: Mutex<Option<Instant>>,
     groups: Mutex<Vec<Weak<Group>>>,
-    bootstrap: Mutex<Option<Box<dyn Bootstrap>>>,
+    bootstrap: SharedBootstrap,
     /// A forked child has a copy of the bootstrap, but no right to it.
     process: u32,
 }
@@ -52,7 +52,7 @@ impl Job {
         (node, network): (Arc<Node>, Option<Network>),
         rank: usize,
         settings: Settings,
-        bootstrap: Option<Box<dyn Bootstrap>>,
+        bootstrap: SharedBootstrap,
     ) -> Result<Arc<Self>> {
         let simd = settings.simd.unwrap_or_else(Simd::best);
         if !simd.is_available() {
@@ -77,7 +77,7 @@ impl Job {
             is_status_taken: AtomicBool::new(false),
             failed_at: Mutex::default(),
             groups: Mutex::default(),
-            bootstrap: Mutex::new(bootstrap),
+            bootstrap,
             process: std::process::id(),
         }))
     }
@@ -166,7 +166,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if self.process != std::process::id() {
-            std::mem::forget(lock(&self.bootstrap).take());
+            std::mem::forget(self.bootstrap.clone());
         }
     }
 }

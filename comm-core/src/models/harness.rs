@@ -71,7 +71,7 @@ impl Model {
             let (node, settings, absent, body) =
                 (node.clone(), settings.clone(), absent.clone(), self.body.clone());
             spawn(move || {
-                let job = Job::new((node, None), rank, settings, None).unwrap();
+                let job = Job::new((node, None), rank, settings, Arc::default()).unwrap();
                 let team = crate::api::start::start(&job, size).unwrap();
                 let begin = || {
                     if absent.fetch_sub(1, Relaxed) == 1 {

@@ -33,12 +33,13 @@ pub(crate) use self::channel::Completion;
 use self::control::Control;
 pub(crate) use self::control::{LONGEST_TRACE, Roster};
 pub(crate) use self::frame::Frame;
-use self::peers::Peers;
+use self::peers::Peer;
 use self::progress::{Progress, Shared};
 use self::request::{Outgoing, Request, Sending};
 pub(crate) use self::request::{Owner, Token};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
+use crate::base::by_rank::ByRank;
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
 use crate::base::system::lock;
@@ -79,7 +80,7 @@ unsafe impl Send for LockedLink {}
 struct NetworkState {
     rank: usize,
     node: Arc<dyn Roster>,
-    peers: Peers,
+    peers: ByRank<Peer>,
     channels: BTreeMap<TeamId, Channel>,
     /// The teams that have failed here and been dropped, for those who ask later.
     failed: BTreeMap<TeamId, Frame>,
@@ -272,7 +273,7 @@ impl NetworkState {
         Self {
             rank,
             node,
-            peers: Peers::new(size),
+            peers: ByRank::of_peers(size),
             channels: BTreeMap::new(),
             failed: BTreeMap::new(),
             is_initialized: false,
@@ -299,7 +300,7 @@ impl NetworkState {
     }
 
     fn lose_all(&mut self, loss: &Loss) {
-        self.peers.lose_all(loss);
+        self.peers.values_mut().for_each(|peer| _ = peer.lose(loss.clone()));
         self.sending.clear();
         self.windows.clear();
     }

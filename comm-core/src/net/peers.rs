@@ -1,13 +1,11 @@
 //! What is known about each rank on another node. Only those that this rank has dealt with take memory.
 
 use std::collections::BTreeSet;
-use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
-
-use rustc_hash::FxHashMap;
 
 use super::Token;
 use super::arrival::Arriving;
+use crate::base::by_rank::ByRank;
 use crate::base::exit_state::ExitState;
 use crate::seam::link::Loss;
 
@@ -55,48 +53,13 @@ impl Peer {
     }
 }
 
-/// Indexed by rank in the job.
-pub(super) struct Peers {
-    pub(super) size: usize,
-    known: FxHashMap<usize, Peer>,
-    /// Stands for all others. It is lost once the link has ended.
-    pub(super) unknown: Peer,
-}
-
-impl Peers {
-    pub(super) fn new(size: usize) -> Self {
-        Self { size, known: FxHashMap::default(), unknown: Peer::default() }
-    }
-
-    /// The known peers that pass `test`, in ascending order.
-    pub(super) fn select(&self, test: impl Fn(&Peer) -> bool) -> Vec<usize> {
-        let mut ranks =
-            Vec::from_iter(self.known.iter().filter(|(_, peer)| test(peer)).map(|(&rank, _)| rank));
-        ranks.sort_unstable();
-        ranks
+impl ByRank<Peer> {
+    /// Once the link has ended, even the peers that it never knew are lost.
+    pub(super) fn of_peers(size: usize) -> Self {
+        Self::new(size, Peer::default(), |_, unknown| Peer { loss: unknown.loss.clone(), ..Peer::default() })
     }
 
     pub(super) fn in_contact(&self) -> Vec<usize> {
         self.select(|peer| peer.is_in_contact)
-    }
-
-    pub(super) fn lose_all(&mut self, loss: &Loss) {
-        self.known.values_mut().chain([&mut self.unknown]).for_each(|peer| _ = peer.lose(loss.clone()));
-    }
-}
-
-impl Index<usize> for Peers {
-    type Output = Peer;
-
-    #[inline]
-    fn index(&self, rank: usize) -> &Peer {
-        self.known.get(&rank).unwrap_or(&self.unknown)
-    }
-}
-
-impl IndexMut<usize> for Peers {
-    #[inline]
-    fn index_mut(&mut self, rank: usize) -> &mut Peer {
-        self.known.entry(rank).or_insert_with(|| Peer { loss: self.unknown.loss.clone(), ..Peer::default() })
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::base::system::lock;
-use crate::seam::link::{Head, LONGEST_BODY, Link, Loss, Sink};
+use crate::seam::link::{Addresses, Head, LONGEST_BODY, Link, Loss, Sink};
 
 /// What every body consists of.
 const FILLING: u8 = 0x5a;
@@ -61,11 +61,11 @@ impl Link for Scripted {
         "scripted"
     }
 
-    fn card(&self) -> Vec<u8> {
+    fn address(&self) -> Vec<u8> {
         Vec::new()
     }
 
-    fn start(&mut self, _: Vec<Vec<u8>>) -> Result<()> {
+    fn start(&mut self, _: Addresses) -> Result<()> {
         Ok(())
     }
 

@@ -1,6 +1,11 @@
 //! The seam between the core and whatever started the job.
 
+use std::sync::{Arc, Mutex};
+
 use crate::Result;
+
+/// A job's bootstrap until it is finalized. Its link fetches addresses through it, on any thread.
+pub(crate) type SharedBootstrap = Arc<Mutex<Option<Box<dyn Bootstrap>>>>;
 
 /// Tells a rank who it is, and lets ranks swap a few values before they can reach each other.
 ///
@@ -22,6 +27,8 @@ pub trait Bootstrap: Send {
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
 
     /// Fetches what `rank` put before an earlier fence. A key that nobody put is an error.
+    ///
+    /// It is called for as long as the job runs, so it must not need any other rank to be there.
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>>;
 
     /// Waits for every rank. With `collect`, all earlier puts become visible to all ranks.

@@ -10,8 +10,8 @@ use crate::{Error, Result};
 /// The ranks of a node, as runs of a first rank, a stride and a count. Launchers' layouts take one run or few.
 pub(crate) type Runs = Vec<[u32; 3]>;
 
-/// For each first byte that values have: the lowest rank with such a value, and its value.
-pub type Examples = BTreeMap<Option<u8>, (usize, Vec<u8>)>;
+/// Some nodes, and for each kind of value on them: the lowest rank with such a value, and its value.
+type Summary = (Vec<Runs>, BTreeMap<String, (usize, Vec<u8>)>);
 
 /// `ranks` ascend.
 pub(crate) fn runs_of(ranks: impl IntoIterator<Item = usize>) -> Runs {
@@ -30,61 +30,76 @@ pub(crate) fn ranks_in(runs: &Runs) -> impl Iterator<Item = usize> {
     runs.iter().flat_map(|run| (0..run[2] as usize).map(|step| run[0] as usize + step * run[1] as usize))
 }
 
-/// Collective, with three fences. `on_node` has the ranks of this one's node in ascending order, and `key` is put
-/// with `value`. Nodes come in the order of their lowest ranks, and end early if one of those has failed.
-pub fn census(
-    bootstrap: &mut dyn Bootstrap,
-    on_node: &[usize],
-    key: &str,
-    value: &[u8],
-) -> Result<(Vec<Runs>, Examples)> {
-    let (rank, size, node_key, job_key) =
-        (bootstrap.rank(), bootstrap.size(), format!("{key}-node"), format!("{key}-job"));
-    let put = |bootstrap: &mut dyn Bootstrap, key: &str, sum: (Vec<Runs>, Examples)| {
-        bootstrap.put(key, &postcard::to_allocvec(&sum).map_err(malformed)?)
-    };
-    let get = |bootstrap: &mut dyn Bootstrap, rank, key: &str| {
-        postcard::from_bytes::<(Vec<Runs>, Examples)>(&bootstrap.get(rank, key)?).map_err(malformed)
-    };
-    // A rank that fails still makes every fence.
-    let mut done = bootstrap.put(key, value);
-    bootstrap.fence(true)?;
-    if on_node[0] == rank {
-        let mut values = on_node
-            .iter()
-            .map(|&rank| bootstrap.get(rank, key).map(|value| (value.first().copied(), (rank, value))));
-        let examples = values.try_fold(Examples::new(), |all, next| Ok(merge(all, [next?])));
-        done = done.and(
-            examples.and_then(|it| put(bootstrap, &node_key, (vec![runs_of(on_node.iter().copied())], it))),
-        );
-    }
-    bootstrap.fence(true)?;
-    if rank == 0 {
-        let (mut nodes, mut examples, mut is_listed) = (Vec::new(), Examples::new(), vec![false; size]);
-        for lowest in 0..size {
-            if !is_listed[lowest] {
-                let Ok((node, more)) = get(bootstrap, lowest, &node_key) else { break };
-                node.iter()
-                    .flat_map(ranks_in)
-                    .take_while(|&rank| rank < size)
-                    .for_each(|rank| is_listed[rank] = true);
-                nodes.extend(node);
-                examples = merge(examples, more);
-            }
-        }
-        done = done.and(put(bootstrap, &job_key, (nodes, examples)));
-    }
-    done.and(bootstrap.fence(true))?;
-    get(bootstrap, 0, &job_key)
+/// A rank's means to take part in one.
+pub struct Census<'a> {
+    bootstrap: &'a mut dyn Bootstrap,
+    on_node: &'a [usize],
 }
 
-fn merge(mut all: Examples, more: impl IntoIterator<Item = (Option<u8>, (usize, Vec<u8>))>) -> Examples {
-    for (kind, example) in more {
-        if all.get(&kind).is_none_or(|known| example < *known) {
-            all.insert(kind, example);
-        }
+impl<'a> Census<'a> {
+    /// `on_node` has the ranks of this one's node, in ascending order.
+    pub fn new(bootstrap: &'a mut dyn Bootstrap, on_node: &'a [usize]) -> Self {
+        Self { bootstrap, on_node }
     }
-    all
+
+    /// Collective, with three fences. Ranks give few different `kind`s. Nodes come in the order of their lowest
+    /// ranks, and end early if one of those has failed.
+    pub fn take(&mut self, key: &str, kind: &str, value: &[u8]) -> Result<Summary> {
+        let (rank, size) = (self.bootstrap.rank(), self.bootstrap.size());
+        let (node_key, job_key) = (format!("{key}-node"), format!("{key}-job"));
+        // A rank that fails still makes every fence.
+        let mut done = self.bootstrap.put(key, &[kind.as_bytes(), b"\0", value].concat());
+        self.bootstrap.fence(true)?;
+        if self.on_node[0] == rank {
+            let mut node: Summary = (vec![runs_of(self.on_node.iter().copied())], BTreeMap::new());
+            let fetched = self.on_node.iter().try_for_each(|&rank| {
+                fetch(self.bootstrap, rank, key)
+                    .map(|(kind, value)| _ = node.1.entry(kind).or_insert((rank, value)))
+            });
+            done = done.and(fetched).and_then(|()| self.put(&node_key, &node));
+        }
+        self.bootstrap.fence(true)?;
+        if rank == 0 {
+            let (mut job, mut is_listed) = (Summary::default(), vec![false; size]);
+            let mut lowest = 0;
+            while lowest < size
+                && let Ok((nodes, examples)) = self.get(lowest, &node_key)
+            {
+                let ranks = nodes.iter().flat_map(ranks_in).take_while(|&rank| rank < size);
+                ranks.for_each(|rank| is_listed[rank] = true);
+                lowest = (lowest + 1..size).find(|&rank| !is_listed[rank]).unwrap_or(size);
+                job.0.extend(nodes);
+                for (kind, example) in examples {
+                    let known = job.1.entry(kind).or_insert_with(|| example.clone());
+                    *known = example.min(std::mem::take(known));
+                }
+            }
+            done = done.and(self.put(&job_key, &job));
+        }
+        done.and(self.bootstrap.fence(true))?;
+        self.get(0, &job_key)
+    }
+
+    fn put(&mut self, key: &str, summary: &Summary) -> Result<()> {
+        self.bootstrap.put(key, &postcard::to_allocvec(summary).map_err(malformed)?)
+    }
+
+    fn get(&mut self, rank: usize, key: &str) -> Result<Summary> {
+        postcard::from_bytes(&self.bootstrap.get(rank, key)?).map_err(malformed)
+    }
+}
+
+impl std::fmt::Debug for Census<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Census").finish_non_exhaustive()
+    }
+}
+
+/// The kind and the value that `rank` gave to a census.
+pub(crate) fn fetch(bootstrap: &mut dyn Bootstrap, rank: usize, key: &str) -> Result<(String, Vec<u8>)> {
+    let entry = bootstrap.get(rank, key)?;
+    let mut parts = entry.splitn(2, |&byte| byte == 0).map(Vec::from);
+    Ok((String::from_utf8_lossy(&parts.next().unwrap_or_default()).into(), parts.next().unwrap_or_default()))
 }
 
 pub(crate) fn malformed(cause: impl std::fmt::Display) -> Error {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use super::link::{Head, Link, Loss, Sink};
+use super::link::{Addresses, Head, Link, Loss, Sink};
 use crate::Result;
 use crate::base::report::warn;
 
@@ -118,11 +118,11 @@ impl Heartbeat {
 
     /// The endpoint address of its link.
     pub fn address(&self) -> Vec<u8> {
-        self.link.as_ref().map(|link| link.card()).unwrap_or_default()
+        self.link.as_ref().map(|link| link.address()).unwrap_or_default()
     }
 
-    /// Hands over every rank's [`address`](Self::address).
-    pub fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+    /// Hands over the ranks' [`address`](Self::address)es.
+    pub fn start(&mut self, addresses: Addresses) -> Result<()> {
         self.link.as_mut().map_or(Ok(()), |link| link.start(addresses))
     }
 

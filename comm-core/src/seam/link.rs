@@ -2,11 +2,12 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Result;
 use crate::base::settings::Settings;
 use crate::base::tiny::or_tiny;
+use crate::{Error, Result};
 
 /// What begins every frame. Only the core knows what it means.
 pub type Head = [u64; 6];
@@ -16,7 +17,7 @@ pub const LONGEST_BODY: usize = or_tiny(16 << 20, 64 << 10);
 
 /// What a link is opened with.
 #[derive(Clone, Copy)]
-pub struct Enrolment<'a> {
+pub struct WireUp<'a> {
     /// This rank's number in the job. A link knows no other numbering.
     pub rank: usize,
     /// The number of ranks in the job.
@@ -27,12 +28,32 @@ pub struct Enrolment<'a> {
     pub settings: &'a Settings,
 }
 
-impl std::fmt::Debug for Enrolment<'_> {
+impl std::fmt::Debug for WireUp<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Enrolment")
-            .field("rank", &self.rank)
-            .field("size", &self.size)
-            .finish_non_exhaustive()
+        f.debug_struct("WireUp").field("rank", &self.rank).field("size", &self.size).finish_non_exhaustive()
+    }
+}
+
+/// The endpoint addresses of a job's ranks, each fetched when it is asked for.
+#[derive(Clone)]
+pub struct Addresses {
+    /// Ranks whose addresses to check at the start, among them one of each [`variant`](Link::variant).
+    pub samples: Vec<usize>,
+    /// It may wait for the launcher, and may fail for a rank that has ended.
+    pub fetch: Arc<dyn Fn(usize) -> Result<Vec<u8>> + Send + Sync>,
+}
+
+impl From<Vec<Vec<u8>>> for Addresses {
+    fn from(all: Vec<Vec<u8>>) -> Self {
+        let missing = |rank| Error::startup(format!("there is no endpoint address of rank {rank}"));
+        let samples = (0..all.len()).collect();
+        Self { samples, fetch: Arc::new(move |rank| all.get(rank).cloned().ok_or_else(|| missing(rank))) }
+    }
+}
+
+impl std::fmt::Debug for Addresses {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Addresses").field("samples", &self.samples).finish_non_exhaustive()
     }
 }
 
@@ -49,17 +70,22 @@ pub trait Link: Send {
     fn name(&self) -> &'static str;
 
     /// What a peer needs in order to reach this rank.
-    fn card(&self) -> Vec<u8>;
+    fn address(&self) -> Vec<u8>;
 
-    /// Hands over every rank's card, by rank. Called once, before any method below. Peers may already
-    /// be connecting.
-    fn start(&mut self, cards: Vec<Vec<u8>>) -> Result<()>;
+    /// What sets this rank's link apart from those of the same name, in a way that [`start`](Self::start) must see.
+    fn variant(&self) -> String {
+        String::new()
+    }
+
+    /// Called once, before any method below. Peers may already be connecting. The link fetches a peer's address when it
+    /// first deals with that peer, and reports it unreachable if it needs the address and gets none.
+    fn start(&mut self, addresses: Addresses) -> Result<()>;
 
     /// Names one rank on another node, straight after [`start`](Self::start). A link that can tell a silent network
     /// only once it has reached somebody may connect to it.
     fn introduce(&mut self, _peer: usize) {}
 
-    /// Sends a frame. Returns `true` if it has left, so that it arrives even if this link is never
+    /// Sends a frame. The tokens for a peer never decrease. Returns `true` if it has left, so that it arrives even if this link is never
     /// called again. Otherwise a later [`poll`](Self::poll) reports `token` to [`Sink::done`] or the
     /// peer to [`Sink::lost`]. The core sends nothing to a peer that was reported lost.
     ///

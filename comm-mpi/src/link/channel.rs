@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use comm_core::internal::{Head, LONGEST_BODY, Loss, Ping, Sink};
+use comm_core::internal::{ByRank, Head, LONGEST_BODY, Loss, Ping, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 
 use super::ending::forbid_finalizing;
@@ -22,7 +22,7 @@ pub(super) struct Channel {
     pub(super) pending: Pending,
     layout: Layout,
     rank: usize,
-    peers: Vec<Peer>,
+    peers: ByRank<Peer>,
     /// For the heartbeat to take.
     pub(super) newly_met: Vec<usize>,
     /// The peers whose next opening needs a receive. The next poll posts it, off the path of a reply.
@@ -56,7 +56,7 @@ impl Channel {
             pending: Pending::new(api),
             layout: Layout::of(api),
             rank,
-            peers: (0..size).map(|_| Peer::default()).collect(),
+            peers: ByRank::new(size, Peer::default(), |_, _| Peer::default()),
             newly_met: Vec::new(),
             unheard: Vec::new(),
             leaving: Vec::new(),
@@ -165,11 +165,11 @@ impl Channel {
 
     /// Sends its farewell to every peer that was met, or with `everyone` to all.
     pub(super) fn dismiss_all(&mut self, everyone: bool) {
-        for peer in 0..self.peers.len() {
-            if !self.peers[peer].inbox.is_empty() || everyone && peer != self.rank {
-                self.dismiss(peer, Loss::Closed);
-            }
-        }
+        let peers = match everyone {
+            true => Vec::from_iter((0..self.peers.size).filter(|&peer| peer != self.rank)),
+            false => self.peers.select(|peer| !peer.inbox.is_empty()),
+        };
+        peers.into_iter().for_each(|peer| self.dismiss(peer, Loss::Closed));
     }
 
     /// Whether every peer that was met has taken all that was sent to it, and will send no more.
@@ -181,7 +181,7 @@ impl Channel {
     pub(super) fn has_parted_from(&self, counts: impl Fn(usize) -> bool) -> bool {
         let has_parted = |peer: &Peer| peer.inbox.is_empty() || peer.has_knocked && peer.has_left;
         !self.pending.peers().any(&counts)
-            && self.peers.iter().enumerate().all(|(rank, peer)| has_parted(peer) || !counts(rank))
+            && !self.peers.select(|peer| !has_parted(peer)).into_iter().any(counts)
     }
 
     fn dismiss(&mut self, peer: usize, loss: Loss) {

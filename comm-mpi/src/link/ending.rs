@@ -4,7 +4,6 @@
 //! a barrier, throwing away what comes in. Once that is passed no message is under way, so none can be left
 //! for a later communicator to receive, and no peer is left with a send that it cannot take back.
 
-use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Heartbeat, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now};
+use comm_core::internal::{Head, Heartbeat, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now, warn};
 use comm_core::{Error, Result};
 
 use super::channel::Channel;
@@ -267,7 +266,7 @@ fn advance_all(is_far_enough: impl Fn(&State) -> bool, between_steps: impl Fn())
 /// The wait for a lost rank would never end, here or on the ranks that know nothing of it.
 fn abort_after_loss() {
     let (Some(loss), Some(runtime)) = (LOSS.get(), Runtime::get()) else { return };
-    _ = std::io::stderr().write_all(format!("unicomm: {loss}\n").as_bytes());
+    warn(loss);
     std::thread::sleep(PAUSE_BEFORE_FAILING);
     // SAFETY: a link needs `MPI_THREAD_MULTIPLE`, and `MPI_Finalize` has at most begun to delete attributes.
     unsafe { runtime.abort_unchecked(1) };

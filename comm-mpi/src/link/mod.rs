@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Head, Heartbeat, Link, Settings, Sink};
+use comm_core::internal::{Addresses, Closing, Head, Heartbeat, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
@@ -130,29 +130,41 @@ impl Link for MpiLink {
         "mpi"
     }
 
-    fn card(&self) -> Vec<u8> {
+    fn address(&self) -> Vec<u8> {
         let heartbeat = self.shared.lock().heartbeat.as_ref().map(Heartbeat::address).unwrap_or_default();
         [Layout::of(&self.runtime.api).signature(), heartbeat].concat()
     }
 
-    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+    fn variant(&self) -> String {
+        format!(
+            "{} {}",
+            String::from_utf8_lossy(&Layout::of(&self.runtime.api).signature()),
+            self.shared.lock().heartbeat.is_some()
+        )
+    }
+
+    fn start(&mut self, Addresses { samples, fetch }: Addresses) -> Result<()> {
         let (rank, layout) = (self.rank, Layout::of(&self.runtime.api).signature());
-        let rest = |(other, address): (usize, &Vec<u8>)| {
-            address.strip_prefix(&*layout).map(Vec::from).ok_or_else(|| {
+        let rest = move |other: usize| {
+            fetch(other)?.strip_prefix(&*layout).map(Vec::from).ok_or_else(|| {
                 Error::mismatch(format!(
                     "ranks {rank} and {other} lay out the MPI link's messages differently; build every rank \
                      with the same version of unicomm"
                 ))
             })
         };
-        let heartbeats = addresses.iter().enumerate().map(rest).collect::<Result<Vec<_>>>()?;
+        let sampled = samples.iter().map(|&other| Ok((other, rest(other)?))).collect::<Result<Vec<_>>>()?;
         let heartbeat = &mut self.shared.lock().heartbeat;
-        if let Some(other) = heartbeats.iter().position(|address| address.is_empty() != heartbeat.is_none()) {
+        if let Some((other, _)) =
+            sampled.iter().find(|(_, address)| address.is_empty() != heartbeat.is_none())
+        {
             let detail =
                 format!("it is off on only one of ranks {rank} and {other}; give every rank one value");
             return Err(Error::setting("UNICOMM_LINK_TIMEOUT", detail));
         }
-        heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(heartbeats))
+        heartbeat
+            .as_mut()
+            .map_or(Ok(()), |heartbeat| heartbeat.start(Addresses { samples, fetch: Arc::new(rest) }))
     }
 
     fn introduce(&mut self, peer: usize) {
@@ -200,11 +212,11 @@ impl Link for MpiLink {
     }
 
     fn recall(&mut self, to: usize, token: u64) -> bool {
-        self.shared.lock().channel.pending.borrowers().all(|message| message != (to, Purpose::Send { token }))
+        !self.shared.lock().channel.pending.borrows(to, Purpose::Send { token })
     }
 
     fn divert(&mut self, from: usize) -> bool {
-        self.shared.lock().channel.pending.borrowers().all(|message| message != (from, Purpose::Land))
+        !self.shared.lock().channel.pending.borrows(from, Purpose::Land)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,5 +1,7 @@
 //! The messages that the library is still moving for a link, and the buffers that they use.
 
+use std::collections::{BTreeMap, VecDeque};
+
 use comm_core::{Error, Result};
 
 use crate::raw::{Api, Batch, Handle};
@@ -7,10 +9,13 @@ use crate::raw::{Api, Batch, Handle};
 /// A poll that is no sweep tests only this many, the newest, so that its cost does not grow with the peers.
 const RECENT: usize = 16;
 
+/// How many unfinished sends to one peer are tested, so that the cost of a poll does not grow with a backlog.
+const TESTED_SENDS: usize = 16;
+
 /// The most buffers of openings that are kept for later.
 const SPARE_BUFFERS: usize = 16;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Purpose {
     /// A frame on its way out.
     Send { token: u64 },
@@ -40,6 +45,8 @@ pub(super) struct Pending {
     api: &'static Api,
     /// The oldest first.
     all: Vec<Message>,
+    /// By peer, in the order of their tokens: sends that have started, and wait to follow that peer's in `all`.
+    backlogs: BTreeMap<usize, VecDeque<Message>>,
     spare: Vec<Vec<u8>>,
     batch: Batch,
     /// The peers with which a request has failed, as some libraries have it when one is dead. The channel takes them.
@@ -48,7 +55,14 @@ pub(super) struct Pending {
 
 impl Pending {
     pub(super) fn new(api: &'static Api) -> Self {
-        Self { api, all: Vec::new(), spare: Vec::new(), batch: Batch::default(), failures: Vec::new() }
+        Self {
+            api,
+            all: Vec::new(),
+            backlogs: BTreeMap::new(),
+            spare: Vec::new(),
+            batch: Batch::default(),
+            failures: Vec::new(),
+        }
     }
 
     /// A message with null requests, and an empty buffer that has `room` bytes of capacity.
@@ -107,7 +121,16 @@ impl Pending {
     pub(super) fn take_newest_if_sent(&mut self) -> Result<bool> {
         let mut newest = self.all.len() - 1;
         self.test_from(newest)?;
-        Ok(matches!(self.take_finished(&mut newest), Some((_, Purpose::Send { .. }))))
+        if let Some((_, purpose)) = self.take_finished(&mut newest) {
+            return Ok(matches!(purpose, Purpose::Send { .. }));
+        }
+        let peer = self.all[newest].peer;
+        let is_send =
+            |message: &&Message| message.peer == peer && matches!(message.purpose, Purpose::Send { .. });
+        if self.backlogs.contains_key(&peer) || self.all.iter().filter(is_send).nth(TESTED_SENDS).is_some() {
+            self.backlogs.entry(peer).or_default().extend(self.all.pop());
+        }
+        Ok(false)
     }
 
     /// Removes the first message from `position` on that is over, and moves `position` there. One that has failed
@@ -116,9 +139,11 @@ impl Pending {
         let over = [self.api.constants.no_request; 2];
         *position += self.all[*position..].iter().position(|message| message.requests == over)?;
         let Message { peer, purpose, has_failed, mut buffer, .. } = self.all.remove(*position);
-        if matches!(purpose, Purpose::Send { .. }) && self.spare.len() < SPARE_BUFFERS {
+        if matches!(purpose, Purpose::Send { .. }) {
             buffer.clear();
-            self.spare.push(buffer);
+            self.spare.extend((self.spare.len() < SPARE_BUFFERS).then_some(buffer));
+            self.all.extend(self.backlogs.get_mut(&peer).and_then(VecDeque::pop_front));
+            self.backlogs.extract_if(peer..=peer, |_, backlog| backlog.is_empty()).for_each(drop);
         }
         Some((peer, if has_failed { Purpose::Control } else { purpose }))
     }
@@ -145,6 +170,7 @@ impl Pending {
     /// Lets the frames to `peer` that were copied whole go on unreported.
     pub(super) fn disown(&mut self, peer: usize) {
         let no_request = self.api.constants.no_request;
+        self.all.extend(self.backlogs.remove(&peer).unwrap_or_default());
         for message in self.all.iter_mut().filter(|it| it.peer == peer && it.requests[1] == no_request) {
             if let Purpose::Send { .. } = message.purpose {
                 message.purpose = Purpose::Control;
@@ -154,10 +180,23 @@ impl Pending {
 
     /// The peer and purpose of each message for which the library has memory of the core's.
     pub(super) fn borrowers(&self) -> impl Iterator<Item = (usize, Purpose)> {
-        let borrows = |message: &&Message| {
-            matches!(message.purpose, Purpose::Send { .. } | Purpose::Land)
-                && message.requests[1] != self.api.constants.no_request
-        };
-        self.all.iter().filter(borrows).map(|message| (message.peer, message.purpose))
+        let messages = self.all.iter().chain(self.backlogs.values().flatten());
+        messages.filter(|message| self.is_borrower(message)).map(|message| (message.peer, message.purpose))
+    }
+
+    /// Whether that message is among the [`borrowers`](Self::borrowers).
+    pub(super) fn borrows(&self, peer: usize, purpose: Purpose) -> bool {
+        let backlog = self.backlogs.get(&peer);
+        let waiting =
+            backlog.and_then(|backlog| backlog.get(backlog.partition_point(|it| it.purpose < purpose)));
+        self.all
+            .iter()
+            .chain(waiting)
+            .any(|it| (it.peer, it.purpose) == (peer, purpose) && self.is_borrower(it))
+    }
+
+    fn is_borrower(&self, message: &Message) -> bool {
+        matches!(message.purpose, Purpose::Send { .. } | Purpose::Land)
+            && message.requests[1] != self.api.constants.no_request
     }
 }

@@ -57,8 +57,11 @@ impl End {
         let link =
             comm_mpi::internal::open(world, &settings, || unreachable!("no timeout needs a heartbeat"));
         let (mut link, size) = (link?, world.size());
-        assert!(matches!(link.start(vec![b"another layout".to_vec(); size]), Err(Error::Mismatch { .. })));
-        link.start(vec![link.card(); size])?;
+        assert!(matches!(
+            link.start(vec![b"another layout".to_vec(); size].into()),
+            Err(Error::Mismatch { .. })
+        ));
+        link.start(vec![link.address(); size].into())?;
         let (frames, landed, losses) = (vec![Vec::new(); size], vec![0; size], vec![None; size]);
         Ok(Self { link, record: Record { frames, landed, losses, done: Vec::new() } })
     }
@@ -88,6 +91,7 @@ fn pattern() -> &'static [u8] {
 pub(crate) fn keeps_its_contract(world: &Communicator) -> Result<()> {
     let pattern = pattern();
     frames_arrive_whole_and_in_order(world, pattern)?;
+    a_backlog_arrives_in_order(world, pattern)?;
     a_refused_frame_cuts_its_sender_off(world, pattern)?;
     a_dropped_link_lets_its_peers_go(world, pattern)
 }
@@ -108,6 +112,28 @@ fn frames_arrive_whole_and_in_order(world: &Communicator, pattern: &'static [u8]
             assert!(*head == [index as u64; 6] && bytes == body(from, index), "frame {index} from {from}");
         }
     }
+    end.link.close()
+}
+
+/// Far more sends than the link tests at once, of which the long ones cannot finish before rank 1 polls.
+fn a_backlog_arrives_in_order(world: &Communicator, pattern: &'static [u8]) -> Result<()> {
+    const COUNT: usize = 300;
+    let (mut end, body) =
+        (End::open(world)?, |index: usize| &pattern[index % 251..][..[8, 300_000][index % 2]]);
+    if world.rank() == 0 {
+        (0..COUNT).for_each(|index| end.send(1, 0, body(index), index as u64));
+        for token in 0..COUNT as u64 {
+            let is_free = token % 2 == 0 || end.record.done.contains(&token);
+            assert_eq!(end.link.recall(1, token), is_free, "frame {token}");
+        }
+    }
+    world.barrier()?;
+    match world.rank() {
+        0 => end.poll_until(|record| record.done.len() == COUNT)?,
+        1 => end.poll_until(|record| record.landed[0] == COUNT)?,
+        _ => {}
+    }
+    assert!(end.record.frames[0].iter().enumerate().all(|(index, (_, bytes))| bytes == body(index)));
     end.link.close()
 }
 

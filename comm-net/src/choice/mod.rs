@@ -6,7 +6,7 @@ mod tests;
 
 use std::path::Path;
 
-use comm_core::internal::{Bootstrap, Enrolment, Link};
+use comm_core::internal::{Census, Link, WireUp};
 use comm_core::{LinkChoice, Result};
 
 use self::cards::Cards;
@@ -41,42 +41,35 @@ fn fast_only() -> &'static [(&'static str, &'static str)] {
     if std::env::var_os("UCX_TLS").is_some() { &[] } else { &[("TLS", "^tcp")] }
 }
 
-/// Opens the link that all ranks agree on, with one fence.
-pub fn open_best(
-    enrolment: &Enrolment<'_>,
-    bootstrap: &mut dyn Bootstrap,
-) -> Result<(Box<dyn Link>, Decision)> {
-    agree(enrolment, bootstrap, probe(Path::new("/sys"), enrolment, fast_only()))
+/// Opens the link that all ranks agree on, with one census.
+pub fn open_best(wire_up: &WireUp<'_>, census: &mut Census<'_>) -> Result<(Box<dyn Link>, Decision)> {
+    let (finding, fast) = probe(Path::new("/sys"), wire_up, fast_only());
+    let finding = finding.to_bytes();
+    let (_, examples) = census.take(KEY, &String::from_utf8_lossy(&finding[..1]), &finding)?;
+    let findings = Vec::from_iter(examples.values().map(|(rank, bytes)| (*rank, Finding::from_bytes(bytes))));
+    follow(wire_up, Decision::among(findings.iter().map(|(rank, finding)| (*rank, finding))), fast)
 }
 
-fn agree(
-    enrolment: &Enrolment<'_>,
-    bootstrap: &mut dyn Bootstrap,
-    (finding, fast): (Finding, Option<Box<dyn Link>>),
+fn follow(
+    wire_up: &WireUp<'_>,
+    decision: Decision,
+    fast: Option<Box<dyn Link>>,
 ) -> Result<(Box<dyn Link>, Decision)> {
-    let put = bootstrap.put(KEY, &finding.to_bytes());
-    put.and(bootstrap.fence(true))?;
-    let findings = (0..enrolment.size).map(|rank| Ok(Finding::from_bytes(&bootstrap.get(rank, KEY)?)));
-    let decision = Decision::of(&findings.collect::<Result<Vec<_>>>()?);
     match fast.filter(|_| decision.link == LinkChoice::Ucx) {
         Some(link) => Ok((link, decision)),
-        None => Ok((open_tcp(enrolment)?, decision)),
+        None => Ok((open_tcp(wire_up)?, decision)),
     }
 }
 
 /// A card counts as fast only once the link is open on it, so that no rank fails after all have agreed.
-fn probe(
-    sysfs: &Path,
-    enrolment: &Enrolment<'_>,
-    options: &[(&str, &str)],
-) -> (Finding, Option<Box<dyn Link>>) {
+fn probe(sysfs: &Path, wire_up: &WireUp<'_>, options: &[(&str, &str)]) -> (Finding, Option<Box<dyn Link>>) {
     let Cards { rdma, other } = Cards::under(sysfs);
     let unusable =
         |cards: &[String], why: &str| (Finding::Unusable(format!("{}: {why}", cards.join(", "))), None);
     match (rdma.is_empty(), other.is_empty()) {
         (true, true) => (Finding::NoCard, None),
         (true, false) => unusable(&other, "UCX has no transport for Slingshot"),
-        (false, _) => match crate::ucx::open_if(enrolment, options, |resources| driven(&rdma, resources)) {
+        (false, _) => match crate::ucx::open_if(wire_up, options, |resources| driven(&rdma, resources)) {
             Ok((link, cards)) => (Finding::Fast(cards), Some(link)),
             Err(error) => unusable(&rdma, &error.to_string()),
         },
@@ -99,9 +92,9 @@ fn driven(cards: &[String], resources: &[String]) -> Result<String> {
 }
 
 impl Finding {
-    /// What a rank with this enrolment would find. If there is a fast card, it opens UCX for a moment.
-    pub fn here(enrolment: &Enrolment<'_>) -> Self {
-        probe(Path::new("/sys"), enrolment, fast_only()).0
+    /// What a rank with this wire-up would find. If there is a fast card, it opens UCX for a moment.
+    pub fn here(wire_up: &WireUp<'_>) -> Self {
+        probe(Path::new("/sys"), wire_up, fast_only()).0
     }
 
     /// What to send to the other ranks.
@@ -126,8 +119,13 @@ impl Finding {
 impl Decision {
     /// From the finding of each rank.
     pub fn of(findings: &[Finding]) -> Self {
+        Self::among(findings.iter().enumerate().rev())
+    }
+
+    /// It names the last rank that it is given with each kind of finding.
+    fn among<'a>(findings: impl Iterator<Item = (usize, &'a Finding)>) -> Self {
         let (mut fast, mut bare, mut unusable) = (None, None, None);
-        for (rank, finding) in findings.iter().enumerate().rev() {
+        for (rank, finding) in findings {
             match finding {
                 Finding::Fast(cards) => fast = Some((rank, cards)),
                 Finding::NoCard => bare = Some(rank),

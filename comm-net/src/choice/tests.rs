@@ -31,8 +31,8 @@ fn settings(library: &str) -> Settings {
 }
 
 fn finding(files: &[(&str, &str)], library: &str) -> Finding {
-    let enrolment = Enrolment { rank: 0, size: 2, secret: &[3; 32], settings: &settings(library) };
-    probe(sysfs(files).path(), &enrolment, &[("NET_DEVICES", "lo")]).0
+    let wire_up = WireUp { rank: 0, size: 2, secret: &[3; 32], settings: &settings(library) };
+    probe(sysfs(files).path(), &wire_up, &[("NET_DEVICES", "lo")]).0
 }
 
 #[test]
@@ -85,48 +85,11 @@ fn a_card_is_fast_only_if_ucx_has_a_transport_on_it() {
     assert!(driven(&cards, &names(&["tcp/ib0", "tcp/mlx5_0", "ud_verbs/rxe0:1"])).is_err());
 }
 
-/// Rank 0 of a job whose other rank has put `theirs`.
-struct Pair {
-    values: [Vec<u8>; 2],
-    fences: usize,
-}
-
-impl Bootstrap for Pair {
-    fn name(&self) -> &'static str {
-        "pair"
-    }
-    fn rank(&self) -> usize {
-        0
-    }
-    fn size(&self) -> usize {
-        2
-    }
-    fn job_id(&self) -> &str {
-        "pair"
-    }
-    fn put(&mut self, _: &str, value: &[u8]) -> Result<()> {
-        self.values[0] = value.to_vec();
-        Ok(())
-    }
-    fn get(&mut self, rank: usize, _: &str) -> Result<Vec<u8>> {
-        assert_eq!(self.fences, 1);
-        Ok(self.values[rank].clone())
-    }
-    fn fence(&mut self, collect: bool) -> Result<()> {
-        self.fences += usize::from(collect);
-        Ok(())
-    }
-    fn abort(&mut self, _: i32, _: &str) {}
-    fn finalize(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn ucx_is_taken_only_if_all_have_it_and_an_unused_card_is_named() {
     let fast = || Finding::Fast("mlx5_0".to_owned());
     let unusable = || Finding::Unusable("hfi1_0: no library".to_owned());
-    let enrolment = Enrolment { rank: 0, size: 2, secret: &[3; 32], settings: &settings("") };
+    let wire_up = WireUp { rank: 0, size: 2, secret: &[3; 32], settings: &settings("") };
     for (mine, theirs, expected, warning) in [
         (fast(), fast(), LinkChoice::Ucx, None),
         (Finding::NoCard, Finding::NoCard, LinkChoice::Tcp, None),
@@ -136,11 +99,10 @@ fn ucx_is_taken_only_if_all_have_it_and_an_unused_card_is_named() {
         (unusable(), Finding::NoCard, LinkChoice::Tcp, Some("rank 0 cannot use hfi1_0: no library")),
     ] {
         // Any link can stand for the one that the probe opened. Its address tells it from a new one.
-        let probed = (mine == fast()).then(|| open_tcp(&enrolment).unwrap());
-        let address = probed.as_ref().map(|link| link.card());
-        let mut pair = Pair { values: [Vec::new(), theirs.to_bytes()], fences: 0 };
-        let (link, decision) = agree(&enrolment, &mut pair, (mine, probed)).unwrap();
-        assert_eq!((decision.link, Some(link.card()) == address), (expected, expected == LinkChoice::Ucx));
+        let probed = (mine == fast()).then(|| open_tcp(&wire_up).unwrap());
+        let address = probed.as_ref().map(|link| link.address());
+        let (link, decision) = follow(&wire_up, Decision::of(&[mine, theirs]), probed).unwrap();
+        assert_eq!((decision.link, Some(link.address()) == address), (expected, expected == LinkChoice::Ucx));
         assert_eq!(decision.warning.is_some(), warning.is_some());
         assert!(decision.warning.unwrap_or_default().contains(warning.unwrap_or_default()));
     }

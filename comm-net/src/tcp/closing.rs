@@ -45,11 +45,11 @@ impl Sink for Drain {
 pub(super) fn close(link: &mut Tcp) -> Result<()> {
     let mut drain = Drain { waste: Vec::with_capacity(LONGEST_BODY), broken: Vec::new() };
     let (mut ended, mut least, mut since) = (BTreeSet::new(), usize::MAX, Instant::now());
-    (0..link.peers.len()).for_each(|peer| _ = link.divert(peer));
+    link.peers.select(Peer::is_active).into_iter().for_each(|peer| _ = link.divert(peer));
     loop {
         let (mut owed, mut missing) = (0, Vec::new());
-        for (rank, peer) in link.peers.iter().enumerate() {
-            let left = match peer {
+        for rank in link.peers.select(Peer::is_active) {
+            let left = match &link.peers[rank] {
                 Peer::Connecting(connector) => connector.1.bytes_left(),
                 Peer::Open(connection) if connection.outbox.is_empty() => {
                     if ended.insert(rank) {

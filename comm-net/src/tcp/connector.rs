@@ -71,6 +71,8 @@ pub(super) struct Connector {
     credentials: Credentials,
     /// The seconds between keepalive probes, if any.
     pub(super) probe_interval: Option<u16>,
+    /// Why there is nothing to try, if the peer's endpoint address could not be had.
+    pub(super) missing_address: Option<String>,
     untried: VecDeque<(SocketAddr, Option<Ports>)>,
     attempts: Vec<Attempt>,
     misses: Vec<(SocketAddr, String)>,
@@ -97,6 +99,7 @@ impl Connector {
             peer,
             credentials,
             probe_interval,
+            missing_address: None,
             untried,
             attempts,
             misses,
@@ -197,6 +200,8 @@ impl Connector {
         }
         if !self.attempts.is_empty() {
             return Ok(());
+        } else if let Some(why) = &self.missing_address {
+            return Err(Loss::Unreachable(format!("its endpoint address is not to be had: {why}")));
         }
         let tried: Vec<_> = self.misses.iter().map(|(address, why)| format!("{address}: {why}")).collect();
         if self.was_cut {

@@ -21,7 +21,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Head, Link, Loss, Sink, Verdict};
+use comm_core::internal::{Addresses, ByRank, Closing, Head, Link, Loss, Sink, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
@@ -52,9 +52,14 @@ enum Peer {
     Lost,
 }
 
+impl Peer {
+    fn is_active(&self) -> bool {
+        matches!(self, Self::Connecting(_) | Self::Open(_))
+    }
+}
+
 struct Tcp {
-    /// By rank.
-    peers: Vec<Peer>,
+    peers: ByRank<Peer>,
     stage: Stage,
     /// The peer that was heard last, and whether it was also the one before.
     last_heard: (usize, bool),
@@ -139,7 +144,7 @@ impl Tcp {
     #[cold]
     fn admit(&mut self, caller: Caller) -> Result<()> {
         let (me, rank) = (self.directory.me, caller.claim.rank);
-        let verdict = match self.peers.get(rank).filter(|_| caller.claim.size == me.size) {
+        let verdict = match (rank < me.size && caller.claim.size == me.size).then(|| &self.peers[rank]) {
             Some(Peer::Idle | Peer::Connecting(_)) if rank != me.rank => Verdict::Admitted,
             Some(Peer::Lost) => Verdict::Over,
             Some(_) => Verdict::Claimed,
@@ -161,7 +166,7 @@ impl Tcp {
         self.events.silence_alarm();
         self.acceptor.tick(now, &self.events);
         let look = self.timeout.filter(|_| self.next_look <= now);
-        for rank in 0..self.peers.len() {
+        for rank in self.peers.select(Peer::is_active) {
             match (&mut self.peers[rank], look) {
                 (Peer::Connecting(waiting), _) => {
                     look.inspect(|&timeout| waiting.0.look(timeout));
@@ -188,7 +193,7 @@ impl Tcp {
     /// Lets go of every peer, and so of all lent memory.
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
-        self.peers.fill_with(|| Peer::Lost);
+        self.peers.values_mut().for_each(|peer| *peer = Peer::Lost);
         self.last_heard.1 = false;
         error
     }
@@ -199,12 +204,12 @@ impl Link for Tcp {
         "tcp"
     }
 
-    fn card(&self) -> Vec<u8> {
+    fn address(&self) -> Vec<u8> {
         self.directory.endpoint.encode()
     }
 
-    fn start(&mut self, endpoints: Vec<Vec<u8>>) -> Result<()> {
-        self.directory.learn(&endpoints)?;
+    fn start(&mut self, addresses: Addresses) -> Result<()> {
+        self.directory.learn(addresses)?;
         self.timeout.inspect(|_| self.events.wake_at(self.next_look));
         Ok(())
     }

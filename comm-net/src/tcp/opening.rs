@@ -3,11 +3,11 @@
 use std::io;
 use std::time::Instant;
 
-use comm_core::internal::{Claim, Closing, Enrolment, Link, random, reserve_descriptors};
+use comm_core::internal::{Addresses, ByRank, Claim, Closing, Link, WireUp, random, reserve_descriptors};
 use comm_core::{Error, Result};
 
 use super::acceptor::{self, Acceptor, MOST_STRANGERS};
-use super::address::{EndpointAddress, MOST_ADDRESSES};
+use super::address::{EndpointAddress, MOST_ADDRESSES, Ways};
 use super::connector::Connector;
 use super::events::Events;
 use super::interfaces::{self, Interface, Standing};
@@ -17,8 +17,8 @@ use super::{Peer, Tcp};
 use crate::keepalive::probe_interval_for;
 
 /// Opens the TCP link. It listens from now on, and connects to a peer when it first has a frame for it.
-pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
-    let Enrolment { rank, size, secret, settings } = *enrolment;
+pub fn open_tcp(wire_up: &WireUp<'_>) -> Result<Box<dyn Link>> {
+    let WireUp { rank, size, secret, settings } = *wire_up;
     let failed =
         |cause: io::Error| Error::system("open the TCP link", io::Error::new(cause.kind(), explain(&cause)));
     // A hard limit that is too low for all peers may still do, since few ranks talk to all.
@@ -45,14 +45,18 @@ pub fn open_tcp(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
     let scopes = link_local.map(|one| one.scope).take(MOST_ADDRESSES).collect();
     let me = Claim { rank, size, is_host: false };
     Ok(Box::new(Tcp {
-        peers: (0..size).map(|_| Peer::Idle).collect(),
+        peers: ByRank::new(
+            size,
+            Peer::Idle,
+            |_, all| if let Peer::Lost = all { Peer::Lost } else { Peer::Idle },
+        ),
         stage: Stage::new(),
         last_heard: (rank, false),
         direct_polls_left: 0,
         events,
         acceptor,
         _closed_port: holder,
-        directory: Directory { me, endpoint, secret: *secret, own, scopes, endpoints: Vec::new() },
+        directory: Directory { me, endpoint, secret: *secret, own, scopes, addresses: Vec::new().into() },
         timeout,
         next_look: Instant::now(),
         closing: Closing::new(settings),
@@ -67,27 +71,44 @@ pub(super) struct Directory {
     own: Vec<Interface>,
     /// The interfaces on which a link-local address may be.
     scopes: Vec<u32>,
-    /// By rank.
-    endpoints: Vec<EndpointAddress>,
+    addresses: Addresses,
 }
 
 impl Directory {
-    pub(super) fn learn(&mut self, endpoints: &[Vec<u8>]) -> Result<()> {
-        let read = |rank: usize| {
-            endpoints.get(rank).and_then(|endpoint| EndpointAddress::decode(endpoint)).ok_or_else(|| {
-                Error::startup(format!(
-                    "rank {rank} gave no TCP address that rank {} can read; all ranks need the same \
-                     UNICOMM_LINK and the same version of unicomm",
-                    self.me.rank
-                ))
-            })
-        };
-        self.endpoints = (0..self.me.size).map(read).collect::<Result<_>>()?;
-        Ok(())
+    pub(super) fn learn(&mut self, addresses: Addresses) -> Result<()> {
+        self.addresses = addresses;
+        self.addresses.samples.iter().try_for_each(|&rank| self.endpoint_of(rank).map(drop))
+    }
+
+    fn endpoint_of(&self, rank: usize) -> Result<EndpointAddress> {
+        EndpointAddress::decode(&(self.addresses.fetch)(rank)?).ok_or_else(|| {
+            Error::startup(format!(
+                "rank {rank} gave no TCP address that rank {} can read; all ranks need the same \
+                 UNICOMM_LINK and the same version of unicomm",
+                self.me.rank
+            ))
+        })
     }
 
     pub(super) fn connector(&self, peer: usize) -> Connector {
-        let endpoint = &self.endpoints[peer];
+        let endpoint = match self.endpoint_of(peer) {
+            Ok(endpoint) => endpoint,
+            Err(error) => {
+                // It calls nobody, and so never uses its credentials, but it can still take the peer's call.
+                let (credentials, probe_interval) =
+                    (self.endpoint.credentials(&self.secret), self.endpoint.probe_interval);
+                let ways = Ways { to_try: Vec::new(), hopeless: Vec::new() };
+                let mut connector = Connector::new(
+                    self.me,
+                    peer,
+                    credentials,
+                    ways,
+                    Some(probe_interval).filter(|&it| it != 0),
+                );
+                connector.missing_address = Some(error.to_string());
+                return connector;
+            }
+        };
         let ways = endpoint.ways(self.endpoint.stack, &self.own, &self.scopes);
         // This end's probes are also what the other end listens for.
         let probe_interval = [self.endpoint.probe_interval, endpoint.probe_interval]

@@ -92,7 +92,10 @@ impl Outbox {
 
     /// Goes on from a copy of what is left of the body of `token`. Says whether there was memory for it.
     pub(super) fn recall(&mut self, token: u64, copier: &Copier) -> bool {
-        for frame in self.frames.iter_mut().filter(|frame| frame.token == token && frame.copy.is_none()) {
+        let first = self.frames.partition_point(|frame| frame.token < token);
+        if let Some(frame) =
+            self.frames.get_mut(first).filter(|frame| frame.token == token && frame.copy.is_none())
+        {
             let ([_, rest], mut copy) = (frame.parts(), Vec::<u8>::new());
             if copy.try_reserve_exact(rest.iov_len).is_err() {
                 return false;

@@ -1,6 +1,8 @@
 //! What this link adds to the bytes that it sends, and checks when they arrive.
 
-use comm_core::internal::Head;
+use std::cell::RefCell;
+
+use comm_core::internal::{ByRank, Head};
 use hmac_sha256::HMAC;
 
 use super::safe::Header;
@@ -26,25 +28,33 @@ pub(super) struct Codec {
     secret: [u8; 32],
     /// By peer: what this rank's messages to it carry, and what those from it must. Each is good for one
     /// direction of one pair, so whoever takes over a dead rank's port learns nothing of use.
-    stamps: Box<[[u64; 2]]>,
+    stamps: RefCell<ByRank<Option<[u64; 2]>>>,
     rank: u32,
 }
 
 impl Codec {
     pub(super) fn new(secret: &[u8; 32], rank: u32, size: usize) -> Self {
-        let stamps = |peer: u32| {
-            let digest =
-                HMAC::mac(format!("unicomm ucx stamp {} {}", rank.min(peer), rank.max(peer)), secret);
-            let [up, down, ..] = bytemuck::cast::<_, [u64; 4]>(digest).map(u64::from_le);
-            if rank < peer { [up, down] } else { [down, up] }
-        };
-        Self { secret: *secret, stamps: (0..size as u32).map(stamps).collect(), rank }
+        Self { secret: *secret, stamps: RefCell::new(ByRank::new(size, None, |_, _| None)), rank }
+    }
+
+    #[inline]
+    fn stamps_of(&self, peer: usize) -> [u64; 2] {
+        let known = self.stamps.borrow()[peer];
+        known.unwrap_or_else(|| *self.stamps.borrow_mut()[peer].insert(self.derive_stamps(peer as u32)))
+    }
+
+    #[cold]
+    fn derive_stamps(&self, peer: u32) -> [u64; 2] {
+        let (low, high) = (self.rank.min(peer), self.rank.max(peer));
+        let digest = HMAC::mac(format!("unicomm ucx stamp {low} {high}"), self.secret);
+        let [up, down, ..] = bytemuck::cast::<_, [u64; 4]>(digest).map(u64::from_le);
+        if self.rank < peer { [up, down] } else { [down, up] }
     }
 
     /// A header and how many of its words count.
     #[inline]
     pub(super) fn header(&self, to: usize, number: u64, label: &Label) -> (Header, usize) {
-        let (stamp, origin) = (self.stamps[to][0], u64::from(self.rank) << 32 | u64::from(number as u32));
+        let (stamp, origin) = (self.stamps_of(to)[0], u64::from(self.rank) << 32 | u64::from(number as u32));
         match *label {
             Label::Hello => ([stamp, origin, 0, 0, 0, 0, 0, 0].map(u64::to_le), 2),
             Label::Frame([a, b, c, d, e, f]) => ([stamp, origin, a, b, c, d, e, f].map(u64::to_le), 8),
@@ -65,7 +75,12 @@ impl Codec {
         };
         let origin = u64::from_le_bytes(*origin);
         let from = (origin >> 32) as usize;
-        (u64::from_le_bytes(*stamp) == self.stamps.get(from)?[1]).then_some((from, origin as u32, label))
+        let is_in_job = from < self.stamps.borrow().size;
+        (is_in_job && u64::from_le_bytes(*stamp) == self.stamps_of(from)[1]).then_some((
+            from,
+            origin as u32,
+            label,
+        ))
     }
 
     /// UCX parses addresses and keys with no regard to their lengths, so they travel under a seal that says
@@ -77,6 +92,12 @@ impl Codec {
     pub(super) fn unseal<'a>(&self, maker: usize, window: Option<u64>, sealed: &'a [u8]) -> Option<&'a [u8]> {
         let (seal, contents) = sealed.split_first_chunk()?;
         (*seal == self.digest(maker, window, contents)).then_some(contents)
+    }
+
+    /// The same codec for another thread.
+    pub(super) fn recipe(&self) -> impl Fn() -> Self + Send + Sync + use<> {
+        let (secret, rank, size) = (self.secret, self.rank, self.stamps.borrow().size);
+        move || Self::new(&secret, rank, size)
     }
 
     fn digest(&self, maker: usize, window: Option<u64>, contents: &[u8]) -> [u8; SEAL_LEN] {

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Heartbeat, Loss, Ping, Sink};
+use comm_core::internal::{ByRank, Head, Heartbeat, Loss, Ping, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -20,7 +20,7 @@ const BUSY_REST: Duration = Duration::from_millis(10);
 
 /// The order of the fields is that in which UCX wants them gone.
 pub(super) struct Engine {
-    pub(super) peers: Vec<Peer>,
+    pub(super) peers: ByRank<Peer>,
     pub(super) local: Local,
     pub(super) windows: HashMap<u64, Registration>,
     pub(super) context: Rc<Context>,
@@ -35,10 +35,10 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(context: Rc<Context>, local: Local, heartbeat: Option<Heartbeat>) -> Self {
+    pub(super) fn new(context: Rc<Context>, local: Local, heartbeat: Option<Heartbeat>, size: usize) -> Self {
         let windows = HashMap::new();
         Self {
-            peers: Vec::new(),
+            peers: ByRank::new(size, Peer::new(usize::MAX), |rank, _| Peer::new(rank)),
             local,
             windows,
             context,
@@ -85,9 +85,9 @@ impl Engine {
         }
         if local.sockets.get_mut().is_due() {
             for (address, timeout) in local.sockets.get_mut().look(&local.worker)? {
-                for (rank, peer) in peers.iter_mut().enumerate() {
-                    if peer.on_silence(address, timeout) {
-                        list(listed, peer, rank);
+                for rank in peers.select(Peer::is_active) {
+                    if peers[rank].on_silence(address, timeout) {
+                        list(listed, &mut peers[rank], rank);
                     }
                 }
             }
@@ -95,10 +95,9 @@ impl Engine {
         let progressed = local.worker.progress(&mut |header, body| {
             // What is not from this job is dropped, and disturbs no peer.
             if let Some((from, number, label)) = local.codec.read(header)
-                && let Some(peer) = peers.get_mut(from)
-                && peer.on_message(sink, number, label, body)
+                && peers[from].on_message(sink, number, label, body)
             {
-                list(listed, peer, from);
+                list(listed, &mut peers[from], from);
             }
         });
         let mut moved = progressed;
@@ -168,7 +167,7 @@ impl Engine {
     /// It may be called again, to go on for longer.
     pub(super) fn leave(&mut self, wants_answer: bool, limit: Duration) -> Result<Vec<usize>> {
         self.local.leaving = Some(wants_answer);
-        let mut active: Vec<_> = (0..self.peers.len()).filter(|&rank| self.peers[rank].is_active()).collect();
+        let mut active = self.peers.select(Peer::is_active);
         active.iter().for_each(|&rank| list(&mut self.listed, &mut self.peers[rank], rank));
         let (deadline, mut sink) = (Instant::now() + limit, Bin::default());
         loop {
@@ -191,14 +190,14 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // UCX would answer a handshake that came after the endpoints' end from a new one, and queue the answer.
-        if self.peers.iter().any(Peer::is_shaking_hands) {
+        if !self.peers.select(Peer::is_shaking_hands).is_empty() {
             self.local.worker.skip_last_rounds();
         }
     }
 }
 
 struct Pinger<'a> {
-    peers: &'a mut [Peer],
+    peers: &'a mut ByRank<Peer>,
     local: &'a Local,
     listed: &'a mut Vec<usize>,
 }

@@ -1,17 +1,17 @@
 //! The core's view of the engine.
 
-use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Closing, Enrolment, Head, Heartbeat, Link, Native, Sink};
+use comm_core::internal::{Addresses, Closing, Head, Heartbeat, Link, Native, Sink, WireUp};
 use comm_core::{Error, Result};
 
 use super::codec::Codec;
 use super::engine::Engine;
-use super::peer::{Local, Peer, RemoteWindow, Work, payload};
+use super::peer::{EndpointAddress, Local, RemoteWindow, Work, payload};
 use super::safe::{Context, Worker};
 use super::sockets::Sockets;
 
@@ -26,7 +26,6 @@ pub(super) struct UcxLink {
     /// A copy of the worker's, so that it outlives the engine.
     descriptor: OwnedFd,
     sealed: Vec<u8>,
-    size: usize,
     closing: Closing,
 }
 
@@ -36,35 +35,34 @@ unsafe impl Send for UcxLink {}
 
 impl UcxLink {
     /// `context` has no other owner.
-    pub(super) fn new(context: Rc<Context>, enrolment: &Enrolment<'_>) -> Result<Self> {
+    pub(super) fn new(context: Rc<Context>, wire_up: &WireUp<'_>) -> Result<Self> {
         // UD has no timeout here, and other transports make their connections through it.
         let has_ud = context.resources().iter().any(|resource| resource.starts_with("ud"));
-        Self::open(context, enrolment, has_ud)
+        Self::open(context, wire_up, has_ud)
     }
 
-    fn open(context: Rc<Context>, enrolment: &Enrolment<'_>, needs_heartbeat: bool) -> Result<Self> {
-        let rank = u32::try_from(enrolment.rank)
-            .map_err(|_| Error::startup("the job has too many ranks for UCX"))?;
+    fn open(context: Rc<Context>, wire_up: &WireUp<'_>, needs_heartbeat: bool) -> Result<Self> {
+        let rank =
+            u32::try_from(wire_up.rank).map_err(|_| Error::startup("the job has too many ranks for UCX"))?;
         let (worker, address) = Worker::new(&context)?;
         let descriptor = (worker.descriptor().try_clone_to_owned())
             .map_err(|cause| Error::system("copy the descriptor of the UCX worker", cause))?;
-        let codec = Codec::new(enrolment.secret, rank, enrolment.size);
-        let heartbeat = match enrolment.settings.link_timeout.filter(|_| needs_heartbeat) {
-            Some(timeout) => Some(Heartbeat::new(crate::tcp::open_tcp(enrolment)?, enrolment.rank, timeout)),
+        let codec = Codec::new(wire_up.secret, rank, wire_up.size);
+        let heartbeat = match wire_up.settings.link_timeout.filter(|_| needs_heartbeat) {
+            Some(timeout) => Some(Heartbeat::new(crate::tcp::open_tcp(wire_up)?, wire_up.rank, timeout)),
             None => None,
         };
         let (devices, beside) = (describe(&context.resources()), heartbeat.as_ref().map(Heartbeat::address));
         let beside = beside.unwrap_or_default();
         let parts = [devices.as_bytes(), &[0], &(beside.len() as u16).to_le_bytes(), &beside, &address];
         let sealed = codec.seal(None, &parts.concat());
-        let sockets = Sockets::new(enrolment.settings.link_timeout).into();
-        let local = Local { worker, codec, leaving: None, sockets };
-        let closing = Closing::new(enrolment.settings);
+        let sockets = Sockets::new(wire_up.settings.link_timeout).into();
+        let local = Local { worker, codec, addresses: None, leaving: None, sockets };
+        let closing = Closing::new(wire_up.settings);
         Ok(Self {
-            engine: Ok(Engine::new(context, local, heartbeat)),
+            engine: Ok(Engine::new(context, local, heartbeat, wire_up.size)),
             descriptor,
             sealed,
-            size: enrolment.size,
             closing,
         })
     }
@@ -101,38 +99,29 @@ impl Link for UcxLink {
         "ucx"
     }
 
-    fn card(&self) -> Vec<u8> {
+    fn address(&self) -> Vec<u8> {
         self.sealed.clone()
     }
 
-    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
-        if addresses.len() != self.size {
-            return Err(Error::startup(format!(
-                "{} UCX addresses came for {} ranks",
-                addresses.len(),
-                self.size
-            )));
-        }
+    fn variant(&self) -> String {
+        self.engine.as_ref().is_ok_and(|engine| engine.heartbeat.is_some()).to_string()
+    }
+
+    fn start(&mut self, addresses: Addresses) -> Result<()> {
         let engine = self.engine()?;
-        let peer = |(rank, sealed): (usize, &Vec<u8>)| {
-            let parts = engine.local.codec.unseal(rank, None, sealed).and_then(|contents| {
-                let devices = CStr::from_bytes_until_nul(contents).ok()?;
-                let (len, rest) = contents[devices.count_bytes() + 1..].split_first_chunk()?;
-                let (heartbeat, address) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
-                Some((
-                    Peer::new(rank, address.to_vec(), devices.to_string_lossy().into_owned()),
-                    heartbeat.to_vec(),
-                ))
-            });
-            parts.ok_or_else(|| {
+        let (codec, sealed) = (engine.local.codec.recipe(), addresses.fetch);
+        let fetch = Arc::new(move |rank| {
+            EndpointAddress::read(codec().unseal(rank, None, &sealed(rank)?)).ok_or_else(|| {
                 Error::startup(format!("the UCX address of rank {rank} is damaged, or not of this job"))
             })
-        };
-        let heartbeats: Vec<_>;
-        (engine.peers, heartbeats) = addresses.iter().enumerate().map(peer).collect::<Result<_>>()?;
+        });
+        let samples = addresses.samples.iter().map(|&rank| fetch(rank)).collect::<Result<Vec<_>>>()?;
         // A rank without UD makes no connection through it.
-        engine.heartbeat.take_if(|_| heartbeats.iter().any(Vec::is_empty));
-        engine.heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(heartbeats))
+        engine.heartbeat.take_if(|_| samples.iter().any(|address| address.heartbeat.is_empty()));
+        engine.local.addresses = Some(fetch.clone());
+        let beside =
+            Addresses { samples: addresses.samples, fetch: Arc::new(move |rank| Ok(fetch(rank)?.heartbeat)) };
+        engine.heartbeat.as_mut().map_or(Ok(()), |heartbeat| heartbeat.start(beside))
     }
 
     fn introduce(&mut self, peer: usize) {
@@ -205,7 +194,7 @@ impl Native for UcxLink {
     fn conceal(&mut self, window: u64) {
         if let Ok(engine) = &mut self.engine {
             engine.windows.remove(&window);
-            engine.peers.iter_mut().for_each(|peer| peer.forget(window));
+            engine.peers.values_mut().for_each(|peer| peer.forget(window));
         }
     }
 

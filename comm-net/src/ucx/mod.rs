@@ -16,21 +16,21 @@ mod sockets;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use comm_core::internal::{Attempt, Enrolment, Link, Search, Settings};
+use comm_core::internal::{Attempt, Link, Search, Settings, WireUp};
 use comm_core::{Error, Result};
 
 use self::link::UcxLink;
 use self::safe::{Api, Context};
 
 /// Opens the UCX link, on whatever devices UCX finds.
-pub fn open_ucx(enrolment: &Enrolment<'_>) -> Result<Box<dyn Link>> {
-    open_ucx_with(enrolment, &[])
+pub fn open_ucx(wire_up: &WireUp<'_>) -> Result<Box<dyn Link>> {
+    open_ucx_with(wire_up, &[])
 }
 
 /// [`open_ucx`] with `options` that override UCX's variables, and are named like them without `UCX_`.
-pub fn open_ucx_with(enrolment: &Enrolment<'_>, options: &[(&str, &str)]) -> Result<Box<dyn Link>> {
-    let context = Context::new(load(enrolment.settings, ASKED)?, enrolment.size, options)?;
-    Ok(Box::new(UcxLink::new(context, enrolment)?))
+pub fn open_ucx_with(wire_up: &WireUp<'_>, options: &[(&str, &str)]) -> Result<Box<dyn Link>> {
+    let context = Context::new(load(wire_up.settings, ASKED)?, wire_up.size, options)?;
+    Ok(Box::new(UcxLink::new(context, wire_up)?))
 }
 
 /// What `unicomm info` says about UCX.
@@ -67,13 +67,13 @@ pub fn require_ucx(settings: &Settings) -> Result<()> {
 /// Opens the link without UCX's TCP transport, whose port admits anybody, if `accept` takes the resources that UCX
 /// has found: each transport with its device, as in `rc_mlx5/mlx5_0:1`.
 pub(crate) fn open_if<T>(
-    enrolment: &Enrolment<'_>,
+    wire_up: &WireUp<'_>,
     options: &[(&str, &str)],
     accept: impl FnOnce(&[String]) -> Result<T>,
 ) -> Result<(Box<dyn Link>, T)> {
     // A context opens no port. Only its worker does.
     let start = |options: &[(&str, &str)]| {
-        Context::new(load(enrolment.settings, "using it takes UCX")?, enrolment.size, options)
+        Context::new(load(wire_up.settings, "using it takes UCX")?, wire_up.size, options)
     };
     let is_tcp = |resource: &String| resource.starts_with("tcp/");
     let mut context = start(options)?;
@@ -89,7 +89,7 @@ pub(crate) fn open_if<T>(
     if context.resources().iter().any(is_tcp) {
         return Err(Error::library("UCX", "it insists on its TCP transport; take tcp out of UCX_TLS"));
     }
-    Ok((Box::new(UcxLink::new(context, enrolment)?), accepted))
+    Ok((Box::new(UcxLink::new(context, wire_up)?), accepted))
 }
 
 fn load(settings: &Settings, reason: &str) -> Result<Api> {

@@ -1,9 +1,12 @@
 //! What every [`Link`](comm_core::internal::Link) promises.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{LONGEST_BODY, Loss};
+use comm_core::Error;
+use comm_core::internal::{Addresses, LONGEST_BODY, Loss};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::rig::{DEADLINE, Frame, Kind, REFUSED, Rank, UNWRITTEN, drive, drive_for, pass};
@@ -22,6 +25,8 @@ macro_rules! conformance {
             a_peer_that_has_gone_is_lost_at_the_first_frame,
             a_refused_frame_cuts_its_sender_off,
             a_recalled_frame_arrives_as_it_was,
+            a_long_backlog_is_recalled_and_arrives,
+            an_address_is_fetched_when_it_is_needed,
             a_diverted_body_is_written_no_further,
             a_busy_peer_starves_no_other,
             a_sleeper_is_woken,
@@ -164,6 +169,38 @@ pub(crate) fn a_recalled_frame_arrives_as_it_was(kind: &Kind) {
         drive(&mut ranks, |ranks| ranks[1].from(0).len() == lens.len() && ranks[0].has_sent_all());
         assert_eq!(ranks[1].from(0), numbered(&lens, 0).collect::<Vec<_>>());
     }
+}
+
+/// Recalls that looked through the backlog would take this past its deadline.
+pub(crate) fn a_long_backlog_is_recalled_and_arrives(kind: &Kind) {
+    let (mut ranks, lens, start) = (kind.ranks::<2>(), vec![8; 100_000], Instant::now());
+    send_all(&mut ranks[0], 1, numbered(&lens, 0));
+    assert_eq!(ranks[0].record.unfinished.len(), lens.len(), "there is no connection yet");
+    for token in 0..lens.len() {
+        assert!(ranks[0].link.recall(1, token as u64) && start.elapsed() < DEADLINE);
+        ranks[0].lent[token].fill(UNWRITTEN);
+    }
+    drive(&mut ranks, |ranks| ranks[1].from(0).len() == lens.len() && ranks[0].has_sent_all());
+    assert!(ranks[1].from(0).iter().zip(numbered(&lens, 0)).all(|(found, sent)| *found == sent));
+}
+
+pub(crate) fn an_address_is_fetched_when_it_is_needed(kind: &Kind) {
+    let links = [0, 1].map(|rank| kind.open(rank, 256_000).unwrap());
+    let (known, fetched) =
+        (links.each_ref().map(|link| link.address()), Arc::new(Mutex::new(BTreeSet::new())));
+    let noted = fetched.clone();
+    let fetch = Arc::new(move |rank: usize| {
+        noted.lock().unwrap().insert(rank);
+        known.get(rank).cloned().ok_or_else(|| Error::startup("it has gone"))
+    });
+    let mut ranks =
+        links.map(|link| Rank::new(link, Addresses { samples: Vec::new(), fetch: fetch.clone() }));
+    assert!(fetched.lock().unwrap().is_empty());
+    ranks[0].send(200_000, Frame::numbered(0, 8));
+    drive(&mut ranks, |ranks| ranks[0].loss(200_000).is_some());
+    assert!(matches!(ranks[0].loss(200_000), Some(Loss::Unreachable(why)) if why.contains("it has gone")));
+    pass(&mut ranks, 0, 1);
+    assert!(fetched.lock().unwrap().iter().eq(&[0, 1, 200_000]));
 }
 
 pub(crate) fn a_diverted_body_is_written_no_further(kind: &Kind) {

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use comm_core::Result;
-use comm_core::internal::{Enrolment, Head, Link, Loss, Origin, Settings, Sink};
+use comm_core::internal::{Addresses, Head, Link, Loss, Origin, Settings, Sink, WireUp};
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -17,7 +17,7 @@ pub(crate) const UNWRITTEN: u8 = 0xff;
 /// A sink refuses the frames whose head begins with this.
 pub(crate) const REFUSED: u64 = u64::MAX;
 
-pub(crate) type Opener = fn(&Enrolment<'_>) -> Result<Box<dyn Link>>;
+pub(crate) type Opener = fn(&WireUp<'_>) -> Result<Box<dyn Link>>;
 
 /// A link, and the settings to open it with.
 #[derive(Clone)]
@@ -38,7 +38,7 @@ impl Kind {
     }
 
     pub(crate) fn open(&self, rank: usize, size: usize) -> Result<Box<dyn Link>> {
-        (self.open)(&Enrolment { rank, size, secret: &self.secret, settings: &self.settings })
+        (self.open)(&WireUp { rank, size, secret: &self.secret, settings: &self.settings })
     }
 
     pub(crate) fn ranks<const N: usize>(&self) -> [Rank; N] {
@@ -48,7 +48,7 @@ impl Kind {
 
 /// Gives each link the endpoint addresses of all.
 pub(crate) fn start<const N: usize>(links: [Box<dyn Link>; N]) -> [Rank; N] {
-    let addresses: Vec<_> = links.iter().map(|link| link.card()).collect();
+    let addresses: Vec<_> = links.iter().map(|link| link.address()).collect();
     links.map(|link| Rank::new(link, addresses.clone()))
 }
 
@@ -123,8 +123,8 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(mut link: Box<dyn Link>, addresses: Vec<Vec<u8>>) -> Self {
-        link.start(addresses).unwrap();
+    pub(crate) fn new(mut link: Box<dyn Link>, addresses: impl Into<Addresses>) -> Self {
+        link.start(addresses.into()).unwrap();
         Self { link, record: Record::default(), lent: Vec::new(), network: None }
     }
 

@@ -14,7 +14,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Settings, warn};
 use comm_core::{Error, Result};
 
 use self::patience::Patience;
@@ -102,7 +102,11 @@ impl Session {
         if let Some(failure) = &connected.failure {
             return Err(failure.clone());
         }
-        request(&mut *connected.client).inspect_err(|error| connected.failure = Some(error.clone()))
+        let outcome = request(&mut *connected.client);
+        // A value that went with its rank says nothing about the server.
+        connected.failure =
+            outcome.as_ref().err().filter(|error| !matches!(error, Error::PeerLost { .. })).cloned();
+        outcome
     }
 }
 
@@ -177,7 +181,7 @@ impl Bootstrap for Session {
 
     fn abort(&mut self, status: i32, reason: &str) {
         // Most launchers drop the reason.
-        support::report(&store::describe_abort(self.rank(), status, reason));
+        warn(store::describe_abort(self.rank(), status, reason));
         if let Some(mut connected) = self.slot.lock().unwrap_or_else(PoisonError::into_inner).take() {
             // The launcher exits with this status, of which only the low byte survives.
             connected.client.abort(support::exit_status(status).into(), reason);

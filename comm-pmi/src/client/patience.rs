@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use comm_core::internal::Settings;
+use comm_core::internal::{Settings, warn};
 use comm_core::{Error, Result};
 
 use super::Identity;
-use crate::support;
 
 /// How long a process that is about to exit waits for its launcher to take note.
 const PARTING: Duration = Duration::from_secs(2);
@@ -81,7 +80,7 @@ impl Wait<'_> {
             return Err(Error::timeout(waited, Vec::new(), detail));
         }
         if self.warn_after.take_if(|after| waited >= *after).is_some() {
-            support::report(&format!("still waiting after {waited:.1?} for {awaited}"));
+            warn(format!("still waiting after {waited:.1?} for {awaited}"));
         }
         let events = [*limit, self.warn_after].into_iter().flatten();
         Ok(events.map(|at| at - waited).fold(Duration::from_secs(3600), Duration::min))

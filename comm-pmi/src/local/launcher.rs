@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, process};
 
-use comm_core::internal::{MOST_LOCAL_RANKS, Settings};
+use comm_core::internal::{MOST_LOCAL_RANKS, Settings, warn};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -19,7 +19,7 @@ use super::remote::{Hosts, Relay};
 use super::signals::{ENDING, Signals, die_if_typed};
 use super::spawn::{Placement, Plan, Refusal};
 use super::supervisor::{Job, Spawner};
-use crate::support::{poll_until, report, reserve_descriptors};
+use crate::support::{poll_until, reserve_descriptors};
 
 /// How long an interrupted launcher waits for a stalled reader to take the last output.
 const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(1);
@@ -73,7 +73,7 @@ impl Launch {
             Ok(outcome) => {
                 if outcome.needs_report() && (!outcome.is_stalled || stderr_has_room()) {
                     let _ = io::stderr().write_all(if outcome.is_mid_line { b"\n" } else { b"" });
-                    report(&outcome.to_string());
+                    warn(&outcome);
                 }
                 if let Ending::Interrupted(libc::SIGINT) = outcome.ending {
                     die_if_typed();

@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use comm_core::internal::warn;
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
@@ -14,7 +15,7 @@ use super::outcome::Ending;
 use super::reaper::Event;
 use super::signals::{ENDING, Signals};
 use crate::store::Server;
-use crate::support::{earliest, poll_until, report};
+use crate::support::{earliest, poll_until};
 
 /// Ending signals closer together than this are one request: `timeout` signals a process, then its group.
 const ONE_REQUEST: Duration = Duration::from_millis(250);
@@ -131,7 +132,7 @@ impl Job {
         let lost = Ending::HostLost(host, ranks, reason);
         // It is not the cause then, but its ranks may be left running.
         if self.is_ending {
-            report(&lost.to_string());
+            warn(&lost);
         }
         self.failures.push(lost);
         self.start_grace();

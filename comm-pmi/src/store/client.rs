@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Bootstrap, Settings};
+use comm_core::internal::{Bootstrap, Settings, warn};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::frame::{Broken, Failure, Message, Reader, send_some};
 use super::{Values, describe_abort, describe_ranks};
-use crate::support::{earliest, exit_status, poll_until, report, spawn};
+use crate::support::{earliest, exit_status, poll_until, spawn};
 
 /// How long a server gets to answer what needs no other rank.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -105,7 +105,7 @@ impl Client {
                         .ok_or_else(|| self.explain(Broken::Malformed("malformed values".into())));
                 }
                 Some(Message::Missing(missing)) => {
-                    report(&format!("{} for {}, and is still waiting", waited(), describe_ranks(&missing)));
+                    warn(format!("{} for {}, and is still waiting", waited(), describe_ranks(&missing)));
                 }
                 Some(Message::Failed(Failure::Lost(lost))) => {
                     self.blame(lost);
@@ -241,7 +241,7 @@ impl Bootstrap for Client {
 
     fn abort(&mut self, status: i32, reason: &str) {
         if let Inbox::Relayed(_) = self.inbox {
-            report(&describe_abort(self.identity.rank, status, reason));
+            warn(describe_abort(self.identity.rank, status, reason));
         }
         let deadline = Some(Instant::now() + ANSWER_TIME);
         self.send(&Message::Abort { status, reason: reason.into() }, deadline);

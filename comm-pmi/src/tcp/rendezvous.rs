@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use comm_core::internal::launchers::{Announcement, Environment, Known};
-use comm_core::internal::{Claim, Settings};
+use comm_core::internal::{Claim, Settings, warn};
 use comm_core::{Error, Result};
 
 use super::admission::Admission;
@@ -21,7 +21,6 @@ use super::host::{self, Host, Owner};
 use super::{MOST_RANKS, addresses, meet, required};
 use crate::hash;
 use crate::store::{Client, Identity};
-use crate::support::report;
 
 /// How long another rank leaves it to rank 0 to be the host, since rank 0 is usually the last to end.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -168,7 +167,7 @@ impl Rendezvous {
             }
             // Every rank sees the same, so one speaks for all.
             if rank == 1 && warn_after.take_if(|after| waited >= *after).is_some() {
-                report(&format!("{}, and is still waiting", story()));
+                warn(format!("{}, and is still waiting", story()));
             }
             // Nothing announces that a port has opened. Trying again after a fraction of the time waited
             // so far adds little delay, and spares a node that thousands of ranks are waiting for.

@@ -25,8 +25,8 @@ fn settings() -> Option<Settings> {
     Some(settings)
 }
 
-fn enrolment(settings: &Settings, rank: usize) -> Enrolment<'_> {
-    Enrolment { rank, size: 2, secret: &[3; 32], settings }
+fn wire_up(settings: &Settings, rank: usize) -> WireUp<'_> {
+    WireUp { rank, size: 2, secret: &[3; 32], settings }
 }
 
 #[derive(Default)]
@@ -64,8 +64,8 @@ fn auto_leaves_out_tcp_however_it_was_asked_for() {
     let Some(settings) = settings() else { return };
     for transports in ["all", "tcp,posix", "posix,\\tcp", "^sysv"] {
         let options = [("TLS", transports), ("NET_DEVICES", "lo"), ("SHM_DEVICES", "memory")];
-        let (link, found) = open_if(&enrolment(&settings, 0), &options, |found| Ok(found.join(" "))).unwrap();
-        let offered = String::from_utf8_lossy(&link.card()).into_owned();
+        let (link, found) = open_if(&wire_up(&settings, 0), &options, |found| Ok(found.join(" "))).unwrap();
+        let offered = String::from_utf8_lossy(&link.address()).into_owned();
         assert!(found.contains("tcp/lo") && offered.contains("posix/memory"), "{found}");
         assert!(!offered.contains("tcp/"), "{offered}");
     }
@@ -78,10 +78,10 @@ fn the_heartbeat_loses_a_peer_only_if_ucx_does_not_reach_it_either() {
     for is_dead in [false, true] {
         let mut ranks = [0, 1].map(|rank| {
             let context = Context::new(load(&settings, ASKED).unwrap(), 2, &[("NET_DEVICES", "lo")]).unwrap();
-            (UcxLink::open(context, &enrolment(&settings, rank), true).unwrap(), Record::default())
+            (UcxLink::open(context, &wire_up(&settings, rank), true).unwrap(), Record::default())
         });
-        let addresses = Vec::from_iter(ranks.iter().map(|(link, _)| link.card()));
-        ranks.iter_mut().for_each(|(link, _)| link.start(addresses.clone()).unwrap());
+        let addresses = Vec::from_iter(ranks.iter().map(|(link, _)| link.address()));
+        ranks.iter_mut().for_each(|(link, _)| link.start(addresses.clone().into()).unwrap());
         let drive = |ranks: &mut [(UcxLink, Record)], is_over: &dyn Fn(&Record, Duration) -> bool| {
             let began = Instant::now();
             while !is_over(&ranks[0].1, began.elapsed()) {

@@ -4,6 +4,8 @@
 //! So that exchange meets a connection that stands both ways and is empty, and need not queue. UCX 1.13
 //! aborts if an endpoint fails while it is. Both ends also get an endpoint, without which UCX reports no failure.
 
+use comm_core::internal::Loss;
+
 use super::{Local, Peer, Stage};
 use crate::ucx::codec::Label;
 use crate::ucx::safe::{Endpoint, Payload, Purpose};
@@ -26,8 +28,16 @@ impl Peer {
         if self.endpoint.is_some() {
             return;
         }
+        let address = match local.addresses.as_ref().expect("the link has started")(self.rank) {
+            Ok(address) => address,
+            Err(error) => {
+                return self
+                    .drain(Loss::Unreachable(format!("its endpoint address is not to be had: {error}")));
+            }
+        };
+        self.devices = address.devices;
         // SAFETY: the address came under the peer's seal.
-        match unsafe { Endpoint::new(&local.worker, self.rank, &self.address) } {
+        match unsafe { Endpoint::new(&local.worker, self.rank, &address.worker) } {
             Ok(endpoint) => {
                 self.endpoint = Some(endpoint);
                 self.flush(local, Purpose::Connect);

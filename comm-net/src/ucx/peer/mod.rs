@@ -5,9 +5,12 @@ mod incoming;
 mod outgoing;
 
 use std::cell::RefCell;
+use std::ffi::CStr;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use comm_core::Error;
 use comm_core::internal::{Loss, Sink};
 
 use self::handshake::Handshake;
@@ -25,10 +28,35 @@ const ANSWERING: Duration = Duration::from_secs(1);
 /// How long UCX gets to end the operations of an endpoint that was cut.
 const RELEASING: Duration = Duration::from_secs(5);
 
+/// What a rank tells its peers about itself.
+pub(super) struct EndpointAddress {
+    devices: String,
+    pub(super) heartbeat: Vec<u8>,
+    worker: Vec<u8>,
+}
+
+impl EndpointAddress {
+    /// `contents` are what was under the seal, if that held.
+    pub(super) fn read(contents: Option<&[u8]>) -> Option<Self> {
+        let devices = CStr::from_bytes_until_nul(contents?).ok()?;
+        let (len, rest) = contents?[devices.count_bytes() + 1..].split_first_chunk()?;
+        let (heartbeat, worker) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
+        Some(Self {
+            devices: devices.to_string_lossy().into(),
+            heartbeat: heartbeat.into(),
+            worker: worker.into(),
+        })
+    }
+}
+
+type Fetch = dyn Fn(usize) -> Result<EndpointAddress, Error>;
+
 /// What a peer needs of the link.
 pub(super) struct Local {
     pub(super) worker: Worker,
     pub(super) codec: Codec,
+    /// Set once the link has started.
+    pub(super) addresses: Option<Arc<Fetch>>,
     /// Set once the link is ending, to whether it waits for answers.
     pub(super) leaving: Option<bool>,
     pub(super) sockets: RefCell<Sockets>,
@@ -43,8 +71,7 @@ impl Local {
 
 pub(super) struct Peer {
     rank: usize,
-    address: Vec<u8>,
-    /// What is in that address, for messages.
+    /// What is in its address, for messages, once that has been fetched.
     devices: String,
     stage: Stage,
     handshake: Handshake,
@@ -73,13 +100,11 @@ enum Stage {
 pub(super) struct Stuck;
 
 impl Peer {
-    /// `address` is that of the peer's worker.
-    pub(super) fn new(rank: usize, address: Vec<u8>, devices: String) -> Self {
+    pub(super) fn new(rank: usize) -> Self {
         let (incoming, outgoing) = (Incoming::default(), Outgoing::default());
         Self {
             rank,
-            address,
-            devices,
+            devices: String::new(),
             stage: Stage::Open,
             handshake: Handshake::default(),
             incoming,

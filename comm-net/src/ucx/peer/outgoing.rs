@@ -133,7 +133,7 @@ impl Peer {
 
     pub(in crate::ucx) fn recall(&mut self, local: &Local, token: u64) -> bool {
         let backlog = &mut self.outgoing.backlog;
-        let Some(at) = backlog.iter().position(|&(waiting, _)| waiting == token) else {
+        let Ok(at) = backlog.binary_search_by_key(&token, |&(waiting, _)| waiting) else {
             // Once the peer is cut off, it is no longer known which of its operations have lent memory.
             let is_known = !matches!(self.stage, Stage::Releasing(..));
             return is_known && !self.outgoing.lent.contains(&token);

@@ -29,7 +29,7 @@ fn is_hung_up(mut stream: &TcpStream) -> bool {
 /// Shakes hands with the first of `ranks`, knowing the secret.
 fn call_as(ranks: &mut [Rank], rank: usize, size: usize) -> (TcpStream, Option<Verdict>) {
     // An endpoint address begins with the 20 bytes that name its link.
-    let credentials = Credentials::new(&ranks[0].link.card()[..20], &on_loopback().secret);
+    let credentials = Credentials::new(&ranks[0].link.address()[..20], &on_loopback().secret);
     let mut stream = call(&ranks[0]);
     let greeting: Greeting = receive(ranks, &stream);
     let signed = credentials.sign(&greeting, Claim { rank, size, is_host: false }).unwrap();
@@ -114,7 +114,7 @@ fn a_claim_must_be_of_a_free_rank_of_this_job() {
 fn a_call_that_is_passed_on_is_not_signed() {
     let [first, second] = [0, 1].map(|rank| on_loopback().open(rank, 2).unwrap());
     let (between, mut addresses) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), vec![first.card(), second.card()]);
+        (TcpListener::bind("127.0.0.1:0").unwrap(), vec![first.address(), second.address()]);
     let port_at = addresses[0].len() - 3;
     addresses[0][port_at..][..2].copy_from_slice(&between.local_addr().unwrap().port().to_le_bytes());
     let mut ranks = [first, second].map(|link| Rank::new(link, addresses.clone()));
@@ -183,7 +183,7 @@ fn a_stopped_peer_is_no_error_even_with_its_window_full() {
 /// endpoint address.
 fn behind_mute_listeners(offsets: &[usize]) -> ([Rank; 2], Vec<TcpListener>) {
     let links = [0, 1].map(|rank| on_loopback().with("UNICOMM_LINK_TIMEOUT", "2s").open(rank, 2).unwrap());
-    let mut addresses = Vec::from_iter(links.iter().map(|link| link.card()));
+    let mut addresses = Vec::from_iter(links.iter().map(|link| link.address()));
     let listeners = Vec::from_iter(offsets.iter().map(|&at| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         addresses[0][at..][..2].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
@@ -233,6 +233,6 @@ fn an_interface_that_is_not_there_and_a_foreign_address_are_errors() {
         "{error}"
     );
     let mut link = on_loopback().open(0, 2).unwrap();
-    let error = link.start(vec![link.card(), b"something else".to_vec()]).unwrap_err();
+    let error = link.start(vec![link.address(), b"something else".to_vec()].into()).unwrap_err();
     assert!(error.to_string().contains("rank 1"), "{error}");
 }

@@ -38,7 +38,7 @@ impl Job {
             |rank| Heartbeat::new(on_loopback().open(rank, size).unwrap(), rank, Duration::from_secs(2));
         let mut ranks = Vec::from_iter((0..size).map(open));
         let addresses = Vec::from_iter(ranks.iter().map(Heartbeat::address));
-        ranks.iter_mut().for_each(|rank| rank.start(addresses.clone()).unwrap());
+        ranks.iter_mut().for_each(|rank| rank.start(addresses.clone().into()).unwrap());
         Self { ranks: ranks.into_iter().map(Some).collect(), main: Main::default() }
     }
 

@@ -21,7 +21,7 @@ conformance!(Some(super::on_loopback()));
 
 /// Where a link that is [`on_loopback`] listens. Its endpoint address ends with the port and one more byte.
 fn address_of(rank: &Rank) -> SocketAddr {
-    let [.., low, high, _] = rank.link.card()[..] else { panic!("the address is too short") };
+    let [.., low, high, _] = rank.link.address()[..] else { panic!("the address is too short") };
     SocketAddr::from(([127, 0, 0, 1], u16::from_le_bytes([low, high])))
 }
 

@@ -40,15 +40,14 @@ fn kind_with(open: Opener) -> Option<Kind> {
 }
 
 fn kind() -> Option<Kind> {
-    kind_with(|enrolment| open_ucx_with(enrolment, &[LOOPBACK]))
+    kind_with(|wire_up| open_ucx_with(wire_up, &[LOOPBACK]))
 }
 
 conformance!(super::kind());
 
 #[test]
 fn frames_keep_their_order_when_protocols_alternate() {
-    let Some(kind) = kind_with(|enrolment| open_ucx_with(enrolment, &[LOOPBACK, ("RNDV_THRESH", "600")]))
-    else {
+    let Some(kind) = kind_with(|wire_up| open_ucx_with(wire_up, &[LOOPBACK, ("RNDV_THRESH", "600")])) else {
         return;
     };
     let frames =
@@ -87,15 +86,17 @@ fn an_address_that_is_not_the_peers_is_refused() {
     let Some(kind) = kind() else { return };
     let mut other_job = kind.clone();
     other_job.secret[0] ^= 1;
-    let (mut link, address) = (kind.open(0, 2).unwrap(), kind.open(1, 2).unwrap().card());
-    for bad in
-        [Vec::new(), address[..address.len() - 1].to_vec(), link.card(), other_job.open(1, 2).unwrap().card()]
-    {
-        let error = link.start(vec![link.card(), bad]).unwrap_err();
+    let (mut link, address) = (kind.open(0, 2).unwrap(), kind.open(1, 2).unwrap().address());
+    for bad in [
+        Vec::new(),
+        address[..address.len() - 1].to_vec(),
+        link.address(),
+        other_job.open(1, 2).unwrap().address(),
+    ] {
+        let error = link.start(vec![link.address(), bad].into()).unwrap_err();
         assert!(error.to_string().contains("address of rank 1"), "{error}");
     }
-    assert!(link.start(vec![link.card()]).is_err());
-    link.start(vec![link.card(), address]).unwrap();
+    link.start(vec![link.address(), address].into()).unwrap();
 }
 
 #[test]
@@ -122,7 +123,7 @@ fn closing_waits_for_a_stopped_peer_until_the_timeout() {
 #[test]
 fn an_absent_library_or_device_is_an_error_that_names_it() {
     let Some(kind) =
-        kind_with(|enrolment| open_ucx_with(enrolment, &[("NET_DEVICES", "absent0"), ("TLS", "tcp")]))
+        kind_with(|wire_up| open_ucx_with(wire_up, &[("NET_DEVICES", "absent0"), ("TLS", "tcp")]))
     else {
         return;
     };

@@ -27,7 +27,7 @@ fn beside(name: &str) -> Option<(Rank, Child)> {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let addresses = vec![link.card(), swap(&mut ours, &link.card())];
+    let addresses = vec![link.address(), swap(&mut ours, &link.address())];
     Some((Rank::new(link, addresses), child))
 }
 
@@ -35,7 +35,7 @@ fn beside(name: &str) -> Option<(Rank, Child)> {
 fn as_child() -> Rank {
     let link = kind().unwrap().open(1, 2).unwrap();
     let mut parent = UnixStream::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().unwrap());
-    let addresses = vec![swap(&mut parent, &link.card()), link.card()];
+    let addresses = vec![swap(&mut parent, &link.address()), link.address()];
     Rank::new(link, addresses)
 }
 
@@ -97,7 +97,7 @@ fn ucx_leaves_no_handler_output_or_inheritable_descriptor() {
         assert_eq!(threads_that_take_signals(), threads_before);
         // UCX would complain of each of these.
         let no_device =
-            kind_with(|enrolment| open_ucx_with(enrolment, &[("NET_DEVICES", "absent0"), ("TLS", "tcp")]));
+            kind_with(|wire_up| open_ucx_with(wire_up, &[("NET_DEVICES", "absent0"), ("TLS", "tcp")]));
         assert!(no_device.unwrap().open(0, 2).is_err());
         rank.send(0, Frame::numbered(1, LONGEST_BODY));
         drop(rank);

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Enrolment, Head, LONGEST_BODY, Link, Native, Settings, Sink, threads_on_nodes};
+use comm_core::internal::{
+    Addresses, Head, LONGEST_BODY, Link, Native, Settings, Sink, WireUp, threads_on_nodes,
+};
 use comm_core::{Error, Result};
 
 use crate::rig::{DEADLINE, Kind};
@@ -19,10 +21,10 @@ impl Link for Stalling {
     fn name(&self) -> &'static str {
         self.0.name()
     }
-    fn card(&self) -> Vec<u8> {
-        self.0.card()
+    fn address(&self) -> Vec<u8> {
+        self.0.address()
     }
-    fn start(&mut self, addresses: Vec<Vec<u8>>) -> Result<()> {
+    fn start(&mut self, addresses: Addresses) -> Result<()> {
         self.0.start(addresses)
     }
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
@@ -64,10 +66,10 @@ fn wait_for(flag: &AtomicBool) {
 }
 
 /// Opens links, of which that of rank 1 stalls.
-fn stalling(kind: Kind, is_stalled: &'static AtomicBool) -> impl Fn(&Enrolment<'_>) -> Result<Box<dyn Link>> {
-    move |enrolment| {
-        let link = kind.open(enrolment.rank, enrolment.size)?;
-        Ok(if enrolment.rank == 1 { Box::new(Stalling(link, is_stalled)) } else { link })
+fn stalling(kind: Kind, is_stalled: &'static AtomicBool) -> impl Fn(&WireUp<'_>) -> Result<Box<dyn Link>> {
+    move |wire_up| {
+        let link = kind.open(wire_up.rank, wire_up.size)?;
+        Ok(if wire_up.rank == 1 { Box::new(Stalling(link, is_stalled)) } else { link })
     }
 }
 

@@ -66,8 +66,9 @@ impl Store {
     pub(super) fn get(&self, rank: u32, name: &str) -> Result<Option<Vec<u8>>> {
         let (owner, key) = (Process { rank, ..self.process }, c_string(name));
         let mut value = fetch(&self.api, &owner, &key, Reach::ThisNode)?;
-        if value.is_none() && self.is_listed(&owner, name)? {
-            value = fetch(&self.api, &owner, &key, Reach::Anywhere)?;
+        let lost = |error: Error| Error::peer_lost(rank as usize, error.to_string());
+        if value.is_none() && self.is_listed(&owner, name).map_err(lost)? {
+            value = fetch(&self.api, &owner, &key, Reach::Anywhere).map_err(lost)?;
         }
         value.map(|value| value.bytes(CHUNK_BYTES, &format!("a value of rank {rank}"))).transpose()
     }
