@@ -22,7 +22,8 @@ fn launched() -> unicomm::Result<()> {
     }
 
     match case.as_str() {
-        "drop" => println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count()),
+        "drop" => {}
+        "late" => meet_after_rank_0_has_ended(&world)?,
         "abort" if rank + 1 == size => {
             eprintln!("the last rank aborts");
             // Its low byte is zero, which must not pass for success.
@@ -33,8 +34,28 @@ fn launched() -> unicomm::Result<()> {
             process::exit(3)
         }
         // The others swallow their error, so that the job's status comes from the last rank alone.
-        "abort" | "error" => assert!(world.barrier().is_err(), "a barrier passed without the last rank"),
+        "abort" | "error" => {
+            assert!(world.barrier().is_err(), "a barrier passed without the last rank");
+            return Ok(());
+        }
         _ => panic!("there is no case {case:?}"),
+    }
+    println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count());
+    Ok(())
+}
+
+/// Most ranks need each other's addresses, and rank 0's, only once its process and any store in it have gone.
+fn meet_after_rank_0_has_ended(world: &unicomm::Team) -> unicomm::Result<()> {
+    let (spare, rank) = (world.duplicate()?, world.rank());
+    if rank == 0 {
+        return Ok(());
+    }
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(matches!(spare.recv::<u8>(&mut [], 0, 0), Err(unicomm::Error::PeerLost { rank: 0, .. })));
+    for other in 1..world.size() {
+        let mut theirs = [0];
+        world.send_recv(&[rank], other, &mut theirs, other, 0)?;
+        assert_eq!(theirs, [other]);
     }
     Ok(())
 }

@@ -199,6 +199,7 @@ pub(crate) fn an_address_is_fetched_when_it_is_needed(kind: &Kind) {
     ranks[0].send(200_000, Frame::numbered(0, 8));
     drive(&mut ranks, |ranks| ranks[0].loss(200_000).is_some());
     assert!(matches!(ranks[0].loss(200_000), Some(Loss::Unreachable(why)) if why.contains("it has gone")));
+    ranks[0].record.unfinished.clear();
     pass(&mut ranks, 0, 1);
     assert!(fetched.lock().unwrap().iter().eq(&[0, 1, 200_000]));
 }

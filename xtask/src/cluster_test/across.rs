@@ -97,6 +97,9 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     for launcher in [Launcher::OpenMpi(Conda), Launcher::Slurm("none"), Launcher::TorchrunVariables] {
         add(launcher == Launcher::OpenMpi(Conda), &launcher, Interleaved(3), Link::Tcp, &[Check::Run(Heat)]);
     }
+    for launcher in [&Launcher::OpenMpi(Conda), &Launcher::TorchrunVariables, &hydra, &slurm] {
+        add(true, launcher, Halves(6), Link::Tcp, &[Check::Run(Ending("late"))]);
+    }
     add(true, &hydra, Halves(4), Link::Tcp, &[DIFFERENT_LINKS]);
     add(true, &hydra, Halves(2), Link::Tcp, &[UNREACHABLE]);
     add(true, &hydra, Halves(4), ucx, &[UCX_ABSENT]);
