@@ -55,9 +55,9 @@ macro_rules! with_settings_table {
             gpu: GpuChoice, "UNICOMM_GPU", "auto", GPU;
             /// This rank's GPU; `auto` deals the visible ones out to the ranks of a node in turn.
             gpu_device: Option<usize>, "UNICOMM_GPU_DEVICE", "auto", DEVICE;
-            /// Whether ranks of a node map each other's GPU memory; `auto` does where atomics are known to work.
+            /// Whether ranks of a node map each other's GPU memory; `auto` does wherever the driver allows, and `on` makes a refusal an error.
             gpu_map: Choice, "UNICOMM_GPU_MAP", "auto", CHOICE;
-            /// Whether GPUs wait for each other in kernels; `auto` does unless ranks share a GPU.
+            /// Whether GPUs wait for each other in kernels; `auto` does unless ranks of the job share a GPU.
             gpu_spin: Choice, "UNICOMM_GPU_SPIN", "auto", CHOICE;
             /// Whether a process that ends well lists the GPU memory and handles that it never freed.
             gpu_report_leaks: bool, "UNICOMM_GPU_REPORT_LEAKS", "on", SWITCH;
