@@ -3,7 +3,7 @@
 
 namespace unicomm::detail {
 
-constexpr u32 FOLD_INPUTS = 8;
+constexpr u32 FOLD_INPUTS = 8, ONE_SHOT_LEVELS = 6;
 
 enum class Element : u32 { U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64 };
 
@@ -30,6 +30,7 @@ struct Barrier {
 
 struct Fold {
     u64 inputs[FOLD_INPUTS];
+    Array<char> array;
     u64 count, output, bytes;
     Element element;
     Op op;

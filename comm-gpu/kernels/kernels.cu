@@ -1,4 +1,4 @@
-// The library's kernels, for both vendors. Every reduction is the left fold of the ranks in rank order.
+// The library's kernels, for both vendors. Every reduction folds the ranks pairwise, as the host does.
 // After a change here or in the header, run `cargo xtask gpu-check --update` to renew kernels.ptx.
 
 #if !defined(UNICOMM_ONE_FILE)
@@ -19,6 +19,46 @@ UNICOMM_INLINE u64* packets(u64 work, const OneShot& call, u32 sender) {
     return reinterpret_cast<u64*>(work + slot_offset(call.team.size, call.epoch % 2, sender));
 }
 
+UNICOMM_INLINE u64 packet_flag(const OneShot& call) { return (call.epoch | u64(1) << 31) << 32; }
+
+UNICOMM_INLINE u64 bytes_in_word(const OneShot& call, u64 at) {
+    return call.bytes - at * 8 < 8 ? call.bytes - at * 8 : 8;
+}
+
+// Waits for every rank's packets of word `at`, and writes their fold to the output.
+template <class Arithmetic>
+UNICOMM_INLINE Fault receive_word(Arithmetic how, const OneShot& call, u64 at) {
+    const Team& team = call.team;
+    u64 flag = packet_flag(call);
+    Lanes<Arithmetic, 8> lanes = {how};
+    typename Lanes<Arithmetic, 8>::Partial total = {};
+    Pairwise<decltype(total), ONE_SHOT_LEVELS> tree;
+    UNICOMM_ROLLED
+    for (u32 rank = 0; rank < team.size; rank++) {
+        u64 *packet = packets(team.work, call, rank) + at, low, high;
+        auto has_arrived = [&] {
+            low = load_word(packet);
+            high = load_word(packet + SECOND_PACKET);
+            return ((low ^ flag) | (high ^ flag)) <= DATA_BITS;
+        };
+        auto name_missing = [&](Namer name) {
+            // One thread speaks for its block.
+            UNICOMM_ROLLED
+            for (u32 other = rank; other < team.size && thread_in_block() == 0; other++) {
+                if ((load_word(packets(team.work, call, other) + at) ^ flag) > DATA_BITS) name(other);
+            }
+        };
+        Fault fault = spin(team, rank, has_arrived, name_missing);
+        if (fault != Fault::None) return fault;
+        store_word(packet, 0);
+        store_word(packet + SECOND_PACKET, 0);
+        total = lanes.widened({(low & DATA_BITS) | high << 32, 0});
+        tree.add(rank, team.size - 1, total, lanes);
+    }
+    write_word(call.output + at * 8, bytes_in_word(call, at), lanes.narrowed(total).low);
+    return Fault::None;
+}
+
 // A rank can be one call ahead of another but not two, since it needs that one's packets to finish. So
 // two halves suffice. The receiver clears what it has read, so no old packet can pass for a new one,
 // however often the flag wraps.
@@ -26,14 +66,14 @@ UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
     const Team& team = call.team;
     u64 thread = block_in_grid() * threads_in_block() + thread_in_block();
     u64 threads = blocks_in_grid() * threads_in_block();
-    u64 flag = (call.epoch | u64(1) << 31) << 32;
+    u64 flag = packet_flag(call);
     if (has_failed(team)) {
         report(team, Fault::Aborted, team.rank);
         return;
     }
 
     for (u64 at = thread; at * 8 < call.bytes; at += threads) {
-        u64 word = read_word(call.input + at * 8, call.bytes - at * 8);
+        u64 word = read_word(call.input + at * 8, bytes_in_word(call, at));
         UNICOMM_ROLLED
         for (u32 rank = 0; rank < team.size; rank++) {
             u64* packet = packets(peer(team, rank).work, call, team.rank) + at;
@@ -46,29 +86,10 @@ UNICOMM_KERNEL void unicomm_one_shot(const OneShot call) {
     }
 
     for (u64 at = thread; at * 8 < call.bytes; at += threads) {
-        u64 total = 0;
-        UNICOMM_ROLLED
-        for (u32 rank = 0; rank < team.size; rank++) {
-            u64 *packet = packets(team.work, call, rank) + at, low, high;
-            auto has_arrived = [&] {
-                low = load_word(packet);
-                high = load_word(packet + SECOND_PACKET);
-                return ((low ^ flag) | (high ^ flag)) <= DATA_BITS;
-            };
-            auto name_missing = [&](Namer name) {
-                // One thread speaks for its block.
-                UNICOMM_ROLLED
-                for (u32 other = rank; other < team.size && thread_in_block() == 0; other++) {
-                    if ((load_word(packets(team.work, call, other) + at) ^ flag) > DATA_BITS) name(other);
-                }
-            };
-            if (spin(team, rank, has_arrived, name_missing) != Fault::None) return;
-            store_word(packet, 0);
-            store_word(packet + SECOND_PACKET, 0);
-            u64 word = (low & DATA_BITS) | high << 32;
-            total = rank == 0 ? word : combine_words(call.element, call.op, total, word);
-        }
-        write_word(call.output + at * 8, call.bytes - at * 8, total);
+        Fault fault = Accumulating::applies(call.element, call.op, team.size)
+                          ? receive_word(Accumulating(call.element, call.op), call, at)
+                          : receive_word(Direct{call.element, call.op}, call, at);
+        if (fault != Fault::None) return;
     }
 }
 
@@ -94,7 +115,10 @@ UNICOMM_KERNEL void unicomm_two_shot(const TwoShot call) {
 UNICOMM_KERNEL void unicomm_barrier(const Barrier call) { sync_ranks(Block{}, call.team, 0, 2 * call.epoch); }
 
 UNICOMM_KERNEL void unicomm_fold(const Fold call) {
-    auto input = [&](u32 index) { return call.inputs[index]; };
+    auto input = [&](u32 index) {
+        return call.count <= FOLD_INPUTS ? call.inputs[index]
+                                         : reinterpret_cast<u64>(part_of(call.array, index));
+    };
     auto output = [&](u32) { return call.output; };
     fold(call.element, call.op, buffers(u32(call.count), input), buffers(1, output), 0, call.bytes);
 }

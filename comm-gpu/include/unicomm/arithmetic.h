@@ -1,5 +1,5 @@
-// The operators of a reduction. They give the bits that the host's give: integers wrap, each step rounds
-// to the element's type, every NaN that a step makes is the positive quiet one, and -0 is less than +0.
+// The operators of a reduction, and its order. They give the bits that the host's give: integers wrap,
+// every NaN that a step makes is the positive quiet one, and -0 is less than +0.
 
 namespace unicomm {
 
@@ -46,29 +46,31 @@ struct Format<float> : FloatFormat<u32, 0x7f800000, 0x7fc00000> {};
 template <>
 struct Format<double> : FloatFormat<u64, 0x7ff0000000000000, 0x7ff8000000000000> {};
 
-// The 16-bit floats are computed in `float`, which has more than twice their precision, so rounding twice
-// gives what rounding once would.
 UNICOMM_INLINE float widen(f16 value) { return widen_half(value.bits); }
 UNICOMM_INLINE float widen(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }
-UNICOMM_INLINE float widen(float value) { return value; }
-UNICOMM_INLINE double widen(double value) { return value; }
 
-// The bits of a number, rounded to nearest with ties to even. The first argument only picks the type.
-UNICOMM_INLINE u16 narrow(f16, float wide) { return narrow_half(wide); }
-UNICOMM_INLINE u16 narrow(bf16, float wide) {
+// Rounds to the nearest `f16` or `bf16`, with ties to even.
+template <class T>
+UNICOMM_INLINE T narrow(float wide) {
+    constexpr bool is_f16 = Format<T>::INFINITE == Format<f16>::INFINITE;
     u32 bits = bit_cast<u32>(wide);
-    return u16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    u16 rounded = is_f16 ? narrow_half(wide) : u16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    return {wide != wide ? u16(Format<T>::NOT_A_NUMBER) : rounded};
 }
-UNICOMM_INLINE u32 narrow(float, float wide) { return bit_cast<u32>(wide); }
-UNICOMM_INLINE u64 narrow(double, double wide) { return bit_cast<u64>(wide); }
 
+// Whether a fold of `count` 16-bit floats accumulates in `float`. A single one stays as it is, even a NaN.
+UNICOMM_INLINE bool accumulates(Op op, u32 count) { return op <= Op::Prod && count > 1; }
+
+// Of the 16-bit floats this gives only the least or the greatest. Their sums and products accumulate.
 template <class T>
 UNICOMM_INLINE T combine_floats(Op op, T left, T right) {
     using Bits = typename Format<T>::Bits;
     constexpr Bits sign = Format<T>::SIGN, infinite = Format<T>::INFINITE, nan = Format<T>::NOT_A_NUMBER;
-    if (op == Op::Sum || op == Op::Prod) {
-        auto wide = op == Op::Sum ? widen(left) + widen(right) : widen(left) * widen(right);
-        return bit_cast<T>(wide != wide ? nan : narrow(left, wide));
+    if constexpr (sizeof(T) > 2) {
+        if (op <= Op::Prod) {
+            T result = op == Op::Sum ? left + right : left * right;
+            return result != result ? bit_cast<T>(nan) : result;
+        }
     }
     Bits first = bit_cast<Bits>(left), second = bit_cast<Bits>(right);
     bool is_nan = Bits(first & ~sign) > infinite || Bits(second & ~sign) > infinite;
@@ -98,6 +100,57 @@ UNICOMM_INLINE T combine(Op op, T left, T right) {
             default: return T(left ^ right);
         }
     }
+}
+
+// A node has at most 4,096 ranks.
+constexpr u32 LEVELS_OF_A_NODE = 12;
+
+// Folds up to 2^LEVELS operands: neighbours, then pairs of neighbours, and so on. Each level holds a result
+// until its right neighbour is complete. They are members and no array, so that they stay in registers.
+template <class Partial, u32 LEVELS = LEVELS_OF_A_NODE>
+struct Pairwise {
+    Partial held = {};
+    Pairwise<Partial, LEVELS - 1> above;
+
+    // Takes the operands from 0 to `last` in turn. After the last, `value` is the fold of all.
+    template <class Combine>
+    UNICOMM_INLINE void add(u32 index, u32 last, Partial& value, Combine combine) {
+        if (last == 0) return;
+        Partial left = held;
+        held = value;
+        if (index % 2 == 1) value = combine(left, value);
+        if (index % 2 == 1 || index == last) above.add(index / 2, last / 2, value, combine);
+    }
+};
+
+template <class Partial>
+struct Pairwise<Partial, 0> {
+    template <class Combine>
+    UNICOMM_INLINE void add(u32, u32, Partial&, Combine) {}
+};
+
+// The fold of `operand(index)` for each index below `count`, which is at least 1.
+template <class Partial, u32 LEVELS = LEVELS_OF_A_NODE, class Operand, class Combine>
+UNICOMM_INLINE Partial fold_pairwise(u32 count, Operand operand, Combine combine) {
+    Pairwise<Partial, LEVELS> tree;
+    Partial value = {};
+    UNICOMM_ROLLED
+    for (u32 index = 0; index < count; index++) {
+        value = operand(index);
+        tree.add(index, count - 1, value, combine);
+    }
+    return value;
+}
+
+// Reduces one element of each of `count` ranks.
+template <class T, class Operand>
+UNICOMM_INLINE T reduce_elements(Op op, u32 count, Operand operand) {
+    if constexpr (Format<T>::IS_FLOAT && sizeof(T) == 2) {
+        auto widened = [&](u32 rank) { return widen(operand(rank)); };
+        auto step = [&](float left, float right) { return combine(op, left, right); };
+        if (accumulates(op, count)) return narrow<T>(fold_pairwise<float>(count, widened, step));
+    }
+    return fold_pairwise<T>(count, operand, [&](T left, T right) { return combine(op, left, right); });
 }
 
 }  // namespace detail

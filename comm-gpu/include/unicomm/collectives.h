@@ -97,8 +97,8 @@ UNICOMM_INLINE Result broadcast(Group group, const Team& team, const Array<T>& d
     return {detail::end(group, team)};
 }
 
-// Leaves in every rank's `output` the left fold, in rank order, of `count` elements of each rank's `input`.
-// The two may be the same, and do not otherwise overlap.
+// Leaves in every rank's `output` the reduction of `count` elements of each rank's `input`, with the bits
+// that the host's has. The two may be the same, and do not otherwise overlap.
 template <class Group, class T>
 UNICOMM_INLINE Result all_reduce(Group group, const Team& team, const Array<T>& input, const Array<T>& output,
                                  u64 count, Op op) {
@@ -116,10 +116,8 @@ UNICOMM_INLINE Result all_reduce(Group group, const Team& team, const Array<T>& 
     u64 slice = (count + team.size - 1) / team.size, start = slice * team.rank;
     for (u64 at = start + detail::member(group); at < start + slice && at < count;
          at += detail::members(group)) {
-        T total = detail::part_of(input, 0)[at];
-        for (u32 rank = 1; rank < team.size; rank++) {
-            total = detail::combine(op, total, detail::part_of(input, rank)[at]);
-        }
+        auto operand = [&](u32 rank) { return detail::part_of(input, rank)[at]; };
+        T total = detail::reduce_elements<T>(op, team.size, operand);
         for (u32 rank = 0; rank < team.size; rank++) detail::part_of(output, rank)[at] = total;
     }
     return {detail::end(group, team)};

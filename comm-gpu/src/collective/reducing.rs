@@ -1,11 +1,11 @@
-//! Reductions among ranks that have all mapped each other. Each folds from left to right in rank order.
+//! Reductions among ranks that have all mapped each other. Each element is folded in one launch, so no partial result is stored.
 
 use comm_core::{Error, Op, Result};
 
 use super::mapped::{Round, SHORT};
 use super::{Agreed, Number};
 use crate::heap::Location;
-use crate::kernels::{self, FOLD_INPUTS, Fold, Kernel, ONE_SHOT_BYTES, OneShot, TwoShot};
+use crate::kernels::{self, FOLD_INPUTS, Fold, Kernel, ONE_SHOT_BYTES, ONE_SHOT_LEVELS, OneShot, TwoShot};
 use crate::local::Span;
 
 /// A type and an operator, as kernels number them.
@@ -29,18 +29,18 @@ impl Arithmetic {
 
 impl Agreed<'_> {
     pub(super) fn reduce_scatter(&self, how: Arithmetic) -> Result<()> {
-        self.rounds(self.is_direct(), |round| {
+        self.rounds(self.folds_directly(), |round| {
             self.fold(how, self.target(round, 0), |rank| round.source(rank, self.gpu.rank()))
         })
     }
 
     pub(super) fn all_reduce(&self, how: Arithmetic) -> Result<()> {
         let (gpu, data) = (self.gpu, self.buffers.input);
-        let shared =
-            self.calls[0].input().filter(|&first| self.calls.iter().all(|call| call.input() == Some(first)));
-        match (gpu.size(), self.spins, shared) {
+        match (gpu.size(), self.spins, self.common_location()) {
             (1, ..) => Ok(()),
-            (_, true, _) if data.bytes <= ONE_SHOT_BYTES => self.one_shot(how),
+            (size, true, _) if data.bytes <= ONE_SHOT_BYTES && size <= 1 << ONE_SHOT_LEVELS => {
+                self.one_shot(how)
+            }
             (_, true, Some(location)) => self.two_shot(how, location, data.bytes),
             (_, true, None) => self.bounced(|round, location| {
                 self.two_shot(how, location, round.bytes)?;
@@ -48,11 +48,18 @@ impl Agreed<'_> {
             }),
             _ if data.bytes <= SHORT => self
                 .rounds(false, |round| self.fold(how, self.target(round, 0), |rank| round.source(rank, 0))),
-            // A fold of several launches would overwrite an operand in place before it has read it.
-            _ => {
-                self.rounds(self.is_direct() && gpu.size() <= FOLD_INPUTS, |round| self.by_slices(how, round))
-            }
+            _ => self.rounds(self.folds_directly(), |round| self.by_slices(how, round)),
         }
+    }
+
+    /// Where the input is in the heap, if that is the same on all ranks.
+    fn common_location(&self) -> Option<Location> {
+        self.calls[0].input().filter(|&first| self.calls.iter().all(|call| call.input() == Some(first)))
+    }
+
+    /// Whether to fold the inputs where they are. A large team's operands must be the parts of one array.
+    fn folds_directly(&self) -> bool {
+        self.is_direct() && (self.gpu.size() <= FOLD_INPUTS || self.common_location().is_some())
     }
 
     /// Each rank folds one slice, and then reads the others'.
@@ -74,20 +81,24 @@ impl Agreed<'_> {
         output: Span,
         operand: impl Fn(usize) -> Span,
     ) -> Result<()> {
-        let mut operands = (0..self.gpu.size()).map(|rank| operand(rank).start).peekable();
-        let mut so_far = None;
-        while output.bytes > 0 && operands.peek().is_some() {
-            let mut fold =
-                Fold { output: output.start, bytes: output.bytes as u64, element, op, ..Fold::default() };
-            for start in so_far.into_iter().chain(operands.by_ref()).take(FOLD_INPUTS) {
-                fold.inputs[fold.count as usize] = start;
-                fold.count += 1;
-            }
-            // SAFETY: the operands are mapped, and as long as the output.
-            unsafe { self.gpu.kernels.run(Kernel::Fold, output.bytes, &fold, self.call.stream) }?;
-            so_far = Some(output.start);
+        let (gpu, Span { start, bytes }) = (self.gpu, output);
+        if bytes == 0 {
+            return Ok(());
         }
-        Ok(())
+        let count = gpu.size() as u64;
+        let mut fold = Fold { count, output: start, bytes: bytes as u64, element, op, ..Fold::default() };
+        if let Some(inputs) = fold.inputs.get_mut(..gpu.size()) {
+            inputs.iter_mut().enumerate().for_each(|(rank, input)| *input = operand(rank).start);
+        } else {
+            let location = gpu.heap.borrow().directory().locate(operand(gpu.rank()));
+            fold.array = self.array_at(location.expect("peers read only the heap"), bytes);
+        }
+        // SAFETY: the operands are mapped, and as long as the output. Those of a large team are at one location.
+        unsafe { gpu.kernels.run(Kernel::Fold, bytes, &fold, self.call.stream) }
+    }
+
+    fn array_at(&self, location: Location, bytes: usize) -> kernels::Array {
+        self.gpu.heap.borrow().directory().view(location, bytes).expect("this rank has data there")
     }
 
     fn one_shot(&self, Arithmetic { element, op }: Arithmetic) -> Result<()> {
@@ -104,8 +115,7 @@ impl Agreed<'_> {
         location: Location,
         bytes: usize,
     ) -> Result<()> {
-        let gpu = self.gpu;
-        let data = gpu.heap.borrow().directory().view(location, bytes).expect("this rank has data there");
+        let (gpu, data) = (self.gpu, self.array_at(location, bytes));
         let (team, epoch) = (self.call.team, gpu.pool.barriers.next());
         let call = TwoShot { team, epoch, input: data, output: data, bytes: bytes as u64, element, op };
         let sized_for = bytes.min(Kernel::two_shot_bytes(gpu.peers.multiprocessors));

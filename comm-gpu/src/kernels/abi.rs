@@ -104,7 +104,7 @@ mirrored! {
 
     /// The arguments of [`Kernel::OneShot`](super::Kernel::OneShot).
     struct OneShot {
-        /// Every rank must be mapped.
+        /// Every rank must be mapped, and [`ONE_SHOT_LEVELS`] limits their number.
         team: Team,
         /// Counts this team's one-shot calls from 1.
         epoch: u64,
@@ -148,9 +148,11 @@ mirrored! {
 
     /// The arguments of [`Kernel::Fold`](super::Kernel::Fold).
     struct Fold {
-        /// The operands from left to right, aligned for the element.
+        /// The operands in order, aligned for the element, if they fit here.
         inputs: [u64; FOLD_INPUTS],
-        /// How many of them are used, at least 1.
+        /// Otherwise they are the ranks' parts of this. Its `len` is not read.
+        array: Array,
+        /// How many operands there are, from 1 to 4,096.
         count: u64,
         /// It may equal one of the inputs.
         output: u64,
@@ -222,13 +224,16 @@ pub const REQUEST_SLOTS: usize = 64;
 /// The longest vector of a one-shot all-reduce.
 pub const ONE_SHOT_BYTES: usize = 64 << 10;
 
+/// A one-shot all-reduce takes up to two to this power of ranks. Each level costs registers.
+pub const ONE_SHOT_LEVELS: usize = 6;
+
 /// The most blocks of a two-shot all-reduce, each of which has its own flags.
 pub const MOST_BLOCKS: usize = 128;
 
 /// The most threads in a block of any of the library's kernels.
 pub const MOST_THREADS: usize = 512;
 
-/// The most operands of one fold. A longer one goes on with its output as the first input.
+/// The most operands that a fold takes by their addresses.
 pub const FOLD_INPUTS: usize = 8;
 
 /// How many contexts a rank's kernels can have at once.

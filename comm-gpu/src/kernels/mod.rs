@@ -44,7 +44,7 @@ pub enum Kernel {
     TwoShot,
     /// A barrier, in one block. It spins.
     Barrier,
-    /// The left fold of some buffers.
+    /// The pairwise fold of some buffers.
     Fold,
     /// A copy and then a signal, in one block.
     PutSignal,

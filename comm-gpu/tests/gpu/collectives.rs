@@ -8,6 +8,7 @@ use crate::support::*;
 
 in_every_way!(
     every_type_and_operator_gives_the_hosts_bits,
+    halves_are_rounded_once,
     data_moves_from_any_memory,
     teams_and_streams_mix
 );
@@ -55,6 +56,27 @@ fn every_type_and_operator_gives_the_hosts_bits(way: Way) -> Result<()> {
             .iter()
             .try_for_each(|check| check(team, gpu, stream, 4))
     })
+}
+
+fn halves_are_rounded_once(way: Way) -> Result<()> {
+    on_ranks(way, 3, |_, gpu, stream| sum_halves(gpu, stream))
+}
+
+/// Sums 0.1, and terms that a rounding after each step would lose, in a short and in a long call.
+fn sum_halves(gpu: &Gpu, stream: &Stream) -> Result<()> {
+    let term = |rank, at: usize| f16::from_f32([0.1, if rank == 0 { 2048.0 } else { 0.6 }][at % 2]);
+    let sum = |at| f16::from_f32((0..gpu.size()).map(|rank| term(rank, at).to_f32()).sum());
+    for share in [6, 70_000 / gpu.size() * 2] {
+        let len = share * gpu.size();
+        let (all, mine) = (gpu.alloc::<f16>(len)?, gpu.device().alloc::<f16>(share)?);
+        stream.upload(&all, &[0, 1].map(|at| term(gpu.rank(), at)).repeat(len / 2))?;
+        gpu.reduce_scatter(&all, &mine, Op::Sum, stream)?;
+        gpu.all_reduce(&all, Op::Sum, stream)?;
+        let sums = [0, 1].map(sum).repeat(len / 2);
+        assert_same(cast_slice(&read(stream, &all)?), cast_slice(&sums), ("all_reduce", len));
+        assert_same(cast_slice(&read(stream, &mine)?), cast_slice(&sums[..share]), ("reduce_scatter", len));
+    }
+    Ok(())
 }
 
 /// Every collective that moves data, with blocks of `len` bytes.
@@ -122,10 +144,12 @@ fn teams_and_streams_mix(way: Way) -> Result<()> {
 #[test]
 fn more_ranks_than_one_fold_takes() -> Result<()> {
     on_ranks(Way::Sharing, 10, |team, gpu, stream| {
-        let data = gpu.alloc::<f32>(70_000)?;
-        [data.slice(..50), data.slice(..)]
-            .into_iter()
-            .try_for_each(|data| reduce(team, gpu, stream, data, Op::Sum))
+        let data = gpu.alloc::<f32>(70_010)?;
+        // In the last, the ranks have their data at different places.
+        for data in [data.slice(..50), data.slice(..), data.slice(gpu.rank()..).slice(..70_000)] {
+            reduce(team, gpu, stream, data, Op::Sum)?;
+        }
+        sum_halves(gpu, stream)
     })
 }
 
@@ -171,6 +195,7 @@ fn ranks_on_other_nodes_are_reached_over_the_link() -> Result<()> {
             gpu.barrier(&stream)?;
             moves(&gpu, &stream, shared.slice(..), local.slice(..), 400_001)?;
             reduce(&team, &gpu, &stream, floats.slice(..), Op::Sum)?;
+            sum_halves(&gpu, &stream)?;
             gpu.finalize()?;
             team.finalize()
         })?;

@@ -18,6 +18,8 @@ using namespace unicomm;
 // Odd, so that runs start at every alignment.
 constexpr u32 RUN = 301;
 
+constexpr u32 MOST_RANKS = 64;
+
 // The host reads the first two flags: a line at which a check failed, and whether the kernel got to its end.
 enum Flag : u64 { FAILED_LINE, FINISHED, DELIVERED, COUNTED, BITS, TOGGLED, SWAPPED, LOCK, GUARDED, FLAGS };
 
@@ -127,11 +129,23 @@ UNICOMM_INLINE void collectives(Group group, const Trial& t) {
         CHECK(all_reduce(group, team, t.reals, t.reals.from(start), RUN, Op::Sum));
         EACH (at, RUN) {
             // Volatile, so that no compiler fuses the product with the sum.
-            volatile float total = term(0, at), next;
-            for (u32 rank = 1; rank < team.size; rank++) next = term(rank, at), total = total + next;
-            CHECK(reals[start + at] == total);
+            volatile float sums[MOST_RANKS];
+            for (u32 rank = 0; rank < team.size; rank++) sums[rank] = term(rank, at);
+            for (u32 width = 1; width < team.size; width *= 2) {
+                for (u32 left = 0; left + width < team.size; left += 2 * width)
+                    sums[left] = sums[left] + sums[left + width];
+            }
+            CHECK(reals[start + at] == sums[0]);
         }
     }
+
+    // A rounding after each step would lose the ones, which are half of the last place of 256.
+    CHECK(meet<Group>(t));
+    Array<bf16> halves = {t.reals.bases, t.reals.offset, 1};
+    bf16* half = local_pointer(team, halves);
+    EACH (at, 1) half[at] = {u16(me == 0 ? 0x4380 : me <= 2 ? 0x3f80 : 0)};
+    CHECK(all_reduce(group, team, halves, halves, 1, Op::Sum));
+    CHECK(half->bits == (team.size > 2 ? 0x4381 : 0x4380));
 }
 
 template <class Group>

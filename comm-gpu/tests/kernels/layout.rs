@@ -8,6 +8,7 @@ fn the_twins_agree() {
     let mut conditions = layouts();
     let constants = [
         ("ONE_SHOT_BYTES", ONE_SHOT_BYTES),
+        ("ONE_SHOT_LEVELS", ONE_SHOT_LEVELS),
         ("MOST_BLOCKS", MOST_BLOCKS),
         ("FOLD_INPUTS", FOLD_INPUTS),
         ("CONTEXTS", CONTEXTS),
@@ -40,6 +41,11 @@ fn the_joined_header_has_every_part_in_order() {
     let parts: String =
         included.map(|part| std::fs::read_to_string(format!("{directory}/{part}")).unwrap()).collect();
     assert!(parts.len() > 10_000 && HEADER.contains(&parts));
+}
+
+#[test]
+fn no_kernel_keeps_anything_in_local_memory() {
+    assert!(!PTX.contains(".local"), "an array with a variable index has left the registers");
 }
 
 #[test]

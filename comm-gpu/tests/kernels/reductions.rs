@@ -22,7 +22,7 @@ fn operands<T: Reduce>(rank: usize, len: usize, special: &[T]) -> Vec<T> {
     (0..len).map(next).collect()
 }
 
-/// What the host's all-reduce gives for each operator, which is the serial fold in rank order.
+/// What the host's all-reduce gives for each operator. Its own tests compare that with a model of the order.
 fn on_the_host<T: Reduce>(inputs: &[Vec<T>], ops: &[Op]) -> Vec<Vec<T>> {
     let results = comm_core::internal::threads(inputs.len(), Settings::default(), |team| {
         let reduce = |&op| {
@@ -80,7 +80,10 @@ fn check<T: Reduce>(case: Case<'_, T>) {
 
             let mut call =
                 Fold { count: case.ranks as u64, output: to, bytes, element, op, ..Fold::default() };
-            call.inputs[..case.ranks].copy_from_slice(&copies);
+            match call.inputs.get_mut(..case.ranks) {
+                Some(inputs) => inputs.copy_from_slice(&copies),
+                None => call.array = Array { bases: node.holding(&copies), ..Array::default() },
+            }
             node.launch(Kernel::Fold.name(), (2, 1), &call);
             expect("fold", to, expected);
 
@@ -121,10 +124,66 @@ fn floats_match_the_host() {
 
 #[test]
 fn every_size_of_team_length_and_alignment() {
-    for (ranks, share, skew) in [(1, 5, 0), (2, 1, 1), (2, 8192, 0), (4, 129, 3), (5, 260, 0), (8, 67, 2)] {
+    for (ranks, share, skew) in
+        [(1, 5, 0), (2, 1, 1), (2, 8192, 0), (4, 129, 3), (5, 260, 0), (8, 67, 2), (15, 9, 0)]
+    {
         let special = &[0.1, 1e4, -3.3, 7e-3];
+        let (halves, short) = (&special.map(f16::from_f32), &special.map(bf16::from_f32));
+        let few = share.min(300);
+        check(Case { element: Element::F16, ops: &OPS[..2], special: halves, ranks, share: few, skew });
+        check(Case { element: Element::Bf16, ops: &OPS[..2], special: short, ranks, share: few, skew });
         check::<f32>(Case { element: Element::F32, ops: &OPS[..2], special, ranks, share, skew });
         check::<u8>(Case { element: Element::U8, ops: &OPS[..2], special: &[], ranks, share, skew });
+    }
+}
+
+/// The fold kernel's result for these operands, which are more than it takes by their addresses.
+fn folded<T: Reduce>(node: &Node, element: Element, operands: &[Vec<T>]) -> Vec<T> {
+    let bases: Vec<_> = operands.iter().map(|values| node.holding(values)).collect();
+    let bytes = size_of_val(&operands[0][..]);
+    let call = Fold {
+        array: Array { bases: node.holding(&bases), ..Array::default() },
+        count: operands.len() as u64,
+        output: node.allocate(bytes),
+        bytes: bytes as u64,
+        element: element as u32,
+        op: operator(Op::Sum).unwrap(),
+        ..Fold::default()
+    };
+    node.launch(Kernel::Fold.name(), (1, 2), &call);
+    node.read(call.output, operands[0].len())
+}
+
+/// On both sides of the most operands that are folded in vectors, and up to the most ranks on a node.
+const MANY: [usize; 9] = [9, 23, 31, 32, 33, 64, 384, 4095, 4096];
+
+#[test]
+fn a_tenth_summed_over_many_ranks_in_halves_is_rounded_once() {
+    let Some(node) = Node::new(1) else { return };
+    for ranks in MANY {
+        // These sums are exact in `f32`.
+        let (half, short) = (f16::from_f32(0.1), bf16::from_f32(0.1));
+        let sums = folded(&node, Element::F16, &vec![vec![half; 11]; ranks]);
+        assert_eq!(sums, [f16::from_f32(half.to_f32() * ranks as f32); 11], "{ranks} ranks");
+        let sums = folded(&node, Element::Bf16, &vec![vec![short; 11]; ranks]);
+        assert_eq!(sums, [bf16::from_f32(short.to_f32() * ranks as f32); 11], "{ranks} ranks");
+    }
+}
+
+#[test]
+fn many_ranks_are_folded_pairwise() {
+    fn pairwise(values: &[f32]) -> f32 {
+        match values.split_at(values.len().next_power_of_two() / 2) {
+            ([], only) => only[0],
+            (left, right) => pairwise(left) + pairwise(right),
+        }
+    }
+    let Some(node) = Node::new(1) else { return };
+    for ranks in MANY {
+        let terms = |rank| Vec::from_iter(operands::<i32>(rank, 43, &[]).iter().map(|&term| term as f32));
+        let inputs: Vec<_> = (0..ranks).map(terms).collect();
+        let sum = |at: usize| pairwise(&Vec::from_iter(inputs.iter().map(|terms| terms[at])));
+        assert_eq!(folded(&node, Element::F32, &inputs), Vec::from_iter((0..43).map(sum)), "{ranks} ranks");
     }
 }
 
