@@ -15,8 +15,10 @@ cases! {
 fn compute(team: &Team, through: &Atomics<u64>, count: usize) -> Result<()> {
     let began = Instant::now();
     while team.load(through.at(0, 0))? < count as u64 {
+        // These are over at once, and drive nothing else.
+        team.send(&[0_u8], 0, 9).and_then(|()| team.recv(&mut [0_u8], 0, 9))?;
         assert!(began.elapsed() < Duration::from_secs(50), "the other ranks are held up");
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(Duration::from_micros(200));
     }
     Ok(())
 }

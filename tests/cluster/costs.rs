@@ -60,15 +60,21 @@ fn many_receives_can_be_given_up() {
 
 #[test]
 fn wait_any_drains_many_requests() {
+    // So many at the end are complete only after all others have been taken.
+    const SLOW: usize = 70;
     on_one_node_and_two("wait_any", |team| {
         if team.rank() == 1 {
-            return (0..MANY as u64).try_for_each(|number| team.send(&[number], 0, 0));
+            (0..(MANY - SLOW) as u64).try_for_each(|number| team.send(&[number], 0, 0))?;
+            team.recv::<u8>(&mut [], 0, 0)?;
+            return ((MANY - SLOW) as u64..MANY as u64).try_for_each(|number| team.send(&[number], 0, 0));
         }
         let mut slots = vec![0_u64; MANY];
         team.scope(|scope| {
             let mut requests =
                 slots.chunks_mut(1).map(|slot| scope.recv(slot, 1, 0)).collect::<Result<Vec<_>>>()?;
-            (0..MANY).try_for_each(|_| scope.wait_any(&mut requests).map(drop))
+            (SLOW..MANY).try_for_each(|_| scope.wait_any(&mut requests).map(drop))?;
+            team.send::<u8>(&[], 1, 0)?;
+            (0..SLOW).try_for_each(|_| scope.wait_any(&mut requests).map(drop))
         })?;
         assert!(slots.into_iter().eq(0..MANY as u64));
         Ok(())
@@ -167,5 +173,23 @@ fn one_collective_frees_every_dropped_array() {
         team.barrier().and(team.barrier())?;
         assert_eq!(open(), before);
         Ok(())
+    });
+}
+
+#[test]
+fn a_refused_collective_frees_no_array_that_a_rank_still_holds() {
+    let _deadline = Deadline::new("a refused collective");
+    const LAYOUT: [usize; 19] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
+    run(Way::Nodes(&LAYOUT), LAYOUT.len(), Tuning::Default.config(), &|team| {
+        let array = team.alloc::<u8>(20_000)?;
+        // These leave ones in every slot of the tree.
+        (0..8).try_for_each(|_| team.all_reduce(&mut [u64::MAX], Op::Max))?;
+        let (array, before) =
+            (Some(array).filter(|_| team.rank() > 0), comm_core::internal::testing::counts(team).windows);
+        assert_fails!(team.broadcast(&mut [0_u8], 99), InvalidArgument { .. });
+        team.barrier()?;
+        assert_eq!(comm_core::internal::testing::counts(team).windows, before);
+        array.map_or(Ok(()), |array| team.get(array.at(0, 0), &mut [0]))?;
+        team.barrier()
     });
 }

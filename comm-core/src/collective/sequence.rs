@@ -122,8 +122,10 @@ impl Sequence {
             }
         }
         loop {
+            // The tree folds nothing for a refused call, so the next call looks for windows to remove.
+            let reports_drops = self.is_first_task && !turn.signature.is_refused();
             match (&self.running, &mut across) {
-                (Some(task), Some(across)) => match across.advance(turn, task, self.is_first_task)? {
+                (Some(task), Some(across)) => match across.advance(turn, task, reports_drops)? {
                     None => return Ok(false),
                     Some(has_drops) => _ = has_drops.then(|| self.release_windows(group)),
                 },

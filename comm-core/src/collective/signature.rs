@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use bytemuck::{Pod, Zeroable};
+use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::base::error::list_ranks;
@@ -164,15 +165,13 @@ impl Signature {
 #[cold]
 pub(crate) fn mismatch(signatures: impl Iterator<Item = (usize, Signature)>) -> Error {
     const MOST_SHOWN: usize = 8;
-    let mut parties: Vec<(Signature, Vec<usize>)> = Vec::new();
-    for (rank, signature) in signatures {
-        match parties.iter_mut().find(|party| party.0 == signature) {
-            Some(party) => party.1.push(rank),
-            None => parties.push((signature, vec![rank])),
-        }
-    }
+    let mut parties = FxHashMap::<Header, Vec<usize>>::default();
+    signatures.for_each(|(rank, signature)| parties.entry(signature.header()).or_default().push(rank));
+    let mut parties = Vec::from_iter(parties);
+    parties.sort_unstable_by_key(|(_, ranks)| ranks[0]);
     let mut detail = String::from("the ranks disagree about a collective:");
-    for (signature, ranks) in parties.iter().take(MOST_SHOWN) {
+    for (header, ranks) in parties.iter().take(MOST_SHOWN) {
+        let signature: Signature = bytemuck::must_cast(*header);
         let _ = write!(detail, " {} {};", list_ranks(ranks), signature.describe());
     }
     if parties.len() > MOST_SHOWN {

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
@@ -22,6 +22,8 @@ struct Shared {
     engine: Biased<Engine>,
     /// How many scopes have requests. Only the owner writes it.
     scopes: AtomicUsize,
+    /// Whether the owner has driven the team since the helper last looked. A wrong value only costs time.
+    is_driven: AtomicBool,
 }
 
 /// The owner's handle. It cannot be cloned or shared, so one thread at a time is the owner.
@@ -34,7 +36,8 @@ pub(crate) struct TeamState {
 impl TeamState {
     pub(crate) fn new(group: &Arc<Group>, helper: Arc<Helper>) -> Self {
         let (endpoint, engine) = (Biased::new(Endpoint::new(group)), Biased::new(Engine::new(group)));
-        let shared = Arc::new(Shared { group: group.clone(), endpoint, engine, scopes: AtomicUsize::new(0) });
+        let (scopes, is_driven) = Default::default();
+        let shared = Arc::new(Shared { group: group.clone(), endpoint, engine, scopes, is_driven });
         Self { shared, helper, is_known_to_helper: Cell::new(false) }
     }
 
@@ -91,6 +94,7 @@ impl Driver for TeamState {
         if group.gate() & CLOSED != 0 {
             return false;
         }
+        self.shared.is_driven.store(true, Relaxed);
         let messages = self.endpoint().progress(group, true);
         messages | self.engine().is_some_and(|mut engine| engine.progress(group, self.endpoint_ref()))
     }
@@ -115,6 +119,9 @@ impl Background for Shared {
     }
 
     fn drive(&self) -> bool {
+        if self.is_driven.swap(false, Relaxed) {
+            return false;
+        }
         let (Some(mut engine), Some(mut endpoint)) = (self.engine.take(), self.endpoint.take()) else {
             return false;
         };

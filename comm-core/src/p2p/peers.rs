@@ -141,7 +141,7 @@ impl Endpoint {
                 true => self.refund_remote(group, rank, more, 0),
                 false => self.refund(group, rank, more),
             }
+            group.segment.wake_all();
         }
-        group.segment.wake_all();
     }
 }

@@ -91,20 +91,17 @@ impl<T> Biased<T> {
         }
     }
 
-    /// The value for the helper, if the owner has not borrowed it since the last call.
+    /// The value for the helper, unless the owner has it.
     pub(crate) fn take(&self) -> Option<Taken<'_, T>> {
         let lock = lock(&self.mutex);
         let state = self.state.load(Relaxed);
-        if state & ASKED == 0 {
-            self.state.store(state | ASKED, Relaxed);
-            return None;
-        }
+        self.state.store(state | ASKED, Relaxed);
         if state & (FENCED | LOCKING) == 0 {
             if !HAS_MEMBARRIER.load(Relaxed) || membarrier(MembarrierCommand::PrivateExpedited).is_err() {
                 HAS_MEMBARRIER.store(false, Relaxed);
                 return None;
             }
-            self.state.store(state | FENCED, Relaxed);
+            self.state.store(state | ASKED | FENCED, Relaxed);
         }
         // Pairs with the release as a borrow ends.
         (!self.is_borrowed.load(Acquire)).then(|| Taken(self, lock))

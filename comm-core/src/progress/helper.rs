@@ -1,7 +1,7 @@
 //! The thread that drives a rank's requests while the threads that started them compute.
 //!
 //! It starts when a call first returns with a request pending. It looks at each team on a timer, and takes over one that
-//! has pending requests and that its owner has not touched since the last look. With no requests it sleeps until there are.
+//! has pending requests and that its owner has not driven since the last look. With no requests it sleeps until there are.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

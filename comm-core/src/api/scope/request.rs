@@ -160,8 +160,9 @@ impl<'scope> Scope<'scope, '_> {
         self.calls_since_oldest.update(|calls| if oldest_first { 0 } else { calls + 1 });
         // Before it pays for the whole vector, it spends about as long on letting the newest complete.
         let turns = if oldest_first { 0 } else { all.len() / NEWEST };
-        let mut found = (0..turns).find_map(|_| {
-            find(&mut newest.clone().rev()).or_else(|| state.progress().then_some(()).and(None))
+        let mut found = (0..turns).find_map(|turn| {
+            let older = all.clone().rev().skip((turn + 1) * NEWEST).take(NEWEST);
+            find(&mut newest.clone().rev().chain(older)).or_else(|| state.progress().then_some(()).and(None))
         });
         let (mut steps, mut seen) = (None, 0);
         let look = || {

@@ -28,6 +28,9 @@ pub(super) struct Header {
 
 pub(super) const HEADER: usize = size_of::<Header>();
 
+/// A buffer that has grown beyond this is freed by the next collective.
+pub(super) const MOST_KEPT: usize = 8 << 20;
+
 /// What becomes of the data behind the header.
 #[derive(Clone, Copy)]
 pub(super) enum Payload {
@@ -58,6 +61,10 @@ pub(super) struct Exchange {
 impl Exchange {
     /// Empties this node's payload.
     pub(super) fn reset(&mut self) {
+        [&mut self.mine, &mut self.theirs, &mut self.outgoing]
+            .into_iter()
+            .filter(|buffer| buffer.capacity() > MOST_KEPT)
+            .for_each(|buffer| *buffer = Vec::new());
         self.mine.resize(HEADER, 0);
         self.prefix.clear();
         self.hop = 0;

@@ -9,6 +9,7 @@ mod folds;
 mod moves;
 mod nodes;
 mod records;
+mod release;
 mod schedule;
 mod traffic;
 
@@ -19,10 +20,11 @@ use bytemuck::{Pod, Zeroable};
 use self::exchange::{Exchange, HEADER, Header, Payload};
 pub(super) use self::nodes::Nodes;
 use self::records::Collect;
+use self::release::Release;
 use self::schedule::Schedule;
 use self::traffic::{Traffic, out_of_step};
 use super::Signature;
-use super::node::{Barrier, Cursor, Fold, Machine, Workspace};
+use super::node::{Barrier, Cursor, Fold, Workspace};
 use super::sequence::{Turn, grow};
 use super::signature::mismatch;
 use super::task::{Folding, Goal, Pattern, Task};
@@ -30,12 +32,15 @@ use crate::base::seqlock::Text;
 use crate::base::site::SiteText;
 use crate::group::{Group, with_sites};
 use crate::p2p::Endpoint;
-use crate::shm::rounds::{self, Draft, Round};
+
 use crate::{Error, Result};
 
 /// In a header's flags: a block is too long to ride, or a rank has dropped symmetric memory.
 const HAS_LONG_BLOCKS: u64 = 1;
 const HAS_DROPS: u64 = 2;
+
+/// Up to this many bytes of records, each rank of a node looks through all for its own.
+const WORTH_SORTING: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -67,6 +72,8 @@ pub(super) struct Across {
     /// In a short scan, the partial result of this node's ranks before this one.
     own_prefix: Vec<u8>,
     exchange: Exchange,
+    /// Whether a block on this node is too long to ride.
+    has_long_blocks: bool,
     release: Release,
     schedule: Schedule,
     traffic: Traffic,
@@ -81,6 +88,7 @@ impl Across {
         Self {
             nodes: Nodes::new(group),
             phase: Phase::Idle,
+            has_long_blocks: false,
             payload,
             cursor,
             fold,
@@ -143,7 +151,7 @@ impl Across {
                         } else {
                             self.drops
                         };
-                        let flags = (u64::from(self.release.has_long) * HAS_LONG_BLOCKS)
+                        let flags = (u64::from(self.has_long_blocks) * HAS_LONG_BLOCKS)
                             | (u64::from(std::mem::replace(&mut self.drops, drops) != drops) * HAS_DROPS);
                         let signature = if outcome.is_ok() { turn.signature } else { Signature::DISPUTED };
                         self.exchange.set_header(Header {
@@ -157,8 +165,7 @@ impl Across {
                 Phase::Exchanging
                     if self.exchange.advance(turn, &self.nodes, &mut self.traffic, &payload)? =>
                 {
-                    let Header { signature, checksum, flags } = self.exchange.header();
-                    let result = std::ptr::from_ref(self.exchange.result(&payload));
+                    let (header, result) = (self.exchange.header(), self.exchange.result(&payload));
                     let is_wanted = |root| !group.is_remote(root) && root != group.rank;
                     let is_shared = match task {
                         Task::Fold(Folding { goal: Goal::Root(root), .. }) => is_wanted(*root),
@@ -167,12 +174,13 @@ impl Across {
                         }
                         _ => group.local_size() > 1,
                     };
-                    (self.release.checksum, self.release.flags) = (checksum, flags);
-                    (self.release.result, self.release.len) =
-                        (Some(result), if is_shared { result.len() } else { 0 });
-                    if signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
+                    self.release.load(header, result, is_shared);
+                    if is_shared && matches!(payload, Payload::Routed) && result.len() > WORTH_SORTING {
+                        self.release.sort(group, result);
+                    }
+                    if header.signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
                 }
-                Phase::Releasing if turn.run(&mut self.cursor, self.release.sized(group))? => {
+                Phase::Releasing if turn.run(&mut self.cursor, &mut self.release)? => {
                     match self.unload(group, task)? {
                         true => Phase::Scheduled,
                         false => Phase::Idle,
@@ -198,7 +206,8 @@ impl Across {
     fn begin(&mut self, turn: &Turn<'_>, task: &Task) -> Result<()> {
         let (group, nodes) = (turn.group, &self.nodes);
         self.exchange.reset();
-        self.release = Release { received: std::mem::take(&mut self.release.received), ..Release::default() };
+        self.release.reset(group);
+        self.has_long_blocks = false;
         self.payload = match *task {
             Task::Move(moving)
                 if moving.counts.is_some() || moving.block <= nodes.longest_block(moving.pattern) =>
@@ -238,7 +247,7 @@ impl Across {
             (Task::Fold(_), Some(fold), Some(_)) => turn.run(&mut self.cursor, fold),
             (Task::Move(moving), _, Some(_)) => {
                 let gathered =
-                    (&mut self.exchange.mine, &mut self.release.checksum, &mut self.release.has_long);
+                    (&mut self.exchange.mine, &mut self.release.checksum, &mut self.has_long_blocks);
                 turn.run(&mut self.cursor, &mut Collect::new(turn.group, &self.nodes, moving, gathered))
             }
             _ => turn.run(&mut self.cursor, &mut Barrier),
@@ -336,67 +345,5 @@ impl Across {
         published.write(Text::new(&error));
         turn.group.segment.wake_all();
         Ok(Some(error))
-    }
-}
-
-/// The machine with which the leader tells its node the outcome of the header exchange.
-#[derive(Default)]
-struct Release {
-    checksum: u64,
-    has_long: bool,
-    flags: u64,
-    /// What has come with the header, and how much of that the leader posts.
-    result: Option<*const [u8]>,
-    len: usize,
-    piece: usize,
-    /// Where the other ranks put it together, if it takes several rounds.
-    received: Vec<u8>,
-}
-
-impl Release {
-    fn sized(&mut self, group: &Group) -> &mut Self {
-        self.piece = rounds::capacity(&group.segment.layout);
-        self
-    }
-
-    fn piece_len(&self, index: usize) -> usize {
-        (self.len - index * self.piece).min(self.piece)
-    }
-}
-
-impl Machine for Release {
-    fn rounds(&self) -> usize {
-        self.len.div_ceil(self.piece).max(1)
-    }
-
-    fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
-        if let (0, Some(result)) = (group.local_rank, self.result) {
-            draft.payload = [self.len as u64, self.checksum, self.flags, 0];
-            let room = workspace.rounds.room_apart(&group.segment, draft, self.piece_len(index));
-            // SAFETY: the piece lies in the result, and the room is for it.
-            unsafe {
-                workspace.rounds.writer.write(
-                    room,
-                    result.cast::<u8>().add(index * self.piece),
-                    self.piece_len(index),
-                )
-            };
-        }
-    }
-
-    fn read(&mut self, index: usize, group: &Group, _: &mut Workspace, round: &Round<'_>) -> Result<()> {
-        if group.local_rank != 0 {
-            let [len, checksum, flags, _] = round.payload(0);
-            (self.len, self.checksum, self.flags) = (len as usize, checksum, flags);
-            let mut result = std::ptr::slice_from_raw_parts(round.data(0), self.piece_len(index));
-            if self.rounds() > 1 {
-                self.received.truncate(index * self.piece);
-                // SAFETY: the leader has posted that many bytes, which stay as they are while the round is open.
-                self.received.extend_from_slice(unsafe { &*result });
-                result = std::ptr::from_ref(&self.received[..]);
-            }
-            self.result = Some(result);
-        }
-        Ok(())
     }
 }
