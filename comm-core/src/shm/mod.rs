@@ -118,7 +118,7 @@ impl Node {
         if file_size < len as u64 {
             return Err(region::file_size_limit(file_size));
         }
-        let roster = file.map(0, len, 1).map_err(failed)?;
+        let roster = file.map(0, len, 1).map_err(|cause| region::cannot_map(len, cause))?;
         Ok(Self {
             file,
             file_size,

@@ -40,6 +40,11 @@ pub(super) fn file_size_limit(limit: u64) -> Error {
     Error::OutOfMemory { detail }
 }
 
+pub(super) fn cannot_map(len: usize, cause: std::io::Error) -> Error {
+    let advice = "check `ulimit -v` and vm.max_map_count";
+    Error::out_of_memory(format!("could not map {len} bytes of shared memory: {cause}; {advice}"))
+}
+
 /// A huge page must be aligned in the file as well as in the address space.
 fn alignment(len: usize) -> usize {
     if len >= HUGE_PAGE { HUGE_PAGE } else { page_size() }
@@ -102,12 +107,7 @@ impl Region {
         let mapping = claim.node.file.map(offset, len, align);
         #[cfg(any(loom, unicomm_sanitize))]
         let mapping = super::one_mapping::map(&claim.node, (claim.name, offset), len, align);
-        let mapping = mapping.map_err(|cause| Error::OutOfMemory {
-            detail: format!(
-                "could not map {len} bytes of shared memory: {cause}; check `ulimit -v` and vm.max_map_count"
-            ),
-        })?;
-        Ok(Self { mapping, claim, offset })
+        Ok(Self { mapping: mapping.map_err(|cause| cannot_map(len, cause))?, claim, offset })
     }
 
     #[inline]
