@@ -31,6 +31,7 @@ impl Plan<'_> {
 
     /// # Safety
     /// The buffers stay borrowed until the ticket is finished or the team has failed, and the operator is built in.
+    #[inline(always)]
     pub(super) unsafe fn start(self, team: &Team) -> Result<Ticket> {
         // SAFETY: the caller's promise.
         unsafe { team.collectives().start(self.signature, self.task) }

@@ -247,9 +247,11 @@ impl<'a> Collectives<'a> {
     ///
     /// # Safety
     /// Its buffers stay valid until its ticket is finished or the team has failed, and it has no function of the user's.
+    #[inline(always)]
     pub(crate) unsafe fn start(self, signature: Signature, task: Task) -> Result<Ticket> {
         let mut engine = self.engine(signature.name())?;
-        let ticket = engine.enqueue(self.group(), signature, self.caller.site(), task);
+        // SAFETY: the caller's promise.
+        let ticket = unsafe { engine.enqueue(self.group(), signature, self.caller.site(), task) };
         engine.progress(self.group(), self.state.endpoint_ref());
         Ok(ticket)
     }

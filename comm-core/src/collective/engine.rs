@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::Signature;
 use super::across::Across;
-use super::node::Workspace;
+use super::node::{Cursor, Fold, Move, Workspace};
 use super::sequence::{EndpointRef, Sequence, Turn};
-use super::task::Task;
+use super::task::{Folding, Moving, Task};
 use crate::Result;
 use crate::base::site::Site;
 use crate::group::Group;
@@ -19,7 +19,8 @@ pub(crate) struct Engine {
     /// The stage between nodes, which a team on one has not.
     pub(super) across: Option<Box<Across>>,
     /// Collectives that were started and not waited for, and where. The first is running.
-    queue: VecDeque<(Signature, Site, Sequence)>,
+    queue: VecDeque<(Signature, Site, Work)>,
+    cursor: Cursor,
     /// How many sequences have finished, and how often one has advanced.
     finished: u64,
     pub(crate) steps: u64,
@@ -30,6 +31,13 @@ pub(crate) struct Engine {
 // failed. Nothing else has a clone of an `Rc` in it.
 unsafe impl Send for Engine {}
 
+/// The commonest calls on one node need no allocation.
+enum Work {
+    Fold(Fold),
+    Move(Move),
+    Sequence(Box<Sequence>),
+}
+
 /// The place of a non-blocking collective in the order of all.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket(u64);
@@ -37,7 +45,8 @@ pub(crate) struct Ticket(u64);
 impl Engine {
     pub(super) fn new(group: &Group) -> Self {
         let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
-        Self { workspace: Workspace::new(group), across, queue: VecDeque::new(), finished: 0, steps: 0 }
+        let (queue, cursor, finished, steps) = Default::default();
+        Self { workspace: Workspace::new(group), across, queue, cursor, finished, steps }
     }
 
     /// That of the last collective in the queue.
@@ -50,7 +59,16 @@ impl Engine {
         ticket.0 < self.finished
     }
 
-    pub(super) fn enqueue(&mut self, group: &Group, signature: Signature, site: Site, task: Task) -> Ticket {
+    /// # Safety
+    /// The task's buffers stay valid until it is finished or the team has failed, and its operator is built in.
+    #[inline(always)]
+    pub(super) unsafe fn enqueue(
+        &mut self,
+        group: &Group,
+        signature: Signature,
+        site: Site,
+        task: Task,
+    ) -> Ticket {
         if let Some(across) = &self.across {
             group.count_collective();
             if signature.is_refused() {
@@ -61,7 +79,17 @@ impl Engine {
                 );
             }
         }
-        self.queue.push_back((signature, site, Sequence::new(task)));
+        let work = match (task, &self.across) {
+            (Task::Fold(folding @ Folding { identity: None, .. }), None) => {
+                Work::Fold(Fold::new(group, folding))
+            }
+            (Task::Move(Moving { pattern, block, outgoing, incoming, counts: None }), None) => {
+                // SAFETY: the caller's promise.
+                Work::Move(unsafe { Move::new(group, pattern, block, outgoing, incoming) })
+            }
+            _ => Work::Sequence(Box::new(Sequence::new(task))),
+        };
+        self.queue.push_back((signature, site, work));
         Ticket(self.finished + self.queue.len() as u64 - 1)
     }
 
@@ -72,22 +100,28 @@ impl Engine {
     }
 
     fn advance_queue(&mut self, group: &Group, mut endpoint: EndpointRef<'_>) -> bool {
-        let (before, mut queue) = (self.steps, std::mem::take(&mut self.queue));
-        while let Some((signature, site, sequence)) = queue.front_mut().filter(|_| group.check().is_ok()) {
-            let endpoint = match &mut endpoint {
-                EndpointRef::Owner(endpoint) => EndpointRef::Owner(endpoint),
-                EndpointRef::Helper(endpoint) => EndpointRef::Helper(endpoint),
+        let before = self.steps;
+        while let Some((signature, site, work)) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
+            let (workspace, site, endpoint) = (&mut self.workspace, &|| *site, endpoint.reborrow());
+            let mut turn =
+                Turn { group, endpoint, workspace, signature: *signature, site, steps: self.steps };
+            let fail = |error| group.fail_round(error, site());
+            let outcome = match work {
+                Work::Fold(fold) => turn.run(&mut self.cursor, fold).map_err(fail),
+                Work::Move(moving) => turn.run(&mut self.cursor, moving).map_err(fail),
+                Work::Sequence(sequence) => sequence.advance(&mut turn, self.across.as_deref_mut()),
             };
-            if !matches!(self.advance(group, endpoint, (*signature, &|| *site), sequence), Ok(true)) {
+            self.steps = turn.steps;
+            if !matches!(outcome, Ok(true)) {
                 break;
             }
-            queue.pop_front();
+            self.finished += 1;
+            self.queue.pop_front();
         }
-        self.queue = queue;
         self.steps != before
     }
 
-    /// Goes on with the collective whose turn it is, and says whether it is finished. An error has failed the team.
+    /// Goes on with a blocking collective, and says whether it is finished. An error has failed the team.
     #[inline]
     pub(super) fn advance(
         &mut self,

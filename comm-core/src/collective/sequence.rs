@@ -26,6 +26,14 @@ pub(super) enum EndpointRef<'a> {
 
 impl EndpointRef<'_> {
     #[inline]
+    pub(super) fn reborrow(&mut self) -> EndpointRef<'_> {
+        match self {
+            Self::Owner(endpoint) => EndpointRef::Owner(endpoint),
+            Self::Helper(endpoint) => EndpointRef::Helper(endpoint),
+        }
+    }
+
+    #[inline]
     pub(super) fn with<R>(&mut self, work: impl FnOnce(&mut Endpoint) -> R) -> R {
         match self {
             Self::Owner(endpoint) => {
@@ -51,7 +59,7 @@ pub(super) struct Turn<'a> {
 impl Turn<'_> {
     /// Says whether the machine has finished.
     #[inline]
-    pub(super) fn run(&mut self, cursor: &mut Cursor, machine: &mut dyn Machine) -> Result<bool> {
+    pub(super) fn run(&mut self, cursor: &mut Cursor, machine: &mut (impl Machine + ?Sized)) -> Result<bool> {
         let step = cursor.advance(machine, self.signature, self.group, self.workspace);
         self.steps += u64::from(!matches!(step, Step::Idle));
         if let Step::Done(outcome) = step { outcome.map(|()| true) } else { Ok(false) }

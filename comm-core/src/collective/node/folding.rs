@@ -65,6 +65,7 @@ impl Fold {
             Goal::All => forecast(Contest::All, 0),
             Goal::Root(root) => forecast(Contest::Root, root),
             Goal::Scan | Goal::ExclusiveScan => forecast(Contest::Scan, size - 1),
+            Goal::Scatter if folding.len <= INLINE => Forecast::OneRound,
             Goal::Scatter => Forecast::TwoRounds,
         };
         let trial = if let Forecast::TooClose(trial) = forecast { Some(trial) } else { None };
@@ -340,6 +341,8 @@ impl Fold {
     fn read_direct(&self, index: usize, folder: &mut Folder, round: &Round<'_>) {
         let Folding { op, goal, input, output, .. } = &self.folding;
         let ((start, len), ranks) = (self.slice(0, index), goal.ranks_for(self.me, self.size));
+        let len = if *goal == Goal::Scatter { len / self.size } else { len };
+        let skip = if *goal == Goal::Scatter { len * self.me } else { 0 };
         let form = Form {
             is_left_to_right: goal.is_scan(),
             takes_partials: false,
@@ -347,7 +350,7 @@ impl Fold {
         };
         // SAFETY: the task's buffers are valid, and all ranks whose operand is needed posted this piece.
         unsafe {
-            let operand = |rank| if rank == self.me { input.add(start) } else { round.data(rank) };
+            let operand = |rank| if rank == self.me { input.add(start) } else { round.data(rank) }.add(skip);
             if let (0, Some(total)) = (self.me, self.total) {
                 folder.fold(
                     op,
