@@ -44,7 +44,7 @@ pub fn world(settings: &Settings) -> Result<Communicator> {
     if let (1, Some(ranks @ 2..)) = (world.size(), settings.ranks) {
         let detail = format!(
             "it asks for {ranks} ranks, but this job starts through MPI, which has one; start the ranks with \
-             mpiexec, or set UNICOMM_BOOTSTRAP=local"
+             mpiexec, or unset UNICOMM_RANKS"
         );
         return Err(Error::setting("UNICOMM_RANKS", detail));
     }

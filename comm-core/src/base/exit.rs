@@ -63,7 +63,7 @@ unsafe extern "C" fn with_status<F: FnOnce(i32)>(status: c_int, entry: *mut c_vo
     }
 }
 
-#[cfg(not(target_env = "gnu"))]
+#[cfg(any(test, not(target_env = "gnu")))]
 unsafe extern "C" fn without_status<F: FnOnce(i32)>(entry: *mut c_void) {
     // SAFETY: it is the same entry.
     unsafe { with_status::<F>(0, entry) }
@@ -74,10 +74,34 @@ unsafe extern "C" {
     fn on_exit(handler: unsafe extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 
     /// The `atexit` of the C++ ABI, which passes an argument.
-    #[cfg(not(target_env = "gnu"))]
+    #[cfg(any(test, not(target_env = "gnu")))]
     fn __cxa_atexit(
         handler: unsafe extern "C" fn(*mut c_void),
         argument: *mut c_void,
         library: *mut c_void,
     ) -> c_int;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// glibc has that call too, so the way of other C libraries can be tried on it.
+    #[test]
+    fn a_handler_runs_where_the_c_library_gives_no_status() {
+        let mut status = 0;
+        // SAFETY: the child only allocates, which C libraries allow, and its handler ends it before any other runs.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let settle: fn(i32) = |status| libc::_exit(40 + status);
+                let entry = Box::into_raw(Box::new((std::process::id(), settle))).cast();
+                libc::alarm(60);
+                __cxa_atexit(without_status::<fn(i32)>, entry, std::ptr::null_mut());
+                libc::exit(3);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(libc::WEXITSTATUS(status), 40);
+    }
 }

@@ -5,9 +5,9 @@
 //! receipt or is lost, unless the link itself knows that all has arrived.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use super::progress::Shared;
@@ -120,11 +120,16 @@ pub(super) fn linger(shared: &Arc<Shared>) {
 }
 
 pub(super) fn deliver_at_exit(shared: &Arc<Shared>, closing: Closing) {
-    static HANDLER: Once = Once::new();
+    /// The process that has the handler. The list's lock guards it.
+    static OWNER: AtomicU32 = AtomicU32::new(0);
     let mut open = lock(&OPEN);
+    if OWNER.swap(std::process::id(), Relaxed) != std::process::id() {
+        // A forked child runs none of its parent's handlers, and has no right to its links.
+        open.clear();
+        at_exit(deliver_all);
+    }
     open.retain(|(shared, _)| shared.strong_count() > 0);
     open.push((Arc::downgrade(shared), closing));
-    HANDLER.call_once(|| at_exit(deliver_all));
 }
 
 /// The links move together, since they may be each other's peers. They stay open for a later handler that finalizes.
@@ -134,7 +139,14 @@ fn deliver_all(status: i32) {
     let began = Instant::now();
     let mut links = Vec::from_iter(open.iter().filter_map(|(shared, closing)| {
         shared.stop_serving();
-        let mut locked = lock_at_exit(shared, began)?;
+        let locked = lock_at_exit(shared);
+        if locked.is_none() && status == 0 {
+            fail_now(
+                "a rank fails: it called exit inside a call between nodes, so its last data may be lost; have \
+                 signal handlers set a flag instead",
+            );
+        }
+        let mut locked = locked?;
         Some((Receipts::ask(&mut locked), locked, *closing, BTreeSet::new()))
     }));
     while links.iter().any(|(receipts, ..)| !receipts.0.is_empty())
@@ -161,13 +173,14 @@ fn deliver_all(status: i32) {
     }
 }
 
-fn lock_at_exit(shared: &Shared, began: Instant) -> Option<MutexGuard<'_, LockedLink>> {
-    loop {
+/// It counts tries instead of reading the clock, which runs on while the process is stopped.
+fn lock_at_exit(shared: &Shared) -> Option<MutexGuard<'_, LockedLink>> {
+    for _ in 0..PATIENCE.as_millis() {
         match shared.locked.try_lock() {
             Ok(locked) => return Some(locked),
             Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) if began.elapsed() > PATIENCE => return None,
-            Err(TryLockError::WouldBlock) => nap(Duration::ZERO),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
         }
     }
+    None
 }

@@ -28,6 +28,7 @@ type Lent = Option<NonNull<[u8]>>;
 pub(crate) struct State {
     pub(crate) next: Option<Event>,
     pub(crate) lost: Vec<usize>,
+    pub(crate) needs_receipts: bool,
     /// By peer, and by token.
     arriving: BTreeMap<usize, Lent>,
     sending: BTreeMap<u64, (usize, Lent)>,
@@ -122,6 +123,10 @@ impl Link for Scripted {
 
     fn rest(&mut self) -> Duration {
         Duration::ZERO
+    }
+
+    fn has_delivered(&mut self, _: usize) -> bool {
+        !lock(&self.0).needs_receipts
     }
 
     fn close(self: Box<Self>) -> Result<()> {

@@ -137,3 +137,55 @@ fn a_long_backlog_is_taken_in_and_given_up() {
     }
     assert!(locked.state.team_requests.is_empty() && locked.state.peers.select(|_| true) == [1]);
 }
+
+/// Runs the calling test again, alone in a process, where `body` must end by an exit with status 0 that becomes 1.
+fn assert_exit_fails(reason: &str, body: impl FnOnce(&dyn Fn(bool) -> Arc<Shared>)) {
+    const IS_AGAIN: &str = "UNICOMM_TEST_EXITING";
+    if std::env::var_os(IS_AGAIN).is_some() {
+        let mut settings = crate::base::settings::Settings::from_env().unwrap();
+        settings.timeout = Some(Duration::from_millis(20));
+        return body(&|has_mute_peer| {
+            // SAFETY: this only sets the process's deadline.
+            unsafe { libc::alarm(60) };
+            let (mut locked, _) = locked(Box::leak(Box::default()));
+            let link = scripted::Scripted(Arc::default());
+            lock(&link.0).needs_receipts = has_mute_peer;
+            locked.link = Some(Box::new(link));
+            locked.tell(1, Frame::Flush { writes: 0 });
+            let shared = Arc::new(Shared::new(locked).unwrap());
+            exiting::deliver_at_exit(&shared, Closing::at_exit(&settings));
+            shared
+        });
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    again.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(IS_AGAIN, "1");
+    let ended = again.output().unwrap();
+    let errors = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.code() == Some(1) && errors.contains(reason), "{}: {errors}", ended.status);
+}
+
+#[test]
+fn an_exit_from_inside_the_link_does_not_claim_success() {
+    assert_exit_fails("its last data may be lost", |open| {
+        let shared = open(true);
+        let _inside = lock(&shared.locked);
+        std::process::exit(0)
+    });
+}
+
+#[test]
+fn a_forked_child_waits_for_the_peers_of_its_own_links() {
+    assert_exit_fails("for rank 1 to take the last data", |open| {
+        let (_parents, mut status) = (open(false), 0);
+        // SAFETY: the only other thread is the test harness's, which is waiting for this one.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let _own = open(true);
+                std::process::exit(0)
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        std::process::exit(libc::WEXITSTATUS(status))
+    });
+}
