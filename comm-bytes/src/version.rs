@@ -14,6 +14,9 @@ const TICK: Duration = Duration::from_millis(10);
 /// A single write call is taken to have ended this long after it began.
 const LONGEST_WRITE: Duration = Duration::from_secs(600);
 
+/// `AT_STATX_FORCE_SYNC` of linux/fcntl.h, which rustix names only for glibc.
+const FORCE_SYNC: AtFlags = AtFlags::from_bits_retain(0x2000);
+
 /// A file's status at one moment.
 pub(crate) struct Version(Statx);
 
@@ -29,7 +32,7 @@ impl Version {
 
     /// The status now. A network file system asks its server.
     pub(crate) fn current(file: BorrowedFd<'_>) -> Result<Self> {
-        Self::of(file, Path::new(""), AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC)
+        Self::of(file, Path::new(""), AtFlags::EMPTY_PATH | FORCE_SYNC)
     }
 
     fn of(base: BorrowedFd<'_>, path: &Path, flags: AtFlags) -> Result<Self> {

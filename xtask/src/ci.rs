@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::process::{self, cargo, stdout};
 use crate::release::outside::Outside;
-use crate::release::{aarch64, api, features};
+use crate::release::{api, features, platforms};
 use crate::setup::{self, Source};
 use crate::steps::{self, Step};
 use crate::{cluster_test, gpu_check, python, soak, verify, workspace};
@@ -20,7 +20,7 @@ pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `clippy`.
     checks: Vec<String>,
     /// Add every cluster test, the other sets of features, the big tests, loom, tiny rings, the
-    /// sanitizers, aarch64, and use from packages and from a git URL.
+    /// sanitizers, aarch64 and musl, and use from packages and from a git URL.
     #[arg(long)]
     full: bool,
     /// Install what the checks need first. Without --full, conda-forge is left out if it has no installer.
@@ -60,7 +60,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
-    let extra: [Step<'_>; 13] = [
+    let extra: [Step<'_>; 14] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -85,7 +85,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("tiny", &|| verify::tiny(&Default::default())),
         ("sanitize", &|| verify::sanitize::run(&Default::default())),
         ("features", &features::run),
-        ("aarch64", &aarch64::run),
+        ("aarch64", &|| platforms::check("aarch64-unknown-linux-gnu")),
+        ("musl", &|| platforms::check("x86_64-unknown-linux-musl")),
         ("packages", &|| outside.use_packages()),
         ("use-from-git", &|| outside.use_git()),
     ];

@@ -1,7 +1,7 @@
 //! The checks on what others depend on: the API, the packages, the features and the platforms.
 
-pub(crate) mod aarch64;
 pub(crate) mod api;
 pub(crate) mod features;
 mod manifests;
 pub(crate) mod outside;
+pub(crate) mod platforms;
