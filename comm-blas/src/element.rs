@@ -29,9 +29,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Rust's names for them, in their order.
-    pub(crate) const NAMES: [&str; 6] = ["f32", "f64", "Complex<f32>", "Complex<f64>", "f16", "bf16"];
-
     pub(crate) fn is_complex(self) -> bool {
         matches!(self, Self::Complex32 | Self::Complex64)
     }

@@ -75,6 +75,11 @@ pub mod internal {
         }
     }
 
+    /// What the collectives of other crates build on.
+    pub mod agreement {
+        pub use crate::api::agreement::*;
+    }
+
     /// The launchers that unicomm knows.
     pub mod launchers {
         pub use crate::base::launchers::*;

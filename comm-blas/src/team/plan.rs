@@ -1,12 +1,9 @@
 //! Checks that the ranks' blocks fit together, and cuts their product into steps.
 
-use std::fmt;
-
 use bytemuck::{Pod, Zeroable};
-use comm_core::{Error, Result, Team};
+use comm_core::internal::agreement::Signature;
+use comm_core::{Error, Result};
 
-use super::{disagree, failed_on};
-use crate::element::Kind;
 use crate::{Element, Matrix, Order};
 
 pub(super) const CALL: &str = "summa";
@@ -19,9 +16,7 @@ const WIDEST: usize = 512;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct CallRecord {
-    is_valid: usize,
-    kind: usize,
-    is_on_gpu: usize,
+    pub(super) signature: Signature,
     /// The rows and columns of `a`, `b` and `c`.
     shapes: [[usize; 2]; 3],
     /// For `a` and `b`, whether it is in row order, and whether it is conjugated.
@@ -29,22 +24,13 @@ pub(super) struct CallRecord {
 }
 
 impl CallRecord {
-    pub(super) fn new<T: Element>(matrices: [&Matrix<'_, T>; 3], is_on_gpu: bool, is_valid: bool) -> Self {
+    pub(super) fn new<T: Element>(signature: Signature, matrices: [&Matrix<'_, T>; 3]) -> Self {
         let form = |of: &Matrix<'_, T>| [of.order() == Order::RowMajor, of.is_conjugated].map(usize::from);
         Self {
-            is_valid: is_valid.into(),
-            kind: T::BLAS_KIND as usize,
-            is_on_gpu: is_on_gpu.into(),
+            signature,
             shapes: matrices.map(|matrix| matrix.shape().into()),
             forms: [form(matrices[0]), form(matrices[1])],
         }
-    }
-}
-
-impl fmt::Display for CallRecord {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = if self.is_on_gpu == 1 { "a GPU" } else { "the host" };
-        write!(f, "{CALL} of {} on {place}", Kind::NAMES.get(self.kind).unwrap_or(&"an unknown type"))
     }
 }
 
@@ -66,7 +52,7 @@ pub(super) struct Step {
     pub(super) width: usize,
 }
 
-/// The steps of the rank at `(row, column)`, once the notices have been checked.
+/// The steps of the rank at `(row, column)`, once the records have been checked.
 pub(super) fn steps(all: &[CallRecord], columns: usize, (row, column): (usize, usize)) -> Vec<Step> {
     // The owners along the sum: this rank's row for a, and its column for b.
     let owners = |side: usize| -> Vec<&CallRecord> {
@@ -102,18 +88,8 @@ pub(super) fn steps(all: &[CallRecord], columns: usize, (row, column): (usize, u
 }
 
 /// All ranks come to the same verdict.
-pub(super) fn check(team: &Team, all: &[CallRecord], columns: usize) -> Result<()> {
+pub(super) fn check(all: &[CallRecord], columns: usize) -> Result<()> {
     let refuse = |detail: String| Err(Error::invalid(CALL, detail));
-    if let Some(rank) = all.iter().position(|record| record.is_valid == 0) {
-        return Err(failed_on(CALL, rank));
-    }
-    let differs = |record: &CallRecord| (record.kind, record.is_on_gpu) != (all[0].kind, all[0].is_on_gpu);
-    if let Some(rank) = all.iter().position(differs) {
-        return Err(disagree(
-            team,
-            format!("rank 0 called {}, and rank {rank} called {}", all[0], all[rank]),
-        ));
-    }
     for (rank, record) in all.iter().enumerate() {
         let [[a_rows, a_columns], [b_rows, b_columns], [c_rows, c_columns]] = record.shapes;
         if (a_rows, b_columns) != (c_rows, c_columns) {

@@ -2,6 +2,7 @@
 
 use bytemuck::Zeroable;
 use comm_core::internal::OuterCall;
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::{Error, Result};
 
 use super::grid::broken;
@@ -40,29 +41,35 @@ impl Context {
         let (a, b, mut c) = (a.into(), b.into(), c.into());
         let mut axes = grid.axes.borrow_mut();
         let checked = axes.as_ref().ok_or_else(broken).and_then(|_| self.check_blocks([&a, &b, &c.0]));
+        let signature =
+            Signature::of::<T>(if self.device().is_some() { Call::SummaOnGpu } else { Call::Summa }, 0);
+        let mine =
+            CallRecord::new(if checked.is_ok() { signature } else { signature.refused() }, [&a, &b, &c.0]);
         let mut all = vec![CallRecord::zeroed(); grid.team.size()];
-        grid.team.all_gather(
-            &[CallRecord::new([&a, &b, &c.0], self.device().is_some(), checked.is_ok())],
-            &mut all,
-        )?;
-        checked?;
+        grid.team.all_gather(&[mine], &mut all)?;
+        if all.iter().any(|record| record.signature.is_refused()) {
+            return agree(Signature::new(Call::Summa), &grid.team, checked);
+        } else if all.iter().any(|record| record.signature != signature) {
+            // The ranks meet under their signatures, which fails the team and says who called what.
+            return agree(signature, &grid.team, Ok(()));
+        }
         let (rows, columns) = grid.shape();
         if rows * columns == 1 {
             return self.gemm(alpha, a, b, beta, c).and_then(|()| self.synchronize());
         }
-        plan::check(&grid.team, &all, columns)?;
+        plan::check(&all, columns)?;
         if plan::is_empty(&all) {
             return Ok(());
         }
         let steps = plan::steps(&all, columns, grid.position());
         if steps.is_empty() {
             let scaled = self.gemm(alpha, a, b, beta, c).and_then(|()| self.synchronize());
-            return agree(CALL, &grid.team, scaled);
+            return agree(signature, &grid.team, scaled);
         }
 
         let pipeline =
             Pipeline { context: self, blocks: [a, b], steps: &steps, travels: [columns > 1, rows > 1] };
-        let mut buffers = agree(CALL, &grid.team, Buffers::new(&pipeline))?;
+        let mut buffers = agree(signature, &grid.team, Buffers::new(&pipeline))?;
         // A rank whose own product fails still takes part in every broadcast.
         let (mut multiplied, mut beta) = (Ok(()), beta);
         let multiply = |a: Matrix<'_, T>, b: Matrix<'_, T>| {
@@ -78,7 +85,7 @@ impl Context {
         }
         // A rank that one axis has lost may just have given up. The whole team learns who is really gone or to blame.
         let own = if matches!(sent, Err(Error::PeerLost { .. })) { Ok(()) } else { sent.clone() };
-        agree(CALL, &grid.team, own.and(multiplied)).and(sent)
+        agree(signature, &grid.team, own.and(multiplied)).and(sent)
     }
 
     fn check_blocks<T: Element>(&self, [a, b, c]: [&Matrix<'_, T>; 3]) -> Result<()> {

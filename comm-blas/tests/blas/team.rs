@@ -170,7 +170,7 @@ fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
         product::<f64>(context, &grid)?;
         assert_mismatch(
             if is_odd { product::<f32>(context, &grid) } else { product::<f64>(context, &grid) },
-            "rank 0 called summa of f64 on the host, and rank 2 called summa of f32 on the host",
+            "ranks 0-1 called summa of f64 on the host; rank 2 called summa of f32 on the host",
         );
         assert!(product::<f64>(context, &grid).is_err());
 
@@ -179,10 +179,10 @@ fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
         let dot = |team: &Team| context.team_dot(team, &x, &x).map(drop);
         let dotc = |team: &Team| context.team_dotc(team, &x, &x).map(drop);
         let cases: [(Call<'_>, Call<'_>, &str); 4] = [
-            (&dot, &dotc, "rank 0 called team_dot, and rank 2 called team_dotc"),
-            (&dotc, &dot, "rank 0 called team_dotc, and rank 2 called team_dot"),
+            (&dot, &dotc, "ranks 0-1 called team_dot of Complex<f32>; rank 2 called team_dotc of"),
+            (&dotc, &dot, "ranks 0-1 called team_dotc of Complex<f32>; rank 2 called team_dot of"),
             (&dot, &|team| context.team_dot(team, &[1.0f64], &[1.0]).map(drop), "f64"),
-            (&dot, &|team| context.team_nrm2(team, &x).map(drop), "Max"),
+            (&dot, &|team| context.team_nrm2(team, &x).map(drop), "rank 2 called team_nrm2"),
         ];
         for (usual, odd, words) in cases {
             let team = world.duplicate()?;

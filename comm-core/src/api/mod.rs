@@ -1,5 +1,6 @@
 //! The types that programs hold, and all their methods. Arguments are checked here, once.
 
+pub(crate) mod agreement;
 mod alloc;
 pub(crate) mod allotment;
 mod area;

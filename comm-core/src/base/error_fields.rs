@@ -25,6 +25,7 @@ impl Error {
             Self::OutOfMemory { detail } => text(&[&"OutOfMemory", detail]),
             Self::Setting { name, detail } => text(&[&"Setting", name, detail]),
             Self::KeyNotFound { rank, key } => text(&[&"KeyNotFound", rank, key]),
+            Self::Library { library, detail } => text(&[&"Library", library, detail]),
             Self::Bytes(error) => text(&[&"Bytes", error]),
             Self::Other { cause } => text(&[&"Other", cause]),
             Self::System { action, cause } => {
@@ -54,6 +55,7 @@ impl Error {
             },
             // The name must be static, and a few bytes for each failed job are no loss.
             ("InvalidArgument", [operation, detail]) => Self::invalid(operation.clone().leak(), detail),
+            ("Library", [library, detail]) => Self::library(library.clone().leak(), detail),
             ("Unusable", [detail]) => Self::Unusable { detail: detail.clone() },
             ("OutOfMemory", [detail]) => Self::OutOfMemory { detail: detail.clone() },
             ("Setting", [name, detail]) => Self::setting(name, detail),

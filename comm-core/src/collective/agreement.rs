@@ -105,24 +105,31 @@ impl Collectives<'_> {
     /// Makes one rank's failure the failure of all, so that none is left waiting. Returns `mine` if all ranks succeeded
     /// or this one failed, and otherwise the error of the first that did. The team stays usable.
     pub(crate) fn agree<R>(self, signature: Signature, mine: Result<R>) -> Result<R> {
+        self.agree_with(signature, mine, |rank, theirs| {
+            let detail = format!("{} failed on rank {rank}: {theirs}", signature.name());
+            match theirs {
+                Error::OutOfMemory { .. } => Error::OutOfMemory { detail },
+                Error::Setting { .. } => theirs,
+                _ => comm_bytes::Error::elsewhere(detail).into(),
+            }
+        })
+    }
+
+    /// Likewise, where `blame` makes the error from that rank and its own error.
+    pub(crate) fn agree_with<R>(
+        self,
+        signature: Signature,
+        mine: Result<R>,
+        blame: impl FnOnce(usize, Error) -> Error,
+    ) -> Result<R> {
         let mut first = [if mine.is_ok() { usize::MAX } else { self.group().rank }];
         self.all_reduce(signature, &mut first, Op::Min)?;
         let [rank @ ..usize::MAX] = first else { return mine };
         let fields = mine.as_ref().err().map(Error::to_fields).unwrap_or_default();
         let fields = self.pass_on(signature, fields.join("\0").as_bytes(), rank)?;
-        let theirs = Error::from_fields(&Vec::from_iter(
-            String::from_utf8_lossy(&fields).split('\0').map(String::from),
-        ));
-        let detail = format!(
-            "{} failed on rank {rank}: {}",
-            signature.name(),
-            theirs.as_ref().map(Error::to_string).unwrap_or_default()
-        );
-        mine.and(Err(match theirs {
-            Some(Error::OutOfMemory { .. }) => Error::OutOfMemory { detail },
-            Some(error @ Error::Setting { .. }) => error,
-            _ => comm_bytes::Error::elsewhere(detail).into(),
-        }))
+        let fields = Vec::from_iter(String::from_utf8_lossy(&fields).split('\0').map(String::from));
+        let theirs = Error::from_fields(&fields).unwrap_or_else(|| Error::other(fields.join(" ")));
+        mine.and(Err(blame(rank, theirs)))
     }
 
     /// Fails the team with the first pair of ranks whose counts differ, once a checksum has shown that some do.

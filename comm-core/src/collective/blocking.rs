@@ -264,7 +264,7 @@ impl<'a> Collectives<'a> {
         let queued = self
             .group()
             .check()
-            .and_then(|()| unsafe { self.start(Signature::refused(call), Task::Barrier) });
+            .and_then(|()| unsafe { self.start(Signature::new(call).refused(), Task::Barrier) });
         queued.err().unwrap_or_else(|| Error::invalid(call.name(), detail))
     }
 }

@@ -15,7 +15,7 @@ mod task;
 
 pub(crate) use self::blocking::Collectives;
 pub(crate) use self::engine::Ticket;
-pub(crate) use self::signature::{Call, Signature};
+pub use self::signature::{Call, Signature, mismatch};
 pub(crate) use self::state::TeamState;
 pub(crate) use self::task::{Counts, Folding, Goal, Moving, Pattern, Task};
 use crate::base::copy::{SINGLE_COPY_FROM, piece_size};

@@ -14,7 +14,7 @@ macro_rules! calls {
     ($($name:ident = $text:literal $shown:literal,)*) => {
         /// The kinds of collective.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Call { $($name,)* }
+        pub enum Call { $(#[doc = $text] $name,)* }
 
         /// Each call's name, and how to show its arguments.
         const CALLS: &[(&str, &str)] = &[$(($text, $shown)),*];
@@ -58,10 +58,19 @@ calls! {
     ScatterBytes = "scatter_bytes" " from root {root}",
     BroadcastShared = "broadcast_shared" " from root {root}",
     AllReduceAreas = "all_reduce" " of {len} x {type} with {op}",
+    NewGpu = "Gpu::new" "",
+    AllocOnGpu = "alloc" " of {len} x {type}",
+    AllocFlags = "alloc_flags" " of {len} x {type}",
+    TeamDot = "team_dot" " of {type}",
+    TeamDotc = "team_dotc" " of {type}",
+    TeamNrm2 = "team_nrm2" " of {type}",
+    Summa = "summa" " of {type} on the host",
+    SummaOnGpu = "summa" " of {type} on a GPU",
 }
 
 impl Call {
-    pub(crate) fn name(self) -> &'static str {
+    /// Its name in messages.
+    pub fn name(self) -> &'static str {
         CALLS[self as usize].0
     }
 }
@@ -76,7 +85,7 @@ const REFUSED: u32 = 2;
 /// The header of a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Signature {
+pub struct Signature {
     call: u16,
     op: u16,
     step: u32,
@@ -95,23 +104,26 @@ impl Signature {
         bytemuck::must_cast(self)
     }
 
+    /// A call with no arguments.
     #[inline]
-    pub(crate) fn new(call: Call) -> Self {
+    pub fn new(call: Call) -> Self {
         Self { call: call as u16, ..Self::zeroed() }
     }
 
+    /// A call on `len` elements of `T`.
     #[inline]
-    pub(crate) fn of<T: Pod>(call: Call, len: usize) -> Self {
+    pub fn of<T: Pod>(call: Call, len: usize) -> Self {
         Self { element: Element::of::<T>().0, ..Self::new(call).len(len) }
     }
 
     /// The call of a rank whose arguments were wrong, which agrees only with others like it.
-    pub(crate) fn refused(call: Call) -> Self {
-        Self { step: REFUSED, ..Self::new(call) }
+    pub fn refused(self) -> Self {
+        Self { call: self.call, step: REFUSED, ..Self::zeroed() }
     }
 
+    /// Whether it is [`refused`](Self::refused).
     #[inline]
-    pub(crate) fn is_refused(self) -> bool {
+    pub fn is_refused(self) -> bool {
         self.step == REFUSED
     }
 
@@ -120,14 +132,15 @@ impl Signature {
         Self { len: len as u64, ..self }
     }
 
+    /// The same with a root.
     #[inline]
-    pub(crate) fn root(self, root: usize) -> Self {
+    pub fn root(self, root: usize) -> Self {
         Self { root: root as u32, ..self }
     }
 
     /// `None` is the user's own function.
     #[inline]
-    pub(crate) fn op(self, op: Option<Op>) -> Self {
+    pub fn op(self, op: Option<Op>) -> Self {
         Self { op: op.map_or(OWN_FUNCTION, |op| op as u16), ..self }
     }
 
@@ -137,8 +150,9 @@ impl Signature {
         Self { step: CLOSING, ..self }
     }
 
+    /// The name of its call.
     #[inline]
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         CALLS.get(self.call as usize).map_or("an unknown collective", |call| call.0)
     }
 
@@ -163,7 +177,7 @@ impl Signature {
 
 /// Says who called what, given ranks in order with their signatures.
 #[cold]
-pub(crate) fn mismatch(signatures: impl Iterator<Item = (usize, Signature)>) -> Error {
+pub fn mismatch(signatures: impl Iterator<Item = (usize, Signature)>) -> Error {
     const MOST_SHOWN: usize = 8;
     let mut parties = FxHashMap::<Header, Vec<usize>>::default();
     signatures.for_each(|(rank, signature)| parties.entry(signature.header()).or_default().push(rank));

@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use comm_core::internal::OuterCall;
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::{Error, Op, Operation, Result};
 
-pub(crate) use self::call::{Call, Kind};
+use self::call::CallRecord;
 pub use self::number::Number;
 pub(crate) use self::pool::Pool;
 use self::reducing::Arithmetic;
@@ -47,7 +48,7 @@ struct Agreed<'a> {
     /// Whether kernels wait for each other. Otherwise the ranks' hosts do.
     spins: bool,
     buffers: Buffers,
-    calls: Vec<Call>,
+    calls: Vec<CallRecord>,
 }
 
 impl Gpu {
@@ -57,7 +58,7 @@ impl Gpu {
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         let _call = OuterCall::here();
         let agreed =
-            self.begin(Call::new(Kind::Barrier), Operation::Barrier, Ok(Buffers::default()), stream)?;
+            self.begin(Signature::new(Call::Barrier), Operation::Barrier, Ok(Buffers::default()), stream)?;
         self.quiet(stream)?;
         agreed.in_turn(|| agreed.barrier())
     }
@@ -79,8 +80,8 @@ impl Gpu {
                 ..Buffers::in_place(data.span("broadcast", &self.device)?)
             })
         });
-        let call = Call::new(Kind::Broadcast).of::<T>(data.len()).root(root);
-        self.begin(call, Operation::Broadcast, buffers, stream)?.run(
+        let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
+        self.begin(signature, Operation::Broadcast, buffers, stream)?.run(
             |agreed| agreed.broadcast(root),
             Arc::new(move |team, input, output| team.broadcast(if is_root { input } else { output }, root)),
         )
@@ -99,8 +100,8 @@ impl Gpu {
         let _call = OuterCall::here();
         let (data, arithmetic) = (data.into(), Arithmetic::of::<T>(CALL, op));
         let buffers = arithmetic.clone().and_then(|_| data.span(CALL, &self.device)).map(Buffers::in_place);
-        let call = Call::new(Kind::AllReduce).of::<T>(data.len()).op(op);
-        self.begin(call, Operation::AllReduce, buffers, stream)?.run(
+        let signature = Signature::of::<T>(Call::AllReduce, data.len()).op(Some(op));
+        self.begin(signature, Operation::AllReduce, buffers, stream)?.run(
             |agreed| agreed.all_reduce(arithmetic?),
             Arc::new(move |team, input, output| {
                 output.copy_from_slice(input);
@@ -123,8 +124,8 @@ impl Gpu {
         let (mine, arithmetic) = (mine.into(), Arithmetic::of::<T>(CALL, op));
         let buffers =
             arithmetic.clone().and_then(|_| self.blocks(CALL, (all.into(), self.size()), (mine, 1)));
-        let call = Call::new(Kind::ReduceScatter).of::<T>(mine.len()).op(op);
-        self.begin(call, Operation::ReduceScatter, buffers, stream)?.run(
+        let signature = Signature::of::<T>(Call::ReduceScatter, mine.len()).op(Some(op));
+        self.begin(signature, Operation::ReduceScatter, buffers, stream)?.run(
             |agreed| agreed.reduce_scatter(arithmetic?),
             Arc::new(move |team, input, output| {
                 team.reduce_scatter::<T>(cast_slice(input), cast_slice_mut(output), op)
@@ -144,7 +145,7 @@ impl Gpu {
         let _call = OuterCall::here();
         let mine = mine.into();
         let buffers = self.blocks("all_gather", (mine, 1), (all.into(), self.size()));
-        self.begin(Call::new(Kind::AllGather).of::<T>(mine.len()), Operation::AllGather, buffers, stream)?
+        self.begin(Signature::of::<T>(Call::AllGather, mine.len()), Operation::AllGather, buffers, stream)?
             .run(|agreed| agreed.collect(0), Arc::new(|team, input, output| team.all_gather(input, output)))
     }
 
@@ -160,11 +161,16 @@ impl Gpu {
         let _call = OuterCall::here();
         let outgoing = outgoing.into();
         let buffers = self.blocks("all_to_all", (outgoing, self.size()), (incoming.into(), self.size()));
-        self.begin(Call::new(Kind::AllToAll).of::<T>(outgoing.len()), Operation::AllToAll, buffers, stream)?
-            .run(
-                |agreed| agreed.collect(self.rank()),
-                Arc::new(|team, input, output| team.all_to_all(input, output)),
-            )
+        self.begin(
+            Signature::of::<T>(Call::AllToAll, outgoing.len() / self.size()),
+            Operation::AllToAll,
+            buffers,
+            stream,
+        )?
+        .run(
+            |agreed| agreed.collect(self.rank()),
+            Arc::new(|team, input, output| team.all_to_all(input, output)),
+        )
     }
 
     /// Checks that two views are so many blocks of one length, and apart.
@@ -195,18 +201,18 @@ impl Gpu {
     #[track_caller]
     fn begin<'a>(
         &'a self,
-        call: Call,
+        signature: Signature,
         counted: Operation,
         buffers: Result<Buffers>,
         stream: &'a Stream,
     ) -> Result<Agreed<'a>> {
         let input =
             buffers.as_ref().ok().and_then(|buffers| self.heap.borrow().directory().locate(buffers.input));
-        let checked = buffers.and_then(|buffers| Ok((buffers, self.state_of(call.name(), stream)?)));
-        let ((buffers, state), calls) = self.announce(call.at(input), checked)?;
+        let checked = buffers.and_then(|buffers| Ok((buffers, self.state_of(signature.name(), stream)?)));
+        let ((buffers, state), calls) = self.announce(signature, input, checked)?;
         self.health.enter(counted, buffers.input.bytes)?;
-        let spins = self.staging.is_none() && calls.iter().all(|call| call.is_shared == 0);
-        let wait = Wait::here(call.name(), if spins { Awaited::Named } else { Awaited::HostCollective });
+        let spins = self.staging.is_none() && calls.iter().all(|call| !call.is_shared());
+        let wait = Wait::here(signature.name(), if spins { Awaited::Named } else { Awaited::HostCollective });
         Ok(Agreed { gpu: self, call: Submission::new(self, wait, state, stream), spins, buffers, calls })
     }
 }

@@ -1,7 +1,5 @@
 //! The types that GPUs reduce.
 
-use std::any::TypeId;
-
 use comm_core::{Reduce, bf16, f16};
 
 use crate::kernels::Element;
@@ -22,14 +20,6 @@ macro_rules! numbers {
                 const ELEMENT: Element = Element::$element;
             }
         )*
-
-        pub(super) const NAMES: &[&str] = &[$(stringify!($type)),*];
-
-        /// The place of `T` in [`NAMES`].
-        #[inline]
-        pub(super) fn position<T: 'static>() -> Option<usize> {
-            [$(TypeId::of::<$type>()),*].iter().position(|&known| known == TypeId::of::<T>())
-        }
     };
 }
 

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Weak};
 
 use comm_core::Result;
+use comm_core::internal::agreement::Call;
 
 use crate::heap::{Block, Heap, Site, Use};
 use crate::kernels::{ONE_SHOT_BYTES, work_bytes};
@@ -51,7 +52,7 @@ impl Pool {
             rounds: Counter::default(),
             barriers: Counter::default(),
             one_shots: Counter::default(),
-            last: agree(site.team, "Gpu::new", Event::new(site.control.device()))?,
+            last: agree(site.team, Call::NewGpu, Event::new(site.control.device()))?,
             last_stream: RefCell::default(),
         })
     }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use comm_core::internal::OuterCall;
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::{Error, Operation, Result};
 
 use super::{Block, Location, Site, Use, split};
-use crate::collective::{Call, Kind};
 use crate::driver::Address;
 use crate::local::bytes_of;
 use crate::{Gpu, Slice, kernels};
@@ -63,22 +63,23 @@ impl Gpu {
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Symmetric<T>> {
         let _call = OuterCall::here();
-        self.take(Kind::Alloc, len)
+        self.take(Call::AllocOnGpu, len)
     }
 
     /// Likewise for `len` flags.
     #[track_caller]
     pub fn alloc_flags(&self, len: usize) -> Result<Flags> {
         let _call = OuterCall::here();
-        self.take(Kind::AllocFlags, len).map(Flags)
+        self.take(Call::AllocFlags, len).map(Flags)
     }
 
-    fn take<T: Pod>(&self, kind: Kind, len: usize) -> Result<Symmetric<T>> {
-        let (bytes, _) = self.announce(Call::new(kind).of::<T>(len), bytes_of::<T>(kind.name(), len))?;
+    fn take<T: Pod>(&self, call: Call, len: usize) -> Result<Symmetric<T>> {
+        let (bytes, _) =
+            self.announce(Signature::of::<T>(call, len), None, bytes_of::<T>(call.name(), len))?;
         self.health.enter(Operation::Alloc, bytes)?;
         let site =
             Site { team: &self.team, peers: &self.peers, control: &self.control, settle: &|| self.settle() };
-        let purpose = if kind == Kind::AllocFlags { Use::Flags } else { Use::Data };
+        let purpose = if call == Call::AllocFlags { Use::Flags } else { Use::Data };
         let block = self.heap.borrow_mut().take(&site, bytes, purpose)?;
         Ok(Symmetric { block, rank: self.rank(), len, element: PhantomData })
     }

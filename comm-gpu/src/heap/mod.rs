@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use comm_core::internal::Lease;
+use comm_core::internal::agreement::Call;
 use comm_core::{Error, Op, Result, Team};
 
 pub(crate) use self::array::Place;
@@ -201,7 +202,7 @@ impl Heap {
         };
         let start = segment.own.start() + split(location).1 as u64;
         // This is also what keeps a rank from writing to the block before its owner has zeroed it.
-        agree(site.team, "alloc", site.control.zero(Span { start, bytes }))?;
+        agree(site.team, Call::AllocOnGpu, site.control.zero(Span { start, bytes }))?;
         if let Some(rest @ 1..) = self.free.remove(&location).map(|free| free - bytes) {
             self.free.insert(location + bytes as u64, rest);
         }
@@ -242,7 +243,7 @@ impl Heap {
             Ok(began.elapsed() >= RECLAIM_LIMIT
                 || self.taken.values().filter_map(|(_, dropped)| dropped.get()).all(Horizon::has_passed))
         });
-        agree(site.team, "alloc", waited)?;
+        agree(site.team, Call::AllocOnGpu, waited)?;
         self.collect(site)?;
         match self.find(bytes, memory) {
             Some(found) => Ok(found),
@@ -280,7 +281,7 @@ impl Heap {
         }
         let is_done = |dropped: &OnceLock<Horizon>| u8::from(dropped.get().is_some_and(Horizon::has_passed));
         let mut done: Vec<u8> = self.taken.values().map(|(_, dropped)| is_done(dropped)).collect();
-        agree(site.team, "alloc", if done.contains(&1) { (site.settle)() } else { Ok(()) })?;
+        agree(site.team, Call::AllocOnGpu, if done.contains(&1) { (site.settle)() } else { Ok(()) })?;
         site.team.all_reduce(&mut done, Op::And)?;
         let mut done = done.into_iter();
         for (mut start, (mut bytes, _)) in self.taken.extract_if(.., |_, _| done.next() == Some(1)) {
@@ -301,7 +302,7 @@ impl Heap {
             if self.free.get(&location(number, 0)) == Some(&segment.own.bytes()) {
                 self.free.remove(&location(number, 0));
                 lock(&self.directory.0)[number] = None;
-                agree(site.team, "alloc", segment.close())?;
+                agree(site.team, Call::AllocOnGpu, segment.close())?;
                 segment.set_free();
             }
         }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
 use comm_core::internal::Lease;
+use comm_core::internal::agreement::Call;
 use comm_core::{Result, Team};
 
 use crate::driver::{Address, IpcHandle, Memory};
@@ -16,7 +17,7 @@ use crate::team::peers::{Peers, Route};
 use crate::tracker::{Tracked, lock};
 use crate::{Device, Stream};
 
-const CALL: &str = "alloc";
+const CALL: Call = Call::AllocOnGpu;
 
 /// This rank's hold on its peers' heaps. It lets go when its last mapping has been closed.
 #[derive(Debug)]

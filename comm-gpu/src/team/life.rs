@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::internal::{OuterCall, Watch};
 use comm_core::{Error, Result, Team};
 
@@ -17,14 +18,14 @@ use super::waits::{Awaited, Wait};
 use super::watcher::Watcher;
 use super::{Gpu, Health, Kernels, PerDevice, Submission};
 use crate::Device;
-use crate::collective::{Call, Kind, Pool};
+use crate::collective::Pool;
 use crate::driver::{Memory, choose};
 use crate::heap::{Block, Heap, Site};
 use crate::kernels::{self, Peer, Status};
 use crate::local::{Allocation, CAPTURED, Horizon, is_any_captured};
 use crate::staging::{Handler, HostCollectives, Staging};
 
-const NEW: &str = "Gpu::new";
+const NEW: Call = Call::NewGpu;
 
 impl Gpu {
     /// Opens a GPU on every rank of `team`, and maps their memory where it can. Collective.
@@ -158,7 +159,7 @@ impl Gpu {
         self.health.check()?;
         self.state_of("finalize", &self.control)?;
         let captured = is_any_captured(&self.device).then(|| Error::invalid("finalize", CAPTURED));
-        self.announce(Call::new(Kind::Finalize), captured.map_or(Ok(()), Err))?;
+        self.announce(Signature::new(Call::Finalize), None, captured.map_or(Ok(()), Err))?;
         self.control.wait_for(|| Ok(!self.states.is_any_busy()))?;
         self.settle()?;
         self.team.barrier()?;
@@ -170,7 +171,7 @@ impl Gpu {
             .map(|horizon| horizon.wait())
             .and_then(|()| self.heap.borrow().close());
         self.watcher.finish();
-        agree(&self.team, "finalize", closed)?;
+        agree(&self.team, Call::Finalize, closed)?;
         self.heap.borrow().set_free();
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{LazyLock, Once};
 
 use bytemuck::{Pod, Zeroable};
+use comm_core::internal::agreement::Call;
 use comm_core::internal::{Settings, warn};
 use comm_core::{Choice, Error, Op, Result, Team};
 
@@ -102,7 +103,7 @@ impl Peers {
         let planned = on_node.iter().filter(|&&rank| rank != team.rank()).try_for_each(|&rank| {
             peers.plan(rank, device, &mine, &all[rank]).or_else(|error| peers.fall_back(rank, error))
         });
-        agree(team, "Gpu::new", planned)?;
+        agree(team, Call::NewGpu, planned)?;
         peers.settle(team).map(|()| peers)
     }
 
@@ -127,7 +128,7 @@ impl Peers {
             _ => None,
         };
         if let Some(obstacle) = obstacle {
-            self.note(rank, obstacle);
+            self.record_obstacle(rank, obstacle);
             return Ok(());
         }
         let (is_sibling, has_atomics) = (mine.process == theirs.process, access == Some(Access::Atomics));
@@ -143,7 +144,7 @@ impl Peers {
         Ok(())
     }
 
-    fn note(&mut self, rank: usize, reason: impl std::fmt::Display) {
+    fn record_obstacle(&mut self, rank: usize, reason: impl std::fmt::Display) {
         self.reason.get_or_insert_with(|| {
             format!("rank {rank} of its team through the host, which is slow: {reason}")
         });
@@ -152,7 +153,7 @@ impl Peers {
     /// Stages a rank that the driver has refused to map, unless that must be an error.
     pub(crate) fn fall_back(&mut self, rank: usize, error: Error) -> Result<()> {
         self.paths[rank] = Path::default();
-        self.note(rank, &error);
+        self.record_obstacle(rank, &error);
         if self.must_map { Err(error) } else { Ok(()) }
     }
 

@@ -124,16 +124,16 @@ fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
         let usual = |gpu: &Gpu| gpu.all_reduce(&floats, Op::Sum, stream);
         type Call<'a> = &'a dyn Fn(&Gpu) -> Result<()>;
         let cases: [(Call<'_>, Call<'_>, &str); 6] = [
-            (&usual, &|gpu| gpu.all_reduce(floats.slice(..0), Op::Sum, stream), "all_reduce of 0 f32"),
-            (&usual, &|gpu| gpu.all_reduce(&integers, Op::Sum, stream), "of 8 i32"),
+            (&usual, &|gpu| gpu.all_reduce(floats.slice(..0), Op::Sum, stream), "all_reduce of 0 x f32"),
+            (&usual, &|gpu| gpu.all_reduce(&integers, Op::Sum, stream), "of 8 x i32"),
             (&usual, &|gpu| gpu.all_reduce(&floats, Op::Max, stream), "with Max"),
             (&usual, &|gpu| gpu.barrier(stream), "called barrier"),
             (
                 &|gpu| gpu.broadcast(&floats, 0, stream),
                 &|gpu| gpu.broadcast(&floats, 1, stream),
-                "from rank 1",
+                "from root 1",
             ),
-            (&|gpu| gpu.alloc::<u8>(1).map(drop), &|gpu| gpu.alloc::<u8>(2).map(drop), "alloc of 2 u8"),
+            (&|gpu| gpu.alloc::<u8>(1).map(drop), &|gpu| gpu.alloc::<u8>(2).map(drop), "alloc of 2 x u8"),
         ];
         for (usual, odd, words) in cases {
             let gpu = Gpu::new(team)?;
