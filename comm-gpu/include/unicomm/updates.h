@@ -32,7 +32,7 @@ UNICOMM_OUTLINED Attempt try_update(Own* own, u32 local_rank, u32 local_size, u6
     if (!yields) {
         store_word(flags + local_rank, 1);
         deliver(flush);
-        // Pairs with a rival's: of two ranks that raise their flags, at least one sees the other's.
+        // Pairs with another rank's: of two ranks that raise their flags, at least one sees the other's.
         fence_total();
         yields = is_any_raised(flags, 0, local_rank);
     }

@@ -24,10 +24,10 @@ struct Timer {
 };
 
 // Tells the host that a call has long been waiting for a rank. Of several such waits, the oldest shows.
-UNICOMM_OUTLINED void note_long_wait(Status* status, u32 rank, u64 note) {
+UNICOMM_OUTLINED void note_long_wait(Status* status, u32 rank, u64 wait_status) {
     u64* word = reinterpret_cast<u64*>(status + 1) + rank;
-    if (load_word(word) >= note) return;
-    store_word(word, note);
+    if (load_word(word) >= wait_status) return;
+    store_word(word, wait_status);
     // The host looks again and again, so it does no harm if this store arrives first.
     store_word(&status->has_long_waits, 1);
 }
@@ -35,9 +35,9 @@ UNICOMM_OUTLINED void note_long_wait(Status* status, u32 rank, u64 note) {
 // Notes a long wait for each rank that it is called with. NVRTC takes no generic lambda, so it has a name.
 struct Namer {
     Status* status;
-    u64 note;
+    u64 wait_status;
 
-    UNICOMM_DEVICE void operator()(u32 rank) const { note_long_wait(status, rank, note); }
+    UNICOMM_DEVICE void operator()(u32 rank) const { note_long_wait(status, rank, wait_status); }
 };
 
 // Reads the host's orders, and tells it of a long wait. `name_missing` calls a `Namer` with each awaited

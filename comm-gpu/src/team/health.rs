@@ -136,8 +136,8 @@ impl Health {
     pub(super) fn take_long_waits(&self) -> impl Iterator<Item = (usize, u32, Duration)> {
         let ranks = if self.status.word(HAS_LONG_WAITS).swap(0, Relaxed) == 0 { 0 } else { self.size };
         (0..ranks).filter_map(|rank| {
-            let note = self.status.word(LONG_WAITS + rank).swap(0, Relaxed);
-            (note != 0).then(|| (rank, note as u32, Duration::from_millis(note >> 32)))
+            let status = self.status.word(LONG_WAITS + rank).swap(0, Relaxed);
+            (status != 0).then(|| (rank, status as u32, Duration::from_millis(status >> 32)))
         })
     }
 
