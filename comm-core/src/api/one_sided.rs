@@ -20,7 +20,7 @@ macro_rules! updates {
         #[track_caller]
         pub fn $fetching<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
             let call = (stringify!($fetching), Action::$action, true);
-            self.access().update(call, at, [value; 2], |cell| T::$plain(cell, value))
+            self.access().update(call, at, [value; 2])
         }
 
         #[doc = concat!("Atomically ", $what, ". Like a put, it may land after the call returns.")]
@@ -28,7 +28,7 @@ macro_rules! updates {
         #[track_caller]
         pub fn $plain<T: $bound>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
             let call = (stringify!($plain), Action::$action, false);
-            self.access().update(call, at, [value; 2], |cell| T::$plain(cell, value)).map(drop)
+            self.access().update(call, at, [value; 2]).map(drop)
         }
     )*};
 }
@@ -213,26 +213,21 @@ macro_rules! one_sided_calls {
             #[inline]
             #[track_caller]
             pub fn load<T: Atom>(&self, at: RemoteAtomic<'_, T>) -> Result<T> {
-                self.access().update(("load", Action::Load, true), at, [T::zeroed(); 2], T::atomic_load)
+                self.access().update(("load", Action::Load, true), at, [T::zeroed(); 2])
             }
 
             /// Atomically writes a word on any rank. Like a put, it may land after the call returns.
             #[inline]
             #[track_caller]
             pub fn store<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<()> {
-                let on_node = |cell: &T::Cell| {
-                    T::atomic_store(cell, value);
-                    value
-                };
-                self.access().update(("store", Action::Store, false), at, [value; 2], on_node).map(drop)
+                self.access().update(("store", Action::Store, false), at, [value; 2]).map(drop)
             }
 
             /// Atomically writes a word, and returns its old value.
             #[inline]
             #[track_caller]
             pub fn swap<T: Atom>(&self, at: RemoteAtomic<'_, T>, value: T) -> Result<T> {
-                self.access()
-                    .update(("swap", Action::Swap, true), at, [value; 2], |cell| T::atomic_swap(cell, value))
+                self.access().update(("swap", Action::Swap, true), at, [value; 2])
             }
 
             /// Atomically writes `new` if the word is `expected`. Returns the old value, so the write
@@ -245,12 +240,7 @@ macro_rules! one_sided_calls {
                 expected: T,
                 new: T,
             ) -> Result<T> {
-                self.access().update(
-                    ("compare_exchange", Action::CompareExchange, true),
-                    at,
-                    [new, expected],
-                    |cell| T::atomic_compare_exchange(cell, expected, new),
-                )
+                self.access().update(("compare_exchange", Action::CompareExchange, true), at, [new, expected])
             }
 
             updates! {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use bytemuck::Pod;
 
-use super::update::{FLOAT, SIGNED};
+use super::update::{Action, FLOAT, SIGNED};
 use crate::base::sync::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 
 /// A type that [`Atomics`](crate::Atomics) can hold: a 32- or 64-bit integer or float.
@@ -55,124 +55,82 @@ impl Cmp {
     }
 }
 
-/// Every write releases and every read acquires, and they pair with each other: whoever sees a word's
-/// new value sees all that its writer put before.
 pub(crate) mod sealed {
     pub trait Word: Sized {
         /// The atomic type with this one's size and alignment.
         #[doc(hidden)]
         type Cell: Sync;
+
         /// Its width and kind, as an `Update` names them.
         #[doc(hidden)]
         const SHAPE: u8;
+
+        /// Does an action that the type has, and returns the word's old value, or for a store 0. Only a
+        /// compare-exchange uses `expected`. Where `action` is a constant, only its arm is left.
+        ///
+        /// Every write releases and every read acquires, and they pair with each other: whoever sees a word's
+        /// new value sees all that its writer put before.
         #[doc(hidden)]
-        fn atomic_load(cell: &Self::Cell) -> Self;
-        #[doc(hidden)]
-        fn atomic_store(cell: &Self::Cell, value: Self);
-        #[doc(hidden)]
-        fn atomic_swap(cell: &Self::Cell, value: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_add(cell: &Self::Cell, value: Self) -> Self;
+        fn atomic_update(cell: &Self::Cell, action: super::Action, value: Self, expected: Self) -> Self;
     }
 
-    pub trait Integer: Word {
-        #[doc(hidden)]
-        fn atomic_compare_exchange(cell: &Self::Cell, expected: Self, new: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_and(cell: &Self::Cell, value: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_or(cell: &Self::Cell, value: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_xor(cell: &Self::Cell, value: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_min(cell: &Self::Cell, value: Self) -> Self;
-        #[doc(hidden)]
-        fn atomic_max(cell: &Self::Cell, value: Self) -> Self;
-    }
-}
-
-macro_rules! updates {
-    ($($name:ident = $method:ident),*) => {$(
-        #[inline]
-        fn $name(cell: &Self::Cell, value: Self) -> Self {
-            cell.$method(value, AcqRel)
-        }
-    )*};
+    pub trait Integer: Word {}
 }
 
 macro_rules! integers {
     ($($type:ty = $cell:ty),*) => {$(
         impl Atom for $type {}
         impl IntegerAtom for $type {}
+        impl sealed::Integer for $type {}
 
         impl sealed::Word for $type {
             type Cell = $cell;
             const SHAPE: u8 = size_of::<Self>() as u8 + if Self::MIN == 0 { 0 } else { SIGNED };
 
-            #[inline]
-            fn atomic_load(cell: &$cell) -> Self {
-                cell.load(Acquire)
+            #[inline(always)]
+            fn atomic_update(cell: &$cell, action: Action, value: Self, expected: Self) -> Self {
+                match action {
+                    Action::Load => cell.load(Acquire),
+                    Action::Store => {
+                        cell.store(value, Release);
+                        0
+                    }
+                    Action::Swap => cell.swap(value, AcqRel),
+                    Action::Add => cell.fetch_add(value, AcqRel),
+                    Action::CompareExchange => {
+                        cell.compare_exchange(expected, value, AcqRel, Acquire).unwrap_or_else(|found| found)
+                    }
+                    Action::And => cell.fetch_and(value, AcqRel),
+                    Action::Or => cell.fetch_or(value, AcqRel),
+                    Action::Xor => cell.fetch_xor(value, AcqRel),
+                    Action::Min => cell.fetch_min(value, AcqRel),
+                    Action::Max => cell.fetch_max(value, AcqRel),
+                }
             }
-
-            #[inline]
-            fn atomic_store(cell: &$cell, value: Self) {
-                cell.store(value, Release);
-            }
-
-            updates!(atomic_swap = swap, atomic_add = fetch_add);
-        }
-
-        impl sealed::Integer for $type {
-            #[inline]
-            fn atomic_compare_exchange(cell: &$cell, expected: Self, new: Self) -> Self {
-                cell.compare_exchange(expected, new, AcqRel, Acquire).unwrap_or_else(|found| found)
-            }
-
-            updates!(atomic_and = fetch_and, atomic_or = fetch_or, atomic_xor = fetch_xor);
-            updates!(atomic_min = fetch_min, atomic_max = fetch_max);
         }
     )*};
 }
+integers!(u32 = AtomicU32, u64 = AtomicU64, usize = AtomicUsize);
+integers!(i32 = AtomicI32, i64 = AtomicI64, isize = AtomicIsize);
 
-integers!(
-    u32 = AtomicU32,
-    i32 = AtomicI32,
-    u64 = AtomicU64,
-    i64 = AtomicI64,
-    usize = AtomicUsize,
-    isize = AtomicIsize
-);
-
+/// A float is added to in a loop. Otherwise it is treated as its bits.
 macro_rules! floats {
-    ($($type:ty = $cell:ty),*) => {$(
+    ($($type:ty as $bits:ty),*) => {$(
         impl Atom for $type {}
 
         impl sealed::Word for $type {
-            type Cell = $cell;
+            type Cell = <$bits as sealed::Word>::Cell;
             const SHAPE: u8 = size_of::<Self>() as u8 + FLOAT;
 
-            #[inline]
-            fn atomic_load(cell: &$cell) -> Self {
-                Self::from_bits(cell.load(Acquire))
-            }
-
-            #[inline]
-            fn atomic_store(cell: &$cell, value: Self) {
-                cell.store(value.to_bits(), Release);
-            }
-
-            #[inline]
-            fn atomic_swap(cell: &$cell, value: Self) -> Self {
-                Self::from_bits(cell.swap(value.to_bits(), AcqRel))
-            }
-
-            #[inline]
-            fn atomic_add(cell: &$cell, value: Self) -> Self {
+            #[inline(always)]
+            fn atomic_update(cell: &Self::Cell, action: Action, value: Self, _: Self) -> Self {
                 let add = |bits| Some((Self::from_bits(bits) + value).to_bits());
-                Self::from_bits(cell.fetch_update(AcqRel, Relaxed, add).unwrap_or_else(|bits| bits))
+                Self::from_bits(match action {
+                    Action::Add => cell.fetch_update(AcqRel, Relaxed, add).unwrap_or_else(|bits| bits),
+                    _ => <$bits>::atomic_update(cell, action, value.to_bits(), 0),
+                })
             }
         }
     )*};
 }
-
-floats!(f32 = AtomicU32, f64 = AtomicU64);
+floats!(f32 as u32, f64 as u64);

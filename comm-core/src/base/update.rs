@@ -2,11 +2,11 @@
 
 use std::ptr::NonNull;
 
-use crate::base::atom::{Atom, IntegerAtom};
+use crate::base::atom::Atom;
 
 /// What is done to a word.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Action {
+pub enum Action {
     Load,
     Store,
     Swap,
@@ -71,40 +71,22 @@ impl Update {
     /// # Safety
     /// `word` is valid and aligned for the update's width, and is only ever accessed atomically.
     pub(crate) unsafe fn apply(self, word: NonNull<u8>, value: u64, expected: u64) -> u64 {
+        let apply_as = match (self.shape - self.width() as u8, self.width()) {
+            (FLOAT, 4) => Self::apply_as::<f32>,
+            (FLOAT, _) => Self::apply_as::<f64>,
+            (SIGNED, 4) => Self::apply_as::<i32>,
+            (SIGNED, _) => Self::apply_as::<i64>,
+            (_, 4) => Self::apply_as::<u32>,
+            _ => Self::apply_as::<u64>,
+        };
+        // SAFETY: the caller's promise, and the type has the update's width.
+        unsafe { apply_as(self, word, value, expected) }
+    }
+
+    /// # Safety
+    /// `word` is a valid `T::Cell`.
+    unsafe fn apply_as<T: Atom>(self, word: NonNull<u8>, value: u64, expected: u64) -> u64 {
         // SAFETY: the caller's promise.
-        unsafe {
-            match (self.shape - self.width() as u8, self.width()) {
-                (FLOAT, 4) => self.on_any::<f32>(word.cast().as_ref(), value),
-                (FLOAT, _) => self.on_any::<f64>(word.cast().as_ref(), value),
-                (SIGNED, 4) => self.on_integer::<i32>(word.cast().as_ref(), value, expected),
-                (SIGNED, _) => self.on_integer::<i64>(word.cast().as_ref(), value, expected),
-                (_, 4) => self.on_integer::<u32>(word.cast().as_ref(), value, expected),
-                _ => self.on_integer::<u64>(word.cast().as_ref(), value, expected),
-            }
-        }
-    }
-
-    fn on_any<T: Atom>(self, cell: &T::Cell, value: u64) -> u64 {
-        match self.action {
-            Store => {
-                T::atomic_store(cell, narrow(value));
-                0
-            }
-            Swap => widen(T::atomic_swap(cell, narrow(value))),
-            Add => widen(T::atomic_add(cell, narrow(value))),
-            _ => widen(T::atomic_load(cell)),
-        }
-    }
-
-    fn on_integer<T: IntegerAtom>(self, cell: &T::Cell, value: u64, expected: u64) -> u64 {
-        widen(match self.action {
-            CompareExchange => T::atomic_compare_exchange(cell, narrow(expected), narrow(value)),
-            And => T::atomic_and(cell, narrow(value)),
-            Or => T::atomic_or(cell, narrow(value)),
-            Xor => T::atomic_xor(cell, narrow(value)),
-            Min => T::atomic_min(cell, narrow(value)),
-            Max => T::atomic_max(cell, narrow(value)),
-            Load | Store | Swap | Add => return self.on_any::<T>(cell, value),
-        })
+        widen(T::atomic_update(unsafe { word.cast().as_ref() }, self.action, narrow(value), narrow(expected)))
     }
 }

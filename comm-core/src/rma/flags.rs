@@ -41,8 +41,8 @@ impl<'a, T: Atom> RemoteAtomic<'a, T> {
 }
 
 impl Access {
-    /// Does `action` to a word, for which `on_node` is the short way. The operands are the value and, for a
-    /// compare-exchange, the one expected. Unless it `fetches`, the result means nothing.
+    /// Does `action` to a word. The operands are the value and, for a compare-exchange, the one expected.
+    /// Unless it `fetches`, the result means nothing.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn update<T: Atom>(
@@ -50,13 +50,12 @@ impl Access {
         (name, action, fetches): (&'static str, Action, bool),
         at: RemoteAtomic<'_, T>,
         operands: [T; 2],
-        on_node: impl FnOnce(&T::Cell) -> T,
     ) -> Result<T> {
         let Place { segment, rank, index } = at.place;
         let Some(cell) = at.cell_at_once(self) else {
             return self.update_slowly((name, action, fetches), segment, rank, index, operands);
         };
-        let old = on_node(cell);
+        let old = T::atomic_update(cell, action, operands[0], operands[1]);
         if action != Action::Load {
             at.place.wake();
         }
@@ -130,8 +129,8 @@ impl<'a, T: Atom> Condition<'a, T> {
     #[inline(always)]
     fn met(&self, flag: &RemoteAtomic<'_, T>) -> Option<T> {
         // SAFETY: `new` has checked the place, so it is an atomic word, as in `cell_at_once`.
-        let seen =
-            T::atomic_load(unsafe { &*flag.place.address::<T>(flag.place.segment.group.local_rank).cast() });
+        let cell = unsafe { &*flag.place.address::<T>(flag.place.segment.group.local_rank).cast() };
+        let seen = T::atomic_update(cell, Action::Load, self.value, self.value);
         self.cmp.holds(seen, self.value).then_some(seen)
     }
 

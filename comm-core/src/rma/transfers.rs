@@ -124,9 +124,9 @@ impl Access {
         // SAFETY: just resolved.
         unsafe { self.write(to.place, address, data) };
         match signal {
-            Signal::Set(value) => u64::atomic_store(cell, value),
-            Signal::Add(value) => _ = u64::atomic_add(cell, value),
-        }
+            Signal::Set(value) => u64::atomic_update(cell, Action::Store, value, 0),
+            Signal::Add(value) => u64::atomic_update(cell, Action::Add, value, 0),
+        };
         flag.place.wake();
         Ok(())
     }
