@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 
 use bytemuck::Pod;
 
+use super::halves::Widening;
 use super::kernel::Kernel;
-use super::operator::Widening;
 use super::{Op, Simd};
 
 /// A type with built-in reductions. [`Op`] lists the types and the operators of each.

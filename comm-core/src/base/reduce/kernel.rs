@@ -21,7 +21,15 @@ macro_rules! vector_kernel {
         choose::<$type, { $op as usize }, { BLOCK_BYTES / size_of::<$type>() }>($simd)
     }};
 }
-pub(super) use vector_kernel;
+
+/// Likewise, for a type that does not fit vector lanes.
+macro_rules! scalar_kernel {
+    ($type:ty, $op:expr, $simd:expr) => {{
+        let _ = $simd;
+        $crate::base::reduce::kernel::scalar::<$type, { $op as usize }>
+    }};
+}
+pub(super) use {scalar_kernel, vector_kernel};
 
 pub(super) const fn choose<T: Arithmetic, const OP: usize, const LANES: usize>(simd: Simd) -> Kernel {
     match simd {

@@ -4,19 +4,16 @@
 //! pinned down here: which NaN comes out of an operation, and which zero is the smaller.
 
 mod arithmetic;
-mod complex;
 mod element;
-mod float;
-mod half_kernels;
+mod halves;
 mod indexed;
-mod integer;
 mod kernel;
+mod numbers;
 mod op;
 mod operator;
 mod simd;
 #[cfg(test)]
 mod tests;
-mod widening;
 
 pub use arithmetic::{Ordered, Reduce};
 pub(crate) use element::Element;

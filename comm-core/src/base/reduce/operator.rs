@@ -7,20 +7,10 @@
 use std::ops::Range;
 use std::ptr;
 
+use super::halves::{Conversion, Widening};
 use super::{Kernel, Op, Reduce, Simd};
 use crate::base::copy::Copier;
 use crate::base::sync::{note_read, note_write};
-
-/// Converts `count` elements, at any alignment, between ranges that do not overlap.
-pub(super) type Conversion = unsafe fn(out: *mut u8, from: *const u8, count: usize);
-
-/// How a 16-bit float is accumulated in `f32`.
-#[derive(Clone, Copy, Debug)]
-pub struct Widening {
-    pub(super) widen: Conversion,
-    pub(super) narrow: Conversion,
-    pub(super) kernel: Kernel,
-}
 
 /// The user's function, as a [`Kernel`].
 pub(crate) type Function<'a> = dyn Fn(*mut u8, *const u8, *const u8, usize) + 'a;
@@ -49,11 +39,8 @@ impl Operator {
     /// `T` must support `op`.
     #[inline]
     pub(crate) fn new<T: Reduce>(op: Op, simd: Simd) -> Self {
-        Self {
-            combine: Combine::BuiltIn(T::kernel(op, simd)),
-            element: size_of::<T>(),
-            widening: T::widening(op, simd),
-        }
+        let combine = Combine::BuiltIn(T::kernel(op, simd));
+        Self { combine, element: size_of::<T>(), widening: T::widening(op, simd) }
     }
 
     /// # Safety

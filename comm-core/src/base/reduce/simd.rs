@@ -49,11 +49,6 @@ impl Simd {
 /// Prints the name that `UNICOMM_SIMD` accepts.
 impl fmt::Display for Simd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Scalar => "scalar",
-            Self::Neon => "neon",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        })
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }

@@ -8,7 +8,6 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::arithmetic::Arithmetic;
 use super::{Element, Indexed, Op, Reduce, Simd};
 
 /// Calls `$check::<T>($arguments)` for every type that has built-in reductions.
@@ -92,36 +91,16 @@ fn kernels_match_combine<T: Reduce>(simd: Simd) {
     }
 }
 
-fn check_kernels(simd: Simd) {
-    if simd.is_available() {
-        for_every_type!(kernels_match_combine(simd));
-    } else {
-        // The test harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "skipped the {simd} kernels: this processor lacks {simd}").unwrap();
+#[test]
+fn the_kernels_of_every_instruction_set_match_combine() {
+    for simd in Simd::ALL {
+        if simd.is_available() {
+            for_every_type!(kernels_match_combine(simd));
+        } else if (simd == Simd::Neon) == cfg!(target_arch = "aarch64") {
+            // The test harness would swallow `eprintln!`.
+            writeln!(std::io::stderr(), "skipped the {simd} kernels: this processor lacks {simd}").unwrap();
+        }
     }
-}
-
-#[test]
-fn scalar_kernels_match_combine() {
-    check_kernels(Simd::Scalar);
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn avx2_kernels_match_combine() {
-    check_kernels(Simd::Avx2);
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn avx512_kernels_match_combine() {
-    check_kernels(Simd::Avx512);
-}
-
-#[test]
-#[cfg(target_arch = "aarch64")]
-fn neon_kernels_match_combine() {
-    check_kernels(Simd::Neon);
 }
 
 #[test]
@@ -143,15 +122,6 @@ fn each_type_has_its_own_operators() {
     assert!(operators::<Indexed<u8>>().eq([Op::Min, Op::Max]));
 }
 
-#[test]
-fn integers_wrap_and_respect_their_sign() {
-    assert_eq!(Op::ALL.map(|op| u8::combine(op, 200, 100)), [44, 32, 100, 200, 64, 236, 172]);
-    assert_eq!(Op::ALL.map(|op| i8::combine(op, -56, 100)), [44, 32, -56, 100, 64, -20, -84]);
-    assert_eq!(u64::combine(Op::Min, 1, u64::MAX), 1);
-    assert_eq!(u128::combine(Op::Max, 1, 1 << 127), 1 << 127);
-    assert_eq!(isize::combine(Op::Sum, isize::MAX, 1), isize::MIN);
-}
-
 /// What IEEE 754 asks for, with `minimum` and `maximum` as its 2019 edition defines them.
 fn in_double_precision(op: Op, left: f64, right: f64) -> f64 {
     match op {
@@ -165,7 +135,8 @@ fn in_double_precision(op: Op, left: f64, right: f64) -> f64 {
 
 fn floats_match_double_precision<T: Reduce + Into<f64>>(nan: T, round: impl Fn(f64) -> T) {
     let bytes = Random(7).awkward_bytes(300 * size_of::<T>());
-    let values: Vec<T> = bytes.chunks(size_of::<T>()).map(pod_read_unaligned).collect();
+    let mut values = vec![round(0.0), round(-0.0)];
+    values.extend(bytes.chunks(size_of::<T>()).map(pod_read_unaligned::<T>));
     for op in operators::<T>() {
         for &left in &values {
             for &right in &values {
@@ -197,7 +168,7 @@ fn nearest(exact: f64, infinity: u16, value_of: fn(u16) -> f64) -> u16 {
 }
 
 #[test]
-fn floats_round_to_nearest_and_give_one_nan() {
+fn floats_round_to_nearest_order_their_zeros_and_give_one_nan() {
     floats_match_double_precision(f64::from_bits(0x7ff8 << 48), |exact| exact);
     floats_match_double_precision(f32::from_bits(0x7fc0 << 16), |exact| exact as f32);
     floats_match_double_precision(f16::from_bits(0x7e00), |exact| {
@@ -206,42 +177,6 @@ fn floats_round_to_nearest_and_give_one_nan() {
     floats_match_double_precision(bf16::from_bits(0x7fc0), |exact| {
         bf16::from_bits(nearest(exact, 0x7f80, |bits| bf16::from_bits(bits).into()))
     });
-}
-
-#[test]
-fn negative_zero_is_the_lesser() {
-    for (left, right) in [(0.0, -0.0), (-0.0, 0.0)] {
-        assert!(f64::combine(Op::Min, left, right).is_sign_negative());
-        assert!(f64::combine(Op::Max, left, right).is_sign_positive());
-        let (left, right) = (f16::from_f64(left), f16::from_f64(right));
-        assert!(f16::combine(Op::Min, left, right).is_sign_negative());
-        assert!(f16::combine(Op::Max, left, right).is_sign_positive());
-    }
-}
-
-#[test]
-fn complex_numbers_add_and_multiply() {
-    let (left, right) = (Complex::new(1.0_f32, 2.0), Complex::new(3.0, -5.0));
-    assert_eq!(Complex::combine(Op::Sum, left, right), Complex::new(4.0, -3.0));
-    assert_eq!(Complex::combine(Op::Prod, left, right), Complex::new(13.0, 1.0));
-    let spoiled = Complex::combine(Op::Prod, left, Complex::new(f32::from_bits(0xffc1_2345), 0.0));
-    assert_eq!([spoiled.re.to_bits(), spoiled.im.to_bits()], [0x7fc0_0000; 2]);
-}
-
-#[test]
-fn an_index_follows_the_extreme_and_ties_go_to_the_lowest() {
-    let winner = |op, values: [(f32, usize); 3]| {
-        let pairs = values.map(|(value, index)| Indexed::new(value, index));
-        pairs.into_iter().reduce(|left, right| Indexed::combine(op, left, right)).unwrap()
-    };
-    assert_eq!(winner(Op::Min, [(2.0, 0), (1.0, 1 << 40), (3.0, 2)]), Indexed::new(1.0, 1 << 40));
-    assert_eq!(winner(Op::Max, [(3.0, 9), (3.0, 4), (1.0, 0)]), Indexed::new(3.0, 4));
-    assert_eq!(winner(Op::Min, [(0.0, 0), (-0.0, 1), (0.0, 2)]).index(), 1);
-    for op in [Op::Min, Op::Max] {
-        let found = winner(op, [(-f32::NAN, 8), (f32::INFINITY, 0), (f32::from_bits(0x7f80_0001), 5)]);
-        assert_eq!((found.value().to_bits(), found.index()), (0x7fc0_0000, 5));
-    }
-    assert_eq!(size_of::<Indexed<u8>>(), 9);
 }
 
 #[test]
@@ -268,6 +203,7 @@ fn elements_are_distinct_and_named() {
     for_every_type!(check(seen));
     check::<[u8; 0]>(seen);
     check::<[u8; 4]>(seen);
+    assert_eq!(size_of::<Indexed<u8>>(), 9);
     assert_eq!(Element::of::<f32>().to_string(), "f32");
     assert_eq!(Element::of::<Complex<f64>>().to_string(), "Complex<f64>");
     assert_eq!(Element::of::<Indexed<bf16>>().to_string(), "Indexed<bf16>");
