@@ -8,14 +8,9 @@ use std::sync::atomic::{AtomicU64, fence};
 use bytemuck::{Pod, Zeroable};
 
 /// Up to `N` bytes of text. It may be another rank's, so it is shown without control characters.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Text<const N: usize>([u8; N]);
-
-// SAFETY: it is an array of bytes.
-unsafe impl<const N: usize> Zeroable for Text<N> {}
-// SAFETY: as above.
-unsafe impl<const N: usize> Pod for Text<N> {}
 
 impl<const N: usize> Text<N> {
     /// What is too long loses a part near its beginning, since the end of a path says the most.

@@ -35,14 +35,8 @@ impl Model {
         ranks: usize,
         body: impl Fn(&Team, Begin<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            name: name.into(),
-            clock: Clock::default(),
-            preemptions: 2,
-            yields: 3,
-            ranks,
-            body: Arc::new(body),
-        }
+        let (name, body) = (name.into(), Arc::new(body));
+        Self { name, clock: Clock::default(), preemptions: 2, yields: 3, ranks, body }
     }
 
     /// Returns the number of executions.

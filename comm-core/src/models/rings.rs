@@ -1,4 +1,4 @@
-//! The inbox and the board of collectives, each where its counters wrap and its memory is used again.
+//! The inbox and the round buffer of collectives, each where its counters wrap and its memory is used again.
 
 use super::harness::{Begin, Model};
 use crate::api::team::Team;
@@ -88,7 +88,7 @@ pub(super) fn models() -> Vec<Model> {
         Model::new("a message in chunks", 2, |team, begin| stream(team, begin, EAGER + 1, 1, 1)),
         Model::new("a full inbox", 2, full_inbox),
         Model::new("two senders", 3, two_senders),
-        Model::new("rounds in notes", 2, |team, begin| rounds::<1>(team, begin, 3)),
+        Model::new("rounds in sync slots", 2, |team, begin| rounds::<1>(team, begin, 3)),
         Model::new("rounds in the annex", 2, |team, begin| rounds::<8>(team, begin, 2)),
         Model::new("rounds in the ring", 2, |team, begin| rounds::<16>(team, begin, 2)),
         brief(Model::new("a round with a leader", 3, |team, begin| rounds::<1>(team, begin, 1))),

@@ -22,11 +22,8 @@ pub(crate) struct SingleCopy {
 
 impl SingleCopy {
     pub(crate) fn new(choice: Choice, is_one_way: bool) -> Self {
-        Self {
-            choice,
-            handicap: if is_one_way { HANDICAPS[0] } else { HANDICAPS[1] },
-            tuners: Default::default(),
-        }
+        let handicap = if is_one_way { HANDICAPS[0] } else { HANDICAPS[1] };
+        Self { choice, handicap, tuners: Default::default() }
     }
 
     fn tuner(&self, len: usize) -> &Tuner {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const TURNS_BETWEEN_TRIALS: f32 = 32.0;
 
 /// A trial of ways that must settle costs two turns or three, so a new leader is not challenged at once.
-const SETTLED_TURNS_BEFORE_REMATCH: u32 = 8;
+const SETTLED_TURNS_BEFORE_TRIAL: u32 = 8;
 
 /// One of the two ways.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,11 +48,8 @@ impl Tuner {
     pub(crate) fn pick(&self) -> Way {
         // A way's first turn is slow, with cold caches and page tables, so it always gets a second.
         let fewest = if self.last.get().is_some() { 1 } else { 2 };
-        if self.turns.get() >= self.patience.get().max(fewest) {
-            self.leader().other()
-        } else {
-            self.leader()
-        }
+        let is_trial_due = self.turns.get() >= self.patience.get().max(fewest);
+        if is_trial_due { self.leader().other() } else { self.leader() }
     }
 
     /// Notes how long moving `bytes` took.
@@ -66,11 +63,8 @@ impl Tuner {
     pub(crate) fn record_settled(&self, way: Way, began: Instant, bytes: usize, handicap: f32) -> bool {
         let counts = self.has_settled(way);
         if counts {
-            self.record(
-                way,
-                began.elapsed().mul_f32(if way == Way::Alternative { handicap } else { 1.0 }),
-                bytes,
-            );
+            let weight = if way == Way::Alternative { handicap } else { 1.0 };
+            self.record(way, began.elapsed().mul_f32(weight), bytes);
         }
         counts
     }
@@ -84,11 +78,8 @@ impl Tuner {
         if way == self.leader() {
             // Interruptions only ever add time, so a slow turn is believed less than a fast one.
             let known = own.get();
-            own.set(if known == 0.0 || cost < known {
-                cost
-            } else {
-                known + (cost.min(2.0 * known) - known) / 4.0
-            });
+            let is_believed = known == 0.0 || cost < known;
+            own.set(if is_believed { cost } else { known + (cost.min(2.0 * known) - known) / 4.0 });
             let overtaken = other > 0.0 && own.get() > other;
             self.turns.set(if overtaken { u32::MAX } else { self.turns.get().saturating_add(1) });
         } else {
@@ -97,7 +88,7 @@ impl Tuner {
             if cost < other {
                 // One turn proves little, so the old leader soon gets a chance to win its place back.
                 self.leader.set(way);
-                self.patience.set(if self.last.get().is_some() { SETTLED_TURNS_BEFORE_REMATCH } else { 0 });
+                self.patience.set(if self.last.get().is_some() { SETTLED_TURNS_BEFORE_TRIAL } else { 0 });
             } else if !was_cold {
                 // The further behind the loser is, the more a trial costs, and the rarer it becomes.
                 let gap = (cost / other).min(4.0);

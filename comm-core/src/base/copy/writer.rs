@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use super::stores::{StoreTuners, Stores};
-use super::{Bulk, Copier, instructions};
+use super::{Copier, instructions};
 use crate::base::settings::Choice;
 
 /// Below this, the fence after streaming stores costs more than they can save.
@@ -94,13 +94,7 @@ impl Writer {
 
         let began = is_timed.then(Instant::now);
         // SAFETY: the caller's promise.
-        unsafe {
-            match stores {
-                Stores::Loop => self.write_cached(to, from, len, beyond, None),
-                Stores::String => self.write_cached(to, from, len, beyond, self.copier.loops.string),
-                Stores::Streaming => (self.copier.loops.streaming)(to, from, len),
-            }
-        }
+        unsafe { self.store(stores, to, from, len, beyond) };
         let Some(began) = began else { return };
         let readers_share =
             (stores == Stores::Streaming && !is_huge).then(|| began.elapsed().mul_f32(READERS_SHARE));
@@ -111,18 +105,13 @@ impl Writer {
 
     /// # Safety
     /// As for [`write_long`](Self::write_long).
-    unsafe fn write_cached(
-        &self,
-        to: *mut u8,
-        from: *const u8,
-        len: usize,
-        beyond: Beyond,
-        string: Option<Bulk>,
-    ) {
+    unsafe fn store(&self, stores: Stores, to: *mut u8, from: *const u8, len: usize, beyond: Beyond) {
         let Copier { loops, caches } = &self.copier;
+        let string = loops.string.filter(|_| stores == Stores::String);
         // SAFETY: the caller's promise, for the range or for a part of it that is long enough.
         unsafe {
             match beyond {
+                _ if stores == Stores::Streaming => (loops.streaming)(to, from, len),
                 Beyond::NextWrite => string.unwrap_or(loops.claiming)(to, from, len),
                 Beyond::Unknown if len < caches.private / 2 => string.unwrap_or(loops.cached)(to, from, len),
                 // Programs write and read from the start. So when source and target do not fit the cache together,
@@ -155,12 +144,10 @@ mod tests {
         let source = Vec::from_iter((0..3 * BLOCK as u32).map(|i| (i % 251) as u8));
         for len in [STREAM_FROM, 2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 7, 2 * BLOCK + STREAM_FROM + 1] {
             for beyond in [Beyond::NextWrite, Beyond::Unknown] {
-                for string in [None, copier.loops.string] {
+                for stores in [Stores::Loop, Stores::String, Stores::Streaming] {
                     let (writer, mut target) = (Writer::new(copier, Choice::Off), vec![255; 3 + len + 70]);
                     // SAFETY: both ranges lie in their vectors.
-                    unsafe {
-                        writer.write_cached(target.as_mut_ptr().add(3), source.as_ptr(), len, beyond, string)
-                    };
+                    unsafe { writer.store(stores, target.as_mut_ptr().add(3), source.as_ptr(), len, beyond) };
                     assert!(target == [&[255; 3], &source[..len], &[255; 70]].concat(), "{len} bytes");
                 }
             }

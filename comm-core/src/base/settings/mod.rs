@@ -115,11 +115,7 @@ pub enum Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Default => "default",
-            Self::Variable => "variable",
-            Self::Code => "code",
-        })
+        f.pad(&syntax::show_variant(self))
     }
 }
 

@@ -1,5 +1,6 @@
 //! How each kind of value is read from what people type, and written back.
 
+use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -32,69 +33,33 @@ impl<T: Clone> Syntax<T> {
 pub(super) const SWITCH: Syntax<bool> =
     Syntax { accepts: "on or off", read: read_switch, show: |&on| if on { "on" } else { "off" }.into() };
 
-const CHOICES: &[(&str, Choice)] = &[("auto", Choice::Auto), ("on", Choice::On), ("off", Choice::Off)];
-
 pub(super) const CHOICE: Syntax<Choice> = Syntax {
     accepts: "auto, on or off",
-    read: |text| read_switch(text).map(Choice::from).or_else(|| read_word(CHOICES, text)),
-    show: |choice| show_word(CHOICES, choice),
+    read: |text| read_switch(text).map(Choice::from).or_else(|| read_variant([Choice::Auto], text)),
+    show: show_variant,
 };
 
-const BOOTSTRAPS: &[(&str, BootstrapChoice)] = &[
-    ("auto", BootstrapChoice::Auto),
-    ("local", BootstrapChoice::Local),
-    ("pmix", BootstrapChoice::Pmix),
-    ("pmi", BootstrapChoice::Pmi),
-    ("mpi", BootstrapChoice::Mpi),
-    ("tcp", BootstrapChoice::Tcp),
-];
+/// The syntax of an enum whose values are typed as their names.
+macro_rules! one_of {
+    ($accepts:literal, $type:ident: $($name:ident),*) => {
+        Syntax { accepts: $accepts, read: |text| read_variant([$($type::$name),*], text), show: show_variant }
+    };
+}
 
-pub(super) const BOOTSTRAP: Syntax<BootstrapChoice> = Syntax {
-    accepts: "auto, local, pmix, pmi, mpi or tcp",
-    read: |text| read_word(BOOTSTRAPS, text),
-    show: |choice| show_word(BOOTSTRAPS, choice),
-};
+pub(super) const BOOTSTRAP: Syntax<BootstrapChoice> =
+    one_of!("auto, local, pmix, pmi, mpi or tcp", BootstrapChoice: Auto, Local, Pmix, Pmi, Mpi, Tcp);
 
-const LINKS: &[(&str, LinkChoice)] = &[
-    ("auto", LinkChoice::Auto),
-    ("tcp", LinkChoice::Tcp),
-    ("mpi", LinkChoice::Mpi),
-    ("ucx", LinkChoice::Ucx),
-];
+pub(super) const LINK: Syntax<LinkChoice> = one_of!("auto, tcp, mpi or ucx", LinkChoice: Auto, Tcp, Mpi, Ucx);
 
-pub(super) const LINK: Syntax<LinkChoice> = Syntax {
-    accepts: "auto, tcp, mpi or ucx",
-    read: |text| read_word(LINKS, text),
-    show: |choice| show_word(LINKS, choice),
-};
+pub(super) const GPU: Syntax<GpuChoice> = one_of!("auto, cuda or hip", GpuChoice: Auto, Cuda, Hip);
 
-const GPUS: &[(&str, GpuChoice)] =
-    &[("auto", GpuChoice::Auto), ("cuda", GpuChoice::Cuda), ("hip", GpuChoice::Hip)];
-
-pub(super) const GPU: Syntax<GpuChoice> = Syntax {
-    accepts: "auto, cuda or hip",
-    read: |text| read_word(GPUS, text),
-    show: |choice| show_word(GPUS, choice),
-};
+pub(super) const BLAS: Syntax<BlasChoice> =
+    one_of!("auto, openblas, mkl, blis or rust", BlasChoice: Auto, OpenBlas, Mkl, Blis, Rust);
 
 pub(super) const DEVICE: Syntax<Option<usize>> = Syntax {
     accepts: "auto, or a device's number from 0",
     read: |text| unless("auto", text, text.parse().ok()),
     show: |device| device.map_or("auto".into(), |device| device.to_string()),
-};
-
-const BLASES: &[(&str, BlasChoice)] = &[
-    ("auto", BlasChoice::Auto),
-    ("openblas", BlasChoice::OpenBlas),
-    ("mkl", BlasChoice::Mkl),
-    ("blis", BlasChoice::Blis),
-    ("rust", BlasChoice::Rust),
-];
-
-pub(super) const BLAS: Syntax<BlasChoice> = Syntax {
-    accepts: "auto, openblas, mkl, blis or rust",
-    read: |text| read_word(BLASES, text),
-    show: |choice| show_word(BLASES, choice),
 };
 
 pub(super) const THREADS: Syntax<Option<usize>> = Syntax {
@@ -103,19 +68,13 @@ pub(super) const THREADS: Syntax<Option<usize>> = Syntax {
     show: DEVICE.show,
 };
 
-const SIMDS: &[(&str, Option<Simd>)] = &[
-    ("auto", None),
-    ("avx512", Some(Simd::Avx512)),
-    ("avx-512", Some(Simd::Avx512)),
-    ("avx2", Some(Simd::Avx2)),
-    ("neon", Some(Simd::Neon)),
-    ("scalar", Some(Simd::Scalar)),
-];
-
 pub(super) const SIMD: Syntax<Option<Simd>> = Syntax {
     accepts: "auto, avx512, avx2, neon or scalar",
-    read: |text| read_word(SIMDS, text),
-    show: |simd| show_word(SIMDS, simd),
+    read: |text| {
+        let hyphenated = text.eq_ignore_ascii_case("avx-512").then_some(Simd::Avx512);
+        unless("auto", text, read_variant(Simd::ALL, text).or(hyphenated))
+    },
+    show: |simd| simd.map_or("auto".into(), |simd| simd.to_string()),
 };
 
 /// More than any one machine has cores, and few enough that a slip of the finger is caught.
@@ -172,19 +131,23 @@ pub(super) const COUNT: Syntax<u64> = Syntax {
     show: u64::to_string,
 };
 
-const SECRET_WORDS: &[(&str, Option<&str>)] =
-    &[("", None), ("none", None), ("auto", None), ("off", Some("off"))];
+const SECRET_WORDS: [&str; 4] = ["", "none", "auto", "off"];
 
 /// Never shown, because what `unicomm info` prints is pasted into bug reports. `off` is the secret that
 /// everybody knows. The words for no value must not become two more of those.
 pub(super) const SECRET: Syntax<Option<String>> = Syntax {
     accepts: "any text",
-    read: |text| Some(read_word(SECRET_WORDS, text).unwrap_or(Some(text)).map(Into::into)),
+    read: |text| match text.to_ascii_lowercase() {
+        word if SECRET_WORDS.contains(&&*word) => Some((word == "off").then_some(word)),
+        _ => Some(Some(text.into())),
+    },
     show: |secret| match secret.as_deref() {
         None => "none".into(),
         Some("off") => "off".into(),
         // In capitals, so that `check` sees that a word from code has yet to be read.
-        Some(word) if read_word(SECRET_WORDS, word.trim()).is_some() => word.trim().to_uppercase(),
+        Some(word) if SECRET_WORDS.contains(&&*word.trim().to_ascii_lowercase()) => {
+            word.trim().to_uppercase()
+        }
         Some(_) => "(hidden)".into(),
     },
 };
@@ -226,12 +189,12 @@ fn unless<T>(word: &str, text: &str, value: Option<T>) -> Option<Option<T>> {
     if text.eq_ignore_ascii_case(word) { Some(None) } else { value.map(Some) }
 }
 
-fn read_word<T: Copy>(words: &[(&str, T)], text: &str) -> Option<T> {
-    words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+fn read_variant<T: Debug>(variants: impl IntoIterator<Item = T>, text: &str) -> Option<T> {
+    variants.into_iter().find(|variant| show_variant(variant).eq_ignore_ascii_case(text))
 }
 
-fn show_word<T: PartialEq>(words: &[(&str, T)], value: &T) -> String {
-    words.iter().find(|(_, known)| known == value).map_or("", |(word, _)| word).into()
+pub(super) fn show_variant(variant: &impl Debug) -> String {
+    format!("{variant:?}").to_lowercase()
 }
 
 fn read_switch(text: &str) -> Option<bool> {
