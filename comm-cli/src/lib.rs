@@ -2,4 +2,6 @@
 //! stability: programs depend on the `unicomm` crate.
 
 #[doc(hidden)]
+pub mod table;
+#[doc(hidden)]
 pub mod timing;

@@ -2,8 +2,6 @@
 //!
 //! Programs use it as `unicomm::gpu`.
 
-#[cfg(all(test, any(feature = "cuda", feature = "hip")))]
-mod checks;
 mod collective;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod compile;

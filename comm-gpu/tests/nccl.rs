@@ -1,8 +1,5 @@
 //! The benchmark's bindings against the real headers and library that `cargo xtask gpu-check` names.
 
-#[path = "../src/checks.rs"]
-#[expect(unused, reason = "it is the library's, which uses the rest")]
-mod checks;
 #[path = "../benches/gpu/nccl/raw.rs"]
 #[expect(unused, reason = "it is the benchmark's, which uses the rest")]
 mod raw;
@@ -10,8 +7,8 @@ mod raw;
 use std::path::Path;
 
 use comm_gpu::internal::{CudaSupport, NCCL};
+use comm_test::bindings::{has_type, named, prove, sizes};
 
-use self::checks::{has_type, named, prove, sizes};
 use self::raw::*;
 
 fn compare(include: &Path, prelude: &str) {

@@ -4,8 +4,8 @@ use std::{env, fs, ptr};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use crate::VICTIM;
 use crate::rank::Part;
-use crate::{VICTIM, seccomp};
 
 pub(crate) fn from_the_start(part: &Part<'_>) {
     if part.fault == "signals" {
@@ -15,7 +15,7 @@ pub(crate) fn from_the_start(part: &Part<'_>) {
 
 pub(crate) fn before_the_operation(part: &Part<'_>) {
     match part.fault {
-        "no-process-vm" => seccomp::refuse_single_copies(libc::EPERM),
+        "no-process-vm" => comm_test::seccomp::refuse_single_copies(libc::EPERM),
         _ if part.me != VICTIM => {}
         "no-memory" => leave_memory(6 << 20),
         // SAFETY: no other thread reads the environment, as those of MPI have finished starting.

@@ -10,8 +10,6 @@ mod journal;
 mod leftovers;
 mod operations;
 mod rank;
-#[path = "../cluster/support/seccomp.rs"]
-mod seccomp;
 mod stage;
 
 use std::process::ExitCode;

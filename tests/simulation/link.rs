@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{Addresses, Head, Link, Sink};
+use comm_test::random::Random;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use unicomm::Result;
-
-use crate::random::Random;
 
 /// Most frames take up to this long, and one in sixteen up to sixteen times as long.
 const USUAL_DELAY_IN_MICROSECONDS: usize = 500;

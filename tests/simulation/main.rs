@@ -4,10 +4,6 @@
 //! `CLUSTER_TEST_SEED=n` gives other delays and layouts. With `--nocapture` the steps are printed.
 
 mod link;
-#[path = "../cluster/support/order.rs"]
-mod order;
-#[path = "../cluster/support/random.rs"]
-mod random;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,10 +11,11 @@ use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{self, Origin, Settings, testing};
+use comm_test::order;
+use comm_test::random::Random;
 use unicomm::{Error, Op, Result, Team};
 
 use self::link::Fabric;
-use self::random::Random;
 
 const DEADLINE: Duration = Duration::from_secs(150);
 

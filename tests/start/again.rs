@@ -1,9 +1,10 @@
 //! Runs a test again as a program of its own, under a deadline.
 
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::env;
+use std::process::Stdio;
+use std::time::Duration;
 
+use comm_test::process;
 use unicomm::{Op, Result, Team};
 
 const MARKER: &str = "UNICOMM_TEST_AGAIN";
@@ -12,7 +13,7 @@ pub(crate) fn is_again() -> bool {
     env::var_os(MARKER).is_some()
 }
 
-pub(crate) struct Running(Child);
+pub(crate) struct Running(process::Running);
 
 #[derive(Debug)]
 pub(crate) struct Ended {
@@ -23,10 +24,10 @@ pub(crate) struct Ended {
 
 /// Starts the calling test with these variables and no others, so no outer launcher shows through.
 pub(crate) fn start_with(options: &[&str], variables: &[(&str, &str)]) -> Running {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact"]).args(options);
+    let mut command = process::this_test();
+    command.args(options);
     command.env_clear().env(MARKER, "1").envs(variables.iter().copied());
-    Running(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    Running(process::Running::capture(command.stdin(Stdio::null())).unwrap())
 }
 
 pub(crate) fn start(variables: &[(&str, &str)]) -> Running {
@@ -34,23 +35,9 @@ pub(crate) fn start(variables: &[(&str, &str)]) -> Running {
 }
 
 impl Running {
-    /// These programs write less than a pipe holds, so their output can wait until they end.
-    pub(crate) fn finish(mut self) -> Ended {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while self.0.try_wait().unwrap().is_none() {
-            assert!(Instant::now() < deadline, "the program hangs");
-            thread::sleep(Duration::from_millis(5));
-        }
-        let stdout = io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
-        let stderr = io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
-        Ended { status: self.0.wait().unwrap().code(), output: stdout + &stderr }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+    pub(crate) fn finish(self) -> Ended {
+        let ended = self.0.finish(Duration::from_secs(60)).unwrap();
+        Ended { status: ended.code(), output: ended.output() }
     }
 }
 

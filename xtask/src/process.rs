@@ -5,9 +5,10 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use comm_test::process::Running;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// Shows a command, runs it at the top of the checkout unless it has a directory, and needs success.
@@ -40,14 +41,21 @@ pub(crate) fn run_with_deadline(
     deadline: Duration,
     log: File,
 ) -> Result<Option<ExitStatus>> {
-    let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", &deadline.as_secs().to_string()]).args(words);
-    command.current_dir(crate::workspace::root()).stdin(Stdio::null()).stderr(log.try_clone()?).stdout(log);
-    // `timeout` makes a process group that Ctrl-C does not reach, but it passes this signal on.
-    end_with_this_process(&mut command);
-    let start = Instant::now();
-    let status = command.status().context("could not start `timeout`, which is part of coreutils")?;
-    Ok((start.elapsed() < deadline).then_some(status))
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).current_dir(crate::workspace::root());
+    command.stdin(Stdio::null()).stderr(log.try_clone()?).stdout(log);
+    let running = Running::start(&mut command).with_context(|| format!("could not start {}", words[0]))?;
+    Ok(running.finish(deadline)?.status)
+}
+
+/// As [`stdout`], for a command that may hang.
+pub(crate) fn stdout_within(command: &mut Command, deadline: Duration) -> Result<String> {
+    let shown = describe(command);
+    let ended =
+        comm_test::process::run(command, deadline).with_context(|| format!("could not start `{shown}`"))?;
+    let status = ended.status.with_context(|| format!("`{shown}` was still running after {deadline:?}"))?;
+    ensure!(status.success(), "`{shown}` ended with {status}:\n{}", ended.output());
+    Ok(ended.stdout)
 }
 
 /// Has the kernel send the command SIGTERM when this process ends, however that comes about.

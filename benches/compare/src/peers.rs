@@ -105,7 +105,7 @@ fn examine(directory: &Path, suffix: &str) -> Vec<(Peer, Installation)> {
 /// What a program prints for one flag. One that fails is reported and has said nothing.
 fn ask(program: &Path, flag: &str) -> String {
     match process::run(Command::new(program).arg(flag), QUERY_DEADLINE) {
-        Ok(finished) => finished.output,
+        Ok(finished) => finished.stdout,
         Err(error) => {
             eprintln!("compare: passing over {}: {error:#}", program.display());
             String::new()

@@ -1,86 +1,33 @@
-//! Runs a program to its end or to a deadline, and times it.
+//! Runs a program that has to succeed, and says why it did not.
 
-use std::fs::File;
-use std::io::{Read, Seek};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use anyhow::{Context, Result, bail};
+pub(crate) use comm_test::process::Ended;
 
-/// How long a launcher gets to end its ranks before it is killed itself.
-const GRACE: Duration = Duration::from_secs(10);
 const ERROR_LINES: usize = 12;
 
-/// A program that ended with success.
-#[derive(Debug)]
-pub(crate) struct Finished {
-    pub(crate) output: String,
-    pub(crate) elapsed: Duration,
-}
-
 /// Runs `command`. If it fails or is late, the error has the end of what it wrote to stderr.
-pub(crate) fn run(command: &mut Command, deadline: Duration) -> Result<Finished> {
-    // Files, not pipes: nothing has to read while the ranks have the cores, and a daemon that
-    // outlives the launcher holds nothing up.
-    let capture = || tempfile::tempfile().context("could not make a temporary file");
-    let (output, errors) = (capture()?, capture()?);
-    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
-
-    let start = Instant::now();
-    let mut child = command.spawn().with_context(|| format!("could not start {command:?}"))?;
-    let in_time = await_exit(&child, deadline);
-    let elapsed = start.elapsed();
-    let status = child.wait()?;
-
-    let errors = contents(errors)?;
-    let lines: Vec<_> = errors.lines().collect();
+pub(crate) fn run(command: &mut Command, deadline: Duration) -> Result<Ended> {
+    let ended =
+        comm_test::process::run(command, deadline).with_context(|| format!("could not start {command:?}"))?;
+    let lines: Vec<_> = ended.stderr.lines().collect();
     let tail = lines[lines.len().saturating_sub(ERROR_LINES)..].join("\n");
-    if !in_time {
-        bail!("{command:?} was stopped after {deadline:?}; if it is only slow, raise --deadline\n{tail}");
+    match ended.status {
+        Some(status) if status.success() => Ok(ended),
+        Some(status) => bail!("{command:?} ended with {status}\n{tail}"),
+        None => {
+            bail!("{command:?} was stopped after {deadline:?}; if it is only slow, raise --deadline\n{tail}")
+        }
     }
-    ensure!(status.success(), "{command:?} ended with {status}\n{tail}");
-    Ok(Finished { output: contents(output)?, elapsed })
-}
-
-/// Returns when the child has ended, and says whether it did so by itself.
-///
-/// The child is not reaped here, so that its id cannot pass to another process before the signals.
-fn await_exit(child: &Child, deadline: Duration) -> bool {
-    let pid = Pid::from_child(child);
-    let (exit, exited) = mpsc::channel::<()>();
-    let is_late = move |limit| exited.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout);
-    let watchdog = thread::spawn(move || {
-        if !is_late(deadline) {
-            return true;
-        }
-        let _ = kill_process(pid, Signal::TERM);
-        if is_late(GRACE) {
-            let _ = kill_process(pid, Signal::KILL);
-        }
-        false
-    });
-    // An error here comes again from the wait that reaps the child.
-    let _ = retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-    drop(exit);
-    watchdog.join().expect("the watchdog does not panic")
-}
-
-fn contents(mut file: File) -> Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn shell(script: &str, deadline: Duration) -> Result<Finished> {
+    fn shell(script: &str, deadline: Duration) -> Result<Ended> {
         run(Command::new("sh").args(["-c", script]), deadline)
     }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::options::Options;
 use crate::peers::{Installation, Peer};
-use crate::process::{self, Finished};
+use crate::process::{self, Ended};
 use crate::ranks;
 
 const SOURCES: [(&str, &str); 3] = [
@@ -119,7 +119,7 @@ impl Program {
     }
 
     /// Runs one job to its end.
-    pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Finished> {
+    pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Ended> {
         let ranks = if let Job::Crowded(ranks) = job { ranks } else { 2 };
         let mut command = self.launch(ranks, options);
         command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
@@ -143,7 +143,7 @@ impl Program {
         let finished = process::run(command.args(words), Duration::from_secs(options.deadline.into()))?;
         // Under another library's launcher, a program runs as several jobs of one rank, and succeeds.
         ensure!(
-            finished.output.lines().any(|line| line == format!("ranks {ranks}")),
+            finished.stdout.lines().any(|line| line == format!("ranks {ranks}")),
             "{command:?} did not make one job of {ranks} ranks; are its launcher and compiler of one library?"
         );
         Ok(finished)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use comm_cli::table::Table;
 use comm_cli::timing::{Case, Operation, Placement};
 
 use crate::samples::{FEWEST, Measurement, Samples};
@@ -124,29 +125,6 @@ pub(crate) fn geometric_mean(ratios: Vec<f64>) -> f64 {
 pub(crate) fn three_digits(time: f64) -> String {
     let decimals = [99.95, 9.995, 0.9995].iter().filter(|&&limit| time < limit).count();
     format!("{time:.decimals$}")
-}
-
-/// Rows of cells, the heads first. Columns are padded, so that the Markdown also reads as plain text.
-pub(crate) struct Table(pub(crate) Vec<Vec<String>>);
-
-impl fmt::Display for Table {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = |column: usize| self.0.iter().map(|row| row[column].len()).max().unwrap_or(0);
-        for (index, row) in self.0.iter().enumerate() {
-            write!(f, "| {:<1$} |", row[0], width(0))?;
-            for (column, cell) in row.iter().enumerate().skip(1) {
-                write!(f, " {cell:>0$} |", width(column))?;
-            }
-            if index == 0 {
-                write!(f, "\n|{}|", "-".repeat(width(0) + 2))?;
-                for column in 1..row.len() {
-                    write!(f, "{}:|", "-".repeat(width(column) + 1))?;
-                }
-            }
-            writeln!(f)?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]

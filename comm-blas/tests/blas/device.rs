@@ -5,7 +5,6 @@ use unicomm::blas::{AtomicsMode, Backend, Context, MathMode, Matrix, MatrixMut, 
 use unicomm::gpu::{Device, Gpu};
 use unicomm::{BackendErrorKind, Complex, Error, Op, Result};
 
-use crate::stand_in;
 use crate::support::{
     On, alone, assert_invalid, capturing, config, is_real, leave_out, on_each, on_ranks, skip,
 };
@@ -157,7 +156,7 @@ fn a_vendors_status_keeps_its_code() -> Result<()> {
         return leave_out("only the stand-in fails on demand");
     }
     alone(On::Gpu, |context| {
-        let array = context.device().unwrap().alloc::<f32>(stand_in::FAILING_LENGTH)?;
+        let array = context.device().unwrap().alloc::<f32>(comm_test::gpu::blas_stand_in::FAILING_LENGTH)?;
         let unsupported = if context.library().backend == Backend::Cublas { 15 } else { 7 };
         match context.scal(2.0, &array) {
             Err(Error::Backend { kind: BackendErrorKind::Unsupported, code, detail, .. })

@@ -9,7 +9,6 @@ mod device;
 mod edges;
 mod lifetimes;
 mod products;
-mod stand_in;
 mod support;
 mod team;
 mod transfers;

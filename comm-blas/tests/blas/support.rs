@@ -1,19 +1,15 @@
 //! Runs a test on each back end, in processes of its own.
 
-#[path = "../../../comm-gpu/tests/gpu/raw_driver.rs"]
-mod raw_driver;
-#[path = "../../../comm-gpu/tests/gpu/skipping.rs"]
-mod skipping;
-
 use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
+use comm_test::gpu::{blas_stand_in, hip_stand_in, stand_in};
+pub(crate) use comm_test::gpu::{capturing, is_real, leave_out, skip};
 use unicomm::blas::{Backend, Context, live_handles};
 use unicomm::gpu::Gpu;
 use unicomm::{BlasChoice, Config, Error, Result, Team};
-
-pub(crate) use self::raw_driver::capturing;
-pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum On {
@@ -54,7 +50,7 @@ pub(crate) fn config(on: On) -> Option<Config> {
             Some(config)
         }
         (On::Gpu, _) if is_real() => Some(config),
-        (On::Gpu, _) => crate::stand_in::settings(config),
+        (On::Gpu, _) => on_stand_ins(config),
     }
 }
 
@@ -104,3 +100,14 @@ macro_rules! for_each_number {
     }};
 }
 pub(crate) use for_each_number;
+
+/// Without a C++ compiler, this says that the test was skipped. With HIP's headers named, they stand in for AMD's.
+fn on_stand_ins(config: Config) -> Option<Config> {
+    let (driver, hip) = (stand_in::library()?, std::env::var_os("XTASK_HIP_HEADERS"));
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    let blas = BUILT.get_or_init(|| blas_stand_in::over(driver, hip.is_some())).clone();
+    Some(match hip {
+        Some(include) => config.libhip(hip_stand_in::over(driver, include.as_ref())).libhipblas(blas),
+        None => config.libcuda(driver).libcublas(blas),
+    })
+}

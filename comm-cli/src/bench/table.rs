@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use comm_cli::table::Table;
+
 use super::record::Record;
 use super::rows::{Row, heading, rows};
 use crate::units::{counted, printable, scaled, size};
@@ -28,20 +30,11 @@ const COLUMNS: [Column; 9] = [
 
 pub(super) fn render(record: &Record) -> String {
     let rows = rows(record);
-    let mut table = vec![String::new(); 1 + rows.len()];
-    for (number, (title, cell)) in COLUMNS.into_iter().enumerate() {
-        let cells: Vec<_> = [Some(title.to_owned())].into_iter().chain(rows.iter().map(cell)).collect();
-        if cells[1..].iter().all(Option::is_none) {
-            continue;
-        }
-        let width = cells.iter().flatten().map(|cell| cell.chars().count()).max().unwrap_or_default();
-        for (line, cell) in table.iter_mut().zip(&cells) {
-            let cell = cell.as_deref().unwrap_or("-");
-            let padding = " ".repeat(width.saturating_sub(cell.chars().count()));
-            *line += &if number == 0 { format!("{cell}{padding}") } else { format!("  {padding}{cell}") };
-        }
-    }
-    let sections = [heading(record), table, summary(&rows)];
+    let columns = COLUMNS.iter().filter(|(_, cell)| rows.iter().any(|row| cell(row).is_some()));
+    let heads = columns.clone().map(|&(title, _)| title.to_owned()).collect();
+    let cells = |row| columns.clone().map(|(_, cell)| cell(row).unwrap_or_else(|| "-".to_owned())).collect();
+    let table = Table([heads].into_iter().chain(rows.iter().map(cells)).collect());
+    let sections = [heading(record), table.lines(), summary(&rows)];
     let section = |lines: &Vec<String>| lines.iter().map(|line| printable(line) + "\n").collect::<String>();
     sections.iter().filter(|lines| !lines.is_empty()).map(section).collect::<Vec<_>>().join("\n")
 }

@@ -1,13 +1,12 @@
 //! `unicomm bench`, as a user runs it. `cargo xtask cluster-test bench` adds real launchers, MPI and two nodes.
 
 mod runs;
-#[path = "../../../comm-gpu/tests/gpu/stand_in/mod.rs"]
-mod stand_in;
 mod stored;
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 const UNICOMM: &str = env!("CARGO_BIN_EXE_unicomm");
 
@@ -20,11 +19,11 @@ struct Outcome {
 
 /// Runs a command line of `sh` in `folder`, under a deadline. `$U` is the command.
 fn shell(folder: &Path, line: &str) -> Outcome {
-    let mut command = Command::new("timeout");
-    command.args(["-k", "5", "100", "sh", "-c", line]).current_dir(folder).env_clear().env("U", UNICOMM);
-    let output = command.envs(std::env::var_os("PATH").map(|path| ("PATH", path))).output().unwrap();
-    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Outcome { status: output.status.code(), out, errors }
+    let mut command = Command::new("sh");
+    command.args(["-c", line]).current_dir(folder).env_clear().env("U", UNICOMM);
+    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    let ended = comm_test::process::run(&mut command, Duration::from_secs(100)).unwrap();
+    Outcome { status: ended.code(), out: ended.stdout, errors: ended.stderr }
 }
 
 impl Outcome {

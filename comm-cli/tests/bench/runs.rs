@@ -6,7 +6,7 @@ use std::fs;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use crate::{files_in, shell, stand_in};
+use crate::{files_in, shell};
 
 /// Each as `OPERATION BYTES`, once.
 fn cases(record: &Value) -> String {
@@ -112,7 +112,7 @@ fn a_file_that_rank_0_cannot_write_fails_every_rank_and_spares_the_rest_of_the_r
 
 #[test]
 fn gpu_memory_is_timed_and_checked_on_the_stand_in_driver() {
-    let Some(driver) = stand_in::library() else { return };
+    let Some(driver) = comm_test::gpu::stand_in::library() else { return };
     let line = format!(
         "UNICOMM_LIBCUDA={} $U run -n 3 $U bench --device gpu --sizes 1001 --time 0 --json -",
         shell_words::quote(driver.to_str().unwrap())

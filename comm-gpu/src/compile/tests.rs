@@ -3,8 +3,9 @@
 use std::cell::Cell;
 use std::fs;
 
+use comm_test::bindings::named;
+
 use super::*;
-use crate::checks::named;
 use crate::kernels::{Kernel, SOURCE};
 
 #[test]

@@ -237,7 +237,7 @@ fn cuda_13_needs_a_gpu_from_sm_75_on() {
 #[cfg(feature = "cuda")]
 #[test]
 fn the_real_wheels_and_toolkits_are_found() {
-    use crate::checks::named;
+    use comm_test::bindings::named;
 
     let Some(mut machine) = Machine::with_tools() else { return };
     let [Some(old), Some(new)] = ["XTASK_WHEELS_12", "XTASK_WHEELS_13"].map(named) else { return };

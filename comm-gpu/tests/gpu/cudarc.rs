@@ -23,7 +23,14 @@ fn answer_to_libcuda() {
     let folder = tempfile::tempdir().unwrap();
     let mut linker = Command::new("cc");
     linker.args(["-shared", "-Wl,-soname,libcuda.so,--no-as-needed", "-o", "alias.so"]);
-    assert!(linker.arg(crate::stand_in::library().unwrap()).current_dir(&folder).status().unwrap().success());
+    assert!(
+        linker
+            .arg(comm_test::gpu::stand_in::library().unwrap())
+            .current_dir(&folder)
+            .status()
+            .unwrap()
+            .success()
+    );
     ALIAS.search(Some(&folder.path().join("alias.so"))).require("cudarc needs it").unwrap();
 }
 

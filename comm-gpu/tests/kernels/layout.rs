@@ -31,7 +31,7 @@ fn the_twins_agree() {
     let checks: String =
         conditions.iter().map(|condition| format!("static_assert({condition});\n")).collect();
     let arguments = include_str!("../../kernels/arguments.h");
-    crate::cpu::build(&format!("{arguments}namespace unicomm::detail {{\n{checks}}}\n"));
+    comm_test::gpu::cpu::build(&format!("{arguments}namespace unicomm::detail {{\n{checks}}}\n"));
 }
 
 #[test]

@@ -33,7 +33,8 @@ pub(crate) struct Node {
 impl Node {
     /// `None` if the test is skipped.
     pub(crate) fn new(ranks: usize) -> Option<Self> {
-        let library = KERNELS.search(Some(crate::cpu::library()?)).require("a test needs it").unwrap();
+        let library =
+            KERNELS.search(Some(comm_test::gpu::cpu::library()?)).require("a test needs it").unwrap();
         // SAFETY: this is the entry's type.
         let launch = unsafe { library.symbol(c"unicomm_cpu_launch") }.unwrap();
         let mut node = Self { teams: Vec::new(), launch, allocations: Mutex::default() };

@@ -166,7 +166,7 @@ fn claim(job: &mut Job) -> Result<()> {
     if job.rank() + 1 == job.size() {
         let again = Job::join().unwrap_err();
         assert!(again.to_string().contains("already"), "{again}");
-        let child = crate::rank::finish(crate::rank::with_own_variables("join").spawn().unwrap());
+        let child = crate::rank::finish(crate::rank::start(&mut crate::rank::with_own_variables("join")));
         child.assert_failed_with(if env::var_os("PMI_FD").is_some() {
             "PMI_FD"
         } else {

@@ -22,7 +22,7 @@ fn run(directory: &Path, case: &str, variables: &str) -> Outcome {
     let mut command = rank::command(case, &format!("{VARIABLES} {variables}"));
     // Jobs that run at once need servers that differ.
     command.env("UNICOMM_LIBPMIX", directory).env("PMIX_SERVER_URI4", directory);
-    rank::finish(command.spawn().unwrap())
+    rank::finish(rank::start(&mut command))
 }
 
 fn finalizations(outcome: &Outcome) -> Vec<&str> {

@@ -1,9 +1,10 @@
 //! Starts this test program as a rank, and sees how it ends.
 
 use std::env;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
+use std::process::{Command, Stdio};
 use std::time::Duration;
+
+use comm_test::process::Running;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -17,7 +18,7 @@ pub(crate) struct Outcome {
 pub(crate) fn with_own_variables(case: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", "conformance::launched", "--nocapture"]).env("CLUSTER_TEST_CASE", case);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.stdin(Stdio::null());
     command
 }
 
@@ -31,19 +32,16 @@ pub(crate) fn command(case: &str, variables: &str) -> Command {
 }
 
 pub(crate) fn run(case: &str, variables: &str) -> Outcome {
-    finish(command(case, variables).spawn().unwrap())
+    finish(start(&mut command(case, variables)))
 }
 
-pub(crate) fn finish(child: Child) -> Outcome {
-    let process = rustix::process::Pid::from_child(&child);
-    let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
-    let output = receiver.recv_timeout(DEADLINE).unwrap_or_else(|_| {
-        _ = rustix::process::kill_process(process, rustix::process::Signal::KILL);
-        panic!("a rank was still running after {DEADLINE:?}: {:?}", receiver.recv());
-    });
-    let text = [output.stdout, output.stderr].concat();
-    Outcome { status: output.status.code(), output: String::from_utf8_lossy(&text).into_owned() }
+pub(crate) fn start(command: &mut Command) -> Running {
+    Running::capture(command).unwrap()
+}
+
+pub(crate) fn finish(rank: Running) -> Outcome {
+    let ended = rank.finish(DEADLINE).unwrap();
+    Outcome { status: ended.code(), output: ended.output() }
 }
 
 impl Outcome {

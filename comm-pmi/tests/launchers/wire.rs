@@ -67,7 +67,7 @@ fn launch(case: &str, ranks: &[usize], variables: &str, tamper: Tamper) -> Vec<(
     let start = |rank| {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let variables = format!("PMI_FD=0 PMI_RANK={rank} PMI_SIZE={} {variables}", ranks.len());
-        let child = rank::command(case, &variables).stdin(OwnedFd::from(theirs)).spawn().unwrap();
+        let child = rank::start(rank::command(case, &variables).stdin(OwnedFd::from(theirs)));
         let server = Arc::clone(&server);
         (thread::spawn(move || rank::finish(child)), thread::spawn(move || server.serve(&ours)))
     };

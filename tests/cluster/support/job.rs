@@ -1,11 +1,10 @@
 //! Runs a test's ranks as a program of their own, for tests that look at a job's status and output.
 
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command};
+use std::time::Duration;
 use std::{env, thread};
 
 use unicomm::{Result, Team};
-
-use super::run::Deadline;
 
 const SCENARIO: &str = "CLUSTER_TEST_SCENARIO";
 
@@ -34,17 +33,19 @@ impl Job {
     }
 
     pub(crate) fn run(&self, ranks: usize, scenario: &str, settings: &[(&str, &str)]) -> Outcome {
-        let _deadline = Deadline::new(format!("{} on {ranks} ranks in the scenario {scenario:?}", self.test));
-        let output = Command::new(env::current_exe().unwrap())
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
             .args(["--exact", &self.test, "--nocapture", "--include-ignored"])
             .envs([(SCENARIO, scenario), ("UNICOMM_BOOTSTRAP", "local"), ("UNICOMM_TIMEOUT", "60s")])
             .env("UNICOMM_RANKS", ranks.to_string())
-            .envs(settings.iter().copied())
-            .stdin(Stdio::null())
-            .output()
-            .unwrap();
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Outcome { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+            .envs(settings.iter().copied());
+        let ended = comm_test::process::run(&mut command, Duration::from_secs(180)).unwrap();
+        assert!(
+            ended.status.is_some(),
+            "{ranks} ranks hang in the scenario {scenario:?}:\n{}",
+            ended.output()
+        );
+        Outcome { status: ended.code(), stdout: ended.stdout, stderr: ended.stderr }
     }
 }
 

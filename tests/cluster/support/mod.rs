@@ -3,12 +3,9 @@
 #[macro_use]
 pub(crate) mod run;
 
-pub(crate) mod data;
 pub(crate) mod job;
-pub(crate) mod order;
-mod random;
-pub(crate) mod seccomp;
-pub(crate) mod serial;
+
+pub(crate) use comm_test::{data, order, seccomp, serial};
 
 /// Asserts that a call failed with the given variant of `Error`, and gives the error's message.
 macro_rules! assert_fails {

@@ -4,21 +4,11 @@
 //! starts jobs whose [`launcher`] and [`rank`]s are this program again. A job's [`plan`] follows from the seed
 //! and its number.
 
-mod chance;
 mod driver;
 mod event;
 mod launcher;
 mod plan;
 mod rank;
-
-#[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
-#[path = "../../cluster/support"]
-mod support {
-    pub(crate) mod data;
-    pub(crate) mod order;
-    mod random;
-    pub(crate) mod serial;
-}
 
 use std::path::PathBuf;
 use std::process::ExitCode;

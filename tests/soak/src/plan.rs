@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::chance::Random;
+use comm_test::random::Random;
 
 /// The jobs with numbers below this last through the soak: one on one node, and one on two.
 pub(crate) const LASTING_JOBS: usize = 2;

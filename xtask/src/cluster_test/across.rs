@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::{Command, ExitStatus};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Tester;
 use super::case::Case::{self, Body, Ending, Heat};
@@ -227,15 +227,9 @@ impl Tester<'_> {
 
     /// It leaves no file behind, so that the next run has to draw its own.
     fn picture_on_one_node(&self, ranks: usize) -> Result<Vec<u8>> {
-        let mut command = Command::new("timeout");
-        command.args(["120", "env", "UNICOMM_BOOTSTRAP=local", &format!("UNICOMM_RANKS={ranks}")]);
-        let output =
-            command.args(Heat.words(&self.programs, ranks, 0)).output().context("could not start heat")?;
-        ensure!(
-            output.status.success(),
-            "heat failed on one node: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        let mut command = Command::new("env");
+        command.args(["UNICOMM_BOOTSTRAP=local", &format!("UNICOMM_RANKS={ranks}")]);
+        crate::process::stdout_within(command.args(Heat.words(&self.programs, ranks, 0)), Heat.deadline())?;
         let picture = fs::read(self.programs.picture()).context("heat drew nothing on one node")?;
         fs::remove_file(self.programs.picture())?;
         Ok(picture)

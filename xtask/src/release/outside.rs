@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use super::manifests::{Manifests, VERSION};
-use crate::process::{self, cargo, stdout};
+use crate::process::{self, cargo};
 use crate::workspace;
 
 /// One directory for both checks, so that they share the builds of other people's crates.
@@ -92,17 +93,12 @@ impl Outside {
     }
 
     fn run_job(&self, unicomm: &Path) -> Result<()> {
-        let bounded = || {
-            let mut command = Command::new("timeout");
-            command.arg("60").current_dir(self.0.path());
-            command
-        };
         let app = self.path("target/debug/app");
         for command in [
-            bounded().arg(&app).env("UNICOMM_RANKS", "4"),
-            bounded().arg(unicomm).args(["run", "-n", "4"]).arg(&app),
+            Command::new(&app).env("UNICOMM_RANKS", "4"),
+            Command::new(unicomm).args(["run", "-n", "4"]).arg(&app),
         ] {
-            let output = stdout(command)?;
+            let output = process::stdout_within(command.current_dir(self.0.path()), Duration::from_secs(60))?;
             let expected = "the numbers of 4 ranks add up to 6\n";
             ensure!(output == expected, "`{}` printed {output:?}", process::describe(command));
         }

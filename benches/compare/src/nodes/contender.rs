@@ -189,7 +189,7 @@ impl Contender {
                 command.args([ranks::FLAG, "across"]).arg(directory).args(cases)
             }
         };
-        let output = process::run(&mut command, Duration::from_secs(options.deadline.into()))?.output;
+        let output = process::run(&mut command, Duration::from_secs(options.deadline.into()))?.stdout;
         ensure!(output.lines().any(|line| line == "ranks 2"), "{command:?} did not make one job of 2 ranks");
         if task == Task::Cases {
             options.cases().into_iter().try_for_each(|case| check_traffic(&output, case))?;

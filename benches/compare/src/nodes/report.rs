@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use comm_cli::table::Table;
 use comm_cli::timing::{Case, Placement};
 
 use super::contender::{Contender, Role};
 use crate::samples::{FEWEST, Measurement, Samples};
-use crate::table::{Table, geometric_mean, three_digits};
+use crate::table::{geometric_mean, three_digits};
 
 pub(super) struct Report<'a> {
     pub(super) samples: &'a Samples,

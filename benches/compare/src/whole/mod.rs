@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::options::{Options, Suite};
 use crate::peers::{self, Peer};
-use crate::process::{self, Finished};
+use crate::process::{self, Ended};
 use crate::program::Program;
 use crate::{machine, write_heading};
 
@@ -54,7 +54,7 @@ pub(crate) fn compare(suite: Suite, options: &Options, machine: &str) -> Result<
 }
 
 /// Runs one job to its end.
-fn run(program: &Program, ranks: usize, task: &str, options: &Options) -> Result<Finished> {
+fn run(program: &Program, ranks: usize, task: &str, options: &Options) -> Result<Ended> {
     let mut command = program.launch(ranks, options);
     let finished = process::run(command.args(task.split(' ')), Duration::from_secs(options.deadline.into()))?;
     let is_one_job = values(&finished, "ranks").eq([ranks.to_string()]);
@@ -63,14 +63,14 @@ fn run(program: &Program, ranks: usize, task: &str, options: &Options) -> Result
 }
 
 /// What follows `name` on each line that begins with it.
-fn values<'a>(finished: &'a Finished, name: &'a str) -> impl Iterator<Item = &'a str> {
-    finished.output.lines().filter_map(move |line| line.strip_prefix(name)?.strip_prefix(' '))
+fn values<'a>(finished: &'a Ended, name: &'a str) -> impl Iterator<Item = &'a str> {
+    finished.stdout.lines().filter_map(move |line| line.strip_prefix(name)?.strip_prefix(' '))
 }
 
 /// Likewise as numbers, of which there must be `count`.
-fn figures(finished: &Finished, name: &str, count: usize) -> Result<Vec<f64>> {
+fn figures(finished: &Ended, name: &str, count: usize) -> Result<Vec<f64>> {
     let figures = Vec::from_iter(values(finished, name).filter_map(|text| text.parse().ok()));
-    ensure!(figures.len() == count, "a job should have printed {count} of {name:?}:\n{}", finished.output);
+    ensure!(figures.len() == count, "a job should have printed {count} of {name:?}:\n{}", finished.stdout);
     Ok(figures)
 }
 

@@ -1,15 +1,11 @@
 //! The bindings against the real headers and libraries that `cargo xtask gpu-check` names.
 
-#[path = "../../../../comm-gpu/src/checks.rs"]
-#[expect(unused, reason = "it is comm-gpu's, which uses the rest")]
-mod support;
-
 use std::path::Path;
 
 use comm_core::{BackendErrorKind, Error};
 use comm_gpu::Vendor;
+use comm_test::bindings::{assert_exported, has_type, named, prove};
 
-use self::support::{assert_exported, has_type, named, prove};
 use super::load::open;
 use super::raw::*;
 

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use comm_core::internal::Settings;
+use comm_test::bindings::{has_type, named, prove, sizes};
 use cudarc::driver::sys::CUdevice_P2PAttribute::*;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUevent_flags::*;
@@ -17,7 +18,6 @@ use cudarc::driver::sys::CUstreamWaitValue_flags::*;
 use cudarc::driver::sys::*;
 
 use super::raw::SIGNATURES;
-use crate::checks::{has_type, named, prove, sizes};
 
 macro_rules! constants {
     ($($name:ident)*) => { [$((stringify!($name), $name as u32)),*] };

@@ -4,9 +4,9 @@ use std::mem::offset_of;
 
 use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error};
+use comm_test::bindings::{assert_exported, has_type, named, prove, sizes};
 
 use super::raw::*;
-use crate::checks::{assert_exported, has_type, named, prove, sizes};
 
 const PRELUDE: &str = "
 #define __HIP_PLATFORM_AMD__

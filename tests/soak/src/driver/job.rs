@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use comm_test::random::Random;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::remains::{self, MARK};
-use crate::chance::Random;
 use crate::event::{self, Event, Order};
 use crate::launcher::CLUSTER;
 use crate::plan::Plan;

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::thread;
 
+use comm_test::data::{assert_same, pattern};
+use comm_test::serial::Serial;
 use unicomm::bytes::Bytes;
 use unicomm::{Atomics, Cmp, Result, Signal, Symmetric};
 
 use super::messages::poll;
 use super::step::Step;
-use crate::support::data::{assert_same, pattern};
-use crate::support::serial::Serial;
 
 const MOST_ARRAYS: usize = 3;
 

@@ -2,10 +2,10 @@
 
 use std::thread;
 
+use comm_test::serial::Serial;
 use unicomm::{Atomics, Op, Result, Team};
 
 use super::step::Step;
-use crate::support::serial::Serial;
 
 /// The operator of each of the first words of a part. All commute.
 const OPERATORS: [Op; 6] = [Op::Sum, Op::And, Op::Or, Op::Xor, Op::Min, Op::Max];
@@ -63,7 +63,7 @@ macro_rules! apply {
 
 /// Scrambles a value, so that equal sums mean the same values.
 fn mark(value: u64) -> u64 {
-    crate::chance::Random::new(&[value as usize]).next()
+    comm_test::random::Random::new(&[value as usize]).next()
 }
 
 /// All ranks update the same words at once, some of them from two threads.

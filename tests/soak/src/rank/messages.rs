@@ -3,11 +3,11 @@
 use std::thread;
 use std::time::Duration;
 
+use comm_test::data::{Buffer, assert_same, pattern};
 use unicomm::bytes::Bytes;
 use unicomm::{Error, Result, Status};
 
 use super::step::Step;
-use crate::support::data::{Buffer, assert_same, pattern};
 
 /// The most messages in one step.
 pub(super) const GREATEST_FLOOD: usize = 1500;

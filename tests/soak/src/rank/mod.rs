@@ -16,12 +16,12 @@ mod teams;
 use std::path::Path;
 
 use anyhow::Context;
+use comm_test::data::switch_points;
 use unicomm::{Op, Result, Team};
 
 use self::reporter::Reporter;
 use crate::event::{Event, Phase};
 use crate::plan::{Moment, Plan, STEPS};
-use crate::support::data::switch_points;
 
 pub(crate) fn run(plan: &Plan, socket: &Path) -> anyhow::Result<()> {
     let rank = std::env::var("UNICOMM_JOB_RANK").context("no launcher started this rank")?.parse()?;

@@ -1,12 +1,12 @@
 //! A round: random steps on the world and on teams that come and go.
 
+use comm_test::random::Random;
 use unicomm::{Result, Team};
 
 use super::arrays::Arrays;
 use super::reporter::Reporter;
 use super::step::Step;
 use super::{atomics, collectives, messages, teams};
-use crate::chance::Random;
 use crate::plan::{Moment, Plan, STEPS};
 
 const MOST_SPLITS: usize = 5;

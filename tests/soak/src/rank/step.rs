@@ -2,10 +2,9 @@
 
 use std::thread;
 
+use comm_test::data::Buffer;
+use comm_test::random::Random;
 use unicomm::Team;
-
-use crate::chance::Random;
-use crate::support::data::Buffer;
 
 pub(super) struct Step<'a> {
     pub(super) team: &'a Team,

@@ -1,13 +1,13 @@
 //! The model of the reductions, which fixes every bit of their results.
 
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use comm_test::data::{Buffer, assert_same, tile};
+use comm_test::order::{fold, prefix};
+use comm_test::serial::Serial;
 use unicomm::Result;
 
 use super::Call;
 use crate::rank::step::Step;
-use crate::support::data::{Buffer, assert_same, tile};
-use crate::support::order::{fold, prefix};
-use crate::support::serial::Serial;
 
 /// The elements after which a rank's data repeats. It is prime, so a piece in the wrong place shows.
 const PERIOD: usize = 61;

@@ -4,11 +4,11 @@ mod folds;
 mod moves;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use comm_test::data::{Buffer, assert_same};
+use comm_test::serial::Serial;
 use unicomm::{Complex, Indexed, Op, Result, Scope, Team, bf16};
 
 use super::step::Step;
-use crate::support::data::{Buffer, assert_same};
-use crate::support::serial::Serial;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {

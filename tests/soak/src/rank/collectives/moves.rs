@@ -1,11 +1,11 @@
 //! The model of the collectives that only move data.
 
+use comm_test::data::{assert_same, pattern};
 use unicomm::Result;
 use unicomm::bytes::Bytes;
 
 use super::{Call, Kind};
 use crate::rank::step::Step;
-use crate::support::data::{assert_same, pattern};
 
 const WITH_COUNTS: [Kind; 4] = [Kind::Gather, Kind::Scatter, Kind::AllGather, Kind::AllToAll];
 

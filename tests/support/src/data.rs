@@ -3,20 +3,20 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::LazyLock;
 
-use unicomm::Team;
+use comm_core::Team;
 
-pub(crate) use super::random::{Random, seed};
+pub use super::random::{Random, seed};
 
 /// `period` repeated to `len` bytes. Tests are built without optimisation, so long data is made and checked
 /// only by whole copies and comparisons.
-pub(crate) fn tile(period: &[u8], len: usize) -> Vec<u8> {
+pub fn tile(period: &[u8], len: usize) -> Vec<u8> {
     let mut bytes = period.repeat(len.div_ceil(period.len()));
     bytes.truncate(len);
     bytes
 }
 
 /// Bytes that depend on `key`. Their period is prime, so a piece that lands in the wrong place shows.
-pub(crate) fn pattern(key: &[usize], len: usize) -> Vec<u8> {
+pub fn pattern(key: &[usize], len: usize) -> Vec<u8> {
     const PERIOD: usize = 4093;
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut random = Random::new(&[]);
@@ -27,14 +27,14 @@ pub(crate) fn pattern(key: &[usize], len: usize) -> Vec<u8> {
 }
 
 /// The lengths in bytes at which this team changes algorithm.
-pub(crate) fn switch_points(team: &Team) -> Vec<usize> {
+pub fn switch_points(team: &Team) -> Vec<usize> {
     let points = comm_core::internal::testing::switch_points(team);
     assert!(!points.is_empty());
     points
 }
 
 /// Lengths in bytes: none, a few, and those on both sides of each switch of algorithm.
-pub(crate) fn lengths(team: &Team) -> Vec<usize> {
+pub fn lengths(team: &Team) -> Vec<usize> {
     let mut lengths = vec![0, 1, 8, 1000, long(team)];
     lengths.extend(switch_points(team).into_iter().flat_map(|at| [at.saturating_sub(1), at, at + 1]));
     lengths.sort_unstable();
@@ -43,13 +43,13 @@ pub(crate) fn lengths(team: &Team) -> Vec<usize> {
 }
 
 /// A length in bytes that lies beyond every switch of algorithm and is no round number.
-pub(crate) fn long(team: &Team) -> usize {
+pub fn long(team: &Team) -> usize {
     switch_points(team).into_iter().max().unwrap() * 2 + 4321
 }
 
 /// Compares long data without printing all of it.
 #[track_caller]
-pub(crate) fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Display) {
+pub fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Display) {
     assert_eq!(found.len(), expected.len(), "the length after {what}");
     if found != expected {
         let at = found.iter().zip(expected).position(|(found, expected)| found != expected).unwrap();
@@ -60,7 +60,7 @@ pub(crate) fn assert_same(found: &[u8], expected: &[u8], what: impl std::fmt::Di
 }
 
 /// Bytes at a random place in a cache line, between guards that are checked when it is dropped.
-pub(crate) struct Buffer {
+pub struct Buffer {
     storage: Vec<u8>,
     start: usize,
     len: usize,
@@ -70,7 +70,7 @@ impl Buffer {
     const GUARD: [u8; 64] = [0xa5; 64];
 
     /// A copy of `data` whose address is a multiple of `align`.
-    pub(crate) fn new(data: &[u8], align: usize, random: &mut Random) -> Self {
+    pub fn new(data: &[u8], align: usize, random: &mut Random) -> Self {
         let mut storage = vec![Self::GUARD[0]; data.len() + 4 * 64];
         let start = storage.as_ptr().align_offset(64) + 64 + random.below(64 / align) * align;
         storage[start..][..data.len()].copy_from_slice(data);
@@ -78,7 +78,7 @@ impl Buffer {
     }
 
     /// Room for a result, filled with something that no result is.
-    pub(crate) fn blank(len: usize, align: usize, random: &mut Random) -> Self {
+    pub fn blank(len: usize, align: usize, random: &mut Random) -> Self {
         Self::new(&vec![0xdd; len], align, random)
     }
 }

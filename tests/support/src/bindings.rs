@@ -14,7 +14,7 @@ typedef size_t usize; typedef uint8_t u8; typedef uint32_t u32; typedef uint64_t
 ";
 
 /// The path that `cargo xtask gpu-check` gives in a variable. Without it, this says that the test was skipped.
-pub(crate) fn named(variable: &str) -> Option<PathBuf> {
+pub fn named(variable: &str) -> Option<PathBuf> {
     let path = env::var_os(variable).map(PathBuf::from);
     if path.is_none() {
         assert!(env::var_os("XTASK_NO_SKIP").is_none(), "{variable} is not set");
@@ -27,7 +27,7 @@ pub(crate) fn named(variable: &str) -> Option<PathBuf> {
 }
 
 /// Checks that a library defines each symbol, without loading it: it may need a later system than this.
-pub(crate) fn assert_exported(library: &Path, symbols: impl IntoIterator<Item = impl AsRef<str>>) {
+pub fn assert_exported(library: &Path, symbols: impl IntoIterator<Item = impl AsRef<str>>) {
     let mut command = Command::new("nm");
     command.args(["--dynamic", "--defined-only", "--format=just-symbols", "--without-symbol-versions"]);
     let listing = command.arg(library).output().expect("nm should start").stdout;
@@ -39,7 +39,7 @@ pub(crate) fn assert_exported(library: &Path, symbols: impl IntoIterator<Item = 
 }
 
 /// The condition that a C function has a type, which is given in Rust's words.
-pub(crate) fn has_type(function: &str, result: &str, parameters: &[&str]) -> String {
+pub fn has_type(function: &str, result: &str, parameters: &[&str]) -> String {
     let parameters: Vec<_> = parameters.iter().map(|parameter| in_c(parameter)).collect();
     let parameters = if parameters.is_empty() { "void".to_owned() } else { parameters.join(", ") };
     format!("__builtin_types_compatible_p(__typeof__({function}), {}({parameters}))", in_c(result))
@@ -54,13 +54,14 @@ fn in_c(rust: &str) -> String {
 }
 
 /// The conditions that C's types are as large as Rust's of the same names.
+#[macro_export]
 macro_rules! sizes {
     ($($type:ident),*) => { [$(format!("sizeof({}) == {}", stringify!($type), size_of::<$type>())),*] };
 }
-pub(crate) use sizes;
+pub use crate::sizes;
 
 /// Has the C compiler prove each condition after the `prelude`.
-pub(crate) fn prove(include: &Path, prelude: &str, conditions: &[String]) {
+pub fn prove(include: &Path, prelude: &str, conditions: &[String]) {
     let proofs = conditions.iter().map(|condition| format!("_Static_assert({condition}, {condition:?});\n"));
     let text = format!("{TYPES}{prelude}\n{}", proofs.collect::<String>());
     let mut command = Command::new("cc");

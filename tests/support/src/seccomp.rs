@@ -1,11 +1,11 @@
-//! A filter like that of many containers. The table of faults shares it.
+//! A filter like that of many containers.
 
 use std::mem::offset_of;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 
 /// Makes `process_vm_readv` and `process_vm_writev` fail with `errno` on this thread, for good.
-pub(crate) fn refuse_single_copies(errno: i32) {
+pub fn refuse_single_copies(errno: i32) {
     let step = |code: u32, k: u32, jt: u8| sock_filter { code: code as u16, jt, jf: 0, k };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, offset_of!(libc::seccomp_data, nr) as u32, 0),

@@ -8,7 +8,7 @@ use std::{fs, io};
 const SOURCE: &str = include_str!("libamdhip64.c");
 
 /// Its path, for the stand-in for libcuda and the HIP headers in `include`.
-pub(crate) fn over(libcuda: &Path, include: &Path) -> PathBuf {
+pub fn over(libcuda: &Path, include: &Path) -> PathBuf {
     let mut hasher = DefaultHasher::new();
     (SOURCE, libcuda, fs::read(include.join("hip/hip_version.h")).unwrap()).hash(&mut hasher);
     let library = libcuda.with_file_name(format!("hip-stand-in-{:x}.so", hasher.finish()));
@@ -20,7 +20,7 @@ pub(crate) fn over(libcuda: &Path, include: &Path) -> PathBuf {
 
 fn build(library: &Path, libcuda: &Path, include: &Path) -> io::Result<()> {
     // Other threads and processes may be building the same.
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let folder = tempfile::tempdir_in(libcuda.parent().unwrap())?;
     let [source, draft] = ["hip.c", "draft"].map(|name| folder.path().join(name));
     fs::write(&source, SOURCE)?;
     let mut compiler = Command::new("cc");

@@ -1,17 +1,17 @@
-//! Calls that a program makes of the driver by itself. The BLAS tests share them.
+//! Calls that a program makes of the driver by itself.
 
 use std::ffi::{CStr, c_void};
 
+use comm_core::Result;
 use comm_core::internal::Wanted;
-use unicomm::Result;
-use unicomm::gpu::{Device, Stream, Vendor};
+use comm_gpu::{Device, Stream, Vendor};
 
 /// A function of the driver that serves `device`.
 ///
 /// # Safety
 ///
 /// `F` is its type.
-pub(crate) unsafe fn driver_symbol<F: Copy>(device: &Device, name: &CStr) -> Result<F> {
+pub unsafe fn driver_symbol<F: Copy>(device: &Device, name: &CStr) -> Result<F> {
     static DRIVER: Wanted = Wanted {
         name: "driver",
         setting: "",
@@ -26,7 +26,7 @@ pub(crate) unsafe fn driver_symbol<F: Copy>(device: &Device, name: &CStr) -> Res
 }
 
 /// Runs `body` while `stream` is being captured.
-pub(crate) fn capturing(stream: &Stream, body: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn capturing(stream: &Stream, body: impl FnOnce() -> Result<()>) -> Result<()> {
     /// `CU_STREAM_CAPTURE_MODE_GLOBAL` and its twin in HIP: the strictest, and PyTorch's default.
     const GLOBAL: u32 = 0;
     let (device, mut graph) = (stream.device(), 0);

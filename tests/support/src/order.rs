@@ -1,6 +1,6 @@
 //! The order in which reductions fold, as the manual gives it, written apart from the library's.
 
-use unicomm::Team;
+use comm_core::Team;
 
 fn nodes(team: &Team) -> Vec<&[usize]> {
     Vec::from_iter((0..team.topology().node_count()).map(|node| team.topology().ranks_on(node)))
@@ -32,12 +32,7 @@ fn fold_corners<V>(corners: &[Vec<usize>], total: &impl Fn(usize) -> V, combine:
 }
 
 /// Folds `value` of every rank. The user's `function`s keep to the order of the ranks.
-pub(crate) fn fold<V>(
-    team: &Team,
-    is_function: bool,
-    value: impl Fn(usize) -> V,
-    combine: impl Fn(V, V) -> V,
-) -> V {
+pub fn fold<V>(team: &Team, is_function: bool, value: impl Fn(usize) -> V, combine: impl Fn(V, V) -> V) -> V {
     if is_function && !has_nodes_in_order(team) {
         return pairwise((0..team.size()).map(value).collect(), &combine);
     }
@@ -47,7 +42,7 @@ pub(crate) fn fold<V>(
 }
 
 /// Folds `value` of the first `count` ranks as a scan does on this rank.
-pub(crate) fn prefix<V>(
+pub fn prefix<V>(
     team: &Team,
     count: usize,
     value: impl Fn(usize) -> V,

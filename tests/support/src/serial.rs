@@ -1,12 +1,12 @@
 //! The arithmetic that reductions are compared with, written apart from the library's.
 
 use bytemuck::pod_read_unaligned;
-use unicomm::{Complex, Indexed, Op, Ordered, Reduce, bf16, f16};
+use comm_core::{Complex, Indexed, Op, Ordered, Reduce, bf16, f16};
 
 use super::data::Random;
 
 /// A type whose reductions can be worked out serially.
-pub(crate) trait Serial: Reduce {
+pub trait Serial: Reduce {
     const OPERATORS: &[Op];
 
     /// A value that keeps a long fold with `op` informative: not all zeros, ones, infinities or NaNs.
@@ -72,7 +72,7 @@ macro_rules! integers {
 integers!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 
 /// A number whose size varies enough that the order of a sum shows in its last bits.
-pub(crate) fn real(op: Op, random: &mut Random) -> f64 {
+pub fn real(op: Op, random: &mut Random) -> f64 {
     let fraction = 1.0 + (random.next() >> 12) as f64 / (1_u64 << 52) as f64;
     let scale = if op == Op::Prod { 0.68 } else { f64::from(1 << random.below(8)) / 16.0 };
     fraction * scale * random.pick(&[1.0, -1.0])

@@ -1,8 +1,5 @@
 //! Builds the stand-in for libcuda.
 
-#[path = "../../cpu/mod.rs"]
-mod cpu;
-
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,9 +10,9 @@ const SOURCES: [&str; 3] =
     [include_str!("libcuda/lib.rs"), include_str!("libcuda/memory.rs"), include_str!("libcuda/streams.rs")];
 
 /// Its path, for `UNICOMM_LIBCUDA`. Without a C++ compiler for the kernels, this says that the test was skipped.
-pub(crate) fn library() -> Option<&'static Path> {
+pub fn library() -> Option<&'static Path> {
     static BUILT: OnceLock<Option<PathBuf>> = OnceLock::new();
-    BUILT.get_or_init(|| cpu::library().map(build)).as_deref()
+    BUILT.get_or_init(|| super::cpu::library().map(build)).as_deref()
 }
 
 fn build(kernels: &Path) -> PathBuf {

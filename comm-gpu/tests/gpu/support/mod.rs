@@ -1,11 +1,6 @@
 //! Runs a test's ranks in each of the ways in which they can reach each other.
 
-#[path = "hold.rs"]
 mod hold;
-#[path = "raw_driver.rs"]
-mod raw_driver;
-#[path = "skipping.rs"]
-mod skipping;
 
 use std::ffi::CStr;
 use std::fmt::Debug;
@@ -15,12 +10,11 @@ use std::time::Duration;
 use bytemuck::Pod;
 use comm_core::internal::Settings;
 use comm_gpu::internal::{Access, choose};
+pub(crate) use comm_test::gpu::{capturing, driver_symbol, is_real, leave_out, skip};
 use unicomm::gpu::{Device, Gpu, Slice, Stream, live_handles};
 use unicomm::{Choice, Config, Error, Result, Team};
 
 pub(crate) use self::hold::Hold;
-pub(crate) use self::raw_driver::{capturing, driver_symbol};
-pub(crate) use self::skipping::{is_real, leave_out, skip};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -80,9 +74,9 @@ pub(crate) fn hip_headers() -> Option<PathBuf> {
 pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) -> Option<Config> {
     let mut config = Config::new().test_timeout(Duration::from_secs(100));
     if !is_real() {
-        let library = crate::stand_in::library()?;
+        let library = comm_test::gpu::stand_in::library()?;
         config = match hip_headers {
-            Some(include) => config.libhip(crate::hip_stand_in::over(library, &include)),
+            Some(include) => config.libhip(comm_test::gpu::hip_stand_in::over(library, &include)),
             None => config.libcuda(library),
         };
     }

@@ -15,11 +15,14 @@ use std::{env, fs};
 
 use comm_gpu::internal::kernels::{HEADER, SOURCE};
 
-const PROGRAMS: [&str; 3] =
-    [SOURCE, include_str!("../kernels/header.cu"), include_str!("../../../examples/gpu_heat/relax.cu")];
+const PROGRAMS: [&str; 3] = [
+    SOURCE,
+    include_str!("../../../../../comm-gpu/tests/kernels/header.cu"),
+    include_str!("../../../../../examples/gpu_heat/relax.cu"),
+];
 
 /// The library's path. Without a C++ compiler, this says that the test was skipped.
-pub(crate) fn library() -> Option<&'static Path> {
+pub fn library() -> Option<&'static Path> {
     static BUILT: OnceLock<Option<PathBuf>> = OnceLock::new();
     BUILT.get_or_init(|| build(&entry())).as_deref()
 }
@@ -31,12 +34,13 @@ fn entry() -> String {
     PROGRAMS.join("#line 1\n") + &list + include_str!("entry.h")
 }
 
-/// Compiles `program` after the header, unless that has been done. Panics if it does not compile.
-pub(crate) fn build(program: &str) -> Option<PathBuf> {
+/// Compiles `program` after the header, into the test program's folder, unless that has been done. Panics
+/// if it does not compile.
+pub fn build(program: &str) -> Option<PathBuf> {
     let text = [include_str!("platform.h"), HEADER, &program.replace("#include \"unicomm.h\"", "")].concat();
     let mut hasher = DefaultHasher::new();
     text.hash(&mut hasher);
-    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("kernels-{:x}.so", hasher.finish()));
+    let library = env::current_exe().unwrap().with_file_name(format!("kernels-{:x}.so", hasher.finish()));
     if library.exists() {
         return Some(library);
     }
