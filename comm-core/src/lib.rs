@@ -40,25 +40,22 @@ pub mod internal {
     pub use crate::api::testing;
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
-    pub use crate::base::background::{keeping_signals, spawn, without_signals};
+    pub use crate::base::background::{spawn, without_signals};
     pub use crate::base::by_rank::ByRank;
     pub use crate::base::copy::Copier;
     pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, fail_now, let_output_drain};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
-    pub use crate::base::python::Python;
     pub use crate::base::report::warn;
     pub use crate::base::settings::{
-        Entry, InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
+        InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
     };
     pub use crate::base::site::OuterCall;
-    pub use crate::base::system::lock;
-    pub use crate::base::system::{random, reserve_descriptors};
+    pub use crate::base::system::{lock, random};
     pub use crate::group::fork::{announce_exit, withhold_socket};
     pub use crate::seam::bootstrap::Bootstrap;
     pub use crate::seam::census::Census;
     pub use crate::seam::closing::Closing;
     pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
-    pub use crate::seam::heartbeat::{Heartbeat, Ping};
     pub use crate::seam::link::{Addresses, Head, LONGEST_BODY, Link, Loss, Native, Sink, WireUp};
     pub use crate::shm::ranks_on_this_node;
 
@@ -78,11 +75,6 @@ pub mod internal {
     /// What the collectives of other crates build on.
     pub mod agreement {
         pub use crate::api::agreement::*;
-    }
-
-    /// The launchers that unicomm knows.
-    pub mod launchers {
-        pub use crate::base::launchers::*;
     }
 
     /// What the C interface builds on.

@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
+use comm_backend::keeping_signals;
 use comm_core::internal::Settings;
-use comm_core::internal::keeping_signals;
 use comm_core::{BootstrapChoice, Error, Result};
 
 use crate::find::{self, Launcher};

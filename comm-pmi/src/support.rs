@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Instant;
 
-pub(crate) use comm_core::internal::{random, reserve_descriptors, spawn, without_signals};
+pub(crate) use comm_backend::reserve_descriptors;
+pub(crate) use comm_core::internal::{random, spawn, without_signals};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 

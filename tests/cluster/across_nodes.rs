@@ -70,17 +70,17 @@ fn gets_and_atomics_complete_while_their_target_computes() {
 
 #[test]
 fn every_wait_names_a_rank_that_is_lost_on_another_node() {
-    for fate in ["panic", "return"] {
-        for (wait, ranks, victim) in scenarios(fate) {
+    for failure in ["panic", "return"] {
+        for (wait, ranks, victim) in scenarios(failure) {
             let random = &mut Random::new(&[wait.len(), ranks]);
             let node_of =
                 Vec::from_iter((0..ranks).map(|rank| if rank < 2 { rank } else { random.below(3) }));
-            let _deadline = Deadline::new(format!("{fate} of rank {victim} on {node_of:?} during {wait}"));
+            let _deadline = Deadline::new(format!("{failure} of rank {victim} on {node_of:?} during {wait}"));
             let named = Mutex::new(Vec::new());
-            let body = |world| lose(world, victim, fate, wait, &|rank| named.lock().unwrap().push(rank));
+            let body = |world| lose(world, victim, failure, wait, &|rank| named.lock().unwrap().push(rank));
             let ending = catch_unwind(AssertUnwindSafe(|| config().threads_on_nodes(&node_of, body)));
             assert_eq!(named.into_inner().unwrap(), vec![victim; ranks - 1]);
-            assert_eq!(ending.is_err(), fate == "panic");
+            assert_eq!(ending.is_err(), failure == "panic");
         }
     }
 }

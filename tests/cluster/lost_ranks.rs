@@ -28,9 +28,9 @@ const WAITS: [&str; 15] = [
     "finalize",
 ];
 
-/// Ends the victim. It returns only for the fates that leave by returning.
-fn meet(fate: &str, team: &Team) -> Result<()> {
-    match fate {
+/// Ends the victim. It returns only for the failures that leave by returning.
+fn fail(failure: &str, team: &Team) -> Result<()> {
+    match failure {
         "exit" => std::process::exit(3),
         "kill" => {
             // SAFETY: raising a signal touches no memory.
@@ -40,13 +40,19 @@ fn meet(fate: &str, team: &Team) -> Result<()> {
         "panic" => panic_quietly(),
         "fail" => team.send(&[0_u8], usize::MAX, 0),
         "return" => Ok(()),
-        _ => unreachable!("{fate}"),
+        _ => unreachable!("{failure}"),
     }
 }
 
-/// The victim meets its fate while the others wait for it. Each of those calls `tell` with the rank that its
+/// The victim fails while the others wait for it. Each of those calls `tell` with the rank that its
 /// error names, and returns that error.
-pub(crate) fn lose(world: Team, victim: usize, fate: &str, wait: &str, tell: &dyn Fn(usize)) -> Result<()> {
+pub(crate) fn lose(
+    world: Team,
+    victim: usize,
+    failure: &str,
+    wait: &str,
+    tell: &dyn Fn(usize),
+) -> Result<()> {
     let (mut array, flag, lock) = (world.alloc::<u8>(8)?, world.alloc_atomic::<u64>(1)?, world.alloc_lock()?);
     let (me, mut data) = (world.rank(), vec![0_u64; long(&world)]);
     // Nobody is still setting up when the victim goes.
@@ -61,14 +67,14 @@ pub(crate) fn lose(world: Team, victim: usize, fate: &str, wait: &str, tell: &dy
         return match wait {
             "lock" => world.with_lock(&lock, || {
                 (0..world.size()).try_for_each(|rank| world.store(flag.at(rank, 0), 1))?;
-                meet(fate, &world)
+                fail(failure, &world)
             }),
-            "with_local" => world.with_local(&mut array, |_| meet(fate, &world))?,
+            "with_local" => world.with_local(&mut array, |_| fail(failure, &world))?,
             "halfway" => world.scope(|scope| {
                 scope.all_reduce(&mut data, Op::Sum)?.test()?;
-                meet(fate, &world)
+                fail(failure, &world)
             }),
-            _ => meet(fate, &world),
+            _ => fail(failure, &world),
         };
     }
     assemble()?;
@@ -103,14 +109,14 @@ pub(crate) fn named_rank(error: &Error) -> usize {
     rank
 }
 
-/// The waits that this fate must end, each with a number of ranks and a victim among them.
-pub(crate) fn scenarios(fate: &'static str) -> impl Iterator<Item = (&'static str, usize, usize)> {
-    let mut random = Random::new(&[fate.len()]);
+/// The waits that this failure must end, each with a number of ranks and a victim among them.
+pub(crate) fn scenarios(failure: &'static str) -> impl Iterator<Item = (&'static str, usize, usize)> {
+    let mut random = Random::new(&[failure.len()]);
     let applies = move |&wait: &&str| match wait {
         // A closure that ends, in whatever way, releases its lock and ends its phase.
-        "lock" => matches!(fate, "exit" | "kill"),
-        "with_local" => matches!(fate, "exit" | "kill" | "panic"),
-        "halfway" => fate != "return",
+        "lock" => matches!(failure, "exit" | "kill"),
+        "with_local" => matches!(failure, "exit" | "kill" | "panic"),
+        "halfway" => failure != "return",
         _ => true,
     };
     WAITS.into_iter().filter(applies).flat_map(move |wait| {
@@ -119,13 +125,13 @@ pub(crate) fn scenarios(fate: &'static str) -> impl Iterator<Item = (&'static st
     })
 }
 
-fn lose_a_process(fate: &'static str, status: i32) {
+fn lose_a_process(failure: &'static str, status: i32) {
     let job = Job::of(|world, words| lose(world, words[0].parse().unwrap(), words[1], words[2], &report));
-    for (wait, ranks, victim) in scenarios(fate) {
-        let outcome = job.run(ranks, &format!("{victim} {fate} {wait}"), &[("UNICOMM_RING_SIZE", "64k")]);
+    for (wait, ranks, victim) in scenarios(failure) {
+        let outcome = job.run(ranks, &format!("{victim} {failure} {wait}"), &[("UNICOMM_RING_SIZE", "64k")]);
         assert_eq!(outcome.reports(), vec![victim.to_string(); ranks - 1], "{wait}: {outcome:#?}");
         // A survivor exits with 1, and may do so before a victim that unwinds.
-        let unwinds = fate == "panic" && outcome.status == Some(1);
+        let unwinds = failure == "panic" && outcome.status == Some(1);
         assert!(outcome.status == Some(status) || unwinds, "{wait}: {outcome:#?}");
     }
 }
@@ -152,15 +158,15 @@ fn a_process_returns_early() {
 
 #[test]
 fn a_thread_panics_fails_or_returns_early() {
-    for fate in ["panic", "fail", "return"] {
-        for (wait, ranks, victim) in scenarios(fate) {
-            let _deadline = Deadline::new(format!("{fate} of thread {victim} of {ranks} during {wait}"));
+    for failure in ["panic", "fail", "return"] {
+        for (wait, ranks, victim) in scenarios(failure) {
+            let _deadline = Deadline::new(format!("{failure} of thread {victim} of {ranks} during {wait}"));
             let named = Mutex::new(Vec::new());
-            let body = |world| lose(world, victim, fate, wait, &|rank| named.lock().unwrap().push(rank));
+            let body = |world| lose(world, victim, failure, wait, &|rank| named.lock().unwrap().push(rank));
             let ending = catch_unwind(AssertUnwindSafe(|| Tuning::PLAIN.config().threads(ranks, body)));
             assert_eq!(named.into_inner().unwrap(), vec![victim; ranks - 1]);
             // The caller hears of the cause, not of what followed from it.
-            match fate {
+            match failure {
                 "panic" => assert!(ending.is_err()),
                 "fail" => drop(assert_fails!(ending.unwrap(), InvalidArgument { .. })),
                 _ => assert_eq!(named_rank(&ending.unwrap().unwrap_err()), victim),
@@ -174,7 +180,7 @@ fn what_a_process_sent_before_it_died_still_arrives() {
     let job = Job::of(|world, _| {
         if world.rank() == 1 {
             (0..3).try_for_each(|number| world.send(&pattern(&[number], 20 * number), 0, 0))?;
-            return meet("kill", &world);
+            return fail("kill", &world);
         }
         (0..5).for_each(|_| dawdle());
         for number in 0..3 {
@@ -191,7 +197,7 @@ fn what_a_process_sent_before_it_died_still_arrives() {
 fn a_chain_of_waits_names_the_rank_that_was_lost_first() {
     let job = Job::of(|world, _| {
         world.barrier()?;
-        let Some(before) = world.rank().checked_sub(1) else { return meet("kill", &world) };
+        let Some(before) = world.rank().checked_sub(1) else { return fail("kill", &world) };
         world.recv(&mut [0_u8], before, 0).map(drop).inspect_err(|error| report(named_rank(error)))
     });
     let outcome = job.run(4, "", &[]);
@@ -205,7 +211,7 @@ fn a_team_without_the_lost_rank_goes_on() {
         let (reversed, rest) = (world.split(0, 9 - world.rank())?, world.split(world.rank().min(1), 0)?);
         world.barrier()?;
         if world.rank() == 0 {
-            return meet("kill", &world);
+            return fail("kill", &world);
         }
         let lost = named_rank(&reversed.barrier().unwrap_err());
         let mut array = rest.alloc::<u64>(1)?;

@@ -65,7 +65,7 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub(crate) fn new(ranks: usize, seed: usize) -> Arc<Self> {
-        comm_core::internal::reserve_descriptors(4 * ranks).unwrap();
+        comm_backend::reserve_descriptors(4 * ranks).unwrap();
         let ports = (0..ranks).map(|_| Port::new()).collect();
         Arc::new(Self { seed, began: Instant::now(), ports, sent: 0.into(), is_in_lock_step: false.into() })
     }

@@ -78,9 +78,9 @@ impl Job {
     /// Makes the pair, and opens the GPUs.
     pub(super) fn arrange(&mut self, plan: &Plan) -> Result<(), Failure> {
         let Group { team, mpi, .. } = &self.world;
-        let seat = plan.pair.and_then(|pair| pair.iter().position(|&rank| rank == team.rank()));
+        let position = plan.pair.and_then(|pair| pair.iter().position(|&rank| rank == team.rank()));
         if plan.pair.is_some() && team.size() > 2 {
-            let (color, key) = seat.map_or((1, 0), |seat| (0, seat));
+            let (color, key) = position.map_or((1, 0), |position| (0, position));
             let mpi = mpi.as_ref().map(|mpi| mpi.split(color, key)).transpose()?;
             self.part = Some(Group { team: team.split(color, key)?, mpi, gpu: None });
         }
@@ -88,7 +88,7 @@ impl Job {
             let open =
                 |group: &Group| OnGpu::open(&group.team).map_err(|error| format!("--device gpu: {error}"));
             self.world.gpu = Some(self.agree(open(&self.world))?);
-            let gpu = self.agree(self.part.as_ref().filter(|_| seat.is_some()).map(open).transpose())?;
+            let gpu = self.agree(self.part.as_ref().filter(|_| position.is_some()).map(open).transpose())?;
             if let Some(part) = &mut self.part {
                 part.gpu = gpu;
             }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::{env, thread};
 
+use comm_backend::launchers;
 use comm_core::Error;
 use comm_core::Simd;
-use comm_core::internal::{Settings, launchers};
+use comm_core::internal::Settings;
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, libraries};
 use serde::Serialize;

@@ -22,29 +22,6 @@ pub fn without_signals<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Runs `body`, and then undoes the handlers that libmpi and UCX set for signals that are the program's,
-/// and the stack that UCX gives this thread for them.
-pub fn keeping_signals<R>(body: impl FnOnce() -> R) -> R {
-    let signals = [libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGHUP, libc::SIGILL, libc::SIGSEGV];
-    let before = signals.map(|signal| {
-        let mut action = MaybeUninit::zeroed();
-        // SAFETY: this only reads the action of a valid signal.
-        unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
-        (signal, action)
-    });
-    let mut stack = MaybeUninit::zeroed();
-    // SAFETY: this only reads which stack the thread has.
-    unsafe { libc::sigaltstack(ptr::null(), stack.as_mut_ptr()) };
-    let result = body();
-    for (signal, action) in before {
-        // SAFETY: it is the action that this signal had.
-        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
-    }
-    // SAFETY: it is the stack that this thread had, or says that it had none.
-    unsafe { libc::sigaltstack(stack.as_ptr(), ptr::null_mut()) };
-    result
-}
-
 /// A process, and in the low half how many threads of [`spawn`] are in their bodies there. A fork has none.
 static RUNNING: AtomicU64 = AtomicU64::new(0);
 

@@ -1,23 +1,7 @@
-//! Small services of the operating system that launchers and links share.
+//! Small services of the operating system.
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-/// Makes room for `more` descriptors, raising the soft limit only if it is tight. The error is the
-/// hard limit, which has no room.
-pub fn reserve_descriptors(more: usize) -> Result<(), u64> {
-    /// Room for those that the process has open besides.
-    const OTHERS: u64 = 24;
-    let (more, limit) = (more as u64, getrlimit(Resource::Nofile));
-    let (soft, hard) = (limit.current.unwrap_or(u64::MAX), limit.maximum.unwrap_or(u64::MAX));
-    if more > soft / 2 || more + OTHERS > soft {
-        let raised = Rlimit { current: Some(soft.saturating_add(more + OTHERS).min(hard)), ..limit };
-        let _ = setrlimit(Resource::Nofile, raised);
-    }
-    if more + OTHERS > hard { Err(hard) } else { Ok(()) }
-}
 
 /// Bytes that nobody can guess.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {

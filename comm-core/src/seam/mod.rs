@@ -4,5 +4,4 @@ pub(crate) mod bootstrap;
 pub(crate) mod census;
 pub(crate) mod closing;
 pub(crate) mod handshake;
-pub(crate) mod heartbeat;
 pub(crate) mod link;

@@ -7,7 +7,8 @@ mod tests;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use comm_core::internal::{Attempt, Library, Python, Search, Wanted};
+use comm_backend::Python;
+use comm_core::internal::{Attempt, Library, Search, Wanted};
 
 use self::places::{Place, entries};
 use crate::driver::Driver;

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, iter};
 
-use comm_core::internal::Python;
+use comm_backend::Python;
 
 /// One installation.
 pub(super) struct Place {

@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 use std::{env, fmt};
 
-use comm_core::internal::launchers::{self, Announcement, Environment};
+use comm_backend::launchers::{self, Announcement, Environment};
 use comm_core::{Error, Result};
 
 use crate::raw::{Abi, Api};
@@ -207,7 +207,7 @@ impl fmt::Display for Launcher {
 
 #[cfg(test)]
 mod tests {
-    use comm_core::internal::launchers::{Process, Variables};
+    use comm_backend::launchers::{Process, Variables};
 
     use super::*;
 

@@ -3,7 +3,8 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use comm_core::internal::{ByRank, Head, LONGEST_BODY, Loss, Ping, Sink};
+use comm_backend::Ping;
+use comm_core::internal::{ByRank, Head, LONGEST_BODY, Loss, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 
 use super::ending::forbid_finalizing;

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Head, Heartbeat, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now, warn};
+use comm_backend::Heartbeat;
+use comm_core::internal::{Head, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now, warn};
 use comm_core::{Error, Result};
 
 use super::channel::Channel;

@@ -10,7 +10,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Addresses, Closing, Head, Heartbeat, Link, Settings, Sink};
+use comm_backend::Heartbeat;
+use comm_core::internal::{Addresses, Closing, Head, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;

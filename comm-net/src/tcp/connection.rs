@@ -6,12 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::time::Duration;
 
+use comm_backend::tcp::Source;
 use comm_core::internal::{Copier, Loss, Sink};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
-use super::events::Source;
 use super::frame::{HEADER, Header};
 use super::receiving::{End, Inbox, Stage};
 use super::sending::{self, Outbox};

@@ -9,12 +9,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use comm_backend::tcp::{Events, Partial, say};
 use comm_core::internal::{Answer, Claim, Credentials, Greeting, Loss, SignedClaim, Verdict};
 
 use super::address::Ways;
-use super::events::Events;
 use super::mute::{Listener, MuteCheck, Ports};
-use super::socket::{self, Partial, Socket};
+use super::socket::{self, Socket};
 
 /// The head start of each address over the next, as in RFC 8305.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -192,7 +192,7 @@ impl Connector {
             self.untried.pop_front();
             match Socket::dial(address, events, self.peer) {
                 Ok(socket) => {
-                    self.add(socket, way, Stage::Greeting(Partial::new()));
+                    self.add(socket, way, Stage::Greeting(Partial::default()));
                     self.last_dial = now;
                 }
                 Err(error) => self.note_miss(address, Miss::of(error)),
@@ -230,15 +230,15 @@ impl Attempt {
                     return Err("something there forwards to another address, which is not allowed".into());
                 }
                 let signed = credentials.sign(&greeting, me).map_err(failed)?;
-                self.socket.say(&signed).map_err(hung_up)?;
-                self.stage = Stage::Answer(greeting, signed, Partial::new());
+                say(&self.socket, &signed).map_err(hung_up)?;
+                self.stage = Stage::Answer(greeting, signed, Partial::default());
                 Ok(false)
             }
             Stage::Answer(greeting, signed, partial) => {
                 let Some(answer) = partial.read(&self.socket).map_err(hung_up)? else { return Ok(false) };
                 match credentials.read_answer(greeting, signed, &answer) {
                     Some(Verdict::Admitted) if me.rank < peer => {
-                        self.socket.say(&CHOSEN).map(|()| true).map_err(hung_up)
+                        say(&self.socket, &CHOSEN).map(|()| true).map_err(hung_up)
                     }
                     Some(Verdict::Admitted) => Ok(true),
                     Some(Verdict::Claimed) => Err("it has another connection to this rank".into()),
@@ -247,7 +247,7 @@ impl Attempt {
                     None => Err("what listens there has another secret".into()),
                 }
             }
-            Stage::Choice => Ok(Partial::new().read(&self.socket).map_err(failed)? == Some(CHOSEN)),
+            Stage::Choice => Ok(Partial::default().read(&self.socket).map_err(failed)? == Some(CHOSEN)),
         }
     }
 }

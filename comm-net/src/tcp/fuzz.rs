@@ -4,11 +4,11 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 
+use comm_backend::tcp::{Events, Source};
 use comm_core::internal::{Head, LONGEST_BODY, Loss, Sink};
 use comm_fuzz::{Input, Part, Seed};
 
 use super::address::EndpointAddress;
-use super::events::{Events, Source};
 use super::frame::{self, HEADER};
 use super::interfaces::{Interface, Standing};
 use super::receiving::{End, Inbox, Stage};

@@ -1,15 +1,14 @@
 //! The TCP link: one connection for each pair of ranks that talk, made when they first do.
 
-mod acceptor;
 mod address;
 mod closing;
 mod connection;
 mod connector;
-mod events;
 mod frame;
 #[cfg(test)]
 pub(crate) mod fuzz;
 pub(crate) mod interfaces;
+mod listening;
 mod mute;
 mod opening;
 mod receiving;
@@ -21,16 +20,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
+use comm_backend::tcp::{Acceptor, Caller, Events, NO_TIME, Source};
 use comm_core::internal::{Addresses, ByRank, Closing, Head, Link, Loss, Sink, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 
-use self::acceptor::{Acceptor, Caller};
 use self::connection::Connection;
 use self::connector::Connector;
-use self::events::{Events, NO_TIME, Source};
 use self::opening::Directory;
+
 pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
@@ -150,7 +149,11 @@ impl Tcp {
             Some(_) => Verdict::Claimed,
             None => Verdict::OtherSize(me.size),
         };
-        let Some(socket) = self.acceptor.answer(caller, verdict, &self.events)? else { return Ok(()) };
+        let admitted = self.acceptor.answer(caller, verdict, &self.events).map_err(|cause| {
+            let action = format!("take a TCP connection from rank {rank}");
+            Error::system(action, std::io::Error::new(cause.kind(), socket::explain(&cause)))
+        });
+        let Some(socket) = admitted?.map(Socket::new) else { return Ok(()) };
         if me.rank < rank {
             self.connect(rank, socket);
         } else if let Some((connector, _)) = self.connector(rank) {

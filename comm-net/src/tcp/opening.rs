@@ -3,14 +3,15 @@
 use std::io;
 use std::time::Instant;
 
-use comm_core::internal::{Addresses, ByRank, Claim, Closing, Link, WireUp, random, reserve_descriptors};
+use comm_backend::reserve_descriptors;
+use comm_backend::tcp::{Acceptor, Events, MOST_STRANGERS};
+use comm_core::internal::{Addresses, ByRank, Claim, Closing, Link, WireUp, random};
 use comm_core::{Error, Result};
 
-use super::acceptor::{self, Acceptor, MOST_STRANGERS};
 use super::address::{EndpointAddress, MOST_ADDRESSES, Ways};
 use super::connector::Connector;
-use super::events::Events;
 use super::interfaces::{self, Interface, Standing};
+use super::listening;
 use super::receiving::Stage;
 use super::socket::explain;
 use super::{Peer, Tcp};
@@ -29,13 +30,13 @@ pub fn open_tcp(wire_up: &WireUp<'_>) -> Result<Box<dyn Link>> {
     chosen.truncate(MOST_ADDRESSES);
     let is_named = settings.interface.is_some();
     let events = Events::new().map_err(failed)?;
-    let listen = if is_named { acceptor::listen_on } else { acceptor::listen_everywhere };
+    let listen = if is_named { listening::listen_on } else { listening::listen_everywhere };
     let (listeners, addresses) = listen(&chosen, &events).map_err(failed)?;
 
     let timeout = settings.link_timeout;
     let probe_interval = timeout.map_or(0, probe_interval_for);
     let (holder, closed_port) =
-        acceptor::hold_closed_port().map_or((None, 0), |(it, at)| (Some(it), at.port()));
+        listening::hold_closed_port().map_or((None, 0), |(it, at)| (Some(it), at.port()));
     let (name, stack) = (random().map_err(failed)?, interfaces::stack());
     let endpoint = EndpointAddress { name, stack, probe_interval, is_named, closed_port, addresses };
     let acceptor =

@@ -4,13 +4,13 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use comm_backend::tcp::{Events, Source, Watched};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::events::{Events, Source, Watched};
 use crate::keepalive::SilenceDetector;
 
-pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Opens a socket for `address`'s family. Sockets that it accepts inherit its options.
 pub(super) fn open(address: SocketAddr) -> io::Result<OwnedFd> {
@@ -72,40 +72,11 @@ impl Socket {
     pub(super) fn is_silent(&mut self) -> bool {
         self.detector.is_silent(&self.watched)
     }
-
-    /// Sends a message of the handshake, which always fits in the buffer of a new socket.
-    pub(super) fn say(&self, message: &[u8]) -> io::Result<()> {
-        let sent = rustix::io::retry_on_intr(|| net::send(&self.watched, message, SendFlags::NOSIGNAL))?;
-        if sent == message.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
-    }
 }
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.watched.as_fd()
-    }
-}
-
-/// A message of the handshake, as far as it has come.
-pub(super) struct Partial<const N: usize> {
-    bytes: [u8; N],
-    filled: usize,
-}
-
-impl<const N: usize> Partial<N> {
-    pub(super) fn new() -> Self {
-        Self { bytes: [0; N], filled: 0 }
-    }
-
-    /// Reads no further than the message's end, and gives the message once it is whole.
-    pub(super) fn read(&mut self, socket: &Socket) -> io::Result<Option<[u8; N]>> {
-        match net::recv(&socket.watched, &mut self.bytes[self.filled..], RecvFlags::empty()) {
-            Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")),
-            Ok((count, _)) => self.filled += count,
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        Ok((self.filled == N).then_some(self.bytes))
     }
 }
 

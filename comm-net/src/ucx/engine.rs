@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{ByRank, Head, Heartbeat, Loss, Ping, Sink};
+use comm_backend::{Heartbeat, Ping};
+use comm_core::internal::{ByRank, Head, Loss, Sink};
 use comm_core::{BackendErrorKind, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Addresses, Closing, Head, Heartbeat, Link, Native, Sink, WireUp};
+use comm_backend::Heartbeat;
+use comm_core::internal::{Addresses, Closing, Head, Link, Native, Sink, WireUp};
 use comm_core::{Error, Result};
 
 use super::codec::Codec;

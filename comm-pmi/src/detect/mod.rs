@@ -7,7 +7,7 @@ mod tests;
 
 use std::fmt;
 
-use comm_core::internal::launchers::{
+use comm_backend::launchers::{
     APRUN, Announcement, Environment, FLUX, JSRUN, Known, OPEN_MPI, PALS, PMI, PMIX, SLURM, TORCHRUN,
 };
 use comm_core::internal::{Bootstrap, Settings};

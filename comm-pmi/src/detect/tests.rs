@@ -1,6 +1,6 @@
 //! The order of detection, over the variables that real launchers set.
 
-use comm_core::internal::launchers::{PYTORCH_JOB, Process, Variables};
+use comm_backend::launchers::{PYTORCH_JOB, Process, Variables};
 
 use super::*;
 

@@ -117,7 +117,7 @@ impl Launch {
         let mut job = Job::new(spawner, ranks, self.settings.grace);
         let mut sources = Vec::from_iter(streams.iter().map(|_| Vec::<OwnedFd>::new()));
         for (rank, mut descriptors) in descriptors.into_iter().enumerate() {
-            job.server.seat(rank, descriptors.remove(0), false);
+            job.server.attach(rank, descriptors.remove(0), false);
             sources.iter_mut().zip(descriptors).for_each(|(stream, source)| stream.push(source));
         }
         let output = Output::start(streams, sources, self.settings.prefix_output)?;

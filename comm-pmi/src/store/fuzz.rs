@@ -25,7 +25,7 @@ pub(crate) fn requests() -> Part {
         let (piece, mut server) = (1 + input.below(4096), Server::new(SIZE));
         let mut ranks = [0, 1].map(|rank| {
             let (own, served) = UnixStream::pair().unwrap();
-            server.seat(rank, served.into(), rank == 0);
+            server.attach(rank, served.into(), rank == 0);
             (own, Reader::new(SIZE))
         });
         for (turn, bytes) in input.rest().chunks(piece).take(200).enumerate() {

@@ -30,7 +30,7 @@ struct Connection {
 }
 
 #[derive(Default)]
-struct Seat {
+struct Member {
     connection: Option<Connection>,
     /// What the rank put, while it waits in a fence.
     batch: Option<Vec<u8>>,
@@ -38,7 +38,7 @@ struct Seat {
 }
 
 pub(crate) struct Server {
-    seats: Vec<Seat>,
+    members: Vec<Member>,
     /// The rank whose process runs this server. It may exit as soon as it hears anything, so it hears last.
     host: Option<usize>,
     arrived: usize,
@@ -52,7 +52,7 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(size: usize) -> Self {
         Self {
-            seats: (0..size).map(|_| Seat::default()).collect(),
+            members: (0..size).map(|_| Member::default()).collect(),
             host: None,
             arrived: 0,
             has_released: false,
@@ -64,7 +64,7 @@ impl Server {
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.seats.len()
+        self.members.len()
     }
 
     /// Whether every rank has passed a fence.
@@ -73,26 +73,26 @@ impl Server {
     }
 
     pub(crate) fn is_connected(&self, rank: usize) -> bool {
-        self.seats.get(rank).is_some_and(|seat| seat.connection.is_some())
+        self.members.get(rank).is_some_and(|member| member.connection.is_some())
     }
 
     pub(crate) fn is_deserted(&self) -> bool {
-        self.seats.iter().all(|seat| seat.connection.is_none())
+        self.members.iter().all(|member| member.connection.is_none())
     }
 
     /// The rank whose loss made `rank` fail, if it is known to have.
     pub(crate) fn blamed_by(&self, rank: usize) -> Option<usize> {
-        self.seats[rank].blames
+        self.members[rank].blames
     }
 
     pub(crate) fn take_abort(&mut self) -> Option<Abort> {
         self.abort.take()
     }
 
-    pub(crate) fn seat(&mut self, rank: usize, socket: OwnedFd, is_host: bool) {
+    pub(crate) fn attach(&mut self, rank: usize, socket: OwnedFd, is_host: bool) {
         let outbox = self.failure.iter().map(|failure| Arc::new(Message::Failed(failure.clone()).encode()));
         let (outbox, reader) = (outbox.collect(), Reader::new(self.size()));
-        self.seats[rank].connection = Some(Connection { socket, reader, outbox, sent: 0 });
+        self.members[rank].connection = Some(Connection { socket, reader, outbox, sent: 0 });
         if is_host {
             self.host = Some(rank);
         }
@@ -101,8 +101,8 @@ impl Server {
     /// Adds what to wait for to `watched`, and returns the rank of each entry.
     pub(crate) fn watch<'a>(&'a self, watched: &mut Vec<PollFd<'a>>) -> Vec<usize> {
         let mut ranks = Vec::new();
-        for (rank, seat) in self.seats.iter().enumerate() {
-            let Some(connection) = &seat.connection else { continue };
+        for (rank, member) in self.members.iter().enumerate() {
+            let Some(connection) = &member.connection else { continue };
             let is_sending = !connection.outbox.is_empty() && self.may_send_to(rank);
             let flags = if is_sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
             watched.push(PollFd::new(&connection.socket, flags));
@@ -113,7 +113,7 @@ impl Server {
 
     /// Handles all that `rank` has sent, and sends it what it has room for.
     pub(crate) fn serve(&mut self, rank: usize) {
-        while let Some(connection) = &mut self.seats[rank].connection {
+        while let Some(connection) = &mut self.members[rank].connection {
             match connection.reader.next(&connection.socket) {
                 Ok(Some(message)) => self.handle(rank, message),
                 Ok(None) => return self.flush(rank),
@@ -148,21 +148,21 @@ impl Server {
     fn handle(&mut self, rank: usize, message: Message) {
         match message {
             Message::Fence(_) if self.failure.is_some() => {}
-            Message::Fence(batch) if self.seats[rank].batch.is_none() => {
-                self.seats[rank].batch = Some(batch);
+            Message::Fence(batch) if self.members[rank].batch.is_none() => {
+                self.members[rank].batch = Some(batch);
                 self.arrived += 1;
                 self.advance();
             }
             // These two can cross a release on their way.
-            Message::AskWhoIsMissing | Message::GiveUp if self.seats[rank].batch.is_none() => {}
+            Message::AskWhoIsMissing | Message::GiveUp if self.members[rank].batch.is_none() => {}
             Message::AskWhoIsMissing => {
                 let answer = (!mem::replace(&mut self.has_named_missing, true)).then(|| self.missing());
-                if let (Some(missing), Some(connection)) = (answer, &mut self.seats[rank].connection) {
+                if let (Some(missing), Some(connection)) = (answer, &mut self.members[rank].connection) {
                     connection.outbox.push_back(Arc::new(Message::Missing(missing).encode()));
                 }
             }
             Message::GiveUp => self.fail(Failure::TimedOut(self.missing())),
-            Message::Blame(lost) => _ = self.seats[rank].blames.get_or_insert(lost),
+            Message::Blame(lost) => _ = self.members[rank].blames.get_or_insert(lost),
             Message::Abort { status, reason } => _ = self.abort.get_or_insert(Abort { rank, status, reason }),
             _ => self.expel(rank, "a message out of turn"),
         }
@@ -176,8 +176,8 @@ impl Server {
             self.fail(Failure::Lost(gone));
         } else if self.arrived == self.size() {
             let mut collected = Vec::new();
-            for seat in &mut self.seats {
-                push_field(&mut collected, &seat.batch.take().unwrap_or_default());
+            for member in &mut self.members {
+                push_field(&mut collected, &member.batch.take().unwrap_or_default());
             }
             (self.arrived, self.has_released, self.has_named_missing) = (0, true, false);
             self.broadcast(&Message::Release(collected));
@@ -185,7 +185,7 @@ impl Server {
     }
 
     fn missing(&self) -> Vec<usize> {
-        (0..self.size()).filter(|&rank| self.seats[rank].batch.is_none()).collect()
+        (0..self.size()).filter(|&rank| self.members[rank].batch.is_none()).collect()
     }
 
     fn expel(&mut self, rank: usize, what: &str) {
@@ -195,28 +195,29 @@ impl Server {
     }
 
     fn disconnect(&mut self, rank: usize) {
-        self.seats[rank].connection = None;
+        self.members[rank].connection = None;
         self.first_gone.get_or_insert(rank);
         self.advance();
     }
 
     fn broadcast(&mut self, message: &Message) {
         let encoded = Arc::new(message.encode());
-        for connection in self.seats.iter_mut().filter_map(|seat| seat.connection.as_mut()) {
+        for connection in self.members.iter_mut().filter_map(|member| member.connection.as_mut()) {
             connection.outbox.push_back(encoded.clone());
         }
         (0..self.size()).for_each(|rank| self.flush(rank));
     }
 
     fn may_send_to(&self, rank: usize) -> bool {
-        let is_flushed = |seat: &Seat| seat.connection.as_ref().is_none_or(|other| other.outbox.is_empty());
+        let is_flushed =
+            |member: &Member| member.connection.as_ref().is_none_or(|other| other.outbox.is_empty());
         self.host != Some(rank)
-            || self.seats.iter().enumerate().all(|(other, seat)| other == rank || is_flushed(seat))
+            || self.members.iter().enumerate().all(|(other, member)| other == rank || is_flushed(member))
     }
 
     fn flush(&mut self, rank: usize) {
         let may_send = self.may_send_to(rank);
-        let Some(connection) = self.seats[rank].connection.as_mut().filter(|_| may_send) else { return };
+        let Some(connection) = self.members[rank].connection.as_mut().filter(|_| may_send) else { return };
         while let Some(message) = connection.outbox.front() {
             match send_some(&connection.socket, &message[connection.sent..]) {
                 Ok(0) => return,

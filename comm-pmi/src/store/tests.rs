@@ -57,8 +57,8 @@ fn a_bad_request_fails_the_job_and_names_its_sender() {
     for (request, expected) in requests {
         let (mut server, (mut client, connection)) = (Server::new(2), client(Duration::from_secs(30)));
         let (mut sender, other) = UnixStream::pair().unwrap();
-        server.seat(0, connection.into(), false);
-        server.seat(1, other.into(), false);
+        server.attach(0, connection.into(), false);
+        server.attach(1, other.into(), false);
         sender.write_all(&request).unwrap();
         server.serve(1);
         let message = client.fence(true).unwrap_err().to_string();

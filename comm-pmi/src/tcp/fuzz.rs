@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use comm_core::internal::launchers::{Environment, SLURM, TORCHRUN};
+use comm_backend::launchers::{Environment, SLURM, TORCHRUN};
 use comm_core::internal::{Answer, Claim, Credentials, Greeting, Settings, SignedClaim, Verdict};
 use comm_fuzz::{Input, Part, Seed};
 use hmac_sha256::Hash;

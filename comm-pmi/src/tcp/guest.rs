@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
+use comm_backend::tcp::{Partial, say};
 use comm_core::internal::{Claim, Credentials, Verdict};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::admission::{Admission, LOCAL_ADDRESS};
 use super::host::{Reply, describe_claimed};
@@ -170,9 +170,7 @@ impl<'a> Connector<'a> {
             Place::Tcp { .. } => self.admission.remote().map_err(Miss::Fatal)?,
         };
         let claim = credentials.sign(&greeting, self.claim)?;
-        if rustix::net::send(&socket, &claim, SendFlags::NOSIGNAL) != Ok(claim.len()) {
-            return Err(Miss::HungUp);
-        }
+        say(&socket, &claim).map_err(|_| Miss::HungUp)?;
         let reply: Reply = receive(&socket, self.within_deadline(ANSWER_TIME))?;
         let [answer @ .., a, b, c, d] = reply;
         let Claim { rank, size, .. } = self.claim;
@@ -221,16 +219,11 @@ fn connect(address: SocketAddr, patience: Duration) -> io::Result<OwnedFd> {
 }
 
 fn receive<const N: usize>(socket: &OwnedFd, patience: Duration) -> Result<[u8; N], Miss> {
-    let (mut message, mut received, deadline) = ([0; N], 0, Instant::now() + patience);
-    while received < N {
-        if !poll_until(&mut [PollFd::new(socket, PollFlags::IN)], Some(deadline))? {
-            return Err(Miss::Silent);
-        }
-        match rustix::io::read(socket, &mut message[received..]) {
-            Ok(len @ 1..) => received += len,
-            Err(Errno::INTR | Errno::AGAIN) => {}
-            _ => return Err(Miss::HungUp),
+    let (mut partial, deadline) = (Partial::default(), Instant::now() + patience);
+    while poll_until(&mut [PollFd::new(socket, PollFlags::IN)], Some(deadline))? {
+        if let Some(message) = partial.read(socket).map_err(|_| Miss::HungUp)? {
+            return Ok(message);
         }
     }
-    Ok(message)
+    Err(Miss::Silent)
 }

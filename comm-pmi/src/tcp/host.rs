@@ -1,30 +1,25 @@
 //! The thread that admits the ranks of a rendezvous, and serves their store.
 
-use std::collections::VecDeque;
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use comm_core::internal::{Answer, Claim, Greeting, SignedClaim, Verdict};
+use comm_backend::tcp::{Acceptor, Caller, Events, MOST_STRANGERS, NO_TIME, Policy, Source, local_address};
+use comm_core::internal::{Answer, Claim, Credentials, Verdict};
 use comm_core::{Error, Result};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
 
 use super::admission::{Admission, LOCAL_ADDRESS};
 use super::{MOST_RANKS, tune};
 use crate::store::{Failure, Server};
 use crate::support::{poll_until, reserve_descriptors, spawn};
-
-/// How long a caller has to prove itself.
-const PROOF_TIME: Duration = Duration::from_secs(10);
-
-/// With more callers than this, the oldest is dropped. If that was a rank, it calls again.
-const MOST_CALLERS: usize = 256;
 
 /// The handshake's answer, and the rank whose process is the host. Any number from the size up means none.
 pub(super) type Reply = [u8; size_of::<Answer>() + size_of::<u32>()];
@@ -81,15 +76,9 @@ impl Host {
         }
         comm_core::internal::withhold_socket(&listener);
         let shared = Arc::new(Shared { listener, has_callers: AtomicBool::new(false) });
-        let acceptor = Acceptor {
-            shared: Some(shared.clone()),
-            admission,
-            callers: VecDeque::new(),
-            server: owner.as_ref().map(|owner| open_store(owner.claim.size)),
-            own_rank: owner.as_ref().map(|owner| owner.claim.rank),
-            local: owner.map(|owner| owner.local),
-        };
-        spawn("unicomm-host", move || acceptor.run())?;
+        let service = Service::new(shared.clone(), admission, owner);
+        let service = service.map_err(|cause| Error::system("watch the port of the rendezvous", cause))?;
+        spawn("unicomm-host", move || service.run())?;
         Ok(Self { shared, address })
     }
 
@@ -119,7 +108,7 @@ impl Drop for Host {
 
 fn open_store(size: usize) -> Server {
     let mut server = Server::new(size);
-    let _ = reserve_descriptors(size + MOST_CALLERS);
+    let _ = reserve_descriptors(size + MOST_STRANGERS);
     if let Err(limit) = reserve_descriptors(size) {
         server.fail(Failure::Refused(format!(
             "the host of a rendezvous needs a descriptor for each of {size} ranks, but its hard limit is \
@@ -129,37 +118,69 @@ fn open_store(size: usize) -> Server {
     server
 }
 
-/// A connection that has proved nothing yet. It costs a fixed amount, whatever it sends.
-struct Caller {
-    socket: OwnedFd,
-    /// Whether it came through the Unix socket, and so from this user.
-    is_local: bool,
-    greeting: Greeting,
-    claim: SignedClaim,
-    received: usize,
-    deadline: Instant,
+/// Who may come through the port, and who through the Unix socket.
+struct Terms {
+    admission: Arc<Admission>,
+    /// The end of each [`Reply`].
+    own_rank: [u8; 4],
 }
 
-struct Acceptor {
+impl Policy for Terms {
+    fn greeter(&self) -> &Credentials {
+        self.admission.local()
+    }
+
+    fn called(&self, socket: &OwnedFd) -> Option<SocketAddr> {
+        match rustix::net::getsockname(socket).ok()?.address_family() {
+            AddressFamily::UNIX => self.admission.is_own_user(socket).then_some(LOCAL_ADDRESS),
+            _ => local_address(socket),
+        }
+    }
+
+    fn credentials(&self, called: SocketAddr) -> Option<&Credentials> {
+        if called == LOCAL_ADDRESS { Some(self.admission.local()) } else { self.admission.remote().ok() }
+    }
+
+    fn is_valid(&self, claim: Claim) -> bool {
+        claim.rank < claim.size && claim.size <= MOST_RANKS
+    }
+
+    fn trailer(&self) -> &[u8] {
+        &self.own_rank
+    }
+}
+
+/// What the host's thread holds.
+struct Service {
+    acceptor: Acceptor<Terms>,
+    events: Events,
     /// `None` once the port is closed.
     shared: Option<Arc<Shared>>,
-    local: Option<UnixListener>,
-    admission: Arc<Admission>,
-    /// Oldest first.
-    callers: VecDeque<Caller>,
     server: Option<Server>,
     own_rank: Option<usize>,
 }
 
-impl Acceptor {
+impl Service {
+    fn new(shared: Arc<Shared>, admission: Arc<Admission>, owner: Option<Owner>) -> io::Result<Self> {
+        let (events, claim) = (Events::new()?, owner.as_ref().map(|owner| owner.claim));
+        let mut listeners = vec![events.watch(shared.listener.try_clone()?.into(), Source::Listener)?];
+        if let Some(owner) = owner {
+            listeners.push(events.watch(owner.local.into(), Source::Listener)?);
+        }
+        let own_rank = claim.map(|claim| claim.rank);
+        let terms =
+            Terms { admission, own_rank: own_rank.map_or(u32::MAX, |rank| rank as u32).to_le_bytes() };
+        let acceptor = Acceptor::new(listeners, terms, None, &events)?;
+        let server = claim.map(|claim| open_store(claim.size));
+        Ok(Self { acceptor, events, shared: Some(shared), server, own_rank })
+    }
+
     fn run(mut self) {
         while self.shared.is_some() || self.server.as_ref().is_some_and(|server| !server.is_deserted()) {
             let mut watched = Vec::new();
             let ranks = self.server.as_ref().map(|server| server.watch(&mut watched)).unwrap_or_default();
-            watched.extend(self.callers.iter().map(|caller| PollFd::new(&caller.socket, PollFlags::IN)));
-            watched.extend(self.shared.iter().map(|shared| PollFd::new(&shared.listener, PollFlags::IN)));
-            watched.extend(self.local.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
-            if poll_until(&mut watched, self.callers.front().map(|caller| caller.deadline)).is_err() {
+            watched.push(PollFd::new(&self.events, PollFlags::IN));
+            if poll_until(&mut watched, None).is_err() {
                 return;
             }
             let mut ready =
@@ -168,17 +189,8 @@ impl Acceptor {
             if let Some(server) = &mut self.server {
                 ranks.into_iter().filter(|_| ready.next() == Some(true)).for_each(|rank| server.serve(rank));
             }
-            for caller in std::mem::take(&mut self.callers) {
-                match ready.next() {
-                    Some(true) => self.hear(caller),
-                    _ if caller.deadline > Instant::now() => self.callers.push_back(caller),
-                    _ => {}
-                }
-            }
-            for is_local in [false, true] {
-                if ready.next() == Some(true) {
-                    self.accept(is_local);
-                }
+            if ready.next() == Some(true) {
+                self.take_calls();
             }
             if let Some(server) = &mut self.server {
                 if let Some(abort) = server.take_abort() {
@@ -189,77 +201,45 @@ impl Acceptor {
                 }
             }
         }
-        self.shared.inspect(|shared| _ = rustix::net::shutdown(&shared.listener, Shutdown::Both));
+        self.shared.as_ref().inspect(|shared| _ = rustix::net::shutdown(&shared.listener, Shutdown::Both));
     }
 
-    /// Takes only a few at a time, so that a flood of connections cannot push out those that are answering.
-    fn accept(&mut self, is_local: bool) {
-        for _ in 0..MOST_CALLERS / 16 {
-            let listener = match (is_local, &self.local, &self.shared) {
-                (true, Some(local), _) => local.as_fd(),
-                (false, _, Some(shared)) => shared.listener.as_fd(),
-                _ => return,
-            };
-            let socket =
-                match rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                    Ok(socket) => socket,
-                    Err(Errno::INVAL) => return (self.shared, self.local, self.callers) = Default::default(),
-                    Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
-                        // The listener stays readable, so without this pause the thread would spin.
-                        std::thread::sleep(Duration::from_millis(10));
-                        return drop(self.callers.pop_front());
+    fn take_calls(&mut self) {
+        let mut ready = [const { MaybeUninit::uninit() }; 2 * MOST_STRANGERS];
+        let Ok((ready, _)) = epoll::wait(&self.events, &mut ready, Some(&NO_TIME)) else { return };
+        for event in &*ready {
+            match Source::decode(event.data) {
+                Source::Listener => self.acceptor.accept(&self.events),
+                Source::Stranger(number) => {
+                    if let Some(caller) = self.acceptor.hear(number) {
+                        self.admit(caller);
                     }
-                    Err(_) => return,
-                };
-            let called = match is_local {
-                true => self.admission.is_own_user(&socket).then_some(LOCAL_ADDRESS),
-                false => rustix::net::getsockname(&socket).ok().and_then(|at| at.try_into().ok()),
-            };
-            let Some(Ok(greeting)) = called.map(|at| self.admission.local().greet(at)) else { continue };
-            tune(&socket);
-            if say(&socket, &greeting) {
-                let (claim, deadline) = ([0; size_of::<SignedClaim>()], Instant::now() + PROOF_TIME);
-                self.callers.push_back(Caller { socket, is_local, greeting, claim, received: 0, deadline });
-            }
-            if self.callers.len() > MOST_CALLERS {
-                self.callers.pop_front();
+                }
+                Source::Alarm => {
+                    self.events.silence_alarm();
+                    self.acceptor.tick(Instant::now(), &self.events);
+                }
+                // The store has the sockets of the ranks.
+                Source::Peer(_) => {}
             }
         }
+        self.shared.take_if(|_| !self.acceptor.is_open());
     }
 
-    fn hear(&mut self, mut caller: Caller) {
-        let Ok(len @ 1..) = rustix::io::read(&caller.socket, &mut caller.claim[caller.received..]) else {
-            return;
-        };
-        caller.received += len;
-        if caller.received < caller.claim.len() {
-            return self.callers.push_back(caller);
-        }
-        let credentials =
-            if caller.is_local { Some(self.admission.local()) } else { self.admission.remote().ok() };
-        let claim = credentials.and_then(|credentials| credentials.verify(&caller.greeting, &caller.claim));
-        let claim = claim.filter(|claim| claim.rank < claim.size && claim.size <= MOST_RANKS);
-        let Some((credentials, claim)) = credentials.zip(claim) else {
-            // An answer that proves nothing tells a rank that its secret is wrong, and a stranger no more.
-            say(&caller.socket, &[0; size_of::<Reply>()]);
-            return;
-        };
-        // A rank that has tired of waiting for the answer calls again, and must not count as gone.
-        if rustix::net::recv(&caller.socket, &mut [0], RecvFlags::PEEK) != Err(Errno::AGAIN) {
-            return;
-        }
+    fn admit(&mut self, caller: Caller) {
+        let claim = caller.claim;
         self.shared.iter().for_each(|shared| shared.has_callers.store(true, Ordering::Relaxed));
         let server = self.server.get_or_insert_with(|| open_store(claim.size));
         let (verdict, conflict) = judge(server, claim);
-        let answer = credentials.answer(&caller.greeting, &caller.claim, verdict);
-        let own_rank = self.own_rank.map_or(u32::MAX, |rank| rank as u32);
-        // The caller hears first: the failure may end this process.
-        let was_told = say(&caller.socket, &[&answer[..], &own_rank.to_le_bytes()].concat());
-        match conflict {
+        // The caller hears first: the failure may end this process. One for which there is no descriptor
+        // hears nothing, and calls again.
+        match (self.acceptor.answer(caller, verdict, &self.events), conflict) {
             // Until all have met there is no telling which is right. Afterwards, the newcomer is wrong.
-            Some(conflict) if !server.has_started() => server.fail(Failure::Refused(conflict)),
-            None if was_told && verdict == Verdict::Admitted => {
-                server.seat(claim.rank, caller.socket, claim.is_host || Some(claim.rank) == self.own_rank);
+            (_, Some(conflict)) if !server.has_started() => server.fail(Failure::Refused(conflict)),
+            (Ok(Some(socket)), _) => {
+                let socket = socket.into_descriptor();
+                tune(&socket);
+                server.attach(claim.rank, socket, claim.is_host || Some(claim.rank) == self.own_rank);
             }
             _ => {}
         }
@@ -291,9 +271,4 @@ pub(super) fn describe_claimed(rank: usize) -> String {
     format!(
         "two processes claim rank {rank}; give each its own rank, and each job a port or secret of its own"
     )
-}
-
-/// A message of the handshake always fits in the buffer of a new socket.
-fn say(socket: &OwnedFd, message: &[u8]) -> bool {
-    rustix::net::send(socket, message, SendFlags::NOSIGNAL) == Ok(message.len())
 }

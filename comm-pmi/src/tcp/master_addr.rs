@@ -1,7 +1,7 @@
 //! The rendezvous at `MASTER_ADDR`, under torchrun or any launcher that gives a rank and a size.
 
+use comm_backend::launchers::{Environment, Known, TORCHRUN};
 use comm_core::internal::Settings;
-use comm_core::internal::launchers::{Environment, Known, TORCHRUN};
 use comm_core::{Error, Result};
 
 use super::{Rendezvous, ports_for, required};

@@ -17,8 +17,8 @@ mod unique_id;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use comm_backend::launchers::{Environment, Known, SLURM};
 use comm_core::internal::Settings;
-use comm_core::internal::launchers::{Environment, Known, SLURM};
 use comm_core::{Error, Result};
 
 use self::host::Host;

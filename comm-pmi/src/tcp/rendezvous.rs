@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use comm_core::internal::launchers::{Announcement, Environment, Known};
+use comm_backend::launchers::{Announcement, Environment, Known};
 use comm_core::internal::{Claim, Settings, warn};
 use comm_core::{Error, Result};
 

@@ -1,7 +1,7 @@
 //! The rendezvous that Slurm's variables describe, for `srun --mpi=none`.
 
+use comm_backend::launchers::{Environment, SLURM};
 use comm_core::internal::Settings;
-use comm_core::internal::launchers::{Environment, SLURM};
 use comm_core::{Error, Result};
 
 use super::{MOST_RANKS, Rendezvous, ports_for, required};

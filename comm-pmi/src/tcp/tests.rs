@@ -7,7 +7,7 @@ use std::os::unix::net::{self as unix, UnixListener, UnixStream};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 
-use comm_core::internal::launchers::{self, Variables};
+use comm_backend::launchers::{self, Variables};
 use comm_core::internal::{Bootstrap, Claim, Credentials, Greeting};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -183,7 +183,7 @@ fn two_processes_that_claim_one_rank_fail_the_job() {
 }
 
 #[test]
-fn a_late_rival_is_refused_and_the_job_goes_on() {
+fn a_late_second_claim_is_refused_and_the_job_goes_on() {
     let port = port();
     let ranks = [0, 1].map(|rank| start("job", rank, 2, &[port.number], settings()));
     let ranks = ranks.map(|rank| rank.join().unwrap());

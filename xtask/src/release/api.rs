@@ -15,7 +15,7 @@ const RUST_VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
 const FEATURES: &str = "--features=unicomm/blas,unicomm/bytes,unicomm/cuda,unicomm/hip";
 
 /// Their libraries have only hidden items.
-const WITHOUT_API: [&str; 3] = ["comm-cli", "comm-net", "comm-shmem"];
+const WITHOUT_API: [&str; 4] = ["comm-backend", "comm-cli", "comm-net", "comm-shmem"];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {

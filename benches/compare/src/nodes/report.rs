@@ -24,15 +24,15 @@ impl Report<'_> {
         self.cases.iter().map(|&case| self.samples.median(name, Measurement::Pair(placement, case))).collect()
     }
 
-    /// In each case, the time of the fastest peer that `is_rival` divided by that of `name`.
+    /// In each case, the time of the fastest peer that `is_counted` divided by that of `name`.
     fn ratios(
         &self,
         name: &'static str,
         placement: Placement,
-        is_rival: impl Fn(&str) -> bool,
+        is_counted: impl Fn(&str) -> bool,
     ) -> Vec<Option<f64>> {
-        let rivals = self.contenders.iter().filter(|rival| rival.role == Role::Peer && is_rival(rival.name));
-        let theirs: Vec<_> = rivals.map(|rival| self.times(rival.name, placement)).collect();
+        let peers = self.contenders.iter().filter(|peer| peer.role == Role::Peer && is_counted(peer.name));
+        let theirs: Vec<_> = peers.map(|peer| self.times(peer.name, placement)).collect();
         let best = |index: usize| theirs.iter().filter_map(|times| times[index]).min_by(f64::total_cmp);
         let ours = self.times(name, placement).into_iter().enumerate();
         ours.map(|(index, time)| Some(best(index)? / time?)).collect()
@@ -95,7 +95,7 @@ impl fmt::Display for Report<'_> {
             true,
             |ratio| format!("{:+.0}", (1.0 / ratio - 1.0) * 100.0),
             |one, placement| match one.role {
-                Role::Over(library) => self.ratios(one.name, placement, |rival| rival == library),
+                Role::Over(library) => self.ratios(one.name, placement, |peer| peer == library),
                 _ => Vec::new(),
             },
         );

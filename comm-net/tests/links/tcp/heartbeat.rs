@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Heartbeat, Loss, Ping};
+use comm_backend::{Heartbeat, Ping};
+use comm_core::internal::Loss;
 
 use super::{is_alone, on_loopback};
 use crate::rig::drive;

@@ -70,6 +70,12 @@ impl Node {
             }
             node.ip(&format!("link set {name} up"));
         }
+        // The kernel takes up to a second to see the carrier, and until then drops what is sent.
+        for node in [self, other] {
+            enter(&node.0);
+            let shown = || Command::new("ip").args(["link", "show", name]).output().unwrap().stdout;
+            drive(&mut [], |_| String::from_utf8_lossy(&shown()).contains("state UP"));
+        }
     }
 
     fn bridge(&self, name: &str, address: &str) {

@@ -65,5 +65,5 @@ fn launchers_copy() -> Vec<PathBuf> {
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths.find(|path| path.contains("/libpmix.so")).map(PathBuf::from)
     };
-    comm_core::internal::launchers::ancestor_ids().find_map(mapped).into_iter().collect()
+    comm_backend::launchers::ancestor_ids().find_map(mapped).into_iter().collect()
 }

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use super::heartbeat::Silence;
 
 pub(super) const GREETING: &str = "unicomm-agent-1 ";
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// Neither of these occurs in UTF-8, so what a login prints is not taken for them.
 pub(super) const HEARTBEAT: u8 = 0xff;

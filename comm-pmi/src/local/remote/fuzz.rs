@@ -74,7 +74,15 @@ pub(crate) fn order() -> Part {
         assert_eq!(Request::decode(&bytes).map(|request| request.encode()), Some(bytes));
         true
     }
-    let fields =
-        ["0,2", "4", "77", "true", "60000", "24x80,-", "1", "/tmp", "app", "--flag", "NAME", "value"];
-    Part { body, seeds: vec![fields.join("\0").into()] }
+    let request = Request {
+        placement: crate::local::spawn::Placement { ranks: vec![0, 2], size: 4, job_id: 77 },
+        binds: true,
+        link_timeout: Some(std::time::Duration::from_secs(60)),
+        terminals: vec![Some([24, 80]), None],
+        directory: "/tmp".into(),
+        program: "app".into(),
+        arguments: vec!["--flag".into()],
+        variables: vec![("NAME".into(), "value".into())],
+    };
+    Part { body, seeds: vec![request.encode()] }
 }

@@ -1,4 +1,4 @@
-//! The one descriptor that tells of all of a link's sockets and deadlines.
+//! The one descriptor that tells of a set of sockets and deadlines.
 
 use std::cell::Cell;
 use std::io;
@@ -9,12 +9,15 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-pub(super) const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+/// The limit of a wait that only looks.
+pub const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// What an event is about.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
+pub enum Source {
+    /// A time that was asked for has come.
     Alarm,
+    /// Somebody is calling.
     Listener,
     /// A caller that has proved nothing yet, by its number.
     Stranger(u32),
@@ -32,7 +35,9 @@ impl Source {
         })
     }
 
-    pub(super) fn decode(data: EventData) -> Self {
+    /// From an event of the set.
+    #[inline]
+    pub fn decode(data: EventData) -> Self {
         match (data.u64() >> 32, data.u64() as u32) {
             (0, rank) => Self::Peer(rank as usize),
             (1, number) => Self::Stranger(number),
@@ -43,14 +48,16 @@ impl Source {
 }
 
 /// An epoll set with a timer in it, so that a poll reads no clock and a sleep needs no limit.
-pub(super) struct Events {
+#[derive(Debug)]
+pub struct Events {
     epoll: Arc<OwnedFd>,
     timer: OwnedFd,
     alarm: Cell<Option<Instant>>,
 }
 
 impl Events {
-    pub(super) fn new() -> io::Result<Self> {
+    /// An empty set.
+    pub fn new() -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
@@ -59,14 +66,14 @@ impl Events {
     }
 
     /// Reports `source` whenever `descriptor` can be read.
-    pub(super) fn watch(&self, descriptor: OwnedFd, source: Source) -> io::Result<Watched> {
+    pub fn watch(&self, descriptor: OwnedFd, source: Source) -> io::Result<Watched> {
         comm_core::internal::withhold_socket(&descriptor);
         epoll::add(&self.epoll, &descriptor, source.encode(), EventFlags::IN)?;
-        Ok(Watched { descriptor, epoll: Arc::clone(&self.epoll) })
+        Ok(Watched { descriptor: Some(descriptor), epoll: Arc::clone(&self.epoll) })
     }
 
     /// Reports [`Source::Alarm`] at `time` or before.
-    pub(super) fn wake_at(&self, time: Instant) {
+    pub fn wake_at(&self, time: Instant) {
         if self.alarm.get().is_none_or(|alarm| time < alarm) {
             self.alarm.set(Some(time));
             self.set_timer(time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));
@@ -74,7 +81,7 @@ impl Events {
     }
 
     /// Forgets every time that was asked for.
-    pub(super) fn silence_alarm(&self) {
+    pub fn silence_alarm(&self) {
         self.alarm.set(None);
         self.set_timer(Duration::ZERO);
     }
@@ -88,34 +95,47 @@ impl Events {
 }
 
 impl AsFd for Events {
+    #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 }
 
 /// A descriptor in the set.
-pub(super) struct Watched {
-    descriptor: OwnedFd,
+#[derive(Debug)]
+pub struct Watched {
+    /// `None` once it has left the set.
+    descriptor: Option<OwnedFd>,
     epoll: Arc<OwnedFd>,
 }
 
 impl Watched {
-    pub(super) fn report(&self, source: Source, when: EventFlags) {
+    /// Changes what is reported of it, and when.
+    pub fn report(&self, source: Source, when: EventFlags) {
         // Changing an entry allocates nothing, so it cannot fail.
-        let _ = epoll::modify(&self.epoll, &self.descriptor, source.encode(), when);
+        let _ = epoll::modify(&self.epoll, self, source.encode(), when);
+    }
+
+    /// Takes it out of the set.
+    pub fn into_descriptor(mut self) -> OwnedFd {
+        self.leave().expect("it leaves the set only when it is consumed")
+    }
+
+    fn leave(&mut self) -> Option<OwnedFd> {
+        self.descriptor.take().inspect(|descriptor| _ = epoll::delete(&self.epoll, descriptor))
     }
 }
 
 impl AsFd for Watched {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
+        self.descriptor.as_ref().expect("it leaves the set only when it is consumed").as_fd()
     }
 }
 
 impl Drop for Watched {
     fn drop(&mut self) {
         // Closing would leave it in the set while a child that is being started holds a copy.
-        let _ = epoll::delete(&self.epoll, &self.descriptor);
+        self.leave();
     }
 }

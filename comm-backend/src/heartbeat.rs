@@ -8,9 +8,8 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use super::link::{Addresses, Head, Link, Loss, Sink};
-use crate::Result;
-use crate::base::report::warn;
+use comm_core::Result;
+use comm_core::internal::{Addresses, Head, Link, Loss, Sink, warn};
 
 /// A busy rank checks once in this many polls, since that costs a system call.
 const POLLS_PER_CHECK: u32 = 1024;

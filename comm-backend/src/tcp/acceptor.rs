@@ -1,24 +1,21 @@
-//! Listens for peers, and keeps callers apart until they have proved the job's secret.
+//! Accepts calls, and keeps the callers apart until they have proved the job's secret.
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use comm_core::internal::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
-use comm_core::{Error, Result};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{self, sockopt};
+use rustix::net::{self, RecvFlags, SocketFlags};
 
-use super::address::Listed;
 use super::events::{Events, Source, Watched};
-use super::interfaces::Interface;
-use super::socket::{self, Partial, Socket};
+use super::partial::{Partial, say};
 
 /// The most callers that have proved nothing. More wait in the kernel's queue.
-pub(super) const MOST_STRANGERS: usize = 128;
+pub const MOST_STRANGERS: usize = 128;
 
 /// How long a caller has to prove itself, unless the timeout is shorter. A peer that was too slow calls again.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,25 +23,70 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long it has while others are waiting for its place.
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(200);
 
+/// Whom an acceptor greets, and what they must prove. [`Credentials`] alone ask the same of every TCP caller.
+pub trait Policy {
+    /// For greetings, which prove nothing.
+    fn greeter(&self) -> &Credentials;
+
+    /// The address that a new connection has called, or `None` to hang up without a word.
+    fn called(&self, socket: &OwnedFd) -> Option<SocketAddr> {
+        local_address(socket)
+    }
+
+    /// What a caller of that address must prove, or `None` if nobody is admitted there.
+    fn credentials(&self, _called: SocketAddr) -> Option<&Credentials> {
+        Some(self.greeter())
+    }
+
+    /// Whether a claim that is proved deserves a verdict. If not, it counts as unproved.
+    fn is_valid(&self, _claim: Claim) -> bool {
+        true
+    }
+
+    /// Bytes that follow every answer.
+    fn trailer(&self) -> &[u8] {
+        &[]
+    }
+}
+
+impl Policy for Credentials {
+    fn greeter(&self) -> &Credentials {
+        self
+    }
+}
+
+/// This end of a TCP connection.
+pub fn local_address(socket: &OwnedFd) -> Option<SocketAddr> {
+    net::getsockname(socket).ok()?.try_into().ok()
+}
+
+/// A connection that has proved nothing yet. It costs a fixed amount, whatever it sends.
+#[derive(Debug)]
 struct Stranger {
     number: u32,
     since: Instant,
-    socket: Socket,
+    socket: Watched,
+    called: SocketAddr,
     greeting: Greeting,
     claim: Partial<{ size_of::<SignedClaim>() }>,
 }
 
 /// A caller that knows the secret, and waits for its answer.
-pub(super) struct Caller {
-    pub(super) claim: Claim,
-    socket: Socket,
+#[derive(Debug)]
+pub struct Caller {
+    /// Who it is.
+    pub claim: Claim,
+    socket: Watched,
+    credentials: Credentials,
     greeting: Greeting,
     signed: SignedClaim,
 }
 
-pub(super) struct Acceptor {
+/// Its owner passes the [`Source`]s of its events on to `accept`, `hear` and `tick`.
+#[derive(Debug)]
+pub struct Acceptor<P = Credentials> {
     listeners: Vec<Watched>,
-    credentials: Credentials,
+    policy: P,
     /// Oldest first.
     strangers: VecDeque<Stranger>,
     next_number: u32,
@@ -55,81 +97,18 @@ pub(super) struct Acceptor {
     closed_until: Option<Instant>,
 }
 
-/// Listeners, and the addresses at which they can be called.
-pub(super) type Listening = (Vec<Watched>, Vec<Listed>);
-
-/// Listens on every address of the node at once, and offers `interfaces`.
-pub(super) fn listen_everywhere(interfaces: &[Interface], events: &Events) -> io::Result<Listening> {
-    let mut listeners = Vec::new();
-    let (bound, second) = on_any_address(|address| listen_twice(address, events, &mut listeners))?;
-    let served = interfaces.iter().filter(|one| one.ip.is_ipv4() || bound.is_ipv6());
-    Ok((
-        listeners,
-        served.map(|one| (SocketAddr::new(one.ip, bound.port()), one.standing(), second)).collect(),
-    ))
-}
-
-/// Listens on `interfaces` alone. An address that is not usable yet is left out, unless all are.
-pub(super) fn listen_on(interfaces: &[Interface], events: &Events) -> io::Result<Listening> {
-    let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
-    for one in interfaces {
-        let address = match one.ip {
-            IpAddr::V4(ip) => SocketAddr::from((ip, 0)),
-            IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, one.scope).into(),
-        };
-        match listen_twice(address, events, &mut listeners) {
-            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
-            listening => addresses.push(listening.map(|(bound, second)| (bound, one.standing(), second))?),
-        }
-    }
-    if listeners.is_empty() { Err(Errno::ADDRNOTAVAIL.into()) } else { Ok((listeners, addresses)) }
-}
-
-/// Holds a port of every address without listening at it.
-pub(super) fn hold_closed_port() -> io::Result<(OwnedFd, SocketAddr)> {
-    on_any_address(bind)
-}
-
-fn on_any_address<T>(mut open: impl FnMut(SocketAddr) -> io::Result<T>) -> io::Result<T> {
-    open((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| open((Ipv4Addr::UNSPECIFIED, 0).into()))
-}
-
-/// Gives the first listener's address, and the second's port or zero.
-fn listen_twice(
-    address: SocketAddr,
-    events: &Events,
-    listeners: &mut Vec<Watched>,
-) -> io::Result<(SocketAddr, u16)> {
-    let mut listen = || {
-        let (listener, bound) = bind(address)?;
-        net::listen(&listener, i32::MAX)?;
-        listeners.push(events.watch(listener, Source::Listener)?);
-        io::Result::Ok(bound)
-    };
-    Ok((listen()?, listen().map_or(0, |second| second.port())))
-}
-
-fn bind(address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
-    let socket = socket::open(address)?;
-    if address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&socket, false)?;
-    }
-    net::bind(&socket, &address)?;
-    let bound = net::getsockname(&socket)?.try_into()?;
-    Ok((socket, bound))
-}
-
-impl Acceptor {
-    pub(super) fn new(
+impl<P: Policy> Acceptor<P> {
+    /// The `listeners` never block, and `events` watches them.
+    pub fn new(
         listeners: Vec<Watched>,
-        credentials: Credentials,
+        policy: P,
         timeout: Option<Duration>,
         events: &Events,
     ) -> io::Result<Self> {
         let spare = Some(events.as_fd().try_clone_to_owned()?);
         Ok(Self {
             listeners,
-            credentials,
+            policy,
             strangers: VecDeque::new(),
             next_number: 0,
             patience: timeout.map_or(PATIENCE, |timeout| timeout.min(PATIENCE)),
@@ -138,17 +117,23 @@ impl Acceptor {
         })
     }
 
-    /// Greets some of those who are waiting.
-    pub(super) fn accept(&mut self, events: &Events) {
+    /// Whether it still takes calls. It closes for good when a listener is shut down.
+    pub fn is_open(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
+    /// Greets only some of those who are waiting, so that a flood cannot hold up those that are answering.
+    pub fn accept(&mut self, events: &Events) {
         for index in 0..self.listeners.len() {
             for _ in 0..16 {
                 if self.strangers.len() >= MOST_STRANGERS && !self.make_room(events) {
                     return;
                 }
-                match net::accept_with(&self.listeners[index], socket::FLAGS) {
+                match net::accept_with(&self.listeners[index], SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                     // A caller that cannot be greeted has gone.
                     Ok(socket) => drop(self.greet(socket, events)),
                     Err(Errno::AGAIN) => break,
+                    Err(Errno::INVAL) => return (self.listeners, self.strangers) = Default::default(),
                     Err(Errno::INTR | Errno::CONNABORTED) => {}
                     Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {}
                     Err(_) if self.make_room(events) => {}
@@ -181,57 +166,66 @@ impl Acceptor {
     fn greet(&mut self, socket: OwnedFd, events: &Events) -> io::Result<()> {
         let (number, since) = (self.next_number, Instant::now());
         self.next_number = number.wrapping_add(1);
-        let greeting = self.credentials.greet(net::getsockname(&socket)?.try_into()?)?;
-        let socket = Socket::new(events.watch(socket, Source::Stranger(number))?);
-        socket.say(&greeting)?;
-        self.strangers.push_back(Stranger { number, since, socket, greeting, claim: Partial::new() });
+        let called = self.policy.called(&socket).ok_or(io::ErrorKind::PermissionDenied)?;
+        let greeting = self.policy.greeter().greet(called)?;
+        let socket = events.watch(socket, Source::Stranger(number))?;
+        say(&socket, &greeting)?;
+        self.strangers.push_back(Stranger {
+            number,
+            since,
+            socket,
+            called,
+            greeting,
+            claim: Partial::default(),
+        });
         events.wake_at(since + self.patience);
         Ok(())
     }
 
     /// Reads what a stranger has sent, and gives it up if that is its proof.
-    pub(super) fn hear(&mut self, number: u32) -> Option<Caller> {
+    pub fn hear(&mut self, number: u32) -> Option<Caller> {
         let index = self.strangers.iter().position(|stranger| stranger.number == number)?;
         let stranger = &mut self.strangers[index];
         let heard = stranger.claim.read(&stranger.socket).transpose()?;
-        let Stranger { socket, greeting, .. } = self.strangers.remove(index)?;
+        let Stranger { socket, called, greeting, .. } = self.strangers.remove(index)?;
         self.set_closed(None);
-        let signed = heard.ok()?;
-        let Some(claim) = self.credentials.verify(&greeting, &signed) else {
+        let (signed, credentials) = (heard.ok()?, self.policy.credentials(called));
+        let claim = credentials.and_then(|credentials| credentials.verify(&greeting, &signed));
+        let Some((credentials, claim)) = credentials.zip(claim.filter(|&claim| self.policy.is_valid(claim)))
+        else {
             // An answer without a proof tells a rank that its secret is wrong, and a stranger nothing.
-            let _ = socket.say(&[0; size_of::<Answer>()]);
+            let _ = say(&socket, &vec![0; size_of::<Answer>() + self.policy.trailer().len()]);
             return None;
         };
-        Some(Caller { claim, socket, greeting, signed })
+        // A rank that has tired of waiting for the answer calls again, and must not count as gone.
+        let is_waiting = net::recv(&socket, &mut [0], RecvFlags::PEEK) == Err(Errno::AGAIN);
+        is_waiting.then(|| Caller { claim, socket, credentials: credentials.clone(), greeting, signed })
     }
 
     /// Gives the caller's socket if it was admitted. The error is that there is no descriptor for it.
-    pub(super) fn answer(
+    pub fn answer(
         &mut self,
         caller: Caller,
         verdict: Verdict,
         events: &Events,
-    ) -> Result<Option<Socket>> {
-        let Caller { claim, socket, greeting, signed } = caller;
+    ) -> io::Result<Option<Watched>> {
+        let Caller { claim, socket, credentials, greeting, signed } = caller;
         if verdict == Verdict::Admitted && self.spare.is_none() {
-            let spare = events.as_fd().try_clone_to_owned().or_else(|cause| {
+            self.spare = Some(events.as_fd().try_clone_to_owned().or_else(|cause| {
                 self.strangers.pop_front().ok_or(cause)?;
                 events.as_fd().try_clone_to_owned()
-            });
-            self.spare = Some(spare.map_err(|cause| {
-                let action = format!("take a TCP connection from rank {}", claim.rank);
-                Error::system(action, io::Error::new(cause.kind(), socket::explain(&cause)))
             })?);
         }
-        let is_said = socket.say(&self.credentials.answer(&greeting, &signed, verdict)).is_ok();
+        let answer = credentials.answer(&greeting, &signed, verdict);
+        let is_said = say(&socket, &[&answer, self.policy.trailer()].concat()).is_ok();
         Ok((is_said && verdict == Verdict::Admitted).then(|| {
-            socket.watched.report(Source::Peer(claim.rank), EventFlags::IN);
+            socket.report(Source::Peer(claim.rank), EventFlags::IN);
             socket
         }))
     }
 
     /// Does what is due, and asks to be woken for the rest.
-    pub(super) fn tick(&mut self, now: Instant, events: &Events) {
+    pub fn tick(&mut self, now: Instant, events: &Events) {
         self.strangers.retain(|stranger| now < stranger.since + self.patience);
         self.set_closed(self.closed_until.filter(|&until| now < until));
         let expiry = self.strangers.front().map(|oldest| oldest.since + self.patience);
