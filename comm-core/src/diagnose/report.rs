@@ -14,6 +14,7 @@ use crate::group::Group;
 use crate::group::job::Job;
 use crate::net::Frame;
 use crate::progress::{Awaited, Verdict, WAIT_ANY, Waiter, Watchdog};
+use crate::seam::roster::Roster;
 use crate::shm::{Petition, Waiting};
 use crate::{Error, Result};
 

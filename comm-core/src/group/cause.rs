@@ -49,17 +49,8 @@ impl Job {
 impl Group {
     /// Keeps an error that began on this rank for those who will lose the rank because of it.
     pub(crate) fn note_own_error(&self, error: &Error) {
-        let rank = self.job.rank as u32;
-        self.note(
-            error,
-            LastError {
-                named: rank,
-                origin: rank,
-                exit_state: ExitState::Failed as u64,
-                text: Text::new(error),
-                time: 0,
-            },
-        );
+        let own = self.without_history(Departure { rank: self.rank, exit_state: ExitState::Failed });
+        self.note(error, LastError { text: Text::new(error), ..own });
     }
 
     fn note(&self, error: &Error, history: LastError) {
@@ -71,16 +62,10 @@ impl Group {
 
     /// What lies behind a departure: as its rank has said, or else as another member has heard.
     fn history_of(&self, departure: Departure) -> LastError {
-        let rank = departure.rank;
-        let named = self.members[rank] as u32;
-        let says_more =
-            |error: &LastError| error.named == named && (error.origin != named || !error.text.is_empty());
+        let bare @ LastError { named, .. } = self.without_history(departure);
+        let says_more = |it: &LastError| it.named == named && (it.origin != named || !it.text.is_empty());
         let heard = || self.members.iter().find_map(|&other| self.job.last_error_of(other).filter(says_more));
-
-        self.job
-            .last_error_of(self.members[rank])
-            .or_else(heard)
-            .unwrap_or_else(|| self.without_history(departure))
+        self.job.last_error_of(named as usize).or_else(heard).unwrap_or(bare)
     }
 
     fn without_history(&self, Departure { rank, exit_state }: Departure) -> LastError {
@@ -112,13 +97,8 @@ impl Group {
         } else {
             let earlier = self.describe(origin, exit_state, &history);
             history = self.without_history(departure);
-            (
-                format!(
-                    "{}; earlier it had found that {earlier}",
-                    self.describe(lost, departure.exit_state, &history)
-                ),
-                departure,
-            )
+            let latest = self.describe(lost, departure.exit_state, &history);
+            (format!("{latest}; earlier it had found that {earlier}"), departure)
         };
         let detail = format!("{call} on rank {} cannot finish: {account}", self.rank);
         let error = Error::peer_lost(first.rank, detail);
@@ -129,16 +109,12 @@ impl Group {
 
     /// Fails the team with the mismatch that another member has found in the collective that this rank is in.
     pub(crate) fn share_mismatch(&self, departure: Departure) -> Error {
-        let history = self.history_of(departure);
-
-        let detail = match history.text.is_empty() {
-            true => {
-                format!("the ranks disagree about a collective; see the error of rank {}", departure.rank)
-            }
+        let (history, rank) = (self.history_of(departure), departure.rank);
+        let error = Error::mismatch(match history.text.is_empty() {
+            true => format!("the ranks disagree about a collective; see the error of rank {rank}"),
             false => history.text.to_string(),
-        };
-        let error = Error::mismatch(detail);
-        self.note(&error, LastError { named: self.members[departure.rank] as u32, ..history });
+        });
+        self.note(&error, LastError { named: self.members[rank] as u32, ..history });
         self.close(error, departure)
     }
 
@@ -156,11 +132,8 @@ impl Group {
             ExitState::Died => "has died",
             ExitState::CutOff | ExitState::Unreached => &self.describe_cut(rank),
         };
-        if error.is_empty() {
-            format!("{name} {what}")
-        } else {
-            format!("{name} {what}, after this error: {error}")
-        }
+        let after = if error.is_empty() { "" } else { ", after this error: " };
+        format!("{name} {what}{after}{error}")
     }
 
     fn name_in_error(&self, in_job: usize) -> String {

@@ -7,9 +7,10 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use crate::base::exit_state::ExitState;
+use crate::base::system::lock;
 use crate::group::{CLOSED, Group};
 
 struct Withheld {
@@ -29,7 +30,7 @@ fn withheld() -> MutexGuard<'static, Withheld> {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers take only this module's lock, and the child's makes only calls that a child may.
     HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
-    WITHHELD.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WITHHELD)
 }
 
 /// In a forked child, the team fails every call.
@@ -62,7 +63,7 @@ fn inode_of(socket: RawFd) -> Option<libc::ino_t> {
 }
 
 extern "C" fn before() {
-    FORKING.set(Some(ManuallyDrop::new(WITHHELD.lock().unwrap_or_else(PoisonError::into_inner))));
+    FORKING.set(Some(ManuallyDrop::new(lock(&WITHHELD))));
 }
 
 extern "C" fn in_parent() {

@@ -1,6 +1,5 @@
 //! One rank's part in a job: what all its teams have in common.
 
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
@@ -137,10 +136,9 @@ impl Job {
         drop(lock(&self.trace_writer).take());
         self.end_teams(ExitState::Left);
         self.node.depart(self.rank, ExitState::Left);
-        let closed =
-            self.network.as_ref().map_or(Ok(()), |network| network.close(Closing::new(&self.settings)));
         // After a failure the launcher is left to the exit status, since `MPI_Finalize` would wait for ever.
-        closed.and_then(|()| lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize))
+        self.network.iter().try_for_each(|network| network.close(Closing::new(&self.settings)))?;
+        lock(&self.bootstrap).take().map_or(Ok(()), Bootstrap::finalize)
     }
 
     /// Tells the launcher which rank of the job made this one fail.
@@ -168,11 +166,5 @@ impl Drop for Job {
         if self.process != std::process::id() {
             std::mem::forget(self.bootstrap.clone());
         }
-    }
-}
-
-impl fmt::Debug for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("rank", &self.rank).finish_non_exhaustive()
     }
 }

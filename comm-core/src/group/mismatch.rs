@@ -84,13 +84,8 @@ impl Group {
         let (Some(span), record) = (&self.span, &self.own().record) else { return };
         let last = record.called.load(Relaxed);
         let first = record.refusal.read().filter(|run| run.last + 1 == last).map_or(last, |run| run.first);
-        let refusal = Refusal {
-            rank: self.rank as u64,
-            first,
-            last,
-            operation: Text::new(operation),
-            site: Text::new(site),
-        };
+        let (operation, site) = (Text::new(operation), Text::new(site));
+        let refusal = Refusal { rank: self.rank as u64, first, last, operation, site };
         let mut refused = lock(&span.refused);
         *refused = refused.split_off(&running);
         refused.insert(last);
@@ -103,16 +98,13 @@ impl Group {
     /// A collective from `running` on that this rank has called and another was refused, and that refusal.
     pub(crate) fn one_sided_refusal(&self, running: u64) -> Option<(u64, Refusal)> {
         let (span, called) = (self.span.as_ref()?, self.own().record.called.load(Relaxed));
-        let local_ranks = 0..self.topology.neighbours().len();
+        let on_node = (0..self.local_size()).filter_map(|it| self.segment.member(it).record.refusal.read());
         let remote = span.network.lock().refusals(span.id);
         let refused = lock(&span.refused);
-        local_ranks
-            .filter_map(|local_rank| self.segment.member(local_rank).record.refusal.read())
-            .chain(remote)
-            .find_map(|refusal| {
-                let mut both = refusal.first.max(running)..=refusal.last.min(called);
-                Some((both.find(|number| !refused.contains(number))?, refusal))
-            })
+        on_node.chain(remote).find_map(|refusal| {
+            let mut both = refusal.first.max(running)..=refusal.last.min(called);
+            Some((both.find(|number| !refused.contains(number))?, refusal))
+        })
     }
 
     /// Fails the team with what [`one_sided_refusal`](Self::one_sided_refusal) has found. The ranks that wait for

@@ -4,10 +4,8 @@ mod cause;
 pub(crate) mod fork;
 pub(crate) mod job;
 mod mismatch;
-mod roster;
 mod span;
 mod state;
-
 mod topology;
 pub(crate) mod trace;
 mod windows;

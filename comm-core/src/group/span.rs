@@ -1,6 +1,6 @@
 //! What a team has besides, if its ranks are on several nodes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::base::sync::now;
 use crate::base::system::lock;
 use crate::net::{Frame, LockedLink, Network};
 use crate::seam::link::Loss;
+use crate::shm::team_segment::TeamSegment;
 
 /// In place of a local rank: the rank is on another node.
 pub(crate) const REMOTE: usize = u32::MAX as usize;
@@ -41,23 +42,25 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    pub(super) fn new(
-        network: &Arc<Network>,
-        id: TeamId,
+    /// # Safety
+    /// `segment` stays mapped until the team's channel is removed.
+    pub(super) unsafe fn new(
+        (network, id): (&Arc<Network>, TeamId),
         members: &Arc<[usize]>,
         topology: &Topology,
+        segment: &TeamSegment,
     ) -> Self {
-        let mut local_ranks = vec![REMOTE as u32; members.len()];
+        let (mut local_ranks, mut counters) = (vec![REMOTE as u32; members.len()], BTreeMap::new());
         for (local_rank, &rank) in topology.neighbours().iter().enumerate() {
             local_ranks[rank] = local_rank as u32;
+            counters.insert(members[rank], (&segment.member(local_rank).record.called).into());
         }
-        let has_completions = Arc::<AtomicBool>::default();
-        network.lock().open_channel(id, members.clone(), has_completions.clone());
         Self {
             id,
             network: network.clone(),
             local_ranks: local_ranks.into(),
-            has_completions,
+            // SAFETY: the caller's promise.
+            has_completions: unsafe { network.lock().open_channel(id, members.clone(), counters) },
             watching: Mutex::default(),
             asking: Mutex::default(),
             refused: Mutex::default(),
@@ -102,9 +105,8 @@ impl Span {
         let turn = *round * RANKS_ASKED % beside.len().max(1);
         beside.rotate_left(turn);
         let steps = (*distance + 1..=*distance + node_of.len()).inspect(|&step| *distance = step);
-        let others = steps
-            .map(|step| (sought + step) % node_of.len())
-            .filter(|&rank| node_of[rank] != node_of[sought]);
+        let others = steps.map(|step| (sought + step) % node_of.len());
+        let others = others.filter(|&rank| node_of[rank] != node_of[sought]);
         let asked = beside.into_iter().take(RANKS_ASKED).chain(others.filter(can_answer).take(RANKS_ASKED));
         for rank in Vec::from_iter(asked) {
             locked.tell(rank, Frame::AskExit { rank: sought as u64 });
@@ -119,17 +121,9 @@ impl Group {
         let Some(network) = &self.job.network else { return "cannot be reached".into() };
         let link = network.link_name;
         match network.lock().loss_of(rank) {
-            Some(Loss::Unreachable(attempts)) => {
-                format!("cannot be reached over the {link} link: {attempts}")
-            }
+            Some(Loss::Unreachable(tried)) => format!("cannot be reached over the {link} link: {tried}"),
             Some(Loss::Broken(cause)) => format!("was cut off from the {link} link: {cause}"),
             _ => format!("could not be reached by another rank over the {link} link; see that rank's error"),
         }
-    }
-}
-
-impl std::fmt::Debug for Span {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Span").field("id", &self.id).finish_non_exhaustive()
     }
 }

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::windows::Windows;
 use super::{REMOTE, Span, Topology};
-use crate::shm::team_segment::{Layout, Member, TeamSegment};
-
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::label::{TeamId, WORLD};
 use crate::base::sync::fence;
 use crate::base::system::this_thread;
 use crate::group::job::Job;
+use crate::seam::roster::Roster;
 use crate::shm::Region;
+use crate::shm::team_segment::{Layout, Member, TeamSegment};
 use crate::{Error, Result};
 
 /// In the gate: calls are counted.
@@ -23,7 +23,6 @@ pub(crate) const CLOSED: u8 = 2;
 /// In the gate: calls are traced.
 pub(crate) const TRACING: u8 = 4;
 
-#[derive(Debug)]
 pub(crate) struct Group {
     /// Zero while calls can take their shortest path, so that one test covers all reasons not to.
     gate: AtomicU8,
@@ -59,15 +58,16 @@ impl Group {
         topology.link = network.map(|network| network.link_name);
         let local_rank = topology.neighbours().partition_point(|&neighbour| neighbour < rank);
         let layout = Self::layout(job, topology.neighbours().len());
+        let segment = TeamSegment { region, layout, me: local_rank, spins: job.spins };
+        let gate = (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING);
         let group = Arc::new(Self {
-            gate: AtomicU8::new(
-                (u8::from(job.settings.statistics) * COUNTING) | (u8::from(job.trace.is_some()) * TRACING),
-            ),
+            gate: AtomicU8::new(gate),
             rank,
-            name: if id == WORLD || network.is_some() { id } else { !region.name() },
-            span: network.map(|network| Span::new(network, id, &members, &topology)),
+            name: if id == WORLD || network.is_some() { id } else { !segment.region.name() },
+            // SAFETY: `drop` removes the channel before the segment goes.
+            span: network.map(|network| unsafe { Span::new((network, id), &members, &topology, &segment) }),
             local_rank,
-            segment: TeamSegment { region, layout, me: local_rank, spins: job.spins },
+            segment,
             topology,
             members,
             job: job.clone(),
@@ -75,14 +75,6 @@ impl Group {
             windows: Mutex::default(),
             failure: OnceLock::new(),
         });
-        if let Some(span) = &group.span {
-            let counter = |(local_rank, &rank): (usize, &usize)| {
-                (group.members[rank], (&group.segment.member(local_rank).record.called).into())
-            };
-            let counters = group.topology.neighbours().iter().enumerate().map(counter).collect();
-            // SAFETY: `drop` removes the channel before the region goes.
-            unsafe { span.network.lock().lend_counters(id, counters) };
-        }
         job.node.domain_of(job.rank).numa_node.inspect(|&node| group.segment.place_own_rings(node));
         job.adopt(&group);
         group
@@ -145,9 +137,8 @@ impl Group {
     #[cold]
     pub(crate) fn failure(&self) -> Error {
         if !self.segment.region.is_held_here() {
-            return Error::unusable(
-                "this process is a fork of a rank, and only the rank itself can use its teams",
-            );
+            let detail = "this process is a fork of a rank, and only the rank itself can use its teams";
+            return Error::unusable(detail);
         }
         self.failure.wait().clone()
     }
@@ -164,11 +155,8 @@ impl Group {
 
     #[cold]
     pub(crate) fn no_such_rank(&self, operation: &'static str, role: &str, rank: usize) -> Error {
-        let size = self.size();
-        Error::invalid(
-            operation,
-            format!("the {role} is rank {rank}, but the team's ranks are 0 to {}", size - 1),
-        )
+        let last = self.size() - 1;
+        Error::invalid(operation, format!("the {role} is rank {rank}, but the team's ranks are 0 to {last}"))
     }
 
     /// Takes this rank out of the team, and returns the error that every later call will give.
@@ -189,7 +177,7 @@ impl Group {
             // changes a buffer that a peer may be reading through the kernel.
             fence(SeqCst);
             if first && self.name == WORLD && departure.rank == self.rank {
-                self.job.node.note_harm(self.rank, departure.exit_state);
+                self.job.node.note_failure(self.rank, departure.exit_state);
             }
             if first {
                 self.segment.wake_all();
@@ -228,20 +216,14 @@ impl Group {
         if let Some(span) = self.span.as_ref().filter(|_| self.is_remote(rank)) {
             return span.departure_of(rank, &self.members);
         }
-        let in_job =
-            self.job.node.exit_state_of(self.members[rank]).map(|exit_state| Departure { rank, exit_state });
+        let exit_state = self.job.node.exit_state_of(self.members[rank]);
         let word = self.segment.member(self.local_rank_of(rank)).control.departure.load(Acquire);
-        let in_team = ExitState::from_code(word as u32)
-            .map(|exit_state| Departure { rank: (word >> 32) as usize, exit_state });
-        match (in_team, in_job) {
-            // A thread drops its team before it is known to have returned an error.
-            (Some(Departure { rank: cause, exit_state: ExitState::Left }), Some(job))
-                if cause == rank && job.exit_state != ExitState::Died =>
-            {
-                Some(job)
-            }
-            _ => in_team.or(in_job),
-        }
+        let said = |exit_state| Departure { rank: (word >> 32) as usize, exit_state };
+        let in_team = ExitState::from_code(word as u32).map(said);
+        let in_job = exit_state.map(|exit_state| Departure { rank, exit_state });
+        // A thread drops its team before it is known to have returned an error.
+        let has_only_left = in_team == Some(Departure { rank, exit_state: ExitState::Left });
+        in_job.filter(|job| has_only_left && job.exit_state != ExitState::Died).or(in_team).or(in_job)
     }
 
     /// The departures of all other members, as far as they are known.
@@ -252,16 +234,15 @@ impl Group {
     /// The first cause of some member's death, panic or failure. One that lost another has failed, even if that
     /// other only left.
     pub(crate) fn first_failure(&self) -> Option<Departure> {
-        self.departed()
-            .find(|(rank, why)| why.exit_state.is_failure() || why.rank != *rank)
-            .map(|(_, why)| why)
+        let (_, why) =
+            self.departed().find(|(rank, why)| why.exit_state.is_failure() || why.rank != *rank)?;
+        Some(why)
     }
 
     fn departed(&self) -> impl Iterator<Item = (usize, Departure)> {
         let on_node = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
-        on_node
-            .filter_map(|&rank| Some((rank, self.departure_of(rank)?)))
-            .chain(self.span.iter().flat_map(|span| span.departures(&self.members)))
+        let remote = self.span.iter().flat_map(|span| span.departures(&self.members));
+        on_node.filter_map(|&rank| Some((rank, self.departure_of(rank)?))).chain(remote)
     }
 
     /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that
@@ -278,5 +259,11 @@ impl Drop for Group {
         if let Some(span) = self.span.as_ref().filter(|_| self.segment.region.is_held_here()) {
             span.network.lock().remove_channel(span.id);
         }
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.size()).finish_non_exhaustive()
     }
 }

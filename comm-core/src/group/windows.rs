@@ -12,7 +12,7 @@ use crate::base::system::lock;
 use crate::net::WindowId;
 
 /// All ranks add and remove the same windows in the same order, so a window has the same key on all.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Windows {
     open: Slab<WindowId>,
     dropped: Vec<u64>,

@@ -6,6 +6,7 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use super::channel::Completion;
+use super::control::records_in;
 use super::request::Outgoing;
 use super::window::Writing;
 use super::{Frame, NetworkState, Owner, Token};
@@ -15,8 +16,6 @@ use crate::seam::link::{Head, LONGEST_BODY, Loss, Sink};
 
 /// The longest message that goes to another node without waiting for its receive.
 pub(crate) const LONGEST_WHOLE: usize = or_tiny(1 << 20, 32 << 10);
-
-const LONGEST_KEY: usize = 64 << 10;
 
 /// Lets the thread that polls match its own team's messages as they begin to arrive.
 pub(crate) struct Claim<'a> {
@@ -29,14 +28,11 @@ pub(crate) struct Claim<'a> {
 /// What remains to be done when the body that is arriving from a peer is complete.
 pub(super) enum Arriving {
     Nothing,
-    Filling {
-        request: Token,
-        len: usize,
-    },
+    /// So many bytes for a request.
+    Filling(Token, usize),
     /// A message with no receive yet. The vector has room for it.
     Whole(TeamId, Label, Vec<u8>),
     Writing(Writing),
-    Key(u64, Vec<u8>),
     Control(Frame, Vec<u8>),
 }
 
@@ -63,23 +59,18 @@ impl Sink for Arrivals<'_, '_> {
             self.state.answer(from, Frame::Farewell {});
         }
         let (room, arriving) = match Frame::decode(head)? {
-            Frame::Whole { team, from: sender, tag, matched } => {
-                self.place_whole(from, team, (sender, tag, len), matched)?
+            Frame::Whole { team, from: sender, tag, matched } if len <= LONGEST_WHOLE => {
+                let label = Label::from_wire(self.state.check_sender(from, team, sender)?, tag, len)?;
+                self.place_whole(from, team, label, matched)?
             }
             Frame::Data { request } => self.state.place_data(from, request, len)?,
-            Frame::Key { window } if len <= LONGEST_KEY => {
-                let mut key = vec![0; len];
-                (NonNull::new(key.as_mut_ptr())?, Arriving::Key(window, key))
-            }
             frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
                 self.state.place_put(frame, len)?
             }
-            frame @ (Frame::Accounts { .. }
-            | Frame::LastError {}
-            | Frame::Refusal { .. }
-            | Frame::Exited { .. }
-            | Frame::Trace {}
-            | Frame::Failures {}) => NetworkState::place_control(frame, len)?,
+            frame if let Some((record, most)) = records_in(frame) => {
+                let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
+                (NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body))
+            }
             frame if len == 0 => {
                 (self.state.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
             }
@@ -93,7 +84,7 @@ impl Sink for Arrivals<'_, '_> {
         let state = &mut *self.state;
         match state.peers[from].arriving.take() {
             None | Some(Arriving::Nothing) => {}
-            Some(Arriving::Filling { request, len }) => {
+            Some(Arriving::Filling(request, len)) => {
                 state.peers[from].strides += u64::from(len == LONGEST_BODY);
                 state.filled(request, len);
             }
@@ -105,7 +96,6 @@ impl Sink for Arrivals<'_, '_> {
             // SAFETY: the link has written the body where `place_put` said.
             Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
             Some(Arriving::Control(frame, body)) => state.take_control(from, frame, &body),
-            Some(Arriving::Key(window, key)) => state.outbox.push(Outgoing::Learn(from, window, key)),
         }
     }
 
@@ -124,38 +114,29 @@ impl Sink for Arrivals<'_, '_> {
             Loss::Refused(attempts) => Loss::Unreachable(attempts),
             loss => loss,
         };
-        self.state.lose(peer, loss);
+        self.state.peers[peer].lose(loss).into_iter().for_each(|token| self.state.give_up(token));
         self.state.note_death(peer);
     }
 }
 
 impl Arrivals<'_, '_> {
     #[inline]
-    fn place_whole(
-        &mut self,
-        peer: usize,
-        team: TeamId,
-        (from, tag, len): (u64, u64, usize),
-        matched: u64,
-    ) -> Placed {
-        let state = &mut *self.state;
-        let label = Label::from_wire(state.check_sender(peer, team, from)?, tag, len)
-            .filter(|_| len <= LONGEST_WHOLE)?;
-        let Some(channel) = state.channels.get(&team).filter(|channel| channel.own_departure.is_none())
-        else {
+    fn place_whole(&mut self, peer: usize, team: TeamId, label: Label, matched: u64) -> Placed {
+        let (state, len) = (&mut *self.state, label.bytes);
+        let Some(channel) = state.channels.get(&team).filter(|channel| channel.is_open()) else {
             return state.discard(len);
         };
         // An earlier message that is still in the channel has the first right to a receive.
         let is_next = !channel.has_message;
         if matched > 0 {
-            state.deliver(team, Completion::Credit { from: label.from, matched });
+            state.deliver(team, Completion::Credit(label.from, matched));
         }
         let claim = self.claim.as_mut().filter(|claim| claim.team == team && is_next);
         Some(match claim.and_then(|claim| (claim.receive)(label)) {
             Some((transfer, room)) => {
                 let into = NonNull::slice_from_raw_parts(room, len);
                 let request = state.await_bytes(peer, into, Owner::Transfer(team, transfer), 0);
-                (room, Arriving::Filling { request, len })
+                (room, Arriving::Filling(request, len))
             }
             None => room_for(len).map(|(room, data)| (room, Arriving::Whole(team, label, data)))?,
         })
@@ -173,7 +154,7 @@ impl NetworkState {
     fn place_data(&mut self, peer: usize, token: Token, len: usize) -> Placed {
         let Some(request) = self.requests.get(&token) else { return self.discard(len) };
         let fits = request.peer == peer && (1..=request.unfilled.len()).contains(&len);
-        fits.then_some((request.unfilled.cast(), Arriving::Filling { request: token, len }))
+        fits.then_some((request.unfilled.cast(), Arriving::Filling(token, len)))
     }
 
     /// Room for a body that came too late for anybody to want it. All such share it.
@@ -191,19 +172,13 @@ impl NetworkState {
                 let label = Label::from_wire(self.check_sender(peer, team, from)?, tag, len as usize)?;
                 self.deliver(team, Completion::Offer(label, transfer.try_into().ok()?));
             }
-            Frame::Accept { team, from, transfer, request } => {
-                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
-                self.deliver(team, Completion::Answer { from, transfer, request: Some(request) });
-            }
-            Frame::Release { team, from, transfer } => {
-                let (from, transfer) = (self.check_sender(peer, team, from)?, transfer.try_into().ok()?);
-                self.deliver(team, Completion::Answer { from, transfer, request: None });
+            Frame::Accept { team, from, transfer, .. } | Frame::Release { team, from, transfer } => {
+                let request = if let Frame::Accept { request, .. } = frame { Some(request) } else { None };
+                let from = self.check_sender(peer, team, from)?;
+                self.deliver(team, Completion::Answer(from, transfer.try_into().ok()?, request));
             }
             Frame::Credit { team, from, matched } => {
-                self.deliver(
-                    team,
-                    Completion::Credit { from: self.check_sender(peer, team, from)?, matched },
-                );
+                self.deliver(team, Completion::Credit(self.check_sender(peer, team, from)?, matched));
             }
             Frame::Cut { request } => {
                 self.requests.get(&request).is_none_or(|request| request.peer == peer).then_some(())?;
@@ -214,8 +189,7 @@ impl NetworkState {
                 self.note_departure(peer, team, cause, exit_state)?
             }
             Frame::Survey {} => {
-                let nanoseconds = self.node.stuck_for(self.rank);
-                self.answer(peer, Frame::Stuck { nanoseconds });
+                self.answer(peer, Frame::Stuck { nanoseconds: self.node.stuck_for(self.rank) })
             }
             Frame::Stuck { nanoseconds } => {
                 self.peers[peer].stuck = Some((Duration::from_nanos(nanoseconds), Instant::now()));

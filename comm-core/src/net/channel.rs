@@ -1,12 +1,13 @@
 //! What arrives for each team, and who is known to be out of it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use super::control::Counters;
+use super::control::body_of;
 use super::{Frame, LockedLink, NetworkState, Token, WindowId};
 use crate::base::exit_state::{Departure, ExitState};
 use crate::base::label::{Label, TeamId, TransferId, WORLD};
@@ -22,22 +23,16 @@ const SURVEY_EVERY: Duration = Duration::from_millis(100);
 pub(crate) enum Completion {
     Whole(Label, Vec<u8>),
     Offer(Label, TransferId),
-    /// The receiver wants the data for its request, or with `None` does not.
-    Answer {
-        from: usize,
-        transfer: TransferId,
-        request: Option<Token>,
-    },
-    Credit {
-        from: usize,
-        matched: u64,
-    },
-    Done {
-        transfer: TransferId,
-        request: Token,
-        cut: bool,
-    },
+    /// A rank wants the data of a transfer for its request, or with `None` does not.
+    Answer(usize, TransferId, Option<Token>),
+    /// A rank has matched messages of this cost in all.
+    Credit(usize, u64),
+    /// A transfer's request is finished, and whether its data was cut short.
+    Done(TransferId, Token, bool),
 }
+
+/// For the members of a team on this node, by rank in the job: their count of its collectives.
+pub(crate) type Counters = BTreeMap<usize, NonNull<AtomicU64>>;
 
 #[derive(Default)]
 pub(super) struct Channel {
@@ -61,6 +56,12 @@ pub(super) struct Channel {
 }
 
 impl Channel {
+    /// Whether this rank is still in the team.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.own_departure.is_none()
+    }
+
     /// The rank in the team of `peer`, a rank of the job.
     fn rank_of(&self, peer: usize) -> Option<usize> {
         let index = self.in_job_order.binary_search_by_key(&peer, |&rank| self.members[rank as usize]);
@@ -70,22 +71,26 @@ impl Channel {
 
 impl LockedLink {
     /// Lets a team get frames. A frame for a team with no channel is taken to be for one that has ended.
-    pub(crate) fn open_channel(
+    /// Returns a flag that says whether there may be completions.
+    ///
+    /// # Safety
+    /// The counters stay mapped until the channel is removed.
+    pub(crate) unsafe fn open_channel(
         &mut self,
         team: TeamId,
         members: Arc<[usize]>,
-        has_completions: Arc<AtomicBool>,
-    ) {
+        counters: Counters,
+    ) -> Arc<AtomicBool> {
         let mut in_job_order = Vec::from_iter(0..members.len() as u32);
         in_job_order.sort_unstable_by_key(|&rank| members[rank as usize]);
-        let channel = Channel { members, in_job_order, has_completions, ..Channel::default() };
-        self.state.channels.insert(team, channel);
+        let channel = Channel { members, in_job_order, counters, ..Channel::default() };
+        self.state.channels.entry(team).insert_entry(channel).get().has_completions.clone()
     }
 
     /// Whether the team may still lend memory to the link.
     #[inline]
     pub(crate) fn is_open(&self, team: TeamId) -> bool {
-        self.state.channels.get(&team).is_some_and(|channel| channel.own_departure.is_none())
+        self.state.channels.get(&team).is_some_and(Channel::is_open)
     }
 
     /// Swaps the team's completions for `empty`.
@@ -101,21 +106,20 @@ impl LockedLink {
     /// Takes this rank out of a team: withdraws its requests, closes its windows, and tells the members
     /// that it is in contact with. The others find out if they ask.
     pub(crate) fn depart(&mut self, team: TeamId, departure: Departure) {
-        let Some(channel) = self.state.channels.get_mut(&team) else { return };
-        if channel.own_departure.is_some() {
-            return;
-        }
-        let frame =
-            Frame::Depart { team, cause: departure.rank as u64, exit_state: departure.exit_state as u64 };
+        let Some(channel) = self.state.channels.get_mut(&team).filter(|it| it.is_open()) else { return };
+        let (cause, exit_state) = (departure.rank as u64, departure.exit_state as u64);
+        let frame = Frame::Depart { team, cause, exit_state };
         (channel.own_departure, channel.completions) = (Some(frame), VecDeque::new());
-        self.withdraw_team(team);
+        while let Some(&(_, token)) = self.state.team_requests.range((team, 0)..(team + 1, 0)).next() {
+            self.withdraw(token);
+        }
         self.close_windows_of(team);
         // A withdrawal polls, which can bring more peers into contact.
         let mut members = self.state.peers.in_contact();
         members.retain(|&peer| self.state.channels[&team].rank_of(peer).is_some());
         members.into_iter().for_each(|peer| self.tell(peer, frame));
         // A peer that came into contact after this rank left some team has not been told of that.
-        self.state.is_finished = self.state.channels.values().all(|channel| channel.own_departure.is_some());
+        self.state.is_finished = !self.state.channels.values().any(Channel::is_open);
         if self.state.is_finished {
             self.state.peers.in_contact().into_iter().for_each(|peer| self.tell(peer, Frame::Farewell {}));
         }
@@ -181,8 +185,7 @@ impl LockedLink {
 impl NetworkState {
     #[inline]
     pub(super) fn deliver(&mut self, team: TeamId, completion: Completion) {
-        if let Some(channel) = self.channels.get_mut(&team).filter(|channel| channel.own_departure.is_none())
-        {
+        if let Some(channel) = self.channels.get_mut(&team).filter(|channel| channel.is_open()) {
             self.news += 1;
             channel.has_message |= matches!(completion, Completion::Whole(..) | Completion::Offer(..));
             channel.completions.push_back(completion);
@@ -197,19 +200,15 @@ impl NetworkState {
             Some(channel) => channel.own_departure,
             None => Some(self.failed.get(&team).copied().unwrap_or(left)),
         };
-        self.answer_with_last_error(peer);
+        if let Some(&error) = self.control.last_errors.get(&self.rank) {
+            self.answer_with(peer, Frame::LastError {}, body_of(Some(error)));
+        }
         departure.into_iter().for_each(|frame| self.answer(peer, frame));
     }
 
     /// Returns `None` if the frame makes no sense.
-    pub(super) fn note_departure(
-        &mut self,
-        peer: usize,
-        team: TeamId,
-        cause: u64,
-        exit_state: u64,
-    ) -> Option<()> {
-        let exit_state = ExitState::from_code(exit_state.try_into().ok()?)?;
+    pub(super) fn note_departure(&mut self, peer: usize, team: TeamId, cause: u64, code: u64) -> Option<()> {
+        let exit_state = ExitState::from_code(code.try_into().ok()?)?;
         if team == WORLD {
             self.peers[peer].has_left_world = true;
             if cause == peer as u64 {

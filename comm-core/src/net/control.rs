@@ -1,15 +1,13 @@
 //! What ranks tell other nodes for the sake of reports, errors and traces.
 
 use std::collections::BTreeMap;
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 
-use super::arrival::{Arriving, Placed};
+use super::request::Outgoing;
 use super::{Frame, LockedLink, NetworkState, Token};
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
@@ -28,23 +26,7 @@ const MOST_FAILURES: usize = 256;
 
 pub(crate) const LONGEST_TRACE: usize = 256 << 10;
 
-/// What the ranks of this node keep in common. Ranks count within the job.
-pub(crate) trait Roster: Send + Sync {
-    /// One for each rank of the node.
-    fn accounts(&self) -> Vec<Account>;
-    /// The nanoseconds for which a rank of the node has looked for work in vain.
-    fn stuck_for(&self, rank: usize) -> u64;
-    fn grant_report(&self, petition: Petition) -> bool;
-    fn renew_report(&self);
-    /// For a rank of the node: whether it is out of all its teams, and its last error.
-    fn standing_of(&self, rank: usize) -> Option<(bool, Option<LastError>)>;
-    /// Tells the node that one of its ranks is out of the job.
-    fn depart(&self, rank: usize, exit_state: ExitState);
-    /// These three are about ranks of any node that did not leave in good order.
-    fn note_failure(&self, rank: usize, exit_state: ExitState);
-    fn failure_of(&self, rank: usize) -> Option<ExitState>;
-    fn failures(&self) -> Vec<(usize, ExitState)>;
-}
+const LONGEST_KEY: usize = 64 << 10;
 
 /// What has come for one inquiry.
 #[derive(Default)]
@@ -57,14 +39,11 @@ pub(crate) struct Answers {
 pub(super) struct Control {
     inquiries: BTreeMap<Token, Answers>,
     /// By rank in the job, this rank's own too.
-    last_errors: BTreeMap<usize, LastError>,
+    pub(super) last_errors: BTreeMap<usize, LastError>,
     trace_file: Option<Arc<TraceFile>>,
     /// Those of this node, and when they were read.
     accounts: Option<(Instant, Vec<Account>)>,
 }
-
-/// For the members of a team on this node, by rank in the job: their count of its collectives.
-pub(crate) type Counters = BTreeMap<usize, NonNull<AtomicU64>>;
 
 impl LockedLink {
     pub(crate) fn open_inquiry(&mut self) -> Token {
@@ -81,22 +60,12 @@ impl LockedLink {
         self.state.control.inquiries.remove(&inquiry);
     }
 
-    /// # Safety
-    /// The counters stay mapped until the team's channel is removed.
-    pub(crate) unsafe fn lend_counters(&mut self, team: TeamId, counters: Counters) {
-        if let Some(channel) = self.state.channels.get_mut(&team) {
-            channel.counters = counters;
-        }
-    }
-
     /// Tells all peers that are in contact. The others hear it with the answer to their watch.
     pub(crate) fn tell_last_error(&mut self, error: Option<LastError>) {
-        let state = &mut self.state;
-        state.set_last_error(state.rank, error);
-        for peer in state.peers.in_contact() {
-            state.answer_with(peer, Frame::LastError {}, body_of(error));
+        self.state.set_last_error(self.state.rank, error);
+        for peer in self.state.peers.in_contact() {
+            self.tell_with(peer, Frame::LastError {}, body_of(error));
         }
-        self.empty_outbox();
     }
 
     pub(crate) fn last_error_of(&self, peer: usize) -> Option<LastError> {
@@ -104,8 +73,7 @@ impl LockedLink {
     }
 
     pub(crate) fn tell_refusal(&mut self, peer: usize, team: TeamId, refusal: &Refusal) {
-        self.state.answer_with(peer, Frame::Refusal { team }, bytemuck::bytes_of(refusal).into());
-        self.empty_outbox();
+        self.tell_with(peer, Frame::Refusal { team }, bytemuck::bytes_of(refusal).into());
     }
 
     /// The last refusal that each member on another node has told of.
@@ -121,8 +89,7 @@ impl LockedLink {
     /// It counts as a write, so a flush of rank 0 waits until the lines are in the file.
     pub(crate) fn send_trace(&mut self, lines: &[u8]) {
         self.state.peers[0].writes += 1;
-        self.state.answer_with(0, Frame::Trace {}, lines.into());
-        self.empty_outbox();
+        self.tell_with(0, Frame::Trace {}, lines.into());
     }
 
     pub(crate) fn is_sending_to(&self, peer: usize) -> bool {
@@ -137,15 +104,15 @@ impl LockedLink {
 
     /// How `peer` came to be lost. For one that was never reached, others get a moment to say that.
     pub(super) fn exit_state_of(&self, peer: usize) -> Option<ExitState> {
-        let (known, exit_state) = (&self.state.peers[peer], self.loss_of(peer)?.exit_state());
-        let is_early = || {
-            self.state.peers.size > 2 && known.lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION)
-        };
-        match (exit_state, self.state.node.failure_of(peer).or(known.reported_exit)) {
-            (ExitState::Unreached, _) if known.reported_exit.is_none() && is_early() => None,
-            (ExitState::Unreached, Some(said)) => Some(said),
-            (ExitState::Died, said) if known.has_said_farewell => said.or(Some(ExitState::Left)),
-            _ => Some(exit_state),
+        let known = &self.state.peers[peer];
+        let said = || self.state.node.failure_of(peer).or(known.reported_exit);
+        let is_early = || known.lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION);
+        match known.loss.as_ref()? {
+            Loss::Broken(_) => Some(ExitState::CutOff),
+            Loss::Closed if known.has_said_farewell => said().or(Some(ExitState::Left)),
+            Loss::Closed => Some(ExitState::Died),
+            _ if known.reported_exit.is_none() && self.state.peers.size > 2 && is_early() => None,
+            _ => said().or(Some(ExitState::Unreached)),
         }
     }
 
@@ -160,7 +127,7 @@ impl LockedLink {
     }
 }
 
-fn body_of(error: Option<LastError>) -> Vec<u8> {
+pub(super) fn body_of(error: Option<LastError>) -> Vec<u8> {
     bytemuck::cast_slice(error.map(LastError::across_nodes).as_slice()).into()
 }
 
@@ -168,22 +135,21 @@ fn records<T: Pod>(body: &[u8]) -> impl Iterator<Item = T> {
     body.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
-impl NetworkState {
-    /// Room for the body of one of this module's frames, if it is whole records and not too many.
-    pub(super) fn place_control(frame: Frame, len: usize) -> Placed {
-        let (record, most) = match frame {
-            Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
-            Frame::LastError {} | Frame::Exited { .. } => (size_of::<LastError>(), 1),
-            Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
-            Frame::Trace {} => (1, LONGEST_TRACE),
-            Frame::Failures {} => (size_of::<[u32; 2]>(), MOST_FAILURES),
-            _ => return None,
-        };
-        let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
-        Some((NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body)))
-    }
+/// For a frame whose body is kept whole: the size of the records in it, and how many there may be.
+pub(super) fn records_in(frame: Frame) -> Option<(usize, usize)> {
+    Some(match frame {
+        Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
+        Frame::LastError {} | Frame::Exited { .. } => (size_of::<LastError>(), 1),
+        Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
+        Frame::Trace {} => (1, LONGEST_TRACE),
+        Frame::Failures {} => (size_of::<[u32; 2]>(), MOST_FAILURES),
+        Frame::Key { .. } => (1, LONGEST_KEY),
+        _ => return None,
+    })
+}
 
-    /// Takes in what [`place_control`](Self::place_control) found room for, except records that make no sense.
+impl NetworkState {
+    /// Takes in a body of [records](records_in), except those that make no sense.
     pub(super) fn take_control(&mut self, peer: usize, frame: Frame, body: &[u8]) {
         let size = self.peers.size;
         let last_error =
@@ -207,6 +173,7 @@ impl NetworkState {
                     channel.refusals.insert(peer, refusal);
                 }
             }
+            Frame::Key { window } => self.outbox.push(Outgoing::Learn(peer, window, body.into())),
             Frame::Trace {} if let Some(file) = &self.control.trace_file => file.append(body),
             Frame::Failures {} => {
                 for [rank, code] in records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size) {
@@ -221,19 +188,15 @@ impl NetworkState {
     pub(super) fn answer_control(&mut self, peer: usize, frame: Frame) -> Option<()> {
         match frame {
             Frame::Inquire { inquiry, team } => {
-                let mut kept =
-                    self.control.accounts.take().filter(|(then, _)| then.elapsed() < KEEP_ACCOUNTS);
-                let (_, accounts) = kept.get_or_insert_with(|| (Instant::now(), self.node.accounts()));
-                let counters = self.channels.get(&team).map(|channel| &channel.counters);
-                let with_count = |account: &Account| {
-                    let counter = counters.and_then(|counters| counters.get(&(account.rank as usize)));
-                    // SAFETY: the promise of whoever lent the counters.
-                    let collectives =
-                        counter.map_or(u64::MAX, |counter| unsafe { counter.as_ref() }.load(Relaxed));
-                    Account { collectives, ..*account }
-                };
-                let accounts = Vec::from_iter(accounts.iter().map(with_count));
-                self.control.accounts = kept;
+                self.control.accounts.take_if(|(then, _)| then.elapsed() >= KEEP_ACCOUNTS);
+                let read = || (Instant::now(), self.node.accounts());
+                let mut accounts = self.control.accounts.get_or_insert_with(read).1.clone();
+                for account in &mut accounts {
+                    let counter =
+                        self.channels.get(&team).and_then(|it| it.counters.get(&(account.rank as _)));
+                    // SAFETY: the promise of whoever opened the channel.
+                    account.collectives = counter.map_or(u64::MAX, |it| unsafe { it.as_ref() }.load(Relaxed));
+                }
                 self.answer_with(peer, Frame::Accounts { inquiry }, bytemuck::cast_slice(&accounts).into());
             }
             Frame::Petition { inquiry, waited, collective, lease } => {
@@ -261,12 +224,9 @@ impl NetworkState {
 
     fn answer_about(&mut self, peer: usize, rank: usize) {
         let (known, node) = (&self.peers[rank], &self.node);
-        let (has_left, error) = node.standing_of(rank).unwrap_or_else(|| {
-            (
-                known.has_left_world || known.reported_exit.is_some(),
-                self.control.last_errors.get(&rank).copied(),
-            )
-        });
+        let heard_error = self.control.last_errors.get(&rank).copied();
+        let heard = (known.has_left_world || known.reported_exit.is_some(), heard_error);
+        let (has_left, error) = node.standing_of(rank).unwrap_or(heard);
         if let Some(exit_state) = node.failure_of(rank).or(has_left.then_some(ExitState::Left)) {
             let frame = Frame::Exited { rank: rank as u64, exit_state: exit_state as u64 };
             self.answer_with(peer, frame, body_of(error));
@@ -278,12 +238,6 @@ impl NetworkState {
             Some(error) => self.control.last_errors.insert(rank, error),
             None => self.control.last_errors.remove(&rank),
         };
-    }
-
-    pub(super) fn answer_with_last_error(&mut self, peer: usize) {
-        if let Some(&error) = self.control.last_errors.get(&self.rank) {
-            self.answer_with(peer, Frame::LastError {}, body_of(Some(error)));
-        }
     }
 
     /// Tells this node of the death of `peer`, if this rank has seen it.

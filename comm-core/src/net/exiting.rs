@@ -1,4 +1,4 @@
-//! Delivers what a rank has sent, if it drops its teams or exits without finalizing.
+//! Delivers what a rank has sent, whether it finalizes, drops its teams or just exits.
 //!
 //! A frame that has left can still be lost with the link: a kernel resets a closed socket that the peer writes to,
 //! and UCX drops what it has not read when a write fails. So the link stays open until each peer has sent a
@@ -11,12 +11,14 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use super::progress::Shared;
-use super::{Frame, LockedLink};
+use super::{Frame, LockedLink, Network};
+use crate::Result;
 use crate::base::background;
 use crate::base::exit::{at_exit, fail_now};
 use crate::base::exit_state::ExitState;
 use crate::base::system::lock;
 use crate::seam::closing::Closing;
+use crate::seam::link::{Link, Loss};
 
 /// How long a process waits that exits with failure, and so has promised nothing. Any process waits this long for
 /// a link's lock, which the exiting thread itself may hold if it is in a signal handler.
@@ -53,7 +55,7 @@ impl Receipts {
 
 impl LockedLink {
     /// A poll by a thread that sleeps if nothing moved. A link keeps its deadlines only if it hears of sleeps.
-    pub(super) fn poll_or_rest(&mut self) -> bool {
+    fn poll_or_rest(&mut self) -> bool {
         let moved = self.poll(None);
         self.link.iter_mut().filter(|_| !moved).for_each(|link| _ = link.rest());
         moved
@@ -68,7 +70,7 @@ impl LockedLink {
     /// stay as they are, since other threads may be using them.
     fn announce_exit(&mut self, told: &mut BTreeSet<usize>) {
         let rank = self.state.rank;
-        let open = self.state.channels.iter().filter(|(_, channel)| channel.own_departure.is_none());
+        let open = self.state.channels.iter().filter(|(_, channel)| channel.is_open());
         let departures = Vec::from_iter(open.filter_map(|(&team, channel)| {
             let cause = channel.members.iter().position(|&member| member == rank)? as u64;
             Some(Frame::Depart { team, cause, exit_state: ExitState::Died as u64 })
@@ -88,8 +90,37 @@ fn nap(waited: Duration) {
     std::thread::sleep((waited / 16).clamp(Duration::from_micros(50), Duration::from_millis(10)));
 }
 
+impl Network {
+    /// Ends the link in good order, once its last frames have gone. All teams have ended.
+    pub(crate) fn close(&self, mut closing: Closing) -> Result<()> {
+        self.join_thread();
+        let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
+        while !locked.state.sending.is_empty() && sent.is_ok() {
+            if !locked.poll_or_rest() {
+                let missing = locked.state.peers.select(|peer| !peer.sending.is_empty());
+                sent = closing.check(began.elapsed(), &missing);
+                nap(began.elapsed());
+            }
+        }
+        // A link that still has memory of ours can only be dropped.
+        let closed = sent.and_then(|()| locked.link.take().map_or(Ok(()), Link::close));
+        locked.end_link(&Loss::Closed);
+        closed
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return std::mem::forget((lock(&self.thread).take(), self.shared.clone()));
+        }
+        self.join_thread();
+        linger(&self.shared);
+    }
+}
+
 /// For a network that is being dropped, which must not wait: a thread keeps its link for as long as it is needed.
-pub(super) fn linger(shared: &Arc<Shared>) {
+fn linger(shared: &Arc<Shared>) {
     let mut receipts = Receipts::ask(&mut lock(&shared.locked));
     if receipts.0.is_empty() {
         return;

@@ -23,39 +23,37 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
 
 use self::arrival::Arrivals;
 pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
 use self::channel::Channel;
 pub(crate) use self::channel::Completion;
 use self::control::Control;
-pub(crate) use self::control::{LONGEST_TRACE, Roster};
+pub(crate) use self::control::LONGEST_TRACE;
 pub(crate) use self::frame::Frame;
 use self::peers::Peer;
-use self::progress::{Progress, Shared};
+use self::progress::Shared;
 use self::request::{Outgoing, Request, Sending};
 pub(crate) use self::request::{Owner, Token};
 use self::window::Window;
 pub(crate) use self::window::WindowId;
 use crate::base::by_rank::ByRank;
-use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
 use crate::base::system::lock;
 use crate::seam::census::{Runs, malformed, ranks_in};
-use crate::seam::closing::Closing;
 use crate::seam::link::{Link, Loss};
+use crate::seam::roster::{Roster, Sleeper};
 use crate::{Error, Result};
 
-/// A thread that sleeps in a wait, and that any traffic must wake.
-pub(crate) trait Sleeper {
-    fn wake(&self);
-}
+/// Memory that is lent to the link. Others may write it, so nothing makes a reference to it.
+type Lent = NonNull<[u8]>;
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
-    progress: Mutex<Option<Progress>>,
+    /// The progress thread, while it runs.
+    thread: Mutex<Option<JoinHandle<()>>>,
     /// The node of each rank of the job.
     pub(crate) node_of: Box<[u32]>,
     nodes: Vec<Runs>,
@@ -127,7 +125,7 @@ impl Network {
         let link_name = link.name();
         Ok(Self {
             shared: Arc::new(Shared::new(LockedLink { link: Some(link), state })?),
-            progress: Mutex::new(None),
+            thread: Mutex::new(None),
             node_of: node_of.into(),
             nodes,
             link_name,
@@ -135,13 +133,6 @@ impl Network {
             names_drawn: AtomicU64::new(0),
             process: std::process::id(),
         })
-    }
-
-    /// Starts the progress thread. Until the world has a channel, nothing may be taken from the link.
-    pub(crate) fn start_serving(&self, closing: Closing) -> Result<()> {
-        *lock(&self.progress) = Some(Progress::start(self.shared.clone())?);
-        exiting::deliver_at_exit(&self.shared, closing);
-        Ok(())
     }
 
     pub(crate) fn is_remote(&self, rank: usize) -> bool {
@@ -172,62 +163,18 @@ impl Network {
     #[inline]
     pub(crate) fn attend(&self) -> Option<MutexGuard<'_, LockedLink>> {
         self.shared.is_attended.store(true, Relaxed);
-        match self.shared.locked.try_lock() {
-            Ok(locked) => Some(locked),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        self.shared.try_lock()
     }
 
     /// Runs `sleep`, during which any traffic wakes `control`.
     pub(crate) fn waking<R>(&self, control: &(dyn Sleeper + 'static), sleep: impl FnOnce() -> R) -> R {
-        struct Listed<'a>(&'a Network, NonNull<dyn Sleeper>);
-        impl Drop for Listed<'_> {
-            fn drop(&mut self) {
-                let sleepers = &mut self.0.lock().state.sleepers;
-                if let Some(index) = sleepers.iter().position(|control| control.addr() == self.1.addr()) {
-                    sleepers.swap_remove(index);
-                }
-            }
-        }
         self.lock().state.sleepers.push(control.into());
-        let _listed = Listed(self, control.into());
+        scopeguard::defer! {
+            let sleepers = &mut self.lock().state.sleepers;
+            let index = sleepers.iter().position(|listed| std::ptr::addr_eq(listed.as_ptr(), control));
+            sleepers.swap_remove(index.expect("only this call takes it off the list"));
+        }
         sleep()
-    }
-
-    /// Tells the progress thread that this one has stopped polling.
-    pub(crate) fn hand_over(&self) {
-        self.shared.is_attended.store(false, Relaxed);
-        lock(&self.progress).iter().for_each(Progress::rouse);
-    }
-
-    /// Ends the link in good order, once its last frames have gone. All teams have ended.
-    pub(crate) fn close(&self, mut closing: Closing) -> Result<()> {
-        drop(lock(&self.progress).take());
-        let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
-        while !locked.state.sending.is_empty() && sent.is_ok() {
-            if !locked.poll_or_rest() {
-                sent = closing
-                    .check(began.elapsed(), &locked.state.peers.select(|peer| !peer.sending.is_empty()));
-                std::thread::sleep((began.elapsed() / 16).min(Duration::from_millis(10)));
-            }
-        }
-        // A link that still has memory of ours can only be dropped.
-        let link = locked.link.take();
-        let closed = sent.and_then(|()| link.map_or(Ok(()), Link::close));
-        locked.state.lose_all(&Loss::Closed);
-        closed
-    }
-}
-
-impl Drop for Network {
-    fn drop(&mut self) {
-        let progress = lock(&self.progress).take();
-        if self.process != std::process::id() {
-            return std::mem::forget((progress, self.shared.clone()));
-        }
-        drop(progress);
-        exiting::linger(&self.shared);
     }
 }
 
@@ -240,8 +187,7 @@ impl LockedLink {
         let Some(link) = &mut self.link else { return false };
         let before = self.state.served + self.state.news;
         let moved = link.poll(&mut Arrivals { state: &mut self.state, claim }).unwrap_or_else(|error| {
-            self.link = None;
-            self.state.lose_all(&Loss::Broken(error.to_string()));
+            self.end_link(&Loss::Broken(error.to_string()));
             self.state.link_failure = Some(error);
             true
         });
@@ -251,6 +197,14 @@ impl LockedLink {
             self.state.sleepers.iter().for_each(|control| unsafe { control.as_ref() }.wake());
         }
         moved && (self.state.served + self.state.news != before || !self.state.requests.is_empty())
+    }
+
+    /// Drops the link, which gives back all memory, and loses every peer.
+    fn end_link(&mut self, loss: &Loss) {
+        self.link = None;
+        self.state.peers.values_mut().for_each(|peer| _ = peer.lose(loss.clone()));
+        self.state.sending.clear();
+        self.state.windows.clear();
     }
 
     /// A number that grows while a long transfer with `peer` moves.
@@ -290,28 +244,6 @@ impl NetworkState {
             drain: Vec::new(),
             served: 0,
             news: 0,
-        }
-    }
-
-    fn lose(&mut self, peer: usize, loss: Loss) {
-        for token in self.peers[peer].lose(loss) {
-            self.give_up(token);
-        }
-    }
-
-    fn lose_all(&mut self, loss: &Loss) {
-        self.peers.values_mut().for_each(|peer| _ = peer.lose(loss.clone()));
-        self.sending.clear();
-        self.windows.clear();
-    }
-}
-
-impl Loss {
-    pub(crate) fn exit_state(&self) -> ExitState {
-        match self {
-            Self::Closed => ExitState::Died,
-            Self::Unreachable(_) | Self::Refused(_) => ExitState::Unreached,
-            Self::Broken(_) => ExitState::CutOff,
         }
     }
 }

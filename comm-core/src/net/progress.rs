@@ -6,15 +6,16 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::LockedLink;
+use super::{LockedLink, Network, exiting};
 use crate::base::background;
 use crate::base::system::lock;
+use crate::seam::closing::Closing;
 use crate::{Error, Result};
 
 /// The stand-by timer. Each tick takes the core from the program, and a get can wait for two, so it
@@ -35,12 +36,6 @@ pub(super) struct Shared {
     link: Option<OwnedFd>,
 }
 
-/// The running thread, which ends when this is dropped.
-pub(super) struct Progress {
-    shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
-}
-
 impl Shared {
     pub(super) fn new(locked: LockedLink) -> Result<Self> {
         let failed = |cause| Error::system("get descriptors for the progress thread", cause);
@@ -52,6 +47,16 @@ impl Shared {
             is_attended: AtomicBool::new(false),
             must_stop: AtomicBool::new(false),
         })
+    }
+
+    /// The lock, unless some thread holds it.
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, LockedLink>> {
+        match self.locked.try_lock() {
+            Ok(locked) => Some(locked),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     fn serve(&self) {
@@ -95,22 +100,25 @@ impl Shared {
     }
 }
 
-impl Progress {
-    pub(super) fn start(shared: Arc<Shared>) -> Result<Self> {
-        let theirs = shared.clone();
-        Ok(Self { shared, thread: Some(background::spawn("unicomm link", move || theirs.serve())?) })
+impl Network {
+    /// Starts the progress thread. Until the world has a channel, nothing may be taken from the link.
+    pub(crate) fn start_serving(&self, closing: Closing) -> Result<()> {
+        let shared = self.shared.clone();
+        *lock(&self.thread) = Some(background::spawn("unicomm link", move || shared.serve())?);
+        exiting::deliver_at_exit(&self.shared, closing);
+        Ok(())
     }
 
-    /// Ends a stand-by.
-    pub(super) fn rouse(&self) {
-        self.thread.iter().for_each(|handle| handle.thread().unpark());
+    /// Tells the progress thread that this one has stopped polling, which ends its stand-by.
+    pub(crate) fn hand_over(&self) {
+        self.shared.is_attended.store(false, Relaxed);
+        lock(&self.thread).iter().for_each(|handle| handle.thread().unpark());
     }
-}
 
-impl Drop for Progress {
-    fn drop(&mut self) {
+    pub(super) fn join_thread(&self) {
+        let Some(handle) = lock(&self.thread).take() else { return };
         self.shared.stop_serving();
-        self.rouse();
-        let _ = self.thread.take().map(JoinHandle::join);
+        handle.thread().unpark();
+        let _ = handle.join();
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::arrival::Arriving;
 use super::channel::Completion;
 use super::window::Memory;
-use super::{Frame, LockedLink, NetworkState};
+use super::{Frame, Lent, LockedLink, NetworkState};
 use crate::base::label::{Label, Lane, TeamId, TransferId};
 use crate::base::tiny::or_tiny;
 use crate::seam::link::{LONGEST_BODY, Loss, Native};
@@ -35,7 +35,7 @@ pub(super) struct Request {
     /// Their tokens follow the request's own, up to this one.
     last_part: Token,
     /// The memory that has yet to be filled by the peer.
-    pub(super) unfilled: NonNull<[u8]>,
+    pub(super) unfilled: Lent,
     /// The answer comes after this many of the rank's writes to the peer have landed.
     writes: u64,
 }
@@ -63,17 +63,17 @@ pub(super) enum Keep {
 
 /// What a [`Sink`](crate::seam::link::Sink) wants from the link, which it may not call.
 pub(super) enum Outgoing {
-    Frame(usize, Frame, NonNull<[u8]>, Keep),
+    Frame(usize, Frame, Lent, Keep),
     /// A peer has asked for the key to this window.
     Key(usize, u64),
     /// A peer has sent this key.
     Learn(usize, u64, Vec<u8>),
 }
 
-pub(super) const NO_BODY: NonNull<[u8]> = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+const NO_BODY: Lent = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
 
 /// Cuts memory into bodies of frames, and gives each with its offset. Empty memory is one empty body.
-pub(super) fn bodies(memory: NonNull<[u8]>) -> impl Iterator<Item = (usize, NonNull<[u8]>)> {
+pub(super) fn bodies(memory: Lent) -> impl Iterator<Item = (usize, Lent)> {
     (0..memory.len().max(1)).step_by(LONGEST_BODY).map(move |at| {
         // SAFETY: the offset is within the memory.
         let start = unsafe { memory.cast::<u8>().add(at) };
@@ -95,6 +95,12 @@ impl LockedLink {
         unsafe { self.transmit(peer, frame, NO_BODY, 0, Keep::Nothing) };
     }
 
+    /// Likewise with a body.
+    pub(super) fn tell_with(&mut self, peer: usize, frame: Frame, mut body: Vec<u8>) {
+        // SAFETY: the vector is kept.
+        unsafe { self.transmit(peer, frame, body.as_mut_slice().into(), 0, Keep::Bytes(body)) };
+    }
+
     /// Sends `data` in as many frames as it takes, each with the head that `frame` makes from its
     /// offset and whether it is the last. Returns a request unless all have left.
     ///
@@ -104,7 +110,7 @@ impl LockedLink {
     pub(crate) unsafe fn send(
         &mut self,
         peer: usize,
-        data: NonNull<[u8]>,
+        data: Lent,
         owner: Owner,
         frame: impl Fn(usize, bool) -> Frame,
     ) -> Option<Token> {
@@ -114,7 +120,7 @@ impl LockedLink {
             // SAFETY: the caller's promise.
             unsent += usize::from(!unsafe { self.transmit(peer, frame, body, token, Keep::Nothing) });
         }
-        (unsent > 0).then(|| self.state.add_request(token, peer, owner, unsent, NO_BODY, 0))
+        (unsent > 0).then(|| self.state.add_request(token, Request { unsent, ..Request::new(peer, owner) }))
     }
 
     /// Sends the frame that `request` makes from a new request, whose answer fills `into`.
@@ -124,7 +130,7 @@ impl LockedLink {
     pub(crate) unsafe fn ask(
         &mut self,
         peer: usize,
-        into: NonNull<[u8]>,
+        into: Lent,
         owner: Owner,
         request: impl FnOnce(Token) -> Frame,
     ) -> Token {
@@ -137,9 +143,9 @@ impl LockedLink {
     pub(super) fn start_native(
         &mut self,
         peer: usize,
-        memory: NonNull<[u8]>,
+        memory: Lent,
         owner: Owner,
-        mut start: impl FnMut(&mut dyn Native, usize, NonNull<[u8]>, Token),
+        mut start: impl FnMut(&mut dyn Native, usize, Lent, Token),
     ) -> Option<Token> {
         let native = self.link.as_mut()?.native()?;
         let (request, mut unsent) = (self.state.draw_token(), 0);
@@ -149,7 +155,7 @@ impl LockedLink {
             start(native, at, part, token);
             unsent += 1;
         }
-        Some(self.state.add_request(request, peer, owner, unsent, NO_BODY, 0))
+        Some(self.state.add_request(request, Request { unsent, ..Request::new(peer, owner) }))
     }
 
     /// Whether a native transfer with any of `peers` is under way.
@@ -171,9 +177,7 @@ impl LockedLink {
     /// If the link neither lets go nor finishes, that takes ending the link.
     #[cold]
     pub(crate) fn withdraw(&mut self, token: Token) {
-        let Some(Request { peer, last_part, .. }) = self.state.remove_request(token) else {
-            return;
-        };
+        let Some(Request { peer, last_part, .. }) = self.state.remove_request(token) else { return };
         // The peer may yet read its memory for this request, and a phase must wait for that.
         self.state.peers[peer].writes += 1;
         let began = Instant::now();
@@ -183,8 +187,7 @@ impl LockedLink {
                 let cause = format!(
                     "rank {rank} ended the link, to get a buffer back from a stalled transfer with rank {peer}"
                 );
-                self.link = None;
-                return self.state.lose_all(&Loss::Broken(cause));
+                return self.end_link(&Loss::Broken(cause));
             }
             if !self.poll(None) {
                 // A long body can take hundreds of polls, which do not count as movement without its request.
@@ -193,22 +196,12 @@ impl LockedLink {
         }
     }
 
-    pub(super) fn withdraw_team(&mut self, team: TeamId) {
-        while let Some(&(_, token)) = self.state.team_requests.range((team, 0)..(team + 1, 0)).next() {
-            self.withdraw(token);
-        }
-    }
-
     /// Takes back what it can of a request's memory, and says whether the link has none of it left.
     fn let_go(&mut self, peer: usize, request: Token, last_part: Token) -> bool {
         let Some(link) = &mut self.link else { return true };
         let mut is_free = true;
-        for (&token, sending) in self
-            .state
-            .sending
-            .range_mut(request..=last_part)
-            .filter(|(_, sending)| sending.request == request)
-        {
+        let parts = self.state.sending.range_mut(request..=last_part);
+        for (&token, sending) in parts.filter(|(_, sending)| sending.request == request) {
             if link.recall(peer, token) {
                 sending.request = 0;
                 self.state.peers[peer].strays += usize::from(matches!(sending.keep, Keep::Native));
@@ -217,7 +210,7 @@ impl LockedLink {
             }
         }
         let arriving = &mut self.state.peers[peer].arriving;
-        if matches!(arriving, Some(Arriving::Filling { request: token, .. }) if *token == request) {
+        if matches!(arriving, Some(Arriving::Filling(token, _)) if *token == request) {
             if link.divert(peer) {
                 *arriving = Some(Arriving::Nothing);
             } else {
@@ -247,14 +240,7 @@ impl LockedLink {
     /// # Safety
     /// `keep` holds the body, or it stays readable until `request` is finished or withdrawn.
     #[inline]
-    pub(super) unsafe fn transmit(
-        &mut self,
-        peer: usize,
-        frame: Frame,
-        body: NonNull<[u8]>,
-        request: Token,
-        keep: Keep,
-    ) -> bool {
+    unsafe fn transmit(&mut self, peer: usize, frame: Frame, body: Lent, request: Token, keep: Keep) -> bool {
         let known = &mut self.state.peers[peer];
         let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else {
             return known.has_ended() && is_short_message(frame, body.len());
@@ -272,6 +258,10 @@ impl LockedLink {
 }
 
 impl Request {
+    fn new(peer: usize, owner: Owner) -> Self {
+        Self { peer, owner, unsent: 0, last_part: 0, unfilled: NO_BODY, writes: 0 }
+    }
+
     fn is_finished(&self) -> bool {
         self.unsent == 0 && self.unfilled.is_empty()
     }
@@ -284,31 +274,17 @@ impl NetworkState {
         self.last_token
     }
 
-    pub(super) fn await_bytes(
-        &mut self,
-        peer: usize,
-        into: NonNull<[u8]>,
-        owner: Owner,
-        writes: u64,
-    ) -> Token {
+    pub(super) fn await_bytes(&mut self, peer: usize, into: Lent, owner: Owner, writes: u64) -> Token {
         let token = self.draw_token();
-        self.add_request(token, peer, owner, 0, into, writes)
+        self.add_request(token, Request { unfilled: into, writes, ..Request::new(peer, owner) })
     }
 
-    fn add_request(
-        &mut self,
-        token: Token,
-        peer: usize,
-        owner: Owner,
-        unsent: usize,
-        unfilled: NonNull<[u8]>,
-        writes: u64,
-    ) -> Token {
-        self.requests
-            .insert(token, Request { peer, owner, unsent, last_part: self.last_token, unfilled, writes });
-        if let Owner::Transfer(team, _) = owner {
+    /// All its parts have drawn their tokens by now.
+    fn add_request(&mut self, token: Token, request: Request) -> Token {
+        if let Owner::Transfer(team, _) = request.owner {
             self.team_requests.insert((team, token));
         }
+        self.requests.insert(token, Request { last_part: self.last_token, ..request });
         token
     }
 
@@ -379,7 +355,7 @@ impl NetworkState {
         peer.landed = peer.landed.max(request.writes);
         if let Owner::Transfer(team, transfer) = request.owner {
             self.remove_request(token);
-            self.deliver(team, Completion::Done { transfer, request: token, cut });
+            self.deliver(team, Completion::Done(transfer, token, cut));
         }
     }
 }

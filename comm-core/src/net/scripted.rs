@@ -85,16 +85,14 @@ impl Link for Scripted {
             Some(Event::Begin(peer, head, len)) => {
                 state.land(peer, sink);
                 match sink.place(peer, &head, len) {
-                    Some(room) => {
-                        _ = state.arriving.insert(peer, Some(NonNull::slice_from_raw_parts(room, len)))
-                    }
+                    Some(at) => _ = state.arriving.insert(peer, Some(NonNull::slice_from_raw_parts(at, len))),
                     None => state.lose(peer, sink),
                 }
             }
             Some(Event::Settle) => {
-                Vec::from_iter(state.arriving.keys().copied())
-                    .into_iter()
-                    .for_each(|peer| state.land(peer, sink));
+                while let Some(&peer) = state.arriving.keys().next() {
+                    state.land(peer, sink);
+                }
                 for (token, (_, body)) in std::mem::take(&mut state.sending) {
                     // SAFETY: as in `land`.
                     let bytes = body.map_or(&[][..], |body| unsafe { body.as_ref() });

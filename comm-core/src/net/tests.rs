@@ -1,10 +1,11 @@
 //! Frames that a peer with the job's secret should never send, handed straight to the sink.
 
-use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use super::arrival::Arrivals;
 use super::*;
 use crate::base::copy::Copier;
+use crate::base::exit_state::ExitState;
 use crate::base::status::{Account, LastError, Petition};
 use crate::seam::link::{LONGEST_BODY, Sink};
 
@@ -33,7 +34,8 @@ impl Roster for Blank {
 fn locked(buffer: &mut [u8; 16]) -> (LockedLink, Token) {
     let mut words = vec![0_u64; LEN as usize / 8];
     let mut locked = LockedLink { link: None, state: NetworkState::new(Arc::new(Blank), 0, 3) };
-    locked.open_channel(0, [0, 1, 2].into(), Arc::default());
+    // SAFETY: there are no counters.
+    unsafe { locked.open_channel(0, [0, 1, 2].into(), BTreeMap::new()) };
     let memory = NonNull::from(bytemuck::cast_slice_mut(&mut words));
     locked.open_window(0, WINDOW, Arc::new(words), memory, Copier::cached());
     let request = locked.state.await_bytes(1, buffer.as_mut_slice().into(), Owner::Caller, 0);
@@ -54,14 +56,9 @@ fn a_frame_is_refused_just_beyond_each_limit() {
     let window = WINDOW;
     let put = |offset| Frame::Put { window, offset };
     let get = |offset, len| Frame::Get { request: 1, window, offset, len };
-    let signal = |flag_offset| Frame::PutSignal {
-        update: ADD,
-        window,
-        offset: 0,
-        flag_window: window,
-        flag_offset,
-        value: 1,
-    };
+    let (update, flag_window) = (ADD, WINDOW);
+    let signal =
+        |flag_offset| Frame::PutSignal { update, window, offset: 0, flag_window, flag_offset, value: 1 };
     let atomic = |offset, update| Frame::Atomic { request: 1, window, offset, update, value: 1, expected: 0 };
     let spread = |element, stride| Frame::PutStrided { window, offset: 0, element, stride };
     let pick = |stride, count| Frame::GetStrided { request: 1, window, offset: 0, element: 8, stride, count };

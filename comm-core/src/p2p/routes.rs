@@ -392,7 +392,7 @@ impl Endpoint {
                     Offer { len: label.bytes as u64, address: 0, sender, is_nonblocking: 0 },
                 );
             }
-            Completion::Answer { from, transfer: id, request } => {
+            Completion::Answer(from, id, request) => {
                 let is_due = |transfer: &Transfer| {
                     matches!(transfer.stage, Stage::Offered) && transfer.label.from == from
                 };
@@ -403,8 +403,8 @@ impl Endpoint {
                 }
                 self.answered(group, id, request);
             }
-            Completion::Credit { from, matched } => self.peers.of(group, from).refunded = matched,
-            Completion::Done { transfer: id, request, cut } if !self.withdrawn.contains(&request) => {
+            Completion::Credit(from, matched) => self.peers.of(group, from).refunded = matched,
+            Completion::Done(id, request, cut) if !self.withdrawn.contains(&request) => {
                 let transfer = &mut self.transfers[id];
                 if let Stage::Sending { is_lent, .. } = &mut transfer.stage {
                     *is_lent = false;
@@ -418,7 +418,7 @@ impl Endpoint {
                 }
                 self.complete(id);
             }
-            Completion::Done { .. } => {}
+            Completion::Done(..) => {}
         }
         Ok(())
     }

@@ -182,7 +182,7 @@ impl Allocator<'_> {
         // Other teams may be allocating now, and what they have not touched yet still looks free.
         let promise = node.promise(if me == 0 { total } else { 0 });
         let len = stride.checked_mul(size).filter(|&len| isize::try_from(len).is_ok());
-        let owed = self.owed(residence, total) + if me == 0 { promise.to_others } else { 0 };
+        let owed = self.owed(residence, total) + if me == 0 { *promise } else { 0 };
         let left = headroom().map(|left| left.saturating_sub(owed));
         let checked = match (len, left) {
             (_, Some(left)) if total > left => {

@@ -36,11 +36,8 @@ impl Closing {
             format!("{call} has waited {waited:.1?} for {whom} to take the last data from the link")
         };
         if self.limit.is_some_and(|limit| waited >= limit) {
-            return Err(Error::timeout(
-                waited,
-                missing.into(),
-                describe() + ", longer than UNICOMM_TIMEOUT allows",
-            ));
+            let detail = describe() + ", longer than UNICOMM_TIMEOUT allows";
+            return Err(Error::timeout(waited, missing.into(), detail));
         }
         if self.warn_after.take_if(|after| waited >= *after).is_some() {
             warn(format_args!("{}; set UNICOMM_TIMEOUT to make that an error", describe()));

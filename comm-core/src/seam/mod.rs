@@ -5,3 +5,4 @@ pub(crate) mod census;
 pub(crate) mod closing;
 pub(crate) mod handshake;
 pub(crate) mod link;
+pub(crate) mod roster;

@@ -35,10 +35,8 @@ mod tests {
     #[test]
     fn cores_are_shared_by_the_ranks_that_may_run_on_them() {
         let of_first = |masks: &[u64], usable| {
-            let all: Vec<Mask> = masks
-                .iter()
-                .map(|&low| std::array::from_fn(|word| if word == 0 { low } else { 0 }))
-                .collect();
+            let widen = |&low| std::array::from_fn(|word| if word == 0 { low } else { 0 });
+            let all: Vec<Mask> = masks.iter().map(widen).collect();
             share(&all[0], &all, usable)
         };
         assert_eq!(of_first(&[0xfff; 3], 12), 4, "unbound");

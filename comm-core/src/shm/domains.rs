@@ -23,23 +23,16 @@ impl Domain {
     fn of(cpus: &str, cores: &[usize]) -> Self {
         let lies_within = |list: String| {
             let ranges = parse_list(&list)?;
-            cores
-                .iter()
-                .all(|core| ranges.iter().any(|range| range.contains(core)))
-                .then(|| *ranges[0].start() as u32)
+            let has = |core| ranges.iter().any(|range| range.contains(core));
+            cores.iter().all(has).then(|| *ranges[0].start() as u32)
         };
         let first = format!("{cpus}/cpu{}", cores.first().unwrap_or(&0));
         let read = |file: &str| std::fs::read_to_string(format!("{first}/{file}")).ok();
-        let numa_node = std::fs::read_dir(&first)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse::<u32>().ok());
-        Self {
-            cache: read("cache/index3/shared_cpu_list").and_then(lies_within),
-            numa_node: numa_node
-                .filter(|node| read(&format!("node{node}/cpulist")).and_then(lies_within).is_some()),
-        }
+        let mut entries = std::fs::read_dir(&first).into_iter().flatten().flatten();
+        let node = entries.find_map(|it| it.file_name().to_str()?.strip_prefix("node")?.parse::<u32>().ok());
+        let holds_all = |node: &u32| read(&format!("node{node}/cpulist")).and_then(lies_within).is_some();
+        let cache = read("cache/index3/shared_cpu_list").and_then(lies_within);
+        Self { cache, numa_node: node.filter(holds_all) }
     }
 
     /// As a word of shared memory, in which zero stands for the default.
@@ -67,18 +60,9 @@ pub(super) fn parse_list(list: &str) -> Option<Vec<std::ops::RangeInclusive<usiz
 pub(super) fn prefer(start: NonNull<u8>, len: usize, numa_node: u32) {
     let mut mask = vec![0_u64; numa_node as usize / 64 + 1];
     mask[numa_node as usize / 64] = 1 << (numa_node % 64);
+    let (start, bits) = (start.as_ptr(), 64 * mask.len() + 1);
     // SAFETY: the call changes no byte. The kernel reads one bit less of the mask than it is told.
-    unsafe {
-        libc::syscall(
-            libc::SYS_mbind,
-            start.as_ptr(),
-            len,
-            libc::MPOL_PREFERRED,
-            mask.as_ptr(),
-            64 * mask.len() + 1,
-            0,
-        )
-    };
+    unsafe { libc::syscall(libc::SYS_mbind, start, len, libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0) };
 }
 
 #[cfg(test)]

@@ -13,6 +13,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use crate::base::background::without_signals;
+
 /// How long a socket may be bound and not yet listening before a guest gives up.
 const NOT_LISTENING: Duration = Duration::from_secs(10);
 
@@ -45,17 +47,11 @@ fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
 
 /// It asks the C library, because rustix refuses the process id of 0 that a peer in another PID namespace has.
 fn is_same_user(connection: &OwnedFd) -> bool {
-    let (mut peer, mut len) =
-        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (mut len, into) = (size_of::<libc::ucred>() as libc::socklen_t, (&raw mut peer).cast());
     // SAFETY: the option fills a `ucred`, whose length is given.
     let status = unsafe {
-        libc::getsockopt(
-            connection.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &raw mut len,
-        )
+        libc::getsockopt(connection.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, into, &raw mut len)
     };
     status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
@@ -84,21 +80,17 @@ impl Invitation {
     /// Becomes the host or gets the descriptor from it. If the host fails first, another takes its place.
     pub(crate) fn host_or_fetch(&self) -> io::Result<Role> {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let no_host = [ConnectionRefused, ConnectionReset, BrokenPipe, UnexpectedEof];
         let began = Instant::now();
         loop {
             if let Some(host) = self.host()? {
                 return Ok(Role::Host(host));
             }
-            match self.fetch().map(Role::Guest) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
-                    ) && began.elapsed() < NOT_LISTENING =>
-                {
+            match self.fetch() {
+                Err(error) if no_host.contains(&error.kind()) && began.elapsed() < NOT_LISTENING => {
                     std::thread::sleep(began.elapsed() / 4);
                 }
-                outcome => return outcome,
+                outcome => return outcome.map(Role::Guest),
             }
         }
     }
@@ -108,10 +100,8 @@ impl Invitation {
         let (connection, address) = (socket(SocketFlags::empty())?, self.address()?);
         retry_on_intr(|| net::connect(&connection, &address))?;
         if !is_same_user(&connection) {
-            return Err(io::Error::new(
-                io::ErrorKind::PermissionDenied,
-                "the socket belongs to another user",
-            ));
+            let detail = "the socket belongs to another user";
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, detail));
         }
         retry_on_intr(|| net::send(&connection, &self.secret, SendFlags::NOSIGNAL))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -133,28 +123,15 @@ impl Invitation {
 impl Host {
     /// Gives `descriptor` to every guest with the secret, from a thread that lasts while `work` runs.
     /// If serving fails the socket closes, so that no guest is left waiting.
-    pub(crate) fn serve_during<R>(
-        self,
-        descriptor: BorrowedFd<'_>,
-        work: impl FnOnce() -> R,
-    ) -> io::Result<R> {
-        /// Stops the thread, also when `work` panics.
-        struct Stop<'a>(&'a OwnedFd);
-        impl Drop for Stop<'_> {
-            fn drop(&mut self) {
-                let _ = rustix::io::write(self.0, &1u64.to_ne_bytes());
-            }
-        }
-
+    pub(crate) fn serve_during<R>(self, descriptor: BorrowedFd, work: impl FnOnce() -> R) -> io::Result<R> {
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
         let stopped = stop.as_fd();
         std::thread::scope(|scope| {
             let serve = move || self.serve(descriptor, stopped);
-            let server = crate::base::background::without_signals(|| {
-                std::thread::Builder::new().spawn_scoped(scope, serve)
-            })?;
+            let server = without_signals(|| std::thread::Builder::new().spawn_scoped(scope, serve))?;
             let outcome = {
-                let _stop = Stop(&stop);
+                // Stops the thread, also when `work` panics.
+                let _stop = scopeguard::guard((), |()| _ = rustix::io::write(stopped, &1u64.to_ne_bytes()));
                 work()
             };
             server.join().map_err(|_| io::Error::other("the serving thread panicked"))?.map(|()| outcome)

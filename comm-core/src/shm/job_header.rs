@@ -13,12 +13,7 @@ const KEY: &str = "unicomm-charter";
 /// Ranks of different versions may lay out shared memory and frames differently.
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
-const LINKS: [(LinkChoice, &str); 4] = [
-    (LinkChoice::Auto, "auto"),
-    (LinkChoice::Tcp, "tcp"),
-    (LinkChoice::Mpi, "mpi"),
-    (LinkChoice::Ucx, "ucx"),
-];
+const LINKS: [LinkChoice; 4] = [LinkChoice::Auto, LinkChoice::Tcp, LinkChoice::Mpi, LinkChoice::Ucx];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -57,7 +52,7 @@ impl JobHeader {
     }
 
     fn of(settings: &Settings) -> Self {
-        let link = LINKS.iter().position(|&(link, _)| link == settings.link).unwrap_or(0) as u64;
+        let link = LINKS.iter().position(|&link| link == settings.link).unwrap_or(0) as u64;
         let ring_size = settings.ring_size.map_or(0, usize::next_power_of_two) as u64;
         Self { link, ring_size, ..Self::zeroed() }
     }
@@ -75,7 +70,7 @@ impl JobHeader {
     }
 
     pub(crate) fn link(&self) -> LinkChoice {
-        LINKS[self.link as usize].0
+        LINKS[self.link as usize]
     }
 
     /// Fails if this rank's settings are not rank 0's, where they must be.
@@ -83,7 +78,10 @@ impl JobHeader {
         let shown = |header: &Self| {
             let ring_size =
                 if header.ring_size == 0 { "auto".into() } else { format!("{} bytes", header.ring_size) };
-            [("UNICOMM_LINK", LINKS[header.link as usize].1.to_owned()), ("UNICOMM_RING_SIZE", ring_size)]
+            [
+                ("UNICOMM_LINK", format!("{:?}", header.link()).to_lowercase()),
+                ("UNICOMM_RING_SIZE", ring_size),
+            ]
         };
         match std::iter::zip(shown(&Self::of(settings)), shown(self)).find(|(mine, first)| mine != first) {
             None => Ok(()),

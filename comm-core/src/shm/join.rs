@@ -77,9 +77,7 @@ fn open_once(
     static OPEN: Mutex<Vec<(Invitation, Weak<Node>)>> = Mutex::new(Vec::new());
     let mut open = lock(&OPEN);
     open.retain(|(_, node)| node.strong_count() > 0);
-    if let Some(node) =
-        open.iter().filter(|(known, _)| *known == invitation).find_map(|(_, node)| node.upgrade())
-    {
+    if let Some(node) = open.iter().filter(|it| it.0 == invitation).find_map(|(_, node)| node.upgrade()) {
         return Ok((node, None));
     }
     let (node, host) = match invitation.host_or_fetch().map_err(failed)? {
@@ -102,14 +100,10 @@ impl Node {
         if entries.len() > MOST_RANKS {
             return Err(too_many_ranks());
         }
-        match entries.array_windows().find(|[(_, before), (_, after)]| before != after) {
-            None => Ok(()),
-            Some([(rank, bytes), (peer, theirs)]) => Err(Error::setting(
-                "UNICOMM_RING_SIZE",
-                format!(
-                    "rank {rank} has {bytes} bytes and rank {peer} has {theirs}; give all ranks the same value"
-                ),
-            )),
-        }
+        let Some([(rank, own), (peer, theirs)]) = entries.array_windows().find(|[a, b]| a.1 != b.1) else {
+            return Ok(());
+        };
+        let found = format!("rank {rank} has {own} bytes and rank {peer} has {theirs}");
+        Err(Error::setting("UNICOMM_RING_SIZE", found + "; give all ranks the same value"))
     }
 }

@@ -22,6 +22,7 @@ mod status;
 pub(crate) mod team_segment;
 pub(crate) mod tree;
 
+use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -90,20 +91,6 @@ pub(crate) struct Node {
     token: Box<u64>,
 }
 
-/// Memory that an allocation in progress is counting on.
-pub(crate) struct Promise<'a> {
-    /// What the node had already promised.
-    pub(crate) to_others: u64,
-    sum: &'a AtomicU64,
-    bytes: u64,
-}
-
-impl Drop for Promise<'_> {
-    fn drop(&mut self) {
-        self.sum.fetch_sub(self.bytes, Relaxed);
-    }
-}
-
 impl Node {
     pub(crate) fn create(job_size: usize) -> Result<Self> {
         let file = MemoryFile::create("unicomm", MemoryFile::largest())
@@ -134,9 +121,8 @@ impl Node {
     }
 
     fn roster_len(entries: usize, file_size: u64) -> usize {
-        size_of::<Header>()
-            + entries * size_of::<RankEntry>()
-            + Self::slot_count(file_size) * size_of::<Slot>()
+        let slots = Self::slot_count(file_size) * size_of::<Slot>();
+        size_of::<Header>() + entries * size_of::<RankEntry>() + slots
     }
 
     fn header(&self) -> &Header {
@@ -161,16 +147,13 @@ impl Node {
     }
 
     fn ranges(&self) -> Ranges<'_> {
-        let (first, unit) =
-            (self.roster.start().as_ptr().wrapping_add(Self::roster_len(self.is_here.len(), 0)), self.unit());
-        let start = (Self::roster_len(self.is_here.len(), self.file_size) as u64).div_ceil(unit);
+        let (entries, unit) = (self.is_here.len(), self.unit());
+        let first = self.roster.start().as_ptr().wrapping_add(Self::roster_len(entries, 0));
         // SAFETY: so many slots follow the entries; they are all atomics and valid as zeros.
         let slots = unsafe { std::slice::from_raw_parts(first.cast(), Self::slot_count(self.file_size)) };
-        Ranges {
-            counters: &self.header().ranges,
-            slots,
-            space: start..(self.file_size / unit).min(u32::MAX.into()),
-        }
+        let start = (Self::roster_len(entries, self.file_size) as u64).div_ceil(unit);
+        let end = (self.file_size / unit).min(u32::MAX.into());
+        Ranges { counters: &self.header().ranges, slots, space: start..end }
     }
 
     fn ranks(&self) -> RankTable<'_> {
@@ -254,13 +237,8 @@ impl Node {
     }
 
     fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {
-        let mut lock = libc::flock {
-            l_type: libc::F_WRLCK as _,
-            l_whence: libc::SEEK_SET as _,
-            l_start: rank as _,
-            l_len: 1,
-            l_pid: 0,
-        };
+        let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+        let mut lock = libc::flock { l_type, l_whence, l_start: rank as _, l_len: 1, l_pid: 0 };
         // SAFETY: both lock commands take a pointer to a `flock`, and the descriptor is open.
         match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &raw mut lock) } {
             0 => Ok(lock),
@@ -299,11 +277,12 @@ impl Node {
         ExitState::from_code(entry.exit_state.load(Acquire))
     }
 
-    /// Announces that `bytes` are about to become resident, until the result is dropped.
-    pub(crate) fn promise(&self, bytes: u64) -> Promise<'_> {
+    /// Announces that `bytes` are about to become resident, until the result is dropped. That holds what the node had
+    /// already promised.
+    pub(crate) fn promise(&self, bytes: u64) -> impl Deref<Target = u64> {
         // A request that no machine can meet is refused by itself, and must not overflow the sum.
         let (sum, bytes) = (&self.header().promised, if bytes < 1 << 48 { bytes } else { 0 });
-        Promise { to_others: sum.fetch_add(bytes, Relaxed), sum, bytes }
+        scopeguard::guard(sum.fetch_add(bytes, Relaxed), move |_| _ = sum.fetch_sub(bytes, Relaxed))
     }
 
     /// The bytes of all regions that are in memory or in swap.
@@ -320,16 +299,6 @@ impl Node {
         let entry = self.entry(rank);
         entry.stuck_since.store(since.unwrap_or(0), Relaxed);
         entry.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
-    }
-
-    /// The nanoseconds for which `rank` has looked for work in vain. With no team left, it always will.
-    pub(crate) fn stuck_for(&self, rank: usize) -> u64 {
-        let entry = self.entry(rank);
-        match entry.stuck_since.load(Relaxed) {
-            _ if entry.teams.load(Relaxed) == 0 => u64::MAX,
-            0 => 0,
-            since => entry.stuck_until.load(Relaxed).saturating_sub(since),
-        }
     }
 
     /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.

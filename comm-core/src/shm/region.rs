@@ -71,9 +71,7 @@ impl Drop for Claim {
         if self.process == std::process::id() {
             let (file, unit) = (&self.node.file, self.node.unit());
             // A range that cannot be zeroed is never used again.
-            let clear = |range: Range<u64>| {
-                file.discard(range.start * unit, (range.end - range.start) * unit).is_ok()
-            };
+            let clear = |it: Range<u64>| file.discard(it.start * unit, (it.end - it.start) * unit).is_ok();
             self.node.ranges().release(self.name, clear);
         }
     }
@@ -127,11 +125,10 @@ impl Region {
 
     /// Makes a range resident, so that no later touch can fail.
     pub(crate) fn commit(&self, range: Range<usize>) -> Result<()> {
-        self.claim.node.file.commit(self.offset + range.start as u64, range.len() as u64).map_err(|cause| {
-            Error::OutOfMemory {
-                detail: format!("could not get {} bytes of shared memory: {cause}", range.len()),
-            }
-        })
+        let len = range.len() as u64;
+        let failed =
+            |cause| Error::out_of_memory(format!("could not get {len} bytes of shared memory: {cause}"));
+        self.claim.node.file.commit(self.offset + range.start as u64, len).map_err(failed)
     }
 
     /// Visits the parts of `len` bytes from `offset` that may hold anything but zeros, as ranges from there.

@@ -159,22 +159,12 @@ struct Climb {
 impl RoundBuffer {
     pub(crate) fn new(segment: &TeamSegment, tree: Option<Tree>, writer: Writer) -> Self {
         let climb = tree.map(|tree| {
-            let led = (0..tree.branches.len())
-                .filter(|&branch| tree.branches[branch].leader == segment.me)
-                .collect();
+            let leads = |&branch: &usize| tree.branches[branch].leader == segment.me;
+            let led = (0..tree.branches.len()).filter(leads).collect();
             Box::new(Climb { tree, led, branches: 0, children: 0, results: Vec::new(), folded: Vec::new() })
         });
-        let staging = Staging::default();
-        Self {
-            posted: FIRST_ROUND,
-            read: FIRST_ROUND,
-            arrived: 0,
-            climb,
-            staging,
-            expected: 0,
-            is_warm: false,
-            writer,
-        }
+        let (posted, staging) = (FIRST_ROUND, Staging::default());
+        Self { posted, read: posted, arrived: 0, climb, staging, expected: 0, is_warm: false, writer }
     }
 
     /// The number of the round that is read next.
@@ -288,15 +278,10 @@ impl RoundBuffer {
     pub(crate) fn awaited(&self, segment: &TeamSegment) -> [Vec<usize>; 2] {
         let (slots, size) = (segment.slots(self.read), segment.layout.size);
         let branches = self.climb.iter().flat_map(|climb| climb.tree.branches.iter().zip(size..));
-        let is_due = |&(rank, slot): &(usize, usize)| rank != segment.me && !slots[slot].is_posted(self.read);
-        [
-            (0..size).zip(0..).filter(is_due).map(|(rank, _)| rank).collect(),
-            branches
-                .map(|(branch, slot)| (branch.leader, slot))
-                .filter(is_due)
-                .map(|(rank, _)| rank)
-                .collect(),
-        ]
+        let if_due =
+            |rank, slot: usize| (rank != segment.me && !slots[slot].is_posted(self.read)).then_some(rank);
+        let ranks = (0..size).filter_map(|rank| if_due(rank, rank));
+        [ranks.collect(), branches.filter_map(|(branch, slot)| if_due(branch.leader, slot)).collect()]
     }
 
     /// Opens a round for which [`is_complete`](Self::is_complete) has said yes. Its data stays valid until this rank
@@ -415,12 +400,8 @@ impl Climb {
                     Some(child) => copy::short(into, results_of(child).add(operand.index * stride), stride),
                 }
                 tree::push(&mut self.results, operand.ranks.clone(), *size, |left| {
-                    op.combine_partials(
-                        folded.add(left).cast(),
-                        folded.add(left).cast(),
-                        folded.add(left + 1).cast(),
-                        len,
-                    );
+                    let (left, right) = (folded.add(left), folded.add(left + 1));
+                    op.combine_partials(left.cast(), left.cast(), right.cast(), len);
                 });
             }
             for index in 0..self.results.len() {

@@ -11,6 +11,7 @@ use crate::base::exit_state::ExitState;
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::status::{Account, LastError, Petition, Waiting};
 use crate::base::sync::now;
+use crate::seam::roster::Roster;
 
 #[repr(C, align(128))]
 pub(crate) struct RankStatus {
@@ -44,9 +45,34 @@ impl Node {
         }
     }
 
+    fn failure_table(&self) -> RankTable<'_> {
+        RankTable(&self.header().failures[..self.is_here.len()])
+    }
+
+    /// Whether `rank` has no team any more, if it is on this node.
+    fn has_left(&self, rank: usize) -> Option<bool> {
+        self.ring_size_of(rank).map(|_| self.entry(rank).teams.load(Relaxed) == 0)
+    }
+}
+
+impl Roster for Node {
+    fn accounts(&self) -> Vec<Account> {
+        self.ranks_here().map(|rank| self.account_of(rank)).collect()
+    }
+
+    /// With no team left, a rank always will look in vain.
+    fn stuck_for(&self, rank: usize) -> u64 {
+        let entry = self.entry(rank);
+        match entry.stuck_since.load(Relaxed) {
+            _ if entry.teams.load(Relaxed) == 0 => u64::MAX,
+            0 => 0,
+            since => entry.stuck_until.load(Relaxed).saturating_sub(since),
+        }
+    }
+
     /// Grants a report, unless one stands for this wait too: its own wait goes on, and it was made during this
     /// one or is about the same collective.
-    pub(crate) fn grant_report(&self, petition: Petition) -> bool {
+    fn grant_report(&self, petition: Petition) -> bool {
         let (last, time) = (&self.header().last_report, now());
         let covers = |made_at: u64| {
             let same = petition.collective != 0 && petition.collective == last.collective.load(Relaxed);
@@ -59,32 +85,29 @@ impl Node {
         granted.inspect(|_| last.collective.store(petition.collective, Relaxed)).is_ok()
     }
 
-    pub(crate) fn renew_report(&self) {
+    fn renew_report(&self) {
         self.header().last_report.renewed_at.store(now(), Relaxed);
     }
 
-    /// Keeps what has become of `rank` for those who have never been in contact with it.
-    pub(crate) fn note_harm(&self, rank: usize, exit_state: ExitState) {
+    fn standing_of(&self, rank: usize) -> Option<(bool, Option<LastError>)> {
+        Some((self.has_left(rank)?, self.status(rank).last_error.read()))
+    }
+
+    fn depart(&self, rank: usize, exit_state: ExitState) {
+        Node::depart(self, rank, exit_state);
+    }
+
+    fn note_failure(&self, rank: usize, exit_state: ExitState) {
         // In a full table it is dropped, and they find only that the rank cannot be reached.
         exit_state.is_failure().then(|| self.failure_table().insert(rank, exit_state as u32));
     }
 
-    fn failure_table(&self) -> RankTable<'_> {
-        RankTable(&self.header().failures[..self.is_here.len()])
-    }
-
-    /// Whether `rank` has no team any more, if it is on this node.
-    pub(crate) fn has_left(&self, rank: usize) -> Option<bool> {
-        self.ring_size_of(rank).map(|_| self.entry(rank).teams.load(Relaxed) == 0)
-    }
-
-    pub(crate) fn failures(&self) -> impl Iterator<Item = (usize, ExitState)> {
+    fn failures(&self) -> Vec<(usize, ExitState)> {
         let suspects = BTreeSet::from_iter(self.failure_table().ranks().chain(self.ranks_here()));
-        suspects.into_iter().filter_map(|rank| Some((rank, self.failure_of(rank)?)))
+        suspects.into_iter().filter_map(|rank| Some((rank, self.failure_of(rank)?))).collect()
     }
 
-    /// What has become of `rank`, of any node, if it is known here not to have left in good order.
-    pub(crate) fn failure_of(&self, rank: usize) -> Option<ExitState> {
+    fn failure_of(&self, rank: usize) -> Option<ExitState> {
         let died = || self.has_left(rank) == Some(false) && self.exit_state_of(rank) == Some(ExitState::Died);
         let noted = self.failure_table().find(rank).and_then(|(_, code)| ExitState::from_code(code));
         noted.or_else(|| died().then_some(ExitState::Died))

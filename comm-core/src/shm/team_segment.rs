@@ -18,6 +18,7 @@ use crate::base::site::SiteText;
 use crate::base::status::Refusal;
 use crate::base::sync::{self, AtomicU32, AtomicU64, fence};
 use crate::base::tiny::or_tiny;
+use crate::seam::roster::Sleeper;
 
 /// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.
 #[repr(C, align(128))]
@@ -264,5 +265,11 @@ impl RankControl {
         if self.asleep.load(Relaxed) != 0 {
             ring(&self.asleep);
         }
+    }
+}
+
+impl Sleeper for RankControl {
+    fn wake(&self) {
+        RankControl::wake(self);
     }
 }

@@ -75,16 +75,14 @@ impl Tree {
         let mut tops = Vec::from_iter((0..size).map(single));
         let levels: [fn(Domain) -> Domain; 3] =
             [|domain| domain, |domain| Domain { cache: None, ..domain }, |_| Domain::default()];
+        let fan_in = FAN_IN[usize::from(is_crowded)];
         for level in &levels[if is_crowded { 2 } else { 0 }..] {
             let mut groups = BTreeMap::<_, Vec<_>>::new();
             tops.drain(..)
                 .for_each(|top| groups.entry(level(domains[top.leader]).pack()).or_default().push(top));
             for mut group in groups.into_values() {
                 while group.len() > 1 {
-                    group = group
-                        .chunks(FAN_IN[usize::from(is_crowded)])
-                        .map(|children| tree.join(children))
-                        .collect();
+                    group = group.chunks(fan_in).map(|children| tree.join(children)).collect();
                 }
                 tops.extend(group);
             }
@@ -99,11 +97,11 @@ impl Tree {
             return Top { results: only.results.clone(), ..*only };
         }
         let mut operands = Vec::new();
-        for Top { slot, results, .. } in children {
-            self.readers[*slot] = leader;
-            operands.extend(results.iter().zip(0..).map(|(ranks, index)| Operand {
-                ranks: ranks.clone(),
-                slot: *slot,
+        for &Top { slot, ref results, .. } in children {
+            self.readers[slot] = leader;
+            operands.extend(results.iter().cloned().zip(0..).map(|(ranks, index)| Operand {
+                ranks,
+                slot,
                 index,
             }));
         }

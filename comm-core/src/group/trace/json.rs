@@ -10,24 +10,17 @@ use crate::base::site::Site;
 pub(crate) const OPENING: &str = r#"[{"ph":"M","pid":1,"name":"process_labels","args":{"labels":"unicomm"}}"#;
 pub(crate) const CLOSING: &str = "\n]\n";
 
-/// Shows a value as a JSON string.
-struct Quoted<T>(T);
+/// Shows text as it goes between the quotes of a JSON string.
+struct Escaped<'a>(&'a str);
 
-impl<T: Display> Display for Quoted<T> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        struct Escaping<'a, 'b>(&'a mut fmt::Formatter<'b>);
-        impl Write for Escaping<'_, '_> {
-            fn write_str(&mut self, mut text: &str) -> fmt::Result {
-                while let Some(at) = text.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' ')) {
-                    write!(self.0, "{}\\u{:04x}", &text[..at], text.as_bytes()[at])?;
-                    text = &text[at + 1..];
-                }
-                self.0.write_str(text)
-            }
+        let mut text = self.0;
+        while let Some(at) = text.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' ')) {
+            write!(f, "{}\\u{:04x}", &text[..at], text.as_bytes()[at])?;
+            text = &text[at + 1..];
         }
-        f.write_char('"')?;
-        write!(Escaping(f), "{}", self.0)?;
-        f.write_char('"')
+        f.write_str(text)
     }
 }
 
@@ -44,17 +37,13 @@ impl Track {
     pub(super) fn heading(&self, uncertainty: u64) -> String {
         // Viewers take process 0 for the kernel.
         let (rank, pid, host) = (self.rank, self.rank + 1, rustix::system::uname());
-        let name = Quoted(format!("rank {rank} on {}", host.nodename().to_string_lossy()));
-        let process = std::process::id();
-        [
-            format!(r#"{{"ph":"M","pid":{pid},"name":"process_name","args":{{"name":{name}}}}}"#),
-            format!(r#"{{"ph":"M","pid":{pid},"name":"process_sort_index","args":{{"sort_index":{rank}}}}}"#),
-            format!(
-                r#"{{"ph":"i","pid":{pid},"tid":{pid},"ts":0,"name":"init","args":{{"process":{process},"clock_error_ns":{uncertainty}}}}}"#
-            ),
-        ]
-        .map(|line| format!("\n,{line}"))
-        .concat()
+        let (host, process) = (Escaped(&host.nodename().to_string_lossy()), std::process::id());
+        format!(
+            r#"
+,{{"ph":"M","pid":{pid},"name":"process_name","args":{{"name":"rank {rank} on {host}"}}}}
+,{{"ph":"M","pid":{pid},"name":"process_sort_index","args":{{"sort_index":{rank}}}}}
+,{{"ph":"i","pid":{pid},"tid":{pid},"ts":0,"name":"init","args":{{"process":{process},"clock_error_ns":{uncertainty}}}}}"#
+        )
     }
 
     pub(super) fn write(&self, out: &mut String, Event { time, thread, what }: &Event) -> fmt::Result {
@@ -63,30 +52,20 @@ impl Track {
         write!(out, "\n,{{\"pid\":{pid},\"tid\":{tid},\"ts\":{micros}.{rest:03},\"ph\":")?;
         match what {
             What::Begin { name, team, peer, site } => {
-                write!(out, r#""B","name":{},"args":{{"team":{}"#, Quoted(name), Quoted(team))?;
+                write!(out, r#""B","name":"{}","args":{{"team":"{}""#, Escaped(name), Escaped(team))?;
                 peer.iter().try_for_each(|peer| write!(out, r#","peer":{peer}"#))?;
                 match site {
                     Site::Unknown => Ok(()),
-                    Site::Source(line) => {
-                        write!(
-                            out,
-                            r#","source":{}"#,
-                            Quoted(format_args!("{}:{}", line.file(), line.line()))
-                        )
-                    }
-                    Site::Named(name) => write!(out, r#","source":{}"#, Quoted(name)),
+                    Site::Source(at) => write!(out, r#","source":"{}:{}""#, Escaped(at.file()), at.line()),
+                    Site::Named(name) => write!(out, r#","source":"{}""#, Escaped(name)),
                 }
             }
             What::End { bytes, from } => {
                 write!(out, r#""E","args":{{"bytes":{bytes}"#)?;
                 from.iter().try_for_each(|from| write!(out, r#","from":{from}"#))
             }
-            What::ThreadName(name) => {
-                write!(out, r#""M","name":"thread_name","args":{{"name":{}"#, Quoted(name))
-            }
-            What::Error(text) => write!(out, r#""i","name":"error","args":{{"error":{}"#, Quoted(text)),
-            What::Dropping(why) => {
-                write!(out, r#""i","name":"calls are dropped","args":{{"why":{}"#, Quoted(why))
+            What::Note([phase, name, key], text) => {
+                write!(out, r#""{phase}","name":"{name}","args":{{"{key}":"{}""#, Escaped(text))
             }
             What::Dropped(count) => write!(out, r#""C","name":"dropped","args":{{"calls":{count}"#),
         }?;

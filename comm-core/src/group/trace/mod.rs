@@ -38,11 +38,9 @@ pub(crate) enum What {
         bytes: usize,
         from: Option<usize>,
     },
-    ThreadName(String),
-    Error(String),
-    /// The first call is dropped, and why.
-    Dropping(&'static str),
-    /// So many have been.
+    /// Any event with one argument: its phase and name, the argument's key, and its text.
+    Note([&'static str; 3], String),
+    /// So many calls have been dropped.
     Dropped(u64),
 }
 
@@ -69,7 +67,7 @@ impl Buffer {
         let thread = *self.threads.entry(this_thread()).or_insert(next);
         if thread == next {
             let name = std::thread::current().name().unwrap_or("thread").into();
-            self.events.push(Event { time, thread, what: What::ThreadName(name) });
+            self.events.push(Event { time, thread, what: What::Note(["M", "thread_name", "name"], name) });
         }
         self.events.push(Event { time, thread, what });
     }
@@ -111,7 +109,7 @@ impl Trace {
             return true;
         };
         if buffer.dropped == 0 {
-            buffer.push(What::Dropping(reason));
+            buffer.push(What::Note(["i", "calls are dropped", "why"], reason.into()));
         }
         buffer.dropped += 1;
         false
@@ -123,7 +121,8 @@ impl Trace {
         if self.output.get().is_some_and(Output::is_ours) {
             let mut buffer = lock(&self.buffer);
             if buffer.events.len() < MOST_BUFFERED {
-                buffer.push(What::Error(Text::<2048>::new(format_args!("{error:?}")).to_string()));
+                let text = Text::<2048>::new(format_args!("{error:?}"));
+                buffer.push(What::Note(["i", "error", "error"], text.to_string()));
             }
             drop(buffer);
             self.flush();
@@ -133,7 +132,7 @@ impl Trace {
     /// The last flush. The link may not be used after it.
     pub(crate) fn end(&self) {
         self.flush();
-        self.output.get().into_iter().for_each(Output::end);
+        self.output.get().into_iter().for_each(|output| *lock(&output.has_ended) = true);
     }
 
     /// Writes or sends what has been recorded. It waits for no other rank.

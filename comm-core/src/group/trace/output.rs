@@ -18,7 +18,7 @@ pub(crate) struct Output {
     pub(crate) way: Way,
     track: Track,
     /// Held while events are written, which keeps them in order. It says whether the last have been.
-    has_ended: Mutex<bool>,
+    pub(super) has_ended: Mutex<bool>,
     /// A forked child has a copy of the events, and must leave them to its parent.
     process: u32,
 }
@@ -51,10 +51,6 @@ impl Output {
             }
         }
         self.put(lines);
-    }
-
-    pub(super) fn end(&self) {
-        *lock(&self.has_ended) = true;
     }
 
     fn put(&self, lines: String) {

@@ -4,13 +4,13 @@ mod reaching;
 mod serving;
 
 use std::collections::BTreeMap;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub(super) use self::serving::Writing;
-use super::LockedLink;
+use super::{Lent, LockedLink};
 use crate::base::copy::Copier;
 use crate::base::label::TeamId;
+use crate::seam::link::{Link, Native};
 
 /// The same on all of a team's ranks.
 pub(crate) type WindowId = u64;
@@ -22,7 +22,7 @@ pub(super) type Memory = Arc<dyn Send + Sync>;
 pub(super) struct Window {
     team: TeamId,
     region: Memory,
-    memory: NonNull<[u8]>,
+    memory: Lent,
     copier: Copier,
     /// Whether it is only kept mapped, for native transfers that peers may still have under way.
     is_closed: bool,
@@ -33,6 +33,10 @@ pub(super) struct Window {
     keys: BTreeMap<usize, bool>,
 }
 
+fn native(link: &mut Option<Box<dyn Link>>) -> Option<&mut dyn Native> {
+    link.as_mut()?.native()
+}
+
 impl LockedLink {
     /// Lets the team's other nodes reach `memory`, which lies in `region`.
     pub(crate) fn open_window(
@@ -40,13 +44,13 @@ impl LockedLink {
         team: TeamId,
         id: WindowId,
         region: Memory,
-        memory: NonNull<[u8]>,
+        memory: Lent,
         copier: Copier,
     ) {
         let (own_key, keys) = Default::default();
         let window =
             Window { team, region, memory, copier, is_closed: false, is_retired: false, own_key, keys };
-        if let Some(channel) = self.state.channels.get_mut(&team).filter(|it| it.own_departure.is_none()) {
+        if let Some(channel) = self.state.channels.get_mut(&team).filter(|it| it.is_open()) {
             channel.windows.insert(id);
             self.state.windows.insert(id, window);
         }
@@ -54,7 +58,7 @@ impl LockedLink {
 
     /// Forgets a window that no rank will use again.
     pub(crate) fn remove_window(&mut self, id: WindowId) {
-        if let Some(native) = self.link.as_mut().and_then(|link| link.native()) {
+        if let Some(native) = native(&mut self.link) {
             native.conceal(id);
         }
         let window = self.state.windows.remove(&id);

@@ -1,10 +1,7 @@
 //! This rank's way into the windows of other nodes.
 
-use std::ptr::NonNull;
-
-use super::WindowId;
-use crate::net::request::Keep;
-use crate::net::{Frame, LockedLink, Owner, Token};
+use super::{WindowId, native};
+use crate::net::{Frame, Lent, LockedLink, Owner, Token};
 use crate::seam::link::Native;
 
 /// A native put waits until it has landed and a frame does not, so short puts are better off as frames.
@@ -18,7 +15,7 @@ impl LockedLink {
     pub(crate) unsafe fn write(
         &mut self,
         peer: usize,
-        data: NonNull<[u8]>,
+        data: Lent,
         owner: Owner,
         frame: impl Fn(usize, bool) -> Frame,
     ) -> Option<Token> {
@@ -34,9 +31,10 @@ impl LockedLink {
     pub(crate) unsafe fn put_natively(
         &mut self,
         peer: usize,
-        (id, offset): (WindowId, usize),
-        data: NonNull<[u8]>,
+        at: (WindowId, usize),
+        data: Lent,
     ) -> Option<Token> {
+        let (id, offset) = at;
         (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id)).then_some(())?;
         // SAFETY: the caller's promise, and the key has been learnt.
         self.start_native(peer, data, Owner::Caller, |native, at, part, token| unsafe {
@@ -51,12 +49,12 @@ impl LockedLink {
     pub(crate) unsafe fn get(
         &mut self,
         peer: usize,
-        (id, offset): (WindowId, usize),
-        into: NonNull<[u8]>,
+        at: (WindowId, usize),
+        into: Lent,
         owner: Owner,
     ) -> Token {
-        let request =
-            |request| Frame::Get { request, window: id, offset: offset as u64, len: into.len() as u64 };
+        let ((id, offset), len) = (at, into.len() as u64);
+        let request = |request| Frame::Get { request, window: id, offset: offset as u64, len };
         // SAFETY: the caller's promise; a native get is made only once the key has been learnt.
         unsafe {
             let start =
@@ -82,13 +80,8 @@ impl LockedLink {
     fn has_native_way(&mut self, peer: usize, id: WindowId) -> bool {
         let known = &self.state.peers[peer];
         let is_clear = known.loss.is_none() && known.landed >= known.writes;
-        let has_native = self.link.as_mut().is_some_and(|link| link.native().is_some());
-        let window = self
-            .state
-            .windows
-            .get_mut(&id)
-            .filter(|window| has_native && !window.is_closed && !window.is_retired);
-        let Some(window) = window else { return false };
+        let window = self.state.windows.get_mut(&id).filter(|window| !window.is_closed && !window.is_retired);
+        let (Some(_), Some(window)) = (native(&mut self.link), window) else { return false };
         if let Some(&is_learnt) = window.keys.get(&peer) {
             return is_learnt && is_clear;
         }
@@ -99,27 +92,19 @@ impl LockedLink {
 
     /// If the memory cannot be registered, no key is sent and the peer goes on with frames.
     pub(in crate::net) fn send_key(&mut self, peer: usize, id: WindowId) {
-        let native = self.link.as_mut().and_then(|link| link.native());
-        let window =
-            self.state.windows.get_mut(&id).filter(|window| !window.is_closed && !window.memory.is_empty());
-        let (Some(native), Some(window)) = (native, window) else { return };
+        let window = self.state.windows.get_mut(&id).filter(|it| !it.is_closed && !it.memory.is_empty());
+        let (Some(native), Some(window)) = (native(&mut self.link), window) else { return };
         if window.own_key.is_none() {
             // SAFETY: the window keeps its region until it has been concealed or the link has ended.
             window.own_key = unsafe { native.expose(id, window.memory) }.ok();
         }
-        if let Some(mut key) = window.own_key.clone() {
-            let body = key.as_mut_slice().into();
-            // SAFETY: the vector is kept.
-            unsafe { self.transmit(peer, Frame::Key { window: id }, body, 0, Keep::Bytes(key)) };
+        if let Some(key) = window.own_key.clone() {
+            self.tell_with(peer, Frame::Key { window: id }, key);
         }
     }
 
     pub(in crate::net) fn learn_key(&mut self, peer: usize, id: WindowId, key: &[u8]) {
-        let native = self
-            .link
-            .as_mut()
-            .and_then(|link| link.native())
-            .filter(|_| self.state.peers[peer].loss.is_none());
+        let native = native(&mut self.link).filter(|_| self.state.peers[peer].loss.is_none());
         let asked = self.state.windows.get_mut(&id).and_then(|window| window.keys.get_mut(&peer));
         if let (Some(native), Some(is_learnt @ false)) = (native, asked) {
             *is_learnt = native.learn(peer, id, key).is_ok();

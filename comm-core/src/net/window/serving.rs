@@ -22,15 +22,26 @@ pub(in crate::net) struct Writing {
 enum Then {
     Nothing,
     Signal(Update, NonNull<u8>, u64),
-    /// The body is in the vector's room, and its elements go `stride` bytes apart.
-    Spread {
-        packed: Vec<u8>,
-        len: usize,
-        element: usize,
-        stride: usize,
-        to: NonNull<u8>,
-        copier: Copier,
-    },
+    /// The body is in the vector's room.
+    Spread(Vec<u8>, Strided),
+}
+
+/// Elements that lie `stride` bytes apart in a window.
+struct Strided {
+    start: NonNull<u8>,
+    element: usize,
+    stride: usize,
+    count: usize,
+    copier: Copier,
+}
+
+impl Strided {
+    /// The address of each element in the window, and in a packed copy.
+    fn places(&self, packed: &mut Vec<u8>) -> impl Iterator<Item = (*mut u8, *mut u8)> {
+        let (start, packed) = (self.start.as_ptr(), packed.as_mut_ptr());
+        (0..self.count)
+            .map(move |n| (start.wrapping_add(n * self.stride), packed.wrapping_add(n * self.element)))
+    }
 }
 
 impl Writing {
@@ -42,14 +53,8 @@ impl Writing {
             match self.then {
                 Then::Nothing => {}
                 Then::Signal(update, flag, value) => _ = update.apply(flag, value, 0),
-                Then::Spread { packed, len, element, stride, to, copier } => {
-                    for index in 0..len / element {
-                        copier.copy(
-                            to.add(index * stride).as_ptr(),
-                            packed.as_ptr().add(index * element),
-                            element,
-                        );
-                    }
+                Then::Spread(mut packed, to) => {
+                    to.places(&mut packed).for_each(|(place, data)| to.copier.copy(place, data, to.element));
                 }
             }
         }
@@ -68,9 +73,11 @@ impl Window {
         self.at(offset, update.width() as u64).filter(|word| word.addr().get().is_multiple_of(update.width()))
     }
 
-    fn strided(&self, offset: u64, element: u64, stride: u64, count: u64) -> Option<NonNull<u8>> {
+    fn strided(&self, offset: u64, element: u64, stride: u64, count: u64) -> Option<Strided> {
+        let start = self.at(offset, count.checked_sub(1)?.checked_mul(stride)?.checked_add(element)?)?;
         let is_sane = element > 0 && element.checked_mul(count)? <= LONGEST_BODY as u64;
-        self.at(offset, count.checked_sub(1)?.checked_mul(stride)?.checked_add(element)?).filter(|_| is_sane)
+        let [element, stride, count] = [element, stride, count].map(|number| number as usize);
+        is_sane.then_some(Strided { start, element, stride, count, copier: self.copier })
     }
 }
 
@@ -93,31 +100,20 @@ impl NetworkState {
             && let Some(flags) = self.window(flag_window)
         {
             let update = Update::from_code(update)?;
-            (regions[1], then) =
-                (Some(flags.region.clone()), Then::Signal(update, flags.word(flag_offset, update)?, value));
+            then = Then::Signal(update, flags.word(flag_offset, update)?, value);
+            regions[1] = Some(flags.region.clone());
         }
-        let Some(window) = self.window(window) else {
-            let (room, _) = self.discard(len)?;
-            return Some((room, Arriving::Writing(Writing { _regions: regions, then })));
-        };
-        regions[0] = Some(window.region.clone());
-        let room = match frame {
-            Frame::PutStrided { element, stride, .. } => {
-                let count =
-                    (len as u64).checked_div(element).filter(|count| count * element == len as u64)?;
-                let (to, copier) = (window.strided(offset, element, stride, count)?, window.copier);
-                let (room, packed) = room_for(len)?;
-                then = Then::Spread {
-                    packed,
-                    len,
-                    element: element as usize,
-                    stride: stride as usize,
-                    to,
-                    copier,
-                };
+        let window = self.window(window);
+        regions[0] = window.map(|window| window.region.clone());
+        let room = match (window, frame) {
+            (None, _) => self.discard(len)?.0,
+            (Some(window), Frame::PutStrided { element, stride, .. }) => {
+                let count = (len as u64).checked_div(element).filter(|it| it * element == len as u64)?;
+                let (to, (room, packed)) = (window.strided(offset, element, stride, count)?, room_for(len)?);
+                then = Then::Spread(packed, to);
                 room
             }
-            _ => window.at(offset, len as u64)?,
+            (Some(window), _) => window.at(offset, len as u64)?,
         };
         Some((room, Arriving::Writing(Writing { _regions: regions, then })))
     }
@@ -132,42 +128,30 @@ impl NetworkState {
             return None;
         };
         let Some(window) = self.window(window) else { return Some(()) };
+        let answer = Frame::Data { request };
         match frame {
             Frame::Get { len, .. } => {
-                let (data, region) = (
-                    NonNull::slice_from_raw_parts(window.at(offset, len)?, len as usize),
-                    window.region.clone(),
-                );
+                let data = NonNull::slice_from_raw_parts(window.at(offset, len)?, len as usize);
+                let region = window.region.clone();
                 for (_, body) in bodies(data) {
-                    self.outbox.push(Outgoing::Frame(
-                        peer,
-                        Frame::Data { request },
-                        body,
-                        Keep::Memory(region.clone()),
-                    ));
+                    self.outbox.push(Outgoing::Frame(peer, answer, body, Keep::Memory(region.clone())));
                 }
             }
             Frame::GetStrided { element, stride, count, .. } => {
-                let (from, element) = (window.strided(offset, element, stride, count)?, element as usize);
-                let mut packed = bytemuck::allocation::try_zeroed_vec::<u8>(element * count as usize).ok()?;
-                for (index, into) in packed.chunks_mut(element).enumerate() {
-                    // SAFETY: every element lies in the window.
-                    unsafe {
-                        window.copier.copy(
-                            into.as_mut_ptr(),
-                            from.add(index * stride as usize).as_ptr(),
-                            element,
-                        )
-                    };
+                let from = window.strided(offset, element, stride, count)?;
+                let mut packed = bytemuck::allocation::try_zeroed_vec(from.element * from.count).ok()?;
+                for (place, data) in from.places(&mut packed) {
+                    // SAFETY: every element lies in the window, and the vector has room for all.
+                    unsafe { from.copier.copy(data, place, from.element) };
                 }
-                self.answer_with(peer, Frame::Data { request }, packed);
+                self.answer_with(peer, answer, packed);
             }
             Frame::Atomic { update, value, expected, .. } => {
                 let update = Update::from_code(update)?;
                 // SAFETY: the word lies in the window and is aligned.
                 let old = unsafe { update.apply(window.word(offset, update)?, value, expected) };
                 if request != 0 {
-                    self.answer_with(peer, Frame::Data { request }, old.to_ne_bytes().into());
+                    self.answer_with(peer, answer, old.to_ne_bytes().into());
                 }
             }
             _ => return None,
