@@ -92,13 +92,13 @@ impl Job {
 
     /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
     pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
-        self.node.is_at_standstill(self.rank, span)
-            && self.network.as_ref().is_none_or(|network| {
-                let mut locked = network.lock();
-                let remote = (0..network.node_of.len()).filter(|&rank| !self.is_on_node(rank));
-                // Every peer is asked, not only those before the first that is busy.
-                remote.filter(|&rank| !locked.is_stuck(rank, span)).count() == 0
-            })
+        let are_others_stuck = |network: &Arc<Network>| {
+            let mut locked = network.lock();
+            // Every peer is asked, not only those before the first that is busy.
+            let is_busy = |&rank: &usize| network.is_remote(rank) && !locked.is_stuck(rank, span);
+            (0..network.node_of.len()).filter(is_busy).count() == 0
+        };
+        self.node.is_at_standstill(self.rank, span) && self.network.as_ref().is_none_or(are_others_stuck)
     }
 
     /// Whether, as far as can be told, the rank does nothing else while the calling thread waits.

@@ -75,16 +75,11 @@ impl Group {
 
     /// Says that the collective just counted was refused, to this node and to this rank's `neighbours` in the
     /// tree: nobody takes the rank's steps in it before its next call. The collective `running` has not finished.
-    pub(crate) fn announce_refusal(
-        &self,
-        (operation, site): (&str, Site),
-        running: u64,
-        neighbours: &[usize],
-    ) {
+    pub(crate) fn announce_refusal(&self, call: (&str, Site), running: u64, neighbours: &[usize]) {
         let (Some(span), record) = (&self.span, &self.own().record) else { return };
         let last = record.called.load(Relaxed);
         let first = record.refusal.read().filter(|run| run.last + 1 == last).map_or(last, |run| run.first);
-        let (operation, site) = (Text::new(operation), Text::new(site));
+        let (operation, site) = (Text::new(call.0), Text::new(call.1));
         let refusal = Refusal { rank: self.rank as u64, first, last, operation, site };
         let mut refused = lock(&span.refused);
         *refused = refused.split_off(&running);

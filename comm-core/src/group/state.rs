@@ -234,9 +234,8 @@ impl Group {
     /// The first cause of some member's death, panic or failure. One that lost another has failed, even if that
     /// other only left.
     pub(crate) fn first_failure(&self) -> Option<Departure> {
-        let (_, why) =
-            self.departed().find(|(rank, why)| why.exit_state.is_failure() || why.rank != *rank)?;
-        Some(why)
+        let has_failed = |rank, why: Departure| why.exit_state.is_failure() || why.rank != rank;
+        self.departed().find_map(|(rank, why)| has_failed(rank, why).then_some(why))
     }
 
     fn departed(&self) -> impl Iterator<Item = (usize, Departure)> {

@@ -85,7 +85,7 @@ impl Sink for Arrivals<'_, '_> {
         match state.peers[from].arriving.take() {
             None | Some(Arriving::Nothing) => {}
             Some(Arriving::Filling(request, len)) => {
-                state.peers[from].strides += u64::from(len == LONGEST_BODY);
+                state.peers[from].full_bodies += u64::from(len == LONGEST_BODY);
                 state.filled(request, len);
             }
             Some(Arriving::Whole(team, label, mut data)) => {

@@ -208,8 +208,8 @@ impl LockedLink {
     }
 
     /// A number that grows while a long transfer with `peer` moves.
-    pub(crate) fn strides_with(&self, peer: usize) -> u64 {
-        self.state.peers[peer].strides
+    pub(crate) fn progress_with(&self, peer: usize) -> u64 {
+        self.state.peers[peer].full_bodies
     }
 
     pub(crate) fn link_failure(&self) -> Option<Error> {

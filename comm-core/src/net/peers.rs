@@ -30,9 +30,9 @@ pub(super) struct Peer {
     pub(super) writes: u64,
     pub(super) landed: u64,
     /// The native transfers that were given up and may yet land, which no flush covers.
-    pub(super) strays: usize,
+    pub(super) abandoned: usize,
     /// Grows as the frames of a long transfer to or from it go by.
-    pub(super) strides: u64,
+    pub(super) full_bodies: u64,
     /// Its last answer to a survey, when that came, and when it was last asked.
     pub(super) stuck: Option<(Duration, Instant)>,
     pub(super) surveyed_at: Option<Instant>,

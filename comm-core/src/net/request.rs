@@ -46,7 +46,7 @@ pub(super) struct Sending {
     /// Its request, or 0.
     request: Token,
     /// Whether it is one of the full bodies of a long transfer.
-    is_stride: bool,
+    is_full: bool,
     keep: Keep,
 }
 
@@ -204,7 +204,7 @@ impl LockedLink {
         for (&token, sending) in parts.filter(|(_, sending)| sending.request == request) {
             if link.recall(peer, token) {
                 sending.request = 0;
-                self.state.peers[peer].strays += usize::from(matches!(sending.keep, Keep::Native));
+                self.state.peers[peer].abandoned += usize::from(matches!(sending.keep, Keep::Native));
             } else {
                 is_free = false;
             }
@@ -300,7 +300,7 @@ impl NetworkState {
         let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
         known.sending.insert(token);
         known.natives += usize::from(is_native);
-        self.sending.insert(token, Sending { peer, request, is_stride: len == LONGEST_BODY, keep });
+        self.sending.insert(token, Sending { peer, request, is_full: len == LONGEST_BODY, keep });
     }
 
     pub(super) fn answer(&mut self, peer: usize, frame: Frame) {
@@ -322,12 +322,12 @@ impl NetworkState {
 
     /// The link has finished with `token`.
     pub(super) fn sent(&mut self, token: Token) {
-        if let Some(Sending { peer, request, is_stride, keep }) = self.sending.remove(&token) {
+        if let Some(Sending { peer, request, is_full, keep }) = self.sending.remove(&token) {
             let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
             known.sending.remove(&token);
             known.natives -= usize::from(is_native);
-            known.strays -= usize::from(is_native && request == 0);
-            known.strides += u64::from(is_stride);
+            known.abandoned -= usize::from(is_native && request == 0);
+            known.full_bodies += u64::from(is_full);
             self.advance(request, false, |request| request.unsent -= 1);
         }
     }

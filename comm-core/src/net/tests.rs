@@ -7,6 +7,7 @@ use super::*;
 use crate::base::copy::Copier;
 use crate::base::exit_state::ExitState;
 use crate::base::status::{Account, LastError, Petition};
+use crate::seam::closing::Closing;
 use crate::seam::link::{LONGEST_BODY, Sink};
 
 const WINDOW: u64 = 9;

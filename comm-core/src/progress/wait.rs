@@ -266,7 +266,7 @@ impl Waiter<'_> {
             }
             if let (Some(span), Some(ranks)) = (&group.span, missing.ranks()) {
                 let locked = span.network.lock();
-                let strides = ranks.iter().map(|&rank| locked.strides_with(group.members[rank])).sum();
+                let strides = ranks.iter().map(|&rank| locked.progress_with(group.members[rank])).sum();
                 if std::mem::replace(&mut clocks.strides, strides) != strides {
                     clocks.began = time;
                 }

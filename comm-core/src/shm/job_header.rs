@@ -61,12 +61,11 @@ impl JobHeader {
         let mut parts = value.splitn(2, |&byte| byte == b'\n');
         let version = parts.next().unwrap_or_default();
         let header = parts.next().and_then(|rest| bytemuck::try_pod_read_unaligned::<Self>(rest).ok());
-        header.filter(|header| version == VERSION.as_bytes() && header.link < LINKS.len() as u64).ok_or_else(|| {
-            Error::startup(format!(
-                "rank {rank} has unicomm {VERSION} and rank 0 has {:?}; build all of a job's programs with one version",
-                String::from_utf8_lossy(version),
-            ))
-        })
+        let is_readable = |header: &Self| version == VERSION.as_bytes() && header.link < LINKS.len() as u64;
+        let theirs = String::from_utf8_lossy(version);
+        let found = format!("rank {rank} has unicomm {VERSION} and rank 0 has {theirs:?}");
+        let advice = "; build all of a job's programs with one version";
+        header.filter(is_readable).ok_or_else(|| Error::startup(found + advice))
     }
 
     pub(crate) fn link(&self) -> LinkChoice {
@@ -83,13 +82,13 @@ impl JobHeader {
                 ("UNICOMM_RING_SIZE", ring_size),
             ]
         };
-        match std::iter::zip(shown(&Self::of(settings)), shown(self)).find(|(mine, first)| mine != first) {
-            None => Ok(()),
-            Some(((name, mine), (_, first))) => Err(Error::setting(
-                name,
-                format!("rank {rank} has {mine} and rank 0 has {first}; give all ranks the same value"),
-            )),
+        for ((name, mine), (_, first)) in std::iter::zip(shown(&Self::of(settings)), shown(self)) {
+            if mine != first {
+                let found = format!("rank {rank} has {mine} and rank 0 has {first}");
+                return Err(Error::setting(name, found + "; give all ranks the same value"));
+            }
         }
+        Ok(())
     }
 }
 

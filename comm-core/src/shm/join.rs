@@ -43,19 +43,18 @@ pub(crate) fn join_node(
     }
 
     let (header, is_readable) = JobHeader::publish(bootstrap, settings)?;
-    let failed = |cause| Error::system(format!("share memory between rank {rank} and the others"), cause);
     let mut fenced = None;
-    let node =
-        is_readable.and_then(|()| open_once(header.invitation, size, failed)).and_then(|(node, host)| {
-            let mut register_and_fence =
-                || fenced = Some(node.register(rank, ring_size).and_then(|()| bootstrap.fence(false)));
-            match host.map(|host| host.serve_during(node.file.as_fd(), &mut register_and_fence)) {
-                None => register_and_fence(),
-                Some(Err(cause)) if node.ranks_here().count() < size => return Err(failed(cause)),
-                Some(_) => {}
-            }
-            Ok(node)
-        });
+    let node = is_readable.and_then(|()| {
+        let (node, host) = open_once(header.invitation, rank, size)?;
+        let mut register_and_fence =
+            || fenced = Some(node.register(rank, ring_size).and_then(|()| bootstrap.fence(false)));
+        match host.map(|host| host.serve_during(node.file.as_fd(), &mut register_and_fence)) {
+            None => register_and_fence(),
+            Some(Err(cause)) if node.ranks_here().count() < size => return Err(cannot_share(rank, cause)),
+            Some(_) => {}
+        }
+        Ok(node)
+    });
     match fenced.unwrap_or_else(|| bootstrap.fence(false)) {
         Ok(()) => Ok((node, Some(header))),
         Err(error) => Err(node.err().unwrap_or(error)),
@@ -69,23 +68,23 @@ pub fn ranks_on_this_node(bootstrap: &mut dyn Bootstrap, settings: &Settings) ->
 
 /// This process's one view of the job's node, and the socket to serve if this call has made it.
 /// Ranks that are threads of one process share it, since a second descriptor would cost them their locks.
-fn open_once(
-    invitation: Invitation,
-    size: usize,
-    failed: impl Fn(io::Error) -> Error,
-) -> Result<(Arc<Node>, Option<Host>)> {
+fn open_once(invitation: Invitation, rank: usize, size: usize) -> Result<(Arc<Node>, Option<Host>)> {
     static OPEN: Mutex<Vec<(Invitation, Weak<Node>)>> = Mutex::new(Vec::new());
     let mut open = lock(&OPEN);
     open.retain(|(_, node)| node.strong_count() > 0);
     if let Some(node) = open.iter().filter(|it| it.0 == invitation).find_map(|(_, node)| node.upgrade()) {
         return Ok((node, None));
     }
-    let (node, host) = match invitation.host_or_fetch().map_err(failed)? {
+    let (node, host) = match invitation.host_or_fetch().map_err(|cause| cannot_share(rank, cause))? {
         Role::Host(host) => (Arc::new(Node::create(size)?), Some(host)),
         Role::Guest(file) => (Arc::new(Node::open(file.into(), size)?), None),
     };
     open.push((invitation, Arc::downgrade(&node)));
     Ok((node, host))
+}
+
+fn cannot_share(rank: usize, cause: io::Error) -> Error {
+    Error::system(format!("share memory between rank {rank} and the others"), cause)
 }
 
 pub(super) fn too_many_ranks() -> Error {

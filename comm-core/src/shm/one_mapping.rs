@@ -10,12 +10,7 @@ use super::Node;
 use crate::base::system::lock;
 
 /// A region holds its node, so the node's address names it for as long as the mapping is in use.
-pub(super) fn map(
-    node: &Node,
-    (name, offset): (u64, u64),
-    len: usize,
-    align: usize,
-) -> io::Result<Arc<Mapping>> {
+pub(super) fn map(node: &Node, name: u64, offset: u64, len: usize, align: usize) -> io::Result<Arc<Mapping>> {
     type Name = (usize, u64);
     static MAPPED: Mutex<Vec<(Name, Weak<Mapping>)>> = Mutex::new(Vec::new());
     let (name, mut mapped) = ((std::ptr::from_ref(node).addr(), name), lock(&MAPPED));

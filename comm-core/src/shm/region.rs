@@ -104,7 +104,7 @@ impl Region {
         #[cfg(not(any(loom, unicomm_sanitize)))]
         let mapping = claim.node.file.map(offset, len, align);
         #[cfg(any(loom, unicomm_sanitize))]
-        let mapping = super::one_mapping::map(&claim.node, (claim.name, offset), len, align);
+        let mapping = super::one_mapping::map(&claim.node, claim.name, offset, len, align);
         Ok(Self { mapping: mapping.map_err(|cause| cannot_map(len, cause))?, claim, offset })
     }
 

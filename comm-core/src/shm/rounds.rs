@@ -204,10 +204,8 @@ impl RoundBuffer {
     fn warm(&mut self, segment: &TeamSegment) {
         self.is_warm = true;
         let (size, most) = (segment.layout.size, segment.rings_to_warm());
-        let ranks = (0..size).map(|step| (segment.me + step) % size);
-        ranks
-            .take(if size <= most { size } else { most.min(1) })
-            .for_each(|rank| segment.warm(rank, Ring::Staging));
+        let count = if size <= most { size } else { most.min(1) };
+        (0..count).for_each(|step| segment.warm((segment.me + step) % size, Ring::Staging));
     }
 
     /// A rank that `may_not_return` to read the round holds up nobody, even if it leads.
@@ -329,21 +327,13 @@ impl Climb {
     }
 
     /// Posts each branch of this rank whose children have posted. Returns the root's outcome, once there is one.
-    fn advance(
-        &mut self,
-        segment: &TeamSegment,
-        round: u32,
-        header: Header,
-        fold: TreeFold<'_>,
-    ) -> Option<u32> {
+    fn advance(&mut self, segment: &TeamSegment, round: u32, header: Header, fold: TreeFold) -> Option<u32> {
         let (slots, size) = (segment.slots(round), self.tree.size);
         while let Some(&number) = self.led.get(self.branches) {
             let (branch, own) = (&self.tree.branches[number], &slots[size + number]);
             if !own.is_posted(round) {
-                self.children += branch.children[self.children..]
-                    .iter()
-                    .take_while(|&&child| slots[child].is_posted(round))
-                    .count();
+                let due = branch.children[self.children..].iter();
+                self.children += due.take_while(|&&child| slots[child].is_posted(round)).count();
                 if self.children < branch.children.len() {
                     break;
                 }
@@ -355,8 +345,8 @@ impl Climb {
                         below.max(if slots[child].has_header(header) { AGREED } else { DISAGREED })
                     };
                     let outcome = branch.children.iter().map(outcome_of).fold(AGREED, u32::max);
-                    if let (AGREED, Some(fold)) = (outcome, fold) {
-                        self.fold(segment, round, number, fold);
+                    if let (AGREED, Some((op, len))) = (outcome, fold) {
+                        self.fold(segment, round, number, op, len);
                     }
                     own.post(round, outcome, header, [0; _]);
                 }
@@ -374,15 +364,9 @@ impl Climb {
 
     /// # Safety
     /// The branch is this rank's, and its children have posted the round for the same call.
-    unsafe fn fold(
-        &mut self,
-        segment: &TeamSegment,
-        round: u32,
-        number: usize,
-        (op, len): (&Operator, usize),
-    ) {
-        let (slots, Tree { size, branches, .. }, stride) =
-            (segment.slots(round), &self.tree, op.widened(len));
+    unsafe fn fold(&mut self, segment: &TeamSegment, round: u32, number: usize, op: &Operator, len: usize) {
+        let (slots, stride) = (segment.slots(round), op.widened(len));
+        let Tree { size, branches, .. } = &self.tree;
         // A single result lies beside its slot.
         let results_of = |number: usize| match &branches[number] {
             Branch { results: 1, .. } => slots[size + number].annex.as_ptr().cast::<u8>(),

@@ -31,10 +31,9 @@ impl LockedLink {
     pub(crate) unsafe fn put_natively(
         &mut self,
         peer: usize,
-        at: (WindowId, usize),
+        (id, offset): (WindowId, usize),
         data: Lent,
     ) -> Option<Token> {
-        let (id, offset) = at;
         (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id)).then_some(())?;
         // SAFETY: the caller's promise, and the key has been learnt.
         self.start_native(peer, data, Owner::Caller, |native, at, part, token| unsafe {
@@ -53,15 +52,15 @@ impl LockedLink {
         into: Lent,
         owner: Owner,
     ) -> Token {
-        let ((id, offset), len) = (at, into.len() as u64);
-        let request = |request| Frame::Get { request, window: id, offset: offset as u64, len };
-        // SAFETY: the caller's promise; a native get is made only once the key has been learnt.
-        unsafe {
-            let start =
-                |native: &mut dyn Native, at, part, token| native.get(peer, id, offset + at, part, token);
-            let native = self.has_native_way(peer, id).then(|| self.start_native(peer, into, owner, start));
-            native.flatten().unwrap_or_else(|| self.ask(peer, into, owner, request))
-        }
+        let ((window, offset), len) = (at, into.len() as u64);
+        // SAFETY: the caller's promise; it is called only once the key has been learnt.
+        let start = |native: &mut dyn Native, skip, part, token| unsafe {
+            native.get(peer, window, offset + skip, part, token);
+        };
+        let native = self.has_native_way(peer, window).then(|| self.start_native(peer, into, owner, start));
+        let request = |request| Frame::Get { request, window, offset: offset as u64, len };
+        // SAFETY: the caller's promise.
+        native.flatten().unwrap_or_else(|| unsafe { self.ask(peer, into, owner, request) })
     }
 
     /// Asks the peer to confirm all writes, unless it has. Returns what [`has_landed`](Self::has_landed) takes.
@@ -72,7 +71,7 @@ impl LockedLink {
 
     pub(crate) fn has_landed(&self, peer: usize, writes: u64) -> bool {
         let peer = &self.state.peers[peer];
-        peer.landed >= writes && peer.strays == 0
+        peer.landed >= writes && peer.abandoned == 0
     }
 
     /// Whether a native transfer can start now: it has its key, and can overtake no write. The first
