@@ -281,7 +281,7 @@ impl Team {
             call,
             element,
             blocks: (0..self.size()).map(blocks).collect(),
-            is_disputed: Cell::new(false),
+            is_mismatched: Cell::new(false),
         };
         assert!(
             ends[0] <= size_of_val(outgoing) && ends[1] <= size_of_val(incoming),
@@ -295,7 +295,7 @@ impl Team {
         };
         // SAFETY: the blocks lie in the buffers, which outlive the run.
         unsafe { collectives.run(signature, Task::Move(moving))? };
-        match counts.is_disputed.get() {
+        match counts.is_mismatched.get() {
             true => {
                 collectives.all_or_fail(call.name(), || collectives.find_disagreement(signature, &counts))
             }

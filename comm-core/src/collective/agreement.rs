@@ -24,33 +24,23 @@ impl Collectives<'_> {
     /// # Safety
     /// The buffers have the blocks that the pattern gives this rank.
     #[inline(never)]
-    unsafe fn move_blocks(
-        self,
-        signature: Signature,
-        pattern: Pattern,
-        block: usize,
-        from: *const u8,
-        into: *mut u8,
-    ) -> Result<()> {
+    unsafe fn move_blocks(self, signature: Signature, moving: Moving) -> Result<()> {
+        self.group().check()?;
         // SAFETY: the caller's promise.
-        self.group().check().and_then(|()| unsafe {
-            self.run(signature, Task::Move(Moving::new(pattern, block, from, into)))
-        })
+        unsafe { self.run(signature, Task::Move(moving)) }
     }
 
     /// Returns every rank's `value`, in rank order.
     pub(crate) fn tell_all<T: Pod>(self, signature: Signature, value: T) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.group().size()];
+        let moving = Moving::new(
+            Pattern::AllGather,
+            size_of::<T>(),
+            (&raw const value).cast(),
+            all.as_mut_ptr().cast(),
+        );
         // SAFETY: `all` has a block for each rank.
-        unsafe {
-            self.move_blocks(
-                signature,
-                Pattern::AllGather,
-                size_of::<T>(),
-                (&raw const value).cast(),
-                all.as_mut_ptr().cast(),
-            )?
-        };
+        unsafe { self.move_blocks(signature, moving)? };
         Ok(all)
     }
 
@@ -58,7 +48,7 @@ impl Collectives<'_> {
     pub(crate) fn announce(self, signature: Signature, data: &mut [u8], root: usize) -> Result<()> {
         let (len, data) = (data.len(), data.as_mut_ptr());
         // SAFETY: `data` has `len` bytes.
-        unsafe { self.move_blocks(signature, Pattern::Broadcast { root }, len, data, data) }
+        unsafe { self.move_blocks(signature, Moving::new(Pattern::Broadcast { root }, len, data, data)) }
     }
 
     /// Returns the root's `data`, whatever its length.
@@ -80,16 +70,14 @@ impl Collectives<'_> {
     pub(crate) fn deal<T: Pod>(self, signature: Signature, all: &[T], root: usize) -> Result<T> {
         assert!(self.group().rank != root || all.len() == self.group().size());
         let mut mine = T::zeroed();
+        let moving = Moving::new(
+            Pattern::Scatter { root },
+            size_of::<T>(),
+            all.as_ptr().cast(),
+            (&raw mut mine).cast(),
+        );
         // SAFETY: the root's `all` has an entry for each rank.
-        unsafe {
-            self.move_blocks(
-                signature,
-                Pattern::Scatter { root },
-                size_of::<T>(),
-                all.as_ptr().cast(),
-                (&raw mut mine).cast(),
-            )?
-        };
+        unsafe { self.move_blocks(signature, moving)? };
         Ok(mine)
     }
 
@@ -138,16 +126,14 @@ impl Collectives<'_> {
         let (sends, me) =
             (Vec::from_iter(counts.blocks.iter().map(|[sends, _]| sends.len())), self.group().rank);
         let mut sent = vec![0usize; sends.len()];
+        let moving = Moving::new(
+            Pattern::AllToAll,
+            size_of::<usize>(),
+            sends.as_ptr().cast(),
+            sent.as_mut_ptr().cast(),
+        );
         // SAFETY: both have a block for each rank.
-        unsafe {
-            self.move_blocks(
-                signature,
-                Pattern::AllToAll,
-                size_of::<usize>(),
-                sends.as_ptr().cast(),
-                sent.as_mut_ptr().cast(),
-            )?
-        };
+        unsafe { self.move_blocks(signature, moving)? };
         let pair = |sender: usize| [sender, me, sent[sender], counts.blocks[sender][1].len()];
         let differs = |[.., sent, expected]: &[usize; 4]| sent != expected;
         let reports =

@@ -24,37 +24,24 @@ use crate::p2p::EAGER;
 use crate::shm::{inbox, rounds};
 
 impl Collectives<'_> {
-    /// The lengths in bytes, of a message or of one rank's block, at which the team changes its way of working.
+    /// The lengths in bytes, of a message or of one rank's block, at which the team changes its way of working. They are
+    /// the same on all ranks.
     pub(crate) fn switch_points(self) -> Vec<usize> {
-        let (size, capacity) = (self.group().size(), rounds::capacity(&self.group().segment.layout));
+        let (size, engine) = (self.group().size(), self.state.engine());
+        let nodes = engine.as_ref().and_then(|engine| Some(&engine.across.as_ref()?.nodes));
+        let capacity = nodes.map_or(rounds::capacity(&self.group().segment.layout), |nodes| nodes.capacity);
         let piece = piece_size(usize::MAX).min(capacity);
         let slice = (capacity / (size + 1)).min(piece);
-        let mut points = vec![
-            rounds::INLINE,
-            rounds::ANNEX,
-            inbox::INLINE,
-            128,
-            piece_size(0),
-            EAGER,
-            piece,
-            SINGLE_COPY_FROM,
-        ];
+        let mut points = vec![rounds::INLINE, rounds::ANNEX, inbox::INLINE, 128, EAGER, SINGLE_COPY_FROM];
         points.extend([rounds::INLINE / size, piece / size.saturating_sub(1).max(1), piece * rounds::DEPTH]);
-        points.extend([slice, slice * size, 2 * slice * size, capacity / 2]);
-        for extra in node::crossover::limits(self.group()) {
+        points.extend([piece_size(0), piece, slice, slice * size, 2 * slice * size, capacity / 2]);
+        for extra in node::crossover::limits(capacity) {
             points.extend([extra / size, extra / size.saturating_sub(2).max(1)]);
         }
-        if let Some(across) = self.state.engine().as_ref().and_then(|engine| engine.across.as_ref()) {
-            let (nodes, patterns) =
-                (&across.nodes, [Pattern::AllGather, Pattern::AllToAll, Pattern::Scatter { root: 0 }]);
-            points.extend([
-                nodes.longest_vector(),
-                nodes.longest_vector() / size,
-                nodes.piece,
-                3 * nodes.piece,
-                LONGEST_WHOLE,
-            ]);
-            points.extend(patterns.map(|pattern| nodes.longest_block(pattern)));
+        if let Some(nodes) = nodes {
+            let (vector, scatter) = (nodes.longest_vector(), Pattern::Scatter { root: 0 });
+            points.extend([vector, vector / size, nodes.piece, 3 * nodes.piece, LONGEST_WHOLE]);
+            points.extend([Pattern::AllGather, Pattern::AllToAll, scatter].map(|it| nodes.longest_block(it)));
         }
         points.retain(|point| (1..usize::MAX).contains(point));
         points.sort_unstable();

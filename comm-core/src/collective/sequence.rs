@@ -81,6 +81,7 @@ enum Part {
     Compute(Computation),
 }
 
+#[derive(Default)]
 pub(super) struct Sequence {
     task: Task,
     /// The task that is running, and on one node its machine.
@@ -96,8 +97,7 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub(super) fn new(task: Task) -> Self {
-        let (running, machine, parts, scratch, released, has_begun) = Default::default();
-        Self { task, running, machine, parts, scratch, released, has_begun, is_first_task: true }
+        Self { task, is_first_task: true, ..Self::default() }
     }
 
     /// Goes on as far as it can, and says whether it is finished. An error has failed the team.
@@ -135,7 +135,8 @@ impl Sequence {
             match (&self.running, &mut across) {
                 (Some(task), Some(across)) => match across.advance(turn, task, reports_drops)? {
                     None => return Ok(false),
-                    Some(has_drops) => _ = has_drops.then(|| self.release_windows(group)),
+                    Some(true) => self.release_windows(group),
+                    Some(false) => {}
                 },
                 (Some(task), None) => {
                     let (cursor, machine) =
@@ -173,13 +174,8 @@ impl Sequence {
         self.released = group.dropped_windows();
         let (op, bits) =
             (Operator::new::<u64>(Op::And, group.job.simd), std::ptr::from_mut(&mut self.released[..]));
-        self.parts.push_back(Part::Task(Task::Fold(Folding::new(
-            op,
-            Goal::All,
-            bits.cast(),
-            bits.cast(),
-            8 * bits.len(),
-        ))));
+        let folding = Folding::new(op, Goal::All, bits.cast(), bits.cast(), 8 * bits.len());
+        self.parts.push_back(Part::Task(Task::Fold(folding)));
         // SAFETY: the sequence keeps the bits, and the task is over.
         self.compute(move |group, _| group.remove_windows(Some(unsafe { &*bits })));
     }
@@ -201,15 +197,11 @@ impl Sequence {
         // SAFETY: the task's buffers are valid, and the scratch memory has a block for each rank in each of its parts.
         unsafe {
             if is_gathered || goal == Goal::Scatter {
-                self.then_move(
-                    if is_gathered { Pattern::AllGather } else { Pattern::AllToAll },
-                    block,
-                    input,
-                    incoming,
-                );
-                self.compute(move |_, folder| {
-                    _ = (ranks > 0).then(|| folder.fold(&op, form, (output, block), ranks, operand))
-                });
+                let pattern = if is_gathered { Pattern::AllGather } else { Pattern::AllToAll };
+                self.then_move(pattern, block, input, incoming);
+                if ranks > 0 {
+                    self.compute(move |_, folder| folder.fold(&op, form, (output, block), ranks, operand));
+                }
                 return Ok(());
             }
             outgoing.copy_from_nonoverlapping(input, len);

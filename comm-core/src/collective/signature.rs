@@ -96,8 +96,8 @@ pub struct Signature {
 
 impl Signature {
     /// What ranks on several nodes pass on once two have differed, and what all then collect theirs under.
-    pub(super) const DISPUTED: Self = Self { call: u16::MAX, op: 0, step: 0, element: 0, root: 0, len: 0 };
-    pub(super) const CALL_RECORDS: Self = Self { step: CLOSING, ..Self::DISPUTED };
+    pub(super) const MISMATCHED: Self = Self { call: u16::MAX, op: 0, step: 0, element: 0, root: 0, len: 0 };
+    pub(super) const CALL_RECORDS: Self = Self { step: CLOSING, ..Self::MISMATCHED };
 
     #[inline(always)]
     pub(super) fn header(self) -> Header {

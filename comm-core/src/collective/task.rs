@@ -8,8 +8,9 @@ use crate::Error;
 use crate::base::reduce::{Op, Operator};
 
 /// Whoever makes one keeps its buffers valid, and otherwise unused, until it is finished or the team has failed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Task {
+    #[default]
     Barrier,
     Move(Moving),
     Fold(Folding),
@@ -56,7 +57,7 @@ pub(crate) struct Counts {
     /// For each rank, the bytes of the outgoing buffer that are for it and those of the incoming one that come from it.
     pub(crate) blocks: Vec<[Range<usize>; 2]>,
     /// Set where ranks on several nodes have found that theirs disagree, and so have moved nothing.
-    pub(crate) is_disputed: Cell<bool>,
+    pub(crate) is_mismatched: Cell<bool>,
 }
 
 impl Moving {

@@ -1,6 +1,6 @@
 //! Carries the steps of the protocol: in cells of an inbox to a rank of this node, and in frames to any other.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, slice_from_raw_parts};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Endpoint;
@@ -56,7 +56,7 @@ fn with_link<R>(group: &Group, lend: impl FnOnce(&mut LockedLink, u64) -> R) -> 
 /// What goes out. Each call returns false or `None` if the inbox has no room; a link takes everything.
 impl Endpoint {
     /// # Safety
-    /// `payload` is valid for `len` bytes, which is at most `inbox::longest_payload`.
+    /// `data` is valid, and no longer than `inbox::longest_payload`.
     #[inline(always)]
     unsafe fn post(
         &mut self,
@@ -64,9 +64,9 @@ impl Endpoint {
         local_rank: usize,
         kind: u32,
         word: u32,
-        payload: *const u8,
-        len: usize,
+        data: *const [u8],
     ) -> bool {
+        let (payload, len) = (data.cast(), data.len());
         if len > INLINE && !self.writers[local_rank].1 {
             self.warm(group, local_rank);
         }
@@ -127,19 +127,18 @@ impl Endpoint {
     }
 
     /// # Safety
-    /// `data` is valid for `len` bytes, at most `EAGER`.
+    /// `data` is valid, and no longer than `EAGER`. `to` is a local rank.
     #[inline(always)]
     pub(super) unsafe fn post_whole(
         &mut self,
         group: &Group,
-        local_rank: usize,
+        to: usize,
         tag: u32,
-        data: *const u8,
-        len: usize,
+        data: *const [u8],
     ) -> bool {
         // SAFETY: the caller's promise; the smallest ring takes a payload of `EAGER` bytes.
-        let is_posted = unsafe { self.post(group, local_rank, kind::WHOLE, tag, data, len) };
-        self.peers.on_node[local_rank].spent += if is_posted { cost(len) } else { 0 };
+        let is_posted = unsafe { self.post(group, to, kind::WHOLE, tag, data) };
+        self.peers.on_node[to].spent += if is_posted { cost(data.len()) } else { 0 };
         is_posted
     }
 
@@ -147,17 +146,17 @@ impl Endpoint {
         let Transfer { label: label @ Label { from: to, bytes, .. }, buffer, .. } = self.transfers[id];
         if let local_rank @ ..REMOTE = group.local_rank_of(to) {
             // SAFETY: whoever started the send keeps the bytes valid.
-            return unsafe { self.post_whole(group, local_rank, label.tag, buffer, bytes) }
-                .then(|| self.complete(id))
-                .is_some();
+            let is_posted =
+                unsafe { self.post_whole(group, local_rank, label.tag, slice_from_raw_parts(buffer, bytes)) };
+            if is_posted {
+                self.complete(id);
+            }
+            return is_posted;
         }
         let peer = self.peers.of(group, to);
         peer.spent += cost(bytes);
-        let matched = if std::mem::replace(&mut peer.reported, peer.matched) == peer.matched {
-            0
-        } else {
-            peer.matched
-        };
+        let matched = if peer.reported == peer.matched { 0 } else { peer.matched };
+        peer.reported = peer.matched;
         self.lend(group, id, |link, team| {
             let frame = Frame::Whole { team, from: group.rank as u64, tag: label.wire_tag(), matched };
             // SAFETY: likewise, until it is done or the team has failed, which withdraws the request.
@@ -204,17 +203,9 @@ impl Endpoint {
     pub(super) fn send_offer(&mut self, group: &Group, id: TransferId, offer: Offer) -> bool {
         let label = self.transfers[id].label;
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
-            // SAFETY: the payload is `offer`.
-            return unsafe {
-                self.post(
-                    group,
-                    local_rank,
-                    kind::OFFER,
-                    label.tag,
-                    (&raw const offer).cast(),
-                    size_of::<Offer>(),
-                )
-            };
+            let payload = bytemuck::bytes_of(&offer);
+            // SAFETY: the payload is short.
+            return unsafe { self.post(group, local_rank, kind::OFFER, label.tag, payload) };
         }
         let (from, tag, len, transfer) = (group.rank as u64, label.wire_tag(), offer.len, id.into());
         with_link(group, |link, team| {
@@ -234,9 +225,7 @@ impl Endpoint {
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
             let kind = if accepts { kind::ACCEPT } else { kind::RELEASE };
             // SAFETY: the payload is `id`.
-            return unsafe {
-                self.post(group, local_rank, kind, sender, (&raw const id).cast(), size_of::<TransferId>())
-            };
+            return unsafe { self.post(group, local_rank, kind, sender, bytemuck::bytes_of(&id)) };
         }
         let (to, from, transfer) = (group.members[label.from], group.rank as u64, sender.into());
         with_link(group, |link, team| {
@@ -263,8 +252,10 @@ impl Endpoint {
                 .min(limit - moved);
             let kind = if cut { kind::CUT } else { kind::CHUNK };
             // SAFETY: whoever started the send keeps the bytes from `moved` to `limit` valid.
-            return unsafe { self.post(group, local_rank, kind, receiver as TransferId, data, len) }
-                .then(|| self.sent(id, len));
+            return unsafe {
+                self.post(group, local_rank, kind, receiver as TransferId, slice_from_raw_parts(data, len))
+            }
+            .then(|| self.sent(id, len));
         }
         let (to, request) = (group.members[label.from], receiver);
         let lent = with_link(group, |link, team| match cut {
@@ -386,11 +377,8 @@ impl Endpoint {
                 }
             }
             Completion::Offer(label, sender) => {
-                self.arrive_offer(
-                    group,
-                    label,
-                    Offer { len: label.bytes as u64, address: 0, sender, is_nonblocking: 0 },
-                );
+                let offer = Offer { len: label.bytes as u64, address: 0, sender, is_nonblocking: 0 };
+                self.arrive_offer(group, label, offer);
             }
             Completion::Answer(from, id, request) => {
                 let is_due = |transfer: &Transfer| {

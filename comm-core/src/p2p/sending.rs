@@ -21,7 +21,7 @@ impl Endpoint {
             && self.peers.on_node[local_rank].unannounced.is_empty()
             && self.has_credit_on_node(group, local_rank, cost(data.len()), self.peers.allowance)
             // SAFETY: `data` is a short slice.
-            && unsafe { self.post_whole(group, local_rank, tag, data.as_ptr(), data.len()) }
+            && unsafe { self.post_whole(group, local_rank, tag, data) }
     }
 
     /// Starts a send that `try_send` declined, and returns its number unless it is already done.
@@ -53,11 +53,8 @@ impl Endpoint {
         to: usize,
         (tag, lane): (u32, Lane),
     ) -> TransferId {
-        self.enqueue(
-            group,
-            Transfer::new(Label { from: to, tag, lane, bytes: len }, std::ptr::dangling_mut(), 0, 0),
-            None,
-        )
+        let label = Label { from: to, tag, lane, bytes: len };
+        self.enqueue(group, Transfer::new(label, std::ptr::dangling_mut(), 0, 0), None)
     }
 
     /// The offset from which such a send needs its next piece, if it needs one now.
@@ -177,13 +174,8 @@ impl Endpoint {
                 due.extend(has_more.then_some(id));
                 moved = true;
             }
-            while self
-                .peers
-                .of(group, to)
-                .unannounced
-                .front()
-                .copied()
-                .is_some_and(|id| self.announce(group, id))
+            while let Some(&id) = self.peers.of(group, to).unannounced.front()
+                && self.announce(group, id)
             {
                 self.peers.of(group, to).unannounced.pop_front();
                 moved = true;

@@ -1,6 +1,6 @@
 //! The header exchange, with which the leaders of the nodes begin every collective: one frame for each hop.
 //!
-//! The pattern depends on no argument, so nodes that disagree still meet. Short data rides behind the header, and is
+//! The pattern depends on no argument, so nodes that disagree still meet. Short data goes inline behind the header, and is
 //! folded, joined or routed on the way.
 
 use std::ptr;
@@ -20,7 +20,7 @@ use crate::collective::sequence::grow;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
-    /// Their signature, or that of a dispute.
+    /// Their signature, or that of a mismatch.
     pub(super) signature: Signature,
     pub(super) checksum: u64,
     pub(super) flags: u64,
@@ -61,10 +61,9 @@ pub(super) struct Exchange {
 impl Exchange {
     /// Empties this node's payload.
     pub(super) fn reset(&mut self) {
-        [&mut self.mine, &mut self.theirs, &mut self.outgoing]
-            .into_iter()
-            .filter(|buffer| buffer.capacity() > MOST_KEPT)
-            .for_each(|buffer| *buffer = Vec::new());
+        if self.mine.capacity().max(self.theirs.capacity()) > MOST_KEPT {
+            *self = Self::default();
+        }
         self.mine.resize(HEADER, 0);
         self.prefix.clear();
         self.hop = 0;
@@ -76,7 +75,7 @@ impl Exchange {
 
     pub(super) fn set_header(&mut self, header: Header) {
         self.mine[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
-        if header.signature == Signature::DISPUTED {
+        if header.signature == Signature::MISMATCHED {
             self.mine.truncate(HEADER);
         }
     }
@@ -123,12 +122,8 @@ impl Exchange {
                 frame.map_or(Ok(()), |frame| traffic.send(group, endpoint, peer, frame))?;
                 if receives && self.receiving.is_none() {
                     let Some(label) = endpoint.probe(group, traffic::from(peer)) else { return Ok(false) };
-                    traffic.recv(
-                        group,
-                        endpoint,
-                        peer,
-                        traffic::bytes(grow(&mut self.theirs, label.bytes)?, 0..label.bytes),
-                    );
+                    let room = traffic::bytes(grow(&mut self.theirs, label.bytes)?, 0..label.bytes);
+                    traffic.recv(group, endpoint, peer, room);
                     self.receiving = Some(label.bytes);
                 }
                 traffic.finish_all(endpoint)
@@ -147,7 +142,7 @@ impl Exchange {
     /// What this node sends in a hop.
     fn frame(&mut self, nodes: &Nodes, hop: Hop, payload: &Payload) -> *const [u8] {
         match (payload, hop) {
-            _ if self.header().signature == Signature::DISPUTED => return ptr::from_ref(&self.mine[..]),
+            _ if self.header().signature == Signature::MISMATCHED => return ptr::from_ref(&self.mine[..]),
             (Payload::Routed, _) => {
                 let leaves = |node: usize| match hop {
                     Hop::Absorb(peer) => node == peer,
@@ -191,10 +186,10 @@ impl Exchange {
         header.checksum = theirs.checksum.wrapping_add(if is_result { 0 } else { header.checksum });
         header.flags |= theirs.flags;
         if theirs.signature != header.signature {
-            header.signature = Signature::DISPUTED;
+            header.signature = Signature::MISMATCHED;
         }
         match *payload {
-            _ if header.signature == Signature::DISPUTED => {}
+            _ if header.signature == Signature::MISMATCHED => {}
             Payload::Folded(op, len) | Payload::Scanned(op, len) if data.len() != op.widened(len) => {
                 return None;
             }
@@ -204,10 +199,8 @@ impl Exchange {
             }
             Payload::Joined | Payload::Routed => self.mine.extend_from_slice(data),
             Payload::Folded(op, len) | Payload::Scanned(op, len) => {
-                let (is_scan, is_right) = (
-                    matches!(payload, Payload::Scanned(..)),
-                    matches!(hop, Hop::Swap { is_left: false, .. }),
-                );
+                let is_scan = matches!(payload, Payload::Scanned(..));
+                let is_right = matches!(hop, Hop::Swap { is_left: false, .. });
                 // SAFETY: all hold the partial results for `len` bytes.
                 unsafe {
                     match (is_scan, hop, self.prefix.as_mut_ptr()) {

@@ -46,7 +46,9 @@ pub(super) unsafe fn finish_scan(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        own.inspect(|&own| op.combine_partials(own, prefix, own, len));
+        if let Some(own) = own {
+            op.combine_partials(own, prefix, own, len);
+        }
         op.narrow(out, own.map_or(prefix, <*mut u8>::cast_const), len);
     }
 }
@@ -183,12 +185,8 @@ impl Writer<'_> {
         };
         let results = |chunks: &Range<usize>| bytes(finished, starts[chunks.start]..starts[chunks.end]);
         for (hop, keep, give) in &halvings {
-            let (peer, mine, theirs, len) = (
-                self.carrier(hop.peer(), piece),
-                partials(keep).cast::<u8>(),
-                piece.theirs,
-                results(keep).len(),
-            );
+            let (mine, theirs) = (partials(keep).cast::<u8>(), piece.theirs);
+            let (peer, len) = (self.carrier(hop.peer(), piece), results(keep).len());
             self.schedule.recv(peer, bytes(theirs, 0..op.widened(len)));
             self.schedule.send(peer, partials(give));
             self.schedule.wait();
@@ -212,13 +210,8 @@ impl Writer<'_> {
             let (peer, nothing) = (self.carrier(hop.peer(), piece), bytes(finished, 0..0));
             let part_for = |node| match goal {
                 Goal::Scatter => bytes(finished, self.part_for(node, piece)),
-                _ => {
-                    if home.is_none_or(|home| home == node) {
-                        results(&(0..chunks))
-                    } else {
-                        nothing
-                    }
-                }
+                _ if home.is_none_or(|home| home == node) => results(&(0..chunks)),
+                _ => nothing,
             };
             let (incoming, outgoing) = match *hop {
                 Hop::Absorb(node) => (nothing, part_for(node)),
@@ -268,18 +261,14 @@ impl Writer<'_> {
                 Hop::Yield(_) => (Some(prefix), true),
                 Hop::Swap { is_left, .. } => ((!is_left || !is_last).then_some(theirs), is_left || !is_last),
             };
-            receives.inspect(|&into| self.schedule.recv(peer, whole(into)));
-            sends.then(|| self.schedule.send(peer, whole(total)));
+            self.schedule.recv(peer, receives.map_or(bytes(total, 0..0), whole));
+            self.schedule.send(peer, if sends { whole(total) } else { bytes(total, 0..0) });
             self.schedule.wait();
             match hop {
                 Hop::Absorb(_) => combine(self.schedule, first, total, None),
                 Hop::Swap { is_left: false, .. } => {
-                    combine(
-                        self.schedule,
-                        prefix,
-                        theirs,
-                        std::mem::replace(&mut has_prefix, true).then_some(prefix),
-                    );
+                    combine(self.schedule, prefix, theirs, has_prefix.then_some(prefix));
+                    has_prefix = true;
                 }
                 _ => {}
             }
@@ -291,7 +280,9 @@ impl Writer<'_> {
             }
         }
         if let Hop::Absorb(node) = self.nodes.hops[0] {
-            has_prefix.then(|| combine(self.schedule, first, prefix, Some(first)));
+            if has_prefix {
+                combine(self.schedule, first, prefix, Some(first));
+            }
             self.schedule.send(self.carrier(node, piece), whole(first));
             self.schedule.wait();
         }
@@ -303,12 +294,10 @@ impl Writer<'_> {
         let root = group.local_rank_of(self.carrier(self.nodes.own, piece));
         let (pattern, block, from, to) = match goal {
             Goal::All => (Pattern::Broadcast { root }, len, out, out),
-            Goal::Scatter => (
-                Pattern::Scatter { root },
-                len,
-                piece.spare[0].wrapping_add(self.part_for(self.nodes.own, piece).start),
-                out,
-            ),
+            Goal::Scatter => {
+                let part = self.part_for(self.nodes.own, piece);
+                (Pattern::Scatter { root }, len, piece.spare[0].wrapping_add(part.start), out)
+            }
             _ if goal.is_scan() && self.nodes.own > 0 => {
                 (Pattern::Broadcast { root }, op.widened(len), piece.spare[1], piece.spare[1])
             }

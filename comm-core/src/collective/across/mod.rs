@@ -27,7 +27,7 @@ use super::Signature;
 use super::node::{Barrier, Cursor, Fold, Workspace};
 use super::sequence::{Turn, grow};
 use super::signature::mismatch;
-use super::task::{Folding, Goal, Pattern, Task};
+use super::task::{Folding, Goal, Moving, Pattern, Task};
 use crate::base::seqlock::Text;
 use crate::base::site::SiteText;
 use crate::group::{Group, with_sites};
@@ -35,15 +35,16 @@ use crate::p2p::Endpoint;
 
 use crate::{Error, Result};
 
-/// In a header's flags: a block is too long to ride, or a rank has dropped symmetric memory.
+/// In a header's flags: a block is too long to go inline, or a rank has dropped symmetric memory.
 const HAS_LONG_BLOCKS: u64 = 1;
 const HAS_DROPS: u64 = 2;
 
 /// Up to this many bytes of records, each rank of a node looks through all for its own.
 const WORTH_SORTING: usize = 512;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
+    #[default]
     Idle,
     Arriving,
     Exchanging,
@@ -62,17 +63,18 @@ struct CallRecord {
 }
 
 /// One rank's part in the task that is running, and what all have in common.
+#[derive(Default)]
 pub(super) struct Across {
     pub(super) nodes: Nodes,
     phase: Phase,
-    /// What rides with the header, if anything does.
+    /// What goes inline with the header, if anything does.
     payload: Option<Payload>,
     cursor: Cursor,
     fold: Option<Fold>,
     /// In a short scan, the partial result of this node's ranks before this one.
     own_prefix: Vec<u8>,
     exchange: Exchange,
-    /// Whether a block on this node is too long to ride.
+    /// Whether a block on this node is too long to go inline.
     has_long_blocks: bool,
     release: Release,
     schedule: Schedule,
@@ -83,22 +85,7 @@ pub(super) struct Across {
 
 impl Across {
     pub(super) fn new(group: &Group) -> Self {
-        let (payload, cursor, fold, own_prefix, exchange, release, schedule, traffic, drops) =
-            Default::default();
-        Self {
-            nodes: Nodes::new(group),
-            phase: Phase::Idle,
-            has_long_blocks: false,
-            payload,
-            cursor,
-            fold,
-            own_prefix,
-            exchange,
-            release,
-            schedule,
-            traffic,
-            drops,
-        }
+        Self { nodes: Nodes::new(group), ..Self::default() }
     }
 
     /// The ranks of other nodes that wait for this one in a header exchange.
@@ -146,45 +133,17 @@ impl Across {
                     Err(_) if !is_leader => self.diagnose(turn),
                     _ if !is_leader => Phase::Releasing,
                     outcome => {
-                        let drops = if reports_drops {
-                            group.segment.header().drops.load(Relaxed)
-                        } else {
-                            self.drops
-                        };
-                        let flags = (u64::from(self.has_long_blocks) * HAS_LONG_BLOCKS)
-                            | (u64::from(std::mem::replace(&mut self.drops, drops) != drops) * HAS_DROPS);
-                        let signature = if outcome.is_ok() { turn.signature } else { Signature::DISPUTED };
-                        self.exchange.set_header(Header {
-                            signature,
-                            checksum: self.release.checksum,
-                            flags,
-                        });
-                        Phase::Exchanging
+                        let signature = if outcome.is_ok() { turn.signature } else { Signature::MISMATCHED };
+                        self.start_exchange(group, signature, reports_drops)
                     }
                 },
                 Phase::Exchanging
                     if self.exchange.advance(turn, &self.nodes, &mut self.traffic, &payload)? =>
                 {
-                    let (header, result) = (self.exchange.header(), self.exchange.result(&payload));
-                    let is_wanted = |root| !group.is_remote(root) && root != group.rank;
-                    let is_shared = match task {
-                        Task::Fold(Folding { goal: Goal::Root(root), .. }) => is_wanted(*root),
-                        Task::Move(moving) if let Pattern::Gather { root } = moving.pattern => {
-                            is_wanted(root)
-                        }
-                        _ => group.local_size() > 1,
-                    };
-                    self.release.load(header, result, is_shared);
-                    if is_shared && matches!(payload, Payload::Routed) && result.len() > WORTH_SORTING {
-                        self.release.sort(group, result);
-                    }
-                    if header.signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
+                    self.end_exchange(turn, task, &payload)
                 }
                 Phase::Releasing if turn.run(&mut self.cursor, &mut self.release)? => {
-                    match self.unload(group, task)? {
-                        true => Phase::Scheduled,
-                        false => Phase::Idle,
-                    }
+                    if self.unload(group, task)? { Phase::Scheduled } else { Phase::Idle }
                 }
                 Phase::Releasing
                     if !is_leader && group.segment.member(0).record.mismatch_at.read().is_some() =>
@@ -212,11 +171,8 @@ impl Across {
             Task::Move(moving)
                 if moving.counts.is_some() || moving.block <= nodes.longest_block(moving.pattern) =>
             {
-                Some(if let Pattern::Broadcast { .. } | Pattern::AllGather = moving.pattern {
-                    Payload::Joined
-                } else {
-                    Payload::Routed
-                })
+                let is_for_all = matches!(moving.pattern, Pattern::Broadcast { .. } | Pattern::AllGather);
+                Some(if is_for_all { Payload::Joined } else { Payload::Routed })
             }
             Task::Fold(Folding { op, goal, input, output, len, .. })
                 if op.widened(len) <= nodes.longest_vector() =>
@@ -227,13 +183,10 @@ impl Across {
                 let total = self.exchange.mine[HEADER..].as_mut_ptr();
                 let is_apart = goal.is_scan() && op.is_widened() && nodes.own > 0;
                 let own = if is_apart { grow(&mut self.own_prefix, op.widened(len))? } else { output };
-                self.fold = Some(match goal.is_scan() {
-                    true => {
-                        Fold::of_node(group, Folding::new(op, goal, input, own, len), is_apart, Some(total))
-                    }
-                    false => {
-                        Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
-                    }
+                self.fold = Some(if goal.is_scan() {
+                    Fold::of_node(group, Folding::new(op, goal, input, own, len), is_apart, Some(total))
+                } else {
+                    Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
                 });
                 Some(if goal.is_scan() { Payload::Scanned(op, len) } else { Payload::Folded(op, len) })
             }
@@ -254,6 +207,33 @@ impl Across {
         }
     }
 
+    /// For the leader, once its node has arrived.
+    fn start_exchange(&mut self, group: &Group, signature: Signature, reports_drops: bool) -> Phase {
+        let mut flags = if self.has_long_blocks { HAS_LONG_BLOCKS } else { 0 };
+        let drops = group.segment.header().drops.load(Relaxed);
+        if reports_drops && std::mem::replace(&mut self.drops, drops) != drops {
+            flags |= HAS_DROPS;
+        }
+        self.exchange.set_header(Header { signature, checksum: self.release.checksum, flags });
+        Phase::Exchanging
+    }
+
+    fn end_exchange(&mut self, turn: &mut Turn<'_>, task: &Task, payload: &Payload) -> Phase {
+        let (group, header, result) = (turn.group, self.exchange.header(), self.exchange.result(payload));
+        let is_shared = match *task {
+            Task::Fold(Folding { goal: Goal::Root(root), .. })
+            | Task::Move(Moving { pattern: Pattern::Gather { root }, .. }) => {
+                !group.is_remote(root) && root != group.rank
+            }
+            _ => group.local_size() > 1,
+        };
+        self.release.load(header, result, is_shared);
+        if is_shared && matches!(payload, Payload::Routed) && result.len() > WORTH_SORTING {
+            self.release.sort(group, result);
+        }
+        if header.signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
+    }
+
     /// Takes this rank's part of what has come with the header, and writes the schedule for the rest, if there is any.
     fn unload(&mut self, group: &Group, task: &Task) -> Result<bool> {
         let (me, size, failed) = (group.rank, group.size(), || out_of_step(group.rank_at(0)));
@@ -262,7 +242,7 @@ impl Across {
         match *task {
             Task::Barrier => {}
             Task::Move(moving) if self.release.checksum != 0 => {
-                moving.counts().ok_or_else(failed)?.is_disputed.set(true)
+                moving.counts().ok_or_else(failed)?.is_mismatched.set(true)
             }
             Task::Move(moving) => {
                 if self.payload.is_some() {

@@ -42,17 +42,10 @@ fn within_node(schedule: &mut Schedule, group: &Group, nodes: &Nodes, moving: Mo
     if moving.counts.is_some() || !nodes.are_in_order {
         return schedule.on_node(VaryingMove::new(group, moving, longer_than));
     }
-    let (from, to) = (moving.sends(group.rank_at(0)).start, moving.expects(group.rank_at(0)).start);
+    let outgoing = moving.outgoing.wrapping_add(moving.sends(group.rank_at(0)).start);
+    let incoming = moving.incoming.wrapping_add(moving.expects(group.rank_at(0)).start);
     // SAFETY: the node's ranks are consecutive, and so are their blocks from there on.
-    schedule.on_node(unsafe {
-        Move::new(
-            group,
-            pattern,
-            moving.block,
-            moving.outgoing.wrapping_add(from),
-            moving.incoming.wrapping_add(to),
-        )
-    });
+    schedule.on_node(unsafe { Move::new(group, pattern, moving.block, outgoing, incoming) });
 }
 
 /// Each block for another node goes straight to its rank.
@@ -126,12 +119,13 @@ fn broadcast(schedule: &mut Schedule, group: &Group, nodes: &Nodes, root: usize,
         }
         for (hop, keep, give) in halvings.iter().rev() {
             // A parent already has what its child does.
-            let (receives, sends) = match *hop {
-                Hop::Swap { level, is_left, .. } if is_edge(level) => (!is_left, is_left),
-                _ => (true, true),
+            let (incoming, outgoing) = match *hop {
+                Hop::Swap { level, is_left: true, .. } if is_edge(level) => (&(0..0), keep),
+                Hop::Swap { level, .. } if is_edge(level) => (give, &(0..0)),
+                _ => (give, keep),
             };
-            receives.then(|| schedule.recv(carrier(hop.peer()), at(give)));
-            sends.then(|| schedule.send(carrier(hop.peer()), at(keep)));
+            schedule.recv(carrier(hop.peer()), at(incoming));
+            schedule.send(carrier(hop.peer()), at(outgoing));
             schedule.wait();
         }
         if own != 0 {

@@ -12,12 +12,12 @@ use crate::group::Group;
 use crate::shm::rounds::capacity;
 use crate::shm::team_segment::Layout;
 
-/// Data that rides with the header crosses every level of the hypercube whole, where a long call moves about twice its
+/// Data that goes inline with the header crosses every level of the hypercube whole, where a long call moves about twice its
 /// length in all, but in twice the steps. This many bytes in all levels together break even.
-const RIDING_BUDGET: usize = 128 << 10;
+const INLINE_BUDGET: usize = 128 << 10;
 /// A block this short is not worth a frame of its own, however many there are.
 const NEVER_ALONE: usize = 256;
-/// One this long is, since riding costs it several copies.
+/// One this long is, since going inline costs it several copies.
 const ALWAYS_ALONE: usize = 32 << 10;
 /// Only so many ranks of a node carry pieces of a reduction side by side.
 const MOST_CARRIERS: usize = 8;
@@ -44,7 +44,7 @@ impl Hop {
 }
 
 /// So many nodes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Hypercube(pub(super) usize);
 
 impl Hypercube {
@@ -79,6 +79,7 @@ impl Hypercube {
 }
 
 /// Every limit here is the same on all ranks.
+#[derive(Default)]
 pub(crate) struct Nodes {
     pub(super) cube: Hypercube,
     pub(super) own: usize,
@@ -90,7 +91,7 @@ pub(crate) struct Nodes {
     /// The most ranks on one node.
     pub(super) largest: usize,
     /// What a rank of any node can post in one round.
-    pub(super) capacity: usize,
+    pub(crate) capacity: usize,
     pub(crate) longest_element: usize,
     /// The bytes of a long call that go through the hypercube at a time.
     pub(crate) piece: usize,
@@ -125,9 +126,9 @@ impl Nodes {
         self.cube.0.next_power_of_two().ilog2() as usize
     }
 
-    /// The longest vector that rides with the header.
+    /// The longest vector that goes inline with the header.
     pub(crate) fn longest_vector(&self) -> usize {
-        (RIDING_BUDGET / self.depth()).min(self.capacity - RECORD)
+        (INLINE_BUDGET / self.depth()).min(self.capacity - RECORD)
     }
 
     /// The longest block that does.
@@ -137,9 +138,9 @@ impl Nodes {
         let in_one_round = (self.capacity / size).saturating_sub(RECORD);
         let block = match pattern {
             Pattern::Broadcast { .. } => return self.longest_vector(),
-            Pattern::Gather { .. } | Pattern::AllGather => 2 * RIDING_BUDGET / size,
+            Pattern::Gather { .. } | Pattern::AllGather => 2 * INLINE_BUDGET / size,
             Pattern::Scatter { .. } => in_one_round,
-            Pattern::AllToAll => in_one_round.min(4 * RIDING_BUDGET / (size * self.largest * self.depth())),
+            Pattern::AllToAll => in_one_round.min(4 * INLINE_BUDGET / (size * self.largest * self.depth())),
         };
         block.clamp(NEVER_ALONE, ALWAYS_ALONE).min(self.capacity - RECORD)
     }

@@ -36,9 +36,12 @@ pub(super) unsafe fn unload(
         .filter(|own| own.len() <= longest && sources.contains(&me));
     // SAFETY: the caller's promise, and each block is as long as its place.
     unsafe {
-        own.inspect(|own| {
-            moving.incoming.add(moving.expects(me).start).copy_from(moving.outgoing.add(own.start), own.len())
-        });
+        if let Some(own) = own {
+            moving
+                .incoming
+                .add(moving.expects(me).start)
+                .copy_from(moving.outgoing.add(own.start), own.len());
+        }
         let is_for_me =
             |&(source, to, _): &(usize, usize, _)| source != me && (to == me || to == TO_ALL as usize);
         for (source, _, record) in records(stream).filter(is_for_me) {
@@ -50,11 +53,8 @@ pub(super) unsafe fn unload(
             count += 1;
         }
     }
-    (count
-        == sources
-            .filter(|&source| source != me && (1..=longest).contains(&moving.expects(source).len()))
-            .count())
-    .then_some(())
+    let is_due = |&source: &usize| source != me && (1..=longest).contains(&moving.expects(source).len());
+    (count == sources.filter(is_due).count()).then_some(())
 }
 
 /// The machine that brings the records of a node's ranks to its leader.
@@ -128,11 +128,8 @@ impl Machine for Collect<'_> {
             };
             for (destination, block) in self.blocks(group, index) {
                 room.cast::<[u32; 3]>().write_unaligned([group.rank as u32, destination, block.len() as u32]);
-                workspace.folder.copier.copy(
-                    room.add(RECORD),
-                    self.moving.outgoing.add(block.start),
-                    block.len(),
-                );
+                let data = self.moving.outgoing.add(block.start);
+                workspace.folder.copier.copy(room.add(RECORD), data, block.len());
                 room = room.add(RECORD + block.len());
             }
             if group.local_rank == 0 {
@@ -140,10 +137,8 @@ impl Machine for Collect<'_> {
             }
         }
         if let (0, Some(counts)) = (index, self.moving.counts()) {
-            draft.payload[1] = checksum(
-                group.rank,
-                counts.blocks.iter().map(|blocks| blocks.clone().map(|block| block.len())),
-            );
+            let lengths = counts.blocks.iter().map(|[sends, expects]| [sends.len(), expects.len()]);
+            draft.payload[1] = checksum(group.rank, lengths);
             draft.payload[2] = counts.blocks.iter().any(|[sends, _]| sends.len() > self.longest).into();
         }
     }

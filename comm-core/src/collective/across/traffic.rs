@@ -44,11 +44,8 @@ impl Traffic {
         into: *mut [u8],
     ) {
         // SAFETY: the caller's promise.
-        self.0.push_back((
-            unsafe { endpoint.start_recv(group, into, 1, from(source), None) },
-            source,
-            into.len(),
-        ));
+        let id = unsafe { endpoint.start_recv(group, into, 1, from(source), None) };
+        self.0.push_back((id, source, into.len()));
     }
 
     /// Forgets the oldest transfer if it is over, and says whether it was.

@@ -1,7 +1,7 @@
 //! Choosing between a reduction in one round, in which each rank folds everything, and one in two, in which
 //! each folds a share. Both give the same bits.
 //!
-//! One round saves a meeting and reads some *extra* bytes. How many bytes a meeting is worth depends on how
+//! One round saves a barrier and reads some *extra* bytes. How many bytes a barrier is worth depends on how
 //! far apart the cores are, and rises tenfold where ranks share them. So the cost model settles only the clear
 //! cases. Between those, one rank, the *judge*, times the two ways for each doubling of the extra bytes. All ranks must take
 //! the same way, so the judge's sync slot in each call names the way for its next.
@@ -14,7 +14,7 @@ use crate::base::tiny::or_tiny;
 use crate::group::Group;
 use crate::shm::rounds::{self, Draft, INLINE, Round};
 
-/// Up to here the extra bytes cost less than any meeting. Until it has measured, a tuner assumes twice as many.
+/// Up to here the extra bytes cost less than any barrier. Until it has measured, a tuner assumes twice as many.
 const ALWAYS_CHEAPER: usize = or_tiny(4 << 10, 256);
 
 const CLASSES: usize = 7;
@@ -25,7 +25,7 @@ const VERDICT: usize = 0;
 /// Reading the clock twice is a hundredth of this. Shorter calls are timed only now and then.
 const NANOSECONDS_BETWEEN_TIMINGS: u128 = 5000;
 
-/// Calls whose costs differ, and which are raced apart.
+/// Calls whose costs differ, and which are tuned apart.
 #[derive(Clone, Copy)]
 pub(crate) enum Contest {
     All,
@@ -56,10 +56,10 @@ impl Forecast {
         let extra = len.saturating_mul(extra_vectors);
         // In a large team one round would have each rank read every other's slot.
         let is_large = group.local_size() > super::MOST_IN_ONE_LEVEL;
-        if len <= INLINE || !is_large && extra <= ALWAYS_CHEAPER.min(rounds::capacity(&group.segment.layout))
-        {
+        let [cheap, dear] = limits(rounds::capacity(&group.segment.layout));
+        if len <= INLINE || !is_large && extra <= cheap {
             Self::OneRound
-        } else if is_large || extra > always_dearer(group) {
+        } else if is_large || extra > dear {
             Self::TwoRounds
         } else {
             let class = ((extra - 1) / ALWAYS_CHEAPER).ilog2() as usize;
@@ -68,15 +68,10 @@ impl Forecast {
     }
 }
 
-/// Above this the extra bytes crowd a core's own cache, by whose size the rings are cut.
+/// The extra bytes between which a tuner decides. More crowd a core's own cache, by whose size the rings are cut.
 #[inline]
-fn always_dearer(group: &Group) -> usize {
-    rounds::capacity(&group.segment.layout).min(ALWAYS_CHEAPER << CLASSES)
-}
-
-/// The extra bytes between which calls are raced.
-pub(crate) fn limits(group: &Group) -> [usize; 2] {
-    [ALWAYS_CHEAPER, always_dearer(group)]
+pub(crate) fn limits(capacity: usize) -> [usize; 2] {
+    [ALWAYS_CHEAPER.min(capacity), capacity.min(ALWAYS_CHEAPER << CLASSES)]
 }
 
 /// One call's part in a tuner.

@@ -227,11 +227,8 @@ impl Fold {
             for (block, start, len) in
                 self.slices(index, 0).filter(|&(block, ..)| self.worker(&first, block).0 != self.me)
             {
-                workspace.rounds.writer.write(
-                    room.add(block * self.piece),
-                    self.folding.input.add(start),
-                    len,
-                );
+                let data = self.folding.input.add(start);
+                workspace.rounds.writer.write(room.add(block * self.piece), data, len);
             }
             for (level, ((_, number), len)) in
                 levels.flat_map(|level| own(level).map(move |result| (level, result)))
@@ -243,11 +240,8 @@ impl Fold {
                 } else {
                     self.result_len(level, len)
                 };
-                workspace.rounds.writer.write(
-                    room.add(offset + self.results_at(level) + number * stride),
-                    from,
-                    len,
-                );
+                let at = offset + self.results_at(level) + number * stride;
+                workspace.rounds.writer.write(room.add(at), from, len);
             }
         }
     }
@@ -259,11 +253,8 @@ impl Fold {
         unsafe {
             let result_of = |level, ranks: &Range<usize>, block| {
                 let (rank, number) = self.worker(ranks, block);
-                round.data(rank).add(
-                    self.slices_len(index)
-                        + self.results_at(level)
-                        + number * self.result_len(level, self.piece),
-                )
+                let results = round.data(rank).add(self.slices_len(index) + self.results_at(level));
+                results.add(number * self.result_len(level, self.piece))
             };
             for level in 1..=self.levels {
                 let (ranks, width) = (self.group_of(level, self.me), RADIX.pow(level as u32 - 1));
@@ -324,9 +315,9 @@ impl Fold {
                 _ if ranks == 0 => {}
                 Goal::Scatter => {
                     let own = Extent { from: all / self.size * self.me, to: 0, len: all / self.size };
-                    own.within(start, len).inspect(|part| {
-                        folder.copier.copy(output.add(part.to), results().add(part.from), part.len)
-                    });
+                    if let Some(part) = own.within(start, len) {
+                        folder.copier.copy(output.add(part.to), results().add(part.from), part.len);
+                    }
                 }
                 Goal::All | Goal::Root(_) => {
                     folder.copier.copy(output.add(bytes(start)), results(), bytes(len))
@@ -352,13 +343,8 @@ impl Fold {
         unsafe {
             let operand = |rank| if rank == self.me { input.add(start) } else { round.data(rank) }.add(skip);
             if let (0, Some(total)) = (self.me, self.total) {
-                folder.fold(
-                    op,
-                    Form { gives_partials: true, ..form },
-                    (total.add(op.widened(start)), len),
-                    self.size,
-                    operand,
-                );
+                let out = (total.add(op.widened(start)), len);
+                folder.fold(op, Form { gives_partials: true, ..form }, out, self.size, operand);
             }
             let out = (output.wrapping_add(if self.gives_partials { op.widened(start) } else { start }), len);
             if ranks > 0 && self.tree_fold().is_some() {

@@ -94,14 +94,9 @@ impl Buffers {
         piece: impl FnOnce() -> *const u8,
     ) {
         if let Some(part) = extent.within(start, len) {
+            let copier = workspace.folder.copier.for_filling(self.incoming_len);
             // SAFETY: the caller's promise.
-            unsafe {
-                workspace.folder.copier.for_filling(self.incoming_len).copy(
-                    self.incoming.add(part.to),
-                    piece().add(part.from),
-                    part.len,
-                )
-            };
+            unsafe { copier.copy(self.incoming.add(part.to), piece().add(part.from), part.len) };
         }
     }
 
@@ -187,19 +182,14 @@ impl Move {
             Pattern::Gather { .. } | Pattern::AllGather | Pattern::AllToAll => block * size,
         };
         prepare_to_fill(incoming, incoming_len);
+        let stream = if size == 1 { none } else { stream };
         // Where all ranks write and read in every round, nobody waits for a first piece.
         let piece = if pattern.is_rooted() { piece_size(longest) } else { piece_size(usize::MAX) };
         let piece = piece.min(rounds::capacity(&group.segment.layout));
         Self {
             pattern,
             block,
-            buffers: Buffers {
-                outgoing,
-                incoming,
-                incoming_len,
-                stream: if size == 1 { none } else { stream },
-                own,
-            },
+            buffers: Buffers { outgoing, incoming, incoming_len, stream, own },
             piece,
             pieces: (longest.saturating_sub(1) >> piece.trailing_zeros()) + 1,
             phase: if size > 1 && block >= SINGLE_COPY_FROM { Phase::Choosing } else { Phase::Staging(0) },
@@ -332,14 +322,9 @@ impl Machine for Move {
     fn after_post(&mut self, index: usize, workspace: &Workspace) {
         if let Phase::Staging(first) = self.phase {
             let is_last = index + 1 == first + self.pieces;
+            let len = if is_last { self.block } else { self.piece };
             // SAFETY: the promise of `new`.
-            unsafe {
-                self.buffers.keep(
-                    workspace,
-                    (index - first) * self.piece,
-                    if is_last { self.block } else { self.piece },
-                )
-            };
+            unsafe { self.buffers.keep(workspace, (index - first) * self.piece, len) };
         }
     }
 

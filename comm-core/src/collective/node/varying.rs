@@ -91,13 +91,8 @@ impl VaryingMove {
         if sum == 0 && is_sound {
             return Ok(());
         }
-        let pair = |sender, receiver| {
-            [
-                group.rank_at(sender),
-                group.rank_at(receiver),
-                entry(sender, receiver).sends,
-                entry(receiver, sender).expects,
-            ]
+        let pair = |from, to| {
+            [group.rank_at(from), group.rank_at(to), entry(from, to).sends, entry(to, from).expects]
         };
         let mut pairs = (0..size).flat_map(|sender| (0..size).map(move |receiver| pair(sender, receiver)));
         let found = pairs.find(|[.., sends, expects]| sends != expects).zip(self.moving.counts());
@@ -122,26 +117,17 @@ impl Machine for VaryingMove {
                 self.streamed.clone().map(|peer| &self.peers[if peer < size { peer } else { peer - size }])
             {
                 if let Some(part) = peer.posts.within(start, len) {
-                    workspace.rounds.writer.write(
-                        room.add(offset + part.from),
-                        self.moving.outgoing.add(part.to),
-                        part.len,
-                    );
+                    let data = self.moving.outgoing.add(part.to);
+                    workspace.rounds.writer.write(room.add(offset + part.from), data, part.len);
                 }
             }
             if index == 0 {
                 for (rank, Peer { posts, takes }) in self.peers.iter().enumerate() {
-                    room.cast::<Entry>().add(rank).write(Entry {
-                        from: posts.from,
-                        sends: posts.len,
-                        expects: takes.len,
-                    });
+                    let entry = Entry { from: posts.from, sends: posts.len, expects: takes.len };
+                    room.cast::<Entry>().add(rank).write(entry);
                 }
-                let share = checksum(
-                    group.local_rank,
-                    self.peers.iter().map(|peer| [peer.posts.len, peer.takes.len]),
-                );
-                draft.payload = [self.stream_len as u64, share, 0, 0];
+                let lengths = self.peers.iter().map(|peer| [peer.posts.len, peer.takes.len]);
+                draft.payload = [self.stream_len as u64, checksum(group.local_rank, lengths), 0, 0];
             }
         }
     }
