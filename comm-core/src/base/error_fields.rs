@@ -1,9 +1,22 @@
 //! Takes an [`Error`] apart into text and puts it together again, to hand it to another process.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use super::system::lock;
 use std::io;
 use std::time::Duration;
 
 use crate::Error;
+
+/// An error names a call or a library by a static string. Each is leaked once.
+fn intern(name: &str) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = lock(&NAMES);
+    let known = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+    names.insert(known);
+    known
+}
 
 impl Error {
     /// The variant, then its fields. Both processes must run the same build.
@@ -53,9 +66,8 @@ impl Error {
                 message_bytes: message_bytes.parse().ok()?,
                 buffer_bytes: buffer_bytes.parse().ok()?,
             },
-            // The name must be static, and a few bytes for each failed job are no loss.
-            ("InvalidArgument", [operation, detail]) => Self::invalid(operation.clone().leak(), detail),
-            ("Library", [library, detail]) => Self::library(library.clone().leak(), detail),
+            ("InvalidArgument", [operation, detail]) => Self::invalid(intern(operation), detail),
+            ("Library", [library, detail]) => Self::library(intern(library), detail),
             ("Unusable", [detail]) => Self::Unusable { detail: detail.clone() },
             ("OutOfMemory", [detail]) => Self::OutOfMemory { detail: detail.clone() },
             ("Setting", [name, detail]) => Self::setting(name, detail),
