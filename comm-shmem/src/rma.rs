@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::{ptr, slice};
 
 use bytemuck::Pod;
-use comm_core::internal::untyped::Spacing;
+use comm_core::internal::untyped::{Spacing, get_spaced, put_spaced};
 use unicomm::Signal;
 
 use crate::contexts::ContextHandle;
@@ -174,7 +174,7 @@ pub(crate) unsafe extern "C" fn put_strided(
         let Place { area, offset } = thread.place(call, "dest", dest, spacing.span());
         call.require("source", source.cast());
         // SAFETY: the caller's promise.
-        call.check(unsafe { area.put_spaced(thread.context(), (pe, offset), source, spacing) });
+        call.check(unsafe { put_spaced(thread.context(), area.bytes.at(pe, offset), source, spacing) });
         area.wake(pe);
     }
 }
@@ -200,7 +200,7 @@ pub(crate) unsafe extern "C" fn get_strided(
         unsafe {
             match thread.find(source, spacing.span()) {
                 Some(Place { area, offset }) => {
-                    call.check(area.get_spaced(thread.context(), (pe, offset), dest, spacing))
+                    call.check(get_spaced(thread.context(), area.bytes.at(pe, offset), dest, spacing))
                 }
                 None if globals::is_constant(source, spacing.span()) => {
                     copy_spaced((dest, spacing.local), (source, spacing.remote), element, count);

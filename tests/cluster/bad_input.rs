@@ -184,7 +184,9 @@ fn a_stride_past_the_end(team: &Team) -> Result<()> {
     let array = team.alloc::<u64>(10)?;
     let (start, mut local) = (array.at(team.rank(), 0), [7_u64; 10]);
     let huge = 1 << 63;
-    for (stride, local_stride, count) in [(5, 1, 3), (1, 5, 3), (1, 1, 11), (huge, 1, 3), (1, huge, 3)] {
+    for (stride, local_stride, count) in
+        [(0, 1, 3), (1, 0, 3), (5, 1, 3), (1, 5, 3), (1, 1, 11), (huge, 1, 3), (1, huge, 3)]
+    {
         assert_refused! { &[];
             team.put_strided(start, stride, &local, local_stride, count);
             team.get_strided(start, stride, &mut local, local_stride, count);

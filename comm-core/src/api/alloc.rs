@@ -23,12 +23,8 @@ impl Team {
     #[track_caller]
     pub fn alloc_aligned<T: Pod>(&self, len: usize, align: usize) -> Result<Symmetric<T>> {
         let _call = self.caller().call("alloc", None);
-        if !align.is_power_of_two() || align > 1 << 30 {
-            return Err(self.collectives().refuse(
-                Call::Alloc,
-                format!("the alignment must be a power of two up to 1 GiB, not {align}"),
-            ));
-        }
+        let detail = || format!("the alignment must be a power of two up to 1 GiB, not {align}");
+        self.require(align.is_power_of_two() && align <= 1 << 30, Call::Alloc, detail)?;
         self.allocator().allocate::<T>(Call::Alloc, len, align, Residence::default()).map(Symmetric::new)
     }
 
@@ -43,7 +39,7 @@ impl Team {
     #[track_caller]
     pub fn alloc_lock(&self) -> Result<Lock> {
         let _call = self.caller().call("alloc_lock", None);
-        self.allocator().allocate::<u64>(Call::AllocLock, 2, 1, Default::default()).map(Lock::new)
+        self.allocator().allocate::<u64>(Call::AllocLock, 2, 1, Default::default()).map(Lock)
     }
 
     pub(crate) fn allocator(&self) -> Allocator<'_> {

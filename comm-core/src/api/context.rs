@@ -89,9 +89,7 @@ impl Drop for Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context")
-            .field("rank", &self.rank())
-            .field("size", &self.size())
-            .finish_non_exhaustive()
+        let (rank, size) = (self.rank(), self.size());
+        f.debug_struct("Context").field("rank", &rank).field("size", &size).finish_non_exhaustive()
     }
 }

@@ -75,14 +75,8 @@ impl Rank {
         let settings =
             Settings { ring_size: Some(64 << 10), non_temporal: Choice::Off, ..Settings::default() };
         node.register(0, 64 << 10).unwrap();
-        let network = Network::new(
-            Box::new(Scripted(link.clone())),
-            node.clone(),
-            0,
-            3,
-            (0..3).map(|rank| vec![[rank, 1, 1]]).collect(),
-        )
-        .unwrap();
+        let runs = (0..3).map(|rank| vec![[rank, 1, 1]]).collect();
+        let network = Network::new(Box::new(Scripted(link.clone())), node.clone(), 0, 3, runs).unwrap();
         let job = Job::new((node, Some(network)), 0, settings, Arc::default()).unwrap();
         let team = super::start::world(&job, 3).unwrap();
         let mut window = Buffer::new(WINDOW_LEN);

@@ -1,6 +1,8 @@
 //! The blocking calls for messages.
 
 use bytemuck::Pod;
+use bytemuck::allocation::try_zeroed_vec;
+use scopeguard::{ScopeGuard, guard};
 
 use crate::api::team::Team;
 use crate::base::label::{Label, Lane, TransferId};
@@ -35,24 +37,6 @@ impl Label {
     #[inline]
     pub(crate) fn status<T>(self) -> Status {
         Status { source: self.from, tag: self.tag, len: self.bytes / element_size::<T>() }
-    }
-}
-
-/// Cancels a transfer unless it was seen to finish, so that no way out of a call leaves it pending.
-struct Pending<'a>(&'a Team, TransferId);
-
-impl Pending<'_> {
-    fn wait(self, operation: &'static str) -> Result<Option<Label>> {
-        let (team, id) = (self.0, self.1);
-        team.await_transfer(operation, id)?;
-        std::mem::forget(self);
-        team.finish_transfer(id)
-    }
-}
-
-impl Drop for Pending<'_> {
-    fn drop(&mut self) {
-        self.0.state.endpoint().cancel(self.0.group(), self.1);
     }
 }
 
@@ -101,14 +85,10 @@ impl Team {
             0 => self.state.endpoint().try_recv(self.caller(), into, filter),
             _ => None,
         };
-        let label = match at_once {
-            Some(label) => {
-                label.check(into.len(), element)?;
-                label
-            }
-            None => self.recv_slowly(into, element, filter)?,
-        };
-        Ok(label.status::<T>())
+        match at_once {
+            Some(label) => label.check(into.len(), element).map(|()| label.status::<T>()),
+            None => self.recv_slowly(into, element, filter).map(Label::status::<T>),
+        }
     }
 
     /// Receives a message of any length into a new vector.
@@ -119,12 +99,10 @@ impl Team {
         tag: impl Into<Option<u32>>,
     ) -> Result<(Vec<T>, Status)> {
         let label = self.probe_label("recv_vec", from.into(), tag.into())?;
-        let mut data = bytemuck::allocation::try_zeroed_vec(label.bytes.div_ceil(element_size::<T>()))
-            .map_err(|()| {
-                let detail =
-                    format!("no memory for the message of {} bytes from rank {}", label.bytes, label.from);
-                Error::OutOfMemory { detail }
-            })?;
+        let detail =
+            || format!("no memory for the message of {} bytes from rank {}", label.bytes, label.from);
+        let data = try_zeroed_vec(label.bytes.div_ceil(element_size::<T>()));
+        let mut data = data.map_err(|()| Error::out_of_memory(detail()))?;
         self.recv(&mut data, label.from, label.tag).map(|status| (data, status))
     }
 
@@ -155,12 +133,11 @@ impl Team {
         self.group().check_rank("send_recv", "destination", to)?;
         self.caller().enter(Operation::Recv, 0)?;
         let (into, element) = (bytemuck::must_cast_slice_mut::<T, u8>(into), element_size::<T>());
-        // SAFETY: `Pending` finishes or cancels the transfer while `into` is borrowed.
+        // SAFETY: the transfer is finished or cancelled while `into` is borrowed.
         let id = unsafe { self.state.endpoint().start_recv(self.group(), into, element, filter, None) };
-        let pending = Pending(self, id);
+        let pending = self.pending(id);
         self.send(data, to, tag)?;
-        let label = pending.wait("send_recv")?.unwrap_or_default();
-        Ok(label.status::<T>())
+        self.complete("send_recv", pending).map(Label::status::<T>)
     }
 
     /// Waits for a message and describes it, in elements of `T`, without receiving it.
@@ -194,11 +171,8 @@ impl Team {
         from: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Filter> {
-        from.map_or(Ok(()), |from| self.group().check_rank(operation, "source", from)).map(|()| Filter {
-            from,
-            tag,
-            lane: Lane::User,
-        })
+        from.map_or(Ok(()), |from| self.group().check_rank(operation, "source", from))?;
+        Ok(Filter { from, tag, lane: Lane::User })
     }
 
     #[track_caller]
@@ -228,10 +202,10 @@ impl Team {
     fn send_slowly(&self, data: &[u8], to: usize, tag: u32) -> Result<()> {
         let _call = self.caller().call("send", Some(to));
         self.caller().enter(Operation::Send, data.len())?;
-        // SAFETY: `Pending` finishes or cancels the transfer while `data` is borrowed.
+        // SAFETY: the transfer is finished or cancelled while `data` is borrowed.
         let started =
             unsafe { self.state.endpoint().start_send(self.group(), data, to, (tag, Lane::User), None)? };
-        started.map_or(Ok(()), |id| Pending(self, id).wait("send").map(drop))
+        started.map_or(Ok(()), |id| self.complete("send", self.pending(id)).map(drop))
     }
 
     #[inline(never)]
@@ -256,8 +230,8 @@ impl Team {
     ) -> Result<()> {
         assert!(to < self.size() && to != self.rank() && !buffer.is_empty());
         self.group().check()?;
-        let pending = Pending(self, self.state.endpoint().start_send_in_pieces(self.group(), len, to, tag));
-        let (id, mut filled) = (pending.1, Ok(()));
+        let id = self.state.endpoint().start_send_in_pieces(self.group(), len, to, tag);
+        let (pending, mut filled) = (self.pending(id), Ok(()));
         let wanted = || {
             let endpoint = self.state.endpoint();
             if endpoint.is_done(id) { Some(None) } else { endpoint.wanted_piece(id).map(Some) }
@@ -271,7 +245,7 @@ impl Team {
             // SAFETY: `buffer` is next written when the transfer wants a piece, and outlives `pending`.
             unsafe { self.state.endpoint().supply(self.group(), id, piece) };
         }
-        pending.wait("send").and(filled)
+        self.complete("send", pending).and(filled)
     }
 
     #[inline]
@@ -282,9 +256,24 @@ impl Team {
         element: usize,
         filter: Filter,
     ) -> Result<Label> {
-        // SAFETY: `Pending` finishes or cancels the transfer while `into` is borrowed.
+        // SAFETY: the transfer is finished or cancelled while `into` is borrowed.
         let id = unsafe { self.state.endpoint().start_recv(self.group(), into, element, filter, None) };
-        Pending(self, id).wait(operation).map(Option::unwrap_or_default)
+        self.complete(operation, self.pending(id))
+    }
+
+    /// Cancels a transfer unless it is seen to finish, so that no way out of a call leaves it pending.
+    #[inline]
+    fn pending(&self, id: TransferId) -> ScopeGuard<TransferId, impl FnOnce(TransferId)> {
+        guard(id, |id| self.state.endpoint().cancel(self.group(), id))
+    }
+
+    fn complete(
+        &self,
+        name: &'static str,
+        id: ScopeGuard<TransferId, impl FnOnce(TransferId)>,
+    ) -> Result<Label> {
+        self.await_transfer(name, *id)?;
+        self.finish_transfer(ScopeGuard::into_inner(id))
     }
 
     pub(crate) fn await_transfer(&self, operation: &'static str, id: TransferId) -> Result<()> {
@@ -300,12 +289,13 @@ impl Team {
         self.waiter(operation).drive_until(look, || self.state.endpoint().awaited(id))
     }
 
-    pub(crate) fn finish_transfer(&self, id: TransferId) -> Result<Option<Label>> {
+    /// Returns the label of a receive's message.
+    pub(crate) fn finish_transfer(&self, id: TransferId) -> Result<Label> {
         let received = self.state.endpoint().finish(id)?;
         if let Some(label) = received.filter(|label| label.lane == Lane::User) {
             self.caller().count_from(Operation::Recv, label.bytes, Some(label.from));
         }
-        Ok(received)
+        Ok(received.unwrap_or_default())
     }
 }
 

@@ -142,8 +142,7 @@ impl Team {
         let (call, is_root) = (Call::GatherVarying, root == self.rank());
         self.check_root(call, root)?;
         if is_root {
-            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
-            self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
+            self.check_all_and_mine(call, counts, all.len(), mine.len())?;
         }
         self.caller().enter(Operation::Gather, size_of_val(mine))?;
         let (sends, expects) =
@@ -165,8 +164,7 @@ impl Team {
         let (call, is_root, len) = (Call::ScatterVarying, root == self.rank(), mine.len());
         self.check_root(call, root)?;
         if is_root {
-            self.check_counts(call, ("counts", counts), ("all", all.len()))?;
-            self.check_own_count(call, ("counts", counts), ("`mine` has", len))?;
+            self.check_all_and_mine(call, counts, all.len(), len)?;
         }
         self.caller().enter(Operation::Scatter, size_of_val(mine))?;
         let (sends, expects) =
@@ -190,8 +188,7 @@ impl Team {
     pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
         let _call = self.caller().call("all_gather_varying", None);
         let call = Call::AllGatherVarying;
-        self.check_counts(call, ("counts", counts), ("all", all.len()))?;
-        self.check_own_count(call, ("counts", counts), ("`mine` has", mine.len()))?;
+        self.check_all_and_mine(call, counts, all.len(), mine.len())?;
         self.caller().enter(Operation::AllGather, size_of_val(mine))?;
         self.move_varying(call, Pattern::AllGather, (mine, |_| mine.len()), (all, |rank| counts[rank]))
     }
@@ -211,34 +208,26 @@ impl Team {
         let call = Call::AllToAllVarying;
         self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
         self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;
-        self.check_own_count(
-            call,
-            ("recv_counts", recv_counts),
-            ("`send_counts` gives it", send_counts[self.rank()]),
-        )?;
+        let own = [recv_counts[self.rank()], send_counts[self.rank()]];
+        self.check_own_count(call, ["recv_counts", "`send_counts` gives it"], own)?;
         self.caller().enter(Operation::AllToAll, size_of_val(outgoing))?;
-        self.move_varying(
-            call,
-            Pattern::AllToAll,
-            (outgoing, |rank| send_counts[rank]),
-            (incoming, |rank| recv_counts[rank]),
-        )
+        let (sends, expects) = (|rank| send_counts[rank], |rank| recv_counts[rank]);
+        self.move_varying(call, Pattern::AllToAll, (outgoing, sends), (incoming, expects))
+    }
+
+    fn check_all_and_mine(&self, call: Call, counts: &[usize], all: usize, mine: usize) -> Result<()> {
+        self.check_counts(call, ("counts", counts), ("all", all))?;
+        self.check_own_count(call, ["counts", "`mine` has"], [counts[self.rank()], mine])
     }
 
     /// A rank that contradicts itself has made a bad call, which need not cost the team as a mismatch does.
-    fn check_own_count(
-        &self,
-        call: Call,
-        (name, counts): (&str, &[usize]),
-        (other, len): (&str, usize),
-    ) -> Result<()> {
-        let (me, count) = (self.rank(), counts[self.rank()]);
-        if count == len {
-            return Ok(());
-        }
-        let detail =
-            format!("`{name}` gives this rank, {me}, {count} elements, but {other} {len}; make them equal");
-        Err(self.collectives().refuse(call, detail))
+    fn check_own_count(&self, call: Call, [name, other]: [&str; 2], [count, len]: [usize; 2]) -> Result<()> {
+        self.require(count == len, call, || {
+            format!(
+                "`{name}` gives this rank, {}, {count} elements, but {other} {len}; make them equal",
+                self.rank()
+            )
+        })
     }
 
     fn check_counts(
@@ -247,19 +236,16 @@ impl Team {
         (name, counts): (&str, &[usize]),
         (buffer, len): (&str, usize),
     ) -> Result<()> {
-        let (total, size) = (counts.iter().map(|&count| count as u128).sum::<u128>(), self.size());
-        if counts.len() != size {
-            Err(self.collectives().refuse(
-                call,
-                format!("`{name}` has {} entries, but needs one for each of {size} ranks", counts.len()),
-            ))
-        } else if total != len as u128 {
-            Err(self
-                .collectives()
-                .refuse(call, format!("`{name}` adds up to {total}, but `{buffer}` has {len} elements")))
-        } else {
-            Ok(())
-        }
+        self.check_entries(call, name, counts.len())?;
+        let total = counts.iter().map(|&count| count as u128).sum::<u128>();
+        let detail = || format!("`{name}` adds up to {total}, but `{buffer}` has {len} elements");
+        self.require(total == len as u128, call, detail)
+    }
+
+    pub(super) fn check_entries(&self, call: Call, name: &str, len: usize) -> Result<()> {
+        let detail =
+            || format!("`{name}` has {len} entries, but needs one for each of {} ranks", self.size());
+        self.require(len == self.size(), call, detail)
     }
 
     /// Each buffer comes with its elements for, or from, each rank. Those lie one after another, except that an
@@ -277,29 +263,18 @@ impl Team {
             ends = [starts[0] + sends(rank) * element, starts[1] + expects(rank) * element];
             [starts[0]..ends[0], starts[1]..ends[1]]
         };
-        let counts = Counts {
-            call,
-            element,
-            blocks: (0..self.size()).map(blocks).collect(),
-            is_mismatched: Cell::new(false),
-        };
+        let blocks = (0..self.size()).map(blocks).collect();
+        let counts = Counts { call, element, blocks, is_mismatched: Cell::new(false) };
         assert!(
             ends[0] <= size_of_val(outgoing) && ends[1] <= size_of_val(incoming),
-            "the counts were checked"
+            "the counts are checked"
         );
         let root = if let Pattern::Gather { root } | Pattern::Scatter { root } = pattern { root } else { 0 };
         let (signature, collectives) = (Signature::of::<T>(call, 0).root(root), self.collectives());
-        let moving = Moving {
-            counts: Some(&counts),
-            ..Moving::new(pattern, 0, outgoing.as_ptr().cast(), incoming.as_mut_ptr().cast())
-        };
+        let moving = Moving::new(pattern, 0, outgoing.as_ptr().cast(), incoming.as_mut_ptr().cast());
         // SAFETY: the blocks lie in the buffers, which outlive the run.
-        unsafe { collectives.run(signature, Task::Move(moving))? };
-        match counts.is_mismatched.get() {
-            true => {
-                collectives.all_or_fail(call.name(), || collectives.find_disagreement(signature, &counts))
-            }
-            false => Ok(()),
-        }
+        unsafe { collectives.run(signature, Task::Move(Moving { counts: Some(&counts), ..moving }))? };
+        let diagnose = || collectives.find_disagreement(signature, &counts);
+        if counts.is_mismatched.get() { collectives.all_or_fail(call.name(), diagnose) } else { Ok(()) }
     }
 }

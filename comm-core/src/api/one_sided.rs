@@ -1,17 +1,35 @@
 //! The one-sided calls, which a team and a context both have.
 
-use std::slice;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use bytemuck::Pod;
 
-use crate::Result;
 use crate::api::context::Context;
 use crate::api::team::Team;
 use crate::base::atom::{Atom, Cmp, IntegerAtom, Signal};
 use crate::base::sync::fence;
 use crate::base::update::Action;
-use crate::rma::{Condition, Lock, Remote, RemoteAtomic, Strides};
+use crate::rma::{Condition, Lock, Remote, RemoteAtomic, Spacing};
+use crate::{Error, Result};
+
+/// The spacing of `count` elements at these strides, if they fit in a slice of `len`.
+#[inline]
+fn spacing(
+    operation: &'static str,
+    [remote, local]: [usize; 2],
+    count: usize,
+    len: usize,
+) -> Result<Spacing> {
+    let spacing = Spacing { element: 1, count, remote, local };
+    if remote == 0 || local == 0 {
+        return Err(Error::invalid(operation, "a stride counts elements and must be at least 1"));
+    } else if (Spacing { remote: local, ..spacing }).span() > len {
+        let detail =
+            format!("{count} elements with a stride of {local} run past the end of a slice of {len}");
+        return Err(Error::invalid(operation, detail));
+    }
+    Ok(spacing)
+}
 
 macro_rules! updates {
     ($($fetching:ident, $plain:ident = $action:ident: $bound:ident, $what:literal;)*) => {$(
@@ -64,7 +82,9 @@ macro_rules! one_sided_calls {
                 count: usize,
             ) -> Result<()> {
                 let _call = self.access().call("put_strided", Some(to.place.rank));
-                self.access().put_every(to, data, Strides { remote: stride, local: data_stride, count })
+                let spacing = spacing("put_strided", [stride, data_stride], count, data.len())?;
+                // SAFETY: the elements lie in `data`.
+                unsafe { self.access().put_spaced(to.place, data.as_ptr(), spacing) }
             }
 
             /// Gets `count` elements: every `stride`th from `from`, to every `into_stride`th of `into`.
@@ -78,7 +98,9 @@ macro_rules! one_sided_calls {
                 count: usize,
             ) -> Result<()> {
                 let _call = self.access().call("get_strided", Some(from.place.rank));
-                self.access().get_every(from, into, Strides { remote: stride, local: into_stride, count })
+                let spacing = spacing("get_strided", [stride, into_stride], count, into.len())?;
+                // SAFETY: the elements lie in `into`, and apart.
+                unsafe { self.access().get_spaced(from.place, into.as_mut_ptr(), spacing) }
             }
 
             /// A [`put`](Self::put), and then a change to `flag`. Whoever sees the change sees the data.
@@ -137,9 +159,7 @@ macro_rules! one_sided_calls {
                     return self.wait_until_slowly(flag, cmp, value);
                 }
                 self.access().note_caller();
-                Condition::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
-                    .wait_any()
-                    .map(|(_, seen)| seen)
+                Ok(Condition::new(self.waiter("wait_until"), &[flag], cmp, value)?.wait_any()?.1)
             }
 
             #[cold]
@@ -147,9 +167,7 @@ macro_rules! one_sided_calls {
             #[track_caller]
             fn wait_until_slowly<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<T> {
                 let _call = self.access().call("wait_until", None);
-                Condition::new(self.waiter("wait_until"), slice::from_ref(&flag), cmp, value)?
-                    .wait_any()
-                    .map(|(_, seen)| seen)
+                Ok(Condition::new(self.waiter("wait_until"), &[flag], cmp, value)?.wait_any()?.1)
             }
 
             /// [`wait_until`](Self::wait_until) for any of `flags`. Returns the first such flag's index and value.
@@ -180,9 +198,8 @@ macro_rules! one_sided_calls {
             #[track_caller]
             pub fn test<T: Atom>(&self, flag: RemoteAtomic<'_, T>, cmp: Cmp, value: T) -> Result<Option<T>> {
                 self.access().note_caller();
-                Ok(Condition::new(self.waiter("test"), slice::from_ref(&flag), cmp, value)?
-                    .test_any()?
-                    .map(|(_, seen)| seen))
+                let found = Condition::new(self.waiter("test"), &[flag], cmp, value)?.test_any()?;
+                Ok(found.map(|(_, seen)| seen))
             }
 
             /// Like [`wait_until_any`](Self::wait_until_any), but returns `None` instead of waiting.

@@ -6,9 +6,9 @@ use bytemuck::Pod;
 
 use super::team::Team;
 use crate::Result;
-use crate::base::reduce::{Op, Operator, Reduce};
+use crate::base::reduce::{Op, Reduce};
 use crate::base::statistics::Operation;
-use crate::collective::{Call, Signature};
+use crate::collective::{Call, Folding, Goal, Moving, Pattern, Signature, Task};
 use crate::rma::{Phases, Symmetric};
 
 impl Team {
@@ -53,11 +53,12 @@ impl Team {
     #[track_caller]
     pub fn all_reduce_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
         let _call = self.caller().call("all_reduce_symmetric", None);
-        self.check_op::<T>(Call::AllReduceSymmetric, op)?;
+        let operator = self.operator::<T>(Call::AllReduceSymmetric, op)?;
         let signature = self.begin(Call::AllReduceSymmetric, Operation::AllReduce, data)?.op(Some(op));
-        let (len, op) = (data.len() * size_of::<T>(), Operator::new::<T>(op, self.group().job.simd));
+        let len = data.len() * size_of::<T>();
+        let task = |part: *mut u8| Task::Fold(Folding::new(operator, Goal::All, part, part, len));
         // SAFETY: the array has that many bytes of the operator's elements.
-        unsafe { self.phases().all_reduce(signature, &mut data.segment, op, len) }
+        unsafe { self.phases().run_task(signature, (&mut data.segment, len), task) }
     }
 
     /// Cuts the array into a block for each rank, and replaces block `r` on rank `r` with the result
@@ -66,51 +67,54 @@ impl Team {
     pub fn reduce_scatter_symmetric<T: Reduce>(&self, data: &mut Symmetric<T>, op: Op) -> Result<()> {
         let _call = self.caller().call("reduce_scatter_symmetric", None);
         let call = Call::ReduceScatterSymmetric;
-        self.check_op::<T>(call, op)?;
+        let operator = self.operator::<T>(call, op)?;
         let block = self.block_of(call, data)?;
         let signature = self.begin(call, Operation::ReduceScatter, data)?.op(Some(op));
+        let len = block * self.size();
+        let own = |part: *mut u8| part.wrapping_add(block * self.rank());
+        let task = |part: *mut u8| Task::Fold(Folding::new(operator, Goal::Scatter, part, own(part), len));
         // SAFETY: the array has such a block of the operator's elements for each rank.
-        unsafe {
-            self.phases().reduce_scatter(
-                signature,
-                &mut data.segment,
-                Operator::new::<T>(op, self.group().job.simd),
-                block,
-            )
-        }
+        unsafe { self.phases().run_task(signature, (&mut data.segment, len), task) }
     }
 
     /// Copies the root's part of the array to every other rank's.
     #[track_caller]
     pub fn broadcast_symmetric<T: Pod>(&self, data: &mut Symmetric<T>, root: usize) -> Result<()> {
         let _call = self.caller().call("broadcast_symmetric", Some(root));
-        self.check_root(Call::BroadcastSymmetric, root)?;
-        let (signature, len) = (
-            self.begin(Call::BroadcastSymmetric, Operation::Broadcast, data)?.root(root),
-            data.len() * size_of::<T>(),
-        );
-        // SAFETY: the array has that many bytes, and the root is a rank.
-        unsafe { self.phases().broadcast(signature, &mut data.segment, root, len) }
+        self.move_in_place(Call::BroadcastSymmetric, Operation::Broadcast, Pattern::Broadcast { root }, data)
     }
 
     /// Cuts the array into a block for each rank, and copies block `r` from rank `r` to all others.
     #[track_caller]
     pub fn all_gather_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
         let _call = self.caller().call("all_gather_symmetric", None);
-        let block = self.block_of(Call::AllGatherSymmetric, data)?;
-        let signature = self.begin(Call::AllGatherSymmetric, Operation::AllGather, data)?;
-        // SAFETY: the array has such a block for each rank.
-        unsafe { self.phases().all_gather(signature, &mut data.segment, block) }
+        self.move_in_place(Call::AllGatherSymmetric, Operation::AllGather, Pattern::AllGather, data)
     }
 
     /// Cuts the array into a block for each rank, and swaps block `j` of rank `i` with block `i` of rank `j`.
     #[track_caller]
     pub fn all_to_all_symmetric<T: Pod>(&self, data: &mut Symmetric<T>) -> Result<()> {
         let _call = self.caller().call("all_to_all_symmetric", None);
-        let block = self.block_of(Call::AllToAllSymmetric, data)?;
-        let signature = self.begin(Call::AllToAllSymmetric, Operation::AllToAll, data)?;
-        // SAFETY: the array has such a block for each rank.
-        unsafe { self.phases().all_to_all(signature, &mut data.segment, block) }
+        self.move_in_place(Call::AllToAllSymmetric, Operation::AllToAll, Pattern::AllToAll, data)
+    }
+
+    fn move_in_place<T: Pod>(
+        &self,
+        call: Call,
+        operation: Operation,
+        pattern: Pattern,
+        data: &mut Symmetric<T>,
+    ) -> Result<()> {
+        let len = data.len() * size_of::<T>();
+        let (root, block) = match pattern {
+            Pattern::Broadcast { root } => self.check_root(call, root).map(|()| (root, len))?,
+            _ => (0, self.block_of(call, data)?),
+        };
+        let signature = self.begin(call, operation, data)?.root(root);
+        let own = if pattern == Pattern::AllGather { block * self.rank() } else { 0 };
+        let task = |part: *mut u8| Task::Move(Moving::new(pattern, block, part.wrapping_add(own), part));
+        // SAFETY: the array is this team's and has those blocks, and the root is a rank.
+        unsafe { self.phases().run_task(signature, (&mut data.segment, len), task) }
     }
 
     #[inline]
@@ -121,23 +125,16 @@ impl Team {
     /// The bytes in each rank's block.
     fn block_of<T: Pod>(&self, call: Call, array: &Symmetric<T>) -> Result<usize> {
         let (len, size) = (array.len(), self.size());
-        if !len.is_multiple_of(size) {
-            return Err(self.collectives().refuse(
-                call,
-                format!("the array has {len} elements, which {size} ranks cannot share equally"),
-            ));
-        }
+        let detail = || format!("the array has {len} elements, which {size} ranks cannot share equally");
+        self.require(len.is_multiple_of(size), call, detail)?;
         Ok(len / size * size_of::<T>())
     }
 
     #[inline]
     fn begin<T: Pod>(&self, call: Call, operation: Operation, array: &Symmetric<T>) -> Result<Signature> {
         array.segment.check_usable()?;
-        if !Arc::ptr_eq(&array.segment.group, &self.caller().group) {
-            return Err(self
-                .collectives()
-                .refuse(call, "another team allocated the array; call this on that team".into()));
-        }
+        let is_own = Arc::ptr_eq(&array.segment.group, &self.caller().group);
+        self.require(is_own, call, || "another team allocated the array; call this on that team".into())?;
         self.caller().enter(operation, array.len() * size_of::<T>())?;
         Ok(Signature::new(call).len(array.segment.number))
     }

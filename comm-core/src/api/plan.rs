@@ -39,48 +39,42 @@ impl Plan<'_> {
 }
 
 impl Team {
+    /// Refuses a collective unless its arguments are valid.
+    #[inline(always)]
+    pub(super) fn require(&self, is_valid: bool, call: Call, detail: impl FnOnce() -> String) -> Result<()> {
+        #[cold]
+        #[inline(never)]
+        fn refuse(team: &Team, call: Call, detail: impl FnOnce() -> String) -> Error {
+            team.collectives().refuse(call, detail())
+        }
+        if is_valid { Ok(()) } else { Err(refuse(self, call, detail)) }
+    }
+
     #[inline]
     pub(super) fn check_root(&self, call: Call, root: usize) -> Result<()> {
-        #[cold]
-        fn refuse(team: &Team, call: Call, root: usize) -> Error {
-            team.collectives().refuse(
-                call,
-                format!("the root is rank {root}, but the team's ranks are 0 to {}", team.size() - 1),
-            )
-        }
-        if root < self.size() { Ok(()) } else { Err(refuse(self, call, root)) }
+        let detail =
+            move || format!("the root is rank {root}, but the team's ranks are 0 to {}", self.size() - 1);
+        self.require(root < self.size(), call, detail)
     }
 
     /// Checks that the buffer called `name` has a block of `block` elements for each rank.
     #[inline]
     fn check_blocks(&self, call: Call, name: &str, len: usize, block: usize) -> Result<()> {
-        #[cold]
-        fn refuse(team: &Team, call: Call, name: &str, len: usize, block: usize) -> Error {
-            let (size, needed) = (team.size(), team.size() as u128 * block as u128);
-            team.collectives().refuse(
-                call,
-                format!("`{name}` has {len} elements, but {size} ranks with {block} each need {needed}"),
-            )
-        }
-        if block.checked_mul(self.size()) == Some(len) {
-            Ok(())
-        } else {
-            Err(refuse(self, call, name, len, block))
-        }
+        self.require(block.checked_mul(self.size()) == Some(len), call, move || {
+            let (size, needed) = (self.size(), self.size() as u128 * block as u128);
+            format!("`{name}` has {len} elements, but {size} ranks with {block} each need {needed}")
+        })
     }
 
-    #[inline]
-    pub(super) fn check_op<T: Reduce>(&self, call: Call, op: Op) -> Result<()> {
-        #[cold]
-        fn refuse(team: &Team, call: Call, element: Element, op: Op, supports: fn(Op) -> bool) -> Error {
-            let others: Vec<String> =
-                Op::ALL.into_iter().filter(|&op| supports(op)).map(|op| op.to_string()).collect();
-            team.collectives().refuse(
-                call,
-                format!("{element} has no operator {op}; use one of {}, or a function", others.join(", ")),
-            )
-        }
-        if T::supports(op) { Ok(()) } else { Err(refuse(self, call, Element::of::<T>(), op, T::supports)) }
+    /// The operator for `op`, if `T` has it.
+    #[inline(always)]
+    pub(super) fn operator<T: Reduce>(&self, call: Call, op: Op) -> Result<Operator> {
+        self.require(T::supports(op), call, move || {
+            let others = Op::ALL.into_iter().filter(|&op| T::supports(op)).map(|op| op.to_string());
+            let (element, others) = (Element::of::<T>(), Vec::from_iter(others).join(", "));
+            format!("{element} has no operator {op}; use one of {others}, or a function")
+        })?;
+        Ok(Operator::new::<T>(op, self.group().job.simd))
     }
 
     pub(super) fn plan_barrier(&self) -> Result<Plan<'static>> {
@@ -169,13 +163,6 @@ impl Team {
         unsafe { self.plan_move(Pattern::AllToAll, block, outgoing.as_ptr(), incoming.as_mut_ptr()) }
     }
 
-    /// The operator for `op`, and `op` again as a signature takes it.
-    #[inline(always)]
-    pub(super) fn built_in<T: Reduce>(&self, goal: Goal, op: Op) -> Result<(Operator, Option<Op>)> {
-        self.check_op::<T>(goal.describe().0, op)
-            .map(|()| (Operator::new::<T>(op, self.group().job.simd), Some(op)))
-    }
-
     /// A reduction in place, whose goal is not `Scatter`.
     #[inline(always)]
     pub(super) fn plan_fold<'a, T: Reduce>(&self, goal: Goal, data: &'a mut [T], op: Op) -> Result<Plan<'a>> {
@@ -186,8 +173,9 @@ impl Team {
             unsafe { std::slice::from_raw_parts_mut(data.cast(), len / size_of::<T>()) }
                 .fill(T::identity(op));
         }
+        let operator = self.operator::<T>(goal.describe().0, op)?;
         // SAFETY: the operator is for these elements.
-        let mut plan = unsafe { self.plan_in_place(goal, data, self.built_in::<T>(goal, op)?)? };
+        let mut plan = unsafe { self.plan_in_place(goal, data, (operator, Some(op)))? };
         if let (Goal::ExclusiveScan, Task::Fold(folding)) = (goal, &mut plan.task) {
             folding.identity = Some((fill::<T>, op));
         }
@@ -219,7 +207,7 @@ impl Team {
         op: Op,
     ) -> Result<Plan<'a>> {
         // SAFETY: the operator is for these elements.
-        unsafe { self.plan_scattered(all, mine, self.built_in::<T>(Goal::Scatter, op)?) }
+        unsafe { self.plan_scattered(all, mine, (self.operator::<T>(Call::ReduceScatter, op)?, Some(op))) }
     }
 
     /// # Safety

@@ -211,12 +211,9 @@ impl Team {
             let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
             for index in 0..count {
                 // SAFETY: a fold gives so many elements at each, and any bytes are a `T`.
-                unsafe {
-                    out.add(index).write_unaligned(combine(
-                        left.add(index).read_unaligned(),
-                        right.add(index).read_unaligned(),
-                    ))
-                };
+                let [left, right] = [left, right].map(|start| unsafe { start.add(index).read_unaligned() });
+                // SAFETY: likewise.
+                unsafe { out.add(index).write_unaligned(combine(left, right)) };
             }
         };
         // SAFETY: a blocking collective runs on this thread, and is over or has failed the team when it returns.

@@ -51,12 +51,6 @@ pub(crate) fn start(job: &Arc<Job>, size: usize) -> Result<Team> {
 /// The team of all ranks, before they have met in it.
 pub(super) fn world(job: &Arc<Job>, size: usize) -> Result<Team> {
     let layout = Group::layout(job, job.node.ranks_here().count());
-    let helper = Arc::new(Helper::new(!job.spins));
-    Ok(Team::new(
-        (job, helper),
-        Region::open_first(&job.node, layout.len())?,
-        (0..size).collect(),
-        job.rank,
-        WORLD,
-    ))
+    let (helper, region) = (Arc::new(Helper::new(!job.spins)), Region::open_first(&job.node, layout.len())?);
+    Ok(Team::new((job, helper), region, (0..size).collect(), job.rank, WORLD))
 }

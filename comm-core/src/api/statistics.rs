@@ -17,9 +17,8 @@ impl Team {
     pub fn total_statistics(&self) -> Result<Statistics> {
         let _call = self.caller().call("total_statistics", None);
         let mut total = self.statistics();
-        self.collectives()
-            .all_reduce(Signature::new(Call::TotalStatistics), &mut total.0, Op::Sum)
-            .map(|()| total)
+        self.collectives().all_reduce(Signature::new(Call::TotalStatistics), &mut total.0, Op::Sum)?;
+        Ok(total)
     }
 
     /// Sets this rank's statistics to zero.

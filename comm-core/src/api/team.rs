@@ -54,12 +54,8 @@ impl Team {
         let group = Group::new(job, region, members, rank, id);
         job.node.count_team(job.rank, 1);
         job.forget_last_error();
-        Self {
-            state: TeamState::new(&group, helper),
-            heap: RefCell::default(),
-            context: Context::new(group),
-            is_world: id == WORLD,
-        }
+        let state = TeamState::new(&group, helper);
+        Self { state, heap: RefCell::default(), context: Context::new(group), is_world: id == WORLD }
     }
 
     #[inline(always)]

@@ -1,7 +1,6 @@
 //! Beginning and ending the timeline, which all ranks do together.
 
 use std::ffi::OsStr;
-
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,14 +29,12 @@ impl Team {
     /// The world's first meeting, in which its ranks also agree on whether they are traced, and begin that.
     pub(crate) fn meet_for_init(&self) -> Result<()> {
         let job = &self.group().job;
-        self.collectives().meet(Signature::new(Call::Init).len(job.trace.is_some().into())).map_err(
-            |error| match error {
-                Error::Mismatch { .. } => {
-                    Error::setting(NAME, "only some ranks have it; give all ranks the same value")
-                }
-                error => error,
-            },
-        )?;
+        match self.collectives().meet(Signature::new(Call::Init).len(job.trace.is_some().into())) {
+            Err(Error::Mismatch { .. }) => {
+                return Err(Error::setting(NAME, "only some ranks have it; give all ranks the same value"));
+            }
+            outcome => outcome?,
+        }
         job.network.iter().for_each(|network| network.lock().mark_acquaintances());
         let (Some(trace), Some(path)) = (&job.trace, &job.settings.trace) else { return Ok(()) };
         let way = match (self.open_trace(path)?, &job.network) {
@@ -57,11 +54,8 @@ impl Team {
         let (job, me) = (&self.group().job, self.rank());
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let first = (me == 0).then(|| TraceFile::open(&path, Some(OPENING)));
-        let path = PathBuf::from(OsStr::from_bytes(&self.collectives().pass_on(
-            Signature::new(Call::Init),
-            path.as_os_str().as_bytes(),
-            0,
-        )?));
+        let path = self.collectives().pass_on(Signature::new(Call::Init), path.as_os_str().as_bytes(), 0)?;
+        let path = PathBuf::from(OsStr::from_bytes(&path));
         let opened = first.or_else(|| job.is_on_node(0).then(|| TraceFile::open(&path, None))).transpose();
         let opened = opened
             .map_err(|cause| Error::setting(NAME, format!("rank {me} cannot write to {path:?}: {cause}")));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-pub use super::area::{Area, Spacing};
+pub use super::area::Area;
 pub use super::subset::subset;
 use crate::Result;
 use crate::api::context::Context;
@@ -12,6 +12,8 @@ use crate::api::team::Team;
 use crate::base::statistics::Operation;
 use crate::group::Group;
 use crate::progress::Awaited;
+use crate::rma::Remote;
+pub use crate::rma::Spacing;
 
 /// What any thread may do with a team while another is using it.
 #[derive(Debug)]
@@ -53,12 +55,26 @@ pub fn members_of(team: &Team) -> Arc<[usize]> {
 pub fn quiet_all(context: &Context) -> Result<()> {
     // Pairs with another rank's, as in `quiet`.
     fence(SeqCst);
-    let group = &*context.access.group;
-    if group.span.is_some() {
-        let remote = (0..group.size()).filter(|&rank| group.is_remote(rank));
-        context.access.flush_ranks("quiet", remote.map(|rank| (group, rank)))?;
-    }
-    group.check()
+    context.access.flush_team("quiet")?;
+    context.access.group.check()
+}
+
+/// As [`Context::put_strided`].
+///
+/// # Safety
+/// The runs from `data` are readable.
+pub unsafe fn put_spaced(context: &Context, to: Remote<u8>, data: *const u8, spacing: Spacing) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { context.access.put_spaced(to.place, data, spacing) }
+}
+
+/// As [`Context::get_strided`].
+///
+/// # Safety
+/// The runs from `into` are writable, and do not overlap.
+pub unsafe fn get_spaced(context: &Context, from: Remote<u8>, into: *mut u8, spacing: Spacing) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { context.access.get_spaced(from.place, into, spacing) }
 }
 
 /// Waits until `look` finds something in this rank's memory, which any rank may write.

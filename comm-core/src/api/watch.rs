@@ -85,11 +85,8 @@ impl Watch {
     pub fn fail(&self, error: Error) {
         match error {
             Error::PeerLost { rank, .. } if rank < self.group.size() && self.check().is_ok() => {
-                let departure = self
-                    .group
-                    .departure_of(rank)
-                    .unwrap_or(Departure { rank, exit_state: ExitState::Failed });
-                self.group.lose("a call", departure)
+                let failed = Departure { rank, exit_state: ExitState::Failed };
+                self.group.lose("a call", self.group.departure_of(rank).unwrap_or(failed))
             }
             error => self.group.fail(error),
         };

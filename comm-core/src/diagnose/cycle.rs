@@ -93,12 +93,10 @@ mod tests {
     use super::*;
 
     fn cycle(waits: &[(usize, &[usize], Option<u64>)]) -> Option<Vec<usize>> {
-        find(
-            &waits
-                .iter()
-                .map(|&(rank, ranks, collective_of)| (rank, Need { ranks: ranks.into(), collective_of }))
-                .collect(),
-        )
+        let needs = waits
+            .iter()
+            .map(|&(rank, ranks, team)| (rank, Need { ranks: ranks.into(), collective_of: team }));
+        find(&needs.collect())
     }
 
     #[test]

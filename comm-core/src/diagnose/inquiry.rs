@@ -133,10 +133,8 @@ impl<'a> Inquiry<'a> {
     /// whether it is stopped or silent.
     fn ends_of_chains(&mut self, neighbours: &[usize]) -> BTreeMap<usize, bool> {
         let (group, mut ends) = (self.group, BTreeMap::new());
-        let (mut next, mut seen) = (
-            Vec::from_iter(neighbours.iter().map(|&rank| group.members[rank])),
-            BTreeSet::from([group.job.rank]),
-        );
+        let mut next = Vec::from_iter(neighbours.iter().map(|&rank| group.members[rank]));
+        let mut seen = BTreeSet::from([group.job.rank]);
         while let Some(rank) = next.pop() {
             if seen.insert(rank) {
                 match self.account_of(rank).filter(|account| account.is_stopped == 0) {
@@ -193,11 +191,8 @@ impl<'a> Inquiry<'a> {
         let call = format!("in {}{}{team}", waiting.operation, waiting.site);
         let mut first = Vec::from_iter(waiting.awaited());
         first.sort_unstable();
-        match (
-            ExitState::from_code(account.exit_state),
-            account.is_stopped != 0,
-            waiting.operation.is_empty(),
-        ) {
+        let exit_state = ExitState::from_code(account.exit_state);
+        match (exit_state, account.is_stopped != 0, waiting.operation.is_empty()) {
             (Some(_), ..) => "gone".into(),
             (_, true, true) => "stopped".into(),
             (_, true, false) => format!("stopped {call}"),

@@ -1,7 +1,7 @@
 //! What a wait does as it grows long: it says so in shared memory, is reported, and times out.
 //!
-//! One report stands for all the ranks that are held up together. The waiters of a node settle which of them
-//! speaks for it, and that one asks the first node of the job that answers.
+//! One report stands for all the ranks that are held up together. Each node picks one waiting rank, and the
+//! lowest node that responds chooses among those.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
@@ -22,14 +22,14 @@ use crate::{Error, Result};
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 const PERIODS_IN_LEASE: u32 = 3;
 
-/// How long each judge of petitions has to answer, and how many are tried.
-const RULING_TIME: Duration = Duration::from_millis(500);
-const MOST_JUDGES: usize = 6;
+/// How long each arbiter has to answer, and how many are tried.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
+const MOST_ARBITERS: usize = 6;
 
 enum Stage<'a> {
     Quiet,
-    /// So many judges have been asked, the last of them then.
-    Petitioning(Ticket<'a>, usize, Instant),
+    /// So many arbiters have been asked, the last of them then.
+    Asking(Ticket<'a>, usize, Instant),
     Inquiring(Inquiry<'a>),
     Reported,
 }
@@ -79,7 +79,7 @@ impl Watchdog for Reporter<'_> {
         let Some(interval) = settings.warn_after.filter(|&interval| waited >= interval) else {
             return Ok(());
         };
-        self.seek_leave(waited, interval.max(SHORTEST_PERIOD), awaited);
+        self.ask_to_report(waited, interval.max(SHORTEST_PERIOD), awaited);
         if let Stage::Inquiring(inquiry) = &mut self.stage
             && let Some(found) = inquiry.advance(awaited)
         {
@@ -122,7 +122,7 @@ impl Reporter<'_> {
     }
 
     /// Tries for the right to report. One that is refused tries again, in case the other wait ends and this does not.
-    fn seek_leave(&mut self, waited: Duration, period: Duration, awaited: &Awaited) {
+    fn ask_to_report(&mut self, waited: Duration, period: Duration, awaited: &Awaited) {
         let (group, job) = (self.group, &*self.group.job);
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         let (waited, lease) = (nanoseconds(waited), nanoseconds(period.saturating_mul(PERIODS_IN_LEASE)));
@@ -140,27 +140,27 @@ impl Reporter<'_> {
                 (Stage::Quiet, _) if !self.speaks => {}
                 (Stage::Quiet, None) => self.stage = Stage::Inquiring(Inquiry::new(group, true)),
                 (Stage::Quiet, Some(network)) => {
-                    self.stage = Stage::Petitioning(Ticket::new(network), 0, Instant::now());
+                    self.stage = Stage::Asking(Ticket::new(network), 0, Instant::now());
                 }
                 (Stage::Reported, Some(network)) => {
-                    judges(job).for_each(|judge| network.lock().tell(judge, Frame::StillWaiting {}));
+                    arbiters(job).for_each(|arbiter| network.lock().tell(arbiter, Frame::StillWaiting {}));
                 }
                 _ => {}
             }
         }
-        let Stage::Petitioning(Ticket(network, inquiry), asked, then) = &mut self.stage else { return };
+        let Stage::Asking(Ticket(network, inquiry), asked, then) = &mut self.stage else { return };
         let (mut locked, inquiry) = (network.lock(), *inquiry);
-        let mut ruling = locked.answers(inquiry).may_report;
-        let is_silent = |judge| then.elapsed() >= RULING_TIME || locked.loss_of(judge).is_some();
-        if ruling.is_none() && judges(job).take(*asked).last().is_none_or(is_silent) {
-            match judges(job).nth(*asked) {
-                Some(judge) => locked.tell(judge, Frame::Petition { inquiry, waited, collective, lease }),
-                None => ruling = Some(true),
+        let mut may_report = locked.answers(inquiry).may_report;
+        let is_silent = |arbiter| then.elapsed() >= ANSWER_TIME || locked.loss_of(arbiter).is_some();
+        if may_report.is_none() && arbiters(job).take(*asked).last().is_none_or(is_silent) {
+            match arbiters(job).nth(*asked) {
+                Some(arbiter) => locked.tell(arbiter, Frame::Petition { inquiry, waited, collective, lease }),
+                None => may_report = Some(true),
             }
             (*asked, *then) = (*asked + 1, Instant::now());
         }
         drop(locked);
-        match ruling {
+        match may_report {
             Some(true) => self.stage = Stage::Inquiring(Inquiry::new(group, true)),
             Some(false) => self.stage = Stage::Quiet,
             None => {}
@@ -168,13 +168,13 @@ impl Reporter<'_> {
     }
 }
 
-/// Who is asked for leave to report: the first and the last rank of each node before this rank's.
-fn judges(job: &Job) -> impl Iterator<Item = usize> {
+/// Who is asked whether to report: the first and the last rank of each node before this rank's.
+fn arbiters(job: &Job) -> impl Iterator<Item = usize> {
     let nodes = job
         .network
         .iter()
         .flat_map(|network| (0..job.node_of(job.rank) as usize).map(|node| network.ranks_on(node)));
-    nodes.flat_map(|mut ranks| [ranks.next(), ranks.last()]).flatten().take(MOST_JUDGES)
+    nodes.flat_map(|mut ranks| [ranks.next(), ranks.last()]).flatten().take(MOST_ARBITERS)
 }
 
 impl Waiter<'_> {

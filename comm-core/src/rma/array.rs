@@ -109,11 +109,8 @@ macro_rules! handle {
         impl<T> fmt::Debug for $remote<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 let Place { segment, rank, index } = &self.place;
-                f.debug_struct(stringify!($remote))
-                    .field("array", &segment.number)
-                    .field("rank", rank)
-                    .field("index", index)
-                    .finish()
+                let mut fields = f.debug_struct(stringify!($remote));
+                fields.field("array", &segment.number).field("rank", rank).field("index", index).finish()
             }
         }
     };

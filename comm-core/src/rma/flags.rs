@@ -19,23 +19,19 @@ impl<'a, T: Atom> RemoteAtomic<'a, T> {
 
     /// Checks that the word is this rank's own: the only kind that can be watched on every network.
     #[inline(always)]
-    fn check_own(self, waiter: Waiter<'_>) -> Result<()> {
+    fn check_own(self, Waiter { caller, operation, .. }: Waiter<'_>) -> Result<()> {
         #[cold]
         fn foreign(operation: &'static str, theirs: usize, own: usize) -> Error {
-            Error::invalid(
-                operation,
-                format!(
-                    "rank {own} can watch only its own flags, and this one is on rank {theirs}; use load"
-                ),
-            )
+            let detail = format!("rank {own} can watch only its own flags, and this one is on rank {theirs}");
+            Error::invalid(operation, detail + "; use load")
         }
         let own = self.place.segment.group.rank;
         if self.place.rank != own {
-            return Err(foreign(waiter.operation, self.place.rank, own));
+            return Err(foreign(operation, self.place.rank, own));
         }
-        match self.cell_at_once(waiter.caller) {
+        match self.cell_at_once(caller) {
             Some(_) => Ok(()),
-            None => self.place.resolve::<T>(waiter.caller, (waiter.operation, None), 1, 0).map(drop),
+            None => self.place.resolve::<T>(caller, (operation, None), 1, 0).map(drop),
         }
     }
 }
@@ -142,10 +138,8 @@ impl<'a, T: Atom> Condition<'a, T> {
     #[inline(always)]
     pub(crate) fn wait_any(self) -> Result<(usize, T)> {
         if self.flags.is_empty() {
-            return Err(Error::invalid(
-                self.waiter.operation,
-                "there are no flags, so the wait would never end",
-            ));
+            let detail = "there are no flags, so the wait would never end";
+            return Err(Error::invalid(self.waiter.operation, detail));
         }
         self.waiter.until(|| self.first_met().into(), || Awaited::AnyWriter)
     }

@@ -15,11 +15,10 @@ use rustix::param::page_size;
 
 use super::segment::Segment;
 use crate::base::reduce::Op;
-use crate::group::Group;
-use crate::net::WindowId;
-
 use crate::base::statistics::Operation;
 use crate::collective::{Call, Collectives, Signature};
+use crate::group::Group;
+use crate::net::WindowId;
 use crate::shm::Region;
 use crate::{Error, Result};
 
@@ -82,26 +81,17 @@ impl Allocator<'_> {
     ) -> Result<Segment> {
         let align = align.max(align_of::<T>());
         let signature = Signature::of::<T>(call, len).root(align.ilog2() as usize);
-        self.place(
-            signature,
-            len,
-            len.saturating_mul(size_of::<T>()),
-            align.max(SMALLEST_ALIGNMENT),
-            residence,
-        )
-    }
-
-    fn place(
-        &self,
-        signature: Signature,
-        len: usize,
-        bytes: usize,
-        align: usize,
-        residence: Residence,
-    ) -> Result<Segment> {
+        let (bytes, align) = (len.saturating_mul(size_of::<T>()), align.max(SMALLEST_ALIGNMENT));
         self.collectives.caller.enter(Operation::Alloc, 0)?;
-        let (region, offset, stride) = if bytes <= LARGEST_IN_SLAB && align <= page_size() {
-            let (slab, offset) = self.place_in_slab(signature, bytes, align, residence)?;
+        let (block, offset, stride) = if bytes <= LARGEST_IN_SLAB && align <= page_size() {
+            let offset = self.heap.borrow().used.next_multiple_of(align);
+            let current = self.heap.borrow().slab.clone().filter(|_| offset + bytes <= SLAB);
+            let (slab, offset) = match current {
+                Some(slab) => self.collectives.meet(signature).map(|()| (slab, offset))?,
+                None => (self.new_region(signature, (SLAB, SLAB), SLAB, 1, residence)?, 0),
+            };
+            let mut heap = self.heap.borrow_mut();
+            (heap.slab, heap.used) = (Some(slab.clone()), offset + bytes);
             (slab, offset, SLAB)
         } else {
             let unit = align.max(if bytes >= HUGE_PAGE { HUGE_PAGE } else { page_size() });
@@ -109,40 +99,22 @@ impl Allocator<'_> {
             (self.new_region(signature, (bytes, bytes), stride, align, residence)?, 0, stride)
         };
         self.collectives.caller.count_bytes(Operation::Alloc, bytes);
-        let mut heap = self.heap.borrow_mut();
-        heap.allocations += 1;
         // SAFETY: each rank's part is `bytes` long from `offset`, is aligned, and is handed out once.
-        Ok(unsafe {
-            Segment::new(&self.collectives.caller.group, region, offset, stride, len, heap.allocations - 1)
-        })
+        Ok(unsafe { Segment::new(&self.collectives.caller.group, block, offset, stride, len, self.count()) })
     }
 
     /// A region of its own with `len` bytes for each rank, whole pages that become resident only on use.
-    pub(crate) fn reserve(&self, len: usize) -> Result<Segment> {
-        let region =
-            self.new_region(Signature::of::<u8>(Call::Alloc, len), (0, len), len, 1, Residence::default())?;
-        let mut heap = self.heap.borrow_mut();
-        heap.allocations += 1;
+    pub(crate) fn reserve(&self, signature: Signature, len: usize) -> Result<Segment> {
+        let block = self.new_region(signature, (0, len), len, 1, Residence::default())?;
         // SAFETY: each rank's part is `len` long, starts at a page, and is handed out once.
-        Ok(unsafe { Segment::new(&self.collectives.caller.group, region, 0, len, len, heap.allocations - 1) })
+        Ok(unsafe { Segment::new(&self.collectives.caller.group, block, 0, len, len, self.count()) })
     }
 
-    fn place_in_slab(
-        &self,
-        signature: Signature,
-        bytes: usize,
-        align: usize,
-        residence: Residence,
-    ) -> Result<(Arc<Block>, usize)> {
-        let offset = self.heap.borrow().used.next_multiple_of(align);
-        let current = self.heap.borrow().slab.clone().filter(|_| offset + bytes <= SLAB);
-        let (slab, offset) = match current {
-            Some(slab) => self.collectives.meet(signature).map(|()| (slab, offset))?,
-            None => (self.new_region(signature, (SLAB, SLAB), SLAB, 1, residence)?, 0),
-        };
+    /// Counts an allocation, and returns its number.
+    fn count(&self) -> usize {
         let mut heap = self.heap.borrow_mut();
-        (heap.slab, heap.used) = (Some(slab.clone()), offset + bytes);
-        Ok((slab, offset))
+        heap.allocations += 1;
+        heap.allocations - 1
     }
 
     /// The memory of this node that looks free, but that earlier allocations will need when they are touched.
@@ -173,23 +145,19 @@ impl Allocator<'_> {
             collectives.leaders_value(signature, 0)?;
         }
         let total = (bytes as u64).saturating_mul(size as u64);
-        let too_much = |reason: String| Error::OutOfMemory {
-            detail: format!(
-                "{} of {bytes} bytes on each of {size} ranks cannot be met: {reason}",
-                signature.name()
-            ),
+        let too_much = |reason: &str| {
+            let call = format!("{} of {bytes} bytes on each of {size} ranks", signature.name());
+            Err(Error::out_of_memory(format!("{call} cannot be met: {reason}")))
         };
         // Other teams may be allocating now, and what they have not touched yet still looks free.
         let promise = node.promise(if me == 0 { total } else { 0 });
         let len = stride.checked_mul(size).filter(|&len| isize::try_from(len).is_ok());
         let owed = self.owed(residence, total) + if me == 0 { *promise } else { 0 };
-        let left = headroom().map(|left| left.saturating_sub(owed));
-        let checked = match (len, left) {
-            (_, Some(left)) if total > left => {
-                Err(too_much(format!("the machine and the cgroup have {left} bytes left")))
+        let checked = match headroom().map(|left| left.saturating_sub(owed)) {
+            Some(left) if total > left => {
+                too_much(&format!("the machine and the cgroup have {left} bytes left"))
             }
-            (None, _) => Err(too_much("that is more than an address space".into())),
-            (Some(len), _) => Ok(len),
+            _ => len.map_or_else(|| too_much("that is more than an address space"), Ok),
         };
         let len = self.collectives.agree(signature, checked)?;
         let claimed = (me == 0).then(|| Region::claim(node, len)).transpose();
@@ -200,11 +168,8 @@ impl Allocator<'_> {
             window = [if group.rank == 0 { span.network.draw_name() } else { 0 }];
             collectives.all_reduce(signature, &mut window, Op::Max)?;
         }
-        let region = claimed
-            .as_ref()
-            .map_err(Error::clone)
-            .and_then(|_| Region::open(node, name, len, align))
-            .map(Arc::new);
+        let open_region = |_| Region::open(node, name, len, align).map(Arc::new);
+        let region = claimed.as_ref().map_err(Error::clone).and_then(open_region);
         // The region is held until all have opened it, or a peer could find it gone.
         let committed = region.clone().and_then(|region| {
             // Each rank touches its own part first, which puts the pages in the memory nearest to it.

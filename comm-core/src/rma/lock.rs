@@ -7,7 +7,6 @@ use super::Access;
 use super::segment::{Place, Reach, Segment};
 use crate::base::statistics::Operation;
 use crate::base::update::Action;
-
 use crate::progress::{Awaited, Step, Waiter};
 use crate::{Error, Result};
 
@@ -30,7 +29,7 @@ use crate::{Error, Result};
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct Lock(Segment);
+pub struct Lock(pub(crate) Segment);
 
 /// The words of rank 0's part: how many tickets have been drawn, and the one being served.
 const DRAWN: usize = 0;
@@ -46,26 +45,6 @@ thread_local! {
     static HELD: RefCell<Vec<*const Lock>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Releases the lock, also when its holder panics.
-struct Holding<'a> {
-    lock: &'a Lock,
-    access: &'a Access,
-    ticket: u64,
-    released: &'a mut Result<()>,
-}
-
-impl Drop for Holding<'_> {
-    fn drop(&mut self) {
-        let _ = HELD.try_with(|held| held.borrow_mut().pop());
-        let Self { lock, access, ticket, .. } = *self;
-        // Pairs with the load in `await_turn`: the next holder sees all of this one's puts.
-        let pass_on = |()| lock.update(access, SERVING, Action::Store, ticket.wrapping_add(1));
-        *self.released =
-            access.flush(NAME).and_then(pass_on).map(drop).inspect_err(|_| drop(lock.0.group.abandon(NAME)));
-        lock.0.group.segment.wake_all();
-    }
-}
-
 const NAME: &str = "with_lock";
 
 impl Lock {
@@ -77,10 +56,6 @@ impl Lock {
         access.update_anywhere(NAME, (place, reach), action, [value, 0], action != Action::Store)
     }
 
-    pub(crate) fn new(segment: Segment) -> Self {
-        Self(segment)
-    }
-
     pub(crate) fn hold<R>(
         &self,
         access: &Access,
@@ -90,18 +65,23 @@ impl Lock {
         let group = &*self.0.group;
         group.check()?;
         if HELD.try_with(|held| held.borrow().contains(&std::ptr::from_ref(self))).unwrap_or(false) {
-            return Err(Error::invalid(
-                NAME,
-                "this thread holds the lock already, and would wait for itself",
-            ));
+            let detail = "this thread holds the lock already, and would wait for itself";
+            return Err(Error::invalid(NAME, detail));
         }
         access.enter(Operation::WithLock, 0)?;
-        // A ticket that is never used would hold up all later ones.
-        let ticket =
-            self.await_turn(access, Waiter { group, ..waiter }).inspect_err(|_| drop(group.abandon(NAME)))?;
+        // A ticket that is never used, or never passed on, would hold up all later ones.
+        let abandon = |_: &Error| drop(group.abandon(NAME));
+        let ticket = self.await_turn(access, Waiter { group, ..waiter }).inspect_err(abandon)?;
         let _ = HELD.try_with(|held| held.borrow_mut().push(self));
         let mut released = Ok(());
-        let holding = Holding { lock: self, access, ticket, released: &mut released };
+        // The lock is released also when its holder panics.
+        let holding = scopeguard::guard((), |()| {
+            let _ = HELD.try_with(|held| held.borrow_mut().pop());
+            // Pairs with the load in `await_turn`: the next holder sees all of this one's puts.
+            let pass_on = |()| self.update(access, SERVING, Action::Store, ticket.wrapping_add(1));
+            released = access.flush(NAME).and_then(pass_on).map(drop).inspect_err(abandon);
+            group.segment.wake_all();
+        });
         let result = access.interlude(body);
         drop(holding);
         result.and_then(|result| released.map(|()| result))

@@ -4,7 +4,6 @@
 
 mod access;
 mod array;
-
 mod flags;
 mod heap;
 mod lock;
@@ -23,4 +22,4 @@ pub(crate) use lock::await_ticket;
 pub(crate) use phase::Phases;
 pub(crate) use remote::RemotePlace;
 pub(crate) use segment::{Place, Reach, Segment};
-pub(crate) use transfers::Strides;
+pub use transfers::Spacing;

@@ -10,6 +10,8 @@
 
 use std::ops::Range;
 
+use bytemuck::allocation::try_zeroed_vec;
+
 use super::Access;
 use super::segment::Segment;
 use crate::base::reduce::{Form, Operator};
@@ -19,8 +21,6 @@ use crate::{Error, Result};
 /// The fewest bytes that are worth giving a rank to work on.
 const SMALLEST_SHARE: usize = 256;
 
-/// Each collective here is unsafe: the team allocated the segment, which has the bytes or the block for each rank that
-/// the call names, in whole elements of its operator.
 #[derive(Clone, Copy)]
 pub(crate) struct Phases<'a> {
     pub(crate) collectives: Collectives<'a>,
@@ -35,14 +35,11 @@ impl Phases<'_> {
         segment: &mut Segment,
         work: impl FnOnce(&Segment) -> Result<R>,
     ) -> Result<R> {
-        let (collectives, group) = (self.collectives, self.collectives.group());
+        let collectives = self.collectives;
         segment.close();
         let result = collectives.all_or_fail(signature.name(), || {
-            if group.span.is_some() {
-                // Whichever context made them, this rank's writes land before it says that it is here.
-                let remote = (0..group.size()).filter(|&rank| group.is_remote(rank));
-                self.access.flush_ranks(signature.name(), remote.map(|rank| (group, rank)))?;
-            }
+            // Whichever context made them, this rank's writes land before it says that it is here.
+            self.access.flush_team(signature.name())?;
             collectives.meet(signature)?;
             let result = work(segment)?;
             collectives.meet(signature.closing()).map(|()| result)
@@ -51,160 +48,98 @@ impl Phases<'_> {
         Ok(result)
     }
 
-    /// Runs `in_place` on the parts of a team on one node, and otherwise the task for this rank's part.
+    /// Runs a collective on the `len` bytes of each part. `task` makes its task for a rank whose part is at an address.
     ///
     /// # Safety
-    /// The task's buffers lie in that part.
+    /// The team allocated the segment. The task's buffers are as its kind requires them, except that an all-to-all
+    /// has the same for both, and they lie in those bytes.
     #[inline]
-    unsafe fn either(
+    pub(crate) unsafe fn run_task(
         self,
         signature: Signature,
-        segment: &mut Segment,
-        task: impl FnOnce(*mut u8) -> Task,
-        in_place: impl FnOnce(&Segment) -> Result<()>,
+        (segment, len): (&mut Segment, usize),
+        task: impl Fn(*mut u8) -> Task,
     ) -> Result<()> {
-        let group = self.collectives.group();
-        self.run(signature, segment, |parts| match group.span {
-            // SAFETY: inside the phase this rank alone touches its part.
-            Some(_) => unsafe {
-                self.collectives.run_anywhere(signature, task(parts.part(group.local_rank)))
-            },
-            None => in_place(parts),
+        let (collectives, group) = (self.collectives, self.collectives.group());
+        let own = task(segment.part(group.local_rank));
+        // SAFETY: the caller's promise, and it runs inside the phase.
+        let in_place = |parts: &Segment| unsafe { self.in_place(parts, own) };
+        match own {
+            // SAFETY: the caller's promise.
+            _ if group.span.is_some() => unsafe { self.run_across(signature, (segment, len), task) },
+            Task::Fold(Folding { op, goal: Goal::All, .. }) => {
+                let touched = segment.close();
+                let phase = || in_place(segment).and_then(|()| collectives.meet(signature.closing()));
+                let reduce = || self.reduce_short_or(signature, (segment, touched), op, len, phase);
+                collectives.all_or_fail(signature.name(), reduce).map(|settles_at| segment.reopen(settles_at))
+            }
+            _ => self.run(signature, segment, in_place),
+        }
+    }
+
+    /// # Safety
+    /// As for [`run_task`](Self::run_task), in a team on several nodes.
+    unsafe fn run_across(
+        self,
+        signature: Signature,
+        (segment, len): (&mut Segment, usize),
+        task: impl Fn(*mut u8) -> Task,
+    ) -> Result<()> {
+        let (collectives, mut copy) = (self.collectives, Vec::new());
+        let mut task = task(segment.part(collectives.group().local_rank));
+        // Between nodes no block can be swapped in place, so the part is copied first.
+        if let Task::Move(Moving { pattern: Pattern::AllToAll, .. }) = task {
+            let refused =
+                |()| Error::out_of_memory(format!("no memory for a copy of the array's {len} bytes"));
+            copy = collectives.agree(signature, try_zeroed_vec::<u8>(len).map_err(refused))?;
+        }
+        // SAFETY: the caller's promise, and inside the phase this rank alone touches its part.
+        self.run(signature, segment, |_| unsafe {
+            if let Task::Move(moving @ Moving { pattern: Pattern::AllToAll, .. }) = &mut task {
+                self.access.copier.copy(copy.as_mut_ptr(), moving.outgoing, len);
+                moving.outgoing = copy.as_ptr();
+            }
+            collectives.run(signature, task)
         })
     }
 
+    /// Does this rank's share of a task on the parts of a team on one node.
+    ///
+    /// # Safety
+    /// As for [`run_task`](Self::run_task), and all ranks are inside the phase.
     #[inline]
-    pub(crate) unsafe fn all_reduce(
-        self,
-        signature: Signature,
-        segment: &mut Segment,
-        op: Operator,
-        len: usize,
-    ) -> Result<()> {
-        let (collectives, share) = (self.collectives, || self.share_of(len, op.element));
-        // SAFETY: inside the phase this rank alone touches its share of every part.
-        let fold = |parts: &Segment| unsafe {
-            self.fold_between(|rank| parts.part(rank), |rank| parts.part(rank), op, share(), true)
-        };
-        if collectives.group().span.is_some() {
-            // SAFETY: the caller's promise.
-            return unsafe {
-                self.either(
-                    signature,
-                    segment,
-                    |part| Task::Fold(Folding::new(op, Goal::All, part, part, len)),
-                    fold,
-                )
-            };
-        }
-        let touched = segment.close();
-        let phase = || fold(segment).and_then(|()| collectives.meet(signature.closing()));
-        let settles_at = collectives.all_or_fail(signature.name(), || {
-            self.reduce_short_or(signature, (segment, touched), op, len, phase)
-        })?;
-        segment.reopen(settles_at);
-        Ok(())
-    }
-
-    pub(crate) unsafe fn reduce_scatter(
-        self,
-        signature: Signature,
-        segment: &mut Segment,
-        op: Operator,
-        block: usize,
-    ) -> Result<()> {
-        let (start, len) = (self.collectives.group().rank * block, self.collectives.group().size() * block);
-        // SAFETY: the caller's promise, and inside the phase this rank alone touches its block of every part.
-        unsafe {
-            let task =
-                |part: *mut u8| Task::Fold(Folding::new(op, Goal::Scatter, part, part.add(start), len));
-            self.either(signature, segment, task, |parts| {
-                self.fold_between(
-                    |rank| parts.part(rank),
-                    |rank| parts.part(rank),
-                    op,
-                    start..start + block,
-                    false,
-                )
-            })
-        }
-    }
-
-    pub(crate) unsafe fn broadcast(
-        self,
-        signature: Signature,
-        segment: &mut Segment,
-        root: usize,
-        len: usize,
-    ) -> Result<()> {
-        let (me, task) = (self.collectives.group().rank, |part: *mut u8| {
-            Task::Move(Moving::new(Pattern::Broadcast { root }, len, part, part))
-        });
-        // SAFETY: the caller's promise, and inside the phase nobody writes the root's part or touches this rank's.
-        unsafe {
-            self.either(signature, segment, task, |parts| {
-                (me != root).then(|| self.access.copier.copy(parts.part(me), parts.part(root), len));
-                Ok(())
-            })
-        }
-    }
-
-    pub(crate) unsafe fn all_gather(
-        self,
-        signature: Signature,
-        segment: &mut Segment,
-        block: usize,
-    ) -> Result<()> {
-        let me = self.collectives.group().rank;
-        // SAFETY: the caller's promise, and inside the phase nobody writes a rank's own block or touches its others.
-        unsafe {
-            let task = |part: *mut u8| {
-                Task::Move(Moving::new(Pattern::AllGather, block, part.add(me * block), part))
-            };
-            self.either(signature, segment, task, |parts| {
-                let at = |rank, source| parts.part(rank).add(source * block);
-                self.others()
-                    .for_each(|source| self.access.copier.copy(at(me, source), at(source, source), block));
-                Ok(())
-            })
-        }
-    }
-
-    pub(crate) unsafe fn all_to_all(
-        self,
-        signature: Signature,
-        segment: &mut Segment,
-        block: usize,
-    ) -> Result<()> {
-        let (group, half, mut copy) =
-            (self.collectives.group(), block.min((block / 2).next_multiple_of(64)), Vec::new());
-        let (me, len) = (group.rank, block * group.size());
-        // Between nodes no block can be swapped in place, so the part is copied first.
-        if group.span.is_some() {
-            let refused =
-                |()| Error::out_of_memory(format!("no memory for a copy of the array's {len} bytes"));
-            copy = self
-                .collectives
-                .agree(signature, bytemuck::allocation::try_zeroed_vec::<u8>(len).map_err(refused))?;
-        }
-        // SAFETY: the caller's promise, and inside the phase each rank of a pair alone touches its half of their two blocks.
-        unsafe {
-            let task = |part: *mut u8| {
-                self.access.copier.copy(copy.as_mut_ptr(), part, len);
-                Task::Move(Moving::new(Pattern::AllToAll, block, copy.as_ptr(), part))
-            };
-            self.either(signature, segment, task, |parts| {
+    unsafe fn in_place(self, parts: &Segment, task: Task) -> Result<()> {
+        let (group, copier, part) = (self.collectives.group(), self.access.copier, |rank| parts.part(rank));
+        let (me, size) = (group.rank, group.size());
+        match task {
+            Task::Fold(Folding { op, goal, len, .. }) => {
+                let own_block = || len / size * me..len / size * (me + 1);
+                let share = if goal == Goal::All { self.share_of(len, op.element) } else { own_block() };
+                // SAFETY: this rank alone touches its share of every part.
+                return unsafe { self.fold_between(part, part, op, share, goal == Goal::All) };
+            }
+            Task::Move(Moving { pattern: Pattern::Broadcast { root }, block, .. }) if root != me => {
+                // SAFETY: nobody writes the root's part or touches this rank's.
+                unsafe { copier.copy(part(me), part(root), block) }
+            }
+            Task::Move(Moving { pattern: Pattern::AllGather, block, .. }) => {
+                for peer in self.others() {
+                    // SAFETY: nobody writes a rank's own block or touches its others.
+                    unsafe { copier.copy(part(me).add(peer * block), part(peer).add(peer * block), block) };
+                }
+            }
+            Task::Move(Moving { pattern: Pattern::AllToAll, block, .. }) => {
+                let half = block.min((block / 2).next_multiple_of(64));
                 for peer in self.others() {
                     let (start, len) = if me < peer { (0, half) } else { (half, block - half) };
-                    std::ptr::swap_nonoverlapping(
-                        parts.part(me).add(peer * block + start),
-                        parts.part(peer).add(me * block + start),
-                        len,
-                    );
+                    let at = |rank, index| part(rank).wrapping_add(index * block + start);
+                    // SAFETY: each rank of a pair alone touches its half of their two blocks.
+                    unsafe { std::ptr::swap_nonoverlapping(at(me, peer), at(peer, me), len) };
                 }
-                Ok(())
-            })
+            }
+            _ => {}
         }
+        Ok(())
     }
 
     /// The other ranks, starting after this one, so that all do not turn to the same rank at once.
@@ -237,19 +172,15 @@ impl Phases<'_> {
         range: Range<usize>,
         to_all: bool,
     ) -> Result<()> {
-        let (group, strip, folder) = (
-            self.collectives.group(),
-            op.strip(),
-            &mut self.collectives.engine("a reduction")?.workspace.folder,
-        );
+        let (group, strip) = (self.collectives.group(), op.strip());
+        let folder = &mut self.collectives.engine("a reduction")?.workspace.folder;
         for at in range.clone().step_by(strip) {
             let (len, result) = (strip.min(range.end - at), output(group.rank).wrapping_add(at));
             // SAFETY: the caller's promise.
             unsafe {
                 folder.fold(&op, Form::default(), (result, len), group.size(), |rank| input(rank).add(at));
-                self.others()
-                    .filter(|_| to_all)
-                    .for_each(|peer| folder.copier.copy(output(peer).add(at), result, len));
+                let peers = self.others().filter(|_| to_all);
+                peers.for_each(|peer| folder.copier.copy(output(peer).add(at), result, len));
             }
         }
         Ok(())

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use scopeguard::{ScopeGuard, guard};
+
 use super::Access;
 use super::segment::Place;
 use crate::Result;
@@ -39,14 +41,8 @@ impl<'a> Place<'a> {
         let (group, rank) = (&self.segment.group, self.rank);
         let network = &group.span.as_ref().filter(|_| group.is_remote(rank))?.network;
         let (window, start) = self.segment.window();
-        Some(RemotePlace {
-            group,
-            network,
-            rank,
-            peer: group.members[rank],
-            window,
-            offset: start + self.index * size_of::<T>(),
-        })
+        let offset = start + self.index * size_of::<T>();
+        Some(RemotePlace { group, network, rank, peer: group.members[rank], window, offset })
     }
 }
 
@@ -84,15 +80,6 @@ impl RemotePlace<'_> {
     }
 }
 
-/// Withdraws a request that was not seen to finish, so that no way out of a call leaves its memory lent.
-struct Lent<'a>(&'a Network, Token);
-
-impl Drop for Lent<'_> {
-    fn drop(&mut self) {
-        self.0.lock().withdraw(self.1);
-    }
-}
-
 impl Access {
     /// Runs the request that `start` starts, if it starts one. Its memory is free again on return.
     fn run_request(
@@ -102,11 +89,12 @@ impl Access {
         start: impl FnOnce(&mut LockedLink) -> Option<Token>,
     ) -> Result<()> {
         let Some(token) = start(&mut remote.network.lock()) else { return Ok(()) };
-        let lent = Lent(remote.network, token);
+        // No way out of the call may leave its memory lent.
+        let lent = guard(token, |token| remote.network.lock().withdraw(token));
         let look = || remote.network.lock().collect(token).then_some(()).into();
         Waiter { group: remote.group, ..self.waiter(operation) }
             .drive_until(look, || Awaited::Ranks(vec![remote.rank]))?;
-        std::mem::forget(lent);
+        ScopeGuard::into_inner(lent);
         Ok(())
     }
 
@@ -176,15 +164,11 @@ impl Access {
         flag: RemotePlace<'_>,
         (action, value): (Action, u64),
     ) -> Result<()> {
-        let (update, flag_window, flag_offset) =
-            (Update::of::<u64>(action).code(), flag.window, flag.offset as u64);
-        self.write_remote("put_signal", to, data, |at, is_last| {
-            match (is_last, to.window, (to.offset + at) as u64) {
-                (true, window, offset) => {
-                    Frame::PutSignal { update, window, offset, flag_window, flag_offset, value }
-                }
-                _ => to.skip(at).put_frame(),
-            }
+        let (update, window) = (Update::of::<u64>(action).code(), to.window);
+        let (flag_window, flag_offset) = (flag.window, flag.offset as u64);
+        self.write_remote("put_signal", to, data, |at, is_last| match (to.offset + at) as u64 {
+            offset if is_last => Frame::PutSignal { update, window, offset, flag_window, flag_offset, value },
+            offset => Frame::Put { window, offset },
         })
     }
 
@@ -244,16 +228,10 @@ impl Access {
         for first in (0..elements.len()).step_by(batch) {
             let count = batch.min(elements.len());
             packed.resize(count * element, 0);
-            let [offset, element_len, stride, count] =
-                [from.offset + first * stride, element, stride, count].map(|value| value as u64);
-            let request = |request| Frame::GetStrided {
-                request,
-                window: from.window,
-                offset,
-                element: element_len,
-                stride,
-                count,
-            };
+            let (window, offset) = (from.window, (from.offset + first * stride) as u64);
+            let [element_len, stride, count] = [element, stride, count].map(|value| value as u64);
+            let request =
+                |request| Frame::GetStrided { request, window, offset, element: element_len, stride, count };
             self.ask_remote("get_strided", from, &mut packed, request)?;
             packed.chunks(element).zip(elements.by_ref()).for_each(|(data, into)| into.copy_from_slice(data));
         }
@@ -291,6 +269,14 @@ impl Access {
         self.flush("barrier").inspect_err(|_| drop(self.group.abandon("barrier")))
     }
 
+    /// [`flush_ranks`](Self::flush_ranks) for all of this context's team.
+    #[inline]
+    pub(crate) fn flush_team(&self, operation: &'static str) -> Result<()> {
+        let group = &*self.group;
+        let remote = (0..group.size()).filter(|&rank| group.is_remote(rank)).map(|rank| (group, rank));
+        if group.span.is_some() { self.flush_ranks(operation, remote) } else { Ok(()) }
+    }
+
     /// Waits until all that any context of this rank has written to these members of teams has landed.
     pub(crate) fn flush_ranks<'g>(
         &self,
@@ -305,10 +291,9 @@ impl Access {
             // A rank that has left has no use for them, and may have left because they landed.
             let is_over = || {
                 let locked = span.network.lock();
+                let departure = locked.departure_of(span.id, rank);
                 locked.has_landed(group.members[rank], writes)
-                    || locked
-                        .departure_of(span.id, rank)
-                        .is_some_and(|departure| departure.exit_state == ExitState::Left)
+                    || departure.is_some_and(|departure| departure.exit_state == ExitState::Left)
             };
             let look = || (is_over() || group.check().is_err()).then_some(()).into();
             Waiter { group, ..self.waiter(operation) }.drive_until(look, || Awaited::Ranks(vec![rank]))?;

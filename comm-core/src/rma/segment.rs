@@ -27,7 +27,6 @@ pub(crate) struct Segment {
     /// How many ranks from `first` on are on this node, or 0 if the next access must take the slow path: the handle refuses all
     /// access, or has had none since its last collective. One test covers all.
     reachable: AtomicUsize,
-
     first: usize,
     refusing: bool,
     /// What every rank's `settled` count must have reached before the next access.
@@ -56,10 +55,6 @@ pub(crate) enum Reach<'a, T> {
     Remote(RemotePlace<'a>),
 }
 
-/// The call that an access belongs to: its name in errors, and what it counts as, unless
-/// it is counted elsewhere.
-pub(crate) type Counted = (&'static str, Option<Operation>);
-
 impl Segment {
     /// # Safety
     /// From `offset` and then every `stride` bytes, the region has a part of `len` elements for each
@@ -74,18 +69,8 @@ impl Segment {
     ) -> Self {
         // SAFETY: the caller's promise.
         let base = unsafe { block.region.start().add(offset) };
-        Self {
-            group: group.clone(),
-            block,
-            base,
-            stride,
-            len,
-            reachable: AtomicUsize::new(0),
-            first: group.rank_at(0),
-            refusing: false,
-            settles_at: 0,
-            number,
-        }
+        let (group, first, reachable) = (group.clone(), group.rank_at(0), AtomicUsize::new(0));
+        Self { group, block, base, stride, len, reachable, first, refusing: false, settles_at: 0, number }
     }
 
     /// A second handle to the same memory, as `len` elements of another type.
@@ -149,11 +134,8 @@ impl Segment {
     pub(crate) fn check_usable(&self) -> Result<()> {
         #[cold]
         fn refusal(number: usize) -> Error {
-            Error::Unusable {
-                detail: format!(
-                    "array {number} refuses access: a collective on it failed, and other ranks may still be in it"
-                ),
-            }
+            let cause = "a collective on it failed, and other ranks may still be in it";
+            Error::Unusable { detail: format!("array {number} refuses access: {cause}") }
         }
         if self.refusing { Err(refusal(self.number)) } else { self.group.check() }
     }
@@ -170,10 +152,8 @@ impl<'a> Place<'a> {
     #[inline(always)]
     pub(crate) fn at_once<T>(self, caller: &Caller, span: usize) -> Option<*mut T> {
         let (segment, mut local_rank) = (self.segment, self.rank.wrapping_sub(self.segment.first));
-        let (is_open, reachable) = (
-            caller.group.gate() | segment.group.gate() == 0 && self.holds(span),
-            segment.reachable.load(Acquire),
-        );
+        let is_open = caller.group.gate() | segment.group.gate() == 0 && self.holds(span);
+        let reachable = segment.reachable.load(Acquire);
         // Ranks that were dealt out to the nodes in turn are looked up.
         if local_rank >= reachable {
             std::hint::cold_path();
@@ -184,11 +164,12 @@ impl<'a> Place<'a> {
         is_open.then(|| self.address(local_rank))
     }
 
-    /// Where `span` elements from here are, if `caller` may access them; `bytes` are counted.
+    /// Where `span` elements from here are, if `caller` may access them in the call of that `name`. With an
+    /// `operation`, the call and its `bytes` are counted.
     pub(crate) fn resolve<T>(
         self,
         caller: &Caller,
-        (name, operation): Counted,
+        (name, operation): (&'static str, Option<Operation>),
         span: usize,
         bytes: usize,
     ) -> Result<Reach<'a, T>> {
@@ -206,28 +187,8 @@ impl<'a> Place<'a> {
             return Err(Error::invalid(name, detail));
         }
         operation.map_or_else(|| caller.group.check(), |operation| caller.enter(operation, bytes))?;
-        Ok(self
-            .remote::<T>()
-            .map_or_else(|| Reach::OnNode(self.address(segment.group.local_rank_of(rank))), Reach::Remote))
-    }
-
-    /// [`resolve`](Self::resolve), but only if the place is on another node and in an array of the caller's team.
-    #[inline]
-    pub(crate) fn remote_in<T>(
-        self,
-        caller: &Caller,
-        (name, operation): (&'static str, Operation),
-        span: usize,
-    ) -> Result<Option<RemotePlace<'a>>> {
-        let group = &caller.group;
-        if !(self.rank < group.size()
-            && group.is_remote(self.rank)
-            && Arc::ptr_eq(group, &self.segment.group))
-        {
-            return Ok(None);
-        }
-        self.resolve::<T>(caller, (name, Some(operation)), span, span * size_of::<T>())
-            .map(|_| self.remote::<T>())
+        let on_node = || Reach::OnNode(self.address(segment.group.local_rank_of(rank)));
+        Ok(self.remote::<T>().map_or_else(on_node, Reach::Remote))
     }
 
     /// The address in a local rank's part, unchecked.

@@ -18,7 +18,7 @@ use crate::collective::node::{MOST_IN_ONE_LEVEL, Machine, Workspace};
 use crate::group::Group;
 use crate::shm::rounds::{Draft, INLINE, Round};
 
-/// The word of the payload that says that the rank posts no data: it has accessed the array, or a race wants a phase.
+/// The word of the payload that says that the rank posts no data: it has accessed the array, or a trial wants a phase.
 const TOUCHED: usize = INLINE / 8 - 1;
 
 struct Attempt<'a> {
@@ -58,16 +58,9 @@ impl Machine for Attempt<'_> {
         if *self.succeeded {
             let operand =
                 |rank| if rank == group.local_rank { self.mine.cast_const() } else { round.data(rank) };
+            let (result, size) = ((self.mine, self.len), group.local_size());
             // SAFETY: every rank has posted `len` bytes, and none touches this part until it is settled.
-            unsafe {
-                workspace.folder.fold(
-                    &self.op,
-                    Form::default(),
-                    (self.mine, self.len),
-                    group.local_size(),
-                    operand,
-                )
-            };
+            unsafe { workspace.folder.fold(&self.op, Form::default(), result, size, operand) };
         }
         Ok(())
     }
@@ -93,10 +86,8 @@ impl Phases<'_> {
             self.collectives.meet(signature)?;
         } else {
             let mine = segment.part(group.local_rank);
-            self.collectives.run_on_node(
-                signature,
-                Attempt { op, mine, len, touched, trial: &mut trial, succeeded: &mut succeeded },
-            )?;
+            let attempt = Attempt { op, mine, len, touched, trial: &mut trial, succeeded: &mut succeeded };
+            self.collectives.run_on_node(signature, attempt)?;
         }
         let count = if succeeded {
             let settled = &group.segment.member(group.local_rank).settled.0;

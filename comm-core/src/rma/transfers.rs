@@ -1,36 +1,42 @@
 //! Copies into and out of symmetric arrays.
 
+use std::slice;
 use std::sync::Arc;
 
-use bytemuck::{Pod, bytes_of, bytes_of_mut, must_cast_slice, must_cast_slice_mut};
+use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
 
-use super::segment::{Counted, Place, Reach, Segment};
+use super::segment::{Place, Reach, Segment};
 use super::{Access, Remote, RemoteAtomic};
+use crate::Result;
 use crate::base::atom::Signal;
 use crate::base::atom::sealed::Word;
 use crate::base::copy::{STREAM_FROM, make_way};
 use crate::base::statistics::Operation;
 use crate::base::update::Action;
-use crate::group::Group;
-use crate::{Error, Result};
 
-/// `count` elements, so far apart in the array and in the local slice.
-#[derive(Clone, Copy)]
-pub(crate) struct Strides {
-    pub(crate) remote: usize,
-    pub(crate) local: usize,
-    pub(crate) count: usize,
+/// `count` runs of `element` items, which start so many items apart in an array and in private memory.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Spacing {
+    pub element: usize,
+    pub count: usize,
+    pub remote: usize,
+    pub local: usize,
 }
 
-impl Strides {
-    /// An element's size and the stride in the array, which may be anything if there is only one.
-    fn in_bytes<T>(self) -> (usize, usize) {
-        (size_of::<T>(), if self.count > 1 { self.remote * size_of::<T>() } else { 0 })
+impl Spacing {
+    /// The items from the first to the last in the array, or more than any has.
+    pub fn span(self) -> usize {
+        let steps = self.count.checked_sub(1);
+        steps.map_or(0, |steps| steps.saturating_mul(self.remote).saturating_add(self.element))
     }
 
-    /// The elements from the first to the last at `stride`, or more than any array has.
-    fn span(self, stride: usize) -> usize {
-        self.count.checked_sub(1).map_or(0, |steps| steps.saturating_mul(stride).saturating_add(1))
+    /// The bytes of a run, and the stride in the array, which may be anything if there is only one run.
+    fn in_bytes<T>(self) -> (usize, usize) {
+        (
+            self.element * size_of::<T>(),
+            if self.count > 1 { self.remote.saturating_mul(size_of::<T>()) } else { 0 },
+        )
     }
 }
 
@@ -47,7 +53,7 @@ impl Access {
                 make_way(len);
                 self.copier.copy(to, from, len);
             } else {
-                self.write_long(&place.segment.group, place.rank, to, from, len);
+                self.write_long(place.segment, place.rank, to, from, len);
             }
         }
     }
@@ -55,9 +61,9 @@ impl Access {
     /// # Safety
     /// As for `Copier::copy`.
     #[inline(never)]
-    unsafe fn write_long(&self, owners: &Group, rank: usize, to: *mut u8, from: *const u8, len: usize) {
+    unsafe fn write_long(&self, segment: &Segment, rank: usize, to: *mut u8, from: *const u8, len: usize) {
         // SAFETY: the caller's promise.
-        unsafe { self.writer_for(owners.members[rank]).write_last(to, from, len) }
+        unsafe { self.writer_for(segment.group.members[rank]).write_last(to, from, len) }
     }
 
     #[inline(always)]
@@ -111,15 +117,8 @@ impl Access {
     ) -> Result<()> {
         let (Some(cell), Some(address)) = (flag.cell_at_once(self), to.place.at_once(self, data.len()))
         else {
-            let (Place { segment, rank, index }, flag) = (to.place, flag.place);
-            return self.put_and_signal_slowly(
-                (segment, rank),
-                index,
-                data,
-                (flag.segment, flag.rank),
-                flag.index,
-                signal,
-            );
+            let [to, flag] = [to.place, flag.place].map(|place| (place.segment, place.rank, place.index));
+            return self.put_and_signal_slowly((to.0, to.1), to.2, data, (flag.0, flag.1), flag.2, signal);
         };
         // SAFETY: just resolved.
         unsafe { self.write(to.place, address, data) };
@@ -195,78 +194,54 @@ impl Access {
         Ok(())
     }
 
-    fn resolve_strided<'a, T>(
-        &self,
-        place: Place<'a>,
-        caller: Counted,
-        strides: Strides,
-        local_len: usize,
-    ) -> Result<Reach<'a, T>> {
-        let Strides { remote, local, count } = strides;
-        if remote == 0 || local == 0 {
-            return Err(Error::invalid(caller.0, "a stride counts elements and must be at least 1"));
-        }
-        if strides.span(local) > local_len {
-            let detail = format!(
-                "{count} elements with a stride of {local} run past the end of a slice of {local_len}"
-            );
-            return Err(Error::invalid(caller.0, detail));
-        }
-        place.resolve(self, caller, strides.span(remote), count * size_of::<T>())
-    }
-
-    pub(crate) fn put_every<T: Pod>(&self, to: Remote<'_, T>, data: &[T], strides: Strides) -> Result<()> {
-        let elements = data.iter().step_by(strides.local).take(strides.count);
-        let caller = ("put_strided", Some(Operation::Put));
-        let address = match self.resolve_strided::<T>(to.place, caller, strides, data.len())? {
-            Reach::OnNode(address) => address,
-            Reach::Remote(_) if size_of::<T>() == 0 => return Ok(()),
-            Reach::Remote(remote) => {
-                return self.put_strided_remote(remote, strides.in_bytes::<T>(), elements.map(bytes_of));
+    /// # Safety
+    /// `T` is the array's element type, and the runs from `data` are readable.
+    #[inline]
+    pub(crate) unsafe fn put_spaced<T>(&self, to: Place<'_>, data: *const T, spacing: Spacing) -> Result<()> {
+        let (steps, (len, stride)) = (0..spacing.count, spacing.in_bytes::<T>());
+        let source = |step| data.wrapping_add(step * spacing.local).cast::<u8>();
+        match to.resolve::<T>(
+            self,
+            ("put_strided", Some(Operation::Put)),
+            spacing.span(),
+            steps.len() * len,
+        )? {
+            // SAFETY: the caller's promise, and the whole span is resolved.
+            Reach::OnNode(to) => steps.for_each(|step| unsafe {
+                self.copier.copy(to.cast::<u8>().add(step * stride), source(step), len)
+            }),
+            Reach::Remote(_) if len == 0 => {}
+            Reach::Remote(to) => {
+                // SAFETY: the caller's promise.
+                let runs = steps.map(|step| unsafe { slice::from_raw_parts(source(step), len) });
+                self.put_strided_remote(to, (len, stride), runs)?;
             }
-        };
-        for (step, element) in elements.enumerate() {
-            // SAFETY: the whole span was resolved.
-            unsafe {
-                self.copier.copy(
-                    address.add(step * strides.remote).cast(),
-                    std::ptr::from_ref(element).cast(),
-                    size_of::<T>(),
-                )
-            };
         }
         Ok(())
     }
 
-    pub(crate) fn get_every<T: Pod>(
-        &self,
-        from: Remote<'_, T>,
-        into: &mut [T],
-        strides: Strides,
-    ) -> Result<()> {
-        let reach = self.resolve_strided::<T>(
-            from.place,
+    /// # Safety
+    /// `T` is the array's element type, and the runs from `into` are writable and do not overlap.
+    #[inline]
+    pub(crate) unsafe fn get_spaced<T>(&self, from: Place<'_>, into: *mut T, spacing: Spacing) -> Result<()> {
+        let (steps, (len, stride)) = (0..spacing.count, spacing.in_bytes::<T>());
+        let target = |step| into.wrapping_add(step * spacing.local).cast::<u8>();
+        match from.resolve::<T>(
+            self,
             ("get_strided", Some(Operation::Get)),
-            strides,
-            into.len(),
-        )?;
-        let elements = into.iter_mut().step_by(strides.local).take(strides.count);
-        let address = match reach {
-            Reach::OnNode(address) => address,
-            Reach::Remote(_) if size_of::<T>() == 0 => return Ok(()),
-            Reach::Remote(remote) => {
-                return self.get_strided_remote(remote, strides.in_bytes::<T>(), elements.map(bytes_of_mut));
+            spacing.span(),
+            steps.len() * len,
+        )? {
+            // SAFETY: the caller's promise, the whole span is resolved, and any bytes are a `T`.
+            Reach::OnNode(from) => steps.for_each(|step| unsafe {
+                self.copier.copy(target(step), from.cast::<u8>().add(step * stride), len)
+            }),
+            Reach::Remote(_) if len == 0 => {}
+            Reach::Remote(from) => {
+                // SAFETY: the caller's promise.
+                let runs = steps.map(|step| unsafe { slice::from_raw_parts_mut(target(step), len) });
+                self.get_strided_remote(from, (len, stride), runs)?;
             }
-        };
-        for (step, element) in elements.enumerate() {
-            // SAFETY: the whole span was resolved, and any bytes are a `T`.
-            unsafe {
-                self.copier.copy(
-                    std::ptr::from_mut(element).cast(),
-                    address.add(step * strides.remote).cast(),
-                    size_of::<T>(),
-                )
-            };
         }
         Ok(())
     }

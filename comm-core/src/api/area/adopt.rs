@@ -16,7 +16,8 @@ impl Area {
     /// Makes an area whose part on this rank is the `len` bytes at `offset` in `file`, which are whole pages
     /// of a memory file. Nothing is copied, so other mappings of the file stay in use meanwhile. Collective.
     pub fn adopt(team: &Team, file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
-        let (segment, signature) = (team.allocator().reserve(len)?, Signature::of::<u8>(Call::Alloc, len));
+        let (collectives, signature) = (team.collectives(), Signature::of::<u8>(Call::Alloc, len));
+        let segment = team.allocator().reserve(signature, len)?;
         let failed = |cause: io::Error| Error::system("share the program's variables within the node", cause);
         let map = |local_rank: usize, file: BorrowedFd<'_>| {
             let (access, place) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
@@ -27,8 +28,8 @@ impl Area {
         let offer = Invitation::random()
             .and_then(|invitation| Ok((invitation, invitation.host()?.ok_or(io::ErrorKind::AddrInUse)?)));
         let invitations =
-            team.collectives().tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |it| it.0))?;
-        let (_, host) = team.collectives().agree(signature, offer.map_err(failed))?;
+            collectives.tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |it| it.0))?;
+        let (_, host) = collectives.agree(signature, offer.map_err(failed))?;
 
         let (me, neighbours) = (team.group().local_rank, team.topology().neighbours());
         let map_all = || {
@@ -39,8 +40,7 @@ impl Area {
                 map(local_rank, invitations[neighbours[local_rank]].fetch()?.as_fd())
             })
         };
-        let served =
-            host.serve_during(file, || team.collectives().agree(signature, map_all().map_err(failed)));
+        let served = host.serve_during(file, || collectives.agree(signature, map_all().map_err(failed)));
         served.map_err(|cause| team.group().fail(failed(cause)))??;
         Ok(Self::of(segment))
     }

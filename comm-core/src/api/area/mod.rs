@@ -8,16 +8,13 @@ mod lock;
 mod reduce;
 
 use std::ptr::NonNull;
-use std::slice;
 
 use comm_bytes::internal::first_touch_can_fail;
 
 use crate::Result;
-use crate::api::context::Context;
 use crate::api::team::Team;
-use crate::base::statistics::Operation;
 use crate::collective::Call;
-use crate::rma::{Atomics, Place, Reach, Residence, Segment, Symmetric, footprint};
+use crate::rma::{Atomics, Residence, Segment, Symmetric, footprint};
 
 /// One allocation, under three handles.
 #[derive(Debug)]
@@ -28,24 +25,6 @@ pub struct Area {
     pub narrow: Atomics<u32>,
     /// Its whole words of 64 bits.
     pub wide: Atomics<u64>,
-}
-
-/// `count` elements of `element` bytes, which start so many bytes apart in an area and in private memory.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Spacing {
-    pub element: usize,
-    pub count: usize,
-    pub remote: usize,
-    pub local: usize,
-}
-
-impl Spacing {
-    /// The bytes from the first element to the end of the last in the area, or more than any has.
-    pub fn span(self) -> usize {
-        let steps = self.count.checked_sub(1);
-        steps.map_or(0, |steps| steps.saturating_mul(self.remote).saturating_add(self.element))
-    }
 }
 
 impl Area {
@@ -83,11 +62,6 @@ impl Area {
         Self { bytes: Symmetric::new(segment), narrow: Atomics::new(narrow), wide: Atomics::new(wide) }
     }
 
-    #[inline(always)]
-    fn place(&self, rank: usize, offset: usize) -> Place<'_> {
-        self.bytes.at(rank, offset).place
-    }
-
     /// Where a rank's part is mapped in this process, if the rank is on this node.
     pub fn part_of(&self, rank: usize) -> Option<NonNull<u8>> {
         let (segment, group) = (&self.bytes.segment, &self.bytes.segment.group);
@@ -98,77 +72,8 @@ impl Area {
     /// Wakes `rank`, a rank of the team, in case it sleeps in a wait for what has just been put.
     #[inline(always)]
     pub fn wake(&self, rank: usize) {
-        let group = &self.bytes.segment.group;
-        if !group.is_remote(rank) {
-            self.place(rank, 0).wake();
+        if !self.bytes.segment.group.is_remote(rank) {
+            self.bytes.at(rank, 0).place.wake();
         }
-    }
-
-    /// A strided put to `offset` on `rank`.
-    ///
-    /// # Safety
-    /// The elements from `data` are readable, and are not empty.
-    pub unsafe fn put_spaced(
-        &self,
-        context: &Context,
-        (rank, offset): (usize, usize),
-        data: *const u8,
-        spacing: Spacing,
-    ) -> Result<()> {
-        let Spacing { element, count, remote, local } = spacing;
-        let caller = ("put_strided", Some(Operation::Put));
-        // SAFETY: the caller's promise, and the whole span is resolved.
-        unsafe {
-            match self.place(rank, offset).resolve::<u8>(
-                &context.access,
-                caller,
-                spacing.span(),
-                count * element,
-            )? {
-                Reach::OnNode(to) => (0..count).for_each(|step| {
-                    context.access.copier.copy(to.add(step * remote), data.add(step * local), element)
-                }),
-                Reach::Remote(to) => {
-                    let elements =
-                        (0..count).map(|step| slice::from_raw_parts(data.add(step * local), element));
-                    context.access.put_strided_remote(to, (element, remote), elements)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A strided get from `offset` on `rank`.
-    ///
-    /// # Safety
-    /// The elements from `into` are writable, are not empty, and do not overlap.
-    pub unsafe fn get_spaced(
-        &self,
-        context: &Context,
-        (rank, offset): (usize, usize),
-        into: *mut u8,
-        spacing: Spacing,
-    ) -> Result<()> {
-        let Spacing { element, count, remote, local } = spacing;
-        let caller = ("get_strided", Some(Operation::Get));
-        // SAFETY: the caller's promise, and the whole span is resolved.
-        unsafe {
-            match self.place(rank, offset).resolve::<u8>(
-                &context.access,
-                caller,
-                spacing.span(),
-                count * element,
-            )? {
-                Reach::OnNode(from) => (0..count).for_each(|step| {
-                    context.access.copier.copy(into.add(step * local), from.add(step * remote), element)
-                }),
-                Reach::Remote(from) => {
-                    let elements =
-                        (0..count).map(|step| slice::from_raw_parts_mut(into.add(step * local), element));
-                    context.access.get_strided_remote(from, (element, remote), elements)?;
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -5,9 +5,8 @@ use crate::Result;
 use crate::api::team::Team;
 use crate::base::reduce::{Op, Operator, Reduce};
 use crate::base::statistics::Operation;
-
 use crate::collective::{Call, Signature};
-use crate::shm::rounds::Payload;
+use crate::shm::rounds::{Payload, Round};
 
 /// Up to this many bytes, staging them costs less than a second barrier.
 const LONGEST_STAGED: usize = 2 << 10;
@@ -31,53 +30,33 @@ impl Area {
         op: Op,
     ) -> Option<Result<()>> {
         let len = count * size_of::<T>();
-        (len > LONGEST_STAGED && !team.spans_nodes() && T::supports(op)).then_some(())?;
+        if len <= LONGEST_STAGED || team.spans_nodes() || !T::supports(op) {
+            return None;
+        }
         let signature = Signature::of::<T>(Call::AllReduceAreas, count).op(Some(op));
-        // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            reduce_in_place(
-                team,
-                signature,
-                Operator::new::<T>(op, team.group().job.simd),
-                input,
-                output,
-                len,
-            )
+        let (op, phases) = (Operator::new::<T>(op, team.group().job.simd), team.phases());
+        let number = |area: &Area| area.bytes.segment.number;
+        let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
+        let are_same = |round: &Round<'_>| {
+            (0..team.size()).all(|rank| rank == team.rank() || round.payload(rank) == ranges)
         };
-        outcome.map(|is_done| is_done.then_some(())).transpose()
+        let part = |(area, offset): Start<'_>, rank: usize| {
+            let segment = &area.bytes.segment;
+            segment.part(segment.group.local_rank_of(team.group().members[rank])).wrapping_add(offset)
+        };
+        // Each rank folds a share for all, between two barriers. The first shows whether all have named the same ranges.
+        let reduce = || {
+            team.caller().enter(Operation::AllReduce, len)?;
+            if !team.collectives().exchange(signature, ranges, are_same)? {
+                return Ok(None);
+            }
+            let share = phases.share_of(len, op.element);
+            // SAFETY: the caller's promise, and between the barriers this rank alone touches its share of every part.
+            unsafe {
+                phases.fold_between(|rank| part(input, rank), |rank| part(output, rank), op, share, true)
+            }?;
+            team.collectives().meet(signature.closing()).map(Some)
+        };
+        reduce().transpose()
     }
-}
-
-/// Has each rank fold a share for all, between two barriers. Returns false, after the first, if the ranks
-/// have named different ranges.
-///
-/// # Safety
-/// As for [`Area::all_reduce`], and the team is on one node.
-unsafe fn reduce_in_place(
-    team: &Team,
-    signature: Signature,
-    op: Operator,
-    input: Start<'_>,
-    output: Start<'_>,
-    len: usize,
-) -> Result<bool> {
-    let (me, size) = (team.rank(), team.size());
-    team.caller().enter(Operation::AllReduce, len)?;
-    let number = |area: &Area| area.bytes.segment.number;
-    let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
-    if !team.collectives().exchange(signature, ranges, |round| {
-        (0..size).all(|rank| rank == me || round.payload(rank) == ranges)
-    })? {
-        return Ok(false);
-    }
-    let part = |(area, offset): Start<'_>, rank: usize| {
-        let segment = &area.bytes.segment;
-        segment.part(segment.group.local_rank_of(team.group().members[rank])).wrapping_add(offset)
-    };
-    let share = team.phases().share_of(len, op.element);
-    // SAFETY: the caller's promise, and between the barriers this rank alone touches its share of every part.
-    unsafe {
-        team.phases().fold_between(|rank| part(input, rank), |rank| part(output, rank), op, share, true)
-    }?;
-    team.collectives().meet(signature.closing()).map(|()| true)
 }

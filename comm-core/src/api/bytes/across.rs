@@ -15,12 +15,6 @@ use crate::{Error, Result};
 const BROADCAST_PIECE: usize = 4 * REMOTE_PIECE;
 
 impl Team {
-    /// The `len` of each rank on this node.
-    pub(super) fn lengths_on_node(&self, signature: Signature, len: usize) -> Result<Vec<usize>> {
-        let lengths = self.collectives().tell_all(signature, len)?;
-        Ok(self.topology().neighbours().iter().map(|&rank| lengths[rank]).collect())
-    }
-
     /// Broadcasts the `len` bytes of the root's `data`. A rank whose `into` is empty only passes them on.
     pub(super) fn broadcast_across(
         &self,
@@ -56,23 +50,19 @@ impl Team {
     ) -> Result<Result<()>> {
         let name = Call::ScatterBytes.name();
         self.collectives().all_or_fail(name, || {
-            let mut outcome = Ok(());
-            let mut note = |result: Result<()>| match result {
-                Err(error @ Error::Bytes(_)) => {
-                    outcome = outcome.clone().and(Err(error));
-                    Ok(())
-                }
-                other => other,
+            // A part that the root cannot read costs nobody the team.
+            let set_apart = |result| match result {
+                Ok(()) | Err(Error::Bytes(_)) => Ok(result),
+                Err(error) => Err(error),
             };
             if self.group().is_remote(root) && !into.is_empty() {
                 let filter = Filter { from: Some(root), tag: None, lane: Lane::Collective };
                 // If the root could not read the part, it knows why, and will say.
-                return note(self.recv_into(name, into, 1, filter).map(drop)).map(|()| Ok(()));
+                return set_apart(self.recv_into(name, into, 1, filter).map(drop)).map(|_| Ok(()));
             }
-            for &(rank, part) in parts.iter().filter(|(_, part)| !part.is_empty()) {
-                note(self.send_window(part, rank, (0, Lane::Collective)))?;
-            }
-            Ok(outcome)
+            parts.iter().filter(|(_, part)| !part.is_empty()).try_fold(Ok(()), |outcome, &(rank, part)| {
+                Ok(outcome.and(set_apart(self.send_window(part, rank, (0, Lane::Collective)))?))
+            })
         })
     }
 }

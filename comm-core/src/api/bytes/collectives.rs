@@ -64,15 +64,11 @@ impl Team {
     #[track_caller]
     pub fn scatter_bytes(&self, parts: &[Bytes], root: usize) -> Result<Bytes> {
         let _call = self.caller().call("scatter_bytes", Some(root));
-        let (call, size) = (Call::ScatterBytes, self.size());
+        let call = Call::ScatterBytes;
         self.check_root(call, root)?;
         let mut delivery = Delivery::default();
         if self.rank() == root {
-            if parts.len() != size {
-                let detail =
-                    format!("`parts` has {} entries, but needs one for each of {size} ranks", parts.len());
-                return Err(self.collectives().refuse(call, detail));
-            }
+            self.check_entries(call, "parts", parts.len())?;
             let mut offset = 0usize;
             for (rank, part) in parts.iter().enumerate() {
                 if rank == root && part.is_loaded() {
@@ -106,7 +102,10 @@ impl Team {
         let notices = Vec::from_iter(extents.iter().map(|&[offset, len]| [offset, len, stream_len]));
         let [offset, len, stream_len] = self.collectives().deal(signature, &notices, root)?;
         let lengths = match self.spans_nodes() {
-            true => self.lengths_on_node(signature, len)?,
+            true => {
+                let all = self.collectives().tell_all(signature, len)?;
+                Vec::from_iter(self.topology().neighbours().iter().map(|&rank| all[rank]))
+            }
             false => extents.iter().map(|&[_, len]| len).collect(),
         };
         let mut mine =
@@ -117,13 +116,8 @@ impl Team {
             let group = self.group();
             // The root's node takes its parts from a stream, and every other rank gets its own in a message.
             if !group.is_remote(root) {
-                let relay = Relay::new(
-                    group,
-                    (group.local_rank_of(root), stream_len),
-                    &parts,
-                    (offset, into),
-                    &mut outcome,
-                );
+                let stream = (group.local_rank_of(root), stream_len);
+                let relay = Relay::new(group, stream, &parts, (offset, into), &mut outcome);
                 self.collectives().run_on_node(signature, relay)?;
             }
             outcome = outcome.and(self.scatter_across(root, &remote, into)?);

@@ -6,7 +6,6 @@ mod collectives;
 mod messages;
 mod put;
 mod relay;
-
 mod shared;
 
 use comm_bytes::Bytes;

@@ -35,10 +35,8 @@ impl Team {
         let offer = (self.rank() == host).then(|| Offer::new(carried.as_ref().unwrap_or(data)));
         drop(carried);
         let offer = self.collectives().agree(signature, offer.transpose())?;
-        let invitation = self
-            .collectives()
-            .tell_all(signature, offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation))?
-            [host];
+        let mine = offer.as_ref().map_or(Invitation::zeroed(), |offer| offer.invitation);
+        let invitation = self.collectives().tell_all(signature, mine)?[host];
         let (shared, served) = match offer {
             Some(offer) => self.hand_out(signature, offer),
             None => (self.collectives().agree(signature, accept(invitation)), Ok(())),

@@ -1,6 +1,7 @@
 //! The calls that a scope can start.
 
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -14,7 +15,7 @@ use crate::base::reduce::{Op, Reduce};
 use crate::base::statistics::Operation;
 use crate::collective::Goal;
 use crate::net::{LockedLink, Owner, Token};
-use crate::rma::{Remote, RemotePlace};
+use crate::rma::{Place, Remote, RemotePlace};
 
 /// A message that a non-blocking receive has taken.
 #[derive(Debug)]
@@ -52,8 +53,7 @@ impl<T> Output<Received<'_, T>> {
         let make = |start: *mut (), _, label: Label| {
             let status = label.status::<T>();
             // SAFETY: as in `whole`, and a message that does not fit is an error before this.
-            let data = unsafe { std::slice::from_raw_parts_mut(start.cast(), status.len) };
-            Received { data, source: status.source, tag: status.tag }
+            received(unsafe { std::slice::from_raw_parts_mut(start.cast(), status.len) }, status)
         };
         Self { start: buffer.cast(), len: buffer.len(), make }
     }
@@ -108,9 +108,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'scope [T],
     ) -> Result<Request<'scope, ()>> {
         let _call = self.team.caller().call("start put", Some(to.place.rank));
-        let Some(remote) =
-            to.place.remote_in::<T>(self.team.caller(), ("put", Operation::Put), data.len())?
-        else {
+        let Some(remote) = self.remote::<T>(to.place, ("put", Operation::Put), data.len())? else {
             return self.team.put(to, data).map(|()| self.request("put", Pending::Nothing, Output::NOTHING));
         };
         self.team.access().note_write(remote);
@@ -129,19 +127,34 @@ impl<'scope> Scope<'scope, '_> {
         into: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
         let _call = self.team.caller().call("start get", Some(from.place.rank));
-        let Some(remote) =
-            from.place.remote_in::<T>(self.team.caller(), ("get", Operation::Get), into.len())?
-        else {
-            return self
-                .team
-                .get(from, into)
-                .map(|()| self.request("get", Pending::Nothing, Output::whole(into)));
+        let Some(remote) = self.remote::<T>(from.place, ("get", Operation::Get), into.len())? else {
+            self.team.get(from, into)?;
+            return Ok(self.request("get", Pending::Nothing, Output::whole(into)));
         };
         let (len, into) = (size_of_val(into), NonNull::from(into));
         let bytes = NonNull::slice_from_raw_parts(into.cast(), len);
         // SAFETY: as in `put`, and any bytes are a `T`.
         let pending = self.reach(remote, |locked, owner| unsafe { remote.start_get(locked, bytes, owner) });
         Ok(self.request("get", pending, Output::whole(into.as_ptr())))
+    }
+
+    /// Checks and counts an access to `len` elements, but only if they are on another node and in an array of this team.
+    #[inline]
+    fn remote<'a, T>(
+        &self,
+        place: Place<'a>,
+        (name, operation): (&'static str, Operation),
+        len: usize,
+    ) -> Result<Option<RemotePlace<'a>>> {
+        let (access, group) = (self.team.access(), &self.team.caller().group);
+        if place.rank >= group.size()
+            || !group.is_remote(place.rank)
+            || !Arc::ptr_eq(group, &place.segment.group)
+        {
+            return Ok(None);
+        }
+        place.resolve::<T>(access, (name, Some(operation)), len, len * size_of::<T>())?;
+        Ok(place.remote::<T>())
     }
 
     fn reach(

@@ -76,7 +76,7 @@ impl Team {
             lifetimes: PhantomData,
         };
         // SAFETY: it is dropped when this call ends, and so after those of the scopes inside.
-        let _open = (Closing(&scope), unsafe { OpenScope::new(&self.state) });
+        let _open = (scopeguard::guard(&scope, Scope::cancel), unsafe { OpenScope::new(&self.state) });
         let result = body(&scope)?;
         let _call = self.caller().call("end of scope", None);
         scope.complete().map(|()| result)
@@ -109,27 +109,22 @@ impl Scope<'_, '_> {
         }
         outcome
     }
-}
 
-/// Cancels what is left of a scope, on every way out.
-struct Closing<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
-
-impl Drop for Closing<'_, '_, '_> {
+    /// Cancels what is left, on every way out.
     #[inline]
-    fn drop(&mut self) {
-        let (Scope { list, last_collective, has_requests, .. }, state, group) =
-            (self.0, &self.0.team.state, self.0.team.group());
-        if let Some((ticket, operation)) = last_collective.get() {
+    fn cancel(&self) {
+        let (state, group) = (&self.team.state, self.team.group());
+        if let Some((ticket, operation)) = self.last_collective.get() {
             // The borrow keeps the helper out, which afterwards finds the team failed.
             let engine = state.engine();
             if !engine.as_ref().is_some_and(|engine| engine.is_finished(ticket)) {
                 group.abandon(operation);
             }
         }
-        if let Some(list) = list.get() {
+        if let Some(list) = self.list.get() {
             state.endpoint().close_list(group, list);
         }
-        if has_requests.get() {
+        if self.has_requests.get() {
             state.count_scope(-1);
         }
     }

@@ -59,7 +59,7 @@ pub struct Request<'scope, O> {
 impl<O> Request<'_, O> {
     /// Waits until the call is complete, and hands back its output buffer if it has one.
     pub fn wait(mut self) -> Result<O> {
-        let (team, mut label) = (self.claim.team, None);
+        let (team, mut label) = (self.claim.team, Label::default());
         let _call = team.caller().call_from(self.line, "wait", None);
         match self.claim.pending {
             Pending::Nothing => {}
@@ -71,7 +71,7 @@ impl<O> Request<'_, O> {
             Pending::Collective(ticket) => team.collectives().await_ticket(self.operation, ticket)?,
         }
         // SAFETY: the call is complete, and this request, the only one for it, is used up.
-        Ok(unsafe { (self.output.make)(self.output.start, self.output.len, label.unwrap_or_default()) })
+        Ok(unsafe { (self.output.make)(self.output.start, self.output.len, label) })
     }
 
     /// Moves pending calls along, and says whether [`wait`](Self::wait) would return at once.
@@ -137,14 +137,12 @@ impl<'scope> Scope<'scope, '_> {
     #[track_caller]
     pub fn wait_any<O>(&self, requests: &mut Vec<Request<'_, O>>) -> Result<Option<(usize, O)>> {
         let _call = self.team.caller().call(WAIT_ANY, None);
-        let (state, all, newest) =
-            (&self.team.state, 0..requests.len(), requests.len().saturating_sub(NEWEST)..requests.len());
+        let (state, all) = (&self.team.state, 0..requests.len());
+        let newest = all.end.saturating_sub(NEWEST)..all.end;
+        let foreign = "a request belongs to another team; wait for it in that team's scope";
         let is_done = |index: usize| match &requests[index] {
             request if std::ptr::eq(request.claim.team, self.team) => request.is_done(),
-            _ => Err(Error::invalid(
-                WAIT_ANY,
-                "a request belongs to another team; wait for it in that team's scope",
-            )),
+            _ => Err(Error::invalid(WAIT_ANY, foreign)),
         };
         let find = |indices: &mut dyn Iterator<Item = usize>| {
             indices
