@@ -11,6 +11,7 @@ cases! {
     in_place_collectives_move_their_blocks,
     an_in_place_collective_is_ordered_with_puts_around_it,
     short_reductions_in_a_row_are_ordered_with_any_access_between_them,
+    short_collectives_on_an_untouched_array_are_ordered_with_the_next_access,
 }
 
 pub(crate) fn with_local_sees_earlier_puts_and_no_later_ones(team: &Team) -> Result<()> {
@@ -120,6 +121,35 @@ fn short_reductions_in_a_row_are_ordered_with_any_access_between_them(team: &Tea
             }
         }
         team.with_local(&mut array, |mine| assert_eq!(mine, vec![expected; len]))?;
+    }
+    Ok(())
+}
+
+/// Nothing accesses the array between `with_local` and the collective, which between nodes is then a single exchange.
+fn short_collectives_on_an_untouched_array_are_ordered_with_the_next_access(team: &Team) -> Result<()> {
+    let (me, size, (_, right)) = (team.rank(), team.size(), neighbours(team));
+    let value = |rank: usize, block: usize| 1000 * rank + block;
+    let sum = |block| (0..size).map(|rank| value(rank, block)).sum();
+    let (mut array, mut found) = (team.alloc::<usize>(size)?, vec![0; size]);
+    for round in 0..20 {
+        let (kind, root) = (round % 5, round % size);
+        team.with_local(&mut array, |mine| (0..size).for_each(|block| mine[block] = value(me, block)))?;
+        match kind {
+            0 => team.all_reduce_symmetric(&mut array, Op::Sum)?,
+            1 => team.reduce_scatter_symmetric(&mut array, Op::Sum)?,
+            2 => team.broadcast_symmetric(&mut array, root)?,
+            3 => team.all_gather_symmetric(&mut array)?,
+            _ => team.all_to_all_symmetric(&mut array)?,
+        }
+        let expected = |block| match kind {
+            1 if block != right => value(right, block),
+            0 | 1 => sum(block),
+            2 => value(root, block),
+            3 => value(block, block),
+            _ => value(block, right),
+        };
+        team.get(array.at(right, 0), &mut found)?;
+        assert_eq!(found, Vec::from_iter((0..size).map(expected)), "round {round}");
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use comm_core::internal::{self, Origin, Settings, testing};
 use comm_test::order;
 use comm_test::random::Random;
-use unicomm::{Error, Op, Result, Team};
+use unicomm::{Error, Op, Result, Symmetric, Team};
 
 use self::link::Fabric;
 
@@ -85,24 +85,30 @@ fn results_are_right(ranks: usize) {
     }
 }
 
-type Call = fn(&Team) -> Result<()>;
+/// The array has a byte for each rank.
+type Call = fn(&Team, &mut Symmetric<u8>) -> Result<()>;
 
-const SMALL: [(&str, Call); 11] = [
-    ("barrier", Team::barrier),
-    ("all_reduce", |team| team.all_reduce(&mut [1.0], Op::Sum)),
-    ("reduce", |team| team.reduce(&mut [1.0], Op::Sum, team.size() - 1)),
-    ("scan", |team| team.scan(&mut [1.0], Op::Sum)),
-    ("reduce_scatter", |team| team.reduce_scatter(&vec![1_u8; team.size()], &mut [0], Op::Max)),
-    ("broadcast", |team| team.broadcast(&mut [1_u64], team.size() / 2)),
-    ("gather", |team| team.gather(&[1_u64], &mut vec![0; team.size()], 1)),
-    ("scatter", |team| team.scatter(&vec![1_u64; team.size()], &mut [0], 1)),
-    ("all_gather", |team| team.all_gather(&[1_u64], &mut vec![0; team.size()])),
-    ("all_to_all", |team| team.all_to_all(&vec![1_u8; team.size()], &mut vec![0; team.size()])),
-    ("all_to_all_varying", |team| {
+const SMALL: [(&str, Call); 16] = [
+    ("barrier", |team, _| team.barrier()),
+    ("all_reduce", |team, _| team.all_reduce(&mut [1.0], Op::Sum)),
+    ("reduce", |team, _| team.reduce(&mut [1.0], Op::Sum, team.size() - 1)),
+    ("scan", |team, _| team.scan(&mut [1.0], Op::Sum)),
+    ("reduce_scatter", |team, _| team.reduce_scatter(&vec![1_u8; team.size()], &mut [0], Op::Max)),
+    ("broadcast", |team, _| team.broadcast(&mut [1_u64], team.size() / 2)),
+    ("gather", |team, _| team.gather(&[1_u64], &mut vec![0; team.size()], 1)),
+    ("scatter", |team, _| team.scatter(&vec![1_u64; team.size()], &mut [0], 1)),
+    ("all_gather", |team, _| team.all_gather(&[1_u64], &mut vec![0; team.size()])),
+    ("all_to_all", |team, _| team.all_to_all(&vec![1_u8; team.size()], &mut vec![0; team.size()])),
+    ("all_to_all_varying", |team, _| {
         let counts = Vec::from_iter((0..team.size()).map(|rank| (rank + team.rank()) % 2));
         let len = counts.iter().sum();
         team.all_to_all_varying(&vec![1_u8; len], &counts, &mut vec![0; len], &counts)
     }),
+    ("all_reduce_symmetric", |team, array| team.all_reduce_symmetric(array, Op::Max)),
+    ("reduce_scatter_symmetric", |team, array| team.reduce_scatter_symmetric(array, Op::Max)),
+    ("broadcast_symmetric", |team, array| team.broadcast_symmetric(array, team.size() / 2)),
+    ("all_gather_symmetric", Team::all_gather_symmetric),
+    ("all_to_all_symmetric", Team::all_to_all_symmetric),
 ];
 
 /// Nodes beyond a power of two take a step to join a neighbour, and one to hear from it.
@@ -116,10 +122,11 @@ fn count_steps(nodes: usize) -> Vec<(usize, u64)> {
     let (fabric, line) = (Fabric::new(nodes, 3), Barrier::new(nodes + 1));
     let is_through = Vec::from_iter((0..nodes).map(|_| AtomicBool::new(false)));
     let rank = |team: &Team| {
+        let mut array = team.alloc(nodes)?;
         for (_, call) in SMALL {
             // The counter starts when all are here, and all start when it has.
             _ = (line.wait(), line.wait());
-            call(team).unwrap();
+            call(team, &mut array).unwrap();
             is_through[team.rank()].store(true, SeqCst);
         }
         _ = (line.wait(), line.wait());
@@ -173,13 +180,13 @@ fn nodes_act_as_one(nodes: usize, each: usize) {
     let (ranks, line) = (nodes * each, Barrier::new(nodes * each));
     let fabric = Fabric::new(ranks, 4);
     simulate(&Vec::from_iter((0..ranks).map(|rank| (rank / each) as u32)), &fabric, |team| {
-        let cells = testing::counts(team).cells;
+        let (mut array, cells) = (team.alloc(ranks)?, testing::counts(team).cells);
         for (name, call) in SMALL {
             if line.wait().is_leader() {
                 fabric.take_sent();
             }
             let (_, before) = (line.wait(), testing::counts(team).slots);
-            call(team).unwrap();
+            call(team, &mut array).unwrap();
             let slots = testing::counts(team).slots - before;
             // A branch of the tree has up to 64 children where ranks share cores. Other calls read each rank's data.
             if each > 16 && ["barrier", "all_reduce"].contains(&name) {

@@ -1,6 +1,7 @@
 //! Starting a team's collectives, and running them to their end.
 
 use std::cell::RefCell;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::engine::{Engine, Ticket};
 use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, longest_element};
@@ -159,6 +160,21 @@ impl<'a> Collectives<'a> {
                 .waiter(operation)
                 .drive_until(look, || engine.borrow().awaited(group, &self.state.endpoint()))?,
         })
+    }
+
+    /// [`run`](Self::run) in a team on several nodes. It also says, at no further cost, whether any rank has a `veto`.
+    ///
+    /// # Safety
+    /// As for that.
+    pub(crate) unsafe fn run_with_veto(self, signature: Signature, task: Task, veto: bool) -> Result<bool> {
+        // The leader must not take it for the veto of an earlier collective.
+        drop(self.idle_engine(signature.name())?);
+        if veto {
+            self.group().segment.header().veto.store(1, Relaxed);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run_anywhere(signature, task)? };
+        Ok(std::mem::take(&mut self.engine(signature.name())?.workspace.is_vetoed))
     }
 
     /// Runs a machine among the ranks of this node. In a team on several, all ranks have agreed on the call before.

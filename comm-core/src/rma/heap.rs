@@ -84,11 +84,13 @@ impl Allocator<'_> {
         let (bytes, align) = (len.saturating_mul(size_of::<T>()), align.max(SMALLEST_ALIGNMENT));
         self.collectives.caller.enter(Operation::Alloc, 0)?;
         let (block, offset, stride) = if bytes <= LARGEST_IN_SLAB && align <= page_size() {
+            // Between nodes a slab begins with the word of `Segment::settled_word`.
+            let first = if self.collectives.group().span.is_some() { align } else { 0 };
             let offset = self.heap.borrow().used.next_multiple_of(align);
             let current = self.heap.borrow().slab.clone().filter(|_| offset + bytes <= SLAB);
             let (slab, offset) = match current {
                 Some(slab) => self.collectives.meet(signature).map(|()| (slab, offset))?,
-                None => (self.new_region(signature, (SLAB, SLAB), SLAB, 1, residence)?, 0),
+                None => (self.new_region(signature, (SLAB, SLAB), SLAB, 1, residence)?, first),
             };
             let mut heap = self.heap.borrow_mut();
             (heap.slab, heap.used) = (Some(slab.clone()), offset + bytes);

@@ -6,7 +6,7 @@
 //! through both cannot know who is still inside, so its handle refuses all later access.
 //!
 //! On one node the collectives read peers' parts in place. On several, each rank runs the ordinary
-//! collective on its own part.
+//! collective on its own part. A [short](super::short) one may need neither barrier.
 
 use std::ops::Range;
 
@@ -85,22 +85,39 @@ impl Phases<'_> {
         (segment, len): (&mut Segment, usize),
         task: impl Fn(*mut u8) -> Task,
     ) -> Result<()> {
-        let (collectives, mut copy) = (self.collectives, Vec::new());
-        let mut task = task(segment.part(collectives.group().local_rank));
-        // Between nodes no block can be swapped in place, so the part is copied first.
-        if let Task::Move(Moving { pattern: Pattern::AllToAll, .. }) = task {
-            let refused =
-                |()| Error::out_of_memory(format!("no memory for a copy of the array's {len} bytes"));
-            copy = collectives.agree(signature, try_zeroed_vec::<u8>(len).map_err(refused))?;
-        }
-        // SAFETY: the caller's promise, and inside the phase this rank alone touches its part.
-        self.run(signature, segment, |_| unsafe {
-            if let Task::Move(moving @ Moving { pattern: Pattern::AllToAll, .. }) = &mut task {
-                self.access.copier.copy(copy.as_mut_ptr(), moving.outgoing, len);
-                moving.outgoing = copy.as_ptr();
+        let (collectives, name) = (self.collectives, signature.name());
+        let (part, is_short) =
+            (segment.part(collectives.group().local_rank), segment.settled_word().is_some());
+        // Between nodes no block can be swapped in place, so an all-to-all sends from a copy of the part.
+        let is_swap = matches!(task(part), Task::Move(Moving { pattern: Pattern::AllToAll, .. }));
+        let refused = |()| Error::out_of_memory(format!("no memory for a copy of the array's {len} bytes"));
+        let mut copy = match is_swap {
+            true if !is_short => collectives.agree(signature, try_zeroed_vec(len).map_err(refused))?,
+            _ => vec![0; if is_swap { len } else { 0 }],
+        };
+        let mut task_at = |at: *mut u8| match task(at) {
+            // SAFETY: both have `len` bytes.
+            Task::Move(moving) if is_swap => unsafe {
+                self.access.copier.copy(copy.as_mut_ptr(), at, len);
+                Task::Move(Moving { outgoing: copy.as_ptr(), ..moving })
+            },
+            task => task,
+        };
+        let touched = segment.close();
+        let settles_at = collectives.all_or_fail(name, || {
+            self.access.flush_team(name)?;
+            if !is_short {
+                collectives.meet(signature)?;
+            // SAFETY: the caller's promise, and the array is closed.
+            } else if unsafe { self.attempt_across(signature, (part, len), touched, &mut task_at)? } {
+                return Ok(self.count_settled(segment));
             }
-            collectives.run(signature, task)
-        })
+            // SAFETY: the caller's promise, and inside the phase this rank alone touches its part.
+            unsafe { collectives.run(signature, task_at(part))? };
+            collectives.meet(signature.closing()).map(|()| 0)
+        })?;
+        segment.reopen(settles_at);
+        Ok(())
     }
 
     /// Does this rank's share of a task on the parts of a team on one node.

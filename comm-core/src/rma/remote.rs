@@ -13,7 +13,7 @@ use crate::base::exit_state::ExitState;
 use crate::base::update::{Action, Update};
 use crate::group::Group;
 use crate::net::{Frame, LockedLink, Network, Owner, Token, WindowId};
-use crate::progress::{Awaited, Waiter};
+use crate::progress::{Awaited, Caller, Step, Waiter};
 
 /// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
 const PACKED: usize = 256 << 10;
@@ -80,7 +80,7 @@ impl RemotePlace<'_> {
     }
 }
 
-impl Access {
+impl Caller {
     /// Runs the request that `start` starts, if it starts one. Its memory is free again on return.
     fn run_request(
         &self,
@@ -98,6 +98,40 @@ impl Access {
         Ok(())
     }
 
+    fn ask_remote(
+        &self,
+        operation: &'static str,
+        at: RemotePlace<'_>,
+        into: &mut [u8],
+        request: impl FnOnce(Token) -> Frame,
+    ) -> Result<()> {
+        self.run_request(operation, at, |locked| {
+            // SAFETY: `into` is borrowed for as long as the request runs, and no caller passes an empty one.
+            Some(unsafe { locked.ask(at.peer, into.into(), Owner::Caller, request) })
+        })
+    }
+
+    /// Waits until the rank of a place has counted to `count` in the first word of the place's window.
+    pub(super) fn await_settled(
+        &self,
+        operation: &'static str,
+        at: RemotePlace<'_>,
+        count: u64,
+    ) -> Result<()> {
+        let (window, update) = (at.window, Update::of::<u64>(Action::Load).code());
+        let load = |request| Frame::Atomic { request, window, offset: 0, update, value: 0, expected: 0 };
+        let look = || {
+            let mut seen = [0; 8];
+            match self.ask_remote(operation, at, &mut seen, load) {
+                Ok(()) if u64::from_ne_bytes(seen) < count => Step::Idle,
+                outcome => Step::Done(outcome),
+            }
+        };
+        Waiter { group: at.group, ..self.waiter(operation) }.until(look, || Awaited::Ranks(vec![at.rank]))?
+    }
+}
+
+impl Access {
     /// Remembers that the next quiet must hear from the place's rank.
     pub(crate) fn note_write(&self, to: RemotePlace<'_>) {
         self.unflushed
@@ -117,19 +151,6 @@ impl Access {
         // SAFETY: `data` is borrowed for as long as the request runs.
         self.run_request(operation, to, |locked| unsafe {
             locked.write(to.peer, data.into(), Owner::Caller, frame)
-        })
-    }
-
-    fn ask_remote(
-        &self,
-        operation: &'static str,
-        at: RemotePlace<'_>,
-        into: &mut [u8],
-        request: impl FnOnce(Token) -> Frame,
-    ) -> Result<()> {
-        self.run_request(operation, at, |locked| {
-            // SAFETY: `into` is borrowed for as long as the request runs, and no caller passes an empty one.
-            Some(unsafe { locked.ask(at.peer, into.into(), Owner::Caller, request) })
         })
     }
 

@@ -1,13 +1,15 @@
 //! An allocation with no element type, and the check that every access to one goes through.
 
+use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
 use super::heap::Block;
 use super::remote::RemotePlace;
 use crate::base::statistics::Operation;
+use crate::base::system::lock;
 use crate::group::{Group, REMOTE};
 use crate::net::WindowId;
 use crate::progress::{Awaited, Caller, Waiter};
@@ -31,6 +33,8 @@ pub(crate) struct Segment {
     refusing: bool,
     /// What every rank's `settled` count must have reached before the next access.
     settles_at: u64,
+    /// What ranks on other nodes have been seen to reach. Each is asked only when its part is accessed.
+    seen_settled: Mutex<BTreeMap<usize, u64>>,
     /// Which of the team's allocations this is, counted from 0.
     pub(crate) number: usize,
 }
@@ -70,7 +74,8 @@ impl Segment {
         // SAFETY: the caller's promise.
         let base = unsafe { block.region.start().add(offset) };
         let (group, first, reachable) = (group.clone(), group.rank_at(0), AtomicUsize::new(0));
-        Self { group, block, base, stride, len, reachable, first, refusing: false, settles_at: 0, number }
+        let (refusing, settles_at, seen_settled) = (false, 0, Mutex::default());
+        Self { group, block, base, stride, len, reachable, first, refusing, settles_at, seen_settled, number }
     }
 
     /// A second handle to the same memory, as `len` elements of another type.
@@ -97,6 +102,13 @@ impl Segment {
         (self.block.window, self.base.addr().get() - self.block.region.start().addr().get())
     }
 
+    /// Where other nodes read this rank's `settled` count. Only the arrays of a slab have one, in a team on several nodes.
+    pub(super) fn settled_word(&self) -> Option<&AtomicU64> {
+        let (offset, own) = (self.window().1, self.part(self.group.local_rank));
+        // SAFETY: only an array in a slab has an offset. In such a team the heap leaves the slab's first word free.
+        (self.group.span.is_some() && offset > 0).then(|| unsafe { &*own.sub(offset).cast() })
+    }
+
     /// Refuses all access until [`reopen`](Self::reopen), and says whether there has been any since the last.
     #[inline]
     pub(crate) fn close(&mut self) -> bool {
@@ -110,13 +122,14 @@ impl Segment {
         (self.refusing, self.settles_at) = (false, settles_at);
     }
 
-    /// Before the first access after a collective, waits for ranks that are still writing its result.
+    /// Before the first access after a collective, waits for ranks of this node that are still writing its result.
     /// They are past its only meeting, so they need nothing more from anybody.
     fn settle(&self, caller: &Caller, operation: &'static str) -> Result<()> {
         let group = &*self.group;
         let behind = || {
-            (0..group.size())
-                .filter(|&rank| group.segment.member(rank).settled.0.load(Acquire) < self.settles_at)
+            let is_behind =
+                |&local: &usize| group.segment.member(local).settled.0.load(Acquire) < self.settles_at;
+            (0..group.local_size()).filter(is_behind).map(|local| group.rank_at(local))
         };
         if self.settles_at > 0 {
             let look = || behind().next().is_none().then_some(()).into();
@@ -187,8 +200,14 @@ impl<'a> Place<'a> {
             return Err(Error::invalid(name, detail));
         }
         operation.map_or_else(|| caller.group.check(), |operation| caller.enter(operation, bytes))?;
-        let on_node = || Reach::OnNode(self.address(segment.group.local_rank_of(rank)));
-        Ok(self.remote::<T>().map_or_else(on_node, Reach::Remote))
+        let Some(remote) = self.remote::<T>() else {
+            return Ok(Reach::OnNode(self.address(segment.group.local_rank_of(rank))));
+        };
+        if segment.settles_at > 0 && lock(&segment.seen_settled).get(&rank) != Some(&segment.settles_at) {
+            caller.await_settled(name, remote, segment.settles_at)?;
+            lock(&segment.seen_settled).insert(rank, segment.settles_at);
+        }
+        Ok(Reach::Remote(remote))
     }
 
     /// The address in a local rank's part, unchecked.

@@ -1,10 +1,9 @@
-//! An all-reduce of a short symmetric array in one round instead of a phase's two.
+//! Collectives on a short symmetric array in one step: on one node an all-reduce, and between nodes any.
 //!
-//! A phase's first barrier waits for late puts, and its second keeps early ones out. Neither is needed
-//! if the array rides with the first sync slot and no rank has accessed it since its last collective: then
-//! no put can be late, each rank writes only its own part, and the next access to the array waits for
-//! the others to have done so (see `Segment::settle`). If any rank has accessed it, the round is the
-//! first barrier of an ordinary phase.
+//! A phase's first barrier waits for late puts, and its second keeps early ones out. Neither is needed if no rank has
+//! accessed the array since its last collective. Then no put can be late, each rank writes only its own part, and the
+//! next access to a part waits until that is written (see `Segment::settle`). If any rank has accessed the array, the
+//! step's result is thrown away, and the step serves as the first barrier of an ordinary phase.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -12,9 +11,9 @@ use super::Phases;
 use super::segment::Segment;
 use crate::Result;
 use crate::base::reduce::{Form, Operator};
-use crate::collective::Signature;
 use crate::collective::node::crossover::{Contest, Forecast, Trial};
 use crate::collective::node::{MOST_IN_ONE_LEVEL, Machine, Workspace};
+use crate::collective::{Signature, Task};
 use crate::group::Group;
 use crate::shm::rounds::{Draft, INLINE, Round};
 
@@ -89,18 +88,49 @@ impl Phases<'_> {
             let attempt = Attempt { op, mine, len, touched, trial: &mut trial, succeeded: &mut succeeded };
             self.collectives.run_on_node(signature, attempt)?;
         }
-        let count = if succeeded {
-            let settled = &group.segment.member(group.local_rank).settled.0;
-            let count = settled.load(Relaxed) + 1;
-            // Pairs with the acquire in `Segment::settle`: who sees the count sees this rank's result.
-            settled.store(count, Release);
-            count
-        } else {
-            phase().map(|()| 0)?
-        };
+        let count = if succeeded { self.count_settled(segment) } else { phase().map(|()| 0)? };
         if let Some(trial) = &trial {
             self.collectives.engine(signature.name())?.workspace.crossovers.finish(trial, len);
         }
         Ok(count)
+    }
+
+    /// Runs a task between nodes on a copy of this rank's part. If no rank has `touched` the array, it writes the result
+    /// to the part and returns true. Otherwise it has been the first barrier of a phase.
+    ///
+    /// # Safety
+    /// The part has `len` bytes and is closed. `task` makes a valid task for any copy of it.
+    pub(super) unsafe fn attempt_across(
+        &self,
+        signature: Signature,
+        (part, len): (*mut u8, usize),
+        touched: bool,
+        task: impl FnOnce(*mut u8) -> Task,
+    ) -> Result<bool> {
+        // No type of a reduction needs more alignment.
+        let mut words = vec![0_u128; len.div_ceil(16)];
+        let (copy, copier) = (words.as_mut_ptr().cast(), self.access.copier);
+        // SAFETY: the caller's promise. A late put may race with the first copy, whose result is then not used. Without
+        // a veto none can, and no rank touches the part until it is settled.
+        unsafe {
+            copier.copy(copy, part, len);
+            let is_vetoed = self.collectives.run_with_veto(signature, task(copy), touched)?;
+            copier.copy(part, copy, if is_vetoed { 0 } else { len });
+            Ok(!is_vetoed)
+        }
+    }
+
+    /// Says that this rank has written its result, and returns how often it has.
+    #[inline]
+    pub(super) fn count_settled(&self, segment: &Segment) -> u64 {
+        let settled = &self.collectives.group().own().settled.0;
+        let count = settled.load(Relaxed) + 1;
+        // Both pair with acquires, in `Segment::settle` and `await_settled`: who sees the count sees this rank's result.
+        settled.store(count, Release);
+        if let Some(word) = segment.settled_word() {
+            word.store(count, Release);
+            segment.group.segment.wake_all();
+        }
+        count
     }
 }

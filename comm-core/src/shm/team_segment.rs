@@ -68,6 +68,8 @@ pub(crate) struct Header {
     sleepers: Padded<AtomicU32>,
     /// How many symmetric allocations they have dropped, in a team on several nodes.
     pub(crate) drops: atomic::AtomicU64,
+    /// Set by a rank before it arrives at a collective between nodes, and taken by the leader once all have.
+    pub(crate) veto: atomic::AtomicU64,
     /// The mismatch that their leader has found together with the other nodes.
     pub(crate) mismatch: Seqlock<Text<2048>, 256>,
 }

@@ -38,6 +38,8 @@ use crate::{Error, Result};
 /// In a header's flags: a block is too long to go inline, or a rank has dropped symmetric memory.
 const HAS_LONG_BLOCKS: u64 = 1;
 const HAS_DROPS: u64 = 2;
+/// A rank has vetoed the call's result.
+const HAS_VETO: u64 = 4;
 
 /// Up to this many bytes of records, each rank of a node looks through all for its own.
 const WORTH_SORTING: usize = 512;
@@ -157,6 +159,7 @@ impl Across {
                 Phase::Exchanging | Phase::Releasing | Phase::Scheduled => return Ok(None),
             };
             if self.phase == Phase::Idle {
+                turn.workspace.is_vetoed |= self.release.flags & HAS_VETO != 0;
                 return Ok(Some(self.release.flags & HAS_DROPS != 0));
             }
         }
@@ -213,6 +216,10 @@ impl Across {
         let drops = group.segment.header().drops.load(Relaxed);
         if reports_drops && std::mem::replace(&mut self.drops, drops) != drops {
             flags |= HAS_DROPS;
+        }
+        // The round in which the ranks arrived orders this after their stores.
+        if group.segment.header().veto.swap(0, Relaxed) != 0 {
+            flags |= HAS_VETO;
         }
         self.exchange.set_header(Header { signature, checksum: self.release.checksum, flags });
         Phase::Exchanging

@@ -33,6 +33,8 @@ pub(crate) struct Workspace {
     results: Vec<u8>,
     /// Every rank's signature, once a round has shown that they differ.
     pub(super) disagreement: Option<Vec<Signature>>,
+    /// Whether a rank on any node has vetoed the result of the call that is running.
+    pub(super) is_vetoed: bool,
 }
 
 impl Workspace {
@@ -51,6 +53,7 @@ impl Workspace {
             crossovers: Crossovers::default(),
             results: Vec::new(),
             disagreement: None,
+            is_vetoed: false,
         }
     }
 
