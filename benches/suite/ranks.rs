@@ -59,7 +59,7 @@ struct Sampler<'a> {
 impl Sampler<'_> {
     /// The time of `rounds` rounds, and whether any of it was measured under another placement.
     ///
-    /// Only whole batches are run, since the meetings would show in a shorter one.
+    /// Only whole batches are run, since the barriers would show in a shorter one.
     fn time(&mut self, rounds: u64, placement: Placement) -> Result<(Duration, bool)> {
         let (mut done, mut elapsed, mut is_mixed) = (0, Duration::ZERO, false);
         while done < rounds {

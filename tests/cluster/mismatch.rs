@@ -200,7 +200,7 @@ fn the_error_says_where_each_rank_is(team: &Team) -> Result<()> {
     Ok(())
 }
 
-/// No rank can get past a meeting outside unicomm while another waits for it inside.
+/// No rank can get past a barrier outside unicomm while another waits for it inside.
 #[test]
 fn a_refusal_waits_for_nobody_and_nobody_waits_for_it() {
     let _deadline = Deadline::new("a refusal");

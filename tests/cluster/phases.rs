@@ -98,7 +98,7 @@ pub(crate) fn an_in_place_collective_is_ordered_with_puts_around_it(team: &Team)
     Ok(())
 }
 
-/// With no access in between, a short reduction has no closing meeting; one access by one rank brings it back.
+/// With no access in between, a short reduction has no closing barrier; one access by one rank brings it back.
 fn short_reductions_in_a_row_are_ordered_with_any_access_between_them(team: &Team) -> Result<()> {
     let (me, size) = (team.rank(), team.size());
     for len in [1, 3, 4, 256, 257] {

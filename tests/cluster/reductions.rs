@@ -198,7 +198,7 @@ fn every_type_and_operator_matches_a_serial_fold(team: &Team) -> Result<()> {
         for &op in subject.operators {
             let other = random.pick(&COLLECTIVES[1..]);
             for collective in COLLECTIVES.into_iter().filter(|&c| full() || c == AllReduce || c == other) {
-                // From what rides with a header to several vector blocks and a tail.
+                // From what travels with a header to several vector blocks and a tail.
                 let most = random.pick(&[4, 40, 400]);
                 let trial =
                     Trial { collective, op, root: random.below(team.size()), len: random.below(most) };
@@ -256,24 +256,24 @@ pub(crate) fn short_sums_have_the_documented_bits(team: &Team) -> Result<()> {
     Ok(())
 }
 
-/// Small rings leave no lengths to race at. The largest team has a tree.
+/// Small rings leave no lengths to tune at. The largest team has a tree.
 #[test]
 fn ranks_change_their_algorithm_together() {
     for ranks in [2, 3, 5, 17] {
-        let _deadline = Deadline::new(format!("raced reductions on {ranks} ranks"));
-        run(Way::Threads, ranks, Tuning::Default.config(), &repeat_at_a_raced_length);
+        let _deadline = Deadline::new(format!("tuned reductions on {ranks} ranks"));
+        run(Way::Threads, ranks, Tuning::Default.config(), &repeat_at_a_tuned_length);
     }
 }
 
 /// Each algorithm gets a turn within the first few calls.
-fn repeat_at_a_raced_length(team: &Team) -> Result<()> {
+fn repeat_at_a_tuned_length(team: &Team) -> Result<()> {
     let random = &mut Random::new(&[team.size()]);
     let len = (6 << 10) / team.size().saturating_sub(2).max(1) / 8;
     for subject in [blocking::<f64>(), in_scope::<f64>(), symmetric::<f64>()] {
         for (&collective, call) in
             subject.collectives.iter().flat_map(|it| (0..8).map(move |call| (it, call)))
         {
-            // The root of a reduction judges its race, so the judge changes too.
+            // The root of a reduction judges its trials, so the judge changes too.
             let root = call / 6 % team.size();
             check(team, &subject, Trial { collective, op: Op::Sum, root, len }, random)?;
         }

@@ -32,7 +32,7 @@ fn term(rank: usize) -> f64 {
     [1e16, 1.0, -1e16, 3.0, 1e-3][rank % 5] * (1.0 + rank as f64 / 7.0)
 }
 
-/// Each collective at a length that rides with the headers, and at one that does not.
+/// Each collective at a length that travels with the headers, and at one that does not.
 fn check_results(team: &Team) -> Result<()> {
     let (me, size, add) = (team.rank(), team.size(), |left: f64, right: f64| left + right);
     let sum = order::fold(team, false, term, add);

@@ -14,7 +14,7 @@ use unicomm::{Error, Result, Team};
 
 use super::{BATCHES, Rounds};
 
-/// Rounds are doubled until a batch takes this long, which hides the meetings at its ends.
+/// Rounds are doubled until a batch takes this long, which hides the barriers at its ends.
 pub(super) const SHORTEST_BATCH: Duration = Duration::from_millis(2);
 /// A flag crosses in about 60 ns between cores that share a cache, and 250 ns between others.
 const FAR_CROSSING: Duration = Duration::from_nanos(140);
@@ -69,7 +69,7 @@ pub struct Harness {
     /// Carries nothing. A long spin asks it whether the peer is still there.
     watch: Team,
     me: usize,
-    meetings: u64,
+    barriers: u64,
     bounces: u64,
     tells_placements: bool,
 }
@@ -97,7 +97,7 @@ impl Harness {
             page: share_page(team, directory)?,
             watch: team.duplicate()?,
             me: team.rank(),
-            meetings: 0,
+            barriers: 0,
             bounces: 0,
             tells_placements: true,
         })
@@ -169,7 +169,7 @@ impl Harness {
         let start = Instant::now();
         work(self)?;
         self.meet()?;
-        // Relaxed: the meetings on either side order this store and the load below.
+        // Relaxed: the barriers on either side order this store and the load below.
         if self.me == 0 {
             self.control().nanoseconds.store(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
         }
@@ -178,10 +178,10 @@ impl Harness {
     }
 
     fn meet(&mut self) -> Result<()> {
-        self.meetings += 1;
+        self.barriers += 1;
         let (arrived, peer) = (&self.control().arrived, 1 - self.me);
-        arrived[self.me].post(self.meetings);
-        arrived[peer].reach(self.meetings, peer, &self.watch)
+        arrived[self.me].post(self.barriers);
+        arrived[peer].reach(self.barriers, peer, &self.watch)
     }
 
     fn control(&self) -> &Control {

@@ -92,12 +92,12 @@ impl<'a> Timer<'a> {
     pub fn settle(&self) -> Result<()> {
         let Some(mpi) = &self.mpi else { return Ok(()) };
         self.team.scope(|scope| {
-            let meeting = scope.barrier()?;
-            while !meeting.test()? {
+            let barrier = scope.barrier()?;
+            while !barrier.test()? {
                 mpi.progress()?;
                 thread::yield_now();
             }
-            meeting.wait()
+            barrier.wait()
         })
     }
 

@@ -12,7 +12,7 @@ impl Team {
     /// Allocates `len` zeroed elements on every rank. Collective.
     ///
     /// There is no heap size to set. If the ranks of a node together ask for more than the machine or
-    /// the cgroup has left, all get [`Error::OutOfMemory`], and the team stays usable.
+    /// the cgroup has left, all get [`OutOfMemory`](crate::Error::OutOfMemory), and the team stays usable.
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Symmetric<T>> {
         self.alloc_aligned(len, 1)

@@ -26,7 +26,7 @@ const LAST_CALL: Duration = Duration::from_millis(100);
 const PINGS: usize = 16;
 
 impl Team {
-    /// The world's first meeting, in which its ranks also agree on whether they are traced, and begin that.
+    /// The world's first barrier, in which its ranks also agree on whether they are traced, and begin that.
     pub(crate) fn meet_for_init(&self) -> Result<()> {
         let job = &self.group().job;
         match self.collectives().meet(Signature::new(Call::Init).len(job.trace.is_some().into())) {
@@ -35,7 +35,7 @@ impl Team {
             }
             outcome => outcome?,
         }
-        job.network.iter().for_each(|network| network.lock().mark_acquaintances());
+        job.network.iter().for_each(|network| network.lock().mark_contacted_peers());
         let (Some(trace), Some(path)) = (&job.trace, &job.settings.trace) else { return Ok(()) };
         let way = match (self.open_trace(path)?, &job.network) {
             (Some(file), _) => Way::File(file),

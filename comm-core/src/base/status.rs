@@ -77,7 +77,7 @@ pub(crate) struct Account {
 
 /// A rank's request to report a wait. The times are nanoseconds.
 #[derive(Clone, Copy)]
-pub(crate) struct Petition {
+pub(crate) struct ReportRequest {
     pub(crate) waited: u64,
     /// The same on all ranks that wait in one collective, and 0 in other waits.
     pub(crate) collective: u64,

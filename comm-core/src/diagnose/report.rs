@@ -15,7 +15,7 @@ use crate::group::job::Job;
 use crate::net::Frame;
 use crate::progress::{Awaited, Verdict, WAIT_ANY, Waiter, Watchdog};
 use crate::seam::roster::Roster;
-use crate::shm::{Petition, Waiting};
+use crate::shm::{ReportRequest, Waiting};
 use crate::{Error, Result};
 
 /// How often, at most, a wait asks again to be reported, or says that it goes on.
@@ -134,7 +134,7 @@ impl Reporter<'_> {
             self.tried_at = Some(Instant::now());
             match self.speaks {
                 true => job.node.renew_report(),
-                false => self.speaks = job.node.grant_report(Petition { waited, collective, lease }),
+                false => self.speaks = job.node.grant_report(ReportRequest { waited, collective, lease }),
             }
             match (&self.stage, job.network.as_deref()) {
                 (Stage::Quiet, _) if !self.speaks => {}
@@ -154,7 +154,9 @@ impl Reporter<'_> {
         let is_silent = |arbiter| then.elapsed() >= ANSWER_TIME || locked.loss_of(arbiter).is_some();
         if may_report.is_none() && arbiters(job).take(*asked).last().is_none_or(is_silent) {
             match arbiters(job).nth(*asked) {
-                Some(arbiter) => locked.tell(arbiter, Frame::Petition { inquiry, waited, collective, lease }),
+                Some(arbiter) => {
+                    locked.tell(arbiter, Frame::ReportRequest { inquiry, waited, collective, lease })
+                }
                 None => may_report = Some(true),
             }
             (*asked, *then) = (*asked + 1, Instant::now());

@@ -124,7 +124,7 @@ fn quiet(team: &Team, begin: Begin<'_>) -> Result<()> {
     Ok(())
 }
 
-/// It has no closing meeting, so a get must wait for the owner to have written the result.
+/// It has no closing barrier, so a get must wait for the owner to have written the result.
 fn reduction_in_one_round(team: &Team, begin: Begin<'_>) -> Result<()> {
     let mut data = team.alloc::<u64>(1)?;
     team.with_local(&mut data, |mine| mine[0] = 1 << team.rank())?;

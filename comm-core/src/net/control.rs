@@ -11,7 +11,7 @@ use super::request::Outgoing;
 use super::{Frame, LockedLink, NetworkState, Token};
 use crate::base::exit_state::ExitState;
 use crate::base::label::TeamId;
-use crate::base::status::{Account, LastError, MOST_RANKS, Petition, Refusal};
+use crate::base::status::{Account, LastError, MOST_RANKS, Refusal, ReportRequest};
 use crate::base::trace_file::TraceFile;
 use crate::seam::link::Loss;
 
@@ -118,7 +118,7 @@ impl LockedLink {
 
     /// Marks the peers that `init` has brought into contact. Each of them says when it leaves the world, so one whose
     /// connection closes without that has died.
-    pub(crate) fn mark_acquaintances(&mut self) {
+    pub(crate) fn mark_contacted_peers(&mut self) {
         self.state.is_initialized = true;
         for peer in self.state.peers.in_contact() {
             self.state.peers[peer].is_acquainted = true;
@@ -199,11 +199,11 @@ impl NetworkState {
                 }
                 self.answer_with(peer, Frame::Accounts { inquiry }, bytemuck::cast_slice(&accounts).into());
             }
-            Frame::Petition { inquiry, waited, collective, lease } => {
-                let granted = self.node.grant_report(Petition { waited, collective, lease }).into();
-                self.answer(peer, Frame::Ruling { inquiry, granted });
+            Frame::ReportRequest { inquiry, waited, collective, lease } => {
+                let granted = self.node.grant_report(ReportRequest { waited, collective, lease }).into();
+                self.answer(peer, Frame::ReportAnswer { inquiry, granted });
             }
-            Frame::Ruling { inquiry, granted } => {
+            Frame::ReportAnswer { inquiry, granted } => {
                 if let Some(answers) = self.control.inquiries.get_mut(&inquiry) {
                     // Where two ranks of a node were asked, the second finds the first one's grant.
                     *answers.may_report.get_or_insert(false) |= granted != 0;

@@ -71,8 +71,8 @@ frames! {
     Inquire { inquiry, team },
     Accounts { inquiry },
     /// Asks for permission to report a long wait.
-    Petition { inquiry, waited, collective, lease },
-    Ruling { inquiry, granted },
+    ReportRequest { inquiry, waited, collective, lease },
+    ReportAnswer { inquiry, granted },
     /// The wait that the sender has reported goes on.
     StillWaiting {},
     /// The sender's last error is in the body, or it has got over it.

@@ -6,7 +6,7 @@ use super::arrival::Arrivals;
 use super::*;
 use crate::base::copy::Copier;
 use crate::base::exit_state::ExitState;
-use crate::base::status::{Account, LastError, Petition};
+use crate::base::status::{Account, LastError, ReportRequest};
 use crate::seam::closing::Closing;
 use crate::seam::link::{LONGEST_BODY, Sink};
 
@@ -22,7 +22,7 @@ struct Blank;
 impl Roster for Blank {
     fn accounts(&self) -> Vec<Account> { Vec::new() }
     fn stuck_for(&self, _: usize) -> u64 { 0 }
-    fn grant_report(&self, _: Petition) -> bool { false }
+    fn grant_report(&self, _: ReportRequest) -> bool { false }
     fn renew_report(&self) {}
     fn standing_of(&self, _: usize) -> Option<(bool, Option<LastError>)> { None }
     fn depart(&self, _: usize, _: ExitState) {}
@@ -105,7 +105,7 @@ fn data_must_fit_its_request_and_come_from_its_peer() {
 fn a_peer_that_closes_is_dead_only_if_it_owed_a_notice() {
     let mut buffer = [0; 16];
     let (mut locked, request) = locked(&mut buffer);
-    locked.mark_acquaintances();
+    locked.mark_contacted_peers();
     let mut sink = Arrivals { state: &mut locked.state, claim: None };
     sink.place(1, &Frame::Data { request }.encode(), 16).unwrap();
     sink.lost(1, Loss::Closed);

@@ -17,7 +17,7 @@ pub(crate) enum Verdict {
     /// Another rank was refused a collective that this one has called, from this number on.
     Refused(u64),
     /// A rank has found that about the collective that this one is in.
-    Disputed(Departure),
+    Mismatched(Departure),
 }
 
 impl Verdict {
@@ -55,7 +55,7 @@ impl<'a> Waiter<'a> {
             }),
         };
         lost.map(|departure| match (departure.exit_state, awaited) {
-            (ExitState::Disagreed, Awaited::Collective(..)) => Verdict::Disputed(departure),
+            (ExitState::Disagreed, Awaited::Collective(..)) => Verdict::Mismatched(departure),
             _ => Verdict::Lost(departure),
         })
     }
@@ -82,7 +82,7 @@ impl<'a> Waiter<'a> {
                     "the ranks disagree about a collective: one called it with a bad argument",
                 )),
             },
-            Verdict::Disputed(departure) => self.group.share_mismatch(departure),
+            Verdict::Mismatched(departure) => self.group.share_mismatch(departure),
             Verdict::Alone => Error::invalid(
                 self.operation,
                 format!("rank {} waits for a message from itself, and has sent none", self.group.rank),

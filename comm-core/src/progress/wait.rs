@@ -322,7 +322,7 @@ impl Waiter<'_> {
                     let since = *missed_since.entry(group.members[departure.rank]).or_insert(time);
                     departure.exit_state.is_failure() || Duration::from_nanos(time - since) >= STANDSTILL
                 }
-                Verdict::Refused(_) | Verdict::Disputed(_) => true,
+                Verdict::Refused(_) | Verdict::Mismatched(_) => true,
                 Verdict::Alone => false,
             };
             if is_due && self.catch_up() {

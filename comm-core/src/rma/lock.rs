@@ -11,7 +11,7 @@ use crate::progress::{Awaited, Step, Waiter};
 use crate::{Error, Result};
 
 /// A lock that one thread of one rank holds at a time, and that is granted in the order of asking.
-/// Made by [`Team::alloc_lock`] and taken with [`Team::with_lock`].
+/// Made by [`Team::alloc_lock`](crate::Team::alloc_lock) and taken with [`Team::with_lock`](crate::Team::with_lock).
 ///
 /// ```
 /// # use comm_core::internal::facade as unicomm;

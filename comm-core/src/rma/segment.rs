@@ -123,7 +123,7 @@ impl Segment {
     }
 
     /// Before the first access after a collective, waits for ranks of this node that are still writing its result.
-    /// They are past its only meeting, so they need nothing more from anybody.
+    /// They are past its only barrier, so they need nothing more from anybody.
     fn settle(&self, caller: &Caller, operation: &'static str) -> Result<()> {
         let group = &*self.group;
         let behind = || {

@@ -113,11 +113,20 @@ impl Phases<'_> {
         // SAFETY: the caller's promise. A late put may race with the first copy, whose result is then not used. Without
         // a veto none can, and no rank touches the part until it is settled.
         unsafe {
-            copier.copy(copy, part, len);
+            self.copy_before_barrier(copy, part, len);
             let is_vetoed = self.collectives.run_with_veto(signature, task(copy), touched)?;
             copier.copy(part, copy, if is_vetoed { 0 } else { len });
             Ok(!is_vetoed)
         }
+    }
+
+    /// This is the one copy that may race with a put, so ThreadSanitizer is told its name.
+    ///
+    /// # Safety
+    /// Both are valid for `len` bytes.
+    unsafe fn copy_before_barrier(&self, copy: *mut u8, part: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.access.copier.copy(copy, part, len) }
     }
 
     /// Says that this rank has written its result, and returns how often it has.

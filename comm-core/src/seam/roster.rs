@@ -1,7 +1,7 @@
 //! What the network needs of its own node, so that it does not have to know of shared memory.
 
 use crate::base::exit_state::ExitState;
-use crate::base::status::{Account, LastError, Petition};
+use crate::base::status::{Account, LastError, ReportRequest};
 
 /// What the ranks of this node keep in common. Ranks count within the job.
 pub(crate) trait Roster: Send + Sync {
@@ -10,7 +10,7 @@ pub(crate) trait Roster: Send + Sync {
     /// The nanoseconds for which a rank of the node has looked for work in vain.
     fn stuck_for(&self, rank: usize) -> u64;
     /// Whether a long wait may be reported, and that the one which was goes on.
-    fn grant_report(&self, petition: Petition) -> bool;
+    fn grant_report(&self, request: ReportRequest) -> bool;
     fn renew_report(&self);
     /// For a rank of the node: whether it is out of all its teams, and its last error.
     fn standing_of(&self, rank: usize) -> Option<(bool, Option<LastError>)>;

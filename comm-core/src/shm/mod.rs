@@ -41,7 +41,7 @@ use status::{LastReport, RankStatus};
 
 use self::domains::Domain;
 use crate::base::exit_state::ExitState;
-pub(crate) use crate::base::status::{Account, MOST_RANKS, Petition, Waiting};
+pub(crate) use crate::base::status::{Account, MOST_RANKS, ReportRequest, Waiting};
 use crate::base::sync::now;
 use crate::{Error, Result};
 

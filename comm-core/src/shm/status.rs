@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 use super::{Node, RankTable};
 use crate::base::exit_state::ExitState;
 use crate::base::seqlock::{Seqlock, Text};
-use crate::base::status::{Account, LastError, Petition, Waiting};
+use crate::base::status::{Account, LastError, ReportRequest, Waiting};
 use crate::base::sync::now;
 use crate::seam::roster::Roster;
 
@@ -72,17 +72,17 @@ impl Roster for Node {
 
     /// Grants a report, unless one stands for this wait too: its own wait goes on, and it was made during this
     /// one or is about the same collective.
-    fn grant_report(&self, petition: Petition) -> bool {
+    fn grant_report(&self, request: ReportRequest) -> bool {
         let (last, time) = (&self.header().last_report, now());
         let covers = |made_at: u64| {
-            let same = petition.collective != 0 && petition.collective == last.collective.load(Relaxed);
+            let same = request.collective != 0 && request.collective == last.collective.load(Relaxed);
             made_at != 0
-                && time.saturating_sub(made_at.max(last.renewed_at.load(Relaxed))) < petition.lease
-                && (same || time.saturating_sub(made_at) < petition.waited)
+                && time.saturating_sub(made_at.max(last.renewed_at.load(Relaxed))) < request.lease
+                && (same || time.saturating_sub(made_at) < request.waited)
         };
         let granted =
             last.made_at.fetch_update(Relaxed, Relaxed, |made_at| (!covers(made_at)).then_some(time));
-        granted.inspect(|_| last.collective.store(petition.collective, Relaxed)).is_ok()
+        granted.inspect(|_| last.collective.store(request.collective, Relaxed)).is_ok()
     }
 
     fn renew_report(&self) {

@@ -223,7 +223,7 @@ impl Bootstrap for Client {
         self.values.get(rank, key)
     }
 
-    /// Always collects: the values ride on the messages that a fence needs anyway.
+    /// Always collects: the values travel in the messages that a fence needs anyway.
     fn fence(&mut self, _collect: bool) -> Result<()> {
         if self.failure.is_none() {
             let advice = "check that every rank joins the job and gets there, or raise UNICOMM_TIMEOUT";
