@@ -80,7 +80,8 @@ impl<'a> Collectives<'a> {
         let look = || match self.state.engine() {
             Some(engine) if engine.is_finished(ticket) => Step::Done(()),
             Some(engine) if std::mem::replace(&mut seen, engine.steps) != seen => Step::Moved,
-            _ => Step::Idle,
+            Some(mut engine) => engine.idle(self.group(), self.state),
+            None => Step::Idle,
         };
         self.waiter(operation).drive_until(look, || self.awaited())
     }
@@ -149,7 +150,7 @@ impl<'a> Collectives<'a> {
             match group.check().and_then(|()| {
                 engine.advance(group, self.state.endpoint_ref(), (call.0, call.1), &mut sequence)
             }) {
-                Ok(false) if engine.steps == before => Step::Idle,
+                Ok(false) if engine.steps == before => engine.idle(group, self.state),
                 Ok(false) => Step::Moved,
                 outcome => Step::Done(outcome.map(drop)),
             }

@@ -2,16 +2,16 @@
 
 use std::collections::VecDeque;
 
-use super::Signature;
 use super::across::Across;
 use super::node::{Cursor, Fold, Move, Workspace};
 use super::sequence::{EndpointRef, Sequence, Turn};
 use super::task::{Folding, Moving, Task};
+use super::{Signature, TeamState};
 use crate::Result;
 use crate::base::site::Site;
 use crate::group::Group;
 use crate::p2p::Endpoint;
-use crate::progress::Awaited;
+use crate::progress::{Awaited, Step};
 
 /// One rank's part in all of a team's collectives.
 pub(crate) struct Engine {
@@ -135,6 +135,17 @@ impl Engine {
         let outcome = sequence.advance(&mut turn, self.across.as_deref_mut());
         self.steps = turn.steps;
         outcome.inspect(|&is_finished| self.finished += u64::from(is_finished))
+    }
+
+    /// For a wait that has found nothing to do. It may sleep for a moment, unless transfers are pending.
+    #[inline]
+    pub(super) fn idle<R>(&mut self, group: &Group, state: &TeamState) -> Step<R> {
+        if let Some(across) = &mut self.across
+            && !state.endpoint().has_transfers()
+        {
+            across.nap(group, &self.workspace);
+        }
+        Step::Idle
     }
 
     pub(crate) fn awaited(&self, group: &Group, endpoint: &Endpoint) -> Awaited {

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use rustix::process::{getpid, getsid};
+
 use crate::base::copy::{Caches, Copier, Writer};
 use crate::base::exit_state::ExitState;
 use crate::base::reduce::Simd;
@@ -33,6 +35,9 @@ pub(crate) struct Job {
     pub(crate) ring_size: usize,
     /// Whether a waiting rank may hold on to its core.
     pub(crate) spins: bool,
+    /// Whether it shares its core, and has a session of its own, as MPICH's launcher gives each rank. Linux shares a core
+    /// equally between sessions whoever yields, so a rank that waits would take as much time as one that works.
+    pub(crate) yields_in_vain: bool,
     pub(crate) counter_pool: CounterPool,
     /// The contexts that the user holds.
     pub(crate) contexts: AtomicUsize,
@@ -60,12 +65,14 @@ impl Job {
         // The copies take `shared` for what a writer and its reader have between them.
         let shared = machine::shared_cache_size() * 2 / node.cache_sharers(rank).max(2);
         let caches = Caches { private: machine::private_cache_size(), shared };
+        let spins = settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded();
         Ok(Arc::new(Self {
             rank,
             simd,
             copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
             ring_size: ring_size(&settings),
-            spins: settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded(),
+            spins,
+            yields_in_vain: !spins && getsid(None) == Ok(getpid()),
             node,
             trace: settings.trace.as_ref().map(|_| Trace::new(settings.trace_limit)),
             trace_writer: Mutex::default(),

@@ -122,3 +122,10 @@ impl Network {
         let _ = handle.join();
     }
 }
+
+impl LockedLink {
+    /// How many requests for its memory this rank has served.
+    pub(crate) fn served(&self) -> u64 {
+        self.state.served
+    }
+}

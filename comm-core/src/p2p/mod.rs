@@ -116,6 +116,10 @@ impl Endpoint {
         matches!(self.transfers[id].stage, Stage::Done)
     }
 
+    pub(crate) fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
     pub(crate) fn bytes_moved(&self, id: TransferId) -> usize {
         self.transfers[id].moved
     }

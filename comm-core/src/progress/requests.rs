@@ -42,6 +42,10 @@ impl<T, S: Default> Requests<T, S> {
         self.lists.insert(List { oldest: NONE, newest: NONE, state: S::default() }) as ListId
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// The list must be empty.
     #[inline]
     pub(crate) fn close_list(&mut self, list: ListId) -> S {

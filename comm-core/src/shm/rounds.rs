@@ -12,13 +12,14 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use super::staging::{ROUNDS_IN_RING, Staging};
 use super::team_segment::{Layout, Ring, TeamSegment};
 use super::tree::{self, Branch, MOST_WITHOUT_TREE, PARTIAL, Tree};
 use crate::base::copy::{self, Writer};
 use crate::base::reduce::Operator;
-use crate::base::sync::{AtomicU32, Plain, this_core};
+use crate::base::sync::{self, AtomicU32, Plain, this_core};
 use crate::base::tiny::{first_count, or_tiny};
 
 pub(crate) const DEPTH: usize = 4;
@@ -270,6 +271,20 @@ impl RoundBuffer {
             due += 1;
         }
         SPINS_PER_SWITCH * (due + 1).min(8)
+    }
+
+    /// Sleeps until rank 0 has posted the round that this rank posted last, and has then called [`end_naps`](Self::end_naps).
+    pub(crate) fn nap(&self, segment: &TeamSegment, limit: Duration) {
+        let sequence = &segment.slots(self.posted.wrapping_sub(1))[0].sequence;
+        let seen = sequence.load(Relaxed);
+        if seen != self.posted {
+            sync::sleep_while(sequence, seen, limit);
+        }
+    }
+
+    /// For rank 0, once it has posted.
+    pub(crate) fn end_naps(&self, segment: &TeamSegment) {
+        sync::wake(&segment.slots(self.posted.wrapping_sub(1))[0].sequence);
     }
 
     /// The ranks that have not posted the next round, and from the bottom up the leaders that have yet to pass it on.

@@ -7,6 +7,7 @@
 mod exchange;
 mod folds;
 mod moves;
+mod nap;
 mod nodes;
 mod records;
 mod release;
@@ -18,13 +19,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{Pod, Zeroable};
 
 use self::exchange::{Exchange, HEADER, Header, Payload};
+use self::nap::Naps;
 pub(super) use self::nodes::Nodes;
 use self::records::Collect;
 use self::release::Release;
 use self::schedule::Schedule;
 use self::traffic::{Traffic, out_of_step};
 use super::Signature;
-use super::node::{Barrier, Cursor, Fold, Workspace};
+use super::node::{Barrier, Cursor, Fold, Machine, Workspace};
 use super::sequence::{Turn, grow};
 use super::signature::mismatch;
 use super::task::{Folding, Goal, Moving, Pattern, Task};
@@ -32,7 +34,8 @@ use crate::base::seqlock::Text;
 use crate::base::site::SiteText;
 use crate::group::{Group, with_sites};
 use crate::p2p::Endpoint;
-
+use crate::shm::rounds::Draft;
+use crate::shm::tree::MOST_WITHOUT_TREE;
 use crate::{Error, Result};
 
 /// In a header's flags: a block is too long to go inline, or a rank has dropped symmetric memory.
@@ -79,6 +82,9 @@ pub(super) struct Across {
     /// Whether a block on this node is too long to go inline.
     has_long_blocks: bool,
     release: Release,
+    /// Whether this rank has posted the release's first round before reading the arrival.
+    is_ahead: bool,
+    naps: Naps,
     schedule: Schedule,
     traffic: Traffic,
     /// The node's count of dropped allocations as the leader last reported it.
@@ -87,7 +93,7 @@ pub(super) struct Across {
 
 impl Across {
     pub(super) fn new(group: &Group) -> Self {
-        Self { nodes: Nodes::new(group), ..Self::default() }
+        Self { nodes: Nodes::new(group), naps: Naps::new(group), ..Self::default() }
     }
 
     /// The ranks of other nodes that wait for this one in a header exchange.
@@ -133,7 +139,10 @@ impl Across {
                     Ok(false) => return Ok(None),
                     Err(error) if turn.workspace.disagreement.is_none() => return Err(error),
                     Err(_) if !is_leader => self.diagnose(turn),
-                    _ if !is_leader => Phase::Releasing,
+                    _ if !is_leader => {
+                        self.cursor = Cursor::with_written(std::mem::take(&mut self.is_ahead).into());
+                        Phase::Releasing
+                    }
                     outcome => {
                         let signature = if outcome.is_ok() { turn.signature } else { Signature::MISMATCHED };
                         self.start_exchange(group, signature, reports_drops)
@@ -145,6 +154,7 @@ impl Across {
                     self.end_exchange(turn, task, &payload)
                 }
                 Phase::Releasing if turn.run(&mut self.cursor, &mut self.release)? => {
+                    self.naps.reset(self.release.ends_naps);
                     if self.unload(group, task)? { Phase::Scheduled } else { Phase::Idle }
                 }
                 Phase::Releasing
@@ -168,7 +178,7 @@ impl Across {
     fn begin(&mut self, turn: &Turn<'_>, task: &Task) -> Result<()> {
         let (group, nodes) = (turn.group, &self.nodes);
         self.exchange.reset();
-        self.release.reset(group);
+        self.release.reset(group, self.naps.are_useful);
         self.has_long_blocks = false;
         self.payload = match *task {
             Task::Move(moving)
@@ -199,14 +209,39 @@ impl Across {
     }
 
     fn arrive(&mut self, turn: &mut Turn<'_>, task: &Task) -> Result<bool> {
-        match (task, &mut self.fold, self.payload) {
-            (Task::Fold(_), Some(fold), Some(_)) => turn.run(&mut self.cursor, fold),
+        let (group, mut collect) = (turn.group, None);
+        let machine: &mut dyn Machine = match (task, &mut self.fold, self.payload) {
+            (Task::Fold(_), Some(fold), Some(_)) => fold,
             (Task::Move(moving), _, Some(_)) => {
                 let gathered =
                     (&mut self.exchange.mine, &mut self.release.checksum, &mut self.has_long_blocks);
-                turn.run(&mut self.cursor, &mut Collect::new(turn.group, &self.nodes, moving, gathered))
+                collect.insert(Collect::new(group, &self.nodes, moving, gathered))
             }
-            _ => turn.run(&mut self.cursor, &mut Barrier),
+            _ => &mut Barrier,
+        };
+        let has_arrived = turn.run(&mut self.cursor, machine)?;
+        // The release needs nothing from this rank but its slot. With that posted now, the rank need not run in between.
+        if group.local_rank != 0
+            && group.local_size() <= MOST_WITHOUT_TREE
+            && machine.rounds() == 1
+            && !self.is_ahead
+        {
+            turn.workspace.rounds.post(&group.segment, turn.signature.header(), &Draft::new([0; _]), false);
+            (self.is_ahead, self.naps.is_due) = (true, true);
+        }
+        Ok(has_arrived)
+    }
+
+    /// For a wait that has nothing to do but this collective.
+    pub(super) fn nap(&mut self, group: &Group, workspace: &Workspace) {
+        let awaits_node = match self.phase {
+            Phase::Arriving if group.local_rank == 0 => self.naps.has_yielded_enough(),
+            _ => self.schedule.is_in_rounds() && self.traffic.is_empty(),
+        };
+        if std::mem::take(&mut self.naps.is_due) && self.naps.are_allowed(group) {
+            workspace.rounds.nap(&group.segment, nap::LONGEST);
+        } else if awaits_node && self.naps.are_allowed(group) {
+            group.segment.sleep(group.local_rank, nap::LONGEST, || workspace.awaited(group).is_empty());
         }
     }
 

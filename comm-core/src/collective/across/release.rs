@@ -12,6 +12,10 @@ use crate::shm::rounds::{self, Draft, Round};
 
 const WORD: usize = size_of::<usize>();
 
+/// In the last word of the leader's payload.
+const IS_SORTED: u64 = 1;
+const ENDS_NAPS: u64 = 2;
+
 #[derive(Default)]
 pub(super) struct Release {
     pub(super) checksum: u64,
@@ -22,6 +26,8 @@ pub(super) struct Release {
     posted: Option<*const [u8]>,
     len: usize,
     is_sorted: bool,
+    /// Whether the leader wakes those that nap. The others learn that from it.
+    pub(super) ends_naps: bool,
     /// The bytes in each round, and those that are for this rank.
     piece: usize,
     part: Range<usize>,
@@ -30,11 +36,11 @@ pub(super) struct Release {
 }
 
 impl Release {
-    pub(super) fn reset(&mut self, group: &Group) {
+    pub(super) fn reset(&mut self, group: &Group, ends_naps: bool) {
         let (mut buffer, piece) = (std::mem::take(&mut self.buffer), rounds::capacity(&group.segment.layout));
         buffer.clear();
         buffer.shrink_to(MOST_KEPT);
-        *self = Self { buffer, piece, ..Self::default() };
+        *self = Self { buffer, piece, ends_naps, ..Self::default() };
     }
 
     /// For the leader. `result` stays as it is until the call is over.
@@ -77,25 +83,36 @@ impl Machine for Release {
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
         if let Some(posted) = self.posted {
             let piece = self.piece(index);
-            draft.payload = [self.len as u64, self.checksum, self.flags, self.is_sorted.into()];
+            let form = u64::from(self.is_sorted) * IS_SORTED + u64::from(self.ends_naps) * ENDS_NAPS;
+            draft.payload = [self.len as u64, self.checksum, self.flags, form];
             let room = workspace.rounds.room_apart(&group.segment, draft, piece.len());
             // SAFETY: the piece lies in what is posted, and the room is for it.
             unsafe { workspace.rounds.writer.write(room, posted.cast::<u8>().add(piece.start), piece.len()) };
         }
     }
 
-    fn read(&mut self, index: usize, group: &Group, _: &mut Workspace, round: &Round<'_>) -> Result<()> {
+    fn read(
+        &mut self,
+        index: usize,
+        group: &Group,
+        workspace: &mut Workspace,
+        round: &Round<'_>,
+    ) -> Result<()> {
         if group.local_rank == 0 {
+            if index == 0 && self.ends_naps {
+                workspace.rounds.end_naps(&group.segment);
+            }
             return Ok(());
         }
-        let [len, checksum, flags, is_sorted] = round.payload(0);
+        let [len, checksum, flags, form] = round.payload(0);
+        self.ends_naps = form & ENDS_NAPS != 0;
         (self.len, self.checksum, self.flags) = (len as usize, checksum, flags);
         let piece = self.piece(index);
         // SAFETY: the leader has posted that many bytes, which stay as they are while the round is open.
         let data = unsafe { std::slice::from_raw_parts(round.data(0), piece.len()) };
         if index == 0 {
             let start = |rank: usize| bytemuck::pod_read_unaligned(&data[WORD * rank..][..WORD]);
-            self.part = if is_sorted != 0 {
+            self.part = if form & IS_SORTED != 0 {
                 start(group.local_rank)..start(group.local_rank + 1)
             } else {
                 0..self.len

@@ -139,6 +139,11 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
+    /// For a machine whose first rounds have been posted for it.
+    pub(super) fn with_written(written: usize) -> Self {
+        Self { written, read: 0 }
+    }
+
     /// Writes a round and reads a round, in turn, for as long as either can be done. At the end it is ready for the next
     /// machine. The caller fails the team with an error.
     #[inline(always)]
