@@ -5,8 +5,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use rustix::process::{getpid, getsid};
-
 use crate::base::copy::{Caches, Copier, Writer};
 use crate::base::exit_state::ExitState;
 use crate::base::reduce::Simd;
@@ -72,7 +70,7 @@ impl Job {
             copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
             ring_size: ring_size(&settings),
             spins,
-            yields_in_vain: !spins && getsid(None) == Ok(getpid()),
+            yields_in_vain: !spins && leads_its_session(),
             node,
             trace: settings.trace.as_ref().map(|_| Trace::new(settings.trace_limit)),
             trace_writer: Mutex::default(),
@@ -174,4 +172,10 @@ impl Drop for Job {
             std::mem::forget(self.bootstrap.clone());
         }
     }
+}
+
+/// rustix's `getsid` panics in a PID namespace that the session's leader is outside of.
+fn leads_its_session() -> bool {
+    // SAFETY: the call takes no pointer.
+    u32::try_from(unsafe { libc::getsid(0) }) == Ok(std::process::id())
 }
