@@ -125,6 +125,8 @@ fn a_put_that_times_out_is_an_error_and_no_abort() {
         wait_for(&has_met);
         IS_STALLED.store(true, SeqCst);
         let put = team.put(array.at(1, 0), &vec![1; 4 * LONGEST_BODY]);
+        // A link that stayed stalled could never confirm its last frames, which would fail this process's exit.
+        IS_STALLED.store(false, SeqCst);
         has_returned.store(true, SeqCst);
         Ok(put.err())
     });
