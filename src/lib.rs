@@ -58,6 +58,11 @@ pub mod bytes {
     pub use comm_bytes::{Backing, Bytes, Chunks, Error, Pool, SharedMemory, Storage};
 }
 
+/// Grids, halo exchanges, mailboxes and array files.
+pub mod patterns {
+    pub use comm_patterns::Block;
+}
+
 /// BLAS on the host or a GPU, with whichever library is installed, and products across a team.
 ///
 /// ```
