@@ -1,6 +1,7 @@
 //! How calls come to an end: the one routine through which every call waits, the table of requests, and the helper
 //! thread that drives them while their owner computes.
 
+mod backoff;
 mod biased;
 mod caller;
 mod driver;

@@ -1,10 +1,10 @@
-//! The one way to wait: spin, then yield, then sleep, all the while driving this thread's pending
-//! operations and watching for lost peers.
+//! The one way to wait, all the while driving this thread's pending operations and watching for lost peers.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Caller;
+use super::backoff::Backoff;
 use super::driver::{self, Driver};
 use super::verdict::{STANDSTILL, Verdict};
 use crate::Result;
@@ -12,18 +12,6 @@ use crate::base::sync::now;
 use crate::base::system::this_thread;
 use crate::group::Group;
 
-/// Looks at the awaited flag alone, in line, before the full routine starts.
-const QUICK_SPINS: u32 = 128;
-/// Turns of the full routine before it reads the clock and offers the core.
-const SPINS: u32 = 1024;
-/// The same where each turn polls the link, and so takes far longer.
-const SPINS_ON_LINK: u32 = 128;
-/// How long a rank yields before it sleeps, if it shares its core and if it does not. A core that has
-/// gone idle comes back slow and with cold caches, so one's own is kept through a peer's long copy.
-const YIELD_FOR: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
-/// A wake-up can be missed, so a sleep lasts only a part of the time already waited, up to a limit. If
-/// ranks share cores both are larger, or hundreds that wake for nothing would leave no time for the rest.
-const SLEEP: [(u32, Duration); 2] = [(4, Duration::from_millis(50)), (16, Duration::from_millis(4))];
 const CHECK_EVERY: Duration = Duration::from_millis(10);
 
 /// The one call that names several ranks and needs only some of them.
@@ -83,22 +71,6 @@ pub(crate) struct Waiter<'a> {
     pub(crate) group: &'a Group,
     /// The team whose inbox this thread may empty, which a context on its own has not.
     pub(crate) driver: Option<&'a dyn Driver>,
-}
-
-impl Caller {
-    /// The first stage of a wait, for callers that have a shorter path if it succeeds.
-    #[inline(always)]
-    pub(crate) fn spin<R>(&self, mut look: impl FnMut() -> Option<R>) -> Option<R> {
-        let mut spins = if self.spins_in_line { QUICK_SPINS } else { 0 };
-        loop {
-            let found = look();
-            if found.is_some() || spins == 0 {
-                return found;
-            }
-            spins -= 1;
-            std::hint::spin_loop();
-        }
-    }
 }
 
 /// The clocks of a wait that has outlasted its spinning.
@@ -191,22 +163,16 @@ impl Waiter<'_> {
 
     fn run(self, look: &mut dyn FnMut() -> Step<()>, awaited: &dyn Fn() -> Awaited) -> Result<()> {
         let group = self.group;
-        let spins = match group.span {
-            _ if !group.job.spins => 0,
-            Some(_) => SPINS_ON_LINK,
-            None => SPINS,
-        };
-        let (mut idle_turns, mut clocks) = (0, None::<WaitClocks<'_>>);
+        let (mut backoff, mut clocks) = (Backoff::new(group), None::<WaitClocks<'_>>);
         let mut woken = None;
         self.note_thread();
         loop {
             match woken.take().unwrap_or_else(|| self.turn(look)) {
                 (Step::Done(()), _) => return Ok(()),
-                (Step::Moved, _) => (idle_turns, clocks) = (0, None),
+                (Step::Moved, _) => (backoff, clocks) = (Backoff::new(group), None),
                 // Unrelated traffic must not hide a lost peer or hold off a timeout.
                 (Step::Idle, moved) => {
-                    idle_turns += 1;
-                    if idle_turns > spins {
+                    if !backoff.spin(moved) {
                         let time = now();
                         let clocks = clocks.get_or_insert_with(|| WaitClocks {
                             group,
@@ -217,10 +183,7 @@ impl Waiter<'_> {
                             watchdog: None,
                             stuck: false,
                         });
-                        idle_turns = spins;
-                        woken = self.rest(clocks, time, moved, look, awaited)?;
-                    } else if !moved {
-                        std::hint::spin_loop();
+                        woken = self.rest(&mut backoff, clocks, time, moved, look, awaited)?;
                     }
                 }
             }
@@ -234,6 +197,7 @@ impl Waiter<'_> {
     /// Gives up the core for a while. Returns the turn that it took, if one found anything.
     fn rest(
         self,
+        backoff: &mut Backoff<'_>,
         clocks: &mut WaitClocks<'_>,
         time: u64,
         moved: bool,
@@ -277,25 +241,7 @@ impl Waiter<'_> {
                 &missing,
             )?;
         }
-        let (idle, mut turn) = (since(clocks.idle_since), None);
-        if idle >= YIELD_FOR[usize::from(group.job.spins)] {
-            let (network, (part, longest)) =
-                (group.job.network.as_deref(), SLEEP[usize::from(group.job.spins)]);
-            let mut sleep = || {
-                group.segment.sleep(group.local_rank, longest.min(idle / part), || {
-                    turn = eventful_turn();
-                    network.filter(|_| turn.is_none()).inspect(|network| network.hand_over());
-                    turn.is_some()
-                });
-            };
-            match network {
-                Some(network) => network.waking(&group.own().control, sleep),
-                None => sleep(),
-            }
-        } else if !moved {
-            crate::base::sync::yield_now();
-        }
-        Ok(turn)
+        Ok(backoff.give_way(since(clocks.idle_since), moved, eventful_turn))
     }
 
     /// One look for a caller that does not wait, but may well be calling in a loop.
@@ -329,9 +275,7 @@ impl Waiter<'_> {
                 return turn().map(Some).ok_or_else(|| self.give_up(verdict));
             }
         }
-        if !group.job.spins {
-            crate::base::sync::yield_now();
-        }
+        Backoff::after_glance(group);
         Ok(None)
     }
 
