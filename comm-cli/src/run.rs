@@ -53,6 +53,10 @@ pub(crate) struct Arguments {
     #[arg(long)]
     no_bind: bool,
 
+    /// Leave the other ranks alone when one is lost, and succeed if they do, like UNICOMM_KEEP_GOING=on
+    #[arg(short, long)]
+    keep_going: bool,
+
     /// The program, then its arguments, which are passed on exactly
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -81,11 +85,22 @@ pub(crate) fn run(arguments: Arguments) -> ExitCode {
 }
 
 fn prepare(arguments: Arguments) -> Result<Launch> {
-    let Arguments { ranks, hosts, hostfile, remote_shell, agent, variables, prefix_output, no_bind, command } =
-        arguments;
+    let Arguments {
+        ranks,
+        hosts,
+        hostfile,
+        remote_shell,
+        agent,
+        variables,
+        prefix_output,
+        no_bind,
+        keep_going,
+        command,
+    } = arguments;
     let mut settings = Settings::from_env()?;
     settings.prefix_output |= prefix_output;
     settings.bind &= !no_bind;
+    settings.keep_going |= keep_going;
     let shell = remote_shell.map(read_shell).transpose()?;
     let hosts = match (hosts, hostfile) {
         (Some(list), _) => Some(Hosts::new(&list, ranks, shell)?),
@@ -96,7 +111,8 @@ fn prepare(arguments: Arguments) -> Result<Launch> {
     let ranks = (hosts.as_ref().map(Hosts::ranks).or(ranks).or(settings.ranks))
         .ok_or_else(|| Error::invalid("run", "say how many ranks to start, with -n N or UNICOMM_RANKS"))?;
     // The last value for a name counts.
-    let variables = variables.iter().map(|text| read_variable(text)).collect::<Result<BTreeMap<_, _>>>()?;
+    let variables = variables.into_iter().chain(keep_going.then(|| "UNICOMM_KEEP_GOING=on".into()));
+    let variables = variables.map(|text| read_variable(&text)).collect::<Result<BTreeMap<_, _>>>()?;
     let variables = variables.into_iter().collect();
     Ok(Launch { program: command[0].clone(), arguments: command, ranks, variables, settings, hosts })
 }

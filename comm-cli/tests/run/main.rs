@@ -5,6 +5,7 @@ mod endings;
 mod hostfile;
 mod hosts;
 mod job;
+mod keep_going;
 mod placement;
 mod signals;
 mod silence;

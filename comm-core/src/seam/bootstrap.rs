@@ -37,6 +37,9 @@ pub trait Bootstrap: Send {
     /// Tells the launcher that this rank fails because `rank` was lost, so that it can name the first cause.
     fn blame(&mut self, _rank: usize) {}
 
+    /// Tells the launcher that this rank goes on without `ranks`, so that their failure need not be the job's.
+    fn go_on_without(&mut self, _ranks: &[usize]) {}
+
     /// Asks the launcher to end every rank with `status`. The caller exits if this returns.
     fn abort(&mut self, status: i32, reason: &str);
 

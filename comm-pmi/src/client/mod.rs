@@ -85,7 +85,7 @@ impl Session {
         }
         let (client, identity) = connect()?;
         let slot = Arc::new(Mutex::new(Some(Connected { client: Box::new(client), failure: None })));
-        exit::settle_at_exit(Arc::clone(&slot));
+        exit::settle_at_exit(Arc::clone(&slot), settings.keep_going);
         Ok(Self {
             name,
             identity,

@@ -11,7 +11,9 @@ use comm_core::internal::{MOST_LOCAL_RANKS, Settings, warn};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
+use rustix::pipe::PipeFlags;
 
+use super::losses::Losses;
 use super::outcome::{Ending, Outcome};
 use super::output::{Output, Stream, Summary};
 use super::reaper::{Event, Reaper, kill_descendants};
@@ -35,7 +37,7 @@ pub struct Launch {
     pub ranks: usize,
     /// What to add to their environment.
     pub variables: Vec<(OsString, OsString)>,
-    /// Of these, `bind`, `prefix_output` and `grace` matter here.
+    /// Of these, `bind`, `prefix_output`, `grace` and `keep_going` matter here.
     pub settings: Settings,
     /// Where to run them, if not on this machine. These must have `ranks` ranks.
     pub hosts: Option<Hosts>,
@@ -108,21 +110,23 @@ impl Launch {
                 match Relay::start(self, hosts, streams, signals)? {
                     Ok((relay, descriptors)) => (Box::new(relay), descriptors),
                     Err(signal) => {
-                        let (ending, killed) = (Ending::Interrupted(signal), Vec::new());
-                        return Ok(Outcome { ending, killed, is_mid_line: false, is_stalled: false });
+                        return Ok(Outcome::of(Ending::Interrupted(signal)));
                     }
                 }
             }
         };
-        let mut job = Job::new(spawner, ranks, self.settings.grace);
+        let (notices, pipe) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
+            .map_err(|cause| Error::system("set up the forwarding of output", cause))?;
+        let mut job = Job::new(spawner, ranks, &self.settings, Losses::new(pipe));
         let mut sources = Vec::from_iter(streams.iter().map(|_| Vec::<OwnedFd>::new()));
         for (rank, mut descriptors) in descriptors.into_iter().enumerate() {
             job.server.attach(rank, descriptors.remove(0), false);
             sources.iter_mut().zip(descriptors).for_each(|(stream, source)| stream.push(source));
         }
-        let output = Output::start(streams, sources, self.settings.prefix_output)?;
+        let output = Output::start(streams, sources, notices, self.settings.prefix_output)?;
         let supervised = job.supervise(signals, limit);
-        let Job { spawner, server, failures, killed, interrupted, .. } = job;
+        let Job { spawner, server, mut failures, losses, has_survivor, killed, interrupted, .. } = job;
+        let (losses, unreported) = losses.finish();
         drop(spawner);
         // The relay closes the streams of other hosts itself, when it has written all.
         if self.hosts.is_none() {
@@ -134,11 +138,18 @@ impl Launch {
         let is_stalled = summary.is_none();
         let unread = || Summary { is_mid_line: false, error: Some(io::ErrorKind::Interrupted.into()) };
         let summary = summary.unwrap_or_else(unread);
+        if !is_stalled {
+            let _ = streams[streams.len() - 1].write_all(&unreported);
+        }
+        let is_reported = failures.is_empty() && !has_survivor;
+        if is_reported {
+            failures = losses;
+        }
         let ending = match Ending::first_cause(failures, |rank| server.blamed_by(rank)) {
             Ending::Success => summary.error.map_or(Ending::Success, Ending::OutputLost),
             failure => failure,
         };
-        Ok(Outcome { ending, killed, is_mid_line: summary.is_mid_line, is_stalled })
+        Ok(Outcome { ending, killed, is_reported, is_mid_line: summary.is_mid_line, is_stalled })
     }
 
     /// Starts the ranks of `placement` on this machine. Gives the connection and then the streams of each.

@@ -42,8 +42,9 @@ pub(super) struct Lines {
 }
 
 impl Lines {
+    /// After the ranks comes one more source, the launcher, whose lines get no prefix.
     pub(super) fn new(ranks: usize, prefixes: bool) -> Self {
-        Self { sources: (0..ranks).map(|_| Source::default()).collect(), prefixes, open: None }
+        Self { sources: (0..=ranks).map(|_| Source::default()).collect(), prefixes, open: None }
     }
 
     pub(super) fn has_room(&self, rank: usize) -> bool {
@@ -116,9 +117,10 @@ impl Lines {
         if self.open.take_if(|open| open.rank != rank).is_some() {
             out.push(b'\n');
         }
+        let has_prefix = self.prefixes && rank + 1 < self.sources.len();
         let source = &mut self.sources[rank];
         let bytes = &source.waiting[..len];
-        if self.prefixes {
+        if has_prefix {
             let mut at_start = self.open.as_ref().is_none_or(|open| open.ends_in_return);
             let mut is_blank = self.open.is_none() || !at_start;
             // A carriage return starts a line over, so it needs the prefix again, unless it ends the line.

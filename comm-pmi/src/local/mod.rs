@@ -10,6 +10,7 @@
 mod binding;
 mod launcher;
 mod lines;
+mod losses;
 mod outcome;
 mod output;
 mod rank;

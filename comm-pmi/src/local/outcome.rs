@@ -12,7 +12,7 @@ use crate::support::exit_status;
 /// What ended a job.
 #[derive(Debug)]
 pub enum Ending {
-    /// Every rank exited with status 0.
+    /// Every rank exited with status 0, but for those that a job which keeps going has lost.
     Success,
     /// This rank was the first to fail.
     Failed(usize, ExitStatus),
@@ -35,6 +35,8 @@ pub struct Outcome {
     pub ending: Ending,
     /// The ranks that were still running when their time was up, and that the launcher killed.
     pub killed: Vec<usize>,
+    /// Whether the ending is the loss of a rank, which was reported as it happened.
+    pub(super) is_reported: bool,
     /// Whether the ranks left stderr in the middle of a line.
     pub(super) is_mid_line: bool,
     /// Whether the launcher gave up waiting for the reader of its output.
@@ -70,6 +72,11 @@ impl Ending {
 }
 
 impl Outcome {
+    /// Of a job whose ranks never started.
+    pub(super) fn of(ending: Ending) -> Self {
+        Self { ending, killed: Vec::new(), is_reported: false, is_mid_line: false, is_stalled: false }
+    }
+
     /// The launcher's exit status.
     pub fn status(&self) -> u8 {
         match &self.ending {
@@ -88,7 +95,7 @@ impl Outcome {
             Ending::Failed(_, status) => status.signal() == Some(libc::SIGPIPE),
             _ => false,
         };
-        !is_plain || !self.killed.is_empty()
+        !(is_plain || self.is_reported) || !self.killed.is_empty()
     }
 }
 

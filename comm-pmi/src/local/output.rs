@@ -55,7 +55,7 @@ impl Stream {
         }
     }
 
-    fn write_all(self, mut bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn write_all(self, mut bytes: &[u8]) -> io::Result<()> {
         let descriptor = match self {
             Self::Descriptor { descriptor, .. } => descriptor,
             Self::Function(function) => {
@@ -92,8 +92,16 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// `sources` has a list for each stream, with a descriptor for each rank.
-    pub(super) fn start(streams: &[Stream], sources: Vec<Vec<OwnedFd>>, prefixes: bool) -> Result<Self> {
+    /// `sources` has a list for each stream, with a descriptor for each rank. The launcher's own `notices` join
+    /// the last stream.
+    pub(super) fn start(
+        streams: &[Stream],
+        mut sources: Vec<Vec<OwnedFd>>,
+        notices: OwnedFd,
+        prefixes: bool,
+    ) -> Result<Self> {
+        let ranks = sources[0].len();
+        sources[streams.len() - 1].push(notices);
         let refuse = |cause| Error::system("set up the forwarding of output", cause);
         let (link, far_end) = socket_pair(SocketType::STREAM).map_err(refuse)?;
         for source in sources.iter().flatten() {
@@ -101,7 +109,7 @@ impl Output {
         }
         let destination = |(&stream, sources): (&Stream, Vec<OwnedFd>)| Destination {
             stream,
-            lines: Lines::new(sources.len(), prefixes),
+            lines: Lines::new(ranks, prefixes),
             sources: sources.into_iter().map(Some).collect(),
         };
         let destinations = streams.iter().zip(sources).map(destination).collect();

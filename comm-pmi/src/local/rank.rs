@@ -146,7 +146,11 @@ pub fn connect(settings: &Settings) -> Result<impl Bootstrap + use<>> {
     })?;
     let (job_id, server) = (job_id.clone(), "the local launcher".into());
     let identity = Identity { name: "local", rank: *rank, size: *size, job_id, server, server_rank: None };
-    Ok(Client::new(socket, identity, settings))
+    let mut client = Client::new(socket, identity, settings);
+    if settings.keep_going {
+        client.keep_going();
+    }
+    Ok(client)
 }
 
 fn receive_connection(handoff: OwnedFd) -> Result<Option<OwnedFd>> {

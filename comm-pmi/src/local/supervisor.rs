@@ -6,11 +6,12 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use comm_core::internal::warn;
+use comm_core::internal::{Settings, warn};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::launcher::reaper_lost;
+use super::losses::Losses;
 use super::outcome::Ending;
 use super::reaper::Event;
 use super::signals::{ENDING, Signals};
@@ -39,6 +40,9 @@ pub(super) struct Job {
     is_running: Vec<bool>,
     /// In the order in which they were seen.
     pub(super) failures: Vec<Ending>,
+    /// The failures that the job has survived so far.
+    pub(super) losses: Losses,
+    pub(super) has_survivor: bool,
     pub(super) killed: Vec<usize>,
     grace: Duration,
     grace_ends: Option<Instant>,
@@ -49,14 +53,18 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(spawner: Box<dyn Spawner>, ranks: usize, grace: Duration) -> Self {
+    pub(super) fn new(spawner: Box<dyn Spawner>, ranks: usize, settings: &Settings, losses: Losses) -> Self {
+        let mut server = Server::new(ranks);
+        server.keeps_going = settings.keep_going;
         Self {
             spawner,
-            server: Server::new(ranks),
+            server,
             is_running: vec![true; ranks],
             failures: Vec::new(),
+            losses,
+            has_survivor: false,
             killed: Vec::new(),
-            grace,
+            grace: settings.grace,
             grace_ends: None,
             interrupted: None,
             is_ending: false,
@@ -90,11 +98,19 @@ impl Job {
                 Some(_) => return Err(reaper_lost(signals.is_some())),
                 None => {}
             }
+            if self.keeps_going() {
+                self.losses.take_from(&mut self.failures, &self.server);
+            }
             if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 self.failures.extend(limit.filter(|_| deadline == time_is_up).map(Ending::TimedOut));
                 self.kill_the_rest();
             }
         }
+    }
+
+    /// A job that is being ended from outside has no survivors, whatever its ranks do.
+    fn keeps_going(&self) -> bool {
+        self.server.keeps_going && self.interrupted.is_none() && !self.is_ending
     }
 
     fn on_signal(&mut self, signal: c_int) {
@@ -114,14 +130,17 @@ impl Job {
         self.is_running[rank] = false;
         self.server.lose(rank);
         self.check_for_abort();
-        if status.success() || (self.is_ending && status.signal() == Some(libc::SIGKILL)) {
+        if status.success() {
+            self.has_survivor = true;
+            return self.server.note_success(rank);
+        }
+        if self.is_ending && status.signal() == Some(libc::SIGKILL) {
             return;
         }
-        self.failures.push(match self.interrupted {
+        self.fail(match self.interrupted {
             Some((signal, _)) if status.signal() == Some(signal) => Ending::Interrupted(signal),
             _ => Ending::Failed(rank, status),
         });
-        self.start_grace();
     }
 
     fn on_lost_host(&mut self, host: String, ranks: Vec<usize>, reason: String) {
@@ -134,8 +153,14 @@ impl Job {
         if self.is_ending {
             warn(&lost);
         }
-        self.failures.push(lost);
-        self.start_grace();
+        self.fail(lost);
+    }
+
+    fn fail(&mut self, failure: Ending) {
+        self.failures.push(failure);
+        if !self.keeps_going() {
+            self.start_grace();
+        }
     }
 
     fn check_for_abort(&mut self) {

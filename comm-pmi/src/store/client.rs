@@ -44,6 +44,8 @@ pub(crate) struct Client {
     warn_after: Option<Duration>,
     failure: Option<Error>,
     has_blamed: bool,
+    /// Whether the server is a launcher that has been told to keep going.
+    keeps_going: bool,
     /// Whatever else must last exactly as long as this rank is in the job.
     pub(crate) attachment: Option<Box<dyn Any + Send>>,
 }
@@ -59,8 +61,15 @@ impl Client {
             warn_after: settings.warn_after,
             failure: None,
             has_blamed: false,
+            keeps_going: false,
             attachment: None,
         }
+    }
+
+    /// Tells the local launcher that the program handles lost ranks. Only the rank may have been given that setting.
+    pub(crate) fn keep_going(&mut self) {
+        self.keeps_going = true;
+        self.go_on_without(&[]);
     }
 
     /// Waits for every rank of a job that has no launcher to end it. From here on, a thread ends this
@@ -236,6 +245,12 @@ impl Bootstrap for Client {
     fn blame(&mut self, rank: usize) {
         if rank < self.identity.size && !std::mem::replace(&mut self.has_blamed, true) {
             self.send(&Message::Blame(rank), Some(Instant::now() + ANSWER_TIME));
+        }
+    }
+
+    fn go_on_without(&mut self, ranks: &[usize]) {
+        if self.keeps_going {
+            self.send(&Message::GoOnWithout(ranks.into()), Some(Instant::now() + ANSWER_TIME));
         }
     }
 

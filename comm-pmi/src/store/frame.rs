@@ -24,6 +24,7 @@ const MISSING: u8 = 8;
 const LOST: u8 = 9;
 const TIMED_OUT: u8 = 10;
 const REFUSED: u8 = 11;
+const GO_ON_WITHOUT: u8 = 12;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Message {
@@ -35,6 +36,8 @@ pub(super) enum Message {
     GiveUp,
     /// From a rank that fails because it lost this one.
     Blame(usize),
+    /// From a rank whose program handles lost ranks: first with none, and then with those that it has given up.
+    GoOnWithout(Vec<usize>),
     /// From a rank, and passed on to every rank of a job that has no launcher to end it.
     Abort { status: i32, reason: String },
     /// To every rank: all have arrived, and this is what they put.
@@ -64,6 +67,7 @@ impl Message {
             Self::AskWhoIsMissing => (ASK_WHO_IS_MISSING, &Vec::new()),
             Self::GiveUp => (GIVE_UP, &Vec::new()),
             Self::Blame(rank) => (BLAME, &ranks(&[*rank])),
+            Self::GoOnWithout(lost) => (GO_ON_WITHOUT, &ranks(lost)),
             Self::Abort { status, reason } => (ABORT, &[&status.to_le_bytes(), reason.as_bytes()].concat()),
             Self::Release(collected) => (RELEASE, collected),
             Self::Missing(missing) => (MISSING, &ranks(missing)),
@@ -91,6 +95,7 @@ impl Message {
             ASK_WHO_IS_MISSING if body.is_empty() => Self::AskWhoIsMissing,
             GIVE_UP if body.is_empty() => Self::GiveUp,
             BLAME => Self::Blame(rank(&body)?),
+            GO_ON_WITHOUT => Self::GoOnWithout(ranks(&body)?),
             ABORT => {
                 let (status, reason) = body.split_first_chunk()?;
                 let reason = String::from_utf8_lossy(reason).into_owned();
@@ -146,7 +151,7 @@ impl Reader {
     fn take_message(&mut self) -> Result<Option<Message>, Broken> {
         while let Some((&[kind, a, b, c, d], rest)) = self.unread.split_first_chunk::<HEADER>() {
             let len = u32::from_le_bytes([a, b, c, d]) as usize;
-            if !(PART..=REFUSED).contains(&kind) {
+            if !(PART..=GO_ON_WITHOUT).contains(&kind) {
                 return Err(Broken::Malformed(format!("a frame of the unknown kind {kind}")));
             }
             if len > LONGEST_PAYLOAD {

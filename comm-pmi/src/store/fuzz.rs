@@ -49,7 +49,8 @@ pub(crate) fn requests() -> Part {
     }
     let fence = Message::Fence(batch()).encode();
     let others =
-        [Message::AskWhoIsMissing, Message::GiveUp, Message::Blame(1)].map(|message| message.encode());
+        [Message::AskWhoIsMissing, Message::GiveUp, Message::Blame(1), Message::GoOnWithout(vec![1])]
+            .map(|message| message.encode());
     let seeds = vec![
         Seed::default().numbers(&[fence.len() as u64 - 1]).rest(fence.repeat(4)),
         Seed::default().numbers(&[200]).rest([fence, others.concat()].concat()),

@@ -35,6 +35,7 @@ struct Member {
     /// What the rank put, while it waits in a fence.
     batch: Option<Vec<u8>>,
     blames: Option<usize>,
+    is_given_up: bool,
 }
 
 pub(crate) struct Server {
@@ -44,6 +45,8 @@ pub(crate) struct Server {
     arrived: usize,
     has_released: bool,
     has_named_missing: bool,
+    /// Whether the launcher's user or a rank has said that the program handles lost ranks.
+    pub(crate) keeps_going: bool,
     first_gone: Option<usize>,
     failure: Option<Failure>,
     abort: Option<Abort>,
@@ -57,6 +60,7 @@ impl Server {
             arrived: 0,
             has_released: false,
             has_named_missing: false,
+            keeps_going: false,
             first_gone: None,
             failure: None,
             abort: None,
@@ -83,6 +87,18 @@ impl Server {
     /// The rank whose loss made `rank` fail, if it is known to have.
     pub(crate) fn blamed_by(&self, rank: usize) -> Option<usize> {
         self.members[rank].blames
+    }
+
+    /// Whether another rank has gone on without `rank`.
+    pub(crate) fn is_given_up(&self, rank: usize) -> bool {
+        self.members[rank].is_given_up
+    }
+
+    /// Notes that `rank` has succeeded, and so has gone on without the rank that it lost, if any.
+    pub(crate) fn note_success(&mut self, rank: usize) {
+        if let Some(lost) = self.members[rank].blames {
+            self.members[lost].is_given_up = true;
+        }
     }
 
     pub(crate) fn take_abort(&mut self) -> Option<Abort> {
@@ -163,6 +179,10 @@ impl Server {
             }
             Message::GiveUp => self.fail(Failure::TimedOut(self.missing())),
             Message::Blame(lost) => _ = self.members[rank].blames.get_or_insert(lost),
+            Message::GoOnWithout(lost) => {
+                self.keeps_going = true;
+                lost.into_iter().for_each(|rank| self.members[rank].is_given_up = true);
+            }
             Message::Abort { status, reason } => _ = self.abort.get_or_insert(Abort { rank, status, reason }),
             _ => self.expel(rank, "a message out of turn"),
         }

@@ -15,6 +15,8 @@ macro_rules! with_settings_table {
             prefix_output: bool, "UNICOMM_PREFIX_OUTPUT", "off", SWITCH;
             /// How long the local launcher lets ranks report and leave, after a failure or Ctrl-C.
             grace: Duration, "UNICOMM_GRACE", "5s", TIME;
+            /// Whether the program handles lost ranks, so that its launcher should leave the survivors alone.
+            keep_going: bool, "UNICOMM_KEEP_GOING", "off", SWITCH;
             /// How ranks find each other; `local` ignores the variables of outside launchers.
             bootstrap: BootstrapChoice, "UNICOMM_BOOTSTRAP", "auto", BOOTSTRAP;
             /// What carries data between nodes; `auto` takes MPI in a job that starts through it, else UCX where that has a fast device, else TCP.

@@ -15,9 +15,8 @@ use super::heartbeat::{self, Silence};
 use super::request::Request;
 use super::tunnel::{INPUT, Tunnel, channel_of, ready_among};
 use crate::local::Launch;
-use crate::local::launcher::reaper_lost;
 use crate::local::output::Stream;
-use crate::local::reaper::{Event, Reaper};
+use crate::local::reaper::{Event, Reaper, kill_descendants};
 use crate::local::signals::Signals;
 use crate::local::supervisor::Spawner;
 use crate::support::poll_until;
@@ -137,7 +136,11 @@ fn run(request: Request, tunnel: &mut Tunnel) -> Result<()> {
                 tunnel.connection.send(Kind::Exited, index as u32, &status.into_raw().to_le_bytes());
             }
             Some(_) if running == 0 => return Ok(()),
-            Some(_) => return Err(reaper_lost(true)),
+            Some(_) => {
+                // The launcher takes the host for lost when it hears that the agent is done.
+                kill_descendants();
+                return Ok(());
+            }
             None => {}
         }
         let mut watched = vec![PollFd::new(&reaper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];

@@ -193,7 +193,9 @@ impl Remote {
                 };
                 self.held.push_back((None, Event::Failed(error)));
             }
-            Kind::Done if self.running.iter().any(Option::is_some) => self.give_up("its agent left early"),
+            Kind::Done if self.running.iter().any(Option::is_some) => {
+                self.give_up("its agent or its job-reaper was ended from outside");
+            }
             Kind::Done => self.close(),
             _ => {}
         }
