@@ -175,6 +175,12 @@ impl Config {
         join(Box::new(from_unique_id(id, rank, size, &settings)?), settings)
     }
 
+    /// Joins a job through a bootstrap of a binding's own. Not covered by any promise of stability.
+    #[doc(hidden)]
+    pub fn init_with_bootstrap(&self, bootstrap: Box<dyn Bootstrap>) -> Result<Team> {
+        join(bootstrap, self.resolve()?)
+    }
+
     pub(crate) fn resolve(&self) -> Result<Settings> {
         Settings::from_env()?.overridden_by(&self.code)
     }

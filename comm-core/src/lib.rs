@@ -43,7 +43,8 @@ pub mod internal {
     pub use crate::base::background::{spawn, without_signals};
     pub use crate::base::by_rank::ByRank;
     pub use crate::base::copy::Copier;
-    pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, fail_now, let_output_drain};
+    pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, exit_at_once, fail_now, let_output_drain};
+    pub use crate::base::interpreter::{INTERPRETER, Interpreter};
     pub use crate::base::library::{Attempt, Library, Search, Wanted};
     pub use crate::base::report::warn;
     pub use crate::base::settings::{

@@ -1,4 +1,4 @@
-//! What the C interface needs of teams and contexts besides their public calls.
+//! What the interfaces for C and Python need of teams and contexts besides their public calls.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -35,6 +35,11 @@ impl TeamRef {
         self.0.job.abort(status)
     }
 
+    /// Fails the team. The other ranks get `PeerLost`, which quotes `error`.
+    pub fn fail(&self, error: crate::Error) {
+        self.0.fail(error);
+    }
+
     /// Leaves the job without waiting for the other ranks.
     pub fn leave(&self) -> Result<()> {
         self.0.job.leave()
@@ -44,6 +49,11 @@ impl TeamRef {
 /// The context through which a team makes its own one-sided calls.
 pub fn context_of(team: &Team) -> &Context {
     &team.context
+}
+
+/// Refuses a collective whose arguments the binding has found wrong, so that the other ranks do not wait for it.
+pub fn refuse(team: &Team, call: crate::collective::Call, detail: String) -> crate::Error {
+    team.collectives().refuse(call, detail)
 }
 
 /// The rank in the whole job of each of the team's.

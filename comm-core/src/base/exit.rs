@@ -3,9 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicPtr;
 use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
+
+use super::system::lock;
 
 /// Launchers kill every rank once one has failed. Where a failure follows from another rank's, this
 /// pause lets that rank print the cause first, and be the one whose status the launcher takes.
@@ -43,13 +47,30 @@ pub fn fail_now(reason: &str) -> ! {
 /// Only glibc tells a handler the status. With another C library `settle` gets 0: a rank that fails then does
 /// the work of one that succeeds, and its launcher still sees the status.
 pub fn at_exit<F: FnOnce(i32) + Send + 'static>(settle: F) {
-    let entry = Box::into_raw(Box::new((std::process::id(), settle))).cast();
+    let entry: *mut c_void = Box::into_raw(Box::new((std::process::id(), settle))).cast();
+    lock(&HANDLERS).push((with_status::<F>, AtomicPtr::new(entry)));
     // SAFETY: each handler takes such an entry, and is called once.
     unsafe {
         #[cfg(target_env = "gnu")]
         on_exit(with_status::<F>, entry);
         #[cfg(not(target_env = "gnu"))]
         __cxa_atexit(without_status::<F>, entry, std::ptr::null_mut());
+    }
+}
+
+type Handler = (unsafe extern "C" fn(c_int, *mut c_void), AtomicPtr<c_void>);
+static HANDLERS: Mutex<Vec<Handler>> = Mutex::new(Vec::new());
+
+/// `_exit`, after the handlers of [`at_exit`] and no others.
+///
+/// # Safety
+/// No thread has called `exit`, or does so meanwhile.
+pub unsafe fn exit_at_once(status: i32) -> ! {
+    let handlers = std::mem::take(&mut *lock(&HANDLERS));
+    // SAFETY: the C library will not call them, so each is called once, with its entry.
+    unsafe {
+        handlers.into_iter().rev().for_each(|(handler, entry)| handler(status, entry.into_inner()));
+        libc::_exit(status)
     }
 }
 

@@ -8,6 +8,7 @@ pub(crate) mod error;
 pub(crate) mod error_fields;
 pub(crate) mod exit;
 pub(crate) mod exit_state;
+pub(crate) mod interpreter;
 pub(crate) mod label;
 pub(crate) mod library;
 pub(crate) mod reduce;

@@ -8,6 +8,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 
+use crate::base::interpreter::INTERPRETER;
 use crate::base::seqlock::Text;
 
 pub(crate) type Line = &'static Location<'static>;
@@ -22,6 +23,8 @@ pub(crate) enum Site {
     Source(Line),
     /// A function of the C API, whose caller has no `Location`.
     Named(&'static str),
+    /// A file and line of an interpreted program.
+    Script(&'static str),
 }
 
 impl fmt::Display for Site {
@@ -30,6 +33,7 @@ impl fmt::Display for Site {
             Self::Unknown => Ok(()),
             Self::Source(line) => write!(f, " at {}:{}", line.file(), line.line()),
             Self::Named(name) => write!(f, " in {name}"),
+            Self::Script(line) => write!(f, " at {line}"),
         }
     }
 }
@@ -81,6 +85,9 @@ impl Drop for OuterCall {
 impl Site {
     /// Where the thread's present call was made, if its own `line` is that.
     pub(crate) fn of(line: Option<Line>) -> Self {
+        if let Some(line) = INTERPRETER.get().and_then(|interpreter| (interpreter.site)()) {
+            return Self::Script(line);
+        }
         match OUTER.get() {
             Self::Unknown => line.map_or(Self::Unknown, Self::Source),
             outer => outer,

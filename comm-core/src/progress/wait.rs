@@ -204,6 +204,7 @@ impl Waiter<'_> {
         look: &mut dyn FnMut() -> Step<()>,
         awaited: &dyn Fn() -> Awaited,
     ) -> Result<Option<(Step<()>, bool)>> {
+        crate::base::interpreter::pause()?;
         let group = clocks.group;
         let since = |then: u64| Duration::from_nanos(time.saturating_sub(then));
         let mut eventful_turn = || Some(self.turn(look)).filter(|turn| !matches!(turn, (Step::Idle, false)));

@@ -57,7 +57,7 @@ impl Track {
                 match site {
                     Site::Unknown => Ok(()),
                     Site::Source(at) => write!(out, r#","source":"{}:{}""#, Escaped(at.file()), at.line()),
-                    Site::Named(name) => write!(out, r#","source":"{}""#, Escaped(name)),
+                    Site::Named(name) | Site::Script(name) => write!(out, r#","source":"{}""#, Escaped(name)),
                 }
             }
             What::End { bytes, from } => {
