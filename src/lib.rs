@@ -61,6 +61,13 @@ pub mod bytes {
 /// Grids, halo exchanges, mailboxes and array files.
 pub mod patterns {
     pub use comm_patterns::Block;
+
+    /// A distributed array in one `.npy` file, which numpy and any number of ranks can read.
+    ///
+    /// Every call is collective. If it fails on one rank it fails on all, and the team stays usable unless a rank was lost.
+    pub mod npy {
+        pub use comm_patterns::npy::{Dtype, Element, Reader, read, write, write_bytes};
+    }
 }
 
 /// BLAS on the host or a GPU, with whichever library is installed, and products across a team.

@@ -2,6 +2,8 @@
 //!
 //! Programs use it as `unicomm::patterns`.
 
+mod agreement;
 mod block;
+pub mod npy;
 
 pub use block::Block;

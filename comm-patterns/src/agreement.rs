@@ -1,0 +1,70 @@
+//! Bringing all ranks of a team to the same outcome.
+
+use std::io;
+
+use comm_core::{Error, Op, Result, Team};
+
+/// Returns the `bytes` of `root`, whatever their length. Collective.
+pub(crate) fn broadcast_vec(team: &Team, mut bytes: Vec<u8>, root: usize) -> Result<Vec<u8>> {
+    let mut len = [bytes.len()];
+    team.broadcast(&mut len, root)?;
+    bytes.resize(len[0], 0);
+    team.broadcast(&mut bytes, root).map(|()| bytes)
+}
+
+fn broadcast_text(team: &Team, text: &str, root: usize) -> Result<String> {
+    Ok(String::from_utf8_lossy(&broadcast_vec(team, text.into(), root)?).into_owned())
+}
+
+/// Whether `mine` is true on all ranks. Collective.
+pub(crate) fn on_all(team: &Team, mine: bool) -> Result<bool> {
+    let mut all = [u8::from(mine)];
+    team.all_reduce(&mut all, Op::Min).map(|()| all == [1])
+}
+
+/// Gives `Mismatch` to the ranks whose `claim` is not that of rank 0. Collective, and to be followed by [`agree`].
+///
+/// A claim completes the sentence "rank 3 ...".
+pub(crate) fn compare(team: &Team, claim: &str) -> Result<()> {
+    match broadcast_text(team, claim, 0)? {
+        first if first == claim => Ok(()),
+        first => Err(Error::mismatch(format!("rank 0 {first}, but rank {} {claim}", team.rank()))),
+    }
+}
+
+/// Returns `mine` if this rank failed or none did, and otherwise the error of the first that failed. Collective.
+pub(crate) fn agree<R>(team: &Team, operation: &'static str, mine: Result<R>) -> Result<R> {
+    let mut first = [if mine.is_ok() { usize::MAX } else { team.rank() }];
+    team.all_reduce(&mut first, Op::Min)?;
+    let [rank @ ..usize::MAX] = first else { return mine };
+    let (variant, errno, text) = match &mine {
+        Ok(_) => (0, 0, String::new()),
+        Err(Error::Mismatch { detail, .. }) => (MISMATCH, 0, detail.clone()),
+        Err(Error::InvalidArgument { detail, .. }) => (INVALID, 0, detail.clone()),
+        Err(Error::System { action, cause, .. }) => {
+            (SYSTEM, cause.raw_os_error().unwrap_or(0), format!("{action}\0{cause}"))
+        }
+        Err(other) => (0, 0, other.to_string()),
+    };
+    let mut numbers = [variant, errno];
+    team.broadcast(&mut numbers, rank)?;
+    let text = broadcast_text(team, &text, rank)?;
+    let (action, cause) = text.split_once('\0').unwrap_or_default();
+    let action = format!("{action} on rank {rank}");
+    mine.and(Err(match numbers {
+        [MISMATCH, _] => Error::mismatch(text),
+        [INVALID, _] => Error::invalid(operation, format!("on rank {rank}, {text}")),
+        [SYSTEM, 0] => Error::system(action, bad_data(cause)),
+        [SYSTEM, errno] => Error::system(action, io::Error::from_raw_os_error(errno)),
+        _ => Error::unusable(format!("{operation} failed on rank {rank}: {text}")),
+    }))
+}
+
+const MISMATCH: i32 = 1;
+const INVALID: i32 = 2;
+const SYSTEM: i32 = 3;
+
+/// The cause of an error that lies in a file's or a message's contents.
+pub(crate) fn bad_data(detail: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, detail.into())
+}

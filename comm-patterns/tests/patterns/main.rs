@@ -1,0 +1,3 @@
+//! The patterns, through the public API and against serial answers.
+
+mod npy;
