@@ -158,6 +158,16 @@ fn across() -> Result<()> {
         }
         "finalize-first" => {
             typed.barrier()?;
+            // The end of this burst is still in its batch when MPI is finalized.
+            let (last, mut got) = (world.size() - 1, [0]);
+            for index in 0..50 {
+                if world.rank() == last {
+                    world.send(&[index], 0, 0)?;
+                } else if world.rank() == 0 {
+                    world.recv(&mut got, last, 0)?;
+                    assert_eq!(got, [index]);
+                }
+            }
             program.finalize();
             let outcome = count(&world);
             assert!(matches!(outcome, Err(Error::Unusable { .. } | Error::PeerLost { .. })), "{outcome:?}");

@@ -53,6 +53,7 @@ pub mod internal {
     pub use crate::base::site::OuterCall;
     pub use crate::base::system::{lock, random};
     pub use crate::group::fork::{announce_exit, withhold_socket};
+    pub use crate::net::send_gathered;
     pub use crate::seam::bootstrap::Bootstrap;
     pub use crate::seam::census::Census;
     pub use crate::seam::closing::Closing;

@@ -37,12 +37,14 @@ struct Port {
     parcels: Mutex<Parcels>,
     polls_in_vain: AtomicU32,
     frames_with_data: AtomicU64,
+    frames: AtomicU64,
 }
 
 impl Port {
     fn new() -> Self {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).unwrap();
-        Self { timer, parcels: Mutex::default(), polls_in_vain: 0.into(), frames_with_data: 0.into() }
+        let (parcels, polls_in_vain, frames_with_data, frames) = Default::default();
+        Self { timer, parcels, polls_in_vain, frames_with_data, frames }
     }
 
     fn set_timer(&self, parcels: &Parcels, now: Duration) {
@@ -108,6 +110,11 @@ impl Fabric {
         has_data
     }
 
+    /// All the frames that `rank` has sent.
+    pub(crate) fn frames_of(&self, rank: usize) -> usize {
+        self.ports[rank].frames.load(SeqCst) as usize
+    }
+
     /// The frames with data that each rank has sent since the last call.
     pub(crate) fn take_sent(&self) -> Vec<u64> {
         self.ports.iter().map(|port| port.frames_with_data.swap(0, SeqCst)).collect()
@@ -155,6 +162,7 @@ impl Link for Simulated {
         fabric.ports[to].set_timer(&parcels, fabric.began.elapsed());
         fabric.ports[self.rank].polls_in_vain.store(0, SeqCst);
         fabric.ports[self.rank].frames_with_data.fetch_add((!body.is_empty()).into(), SeqCst);
+        fabric.ports[self.rank].frames.fetch_add(1, SeqCst);
         let is_late = !is_held && random.pick(&[true, false, false, false]);
         self.unreported.extend(is_late.then_some(token));
         !is_late

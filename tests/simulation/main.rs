@@ -3,6 +3,7 @@
 //!
 //! `CLUSTER_TEST_SEED=n` gives other delays and layouts. With `--nocapture` the steps are printed.
 
+mod bursts;
 mod link;
 
 use std::sync::atomic::AtomicBool;

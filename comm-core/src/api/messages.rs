@@ -278,6 +278,7 @@ impl Team {
 
     pub(crate) fn await_transfer(&self, operation: &'static str, id: TransferId) -> Result<()> {
         if self.state.endpoint().is_done(id) {
+            self.group().job.end_burst();
             return Ok(());
         }
         let mut seen = 0;

@@ -56,3 +56,17 @@ pub fn spawn<R: Send + 'static>(
     without_signals(|| thread::Builder::new().name(name.into()).spawn(counted))
         .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
 }
+
+/// Lets this thread, when it wakes, take the core from one that computes. It asks for the shortest time slice, which
+/// Linux heeds from 6.12 on. Otherwise it would wait for the end of the other's slice.
+pub(crate) fn run_promptly() {
+    const SHORTEST_SLICE_IN_NANOSECONDS: u64 = 100_000;
+    // SAFETY: zeros are valid attributes, and the kernel is told their size. Both calls are about this thread.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0) == 0 {
+            attributes.sched_runtime = SHORTEST_SLICE_IN_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}

@@ -95,6 +95,12 @@ impl Job {
         self.node_of(rank) == self.node_of(self.rank)
     }
 
+    /// Sends the short frames that have been gathered, before a wait.
+    #[inline]
+    pub(crate) fn end_burst(&self) {
+        self.network.iter().for_each(|network| network.end_burst());
+    }
+
     /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
     pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
         let are_others_stuck = |network: &Arc<Network>| {

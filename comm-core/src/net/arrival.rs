@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::channel::Completion;
 use super::control::records_in;
+use super::gather::{LONGEST_BATCH, next_frame};
 use super::request::Outgoing;
 use super::window::Writing;
 use super::{Frame, NetworkState, Owner, Token};
@@ -34,6 +35,8 @@ pub(super) enum Arriving {
     Whole(TeamId, Label, Vec<u8>),
     Writing(Writing),
     Control(Frame, Vec<u8>),
+    /// A batch of this length. The vector has room for it.
+    Batch(Vec<u8>, usize),
 }
 
 pub(super) struct Arrivals<'a, 'claim> {
@@ -54,7 +57,7 @@ impl Sink for Arrivals<'_, '_> {
     fn place(&mut self, from: usize, head: &Head, len: usize) -> Option<NonNull<u8>> {
         let peer =
             (from < self.state.peers.size && len <= LONGEST_BODY).then(|| &mut self.state.peers[from])?;
-        peer.was_heard = true;
+        (!peer.is_refused).then(|| peer.was_heard = true)?;
         if !std::mem::replace(&mut peer.is_in_contact, true) && self.state.is_finished {
             self.state.answer(from, Frame::Farewell {});
         }
@@ -62,6 +65,11 @@ impl Sink for Arrivals<'_, '_> {
             Frame::Whole { team, from: sender, tag, matched } if len <= LONGEST_WHOLE => {
                 let label = Label::from_wire(self.state.check_sender(from, team, sender)?, tag, len)?;
                 self.place_whole(from, team, label, matched)?
+            }
+            Frame::Batch {} if len <= LONGEST_BATCH => {
+                let mut room = self.state.gathering.take_spare();
+                room.try_reserve(len).ok()?;
+                (NonNull::new(room.as_mut_ptr())?, Arriving::Batch(room, len))
             }
             Frame::Data { request } => self.state.place_data(from, request, len)?,
             frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
@@ -96,6 +104,18 @@ impl Sink for Arrivals<'_, '_> {
             // SAFETY: the link has written the body where `place_put` said.
             Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
             Some(Arriving::Control(frame, body)) => state.take_control(from, frame, &body),
+            Some(Arriving::Batch(mut bytes, len)) => {
+                // SAFETY: the link has written that many bytes into the vector's room.
+                unsafe { bytes.set_len(len) };
+                if self.unpack(from, &bytes).is_none() {
+                    // The link keeps the memory that it has until it refuses the peer's next frame, or is asked for it.
+                    let peer = &mut self.state.peers[from];
+                    peer.is_refused = true;
+                    peer.loss
+                        .get_or_insert(Loss::Broken("it sent a batch of frames that was refused".into()));
+                }
+                self.state.gathering.keep_spare(bytes);
+            }
         }
     }
 
@@ -120,6 +140,18 @@ impl Sink for Arrivals<'_, '_> {
 }
 
 impl Arrivals<'_, '_> {
+    /// Takes in the frames of a batch, as if each had come alone. Returns `None` at the first that is refused.
+    fn unpack(&mut self, from: usize, mut batch: &[u8]) -> Option<()> {
+        while !batch.is_empty() {
+            let (head, body) = next_frame(&mut batch).filter(|(head, _)| !Frame::is_batch(head))?;
+            let room = self.place(from, &head, body.len())?;
+            // SAFETY: `place` has given room for that many bytes.
+            unsafe { self.state.gathering.copier.copy(room.as_ptr(), body.as_ptr(), body.len()) };
+            self.landed(from);
+        }
+        Some(())
+    }
+
     #[inline]
     fn place_whole(&mut self, peer: usize, team: TeamId, label: Label, matched: u64) -> Placed {
         let (state, len) = (&mut *self.state, label.bytes);

@@ -37,6 +37,7 @@ struct Receipts(Vec<(usize, u64)>);
 
 impl Receipts {
     fn ask(locked: &mut LockedLink) -> Self {
+        locked.stop_gathering();
         let peers = locked.state.peers.in_contact().into_iter();
         let ask = |peer| {
             locked.may_lose_frames_to(peer).then(|| locked.state.peers[peer].writes += 1)?;
@@ -95,6 +96,7 @@ impl Network {
     pub(crate) fn close(&self, mut closing: Closing) -> Result<()> {
         self.join_thread();
         let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
+        locked.stop_gathering();
         while !locked.state.sending.is_empty() && sent.is_ok() {
             if !locked.poll_or_rest() {
                 let missing = locked.state.peers.select(|peer| !peer.sending.is_empty());
@@ -161,6 +163,13 @@ pub(super) fn deliver_at_exit(shared: &Arc<Shared>, closing: Closing) {
     }
     open.retain(|(shared, _)| shared.strong_count() > 0);
     open.push((Arc::downgrade(shared), closing));
+}
+
+/// Hands every link what has been gathered for it. A back end calls this before it ends a link by itself.
+pub fn send_gathered() {
+    let open = Vec::from_iter(lock(&OPEN).iter().filter_map(|(shared, _)| shared.upgrade()));
+    let gathered = open.iter().filter(|shared| shared.timer.has_batches());
+    gathered.filter_map(|shared| lock_at_exit(shared)).for_each(|mut locked| locked.end_burst());
 }
 
 /// The links move together, since they may be each other's peers. They stay open for a later handler that finalizes.

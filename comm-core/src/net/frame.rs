@@ -32,6 +32,12 @@ macro_rules! frames {
     };
 }
 
+impl Frame {
+    pub(super) fn is_batch(head: &Head) -> bool {
+        head[0] as u8 == Kind::Batch as u8
+    }
+}
+
 #[inline]
 fn pack(kind: Kind, fields: &[u64]) -> Head {
     let mut head = Head::default();
@@ -104,6 +110,9 @@ frames! {
     /// Asks for the key to native transfers.
     AskKey { window },
     Key { window },
+
+    /// The body is other frames, which have been [gathered](super::gather).
+    Batch {},
 }
 
 #[cfg(test)]

@@ -3,13 +3,14 @@
 //! One lock guards the link and all that belongs with it. Whichever thread holds it polls for all: a
 //! thread that waits does so itself, and the [`progress`] thread takes over when none does. Messages
 //! go to their team's [`channel`], requests for symmetric memory are served from its [`window`]s, and
-//! whatever has lent memory is a [`request`].
+//! whatever has lent memory is a [`request`]. Short frames that follow each other [`gather`] on their way out.
 
 mod arrival;
 mod channel;
 mod control;
 mod exiting;
 mod frame;
+mod gather;
 mod peers;
 mod progress;
 mod request;
@@ -32,7 +33,9 @@ use self::channel::Channel;
 pub(crate) use self::channel::Completion;
 use self::control::Control;
 pub(crate) use self::control::LONGEST_TRACE;
+pub use self::exiting::send_gathered;
 pub(crate) use self::frame::Frame;
+use self::gather::Gathering;
 use self::peers::Peer;
 use self::progress::Shared;
 use self::request::{Outgoing, Request, Sending};
@@ -98,6 +101,7 @@ struct NetworkState {
     last_token: Token,
     /// Answers that wait for the poll to end.
     outbox: Vec<Outgoing>,
+    gathering: Gathering,
     sleepers: Vec<NonNull<dyn Sleeper>>,
     /// Where the bodies go that nobody wants. Its address never changes.
     drain: Vec<u8>,
@@ -184,6 +188,12 @@ impl LockedLink {
     ///
     /// With `claim`, messages for that team can go straight into the receives that wait for them.
     pub(crate) fn poll(&mut self, claim: Option<Claim<'_>>) -> bool {
+        self.end_burst();
+        self.poll_link(claim)
+    }
+
+    /// The same, but a burst goes on.
+    fn poll_link(&mut self, claim: Option<Claim<'_>>) -> bool {
         let Some(link) = &mut self.link else { return false };
         let before = self.state.served + self.state.news;
         let moved = link.poll(&mut Arrivals { state: &mut self.state, claim }).unwrap_or_else(|error| {
@@ -240,6 +250,7 @@ impl NetworkState {
             sending: BTreeMap::new(),
             last_token: 0,
             outbox: Vec::new(),
+            gathering: Gathering::new(),
             sleepers: Vec::new(),
             drain: Vec::new(),
             served: 0,

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::Token;
 use super::arrival::Arriving;
+use super::gather::Batch;
+use super::window::Flushes;
 use crate::base::by_rank::ByRank;
 use crate::base::exit_state::ExitState;
 use crate::seam::link::Loss;
@@ -23,12 +25,16 @@ pub(super) struct Peer {
     pub(super) reported_exit: Option<ExitState>,
     pub(super) loss: Option<Loss>,
     pub(super) arriving: Option<Arriving>,
+    /// Whether a frame in a batch of its was refused, so that all that follow are.
+    pub(super) is_refused: bool,
+    pub(super) batch: Batch,
     /// What the link has not finished with, and how many of those are native transfers.
     pub(super) sending: BTreeSet<Token>,
     pub(super) natives: usize,
     /// How many writes to its symmetric memory have been sent, and how many are known to have landed.
     pub(super) writes: u64,
     pub(super) landed: u64,
+    pub(super) flushes: Flushes,
     /// The native transfers that were given up and may yet land, which no flush covers.
     pub(super) abandoned: usize,
     /// Grows as the frames of a long transfer to or from it go by.
@@ -48,7 +54,7 @@ impl Peer {
     pub(super) fn lose(&mut self, loss: Loss) -> BTreeSet<Token> {
         self.loss.get_or_insert(loss);
         self.lost_at.get_or_insert_with(Instant::now);
-        (self.arriving, self.natives) = (None, 0);
+        (self.arriving, self.natives, self.batch) = (None, 0, Batch::default());
         std::mem::take(&mut self.sending)
     }
 }

@@ -5,13 +5,14 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
+use super::gather::Timer;
 use super::{LockedLink, Network, exiting};
 use crate::base::background;
 use crate::base::system::lock;
@@ -31,8 +32,10 @@ pub(super) struct Shared {
     /// Whether the program has polled since the thread last looked. No data hangs on it.
     pub(super) is_attended: AtomicBool,
     must_stop: AtomicBool,
-    /// Readable once the thread must stop.
+    is_standing_by: AtomicBool,
+    /// Ends the thread's sleep.
     alarm: OwnedFd,
+    pub(super) timer: Arc<Timer>,
     link: Option<OwnedFd>,
 }
 
@@ -43,6 +46,8 @@ impl Shared {
         Ok(Self {
             link: link.map(|descriptor| descriptor.try_clone_to_owned()).transpose().map_err(failed)?,
             alarm: rustix::event::eventfd(0, EventfdFlags::CLOEXEC).map_err(|cause| failed(cause.into()))?,
+            timer: Timer::new().map_err(|cause| failed(cause.into()))?.into(),
+            is_standing_by: AtomicBool::new(false),
             locked: Mutex::new(locked),
             is_attended: AtomicBool::new(false),
             must_stop: AtomicBool::new(false),
@@ -60,19 +65,23 @@ impl Shared {
     }
 
     fn serve(&self) {
+        background::run_promptly();
         let (mut served, mut served_at) = (0, None::<Instant>);
         while !self.must_stop.load(Relaxed) {
-            if self.is_attended.swap(false, Relaxed) {
+            // This store and swap pair with those of `hand_over`: either no stand-by begins, or that ends it.
+            self.is_standing_by.store(true, SeqCst);
+            if self.is_attended.swap(false, SeqCst) {
                 let in_demand = served_at.is_some_and(|then| then.elapsed() < IN_DEMAND_FOR);
-                thread::park_timeout(if in_demand { SHORT_STAND_BY } else { STAND_BY });
+                self.sleep(None, if in_demand { SHORT_STAND_BY } else { STAND_BY });
                 continue;
             }
+            self.is_standing_by.store(false, Relaxed);
             let mut locked = lock(&self.locked);
             // Whoever takes the lock after stopping this thread may count on its being out of the link.
             if self.must_stop.load(Relaxed) {
                 return;
             }
-            let moved = locked.poll(None);
+            let moved = locked.poll_link(None);
             if std::mem::replace(&mut served, locked.state.served) != served {
                 served_at = Some(Instant::now());
             }
@@ -80,7 +89,9 @@ impl Shared {
             let limit = if moved { Duration::ZERO } else { link.rest() };
             drop(locked);
             if !limit.is_zero() {
-                self.sleep(limit.min(LONGEST_SLEEP));
+                self.sleep(self.link.as_ref(), limit.min(LONGEST_SLEEP));
+            } else if self.timer.has_batches() {
+                self.sleep(None, limit);
             } else if !moved {
                 thread::yield_now();
             }
@@ -89,14 +100,28 @@ impl Shared {
 
     pub(super) fn stop_serving(&self) {
         self.must_stop.store(true, Relaxed);
+        self.wake();
+    }
+
+    fn wake(&self) {
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
-    fn sleep(&self, limit: Duration) {
-        let watch = |descriptor| PollFd::new(descriptor, PollFlags::IN);
-        let mut watched = [watch(&self.alarm), watch(self.link.as_ref().unwrap_or(&self.alarm))];
+    /// Sleeps until `link` has work, and sends the batches if their time has come.
+    fn sleep(&self, link: Option<&OwnedFd>, limit: Duration) {
+        let descriptors = [&self.alarm, &self.timer.descriptor, link.unwrap_or(&self.alarm)];
+        let mut watched = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::IN));
         // Waking early, for any reason, is harmless.
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
+        }
+        if !watched[1].revents().is_empty() {
+            let mut locked = lock(&self.locked);
+            if !self.must_stop.load(Relaxed) {
+                locked.send_overdue_batches();
+            }
+        }
     }
 }
 
@@ -105,20 +130,22 @@ impl Network {
     pub(crate) fn start_serving(&self, closing: Closing) -> Result<()> {
         let shared = self.shared.clone();
         *lock(&self.thread) = Some(background::spawn("unicomm link", move || shared.serve())?);
+        self.lock().state.gathering.timer = Some(self.shared.timer.clone());
         exiting::deliver_at_exit(&self.shared, closing);
         Ok(())
     }
 
     /// Tells the progress thread that this one has stopped polling, which ends its stand-by.
     pub(crate) fn hand_over(&self) {
-        self.shared.is_attended.store(false, Relaxed);
-        lock(&self.thread).iter().for_each(|handle| handle.thread().unpark());
+        self.shared.is_attended.store(false, SeqCst);
+        if self.shared.is_standing_by.swap(false, SeqCst) {
+            self.shared.wake();
+        }
     }
 
     pub(super) fn join_thread(&self) {
         let Some(handle) = lock(&self.thread).take() else { return };
         self.shared.stop_serving();
-        handle.thread().unpark();
         let _ = handle.join();
     }
 }

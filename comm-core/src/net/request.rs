@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::arrival::Arriving;
 use super::channel::Completion;
+use super::gather::Timing;
 use super::window::Memory;
 use super::{Frame, Lent, LockedLink, NetworkState};
 use crate::base::label::{Label, Lane, TeamId, TransferId};
@@ -59,6 +60,7 @@ pub(super) enum Keep {
     Native,
     Memory(#[expect(dead_code, reason = "held for its drop")] Memory),
     Bytes(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
+    Batch(Vec<u8>),
 }
 
 /// What a [`Sink`](crate::seam::link::Sink) wants from the link, which it may not call.
@@ -84,21 +86,35 @@ pub(super) fn bodies(memory: Lent) -> impl Iterator<Item = (usize, Lent)> {
 /// Whether a frame is a message that on one node would go into its receiver's inbox, even if that rank has ended.
 /// It counts as sent here too. An error would fail the team, and so cost the messages that have come from that rank.
 fn is_short_message(frame: Frame, len: usize) -> bool {
-    let is_users = |tag| Label::from_wire(0, tag, len).is_some_and(|label| label.lane == Lane::User);
     len <= or_tiny(16 << 10, 1 << 10) && matches!(frame, Frame::Whole { tag, .. } if is_users(tag))
+}
+
+fn is_users(tag: u64) -> bool {
+    Label::from_wire(0, tag, 0).is_some_and(|label| label.lane == Lane::User)
+}
+
+/// Only the program's messages and one-sided calls may be held back. A collective can end with a frame that others wait for.
+#[inline]
+fn timing_of(frame: Frame) -> Timing {
+    match frame {
+        Frame::Whole { tag, .. } if is_users(tag) => Timing::InBurst,
+        Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. } => Timing::InBurst,
+        Frame::Get { .. } | Frame::Atomic { .. } => Timing::InBurst,
+        _ => Timing::Now,
+    }
 }
 
 impl LockedLink {
     /// Sends a frame with no body, which nobody waits for.
     pub(crate) fn tell(&mut self, peer: usize, frame: Frame) {
         // SAFETY: there is no body.
-        unsafe { self.transmit(peer, frame, NO_BODY, 0, Keep::Nothing) };
+        unsafe { self.transmit(peer, (frame, None), NO_BODY, 0, Keep::Nothing) };
     }
 
     /// Likewise with a body.
     pub(super) fn tell_with(&mut self, peer: usize, frame: Frame, mut body: Vec<u8>) {
         // SAFETY: the vector is kept.
-        unsafe { self.transmit(peer, frame, body.as_mut_slice().into(), 0, Keep::Bytes(body)) };
+        unsafe { self.transmit(peer, (frame, None), body.as_mut_slice().into(), 0, Keep::Bytes(body)) };
     }
 
     /// Sends `data` in as many frames as it takes, each with the head that `frame` makes from its
@@ -114,9 +130,27 @@ impl LockedLink {
         owner: Owner,
         frame: impl Fn(usize, bool) -> Frame,
     ) -> Option<Token> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_when(peer, data, owner, None, frame) }
+    }
+
+    /// The same with a timing, if it is not to be the frames' own.
+    ///
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline]
+    pub(super) unsafe fn send_when(
+        &mut self,
+        peer: usize,
+        data: Lent,
+        owner: Owner,
+        timing: Option<Timing>,
+        frame: impl Fn(usize, bool) -> Frame,
+    ) -> Option<Token> {
+        self.make_room_for(peer);
         let (token, mut unsent) = (self.state.draw_token(), 0);
         for (at, body) in bodies(data) {
-            let frame = frame(at, at + body.len() == data.len());
+            let frame = (frame(at, at + body.len() == data.len()), timing);
             // SAFETY: the caller's promise.
             unsent += usize::from(!unsafe { self.transmit(peer, frame, body, token, Keep::Nothing) });
         }
@@ -134,6 +168,7 @@ impl LockedLink {
         owner: Owner,
         request: impl FnOnce(Token) -> Frame,
     ) -> Token {
+        self.make_room_for(peer);
         let token = self.state.await_bytes(peer, into, owner, self.state.peers[peer].writes);
         self.tell(peer, request(token));
         token
@@ -222,25 +257,63 @@ impl LockedLink {
 
     pub(super) fn empty_outbox(&mut self) {
         let mut outbox = std::mem::take(&mut self.state.outbox);
-        for outgoing in outbox.drain(..) {
+        let mut all = outbox.drain(..).peekable();
+        while let Some(outgoing) = all.next() {
             match outgoing {
                 Outgoing::Frame(peer, frame, body, keep) => {
+                    let has_next = matches!(all.peek(), Some(&Outgoing::Frame(next, ..)) if next == peer);
+                    let timing = Some(if has_next { Timing::WithNext } else { Timing::Now });
                     // SAFETY: `keep` holds the body.
-                    unsafe { self.transmit(peer, frame, body, 0, keep) };
+                    unsafe { self.transmit(peer, (frame, timing), body, 0, keep) };
                 }
                 Outgoing::Key(peer, window) => self.send_key(peer, window),
                 Outgoing::Learn(peer, window, key) => self.learn_key(peer, window, &key),
             }
         }
+        drop(all);
         self.state.outbox = outbox;
+    }
+
+    /// Returns whether the frame has left, or has been copied and will.
+    ///
+    /// # Safety
+    /// `keep` holds the body, or it stays readable until `request` is finished or withdrawn.
+    #[inline]
+    unsafe fn transmit(
+        &mut self,
+        peer: usize,
+        (frame, timing): (Frame, Option<Timing>),
+        body: Lent,
+        request: Token,
+        keep: Keep,
+    ) -> bool {
+        let timing = timing.unwrap_or_else(|| timing_of(frame));
+        let is_reachable = self.link.is_some() && self.state.peers[peer].loss.is_none();
+        // SAFETY: the caller's promise.
+        if is_reachable && unsafe { self.gather(peer, &frame.encode(), body, timing) } {
+            return true;
+        }
+        // SAFETY: likewise.
+        let has_left = unsafe { self.hand_to_link(peer, frame, body, request, keep) };
+        if timing == Timing::InBurst {
+            self.state.gathering.note_sent();
+        }
+        has_left
     }
 
     /// Returns whether the frame has left.
     ///
     /// # Safety
-    /// `keep` holds the body, or it stays readable until `request` is finished or withdrawn.
+    /// As for `transmit`.
     #[inline]
-    unsafe fn transmit(&mut self, peer: usize, frame: Frame, body: Lent, request: Token, keep: Keep) -> bool {
+    pub(super) unsafe fn hand_to_link(
+        &mut self,
+        peer: usize,
+        frame: Frame,
+        body: Lent,
+        request: Token,
+        keep: Keep,
+    ) -> bool {
         let known = &mut self.state.peers[peer];
         let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else {
             return known.has_ended() && is_short_message(frame, body.len());
@@ -252,6 +325,8 @@ impl LockedLink {
         if !has_left {
             let keep = if is_short_message(frame, body.len()) { Keep::ShortMessage } else { keep };
             self.state.add_sending(token, peer, request, body.len(), keep);
+        } else if let Keep::Batch(bytes) = keep {
+            self.state.gathering.keep_spare(bytes);
         }
         has_left
     }
@@ -300,6 +375,7 @@ impl NetworkState {
         let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
         known.sending.insert(token);
         known.natives += usize::from(is_native);
+        known.batch.unsent += usize::from(matches!(keep, Keep::Batch(_)));
         self.sending.insert(token, Sending { peer, request, is_full: len == LONGEST_BODY, keep });
     }
 
@@ -328,6 +404,10 @@ impl NetworkState {
             known.natives -= usize::from(is_native);
             known.abandoned -= usize::from(is_native && request == 0);
             known.full_bodies += u64::from(is_full);
+            if let Keep::Batch(bytes) = keep {
+                known.batch.unsent -= 1;
+                self.gathering.keep_spare(bytes);
+            }
             self.advance(request, false, |request| request.unsent -= 1);
         }
     }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::arrival::Arrivals;
+use super::gather::LONGEST_BATCH;
 use super::*;
 use crate::base::copy::Copier;
 use crate::base::exit_state::ExitState;
@@ -86,6 +87,7 @@ fn a_frame_is_refused_just_beyond_each_limit() {
         ((whole(1, 1 << 32), 0), (whole(1, 2 << 32), 0)),
         ((depart(2, 1), 0), (depart(3, 1), 0)),
         ((depart(1, 1), 0), (depart(1, 0), 0)),
+        ((Frame::Batch {}, LONGEST_BATCH), (Frame::Batch {}, LONGEST_BATCH + 1)),
         ((late, LONGEST_BODY), (late, LONGEST_BODY + 1)),
     ];
     for ((good, good_len), (bad, bad_len)) in limits {
@@ -99,6 +101,34 @@ fn data_must_fit_its_request_and_come_from_its_peer() {
     let data = |request| Frame::Data { request };
     assert!(is_accepted(1, data, 16));
     assert!(!is_accepted(1, data, 17) && !is_accepted(2, data, 16) && !is_accepted(3, data, 16));
+}
+
+#[test]
+fn a_batch_is_checked_like_its_frames() {
+    let record =
+        |frame: Frame, len: u64| bytemuck::cast_slice(&[&frame.encode()[..], &[len]].concat()).to_vec();
+    let put = |offset, len| [record(Frame::Put { window: WINDOW, offset }, len), vec![7; 3]].concat();
+    let batches = [
+        (put(LEN - 3, 3), true),
+        (Vec::new(), true),
+        (put(LEN - 2, 3), false),
+        (put(0, 4), false),
+        (put(0, 2), false),
+        (put(0, u64::MAX), false),
+        ([record(Frame::Batch {}, 59), put(0, 3)].concat(), false),
+    ];
+    for (last, is_good) in batches {
+        let mut buffer = [0; 16];
+        let (mut locked, request) = locked(&mut buffer);
+        let batch = [record(Frame::Data { request }, 16), vec![9; 16], last].concat();
+        let mut sink = Arrivals { state: &mut locked.state, claim: None };
+        let room = sink.place(1, &Frame::Batch {}.encode(), batch.len()).unwrap();
+        // SAFETY: the sink has lent that many bytes.
+        unsafe { room.as_ptr().copy_from(batch.as_ptr(), batch.len()) };
+        sink.landed(1);
+        assert_eq!(sink.place(1, &Frame::Flush { writes: 0 }.encode(), 0).is_some(), is_good);
+        assert!(locked.loss_of(1).is_none() == is_good && locked.collect(request) && buffer == [9; 16]);
+    }
 }
 
 #[test]

@@ -113,6 +113,7 @@ impl Waiter<'_> {
             Step::Done(found) => Some(found),
             _ => None,
         };
+        self.group.job.end_burst();
         // Spinning in line would keep the link waiting.
         let quick = if self.group.span.is_some() { found() } else { self.caller.spin(found) };
         match quick {
@@ -128,6 +129,7 @@ impl Waiter<'_> {
         mut look: impl FnMut() -> Step<R>,
         awaited: impl Fn() -> Awaited,
     ) -> Result<R> {
+        self.group.job.end_burst();
         let (mut found, timed) = (None, self.caller.start_timing());
         let mut look = || match look() {
             Step::Done(done) => {

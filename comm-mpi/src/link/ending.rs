@@ -12,7 +12,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use comm_backend::Heartbeat;
-use comm_core::internal::{Head, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now, warn};
+use comm_core::internal::{
+    Head, Loss, PAUSE_BEFORE_FAILING, Sink, announce_exit, fail_now, send_gathered, warn,
+};
 use comm_core::{Error, Result};
 
 use super::channel::Channel;
@@ -234,6 +236,7 @@ impl State {
 /// Ends every link, at the start of `MPI_Finalize`. Like that, it waits for the other ranks.
 pub(crate) fn end_all() {
     abort_after_loss();
+    send_gathered();
     advance_all(|_| false, abort_after_loss);
     links().clear();
     if NEEDS_PAUSE.swap(false, Relaxed) {
@@ -276,6 +279,7 @@ fn abort_after_loss() {
 
 /// Keeps every link out of MPI from now on, except through [`end_all`] and [`part_all`].
 pub(crate) fn halt_all() {
+    send_gathered();
     IS_HALTED.store(true, Relaxed);
     let start = Instant::now();
     for shared in links().clone() {

@@ -94,6 +94,7 @@ impl Scope<'_, '_> {
     /// Waits for all that is pending. A message that does not fit holds up none of the rest.
     fn complete(&self) -> Result<()> {
         let (team, mut outcome) = (self.team, Ok(()));
+        team.group().job.end_burst();
         if let Some(list) = self.list.get() {
             while let Some(id) = { team.state.endpoint().oldest_pending(list) } {
                 team.await_transfer("end of scope", id)?;

@@ -6,6 +6,7 @@ mod serving;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub(super) use self::reaching::Flushes;
 pub(super) use self::serving::Writing;
 use super::{Lent, LockedLink};
 use crate::base::copy::Copier;

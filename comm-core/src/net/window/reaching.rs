@@ -1,11 +1,22 @@
 //! This rank's way into the windows of other nodes.
 
 use super::{WindowId, native};
+use crate::net::gather::Timing;
 use crate::net::{Frame, Lent, LockedLink, Owner, Token};
 use crate::seam::link::Native;
 
 /// A native put waits until it has landed and a frame does not, so short puts are better off as frames.
 const SHORTEST_NATIVE_PUT: usize = 16 << 10;
+
+/// A rank's flushes of one peer. Each count is of its writes to that peer.
+#[derive(Default)]
+pub(in crate::net) struct Flushes {
+    /// What the peer has been asked to confirm, and what a caller last wanted confirmed.
+    asked: u64,
+    wanted: u64,
+    /// Whether that was a single write. The next is then likely to be one too, and takes its flush along.
+    was_single: bool,
+}
 
 impl LockedLink {
     /// [`send`](Self::send) for frames that write to the peer's symmetric memory, which a flush covers.
@@ -19,9 +30,16 @@ impl LockedLink {
         owner: Owner,
         frame: impl Fn(usize, bool) -> Frame,
     ) -> Option<Token> {
-        self.state.peers[peer].writes += 1;
+        let known = &mut self.state.peers[peer];
+        let flushes_now = known.flushes.was_single && known.flushes.wanted == known.writes;
+        known.writes += 1;
+        let timing = flushes_now.then_some(Timing::WithNext);
         // SAFETY: the caller's promise.
-        unsafe { self.send(peer, data, owner, frame) }
+        let request = unsafe { self.send_when(peer, data, owner, timing, frame) };
+        if flushes_now {
+            self.ask_for_receipt(peer);
+        }
+        request
     }
 
     /// Starts a native put, which has landed when its request is finished, if that is the better way.
@@ -65,8 +83,22 @@ impl LockedLink {
 
     /// Asks the peer to confirm all writes, unless it has. Returns what [`has_landed`](Self::has_landed) takes.
     pub(crate) fn flush(&mut self, peer: usize) -> Option<u64> {
-        let writes = Some(self.state.peers[peer].writes).filter(|&writes| !self.has_landed(peer, writes));
-        writes.inspect(|&writes| self.tell(peer, Frame::Flush { writes }))
+        let known = &self.state.peers[peer];
+        let (writes, more) = (known.writes, known.writes - known.flushes.wanted);
+        if more > 0 {
+            let flushes = &mut self.state.peers[peer].flushes;
+            (flushes.wanted, flushes.was_single) = (writes, more == 1);
+        }
+        (!self.has_landed(peer, writes)).then(|| self.ask_for_receipt(peer))
+    }
+
+    fn ask_for_receipt(&mut self, peer: usize) -> u64 {
+        let known = &mut self.state.peers[peer];
+        let writes = known.writes;
+        if std::mem::replace(&mut known.flushes.asked, writes) < writes {
+            self.tell(peer, Frame::Flush { writes });
+        }
+        writes
     }
 
     pub(crate) fn has_landed(&self, peer: usize, writes: u64) -> bool {

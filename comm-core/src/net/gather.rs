@@ -1,0 +1,259 @@
+//! Gathers the short frames of a burst, so that those for one peer share a system call.
+//!
+//! A *burst* is the program's messages and one-sided calls, for as long as they follow each other closely and with no wait.
+//! Its first frame to each peer goes at once. The others are copied into that peer's *batch*, and count as sent. A batch
+//! goes as one frame: when it is full, with a frame that cannot wait, at the next wait, or when the timer ends.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::request::Keep;
+use super::{Frame, Lent, LockedLink, Network};
+use crate::base::copy::Copier;
+use crate::base::tiny::or_tiny;
+use crate::seam::link::Head;
+
+/// The longest body that is gathered, and the longest batch, which every link sends in one piece.
+const LONGEST_GATHERED: usize = or_tiny(16 << 10, 1 << 10);
+pub(super) const LONGEST_BATCH: usize = or_tiny(56 << 10, 4 << 10);
+
+/// A pause of this length ends a burst. It is about what a frame costs over TCP.
+const PAUSE: Duration = Duration::from_micros(10);
+
+/// How long a frame stays in a batch at most, if the rank does not wait.
+const LONGEST_STAY: Duration = Duration::from_micros(400);
+
+/// A burst to one peer that is this short gains nothing by gathering, if a wait or else the timer has to send its batch.
+/// So the next burst sends that many frames at once.
+const SHORT_BEFORE_WAIT: u32 = 2;
+const SHORT_BEFORE_TIMER: u32 = 8;
+
+/// With so many batches for a peer still in the link, its frames are no longer copied, and their callers wait.
+const MOST_UNSENT: usize = 8;
+const MOST_SPARE: usize = 16;
+
+/// What precedes each body in a batch: the frame's head, and the body's length.
+type Record = [u64; 7];
+
+/// When a frame has to leave.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Timing {
+    Now,
+    InBurst,
+    /// The caller sends another to that peer before it unlocks the link.
+    WithNext,
+}
+
+/// What threads use of this without the link's lock.
+pub(super) struct Timer {
+    /// Readable when the progress thread must send the batches.
+    pub(super) descriptor: OwnedFd,
+    /// Whether there may be any. It tells a thread to take the lock, which is what orders them.
+    has_batches: AtomicBool,
+}
+
+impl Timer {
+    pub(super) fn new() -> rustix::io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let descriptor = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        Ok(Self { descriptor, has_batches: AtomicBool::new(false) })
+    }
+
+    pub(super) fn has_batches(&self) -> bool {
+        self.has_batches.load(Relaxed)
+    }
+
+    /// Zero turns it off. Either way it stops being readable.
+    fn set(&self, after: Duration) {
+        let it_value = Timespec::try_from(after).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        // Only a bad descriptor or a bad time is refused.
+        let _ = time::timerfd_settime(&self.descriptor, TimerfdTimerFlags::empty(), &setting);
+    }
+}
+
+pub(super) struct Gathering {
+    /// `None` while no thread watches it. No frame then outlasts the lock.
+    pub(super) timer: Option<Arc<Timer>>,
+    timer_set_at: Option<Instant>,
+    /// The number of the burst, and when the link last took a frame of it.
+    burst: u64,
+    sent_at: Option<Instant>,
+    /// The peers whose batches the timer is set for.
+    peers: Vec<usize>,
+    /// Empty vectors, for batches that go and that come.
+    spare: Vec<Vec<u8>>,
+    pub(super) copier: Copier,
+}
+
+/// What is gathered for one peer.
+#[derive(Default)]
+pub(super) struct Batch {
+    bytes: Vec<u8>,
+    is_listed: bool,
+    /// The last burst that had frames for the peer, and how many.
+    burst: u64,
+    frames: u32,
+    /// How many frames of a burst go at once, if more than the first.
+    at_once: u32,
+    /// How many earlier batches the link has not finished with.
+    pub(super) unsent: usize,
+}
+
+impl Gathering {
+    pub(super) fn new() -> Self {
+        let (timer, timer_set_at, burst, sent_at, peers, spare) = Default::default();
+        Self { timer, timer_set_at, burst, sent_at, peers, spare, copier: Copier::cached() }
+    }
+
+    pub(super) fn take_spare(&mut self) -> Vec<u8> {
+        self.spare.pop().unwrap_or_default()
+    }
+
+    pub(super) fn keep_spare(&mut self, mut bytes: Vec<u8>) {
+        bytes.clear();
+        self.spare.extend((self.spare.len() < MOST_SPARE).then_some(bytes));
+    }
+
+    #[inline]
+    pub(super) fn note_sent(&mut self) {
+        self.sent_at = Some(Instant::now());
+    }
+
+    /// Counts a frame of a burst. If it is one to gather, sees to it that its batch will go.
+    #[inline]
+    fn holds_back(&mut self, peer: usize, batch: &mut Batch) -> bool {
+        if self.peers.is_empty() && self.sent_at.is_none_or(|then| then.elapsed() > PAUSE) {
+            self.burst += 1;
+        }
+        let is_same_burst = std::mem::replace(&mut batch.burst, self.burst) == self.burst;
+        batch.frames = if is_same_burst { batch.frames.saturating_add(1) } else { 1 };
+        let Some(timer) = self.timer.as_ref().filter(|_| batch.frames > batch.at_once.max(1)) else {
+            return false;
+        };
+        if self.peers.is_empty() {
+            timer.has_batches.store(true, Relaxed);
+            // Bursts in quick succession share one setting, and keep the timer from ever ending.
+            let now = Instant::now();
+            if self.timer_set_at.is_none_or(|then| now - then > LONGEST_STAY / 2) {
+                self.timer_set_at = Some(now);
+                timer.set(LONGEST_STAY);
+            }
+        }
+        self.peers.extend((!std::mem::replace(&mut batch.is_listed, true)).then_some(peer));
+        true
+    }
+}
+
+impl LockedLink {
+    /// Copies a frame into its peer's batch, if that is the better way. If not, the frame is the peer's next to go.
+    ///
+    /// # Safety
+    /// `body` is readable.
+    #[inline]
+    pub(super) unsafe fn gather(&mut self, peer: usize, head: &Head, body: Lent, timing: Timing) -> bool {
+        let (len, is_short) = (size_of::<Record>() + body.len(), body.len() <= LONGEST_GATHERED);
+        let mut batch = &mut self.state.peers[peer].batch;
+        if !batch.bytes.is_empty() && (!is_short || batch.bytes.len() + len > LONGEST_BATCH) {
+            self.send_batch(peer);
+            batch = &mut self.state.peers[peer].batch;
+        }
+        let gathering = &mut self.state.gathering;
+        let may_stay = is_short
+            && (timing == Timing::WithNext || timing == Timing::InBurst && gathering.holds_back(peer, batch));
+        if batch.bytes.is_empty() {
+            if !may_stay || batch.unsent >= MOST_UNSENT {
+                return false;
+            }
+            batch.bytes = gathering.take_spare();
+        }
+        let &[a, b, c, d, e, f] = head;
+        batch.bytes.reserve(len);
+        batch.bytes.extend_from_slice(bytemuck::bytes_of::<Record>(&[a, b, c, d, e, f, body.len() as u64]));
+        // SAFETY: the caller's promise, and room for the body has just been reserved.
+        unsafe {
+            let end = batch.bytes.len();
+            gathering.copier.copy(batch.bytes.as_mut_ptr().add(end), body.as_ptr().cast(), body.len());
+            batch.bytes.set_len(end + body.len());
+        }
+        if !may_stay {
+            self.send_batch(peer);
+        }
+        true
+    }
+
+    fn send_batch(&mut self, peer: usize) {
+        let mut bytes = std::mem::take(&mut self.state.peers[peer].batch.bytes);
+        let body = Lent::from(bytes.as_mut_slice());
+        if !body.is_empty() {
+            // SAFETY: the vector is kept.
+            unsafe { self.hand_to_link(peer, Frame::Batch {}, body, 0, Keep::Batch(bytes)) };
+        }
+    }
+
+    /// `short` is the longest burst that the next one should send at once.
+    fn send_batches(&mut self, short: u32) {
+        while let Some(peer) = self.state.gathering.peers.pop() {
+            let batch = &mut self.state.peers[peer].batch;
+            batch.at_once = if batch.frames <= short && !batch.bytes.is_empty() { batch.frames } else { 0 };
+            batch.is_listed = false;
+            self.send_batch(peer);
+        }
+        self.state.gathering.timer.iter().for_each(|timer| timer.has_batches.store(false, Relaxed));
+    }
+
+    /// Sends all batches, for a thread that waits.
+    #[inline]
+    pub(super) fn end_burst(&mut self) {
+        self.state.gathering.sent_at = None;
+        if !self.state.gathering.peers.is_empty() {
+            self.send_batches(SHORT_BEFORE_WAIT);
+        }
+    }
+
+    /// Sends all batches because the timer has ended. The burst may well go on.
+    pub(super) fn send_overdue_batches(&mut self) {
+        let gathering = &mut self.state.gathering;
+        // It may have been set again while this thread waited for the lock.
+        if gathering.timer_set_at.take_if(|then| then.elapsed() > LONGEST_STAY / 2).is_some() {
+            gathering.timer.iter().for_each(|timer| timer.set(Duration::ZERO));
+            self.send_batches(SHORT_BEFORE_TIMER);
+            self.state.gathering.note_sent();
+        }
+    }
+
+    /// For a link whose progress thread has stopped.
+    pub(super) fn stop_gathering(&mut self) {
+        self.end_burst();
+        self.state.gathering.timer = None;
+    }
+
+    /// A rank that does nothing but send must still learn that its batches have left.
+    #[inline]
+    pub(super) fn make_room_for(&mut self, peer: usize) {
+        if self.state.peers[peer].batch.unsent >= MOST_UNSENT {
+            self.poll_link(None);
+        }
+    }
+}
+
+impl Network {
+    /// Sends what has been gathered, for a call that waits but may not poll.
+    #[inline]
+    pub(crate) fn end_burst(&self) {
+        if self.shared.timer.has_batches() {
+            self.lock().end_burst();
+        }
+    }
+}
+
+/// Takes the first frame off a batch, unless that is cut short.
+pub(super) fn next_frame<'a>(batch: &mut &'a [u8]) -> Option<(Head, &'a [u8])> {
+    let [head @ .., len] = bytemuck::pod_read_unaligned::<Record>(batch.split_off(..size_of::<Record>())?);
+    Some((head, batch.split_off(..usize::try_from(len).ok()?)?))
+}
