@@ -170,6 +170,21 @@ macro_rules! one_sided_calls {
                 Ok(Condition::new(self.waiter("wait_until"), &[flag], cmp, value)?.wait_any()?.1)
             }
 
+            /// [`wait_until`](Self::wait_until) for a flag that only `writer` will set, a rank of the flag's team.
+            /// The wait fails as soon as that rank has left, and errors and reports name it.
+            #[inline]
+            #[track_caller]
+            pub fn wait_until_from<T: Atom>(
+                &self,
+                flag: RemoteAtomic<'_, T>,
+                cmp: Cmp,
+                value: T,
+                writer: usize,
+            ) -> Result<T> {
+                let _call = self.access().call("wait_until_from", Some(writer));
+                Condition::new(self.waiter("wait_until_from"), &[flag], cmp, value)?.wait_for(writer)
+            }
+
             /// [`wait_until`](Self::wait_until) for any of `flags`. Returns the first such flag's index and value.
             #[track_caller]
             pub fn wait_until_any<T: Atom>(

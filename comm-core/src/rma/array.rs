@@ -126,4 +126,11 @@ impl<T: Pod> Symmetric<T> {
     pub fn as_mut_ptr(&self) -> *mut T {
         self.segment.part(self.segment.group.local_rank).cast()
     }
+
+    /// Like [`as_mut_ptr`](Self::as_mut_ptr), for the part of `rank`. `None` unless that rank is on this node.
+    pub fn as_mut_ptr_on(&self, rank: usize) -> Option<*mut T> {
+        let group = &self.segment.group;
+        let is_here = rank < group.size() && !group.is_remote(rank);
+        is_here.then(|| self.segment.part(group.local_rank_of(rank)).cast())
+    }
 }

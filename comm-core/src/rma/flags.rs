@@ -144,6 +144,20 @@ impl<'a, T: Atom> Condition<'a, T> {
         self.waiter.until(|| self.first_met().into(), || Awaited::AnyWriter)
     }
 
+    /// The wait of a caller who knows that only `writer` will meet the condition.
+    #[inline(always)]
+    pub(crate) fn wait_for(self, writer: usize) -> Result<T> {
+        let size = self.waiter.group.size();
+        if writer >= size {
+            let detail = format!("there is no rank {writer} in the team of {size} that allocated the flag");
+            return Err(Error::invalid(self.waiter.operation, detail));
+        } else if writer == self.waiter.group.rank {
+            // That would be another thread of this rank.
+            return Ok(self.wait_any()?.1);
+        }
+        Ok(self.waiter.until(|| self.first_met().into(), || Awaited::Ranks(vec![writer]))?.1)
+    }
+
     /// Each flag must be seen to meet the condition once; it need not stay so.
     pub(crate) fn wait_all(self) -> Result<()> {
         self.flags
