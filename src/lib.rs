@@ -60,7 +60,7 @@ pub mod bytes {
 
 /// Grids, halo exchanges, mailboxes and array files.
 pub mod patterns {
-    pub use comm_patterns::Block;
+    pub use comm_patterns::{Block, Grid, Halo, HaloPlan};
 
     /// A distributed array in one `.npy` file, which numpy and any number of ranks can read.
     ///

@@ -41,6 +41,7 @@ pub(crate) fn agree<R>(team: &Team, operation: &'static str, mine: Result<R>) ->
         Ok(_) => (0, 0, String::new()),
         Err(Error::Mismatch { detail, .. }) => (MISMATCH, 0, detail.clone()),
         Err(Error::InvalidArgument { detail, .. }) => (INVALID, 0, detail.clone()),
+        Err(Error::OutOfMemory { detail, .. }) => (OUT_OF_MEMORY, 0, detail.clone()),
         Err(Error::System { action, cause, .. }) => {
             (SYSTEM, cause.raw_os_error().unwrap_or(0), format!("{action}\0{cause}"))
         }
@@ -54,6 +55,7 @@ pub(crate) fn agree<R>(team: &Team, operation: &'static str, mine: Result<R>) ->
     mine.and(Err(match numbers {
         [MISMATCH, _] => Error::mismatch(text),
         [INVALID, _] => Error::invalid(operation, format!("on rank {rank}, {text}")),
+        [OUT_OF_MEMORY, _] => Error::out_of_memory(format!("on rank {rank}, {text}")),
         [SYSTEM, 0] => Error::system(action, bad_data(cause)),
         [SYSTEM, errno] => Error::system(action, io::Error::from_raw_os_error(errno)),
         _ => Error::unusable(format!("{operation} failed on rank {rank}: {text}")),
@@ -63,6 +65,7 @@ pub(crate) fn agree<R>(team: &Team, operation: &'static str, mine: Result<R>) ->
 const MISMATCH: i32 = 1;
 const INVALID: i32 = 2;
 const SYSTEM: i32 = 3;
+const OUT_OF_MEMORY: i32 = 4;
 
 /// The cause of an error that lies in a file's or a message's contents.
 pub(crate) fn bad_data(detail: impl Into<String>) -> io::Error {

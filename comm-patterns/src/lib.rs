@@ -4,6 +4,10 @@
 
 mod agreement;
 mod block;
+mod grid;
+mod halo;
 pub mod npy;
 
 pub use block::Block;
+pub use grid::Grid;
+pub use halo::{Halo, HaloPlan};

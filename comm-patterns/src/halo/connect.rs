@@ -1,0 +1,142 @@
+//! Gives each pair of neighbours its buffers and flags, and checks that both expect the same.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use comm_core::{Error, Op, Result, Team};
+
+use super::cells::Cells;
+use super::plan::{CALL, Routes};
+use super::{Channel, Halo, Outbox, Piece, Sizes, Stage, State};
+use crate::agreement::agree;
+
+/// Buffers and flags with different writers lie this many bytes apart, since cache lines are fetched in pairs.
+const SPACING: usize = 128;
+const WORDS_FOR_A_FLAG: usize = SPACING / size_of::<u64>();
+
+/// What a rank publishes about one of its neighbours, for that neighbour to read.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Entry {
+    /// The neighbour's rank plus one, so that an unused entry is nobody's.
+    key: usize,
+    /// The cells that go to it, and that come from it.
+    sent: usize,
+    received: usize,
+    /// Where its first buffer begins in this rank's inbox, and which word is its flag.
+    buffer: usize,
+    flag: usize,
+}
+
+impl Sizes {
+    /// The bytes of a message of so many cells from each field, or more than can be allocated.
+    fn message(self, cells: usize) -> usize {
+        cells.saturating_mul(self.cell * self.fields)
+    }
+
+    /// The same with the padding that follows it.
+    fn buffer(self, cells: usize) -> usize {
+        self.message(cells).checked_next_multiple_of(SPACING).unwrap_or(usize::MAX)
+    }
+}
+
+impl<T: Pod> Halo<T> {
+    /// Collective. Only neighbours talk to each other, apart from short reductions.
+    #[track_caller]
+    pub(super) fn connect(team: &Team, routes: Routes, sizes: Sizes) -> Result<Self> {
+        let me = team.rank();
+        let count = |list: &[Cells]| list.iter().map(Cells::len).sum();
+        let (mut entries, mut inbox_len) = (Vec::new(), 0_usize);
+        for (&rank, route) in &routes {
+            let (sent, received, flag) = (count(&route.sent), count(&route.received), entries.len());
+            entries.push(Entry {
+                key: rank + 1,
+                sent,
+                received,
+                buffer: inbox_len,
+                flag: flag * WORDS_FOR_A_FLAG,
+            });
+            let buffers = if rank == me { 0 } else { 2 };
+            inbox_len = inbox_len.saturating_add(sizes.buffer(received).saturating_mul(buffers));
+        }
+        let mut most = [entries.len(), inbox_len];
+        team.all_reduce(&mut most, Op::Max)?;
+        let replies = swap_entries(team, &entries, most[0])?;
+        let (inbox, flags) = (team.alloc::<u8>(most[1])?, team.alloc_atomic(most[0] * WORDS_FOR_A_FLAG)?);
+
+        let channel = |(mine, theirs): (&Entry, &Entry)| {
+            let (rank, bytes) = (mine.key - 1, sizes.message(mine.sent));
+            let buffers = |entry: &Entry| [entry.buffer, entry.buffer + sizes.buffer(entry.received)];
+            let private = || {
+                let refuse = |()| Error::out_of_memory(format!("no room to pack a halo of {bytes} bytes"));
+                bytemuck::try_zeroed_vec(bytes).map_err(refuse)
+            };
+            let outbox = match inbox.as_mut_ptr_on(rank) {
+                _ if rank == me => Outbox::Own(private()?),
+                Some(part) => Outbox::OnNode(part),
+                None => Outbox::Remote(private()?),
+            };
+            Ok(Channel {
+                rank,
+                outbox,
+                sent: mine.sent * sizes.cell,
+                received: mine.received * sizes.cell,
+                their_buffers: buffers(theirs),
+                their_flag: theirs.flag,
+                buffers: buffers(mine),
+                flag: mine.flag,
+            })
+        };
+        let channels: Vec<_> = agree(team, CALL, entries.iter().zip(&replies).map(channel).collect())?;
+
+        let mut stages = <[Stage; 3]>::default();
+        for (channel, route) in channels.into_iter().zip(routes.into_values()) {
+            let stage = &mut stages[match channel.outbox {
+                Outbox::Remote(_) => 0,
+                Outbox::OnNode(_) => 1,
+                Outbox::Own(_) => 2,
+            }];
+            for (pieces, list) in [(&mut stage.sent, route.sent), (&mut stage.received, route.received)] {
+                let mut at = 0;
+                for cells in list {
+                    let bytes = at..at + cells.len() * sizes.cell;
+                    at = bytes.end;
+                    pieces.push(Piece { channel: stage.channels.len(), bytes, cells });
+                }
+            }
+            stage.channels.push(channel);
+        }
+        for stage in &mut stages {
+            stage.sent.sort_by_key(|piece| piece.cells.first());
+            stage.received.sort_by_key(|piece| piece.cells.first());
+        }
+        let stages = stages.into_iter().filter(|stage| !stage.channels.is_empty()).collect();
+        Ok(Self { me, sizes, stages, inbox, flags, step: 0, state: State::Idle, element: PhantomData })
+    }
+}
+
+/// Returns each neighbour's entry about this rank, or gives every rank a `Mismatch`. No rank has more than `most`.
+#[track_caller]
+fn swap_entries(team: &Team, entries: &[Entry], most: usize) -> Result<Vec<Entry>> {
+    let (me, table) = (team.rank(), team.alloc::<Entry>(most)?);
+    team.put(table.at(me, 0), entries)?;
+    team.barrier()?;
+    let (mut replies, mut theirs, mut checked) = (Vec::new(), vec![Entry::default(); most], Ok(()));
+    for mine in entries {
+        let rank = mine.key - 1;
+        team.get(table.at(rank, 0), &mut theirs)?;
+        let reply = theirs.iter().copied().find(|entry| entry.key == me + 1).unwrap_or_default();
+        for (from, sent, to, expected) in
+            [(me, mine.sent, rank, reply.received), (rank, reply.sent, me, mine.received)]
+        {
+            if sent != expected && checked.is_ok() {
+                checked = Err(Error::mismatch(format!(
+                    "the ranks disagree about a halo: rank {from} sends {sent} cells to rank {to}, which \
+                     receives {expected} from it"
+                )));
+            }
+        }
+        replies.push(reply);
+    }
+    agree(team, CALL, checked).map(|()| replies)
+}
