@@ -1,6 +1,7 @@
 /* The two-sided cases on an MPI library, with ordinary heap buffers. */
 #include "harness.h"
 #include <mpi.h>
+#include "patterns.h"
 
 #define WORLD MPI_COMM_WORLD
 static float *input, *output;
@@ -118,6 +119,6 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
-    run(rank, ranks, argc, argv);
+    (argc > 2 && !strcmp(argv[1], "patterns") ? run_patterns : run)(rank, ranks, argc, argv);
     MPI_Finalize();
 }

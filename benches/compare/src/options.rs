@@ -22,6 +22,11 @@ pub(crate) struct Options {
     #[arg(long, conflicts_with_all = ["nodes", "sizes", "parts", "links", "congestion", "sweep"])]
     pub(crate) suite: Option<Suite>,
 
+    /// Compare `unicomm::patterns` instead of single calls: all cases, or those with any of these words.
+    #[arg(long, value_name = "WORDS", value_delimiter = ',', num_args = 0..)]
+    #[arg(conflicts_with_all = ["suite", "sizes", "parts", "sweep", "shmem"])]
+    pub(crate) patterns: Option<Vec<String>>,
+
     /// How many times each program runs, in turn with the others.
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,

@@ -13,9 +13,10 @@ use crate::peers::{Installation, Peer};
 use crate::process::{self, Ended};
 use crate::ranks;
 
-const SOURCES: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 4] = [
     ("harness.h", include_str!("../peers/harness.h")),
     ("mpi.c", include_str!("../peers/mpi.c")),
+    ("patterns.h", include_str!("../peers/patterns.h")),
     ("shmem.c", include_str!("../peers/shmem.c")),
 ];
 

@@ -48,6 +48,9 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
         [mode, directory, cases @ ..] if mode == "across" => {
             lines.extend(time_cases(&world, Harness::across(&world, directory.as_ref())?, cases)?);
         }
+        [mode, directory, cases @ ..] if mode == "patterns" => {
+            lines.extend(crate::patterns::time_cases(&world, directory.as_ref(), cases)?);
+        }
         _ => bail!(
             "{FLAG} takes `start`, `crowded`, `matching`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."
         ),

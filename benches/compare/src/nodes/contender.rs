@@ -77,7 +77,7 @@ pub(super) enum Task {
 
 /// What a contender's times are held against.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     /// unicomm over a link of its own, against the best peer.
     Own,
     Peer,
@@ -86,17 +86,17 @@ pub(super) enum Role {
 }
 
 #[derive(Debug)]
-pub(super) struct Contender {
-    pub(super) name: &'static str,
-    pub(super) description: String,
-    pub(super) role: Role,
+pub(crate) struct Contender {
+    pub(crate) name: &'static str,
+    pub(crate) description: String,
+    pub(crate) role: Role,
     pub(super) launcher: Vec<OsString>,
     pub(super) variables: Vec<OsString>,
     pub(super) executable: PathBuf,
 }
 
 /// Those that take part, each link to a library next to that library, and the peers that are absent.
-pub(super) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contender>, Vec<&'static str>)> {
+pub(crate) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contender>, Vec<&'static str>)> {
     let unicomm = Program::unicomm()?;
     let (mut contenders, mut absent) = (Vec::new(), Vec::new());
     for (link, name, value) in [(Link::Tcp, "unicomm/tcp", "tcp"), (Link::Ucx, "unicomm/ucx", "ucx")] {
@@ -169,8 +169,8 @@ impl Contender {
         task == Task::Cases || self.role != Role::Peer
     }
 
-    /// Runs one job in a new pair of nodes, and gives what it printed. Both nodes see `directory`.
-    pub(super) fn run(&self, task: Task, options: &Options, directory: &Path) -> Result<String> {
+    /// What starts a job in a new pair of nodes, without the program's arguments.
+    pub(crate) fn command(&self, options: &Options) -> Result<Command> {
         let mut command = Command::new(format!("{SCRIPTS}/nodes"));
         if let Some(name) = &options.congestion {
             command.args(["sh", "-c", SET_CONGESTION, "congestion", name]);
@@ -178,6 +178,12 @@ impl Contender {
         command.env("HWLOC_COMPONENTS", "-gl").args(&self.launcher);
         command.args(["sh", "-c", PIN, "pin"]).args(allowed_cores()?.iter().map(usize::to_string));
         command.arg("env").args(OVER_TCP).args(&self.variables).arg(&self.executable);
+        Ok(command)
+    }
+
+    /// Runs one job, and gives what it printed. Both nodes see `directory`.
+    pub(super) fn run(&self, task: Task, options: &Options, directory: &Path) -> Result<String> {
+        let mut command = self.command(options)?;
         let page = tempfile::NamedTempFile::new_in(directory).context("could not make a file to meet in")?;
         match (task, self.role) {
             (Task::Idle, _) => command.args([ranks::FLAG, "idle"]),

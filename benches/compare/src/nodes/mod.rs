@@ -1,6 +1,6 @@
 //! The comparison between two nodes, which `xtask/cluster/nodes` makes of namespaces.
 
-mod contender;
+pub(crate) mod contender;
 mod report;
 
 use std::fs;

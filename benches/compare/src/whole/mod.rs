@@ -74,7 +74,7 @@ fn figures(finished: &Ended, name: &str, count: usize) -> Result<Vec<f64>> {
     Ok(figures)
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
