@@ -7,7 +7,7 @@ use comm_core::{Error, Op, Result, Team};
 
 use super::cells::Cells;
 use super::plan::{CALL, Routes};
-use super::{Channel, Halo, Outbox, Piece, Sizes, Stage, State};
+use super::{Channel, Halo, Path, Piece, Sizes, Stage, State};
 use crate::agreement::agree;
 
 /// Buffers and flags with different writers lie this many bytes apart, since cache lines are fetched in pairs.
@@ -23,7 +23,7 @@ struct Entry {
     /// The cells that go to it, and that come from it.
     sent: usize,
     received: usize,
-    /// Where its first buffer begins in this rank's inbox, and which word is its flag.
+    /// Where its first buffer begins in this rank's part, and which word is its flag.
     buffer: usize,
     flag: usize,
 }
@@ -43,65 +43,81 @@ impl Sizes {
 impl<T: Pod> Halo<T> {
     /// Collective. Only neighbours talk to each other, apart from short reductions.
     #[track_caller]
-    pub(super) fn connect(team: &Team, routes: Routes, sizes: Sizes) -> Result<Self> {
-        let me = team.rank();
+    pub(super) fn connect(
+        team: &Team,
+        routes: Routes,
+        shortcut: Vec<(Cells, usize)>,
+        sizes: Sizes,
+    ) -> Result<Self> {
+        let (me, on_node) = (team.rank(), team.topology().ranks_on(team.topology().node()));
         let count = |list: &[Cells]| list.iter().map(Cells::len).sum();
-        let (mut entries, mut inbox_len) = (Vec::new(), 0_usize);
+        let (mut entries, mut room) = (Vec::new(), 0_usize);
         for (&rank, route) in &routes {
             let (sent, received, flag) = (count(&route.sent), count(&route.received), entries.len());
             entries.push(Entry {
                 key: rank + 1,
                 sent,
                 received,
-                buffer: inbox_len,
+                buffer: room,
                 flag: flag * WORDS_FOR_A_FLAG,
             });
-            let buffers = if rank == me { 0 } else { 2 };
-            inbox_len = inbox_len.saturating_add(sizes.buffer(received).saturating_mul(buffers));
+            room = room.saturating_add(match on_node.binary_search(&rank) {
+                Ok(_) => sizes.buffer(sent.max(received)),
+                Err(_) => sizes.buffer(received).saturating_mul(2),
+            });
         }
-        let mut most = [entries.len(), inbox_len];
+        let mut most = [entries.len(), room];
         team.all_reduce(&mut most, Op::Max)?;
         let replies = swap_entries(team, &entries, most[0])?;
-        let (inbox, flags) = (team.alloc::<u8>(most[1])?, team.alloc_atomic(most[0] * WORDS_FOR_A_FLAG)?);
+        let (buffers, flags) = (team.alloc::<u8>(most[1])?, team.alloc_atomic(most[0] * WORDS_FOR_A_FLAG)?);
 
         let channel = |(mine, theirs): (&Entry, &Entry)| {
-            let (rank, bytes) = (mine.key - 1, sizes.message(mine.sent));
-            let buffers = |entry: &Entry| [entry.buffer, entry.buffer + sizes.buffer(entry.received)];
-            let private = || {
-                let refuse = |()| Error::out_of_memory(format!("no room to pack a halo of {bytes} bytes"));
-                bytemuck::try_zeroed_vec(bytes).map_err(refuse)
+            let (rank, own) = (mine.key - 1, buffers.as_mut_ptr().wrapping_add(mine.buffer));
+            let (path, outgoing, incoming) = match buffers.as_mut_ptr_on(rank) {
+                _ if rank == me => (Path::Own, [own; 2], [own; 2]),
+                Some(part) => {
+                    let other = part.wrapping_add(theirs.buffer);
+                    (Path::OnNode, [own, other], [other, own])
+                }
+                None => {
+                    let bytes = sizes.message(mine.sent);
+                    let refuse =
+                        |()| Error::out_of_memory(format!("no room to pack a halo of {bytes} bytes"));
+                    let mut private = bytemuck::try_zeroed_vec(bytes).map_err(refuse)?;
+                    let (outgoing, targets) = (private.as_mut_ptr(), [0, sizes.buffer(mine.sent)]);
+                    let path = Path::Remote { private, targets: targets.map(|at| theirs.buffer + at) };
+                    (path, [outgoing; 2], [own, own.wrapping_add(sizes.buffer(mine.received))])
+                }
             };
-            let outbox = match inbox.as_mut_ptr_on(rank) {
-                _ if rank == me => Outbox::Own(private()?),
-                Some(part) => Outbox::OnNode(part),
-                None => Outbox::Remote(private()?),
-            };
+            let (sent, received) = (mine.sent * sizes.cell, mine.received * sizes.cell);
             Ok(Channel {
                 rank,
-                outbox,
-                sent: mine.sent * sizes.cell,
-                received: mine.received * sizes.cell,
-                their_buffers: buffers(theirs),
-                their_flag: theirs.flag,
-                buffers: buffers(mine),
+                path,
+                sent,
+                received,
+                outgoing,
+                incoming,
                 flag: mine.flag,
+                their_flag: theirs.flag,
             })
         };
         let channels: Vec<_> = agree(team, CALL, entries.iter().zip(&replies).map(channel).collect())?;
 
         let mut stages = <[Stage; 3]>::default();
         for (channel, route) in channels.into_iter().zip(routes.into_values()) {
-            let stage = &mut stages[match channel.outbox {
-                Outbox::Remote(_) => 0,
-                Outbox::OnNode(_) => 1,
-                Outbox::Own(_) => 2,
+            let stage = &mut stages[match channel.path {
+                Path::Remote { .. } => 0,
+                Path::OnNode => 1,
+                Path::Own => 2,
             }];
             for (pieces, list) in [(&mut stage.sent, route.sent), (&mut stage.received, route.received)] {
                 let mut at = 0;
                 for cells in list {
-                    let bytes = at..at + cells.len() * sizes.cell;
-                    at = bytes.end;
-                    pieces.push(Piece { channel: stage.channels.len(), bytes, cells });
+                    // The copies rely on this.
+                    assert!(cells.end() * sizes.cell <= sizes.local_len * size_of::<T>());
+                    let len = cells.len() * sizes.cell;
+                    pieces.push(Piece { channel: stage.channels.len(), at, cells });
+                    at += len;
                 }
             }
             stage.channels.push(channel);
@@ -111,7 +127,17 @@ impl<T: Pod> Halo<T> {
             stage.received.sort_by_key(|piece| piece.cells.first());
         }
         let stages = stages.into_iter().filter(|stage| !stage.channels.is_empty()).collect();
-        Ok(Self { me, sizes, stages, inbox, flags, step: 0, state: State::Idle, element: PhantomData })
+        Ok(Self {
+            me,
+            sizes,
+            stages,
+            shortcut,
+            buffers,
+            flags,
+            step: 0,
+            state: State::Idle,
+            element: PhantomData,
+        })
     }
 }
 

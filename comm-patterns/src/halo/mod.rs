@@ -1,25 +1,31 @@
 //! The halo exchange: the steps that run a plan.
 //!
-//! Each rank has an inbox in symmetric memory, with two buffers and a flag for each neighbour. In step `n` a rank
-//! fills buffer `n % 2` at each neighbour and sets the flag there to `n`. It then waits for `n` in its own flags,
-//! and unpacks. Neighbours signal each other even where cells go only one way. So a rank that begins step `n` has
-//! seen `n - 1` from each, which that neighbour set after it had unpacked step `n - 2`: the buffer is free, and no
-//! acknowledgement is needed.
+//! In step `n` a rank packs one message for each neighbour, and sets its flag at that neighbour to `n`. It then
+//! waits for `n` in its own flags, and unpacks. Neighbours signal each other even where cells go only one way, so
+//! no buffer needs an acknowledgement:
+//!
+//! - On a node, a pair of ranks shares two buffers and swaps them at each step. A rank packs into the one that it
+//!   has just unpacked, whose cache lines it holds already.
+//! - Between nodes, a rank has two buffers that its neighbour puts into by turns. A neighbour that begins step `n`
+//!   has seen `n - 1`, which this rank sent after it had unpacked step `n - 2` from the same buffer.
 
 mod cells;
 mod connect;
 mod plan;
 mod regions;
 
+use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::{fmt, slice};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::Pod;
 use comm_core::{Atomics, Cmp, Error, Result, Signal, Symmetric, Team};
 
-use self::cells::{Cells, Pack, Unpack};
+use self::cells::{Cells, prefetch};
 pub use self::plan::HaloPlan;
+
+/// How far ahead of its unpacking a message is fetched. It lies in another core's cache, and the processor's own
+/// prefetching stops at each page.
+const AHEAD: usize = 2048;
 
 /// A halo exchange that has been planned, to be run at every step. Made by [`HaloPlan::build`].
 ///
@@ -46,7 +52,9 @@ pub struct Halo<T> {
     sizes: Sizes,
     /// Other nodes, this node, this rank. The slowest are sent to first and waited for last.
     stages: Vec<Stage>,
-    inbox: Symmetric<u8>,
+    /// What `exchange` does in place of the last stage: copies within the array, by their source and target.
+    shortcut: Vec<(Cells, usize)>,
+    buffers: Symmetric<u8>,
     flags: Atomics<u64>,
     /// The number of the last step that was started, from 1.
     step: u64,
@@ -80,40 +88,42 @@ struct Stage {
     received: Vec<Piece>,
 }
 
-/// Some cells, and the bytes that they take in one field's part of a channel's message.
+/// Some cells, and where they begin in one field's part of a channel's message.
 struct Piece {
     channel: usize,
-    bytes: Range<usize>,
+    at: usize,
     cells: Cells,
 }
 
 /// The traffic with one neighbour. A message has the cells of one field after another.
 struct Channel {
     rank: usize,
-    outbox: Outbox,
+    path: Path,
     /// The bytes of each field.
     sent: usize,
     received: usize,
-    /// Places in the neighbour's inbox and flags, and in this rank's.
-    their_buffers: [usize; 2],
-    their_flag: usize,
-    buffers: [usize; 2],
+    /// Where the message is packed, and where it is unpacked from, in even steps and in odd ones.
+    outgoing: [*mut u8; 2],
+    incoming: [*mut u8; 2],
+    /// The neighbour's flag here, and this rank's there.
     flag: usize,
+    their_flag: usize,
 }
 
-/// Where a message is packed.
-enum Outbox {
-    Remote(Vec<u8>),
-    /// The neighbour's inbox.
-    OnNode(*mut u8),
-    /// The neighbour is this rank, and unpacks from here.
-    Own(Vec<u8>),
+enum Path {
+    /// The message is packed in `private`, and put at one of the `targets` in the neighbour's buffers.
+    Remote {
+        private: Vec<u8>,
+        targets: [usize; 2],
+    },
+    OnNode,
+    Own,
 }
 
-// SAFETY: the pointer is into the halo's inbox, which any thread may use, and is followed only under `&mut Halo`.
-unsafe impl Send for Outbox {}
+// SAFETY: the pointers are into memory that the halo owns, and are followed only under `&mut Halo`.
+unsafe impl Send for Channel {}
 // SAFETY: as above.
-unsafe impl Sync for Outbox {}
+unsafe impl Sync for Channel {}
 
 impl<T: Pod> Halo<T> {
     /// The number of elements that each field must have, those of ghost cells included.
@@ -125,8 +135,20 @@ impl<T: Pod> Halo<T> {
     #[track_caller]
     pub fn exchange(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
         self.check("Halo::exchange", team, State::Idle, fields)?;
-        self.send(team, fields)?;
-        self.receive(team, fields)
+        let stages = self.stages.len() - usize::from(!self.shortcut.is_empty());
+        self.send(team, stages, fields)?;
+        for field in &mut *fields {
+            let (cell, array) = (self.sizes.cell, field.as_mut_ptr().cast::<u8>());
+            for (cells, to) in &self.shortcut {
+                let shift = to.wrapping_sub(cells.first()).wrapping_mul(cell);
+                // SAFETY: the sources are cells of the block, and the targets are ghost cells of the same shape.
+                // `connect` has checked that both lie in a field, whose length has been checked too.
+                unsafe {
+                    cells.copy(cell, |start, _| (array.add(start.wrapping_add(shift)), array.add(start)))
+                };
+            }
+        }
+        self.receive(team, stages, fields)
     }
 
     /// Sends the cells that the neighbours need, as they are now. It waits for no neighbour to call anything,
@@ -134,7 +156,7 @@ impl<T: Pod> Halo<T> {
     #[track_caller]
     pub fn start(&mut self, team: &Team, fields: &[&[T]]) -> Result<()> {
         self.check("Halo::start", team, State::Idle, fields)?;
-        self.send(team, fields)
+        self.send(team, self.stages.len(), fields)
     }
 
     /// Waits until the neighbours have started, and writes their cells into the ghost cells of `fields`.
@@ -142,7 +164,7 @@ impl<T: Pod> Halo<T> {
     #[track_caller]
     pub fn finish(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
         self.check("Halo::finish", team, State::Started, fields)?;
-        self.receive(team, fields)
+        self.receive(team, self.stages.len(), fields)
     }
 
     fn check(
@@ -152,7 +174,7 @@ impl<T: Pod> Halo<T> {
         wanted: State,
         fields: &[impl AsRef<[T]>],
     ) -> Result<()> {
-        // A team that has failed, or a forked child, must not touch the inboxes.
+        // A team that has failed, or a forked child, must not touch the buffers.
         team.fence()?;
         let Sizes { fields: count, local_len, .. } = self.sizes;
         let lens = || fields.iter().map(|field| field.as_ref().len());
@@ -170,39 +192,34 @@ impl<T: Pod> Halo<T> {
     }
 
     #[track_caller]
-    fn send(&mut self, team: &Team, fields: &[impl AsRef<[T]>]) -> Result<()> {
+    fn send(&mut self, team: &Team, stages: usize, fields: &[impl AsRef<[T]>]) -> Result<()> {
         (self.step, self.state) = (self.step + 1, State::Broken);
         let turn = (self.step % 2) as usize;
-        for Stage { channels, sent, .. } in &mut self.stages {
+        for Stage { channels, sent, .. } in &self.stages[..stages] {
             for (index, field) in fields.iter().enumerate() {
-                let array = cast_slice(field.as_ref());
-                for Piece { channel, bytes, cells } in &*sent {
-                    let channel = &mut channels[*channel];
-                    let message = match &mut channel.outbox {
-                        Outbox::Remote(message) | Outbox::Own(message) => &mut message[..],
-                        // SAFETY: `connect` has checked that the neighbour's buffer has this length, and `inbox`
-                        // keeps it mapped. Only this rank writes it. The neighbour has read it for the last time,
-                        // as the module's comment shows, and reads it next after the signal below.
-                        Outbox::OnNode(inbox) => unsafe {
-                            let buffer = inbox.add(channel.their_buffers[turn]);
-                            slice::from_raw_parts_mut(buffer, channel.sent * fields.len())
-                        },
-                    };
-                    let packed = &mut message[index * channel.sent..][bytes.clone()];
-                    cells.copy(self.sizes.cell, Pack { array, packed });
+                let array = field.as_ref().as_ptr().cast::<u8>();
+                for Piece { channel, at, cells } in sent {
+                    let channel = &channels[*channel];
+                    let packed = channel.outgoing[turn].wrapping_add(index * channel.sent + at);
+                    // SAFETY: the cells lie in the field, and `connect` has made room for them in the buffer. No
+                    // other rank uses that before the signal below, as the module's comment shows.
+                    unsafe { cells.copy(self.sizes.cell, |start, at| (packed.add(at), array.add(start))) };
                 }
             }
-            for Channel { rank, outbox, their_buffers, their_flag, .. } in &*channels {
-                let message = match outbox {
-                    Outbox::Remote(message) => &message[..],
-                    Outbox::OnNode(_) => &[],
-                    Outbox::Own(_) => continue,
-                };
-                // Orders the packing before the flag, and the last unpacking too. Pairs with the wait in `receive`.
-                team.fence()?;
-                let (buffer, flag) =
-                    (self.inbox.at(*rank, their_buffers[turn]), self.flags.at(*rank, *their_flag));
-                team.put_signal(buffer, message, flag, Signal::Set(self.step))?;
+            for channel in channels {
+                let flag = self.flags.at(channel.rank, channel.their_flag);
+                match channel.path {
+                    Path::Remote { ref private, targets } => {
+                        let target = self.buffers.at(channel.rank, targets[turn]);
+                        team.put_signal(target, private, flag, Signal::Set(self.step))?;
+                    }
+                    Path::OnNode => {
+                        // Orders the packing before the flag. Pairs with the wait in `receive`.
+                        team.fence()?;
+                        team.store(flag, self.step)?;
+                    }
+                    Path::Own => {}
+                }
             }
         }
         self.state = State::Started;
@@ -210,26 +227,25 @@ impl<T: Pod> Halo<T> {
     }
 
     #[track_caller]
-    fn receive(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
-        let (turn, count, inbox) = ((self.step % 2) as usize, fields.len(), self.inbox.as_mut_ptr());
-        for Stage { channels, received, .. } in self.stages.iter().rev() {
-            for &Channel { rank, flag, .. } in channels.iter().filter(|channel| channel.rank != self.me) {
-                team.wait_until_from(self.flags.at(self.me, flag), Cmp::Ge, self.step, rank)?;
+    fn receive(&mut self, team: &Team, stages: usize, fields: &mut [&mut [T]]) -> Result<()> {
+        let (turn, cell) = ((self.step % 2) as usize, self.sizes.cell);
+        for Stage { channels, received, .. } in self.stages[..stages].iter().rev() {
+            for channel in channels.iter().filter(|channel| channel.rank != self.me) {
+                team.wait_until_from(self.flags.at(self.me, channel.flag), Cmp::Ge, self.step, channel.rank)?;
+                prefetch(channel.incoming[turn], AHEAD.min(channel.received * fields.len()));
             }
+            let count = fields.len();
             for (index, field) in fields.iter_mut().enumerate() {
-                let array = cast_slice_mut(field);
-                for Piece { channel, bytes, cells } in received {
+                let array = field.as_mut_ptr().cast::<u8>();
+                for Piece { channel, at, cells } in received {
                     let channel = &channels[*channel];
-                    let message = match &channel.outbox {
-                        Outbox::Own(message) => &message[..],
-                        // SAFETY: the buffer lies in this rank's part of `inbox`. Its writer has signalled this
-                        // step, and writes it again only after it has seen this rank start the next.
-                        _ => unsafe {
-                            slice::from_raw_parts(inbox.add(channel.buffers[turn]), channel.received * count)
-                        },
-                    };
-                    let packed = &message[index * channel.received..][bytes.clone()];
-                    cells.copy(self.sizes.cell, Unpack { array, packed });
+                    let at = index * channel.received + at;
+                    let packed = channel.incoming[turn].wrapping_add(at);
+                    let ahead = (count * channel.received - at).saturating_sub(AHEAD);
+                    prefetch(packed.wrapping_add(AHEAD), ahead.min(cells.len() * cell).min(2 * AHEAD));
+                    // SAFETY: the cells lie in the field, and their bytes in the buffer. Its writer has signalled
+                    // this step, and nobody writes it before this rank starts the next.
+                    unsafe { cells.copy(cell, |start, at| (array.add(start), packed.add(at))) };
                 }
             }
         }

@@ -120,7 +120,12 @@ impl HaloPlan {
         let element = format!("{} x {} ({} bytes)", self.components, type_name::<T>(), sizes.cell);
         let claim = format!("built a halo for {} fields of {element} from {cells}", self.fields);
         agree(team, CALL, compare(team, &claim))?;
-        Halo::connect(team, routes, sizes)
+        // On a grid no cell is both read and written, and a rank's own cells have the same shape at both ends.
+        let own = routes.get(&team.rank()).filter(|_| matches!(self.base, Base::Grid { .. }));
+        let pairs = own.iter().flat_map(|own| own.sent.iter().zip(&own.received));
+        let mut shortcut = Vec::from_iter(pairs.map(|(from, to)| (from.clone(), to.first())));
+        shortcut.sort_by_key(|(from, _)| from.first());
+        Halo::connect(team, routes, shortcut, sizes)
     }
 
     fn routes<T>(&self, team: &Team) -> Result<(Routes, Sizes)> {
@@ -141,15 +146,17 @@ impl HaloPlan {
                         "a halo's local array of {shape:?} cells cannot fit in memory"
                     ))
                 })?;
-                Ok((regions::routes(grid, &block, *has_corners), sizes))
+                Ok((regions::routes(grid, &block, *has_corners, sizes.cell), sizes))
             }
             &Base::Lists { cells } => {
                 self.check_lists(cells, team.size())?;
-                let route = |(&rank, [sent, received]): (&usize, &[Vec<usize>; 2])| {
-                    (rank, Route { sent: Cells::from_indices(sent), received: Cells::from_indices(received) })
+                let sizes = self.sizes::<T>(cells)?;
+                let route = |(&rank, lists): (&usize, &[Vec<usize>; 2])| {
+                    let [sent, received] = lists.each_ref().map(|list| Cells::from_indices(list, sizes.cell));
+                    (rank, Route { sent, received })
                 };
                 let used = self.lists.iter().filter(|(_, lists)| lists.iter().any(|list| !list.is_empty()));
-                Ok((used.map(route).collect(), self.sizes::<T>(cells)?))
+                Ok((used.map(route).collect(), sizes))
             }
         }
     }
