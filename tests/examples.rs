@@ -57,6 +57,26 @@ fn heat_gives_the_same_residuals_and_picture_on_any_number_of_ranks() {
 }
 
 #[test]
+fn cg_restarts_on_another_number_of_ranks() {
+    let directory = tempfile::tempdir().unwrap();
+    let solve = |ranks, arguments: &[&str]| {
+        let Output { status, stdout, stderr } = run("cg", ranks, arguments, directory.path());
+        let (text, errors) = (String::from_utf8(stdout).unwrap(), String::from_utf8_lossy(&stderr));
+        assert!(status.success() && text.contains("matches the known solution"), "{text}{errors}");
+        text
+    };
+    // The first two leave ranks with no cells.
+    for (ranks, size) in [(2, "1"), (5, "3"), (8, "9")] {
+        solve(ranks, &[size]);
+    }
+    assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+    assert!(solve(3, &["9", "kept.npy"]).contains("Wrote kept.npy"));
+    assert!(!solve(4, &["9", "kept.npy"]).contains("Wrote"));
+    let other_size = run("cg", 2, &["8", "kept.npy"], directory.path());
+    assert!(!other_size.status.success() && String::from_utf8_lossy(&other_size.stderr).contains("kept.npy"));
+}
+
+#[test]
 fn histogram_counts_every_throw() {
     for ranks in RANK_COUNTS {
         for throws in [0, 20_000] {
@@ -86,6 +106,7 @@ fn bad_arguments_are_explained_once_and_nothing_is_written() {
     let directory = tempfile::tempdir().unwrap();
     for (example, arguments, complaint) in [
         ("heat", &["0"][..], "SIZE must be"),
+        ("cg", &["0"], "SIZE must be"),
         ("heat", &["8", "many"], "STEPS must be"),
         ("heat", &["8", "1", "absent/heat.png"], "PICTURE must be"),
         ("heat", &["8", "1", "heat.png", "more"], "too many"),

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use options::Options;
-use plate::{Strip, rows_of};
+use plate::Strip;
 use solve::solve;
 
 fn main() -> ExitCode {
@@ -36,9 +36,11 @@ fn run() -> Result<(), Box<dyn Error>> {
     let strip = solve(&world, size, steps)?;
     let parallel_time = start.elapsed();
 
-    let counts: Vec<_> = (0..ranks).map(|rank| rows_of(rank, ranks, size).len() * size).collect();
+    // The grid has kept each node's rows together, so the strips need not be in the order of the ranks.
+    let (by_row, mut counts) = (world.split(0, strip.rows.start)?, vec![0; ranks]);
     let mut plate = vec![0.0; if me == 0 { size * size } else { 0 }];
-    world.gather_varying(&strip.temperatures(), &mut plate, &counts, 0)?;
+    by_row.all_gather(&[strip.temperatures().len()], &mut counts)?;
+    by_row.gather_varying(strip.temperatures(), &mut plate, &counts, 0)?;
     world.finalize()?;
 
     if me == 0 {
@@ -56,9 +58,9 @@ fn run() -> Result<(), Box<dyn Error>> {
 
 /// The same steps on the whole plate, with no communication.
 fn solve_serially(size: usize, steps: usize) -> Strip {
-    let mut plate = Strip::new(0..size, size);
+    let mut plate = Strip::new(0, size, size);
     for _ in 0..steps {
-        plate.next.compute_interior(&plate.rows);
+        plate.compute_interior();
         plate.finish_step();
     }
     plate

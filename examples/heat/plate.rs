@@ -10,84 +10,66 @@ const AMBIENT: f64 = 20.0;
 /// How much of its difference from each neighbour a cell makes up in a step. Stable up to 0.25.
 const DIFFUSIVITY: f64 = 0.2;
 
-type Row = Vec<f64>;
-
-/// The rows that a rank works on. With more ranks than rows, the last ranks get none.
-pub(crate) fn rows_of(rank: usize, ranks: usize, size: usize) -> Range<usize> {
-    let first_row = |rank| size.min(rank * size / ranks.min(size));
-    first_row(rank)..first_row(rank + 1)
-}
-
-/// Some consecutive rows of the plate.
+/// Some consecutive rows of the plate. With more ranks than rows, the last strips have none.
 pub(crate) struct Strip {
-    /// The halo: a copy of the row above the strip.
-    pub(crate) above: Row,
-    pub(crate) rows: Vec<Row>,
-    /// Likewise, of the row below it.
-    pub(crate) below: Row,
-    pub(crate) next: NextStep,
+    pub(crate) rows: Range<usize>,
+    /// Those rows, between copies of the row above them and the row below.
+    pub(crate) cells: Vec<f64>,
+    /// The same, one step on.
+    next: Vec<f64>,
+    heating: Vec<f64>,
+    size: usize,
 }
 
 impl Strip {
-    /// These rows of a cold plate of `size` by `size` cells.
-    pub(crate) fn new(rows: Range<usize>, size: usize) -> Self {
-        let cold = vec![AMBIENT; size];
-        let next = NextStep { rows: vec![cold.clone(); rows.len()], heating: heating(rows, size) };
-        Self { above: cold.clone(), rows: next.rows.clone(), below: cold, next }
+    /// `count` rows from `first`, of a cold plate of `size` by `size` cells.
+    pub(crate) fn new(first: usize, count: usize, size: usize) -> Self {
+        let (rows, cold) = (first..first + count, vec![AMBIENT; (count + 2) * size]);
+        Self { heating: heating(rows.clone(), size), rows, cells: cold.clone(), next: cold, size }
+    }
+
+    /// Computes all but the top and bottom rows.
+    pub(crate) fn compute_interior(&mut self) {
+        (2..self.rows.len()).for_each(|y| self.compute_row(y));
     }
 
     /// Computes the top and bottom rows, which need the halos, and moves on to the next step.
     pub(crate) fn finish_step(&mut self) {
-        let last = self.rows.len() - 1;
-        for y in [0, last] {
-            let above = if y == 0 { &self.above } else { &self.rows[y - 1] };
-            let below = if y == last { &self.below } else { &self.rows[y + 1] };
-            self.next.compute_row(y, above, &self.rows[y], below);
+        if !self.rows.is_empty() {
+            self.compute_row(1);
+            self.compute_row(self.rows.len());
         }
-        mem::swap(&mut self.rows, &mut self.next.rows);
+        mem::swap(&mut self.cells, &mut self.next);
     }
 
-    /// The most that any cell changed in the last step.
-    pub(crate) fn largest_change(&self) -> f64 {
-        let (now, before) = (self.rows.iter().flatten(), self.next.rows.iter().flatten());
-        now.zip(before).map(|(now, before)| (now - before).abs()).fold(0.0, f64::max)
-    }
-
-    /// Every cell, row by row.
-    pub(crate) fn temperatures(&self) -> Vec<f64> {
-        self.rows.concat()
-    }
-}
-
-/// A strip's rows as they will be one step on.
-pub(crate) struct NextStep {
-    rows: Vec<Row>,
-    heating: Vec<Row>,
-}
-
-impl NextStep {
-    /// Computes all but the top and bottom rows.
-    pub(crate) fn compute_interior(&mut self, now: &[Row]) {
-        for (y, [above, row, below]) in (1..).zip(now.array_windows()) {
-            self.compute_row(y, above, row, below);
-        }
-    }
-
-    fn compute_row(&mut self, y: usize, above: &[f64], row: &[f64], below: &[f64]) {
-        let (next, heating) = (&mut self.rows[y][..], &self.heating[y][..]);
+    fn compute_row(&mut self, y: usize) {
+        let size = self.size;
+        let [above, row, below] = [y - 1, y, y + 1].map(|y| &self.cells[y * size..][..size]);
+        let (next, heating) = (&mut self.next[y * size..][..size], &self.heating[(y - 1) * size..][..size]);
         // The first and last columns stay at the ambient temperature.
-        for x in 1..row.len() - 1 {
+        for x in 1..size - 1 {
             let neighbours = above[x] + below[x] + row[x - 1] + row[x + 1];
             next[x] = row[x] + DIFFUSIVITY * (neighbours - 4.0 * row[x]) + heating[x];
         }
     }
+
+    /// The most that any cell changed in the last step.
+    pub(crate) fn largest_change(&self) -> f64 {
+        let pairs = self.temperatures().iter().zip(&self.next[self.size..]);
+        pairs.map(|(now, before)| (now - before).abs()).fold(0.0, f64::max)
+    }
+
+    /// Every cell, row by row.
+    pub(crate) fn temperatures(&self) -> &[f64] {
+        &self.cells[self.size..][..self.rows.len() * self.size]
+    }
 }
 
 /// The degrees that each cell of these rows gains in a step.
-fn heating(rows: Range<usize>, size: usize) -> Vec<Row> {
+fn heating(rows: Range<usize>, size: usize) -> Vec<f64> {
     let burners: Vec<_> = (0..3).flat_map(|arm| spiral_arm(arm, size as f64)).collect();
-    let gain = |x, y| if burners.iter().any(|burner| burner.covers(x, y)) { 1.0 } else { 0.0 };
-    rows.map(|y| (0..size).map(|x| gain(x, y)).collect()).collect()
+    let gain = &|x, y| if burners.iter().any(|burner| burner.covers(x, y)) { 1.0 } else { 0.0 };
+    rows.flat_map(|y| (0..size).map(move |x| gain(x, y))).collect()
 }
 
 /// A hot disc, measured in cells.

@@ -38,7 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             let start = Instant::now();
             let strip = heat::solve(&world, size, steps);
             let elapsed = start.elapsed();
-            let plate = gather(&world, &Vec::from_iter(strip.temperatures().into_iter().map(f64::to_bits)));
+            let plate = gather(&world, &Vec::from_iter(strip.temperatures().iter().map(|it| it.to_bits())));
             plate.into_iter().for_each(|plate| common::report(elapsed, plate.into_iter()));
         }
         Task::Sort { total, times } => {
