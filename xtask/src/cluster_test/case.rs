@@ -19,6 +19,7 @@ pub(super) enum Case {
     /// The whole body of tests/cluster.
     Body,
     Heat,
+    Cg,
     Info,
 }
 
@@ -31,6 +32,7 @@ impl Case {
             Self::Ending(case) => format!("team-{case}"),
             Self::Body => "body".to_owned(),
             Self::Heat => "heat".to_owned(),
+            Self::Cg => "cg".to_owned(),
             Self::Info => "info".to_owned(),
         }
     }
@@ -60,6 +62,12 @@ impl Case {
             Self::Heat => {
                 vec![text(&programs.heat), "48".to_owned(), "200".to_owned(), text(&programs.picture())]
             }
+            // Its checkpoint goes in the current directory.
+            Self::Cg => {
+                let (directory, program) =
+                    (text(&programs.scratch), text(&programs.heat.with_file_name("cg")));
+                ["env", "-C", &directory, &program, "16"].map(str::to_owned).into()
+            }
             Self::Info => vec![text(&programs.unicomm), "info".to_owned()],
         }
     }
@@ -86,6 +94,7 @@ impl Case {
             Self::TwoJobs => (true, each_rank(2)),
             Self::Body => (true, vec![once(&format!("every case passed on {ranks} rank"))]),
             Self::Heat => (true, vec![once(&format!("on {ranks} rank")), once("matches a serial run")]),
+            Self::Cg => (true, vec![once("matches the known solution")]),
             Self::Info => {
                 (true, vec![once(&format!("{} on {}", counted(ranks, "rank"), counted(nodes, "node")))])
             }
