@@ -80,12 +80,27 @@ impl Config {
     #[track_caller]
     pub fn init(&self) -> Result<Team> {
         let _call = internal::OuterCall::here();
+        match self.connect(|bootstrap| bootstrap)? {
+            (Connection::Launcher(bootstrap), settings) => join(bootstrap, settings),
+            #[cfg(feature = "mpi")]
+            (Connection::Mpi(world), settings) => {
+                let team = crate::mpi::start(&world, Ok(settings))?;
+                comm_mpi::internal::release(world).map(|()| team)
+            }
+        }
+    }
+
+    /// Makes this process's one connection to whatever started it. `hold` wraps a launcher's bootstrap.
+    pub(crate) fn connect<B>(
+        &self,
+        hold: impl FnOnce(Box<dyn Bootstrap>) -> B,
+    ) -> Result<(Connection<B>, Settings)> {
         #[cfg(not(feature = "mpi"))]
         let settings = self.resolve()?;
         #[cfg(feature = "mpi")]
-        let settings = match crate::mpi::init(self.resolve())? {
-            std::ops::ControlFlow::Break(world) => return Ok(world),
-            std::ops::ControlFlow::Continue(settings) => settings,
+        let settings = match crate::mpi::world_if_chosen(self.resolve())? {
+            (Some(world), settings) => return Ok((Connection::Mpi(world), settings)),
+            (None, settings) => settings,
         };
         let launcher = Launcher::detect(&settings)?;
         begin_once()?;
@@ -106,7 +121,7 @@ impl Config {
                  rank; to start the ranks here instead, use `unicomm run -n {ranks}`"
             ));
         }
-        join(bootstrap, settings)
+        Ok((Connection::Launcher(hold(bootstrap)), settings))
     }
 
     /// [`threads`](crate::threads) with these settings.
@@ -187,6 +202,13 @@ impl Config {
 }
 
 comm_core::with_settings_table!(define_setters);
+
+/// What a job starts through.
+pub(crate) enum Connection<B> {
+    Launcher(B),
+    #[cfg(feature = "mpi")]
+    Mpi(crate::mpi::Communicator),
+}
 
 /// A launcher admits each rank once, so even an attempt that failed cannot be repeated.
 pub(crate) fn begin_once() -> Result<()> {

@@ -41,6 +41,13 @@ mod link;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod processes;
+mod session;
+
+/// What the other crates of the workspace build on. Not covered by any promise of stability.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::session::Session;
+}
 
 // Each item is named, here and below, so that nothing becomes public by being added to another crate.
 pub use comm_core::{

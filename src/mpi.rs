@@ -13,8 +13,6 @@
 //! # Ok::<(), unicomm::Error>(())
 //! ```
 
-use std::ops::ControlFlow;
-
 use comm_core::internal::Settings;
 use comm_mpi::internal;
 pub use comm_mpi::{Abi, Communicator, Number, Request, Scope, ThreadLevel};
@@ -34,22 +32,20 @@ impl Config {
     }
 }
 
-/// `init` for a job that starts through MPI, or else gives the settings back.
-pub(crate) fn init(settings: Result<Settings>) -> Result<ControlFlow<Team, Settings>> {
+/// The communicator of all ranks, if `init` is to start the job through MPI.
+pub(crate) fn world_if_chosen(settings: Result<Settings>) -> Result<(Option<Communicator>, Settings)> {
     let choice = settings.and_then(|settings| Ok((internal::is_chosen(&settings)?, settings)));
     let settings = match choice {
         Ok((true, settings)) => settings,
-        Ok((false, settings)) => return Ok(ControlFlow::Continue(settings)),
+        Ok((false, settings)) => return Ok((None, settings)),
         Err(error) => return Err(internal::refuse(error)),
     };
     // A second call must be refused before it waits for ranks that are not making one.
     begin_once()?;
-    let world = internal::world(&settings)?;
-    let team = start(&world, Ok(settings))?;
-    internal::release(world).map(|()| ControlFlow::Break(team))
+    Ok((Some(internal::world(&settings)?), settings))
 }
 
-fn start(communicator: &Communicator, settings: Result<Settings>) -> Result<Team> {
+pub(crate) fn start(communicator: &Communicator, settings: Result<Settings>) -> Result<Team> {
     let has_mpi_link = internal::admit(communicator, settings.as_ref())?;
     let settings = settings?;
     join_with(internal::over(communicator, &settings)?, settings, |wire_up, census| match has_mpi_link {

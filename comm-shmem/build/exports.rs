@@ -64,6 +64,7 @@ fn rust_type(c: &str, element: &str) -> String {
         "shmem_ctx_t" => "ContextHandle",
         "shmem_team_t" => "TeamHandle",
         "shmem_team_config_t" => "TeamConfig",
+        "shmem_ctx_session_config_t" => "SessionConfig",
         other => panic!("api.txt uses the unknown type {other}"),
     };
     rust.into()

@@ -10,8 +10,8 @@ use unicomm::{Complex, Op, Result, Team};
 
 use crate::failure::Call;
 use crate::globals;
-use crate::rma::{copy_spaced, spacing};
-use crate::teams::{self, Members};
+use crate::rma::{Layout, copy_spaced};
+use crate::teams::{self, Members, TeamHandle};
 use crate::thread_state::{Place, ThreadState};
 
 /// Whether all members give the same words. Collective.
@@ -52,8 +52,8 @@ pub(crate) fn sync(call: Call, members: Members) -> c_int {
 #[inline(never)]
 pub(crate) fn barrier(call: Call, members: Members) {
     run(call, members, |thread, team| {
-        // A barrier completes the writes that went through its own team.
-        if !ptr::eq(thread.context(), untyped::context_of(team)) {
+        // A barrier completes the blocking writes that went through its own team.
+        if !ptr::eq(thread.context(), untyped::context_of(team)) || !thread.library.non_blocking.is_empty() {
             thread.quiet(call);
         }
         team.barrier()
@@ -161,15 +161,15 @@ pub(crate) unsafe fn alltoall(
     members: Members,
     dest: *mut u8,
     source: *const u8,
-    [dest_stride, source_stride]: [isize; 2],
+    strides: [isize; 2],
     count: usize,
     element: usize,
 ) -> c_int {
     // SAFETY: the caller's promise, and both spans are checked.
     run(call, members, |thread, team| unsafe {
         let count = count.saturating_mul(team.size());
-        let [to, from] =
-            [dest_stride, source_stride].map(|stride| spacing(call, element, count, [stride, 1]));
+        let layout = Layout::new(call, element, strides, 1, count);
+        let (to, from) = (layout.to_dest(), layout.to_source());
         let mut outgoing = input(call, thread, (source, from.span()), (dest, to.span()));
         if from.remote != element {
             outgoing = outgoing.chunks(from.remote).flat_map(|chunk| &chunk[..element]).copied().collect();
@@ -185,9 +185,18 @@ pub(crate) unsafe fn alltoall(
     })
 }
 
+/// Whether a PE's sum includes its own operand.
+#[derive(Clone, Copy)]
+pub(crate) enum Scan {
+    Inclusive,
+    Exclusive,
+}
+
 /// A type that the standard reduces.
 pub(crate) trait Operand: Pod {
     fn reduce(team: &Team, data: &mut [Self], op: Op) -> Result<()>;
+
+    fn scan(team: &Team, data: &mut [Self], scan: Scan) -> Result<()>;
 
     /// The same between two symmetric ranges, which are the same or apart, if the type has a quicker way.
     unsafe fn reduce_between(_: &Team, _: [Place<'_>; 2], _count: usize, _: Op) -> Option<Result<()>> {
@@ -201,6 +210,13 @@ macro_rules! built_in {
             #[inline(never)]
             fn reduce(team: &Team, data: &mut [Self], op: Op) -> Result<()> {
                 team.all_reduce(data, op)
+            }
+
+            fn scan(team: &Team, data: &mut [Self], scan: Scan) -> Result<()> {
+                match scan {
+                    Scan::Inclusive => team.scan(data, Op::Sum),
+                    Scan::Exclusive => team.exclusive_scan(data, Op::Sum),
+                }
             }
 
             #[inline]
@@ -229,23 +245,63 @@ pub(crate) unsafe fn reduce<T: Operand>(
         if count == 0 {
             return T::reduce(team, &mut [], op);
         }
-        let (to, len) = (thread.words(call, "dest", dest, count), count * size_of::<T>());
-        let distance = dest.addr().abs_diff(source.addr());
-        match thread.find(source.cast(), len) {
-            Some(_) if (1..len).contains(&distance) => {
-                call.fail("source and dest overlap, and are not the same")
-            }
-            Some(from) => {
-                if let Some(outcome) = T::reduce_between(team, [from, to], count, op) {
-                    return outcome;
-                }
-            }
-            None if globals::is_constant(source.cast(), len) => {}
-            None => thread.not_symmetric(call, "source", source.cast(), len),
+        if let Some(places) = check_operands(call, thread, dest, source, count)
+            && let Some(outcome) = T::reduce_between(team, places, count, op)
+        {
+            return outcome;
         }
-        if distance > 0 {
-            ptr::copy_nonoverlapping(source.cast::<u8>(), dest.cast(), len);
-        }
-        T::reduce(team, slice::from_raw_parts_mut(dest, count), op)
+        T::reduce(team, in_place(dest, source, count), op)
     })
+}
+
+#[inline(never)]
+pub(crate) unsafe fn scan<T: Operand>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+    scan: Scan,
+) -> c_int {
+    run(call, Members::Team(team), |thread, team| {
+        if count == 0 {
+            return T::scan(team, &mut [], scan);
+        }
+        check_operands(call, thread, dest, source, count);
+        // SAFETY: the caller's promise, and both ranges are checked.
+        T::scan(team, unsafe { in_place(dest, source, count) }, scan)
+    })
+}
+
+/// Requires two symmetric ranges that are the same or apart. Gives the places of `source` and `dest`, unless
+/// `source` is a constant.
+#[inline(always)]
+fn check_operands<'a, T>(
+    call: Call,
+    thread: &'a ThreadState,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+) -> Option<[Place<'a>; 2]> {
+    let (to, len) = (thread.words(call, "dest", dest, count), count * size_of::<T>());
+    match thread.find(source.cast(), len) {
+        Some(_) if (1..len).contains(&dest.addr().abs_diff(source.addr())) => {
+            call.fail("source and dest overlap, and are not the same")
+        }
+        Some(from) => Some([from, to]),
+        None if globals::is_constant(source.cast(), len) => None,
+        None => thread.not_symmetric(call, "source", source.cast(), len),
+    }
+}
+
+/// `dest`, holding the operands. Both ranges have been checked.
+#[inline(always)]
+unsafe fn in_place<'a, T>(dest: *mut T, source: *const T, count: usize) -> &'a mut [T] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if dest.cast_const() != source {
+            ptr::copy_nonoverlapping(source.cast::<u8>(), dest.cast(), count * size_of::<T>());
+        }
+        slice::from_raw_parts_mut(dest, count)
+    }
 }

@@ -3,8 +3,12 @@
 //! A context only says how PEs are numbered and whose writes a quiet completes. The writes themselves go
 //! through the calling thread's state, so a context is safe to share and costs nothing to make.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::c_int;
+use std::slice;
 use std::sync::Arc;
+
+use comm_core::internal::untyped;
 
 use crate::failure::Call;
 use crate::library::{self, Library, Stage};
@@ -22,6 +26,14 @@ pub(crate) const DEFAULT: ContextHandle = ContextHandle(1);
 const PRIVATE: i64 = 2;
 const ALL_OPTIONS: i64 = 7;
 
+/// A `shmem_ctx_session_config_t`.
+#[repr(C)]
+pub(crate) struct SessionConfig {
+    total_ops: usize,
+}
+
+const SESSION_TOTAL_OPS: i64 = 1;
+
 #[derive(Clone)]
 struct Entry {
     team: TeamHandle,
@@ -30,7 +42,6 @@ struct Entry {
 
 pub(crate) struct Contexts {
     live: BTreeMap<ContextHandle, Entry>,
-    made: usize,
 }
 
 impl ContextHandle {
@@ -40,7 +51,7 @@ impl ContextHandle {
 
 impl Contexts {
     pub(crate) fn new(world: Arc<[usize]>) -> Self {
-        Self { live: [(DEFAULT, Entry { team: WORLD, members: world })].into(), made: DEFAULT.0 }
+        Self { live: [(DEFAULT, Entry { team: WORLD, members: world })].into() }
     }
 
     pub(crate) fn remove_those_of(&mut self, team: TeamHandle) {
@@ -65,9 +76,8 @@ pub(crate) unsafe fn create(call: Call, team: TeamHandle, options: i64, into: *m
         teams::with(call, team, |state| state.members.clone()).filter(|_| options & !ALL_OPTIONS == 0);
     let context = members.map_or(INVALID, |members| {
         library::running(call).contexts.change(|contexts| {
-            contexts.made += 1;
             let mark = if options & PRIVATE == 0 { 0 } else { ContextHandle::PRIVATE_BIT };
-            let context = ContextHandle(contexts.made | mark);
+            let context = ContextHandle(library::new_handle() | mark);
             contexts.live.insert(context, Entry { team, members });
             context
         })
@@ -118,8 +128,33 @@ pub(crate) fn fence(call: Call, context: ContextHandle) {
 #[inline]
 pub(crate) fn quiet(call: Call, context: ContextHandle) {
     match state_of(call, context) {
-        Some(thread) if context.0 & ContextHandle::PRIVATE_BIT != 0 => call.check(thread.context().quiet()),
+        Some(thread) if context.0 & ContextHandle::PRIVATE_BIT != 0 => {
+            call.check(thread.context().quiet());
+            thread.complete_non_blocking(call);
+        }
         Some(thread) => thread.quiet(call),
         None => {}
+    }
+}
+
+/// Completes what any context of this PE has issued to some PEs of this one's team.
+pub(crate) unsafe fn quiet_pes(call: Call, context: ContextHandle, pes: *const c_int, count: usize) {
+    let Some(thread) = state_of(call, context).filter(|_| count > 0) else { return };
+    call.require("target_pes", pes.cast());
+    // SAFETY: the caller's promise.
+    let targets =
+        unsafe { slice::from_raw_parts(pes, count) }.iter().map(|&pe| thread.target(call, context, pe));
+    let _call = call.enter();
+    call.check(untyped::quiet_ranks(thread.context(), targets.clone()));
+    if !thread.library.non_blocking.is_empty() {
+        let targets = BTreeSet::from_iter(targets);
+        call.check(thread.library.non_blocking.complete(thread.context(), &|pe| targets.contains(&pe)));
+    }
+}
+
+/// A session is a hint that short calls may be gathered, which they are in any case.
+pub(crate) fn check_session(call: Call, context: ContextHandle, config: *const SessionConfig, mask: i64) {
+    if state_of(call, context).is_some() && mask & SESSION_TOTAL_OPS != 0 {
+        call.require("config", config.cast());
     }
 }

@@ -43,7 +43,7 @@ pub(crate) fn heap_limit() -> Result<usize> {
 pub(crate) fn announce() {
     let mut text = String::new();
     if variable("VERSION").or(variable("INFO")).is_some() {
-        text += &format!("{VENDOR}, OpenSHMEM 1.5\n");
+        text += &format!("{VENDOR}, OpenSHMEM 1.6\n");
     }
     if variable("INFO").is_some() {
         for (suffix, help) in HELP {

@@ -10,7 +10,7 @@ use std::{env, process, ptr, thread};
 use comm_core::internal::{OuterCall, PAUSE_BEFORE_FAILING, spawn, warn};
 use unicomm::{Error, Result};
 
-use crate::library::{self, Stage};
+use crate::library::{self, Library, Stage};
 
 /// How long a process that is ending waits for the program's threads.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -133,10 +133,11 @@ fn begin_ending(status: c_int) -> Stage {
 }
 
 fn end(stage: Stage, status: c_int) -> ! {
-    match library::get().filter(|_| stage == Stage::Running && !IS_EXITING.get()) {
-        Some(library) => {
+    match library::get().filter(|_| stage == Stage::Running && !IS_EXITING.get()).and_then(Library::world_ref)
+    {
+        Some(world) => {
             note_exit();
-            library.world_ref.abort(status)
+            world.abort(status)
         }
         None => exit(status),
     }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
+use comm_core::internal::lock;
 use comm_core::internal::untyped::Area;
 use unicomm::{Result, Team};
 
@@ -12,7 +13,7 @@ use crate::executable::{Executable, Pages};
 use crate::memory::{Directory, Usage};
 
 static CONSTANTS: OnceLock<&[Range<usize>]> = OnceLock::new();
-static OBSTACLE: OnceLock<String> = OnceLock::new();
+static OBSTACLE: Mutex<Option<String>> = Mutex::new(None);
 
 /// Whether the range is read-only data, which is the same on every PE and so can be read here.
 pub(crate) fn is_constant(start: *const u8, len: usize) -> bool {
@@ -21,8 +22,8 @@ pub(crate) fn is_constant(start: *const u8, len: usize) -> bool {
 }
 
 /// Why the variables are not symmetric, if they are not.
-pub(crate) fn obstacle() -> Option<&'static str> {
-    OBSTACLE.get().map(String::as_str)
+pub(crate) fn obstacle() -> Option<String> {
+    lock(&OBSTACLE).clone()
 }
 
 /// Lets all PEs reach each other's variables, provided that each has them in a `file`. Collective.
@@ -37,13 +38,12 @@ pub(crate) fn adopt(world: &Team, file: Result<BorrowedFd<'_>, String>) -> Resul
     } else {
         Err("the PEs run different executables".into())
     };
-    match file {
-        Ok(file) => {
-            for Pages { start, len, offset } in executable.variables() {
-                directory.insert(start, Area::adopt(world, file, offset, len)?, Usage::default());
-            }
+    *lock(&OBSTACLE) =
+        file.as_ref().err().map(|cause| format!("global variables are not symmetric here, because {cause}"));
+    if let Ok(file) = file {
+        for Pages { start, len, offset } in executable.variables() {
+            directory.insert(start, Area::adopt(world, file, offset, len)?, None, Usage::default());
         }
-        Err(cause) => _ = OBSTACLE.set(format!("global variables are not symmetric here, because {cause}")),
     }
     Ok(directory)
 }

@@ -1,4 +1,4 @@
-//! The OpenSHMEM 1.5 C API over unicomm. `cargo xtask dist` makes the C libraries from this crate.
+//! The OpenSHMEM 1.6 C API over unicomm. `cargo xtask dist` makes the C libraries from this crate.
 //!
 //! The build script makes the exported functions from `api.txt`. Each forwards to a body in one of the
 //! modules here, which checks the arguments and calls the core. A panic aborts where it would enter C.
@@ -32,9 +32,11 @@ mod exports {
 
     use unicomm::{Complex, Op};
 
-    use crate::contexts::{ContextHandle, DEFAULT};
+    use crate::collectives::Scan;
+    use crate::contexts::{ContextHandle, DEFAULT, SessionConfig};
     use crate::failure::Call;
     use crate::long_double::LongDouble;
+    use crate::rma::{BLOCK, Layout, START};
     use crate::teams::Members::{Set, Team};
     use crate::teams::{TeamConfig, TeamHandle, WORLD};
     use crate::waits::CMP_NE;

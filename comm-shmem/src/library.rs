@@ -2,11 +2,11 @@
 
 use std::cell::UnsafeCell;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
-use comm_core::internal::untyped::TeamRef;
+use comm_core::internal::untyped::{NonBlocking, TeamRef};
 
 use crate::contexts::Contexts;
 use crate::failure::Call;
@@ -33,13 +33,14 @@ const STAGES: [Stage; 6] =
 static STAGE: AtomicU8 = AtomicU8::new(0);
 static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(ptr::null_mut());
 
-/// It is never freed, though finalizing empties it.
+/// There is one for each time that the library starts. It is never freed, though finalizing empties it.
 pub(crate) struct Library {
     pub(crate) pe: usize,
     pub(crate) thread_level: i32,
     /// The most bytes that a PE's blocks may have together. It is the same on all PEs.
     pub(crate) heap_limit: usize,
-    pub(crate) world_ref: TeamRef,
+    pub(crate) world_ref: Mutex<Option<TeamRef>>,
+    pub(crate) non_blocking: NonBlocking,
     pub(crate) world: TeamState,
     /// A second world on which active sets are formed, if another thread can be in a collective of the first.
     pub(crate) set_parent: Option<TeamState>,
@@ -48,6 +49,19 @@ pub(crate) struct Library {
     pub(crate) directory: Guarded<Directory>,
     /// Grows when memory is freed or a context destroyed, which makes what threads remember stale.
     pub(crate) removals: AtomicUsize,
+}
+
+impl Library {
+    /// The world for any thread, unless it has been finalized.
+    pub(crate) fn world_ref(&self) -> Option<TeamRef> {
+        comm_core::internal::lock(&self.world_ref).clone()
+    }
+}
+
+/// A number for a team or a context that the process has not used, and that no predefined one has.
+pub(crate) fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(3);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 /// A value with a lock, which is taken only if threads may call the library at once.
@@ -93,13 +107,13 @@ pub(crate) fn begin(library: Library) -> &'static Library {
     library
 }
 
-/// Refuses all later calls, and returns the stage before.
+/// Refuses calls from now on, and returns the stage before.
 pub(crate) fn close(stage: Stage) -> Stage {
     thread_state::close_common();
     STAGES[usize::from(STAGE.swap(stage as u8, AcqRel))]
 }
 
-/// The library, if it has ever been set up.
+/// The library that was set up last, if any.
 #[inline]
 pub(crate) fn get() -> Option<&'static Library> {
     // SAFETY: it is null or has been leaked.

@@ -6,10 +6,10 @@ use std::ffi::c_int;
 use bytemuck::{Pod, Zeroable};
 use unicomm::{Op, Result, Team};
 
-use crate::collectives::Operand;
+use crate::collectives::{Operand, Scan};
 use crate::contexts::{ContextHandle, DEFAULT};
 use crate::failure::Call;
-use crate::rma;
+use crate::rma::{self, BLOCK};
 
 /// The 80 bits of the x87 and some padding, or on aarch64 IEEE's 128.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,13 +78,21 @@ impl Operand for LongDouble {
         team.all_reduce::<u8>(&mut [], op)?;
         team.all_reduce_with(data, |left, right| Self::combine(op, left, right))
     }
+
+    fn scan(team: &Team, data: &mut [Self], scan: Scan) -> Result<()> {
+        let add = |left, right| Self::combine(Op::Sum, left, right);
+        match scan {
+            Scan::Inclusive => team.scan_with(data, add),
+            Scan::Exclusive => team.exclusive_scan_with(data, Self::zeroed(), add),
+        }
+    }
 }
 
 // What the functions that pass a value call, with the value's address as a last argument.
 
 pub(crate) unsafe extern "C" fn shmem_longdouble_p(dest: *mut u8, pe: c_int, value: *const u8) {
     // SAFETY: the caller's promise.
-    unsafe { rma::put(dest, value, 16, pe, Call(&"shmem_longdouble_p"), DEFAULT) }
+    unsafe { rma::put::<BLOCK>(dest, value, 16, pe, Call(&"shmem_longdouble_p"), DEFAULT) }
 }
 
 pub(crate) unsafe extern "C" fn shmem_ctx_longdouble_p(
@@ -94,12 +102,12 @@ pub(crate) unsafe extern "C" fn shmem_ctx_longdouble_p(
     value: *const u8,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { rma::put(dest, value, 16, pe, Call(&"shmem_ctx_longdouble_p"), ctx) }
+    unsafe { rma::put::<BLOCK>(dest, value, 16, pe, Call(&"shmem_ctx_longdouble_p"), ctx) }
 }
 
 pub(crate) unsafe extern "C" fn shmem_longdouble_g(source: *const u8, pe: c_int, value: *mut u8) {
     // SAFETY: the caller's promise.
-    unsafe { rma::get(value, source, 16, pe, Call(&"shmem_longdouble_g"), DEFAULT) }
+    unsafe { rma::get::<BLOCK>(value, source, 16, pe, Call(&"shmem_longdouble_g"), DEFAULT) }
 }
 
 pub(crate) unsafe extern "C" fn shmem_ctx_longdouble_g(
@@ -109,7 +117,7 @@ pub(crate) unsafe extern "C" fn shmem_ctx_longdouble_g(
     value: *mut u8,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { rma::get(value, source, 16, pe, Call(&"shmem_ctx_longdouble_g"), ctx) }
+    unsafe { rma::get::<BLOCK>(value, source, 16, pe, Call(&"shmem_ctx_longdouble_g"), ctx) }
 }
 
 /// Defines an exported function that takes or returns a `long double`. Its Rust signature means nothing.

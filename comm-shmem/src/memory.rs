@@ -1,6 +1,6 @@
 //! The symmetric heap, and the directory of all symmetric memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::ops::{Add, Sub};
 use std::ptr;
@@ -18,6 +18,11 @@ use crate::thread_state::{Place, ThreadState};
 /// A PE's blocks are resident at once up to this many bytes together. That gives the buffers of most programs
 /// huge pages in the nearest memory, which pages that come one by one at their first touch do not get.
 const RESIDENT_AT_ONCE: usize = 32 << 20;
+
+/// So many freed blocks, of so many bytes together, are kept for later requests. New memory takes system calls and
+/// several rounds among the PEs, where a spare block takes one round.
+const MOST_SPARES: usize = 16;
+const MOST_SPARE_BYTES: usize = 4 << 20;
 
 /// A range of this PE's addresses that is its part of an area.
 #[derive(Clone, Copy)]
@@ -42,12 +47,16 @@ pub(crate) struct Directory {
     entries: BTreeMap<usize, Entry>,
     made: u64,
     heap: Usage,
+    /// The oldest first. All PEs allocate and free in the same order, so all have the same.
+    spares: VecDeque<Box<Area>>,
 }
 
 struct Entry {
     /// The same on all PEs.
     number: u64,
     area: Box<Area>,
+    /// The spare block that it is the beginning of.
+    whole: Option<Box<Area>>,
     usage: Usage,
 }
 
@@ -70,15 +79,32 @@ impl Usage {
 }
 
 impl Directory {
-    pub(crate) fn insert(&mut self, start: *const u8, area: Area, usage: Usage) {
+    pub(crate) fn insert(&mut self, start: *const u8, area: Area, whole: Option<Box<Area>>, usage: Usage) {
         (self.made, self.heap) = (self.made + 1, self.heap.combine(usage, Add::add));
-        self.entries.insert(start.addr(), Entry { number: self.made, area: Box::new(area), usage });
+        self.entries.insert(start.addr(), Entry { number: self.made, area: Box::new(area), whole, usage });
     }
 
-    fn remove(&mut self, start: *const u8) -> Option<Entry> {
-        self.entries
-            .remove(&start.addr())
-            .inspect(|entry| self.heap = self.heap.combine(entry.usage, Sub::sub))
+    fn remove(&mut self, start: *const u8) {
+        let Some(Entry { area, whole, usage, .. }) = self.entries.remove(&start.addr()) else { return };
+        self.heap = self.heap.combine(usage, Sub::sub);
+        // Clearing a block that gets its pages on first touch would make it resident.
+        if usage.resident_at_once > 0 && usage.footprint <= MOST_SPARE_BYTES {
+            self.spares.push_back(whole.unwrap_or(area));
+        }
+        while self.spares.len() > MOST_SPARES || self.spare_bytes() > MOST_SPARE_BYTES {
+            self.spares.pop_front();
+        }
+    }
+
+    fn spare_bytes(&self) -> usize {
+        self.spares.iter().map(|spare| spare.footprint()).sum()
+    }
+
+    /// The shortest spare block that has `size` bytes, unless more than half of it would be wasted.
+    fn take_spare(&mut self, size: usize) -> Option<Box<Area>> {
+        let lens = self.spares.iter().map(|spare| spare.bytes.len()).zip(0..);
+        let (_, index) = lens.filter(|&(len, _)| len >= size && len / 2 <= size).min()?;
+        self.spares.remove(index)
     }
 
     pub(crate) fn find(&self, address: usize) -> Option<Block> {
@@ -111,9 +137,22 @@ fn allocate_replacing(call: Call, size: usize, align: usize, replaced: usize) ->
         (thread.library.directory.read(|directory| directory.heap), thread.library.heap_limit);
     let (left, may_defer) =
         (limit - (heap.requested - replaced), size > RESIDENT_AT_ONCE - heap.resident_at_once);
+    let (fits, directory) = (size <= left || limit == usize::MAX, &thread.library.directory);
+    let (whole, spare_bytes) = directory.change(|directory| {
+        // Spare blocks must not be the reason why a large request fails.
+        if size > MOST_SPARE_BYTES {
+            directory.spares.clear();
+        }
+        let is_plain = fits && align == 1 && !may_defer;
+        (is_plain.then(|| directory.take_spare(size)).flatten(), directory.spare_bytes())
+    });
     let outcome = thread.library.world.with(|world| {
-        if size <= left || limit == usize::MAX {
-            Area::new(world, size, align, may_defer, heap.footprint)
+        if let Some(whole) = &whole {
+            // SAFETY: it is long enough, and all PEs have completed their calls and met to free it. If one has taken
+            // another block, it asks for another size, which fails the call.
+            unsafe { whole.reuse(world, size) }
+        } else if fits {
+            Area::new(world, size, align, may_defer, heap.footprint + spare_bytes)
         } else if all_have(world, [size as u64])? {
             Err(Error::out_of_memory(format!(
                 "{size} bytes cannot be met: SHMEM_SYMMETRIC_SIZE leaves {left} of {limit}"
@@ -130,8 +169,9 @@ fn allocate_replacing(call: Call, size: usize, align: usize, replaced: usize) ->
         outcome => call.check(outcome),
     };
     let (start, resident_at_once) = (area.bytes.as_mut_ptr(), if may_defer { 0 } else { size });
-    let usage = Usage { requested: size, footprint: area.footprint(), resident_at_once };
-    thread.library.directory.change(|directory| directory.insert(start, area, usage));
+    let footprint = whole.as_deref().unwrap_or(&area).footprint();
+    let usage = Usage { requested: size, footprint, resident_at_once };
+    directory.change(|directory| directory.insert(start, area, whole, usage));
     start
 }
 
@@ -157,9 +197,8 @@ pub(crate) fn free(call: Call, start: *mut u8) {
     if !call.check(thread.library.world.with(|world| all_have(world, name))) {
         call.fail(format_args!("the PEs name different blocks; this one names {start:p}"));
     }
-    let area = thread.library.directory.change(|directory| directory.remove(start));
+    thread.library.directory.change(|directory| directory.remove(start));
     thread.note_removal();
-    drop(area);
 }
 
 pub(crate) fn reallocate(call: Call, old: *mut u8, size: usize) -> *mut u8 {

@@ -1,9 +1,10 @@
-//! Puts and gets. A call that need not block is served like the one that may.
+//! Puts and gets.
 //!
 //! The bodies take the C arguments first and cannot unwind, so that an exported function only jumps here.
 
 use std::ffi::c_int;
-use std::{ptr, slice};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use bytemuck::Pod;
 use comm_core::internal::untyped::{Spacing, get_spaced, put_spaced};
@@ -14,11 +15,15 @@ use crate::failure::Call;
 use crate::globals;
 use crate::thread_state::{Place, ThreadState};
 
+/// Whether a body waits until its private memory is free again, or leaves that to the next quiet.
+pub(crate) const BLOCK: bool = true;
+pub(crate) const START: bool = false;
+
 const SIGNAL_SET: c_int = 1;
 const SIGNAL_ADD: c_int = 2;
 
 #[inline(never)]
-pub(crate) unsafe extern "C" fn put(
+pub(crate) unsafe extern "C" fn put<const BLOCKS: bool>(
     dest: *mut u8,
     source: *const u8,
     len: usize,
@@ -31,10 +36,14 @@ pub(crate) unsafe extern "C" fn put(
     if len > 0 {
         let Place { area, offset } = thread.place(call, "dest", dest, len);
         call.require("source", source.cast());
-        // SAFETY: the caller's promise.
-        call.check(
-            thread.context().put(area.bytes.at(pe, offset), unsafe { slice::from_raw_parts(source, len) }),
-        );
+        // SAFETY: the caller's promise, and an error ends the job.
+        call.check(unsafe {
+            let (to, data) = (area.bytes.at(pe, offset), slice::from_raw_parts(source, len));
+            match BLOCKS {
+                true => thread.context().put(to, data),
+                false => thread.library.non_blocking.put(thread.context(), to, data),
+            }
+        });
         // Older programs wait for what a put writes.
         area.wake(pe);
     }
@@ -51,7 +60,9 @@ pub(crate) unsafe extern "C" fn put_value<T: Pod>(
 ) {
     if !matches!(size_of::<T>(), 4 | 8) || !dest.is_aligned() {
         // SAFETY: the value has that many bytes.
-        return unsafe { put(dest.cast(), (&raw const value).cast(), size_of::<T>(), pe, call, context) };
+        return unsafe {
+            put::<BLOCK>(dest.cast(), (&raw const value).cast(), size_of::<T>(), pe, call, context)
+        };
     }
     let thread = ThreadState::get(call);
     let pe = thread.target(call, context, pe);
@@ -63,7 +74,7 @@ pub(crate) unsafe extern "C" fn put_value<T: Pod>(
 }
 
 #[inline(always)]
-unsafe fn get_in_line(
+unsafe fn get_in_line<const BLOCKS: bool>(
     dest: *mut u8,
     source: *const u8,
     len: usize,
@@ -76,11 +87,16 @@ unsafe fn get_in_line(
     if len > 0 {
         call.require("dest", dest.cast());
         match thread.find(source, len) {
-            Some(Place { area, offset }) => {
-                // SAFETY: the caller's promise.
-                let into = unsafe { slice::from_raw_parts_mut(dest, len) };
-                call.check(thread.context().get(area.bytes.at(pe, offset), into));
-            }
+            // SAFETY: the caller's promise, `dest` is not null, and an error ends the job.
+            Some(Place { area, offset }) => call.check(unsafe {
+                let mut into = NonNull::slice_from_raw_parts(NonNull::new_unchecked(dest), len);
+                match BLOCKS {
+                    true => thread.context().get(area.bytes.at(pe, offset), into.as_mut()),
+                    false => {
+                        thread.library.non_blocking.get(thread.context(), area.bytes.at(pe, offset), into)
+                    }
+                }
+            }),
             // SAFETY: the caller's promise, and a constant is the same on all PEs.
             None if globals::is_constant(source, len) => unsafe { ptr::copy(source, dest, len) },
             None => thread.not_symmetric(call, "source", source, len),
@@ -89,7 +105,7 @@ unsafe fn get_in_line(
 }
 
 #[inline(never)]
-pub(crate) unsafe extern "C" fn get(
+pub(crate) unsafe extern "C" fn get<const BLOCKS: bool>(
     dest: *mut u8,
     source: *const u8,
     len: usize,
@@ -98,7 +114,7 @@ pub(crate) unsafe extern "C" fn get(
     context: ContextHandle,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { get_in_line(dest, source, len, pe, call, context) }
+    unsafe { get_in_line::<BLOCKS>(dest, source, len, pe, call, context) }
 }
 
 #[inline(never)]
@@ -110,12 +126,14 @@ pub(crate) unsafe extern "C" fn get_value<T: Pod>(
 ) -> T {
     let mut value = T::zeroed();
     // SAFETY: the value has that many bytes, and any bytes are a `T`.
-    unsafe { get_in_line((&raw mut value).cast(), source.cast(), size_of::<T>(), pe, call, context) };
+    unsafe {
+        get_in_line::<BLOCK>((&raw mut value).cast(), source.cast(), size_of::<T>(), pe, call, context)
+    };
     value
 }
 
 #[inline(never)]
-pub(crate) unsafe extern "C" fn put_signal(
+pub(crate) unsafe extern "C" fn put_signal<const BLOCKS: bool>(
     dest: *mut u8,
     source: *const u8,
     len: usize,
@@ -142,35 +160,60 @@ pub(crate) unsafe extern "C" fn put_signal(
         (thread.place(call, "dest", dest, len), unsafe { slice::from_raw_parts(source, len) })
     };
     let (to, flag) = (to.area.bytes.at(pe, to.offset), flag.area.wide.at(pe, flag.offset / 8));
-    call.check(thread.context().put_signal(to, data, flag, signal));
+    call.check(match BLOCKS {
+        true => thread.context().put_signal(to, data, flag, signal),
+        // SAFETY: the caller's promise, and an error ends the job.
+        false => unsafe {
+            thread.library.non_blocking.put_signal(thread.context(), (to, data), flag, signal)
+        },
+    });
 }
 
-/// `count` elements of `element` bytes, with strides that count elements.
-pub(crate) fn spacing(call: Call, element: usize, count: usize, [remote, local]: [isize; 2]) -> Spacing {
-    let in_bytes = |stride: isize| match stride {
-        _ if count <= 1 => element,
-        1.. => (stride as usize).saturating_mul(element),
-        _ => call.fail(format_args!("a stride is {stride}, but must be at least 1")),
-    };
-    Spacing { element, count, remote: in_bytes(remote), local: in_bytes(local) }
+/// Blocks of `block` bytes, which start so many bytes apart in `dest` and in `source`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Layout {
+    block: usize,
+    count: usize,
+    dest: usize,
+    source: usize,
+}
+
+impl Layout {
+    /// `count` blocks of `block` elements of `width` bytes. The strides are those of `dest` and `source`, in elements.
+    #[inline(never)]
+    pub(crate) fn new(call: Call, width: usize, strides: [isize; 2], block: usize, count: usize) -> Self {
+        let count = if block == 0 { 0 } else { count };
+        let [dest, source] = strides.map(|stride| match usize::try_from(stride) {
+            _ if count <= 1 => block.saturating_mul(width),
+            Ok(stride) if stride >= block => stride.saturating_mul(width),
+            _ => call.fail(format_args!("a stride is {stride}, but must be at least {block}")),
+        });
+        Self { block: block.saturating_mul(width), count, dest, source }
+    }
+
+    /// For a call in which `dest` is the symmetric one.
+    pub(crate) fn to_dest(self) -> Spacing {
+        Spacing { element: self.block, count: self.count, remote: self.dest, local: self.source }
+    }
+
+    pub(crate) fn to_source(self) -> Spacing {
+        Spacing { remote: self.source, local: self.dest, ..self.to_dest() }
+    }
 }
 
 #[inline(never)]
 pub(crate) unsafe extern "C" fn put_strided(
     dest: *mut u8,
     source: *const u8,
-    dest_stride: isize,
-    source_stride: isize,
-    count: usize,
+    layout: Layout,
     pe: c_int,
-    element: usize,
     call: Call,
     context: ContextHandle,
 ) {
-    let (thread, spacing) =
-        (ThreadState::get(call), spacing(call, element, count, [dest_stride, source_stride]));
+    let (thread, spacing) = (ThreadState::get(call), layout.to_dest());
     let pe = thread.target(call, context, pe);
-    if count > 0 {
+    if layout.count > 0 {
         let Place { area, offset } = thread.place(call, "dest", dest, spacing.span());
         call.require("source", source.cast());
         // SAFETY: the caller's promise.
@@ -183,18 +226,14 @@ pub(crate) unsafe extern "C" fn put_strided(
 pub(crate) unsafe extern "C" fn get_strided(
     dest: *mut u8,
     source: *const u8,
-    dest_stride: isize,
-    source_stride: isize,
-    count: usize,
+    layout: Layout,
     pe: c_int,
-    element: usize,
     call: Call,
     context: ContextHandle,
 ) {
-    let (thread, spacing) =
-        (ThreadState::get(call), spacing(call, element, count, [source_stride, dest_stride]));
+    let (thread, spacing) = (ThreadState::get(call), layout.to_source());
     let pe = thread.target(call, context, pe);
-    if count > 0 {
+    if layout.count > 0 {
         call.require("dest", dest.cast());
         // SAFETY: the caller's promise, and a constant is the same on all PEs.
         unsafe {
@@ -203,7 +242,7 @@ pub(crate) unsafe extern "C" fn get_strided(
                     call.check(get_spaced(thread.context(), area.bytes.at(pe, offset), dest, spacing))
                 }
                 None if globals::is_constant(source, spacing.span()) => {
-                    copy_spaced((dest, spacing.local), (source, spacing.remote), element, count);
+                    copy_spaced((dest, layout.dest), (source, layout.source), layout.block, layout.count);
                 }
                 None => thread.not_symmetric(call, "source", source, spacing.span()),
             }

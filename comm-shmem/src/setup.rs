@@ -1,12 +1,14 @@
 //! Starting and ending the library, and what can be asked about it.
 
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::AtomicUsize;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
-use comm_core::internal::at_exit;
-use comm_core::internal::untyped::TeamRef;
+use comm_core::internal::untyped::{NonBlocking, TeamRef};
+use comm_core::internal::{at_exit, lock};
+use unicomm::internal::Session;
 use unicomm::{Op, Result, Team};
 
 use crate::contexts::Contexts;
@@ -24,8 +26,26 @@ pub(crate) const THREAD_MULTIPLE: c_int = 3;
 /// How many calls of `shmem_init` have yet to be matched by one of `shmem_finalize`.
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
+/// Whether `start_pes` began this use of the library.
+static FINALIZES_AT_EXIT: AtomicBool = AtomicBool::new(false);
+
+/// From the first start until the process exits, since a launcher would not admit it again.
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
+fn join() -> Result<Team> {
+    let earlier = lock(&SESSION).take();
+    let is_first = earlier.is_none();
+    let mut session = earlier.map_or_else(Session::open, Ok)?;
+    let world = session.join()?;
+    *lock(&SESSION) = Some(session);
+    if is_first {
+        at_exit(exiting);
+    }
+    Ok(world)
+}
+
 fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'static Library> {
-    if library::stage() != Stage::Uninitialized {
+    if !matches!(library::stage(), Stage::Uninitialized | Stage::Finalized) {
         let library = library::running(call);
         DEPTH.fetch_add(usize::from(!finalizes_at_exit), Relaxed);
         return Ok(library);
@@ -34,7 +54,7 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
     let mut heap_limit = [environment::heap_limit()? as u64];
     // Joining the job starts threads.
     let globals = globals_file::share();
-    let world = unicomm::init()?;
+    let world = join()?;
     world.all_reduce(&mut heap_limit, Op::Min)?;
     let directory = globals::adopt(&world, globals)?;
     // This is also the barrier after which the globals of all PEs can be reached.
@@ -50,7 +70,8 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
         pe,
         thread_level,
         heap_limit: heap_limit[0] as usize,
-        world_ref,
+        world_ref: Mutex::new(Some(world_ref)),
+        non_blocking: NonBlocking::default(),
         teams: Guarded::new(Teams::new(shared), is_shared),
         contexts: Guarded::new(Contexts::new(world.members.clone()), is_shared),
         directory: Guarded::new(directory, is_shared),
@@ -62,7 +83,7 @@ fn start(call: Call, thread_level: c_int, finalizes_at_exit: bool) -> Result<&'s
         thread_state::open_common(library);
     }
     DEPTH.store(1, Relaxed);
-    at_exit(move |status| exiting(status, finalizes_at_exit));
+    FINALIZES_AT_EXIT.store(finalizes_at_exit, Relaxed);
 
     if library.world.members.len() > 1 {
         write_whole_lines();
@@ -131,28 +152,39 @@ pub(crate) fn finalize(call: Call) {
     call.check(library.world.take().map_or(Ok(()), Team::finalize));
     library::close(Stage::Finalized);
     drop((library.teams.change(mem::take), library.directory.change(mem::take)));
+    drop((library.set_parent.as_ref().map(TeamState::take), lock(&library.world_ref).take()));
+    thread_state::close_own();
 }
 
-/// A PE that exits in good order without finalizing completes its writes, and leaves the job.
-fn exiting(status: i32, finalizes: bool) {
-    if status != 0 || library::stage() != Stage::Running {
+/// A PE that exits in good order without finalizing completes its calls, and leaves the job. One that has
+/// finalized takes leave of the launcher whatever its status, so that the others are not ended for it.
+fn exiting(status: i32) {
+    let call = Call(&"exit");
+    let is_running = status == 0 && library::stage() == Stage::Running;
+    if !is_running && library::stage() != Stage::Finalized {
         return;
     }
-    let call = Call(&"exit");
     crate::failure::note_exit();
-    if finalizes {
+    if is_running && FINALIZES_AT_EXIT.load(Relaxed) {
         DEPTH.store(1, Relaxed);
-        return finalize(call);
+        finalize(call);
+    } else if is_running {
+        let thread = ThreadState::get(call);
+        thread.quiet(call);
+        library::close(Stage::Left);
+        call.check(thread.library.world_ref().map_or(Ok(()), |world| world.leave()));
     }
-    let thread = ThreadState::get(call);
-    thread.quiet(call);
-    library::close(Stage::Left);
-    call.check(thread.library.world_ref.leave());
+    let session = lock(&SESSION).take();
+    call.check(session.map_or(Ok(()), Session::close));
 }
 
 /// These three go on answering after the library has been finalized.
 fn once_started(call: Call) -> &'static Library {
     library::get().unwrap_or_else(|| library::refuse(call))
+}
+
+pub(crate) fn is_initialized() -> bool {
+    library::stage() == Stage::Running
 }
 
 pub(crate) fn my_pe(call: Call) -> c_int {
@@ -172,7 +204,7 @@ pub(crate) unsafe fn version(call: Call, major: *mut c_int, minor: *mut c_int) {
     // SAFETY: the caller's promise.
     unsafe {
         call.give(major, 1);
-        call.give(minor, 5);
+        call.give(minor, 6);
     }
 }
 

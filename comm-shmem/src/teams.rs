@@ -51,7 +51,6 @@ pub(crate) struct TeamState {
 pub(crate) struct Teams {
     live: BTreeMap<TeamHandle, Arc<TeamState>>,
     sets: BTreeMap<[c_int; 3], Arc<TeamState>>,
-    made: usize,
 }
 
 impl TeamState {
@@ -72,7 +71,7 @@ impl TeamState {
 
 impl Teams {
     pub(crate) fn new(shared: TeamState) -> Self {
-        Self { live: [(SHARED, Arc::new(shared))].into(), sets: BTreeMap::new(), made: SHARED.0 }
+        Self { live: [(SHARED, Arc::new(shared))].into(), sets: BTreeMap::new() }
     }
 }
 
@@ -172,13 +171,10 @@ unsafe fn register(call: Call, team: Option<Team>, (config, mask, into): NewTeam
             // SAFETY: the caller's promise.
             unsafe { config.read() }
         };
-        library.teams.change(|teams| {
-            teams.made += 1;
-            teams
-                .live
-                .insert(TeamHandle(teams.made), Arc::new(TeamState::new(team, config, library.thread_level)));
-            TeamHandle(teams.made)
-        })
+        let (handle, state) =
+            (TeamHandle(library::new_handle()), TeamState::new(team, config, library.thread_level));
+        library.teams.change(|teams| teams.live.insert(handle, Arc::new(state)));
+        handle
     });
     // SAFETY: the caller's promise.
     unsafe { call.give(into, handle) };

@@ -2,7 +2,7 @@
 //!
 //! Unless threads may call at once there is one common state, which all share and which takes no lock.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
@@ -21,6 +21,8 @@ use crate::memory::Block;
 const REMEMBERED: usize = 8;
 
 static COMMON: AtomicPtr<ThreadState> = AtomicPtr::new(ptr::null_mut());
+
+thread_local!(static OWN: RefCell<Option<Box<ThreadState>>> = const { RefCell::new(None) });
 
 pub(crate) struct ThreadState {
     context: NonNull<Context>,
@@ -54,6 +56,11 @@ pub(crate) fn close_common() {
     COMMON.store(ptr::null_mut(), Relaxed);
 }
 
+/// Lets go of the calling thread's context, which would keep the finalized job's memory mapped.
+pub(crate) fn close_own() {
+    let _ = OWN.try_with(RefCell::take);
+}
+
 impl ThreadState {
     fn new(library: &'static Library, context: NonNull<Context>, own_context: Option<Box<Context>>) -> Self {
         let (blocks, members) = ([const { Cell::new(Block::NONE) }; _], [const { Cell::new(NO_MEMBERS) }; _]);
@@ -78,18 +85,24 @@ impl ThreadState {
 
     #[inline(never)]
     fn of_thread<'a>(call: Call) -> &'a Self {
-        thread_local!(static OWN: OnceCell<Box<ThreadState>> = const { OnceCell::new() });
         let library = library::running(call);
         let make = || {
+            let world = library.world_ref().unwrap_or_else(|| library::refuse(call));
             let mut thread = Box::new(Self::new(library, NonNull::dangling(), None));
-            thread.context = NonNull::from(
-                &**thread.own_context.insert(Box::new(call.check(library.world_ref.context()))),
-            );
+            thread.context =
+                NonNull::from(&**thread.own_context.insert(Box::new(call.check(world.context()))));
             thread
         };
+        let thread = OWN.try_with(|own| {
+            let current =
+                own.borrow().as_deref().filter(|own| ptr::eq(own.library, library)).map(ptr::from_ref);
+            current.unwrap_or_else(|| {
+                let made = make();
+                ptr::from_ref(&**own.borrow_mut().insert(made))
+            })
+        });
         // Exit handlers run after the thread's own state is gone.
-        let thread = OWN.try_with(|own| ptr::from_ref(&**own.get_or_init(make)));
-        // SAFETY: it lives until the thread ends, or for ever.
+        // SAFETY: it lives until the thread ends or the library starts again, or for ever.
         let thread = unsafe { &*thread.unwrap_or_else(|_| Box::into_raw(make())) };
         // The program orders a removal before any use of the same address or handle again.
         let removals = library.removals.load(Relaxed);
@@ -117,7 +130,7 @@ impl ThreadState {
         unsafe { self.context.as_ref() }
     }
 
-    /// Completes the writes of all of this PE's threads.
+    /// Completes the calls of all of this PE's threads.
     #[inline]
     pub(crate) fn quiet(&self, call: Call) {
         call.check(if self.is_common() {
@@ -125,6 +138,13 @@ impl ThreadState {
         } else {
             untyped::quiet_all(self.context())
         });
+        self.complete_non_blocking(call);
+    }
+
+    /// It follows the flush of a quiet, whose round trip brings the answers too.
+    #[inline]
+    pub(crate) fn complete_non_blocking(&self, call: Call) {
+        call.check(self.library.non_blocking.complete(self.context(), &|_| true));
     }
 
     /// Whether every write of this PE has gone through this state.

@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-pub use super::area::Area;
+pub use super::area::{Area, NonBlocking};
 pub use super::subset::subset;
 use crate::Result;
 use crate::api::context::Context;
 use crate::api::team::Team;
 use crate::base::statistics::Operation;
+pub use crate::base::update::Action;
 use crate::group::Group;
 use crate::progress::Awaited;
 use crate::rma::Remote;
 pub use crate::rma::Spacing;
 
 /// What any thread may do with a team while another is using it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TeamRef(Arc<Group>);
 
 impl TeamRef {
@@ -67,6 +68,17 @@ pub fn quiet_all(context: &Context) -> Result<()> {
     fence(SeqCst);
     context.access.flush_team("quiet")?;
     context.access.group.check()
+}
+
+/// As [`quiet_all`], for the writes to some of the members.
+pub fn quiet_ranks(context: &Context, ranks: impl Iterator<Item = usize>) -> Result<()> {
+    let group = &*context.access.group;
+    // As above.
+    fence(SeqCst);
+    context
+        .access
+        .flush_ranks("quiet", ranks.filter(|&rank| group.is_remote(rank)).map(|rank| (group, rank)))?;
+    group.check()
 }
 
 /// As [`Context::put_strided`].

@@ -6,6 +6,7 @@ use crate::base::atom::Atom;
 
 /// What is done to a word.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub enum Action {
     Load,
     Store,

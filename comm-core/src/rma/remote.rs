@@ -51,6 +51,42 @@ impl RemotePlace<'_> {
         Self { offset: self.offset + bytes, ..self }
     }
 
+    /// A put and an update of a flag on the same rank, in one frame.
+    ///
+    /// # Safety
+    /// As for [`start_put`](Self::start_put).
+    pub(crate) unsafe fn start_put_signal(
+        self,
+        locked: &mut LockedLink,
+        data: &[u8],
+        flag: RemotePlace<'_>,
+        (action, value): (Action, u64),
+    ) -> Option<Token> {
+        let (update, window) = (Update::of::<u64>(action).code(), self.window);
+        let (flag_window, flag_offset) = (flag.window, flag.offset as u64);
+        let frame = |at, is_last| match (self.offset + at) as u64 {
+            offset if is_last => Frame::PutSignal { update, window, offset, flag_window, flag_offset, value },
+            offset => Frame::Put { window, offset },
+        };
+        // SAFETY: the caller's promise.
+        unsafe { locked.write(self.peer, data.into(), Owner::Caller, frame) }
+    }
+
+    /// # Safety
+    /// `old` stays writable and unused until the request is finished or withdrawn.
+    pub(crate) unsafe fn start_update(
+        self,
+        locked: &mut LockedLink,
+        update: Update,
+        [value, expected]: [u64; 2],
+        old: NonNull<[u8; 8]>,
+    ) -> Token {
+        let (window, offset, update) = (self.window, self.offset as u64, update.code());
+        let frame = |request| Frame::Atomic { request, window, offset, update, value, expected };
+        // SAFETY: the caller's promise.
+        unsafe { locked.ask(self.peer, old, Owner::Caller, frame) }
+    }
+
     /// # Safety
     /// `data` fits at this place, and stays readable until the request is finished or withdrawn.
     pub(crate) unsafe fn start_put(
@@ -177,19 +213,17 @@ impl Access {
         })
     }
 
-    /// A put and an update of a flag on the same rank, in one frame.
     pub(crate) fn put_signal_remote(
         &self,
         to: RemotePlace<'_>,
         data: &[u8],
         flag: RemotePlace<'_>,
-        (action, value): (Action, u64),
+        signal: (Action, u64),
     ) -> Result<()> {
-        let (update, window) = (Update::of::<u64>(action).code(), to.window);
-        let (flag_window, flag_offset) = (flag.window, flag.offset as u64);
-        self.write_remote("put_signal", to, data, |at, is_last| match (to.offset + at) as u64 {
-            offset if is_last => Frame::PutSignal { update, window, offset, flag_window, flag_offset, value },
-            offset => Frame::Put { window, offset },
+        self.note_write(to);
+        // SAFETY: `data` fits, and is borrowed for as long as the request runs.
+        self.run_request("put_signal", to, |locked| unsafe {
+            to.start_put_signal(locked, data, flag, signal)
         })
     }
 

@@ -5,7 +5,7 @@
 
 #include "check.h"
 
-void one_sided(void), collectives(void);
+void one_sided(void), collectives(void), restarts(void);
 
 long initialized[3] = {11, 22, 33};
 static const int constants[4] = {2, 3, 5, 7};
@@ -17,6 +17,7 @@ static void queries(void) {
     char name[SHMEM_MAX_NAME_LEN];
     shmem_info_get_version(&major, &minor), shmem_info_get_name(name), shmem_query_thread(&level);
     CHECK(major == SHMEM_MAJOR_VERSION && minor == SHMEM_MINOR_VERSION && !strcmp(name, SHMEM_VENDOR_STRING));
+    CHECK(major == 1 && minor == 6);
     CHECK(level == SHMEM_THREAD_SERIALIZED && _my_pe() == ME && _num_pes() == PES);
     CHECK(shmem_pe_accessible(RIGHT) && !shmem_pe_accessible(PES) && !shmem_pe_accessible(-1));
     CHECK(shmem_addr_accessible(initialized, RIGHT) && !shmem_addr_accessible(&on_stack, RIGHT));
@@ -61,6 +62,20 @@ static void heap(void) {
     CHECK(grown[1] == LEFT && shmem_g(grown + 1, RIGHT) == ME);
     CHECK(!shmem_realloc(grown, SIZE_MAX) && grown[1] == LEFT && !shmem_realloc(grown, 0));
     CHECK(!shmem_addr_accessible(grown, ME));
+
+    /* A freed block serves again: as zeros, and with the new length as its end. */
+    for (size_t size = 1000; size < 4 << 20; size *= 30) {
+        char *first = shmem_malloc(size);
+        memset(first, 1, size), shmem_barrier_all(), shmem_p(first + size / 2, 2, RIGHT), shmem_free(first);
+        for (size_t len = size - size / 3; len <= size; len += size / 3) {
+            char *again = shmem_calloc(len, 1);
+            CHECK(again == first && !again[0] && !memcmp(again, again + 1, len - 1));
+            CHECK(shmem_addr_accessible(again + len - 1, ME) && !shmem_addr_accessible(again + len, ME));
+            shmem_barrier_all(), shmem_p(again + len - 1, 3, RIGHT), shmem_barrier_all();
+            CHECK(again[len - 1] == 3);
+            shmem_free(again);
+        }
+    }
 
     /* More blocks than are remembered, at addresses that earlier ones had. */
     enum { BLOCKS = 20 };
@@ -108,7 +123,7 @@ static void children(void) {
 int main(void) {
     set_before_init = 5, sparse[100 << 20] = 9;
     pthread_atfork(NULL, NULL, in_child);
-    shmem_init();
+    restarts(), shmem_init();
     CHECK(resident_shared_kib() < 64 << 10);
     queries(), globals(), pointers(), heap(), children(), one_sided(), collectives();
     finish();

@@ -1,6 +1,7 @@
 /* Teams, active sets and their collectives, each against an answer computed here. */
 #include <complex.h>
 #include <float.h>
+#include <math.h>
 
 #include "check.h"
 
@@ -19,12 +20,33 @@
         CHECK(out[0] == sum && out[1] == product && out[2] == least && out[3] == most); \
     }
 
+#define SCANS(T)                                                                          \
+    {                                                                                     \
+        static T in[2], out[3];                                                           \
+        T before[2] = {0, 0}, mine[2] = {me % 3 + 1, me % 2 - 1};                         \
+        for (int pe = 0; pe < me; pe++) before[0] += pe % 3 + 1, before[1] += (T)(pe % 2 - 1); \
+        in[0] = mine[0], in[1] = mine[1], out[2] = 7;                                     \
+        CHECK(!shmem_sum_inscan(team, out, in, 2) && !shmem_sum_exscan(team, in, in, 2) && out[2] == 7); \
+        for (int i = 0; i < 2; i++) CHECK(out[i] == (T)(before[i] + mine[i]) && in[i] == before[i]); \
+    }
+
+#define SIGNED_BITS(T, NAME)                                                              \
+    {                                                                                     \
+        static T in, out[3];                                                              \
+        T all = -1, any = 0, odd = 0;                                                     \
+        for (int pe = 0; pe < size; pe++) all &= 3 - 5 * pe, any |= 3 - 5 * pe, odd ^= 3 - 5 * pe; \
+        in = 3 - 5 * me, shmem_##NAME##_and_reduce(team, out, &in, 1);                    \
+        shmem_##NAME##_or_reduce(team, out + 1, &in, 1), shmem_xor_reduce(team, out + 2, &in, 1); \
+        CHECK(out[0] == all && out[1] == any && out[2] == odd);                           \
+    }
+
 enum { LONGEST = 40001, MOST_PES = 64 };
 static long source[LONGEST], dest[LONGEST], sync_words[SHMEM_SYNC_SIZE];
 
 static void reductions(shmem_team_t team) {
     int me = shmem_team_my_pe(team), size = shmem_team_n_pes(team);
     REAL_TYPES(REDUCTIONS)
+    SIGNED_BITS(short, short) SIGNED_BITS(int, int) SIGNED_BITS(long, long) SIGNED_BITS(long long, longlong)
     static uint64_t bits[3];
     static double complex number;
     static long double fine;
@@ -45,6 +67,24 @@ static void reductions(shmem_team_t team) {
         into[len] = -1;
         CHECK(shmem_sum_reduce(team, into, source, len) == 0 && into[len] == -1);
         for (int at = 0; at < len; at++) CHECK(into[at] == (long)size * at + size * (size - 1) / 2);
+    }
+}
+
+static void scans(shmem_team_t team) {
+    static const long constant = 3;
+    static double complex number;
+    static double zero;
+    int me = shmem_team_my_pe(team);
+    REAL_TYPES(SCANS)
+    number = 1 + me * I, zero = -1;
+    shmem_sum_inscan(team, &number, &number, 1), shmem_sum_exscan(team, &zero, &zero, 1);
+    CHECK(number == me + 1 + me * (me + 1) / 2 * I && zero == -me && !signbit(zero) == !me);
+    CHECK(!shmem_sum_inscan(team, dest, &constant, 1) && dest[0] == 3 * (me + 1));
+    CHECK(!shmem_long_sum_exscan(team, NULL, NULL, 0) && shmem_sum_inscan(SHMEM_TEAM_INVALID, dest, source, 1));
+    for (int at = 0; at < LONGEST; at++) source[at] = at + me;
+    shmem_sum_exscan(team, dest, source, LONGEST), shmem_sum_inscan(team, source, source, LONGEST);
+    for (int at = 0; at < LONGEST; at++) {
+        CHECK(dest[at] == (long)me * at + me * (me - 1) / 2 && source[at] == dest[at] + at + me);
     }
 }
 
@@ -87,7 +127,7 @@ static void teams(void) {
         CHECK(!shmem_team_create_ctx(back, 0, &context) && !shmem_ctx_get_team(context, &found) && found == back);
         shmem_atomic_inc(context, &arrivals, 0), shmem_ctx_quiet(context), shmem_sync(back);
         CHECK(arrivals == (ME == PES - 1 ? size : 0));
-        reductions(back), moves(back);
+        reductions(back), scans(back), moves(back);
     }
     shmem_team_destroy(back);
     CHECK(!shmem_team_split_2d(SHMEM_TEAM_WORLD, 3, NULL, 0, &row, NULL, 0, &column));
@@ -121,5 +161,5 @@ static void active_sets(void) {
 void collectives(void) {
     CHECK(PES <= MOST_PES);
     reductions(SHMEM_TEAM_WORLD), moves(SHMEM_TEAM_WORLD), reductions(SHMEM_TEAM_SHARED);
-    teams(), active_sets();
+    scans(SHMEM_TEAM_WORLD), teams(), active_sets();
 }

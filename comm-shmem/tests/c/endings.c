@@ -42,6 +42,19 @@ int main(int argc, char **argv) {
     }
     if (IS("older-handler")) return shmem_barrier_all(), 0;
     if (IS("after-finalize")) shmem_finalize(), shmem_quiet();
+    if (IS("fails-after-finalize")) {
+        shmem_finalize();
+        return printf("PE %d ends\n", ME), ME == PES - 1 ? 3 : 0;
+    }
+    if (IS("earlier-team") || IS("does-not-restart")) {
+        shmem_team_t later;
+        shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, PES, NULL, 0, &team), shmem_finalize();
+        if (IS("does-not-restart") && ME == PES - 1) return 0;
+        shmem_init();
+        for (int i = 0; i < 4; i++) shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, PES, NULL, 0, &later);
+    }
+    if (IS("other-size")) shmem_malloc(ME ? 8 : 7);
+    if (IS("other-scan")) (ME ? shmem_long_sum_inscan : shmem_long_sum_exscan)(SHMEM_TEAM_WORLD, word, word, 2);
     if (IS("other-block")) {
         long *other = shmem_malloc(8);
         shmem_free(ME ? other : block);
@@ -71,10 +84,20 @@ int main(int argc, char **argv) {
         if (IS("no-such-pe")) shmem_long_atomic_inc(word, -1);
         if (IS("misaligned")) shmem_int_atomic_inc((int *)((char *)word + 1), 0);
         if (IS("bad-stride")) shmem_long_iput(word, word, 0, 1, 2, 0);
+        if (IS("short-stride")) shmem_long_ibput(word, word, 3, 2, 3, 2, 0);
+        if (IS("huge-block")) shmem_long_ibget(word, block, 0, 0, SIZE_MAX / 8 + 2, 1, 0);
+        if (IS("huge-stride")) shmem_long_ibput(word, word, PTRDIFF_MAX / 4 + 1, 1, 1, 2, 0);
+        if (IS("scan-overlaps")) shmem_long_sum_inscan(SHMEM_TEAM_WORLD, sync_words + 1, sync_words, 2);
+        if (IS("quiet-no-such-pe")) shmem_pe_quiet((int[]){0, PES}, 2);
+        if (IS("quiet-null")) shmem_pe_quiet(NULL, 1);
+        if (IS("fetch-null")) shmem_long_atomic_fetch_nbi(NULL, word, 0);
+        if (IS("signal-on-stack")) shmem_signal_set((uint64_t *)&on_stack, 1, 0);
+        if (IS("session-null")) shmem_ctx_session_start(SHMEM_CTX_DEFAULT, 0, NULL, SHMEM_CTX_SESSION_TOTAL_OPS);
+        if (IS("stale-session")) shmem_ctx_session_stop(context);
         if (IS("bad-comparison")) shmem_long_wait_until(word, 0, 0);
         if (IS("bad-free")) shmem_free(word);
         if (IS("bad-set")) shmem_barrier(0, 0, PES - 1, sync_words);
-        if (IS("stale-team")) shmem_team_sync(team);
+        if (IS("stale-team") || IS("earlier-team")) shmem_team_sync(team);
         if (IS("stale-context")) shmem_ctx_long_p(context, word, 0, 0);
         if (IS("lock-not-held")) shmem_clear_lock(word);
         if (IS("mismatch")) shmem_long_sum_reduce(SHMEM_TEAM_WORLD, word, word, 2);
@@ -86,8 +109,14 @@ int main(int argc, char **argv) {
         if (IS("global-exit-0")) shmem_global_exit(0);
         if (IS("global-exit-7")) shmem_global_exit(7);
         if (IS("killed")) fflush(NULL), raise(SIGKILL);
-        if (IS("returns-early")) return 0;
+        if (IS("returns-early") || IS("get-from-the-gone")) return 0;
     }
+    /* Once the PE has left, no quiet may pass for complete. */
+    while (IS("get-from-the-gone")) {
+        word[1] = 1, shmem_long_get_nbi(word + 1, word, 1, PES - 1), shmem_quiet(), usleep(1000);
+        if (word[1] == 1) break;
+    }
+    if (IS("get-from-the-gone")) return printf("went on\n"), 0;
     IS("returns-early") ? shmem_long_wait_until(word, SHMEM_CMP_EQ, 1) : shmem_barrier_all();
     printf("went on\n");
     shmem_finalize();

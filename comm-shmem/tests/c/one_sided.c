@@ -21,6 +21,21 @@
         CHECK(back[0] == mine[0] && back[1] == mine[1] && back[2] == mine[2] && back[3] == 0); \
     }
 
+/* Three blocks of two elements, which lie 3 apart here and 4 apart there. */
+#define BLOCK_STRIDED(T)                                                                      \
+    {                                                                                         \
+        static T inbox[2][11];                                                                \
+        T mine[8], back[2][15] = {{0}};                                                       \
+        for (int i = 0; i < 8; i++) mine[i] = ME + i + 1;                                     \
+        shmem_ibput(inbox[0], mine, 4, 3, 2, 3, RIGHT), shmem_ibput(context, inbox[1], mine, 4, 3, 2, 3, RIGHT); \
+        shmem_ctx_quiet(context), shmem_barrier_all();                                        \
+        shmem_ibget(back[0], inbox[1], 5, 4, 2, 3, RIGHT), shmem_ibget(context, back[1], inbox[0], 5, 4, 2, 3, RIGHT); \
+        for (int k = 0; k < 2; k++) {                                                         \
+            for (int i = 0; i < 11; i++) CHECK(inbox[k][i] == (T)(i % 4 < 2 ? LEFT + i / 4 * 3 + i % 4 + 1 : 0)); \
+            for (int i = 0; i < 15; i++) CHECK(back[k][i] == (i % 5 < 2 ? mine[i / 5 * 3 + i % 5] : 0)); \
+        }                                                                                     \
+    }
+
 #define ATOMICS(T)                                                                          \
     {                                                                                       \
         static T counter, word[2];                                                          \
@@ -32,6 +47,12 @@
         CHECK(shmem_atomic_compare_swap(word, 2, 9, RIGHT) == 2 && shmem_atomic_swap(word, 1, RIGHT) == 9); \
         shmem_atomic_fetch_inc_nbi(context, &old, word, RIGHT), shmem_ctx_quiet(context);   \
         CHECK(old == 1 && shmem_atomic_fetch(word, RIGHT) == 2);                            \
+        T olds[5] = {0};                                                                    \
+        shmem_atomic_compare_swap_nbi(olds, word, 2, 6, RIGHT), shmem_fence();              \
+        shmem_atomic_fetch_add_nbi(olds + 1, word, -9, RIGHT), shmem_fence();               \
+        shmem_atomic_swap_nbi(olds + 2, word, 4, RIGHT), shmem_quiet();                     \
+        shmem_atomic_fetch_nbi(olds + 3, word, RIGHT), shmem_quiet();                       \
+        CHECK(olds[0] == 2 && olds[1] == 6 && olds[2] == (T)-3 && olds[3] == 4 && olds[4] == 0); \
         shmem_barrier_all();                                                                \
         CHECK(counter == (T)(ME ? 0 : 3 * PES) && word[1] == 0);                            \
         /* The sign counts. */                                                              \
@@ -45,6 +66,11 @@ static void other_atomics(void) {
     static long old_style;
     CHECK(shmem_atomic_fetch_or(&bits, 0x6, RIGHT) == 0xc && shmem_atomic_fetch_and(&bits, 0x7, RIGHT) == 0xe);
     CHECK(shmem_atomic_fetch_xor(&bits, 0x3, RIGHT) == 0x6 && shmem_atomic_fetch(&bits, RIGHT) == 0x5);
+    uint32_t olds[3];
+    shmem_atomic_fetch_or_nbi(olds, &bits, 0xc, RIGHT), shmem_fence();
+    shmem_atomic_fetch_and_nbi(olds + 1, &bits, 0x9, RIGHT), shmem_fence();
+    shmem_atomic_fetch_xor_nbi(olds + 2, &bits, 0xc, RIGHT), shmem_quiet();
+    CHECK(olds[0] == 0x5 && olds[1] == 0xd && olds[2] == 0x9);
     CHECK(shmem_atomic_swap(&real, -1.25, RIGHT) == 0.5 && shmem_fetch(&real, RIGHT) == -1.25);
     CHECK(shmem_long_fadd(&old_style, 4, RIGHT) == 0 && shmem_cswap(&old_style, 4, 1, RIGHT) == 4);
     shmem_barrier_all();
@@ -70,6 +96,55 @@ static void blocks(void) {
     shmem_free(inbox), free(mine), free(back);
 }
 
+/* Blocks that are packed together, that fill several frames, and that travel alone. */
+static void long_blocks(void) {
+    static const short constant[5] = {1, 2, 3, 4, 5};
+    size_t shapes[][2] = {{1, 1}, {3, 70001}, {4096, 9}, {4097, 9}, {300001, 2}};
+    for (int i = 0; i < 5; i++) {
+        size_t block = shapes[i][0], count = shapes[i][1], stride = block + i % 2 * 5, len = block * count;
+        char *inbox = shmem_calloc((count - 1) * stride + block, 1), *mine = malloc(len), *back = calloc(len, 1);
+        for (size_t at = 0; at < len; at++) mine[at] = at % 101 + ME + 1;
+        shmem_ibput8(inbox, mine, stride, block, block, count, RIGHT), shmem_barrier_all();
+        for (size_t at = 0; at < (count - 1) * stride + block; at++) {
+            size_t from = at / stride * block + at % stride;
+            CHECK(inbox[at] == (char)(at % stride < block ? from % 101 + LEFT + 1 : 0));
+        }
+        shmem_ibget8(back, inbox, block, stride, block, count, RIGHT);
+        CHECK(!memcmp(back, mine, len));
+        shmem_free(inbox), free(mine), free(back);
+    }
+    short got[4];
+    shmem_ibput128(NULL, NULL, 0, 0, 0, 5, RIGHT), shmem_ibget64(NULL, NULL, 5, 5, 5, 0, RIGHT);
+    shmem_ctx_ibget16(SHMEM_CTX_DEFAULT, got, constant, 2, 3, 2, 2, RIGHT);
+    CHECK(got[0] == 1 && got[1] == 2 && got[2] == 4 && got[3] == 5);
+}
+
+/* On a team in reverse order, so that its PE 0 is the last. */
+static void signals_and_sessions(void) {
+    static uint64_t sum, set[2], landed;
+    const shmem_ctx_session_config_t config = {3};
+    shmem_team_t reversed;
+    shmem_ctx_t context;
+    int first[] = {0, 0};
+    CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, PES - 1, -1, PES, NULL, 0, &reversed));
+    CHECK(!shmem_team_create_ctx(reversed, 0, &context));
+    shmem_ctx_session_start(SHMEM_CTX_INVALID, 0, NULL, 0), shmem_ctx_session_stop(SHMEM_CTX_INVALID);
+    shmem_ctx_session_start(context, SHMEM_CTX_SESSION_BATCH, &config, SHMEM_CTX_SESSION_TOTAL_OPS);
+    shmem_ctx_session_start(context, 0, NULL, 0);
+    shmem_signal_add(&sum, 1ull << 40, PES - 1), shmem_signal_add(context, &sum, ME, 0);
+    shmem_signal_set(set, ME + 1, RIGHT), shmem_signal_set(context, set + 1, ME + 1, PES - 1 - RIGHT);
+    /* A session holds nothing back for good. */
+    for (int i = 0; i < 2; i++) CHECK(shmem_signal_wait_until(set + i, SHMEM_CMP_NE, 0) == LEFT + 1u);
+    if (ME == PES - 1) shmem_signal_wait_until(&sum, SHMEM_CMP_EQ, ((uint64_t)PES << 40) + PES * (PES - 1) / 2);
+    shmem_ctx_session_stop(context), shmem_ctx_session_stop(context);
+
+    shmem_pe_quiet(NULL, 0), shmem_ctx_pe_quiet(SHMEM_CTX_INVALID, first, 1);
+    uint64_t old = PES;
+    shmem_atomic_fetch_inc_nbi(context, &old, &landed, 0), shmem_ctx_pe_quiet(context, first, 2);
+    CHECK(old < (uint64_t)PES);
+    shmem_team_destroy(reversed);
+}
+
 static void waits(void) {
     static int flags[4];
     static short narrow;
@@ -78,7 +153,8 @@ static void waits(void) {
         int expected[] = {0 == value, 0 != value, 0 > value, 0 >= value, 0 < value, 0 <= value};
         for (int i = 0; i < 6; i++) CHECK(shmem_test(flags, comparisons[i], value) == expected[i]);
     }
-    int odd_only[] = {1, 0, 1, 0}, none[] = {1, 1, 1, 1}, values[] = {0, 5, 1, 6}, seen = 0;
+    int odd_only[] = {1, 0, 1, 0}, none[] = {1, 1, 1, 1}, seen = 0;
+    const int values[] = {0, 5, 1, 6};
     size_t indices[4];
     CHECK(shmem_test_any(flags, 4, NULL, SHMEM_CMP_NE, 0) == SIZE_MAX);
     CHECK(shmem_wait_until_any(flags, 4, none, SHMEM_CMP_NE, 0) == SIZE_MAX);
@@ -114,7 +190,8 @@ void one_sided(void) {
     shmem_ctx_t context;
     CHECK(shmem_ctx_create(SHMEM_CTX_PRIVATE, &context) == 0);
     REAL_TYPES(TRANSFERS)
+    REAL_TYPES(BLOCK_STRIDED)
     ATOMIC_TYPES(ATOMICS)
     shmem_ctx_destroy(context);
-    other_atomics(), blocks(), waits(), locks();
+    other_atomics(), blocks(), long_blocks(), signals_and_sessions(), waits(), locks();
 }

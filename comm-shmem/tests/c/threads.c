@@ -13,7 +13,7 @@ int stop_writer(void);
 /* Would make a move of the globals take long enough for the writer to run into it. */
 static char ballast[8 << 20];
 static shmem_team_t teams[THREADS];
-static long counter, go, sums[THREADS], late[THREADS];
+static long counter, go, sums[THREADS], late[THREADS], seven = 7, got[THREADS];
 
 static void *work(void *argument) {
     long thread = (long)argument;
@@ -23,12 +23,15 @@ static void *work(void *argument) {
     shmem_wait_until(&go, SHMEM_CMP_EQ, 1);
     for (int round = 0; round < ROUNDS; round++) {
         shmem_atomic_inc(&counter, round % PES), shmem_atomic_fetch_inc(own, &counter, round % PES);
+        long fetched = 0;
+        shmem_atomic_fetch_nbi(own, &fetched, &seven, round % PES), shmem_ctx_quiet(own);
+        CHECK(fetched == 7);
         sums[thread] = thread + round, shmem_sum_reduce(teams[thread], sums + thread, sums + thread, 1);
         CHECK(sums[thread] == PES * (thread + round));
     }
     shmem_ctx_destroy(own);
-    /* The main thread's barrier has to complete this. */
-    shmem_p(late + thread, 1, RIGHT);
+    /* The main thread's barrier has to complete these. */
+    shmem_p(late + thread, 1, RIGHT), shmem_atomic_fetch_nbi(got + thread, &seven, RIGHT);
     return NULL;
 }
 
@@ -58,7 +61,7 @@ int main(void) {
     for (int round = 0; round < ROUNDS / 5; round++) shmem_free(shmem_malloc(20000));
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
     shmem_barrier_all();
-    for (int i = 0; i < THREADS; i++) CHECK(late[i] == 1);
+    for (int i = 0; i < THREADS; i++) CHECK(late[i] == 1 && got[i] == 7);
     shmem_sum_reduce(SHMEM_TEAM_WORLD, &counter, &counter, 1);
     CHECK(counter == 2 * THREADS * ROUNDS * PES);
     form_beside_a_barrier(), finish();

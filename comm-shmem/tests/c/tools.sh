@@ -8,6 +8,5 @@ SHMEM_INFO=1 SMA_SYMMETRIC_SIZE=.5gb oshrun -n 2 ./pi | grep -c 'SHMEM_SYMMETRIC
 if SHMEM_SYMMETRIC_SIZE=lots ./pi 2>complaint; then exit 1; fi
 grep 'shmem_init on PE 0: .*SHMEM_SYMMETRIC_SIZE.*lots' complaint
 oshrun -x A=-np -np 1 sh -c 'test "$A $1" = "-np -np"' sh -np
-printf '#include <shmem.h>\n#include <iostream>\nint main() { shmem_init(); std::cout << shmem_n_pes(); shmem_finalize(); }' >hello.cpp
-oshc++ hello.cpp -o hello
-test "$(oshrun -np 2 ./hello | tr -d '\n')" = 22
+oshc++ -Wall -Werror "$SOURCES/overloads.cpp" -o overloads
+oshrun -np 2 ./overloads | grep -c passed | grep -x 2

@@ -22,12 +22,13 @@ use crate::workspace;
 /// A program of comm-shmem/tests/c: its name, its sources and its flags.
 type Program = (&'static str, &'static [&'static str], &'static [&'static str]);
 
-const BODY_SOURCES: &[&str] = &["body.c", "one_sided.c", "collectives.c"];
+const BODY_SOURCES: &[&str] = &["body.c", "one_sided.c", "collectives.c", "restarts.c"];
 const BODY: Program = ("body", BODY_SOURCES, &["-fPIE", "-pie"]);
 const STATIC_BODY: Program =
     ("body-static-no-pie", BODY_SOURCES, &["-static-libshmem", "-fno-PIE", "-no-pie"]);
 const THREADS: Program = ("threads", &["threads.c", "writer.c"], &[]);
 const STATIC_THREADS: Program = ("threads-static", &["threads.c", "writer.c"], &["-static-libshmem"]);
+const NON_BLOCKING: Program = ("non-blocking", &["non_blocking.c"], &[]);
 const PROFILER: Program = ("profiler", &["profiler.c"], &[]);
 const STATIC_PROFILER: Program = ("profiler-static", &["profiler.c"], &["-static-libshmem"]);
 const ENDER: Program = ("endings", &["endings.c"], &[]);
@@ -35,7 +36,7 @@ const ENDER: Program = ("endings", &["endings.c"], &[]);
 /// A case of endings.c, the job's status, and what it must print. `LAST` stands for the last PE.
 type Ending = (&'static str, i32, &'static [&'static str]);
 
-const ENDINGS: [Ending; 28] = [
+const ENDINGS: [Ending; 43] = [
     ("global-exit-0", 0, &["the last words"]),
     ("not-symmetric", 1, &["shmem_long_p on PE LAST: dest", "is not symmetric", "the last words"]),
     ("mismatch", 1, &["disagree", "all_reduce of 2 x i64", "barrier"]),
@@ -43,6 +44,7 @@ const ENDINGS: [Ending; 28] = [
     ("implicit-finalize", 0, &["PE 0 ends", "PE LAST ends"]),
     ("no-finalize", 0, &["PE 0 ends", "PE LAST ends"]),
     ("returns-early", 1, &["shmem_long_wait_until on PE ", "rank LAST has left"]),
+    ("fails-after-finalize", 3, &["PE LAST ends"]),
     ("killed", 137, &["shmem_barrier_all on PE 0", "rank LAST has died"]),
     ("before-init", 1, &["shmem_barrier_all on PE LAST: it was called before shmem_init"]),
     ("after-finalize", 1, &["shmem_quiet on PE LAST: it was called after shmem_finalize"]),
@@ -64,10 +66,27 @@ const ENDINGS: [Ending; 28] = [
     ("stale-team", 1, &["shmem_team_sync on PE LAST: the team has been destroyed"]),
     ("stale-context", 1, &["shmem_ctx_long_p on PE LAST: the context has been destroyed"]),
     ("lock-not-held", 1, &["shmem_clear_lock on PE LAST", "nobody holds the lock"]),
+    ("earlier-team", 1, &["shmem_team_sync on PE LAST: the team has been destroyed"]),
+    ("does-not-restart", 1, &["shmem_init on PE 0", "rank LAST"]),
+    ("other-size", 1, &["shmem_malloc on PE ", "disagree"]),
+    ("other-scan", 1, &["disagree", "exclusive_scan of 2 x i64"]),
+    ("short-stride", 1, &["shmem_long_ibput on PE LAST: a stride is 2, but must be at least 3"]),
+    ("huge-block", 1, &["shmem_long_ibget on PE LAST", "past the end"]),
+    ("huge-stride", 1, &["shmem_long_ibput on PE LAST", "past the end"]),
+    ("scan-overlaps", 1, &["shmem_long_sum_inscan on PE LAST: source and dest overlap"]),
+    ("quiet-no-such-pe", 1, &["shmem_pe_quiet on PE LAST: PE 2 is out of range"]),
+    ("quiet-null", 1, &["shmem_pe_quiet on PE LAST: target_pes is a null pointer"]),
+    ("fetch-null", 1, &["shmem_long_atomic_fetch_nbi on PE LAST: fetch is a null pointer"]),
+    ("signal-on-stack", 1, &["shmem_signal_set on PE LAST", "is not symmetric"]),
+    ("session-null", 1, &["shmem_ctx_session_start on PE LAST: config is a null pointer"]),
+    ("stale-session", 1, &["shmem_ctx_session_stop on PE LAST: the context has been destroyed"]),
 ];
 
 /// How many of those depend on the launcher and the link.
-const ENDINGS_EVERYWHERE: usize = 7;
+const ENDINGS_EVERYWHERE: usize = 8;
+
+/// On a node, a PE's memory can still be read after it has left.
+const GET_FROM_THE_GONE: Ending = ("get-from-the-gone", 1, &["shmem_quiet on PE 0", "rank LAST has left"]);
 
 /// A script of comm-shmem/tests/c, which builds and runs programs: its name, the tools that it needs, and
 /// the words that go before it.
@@ -117,6 +136,10 @@ fn plan(full: bool) -> Vec<Row> {
     add(true, open_mpi, Halves(4), "mpi", &body);
     add(true, run, Halves(3), "tcp", &[Passes(STATIC_THREADS)]);
     add(true, run, Halves(3), "tcp", &endings[..ENDINGS_EVERYWHERE]);
+    add(true, run, Halves(2), "tcp", &[Ends(GET_FROM_THE_GONE)]);
+    add(true, run, Halves(4), "tcp", &[Passes(NON_BLOCKING)]);
+    add(false, run, LastApart(3), "ucx", &[Passes(NON_BLOCKING)]);
+    add(false, open_mpi, LastApart(3), "mpi", &[Passes(NON_BLOCKING)]);
     add(false, hydra, Halves(3), "ucx", &[Passes(THREADS)]);
     add(false, open_mpi, Halves(3), "mpi", &[Passes(THREADS)]);
     let slurm = ["pmix", "pmi2", "none"].map(Launcher::Slurm);

@@ -5,15 +5,18 @@
 
 mod adopt;
 mod lock;
+mod non_blocking;
 mod reduce;
 
 use std::ptr::NonNull;
 
 use comm_bytes::internal::first_touch_can_fail;
 
+pub use self::non_blocking::NonBlocking;
 use crate::Result;
 use crate::api::team::Team;
-use crate::collective::Call;
+use crate::base::statistics::Operation;
+use crate::collective::{Call, Signature};
 use crate::rma::{Atomics, Residence, Segment, Symmetric, footprint};
 
 /// One allocation, under three handles.
@@ -36,6 +39,21 @@ impl Area {
     pub fn new(team: &Team, len: usize, align: usize, may_defer: bool, granted: usize) -> Result<Self> {
         let residence = Residence { is_deferred: may_defer && !first_touch_can_fail(), granted };
         team.allocator().allocate::<u8>(Call::Alloc, len, align, residence).map(Self::of)
+    }
+
+    /// Like [`new`](Self::new) with no alignment, but takes the first `len` bytes of this area. Collective.
+    ///
+    /// # Safety
+    /// All ranks give the same area, which `team` allocated and which has that many bytes. Every access to it has
+    /// landed, and none is made again.
+    pub unsafe fn reuse(&self, team: &Team, len: usize) -> Result<Self> {
+        team.caller().enter(Operation::Alloc, len)?;
+        // SAFETY: the caller's promise. No rank has the new area until all have met.
+        let segment = unsafe {
+            self.bytes.as_mut_ptr().write_bytes(0, len);
+            self.bytes.segment.view(len)
+        };
+        team.collectives().meet(Signature::of::<u8>(Call::Alloc, len).root(0)).map(|()| Self::of(segment))
     }
 
     /// The memory that a rank's part takes once all of it has been touched.
