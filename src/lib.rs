@@ -28,7 +28,7 @@
 //! |---|---|
 //! | Messages | [`Team::send`], [`Team::recv`], [`Team::send_recv`] |
 //! | Collectives | [`Team::all_reduce`], [`Team::broadcast`], [`Team::all_to_all`] and their neighbours |
-//! | Non-blocking calls | [`Team::scope`] |
+//! | Non-blocking calls | [`Pending`], which is a future too; [`Team::scope`]; [`wait_any`] |
 //! | One-sided access | [`Symmetric`], [`Atomics`], [`Team::put_signal`], [`Team::with_local`] |
 //! | Smaller teams, and threads | [`Team::split`], [`Context`] |
 //! | Failures | [`Error`] |
@@ -52,9 +52,9 @@ pub mod internal {
 // Each item is named, here and below, so that nothing becomes public by being added to another crate.
 pub use comm_core::{
     Atom, Atomics, BackendErrorKind, BlasChoice, BootstrapChoice, Choice, Cmp, Complex, Context, Error,
-    GpuChoice, Indexed, IntegerAtom, LinkChoice, Lock, Op, Operation, Ordered, Received, Reduce, Remote,
-    RemoteAtomic, Request, Result, Scope, Signal, Simd, Statistics, Status, Symmetric, Team, Topology, bf16,
-    f16,
+    GpuChoice, Indexed, IntegerAtom, LinkChoice, Lock, Op, Operand, Operation, Ordered, Pending, Received,
+    Reduce, Remote, RemoteAtomic, Request, Result, Scope, Signal, Simd, Statistics, Status, Symmetric, Team,
+    Topology, Waitable, bf16, f16, wait_any, wait_some,
 };
 pub use comm_pmi::UniqueId;
 

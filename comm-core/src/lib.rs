@@ -18,11 +18,11 @@ mod shm;
 
 pub use api::context::Context;
 pub use api::messages::Status;
-pub use api::scope::{Received, Request, Scope};
+pub use api::requests::{Pending, Received, Request, Scope, Waitable, wait_any, wait_some};
 pub use api::team::Team;
 pub use base::atom::{Atom, Cmp, IntegerAtom, Signal};
 pub use base::error::{BackendErrorKind, Error, Result};
-pub use base::reduce::{Indexed, Op, Ordered, Reduce, Simd};
+pub use base::reduce::{Indexed, Op, Operand, Ordered, Reduce, Simd};
 pub use base::settings::{BlasChoice, BootstrapChoice, Choice, GpuChoice, LinkChoice};
 pub use base::statistics::{Operation, Statistics};
 pub use group::Topology;
@@ -35,7 +35,7 @@ pub use rma::{Atomics, Lock, Remote, RemoteAtomic, Symmetric};
 pub mod internal {
     pub use crate::api::allotment::Allotment;
     pub use crate::api::messages::status;
-    pub use crate::api::scope::received;
+    pub use crate::api::requests::received;
     pub use crate::api::start::join;
     pub use crate::api::testing;
     pub use crate::api::threads::{threads, threads_on_nodes};
@@ -65,7 +65,7 @@ pub mod internal {
     pub mod facade {
         pub use comm_bytes as bytes;
 
-        pub use crate::{Cmp, Error, Op, Signal};
+        pub use crate::{Cmp, Error, Op, Signal, Waitable, wait_any, wait_some};
         use crate::{Result, Team};
 
         /// As `unicomm::threads`, with the default settings.

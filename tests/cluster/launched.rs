@@ -20,6 +20,7 @@ const TOPICS: &[&[(&str, Case)]] = &[
     messages::CASES,
     mismatch::CASES,
     one_sided::CASES,
+    owned::CASES,
     phases::CASES,
     reductions::CASES,
     scopes::CASES,

@@ -26,6 +26,7 @@ mod lost_ranks;
 mod messages;
 mod mismatch;
 mod one_sided;
+mod owned;
 mod phases;
 mod reductions;
 mod refused_copies;

@@ -16,6 +16,9 @@ cases! {
     a_sum_has_the_same_bits_at_every_length,
     sums_lie_within_their_error_bound,
     halves_are_rounded_once,
+    averages_match_a_serial_fold_in_every_form,
+    arrays_and_bools_are_reduced_at_each_index,
+    varying_blocks_have_the_bits_of_an_all_reduce,
     unsigned_extremes_respect_the_top_bit,
     a_nan_on_any_rank_propagates,
     an_index_names_the_lowest_rank_with_the_extreme,
@@ -61,6 +64,7 @@ struct Subject {
     widen: fn(&[u8]) -> Vec<u8>,
     accumulate: fn(Op, &mut [u8], &[u8]),
     narrow: fn(&[u8]) -> Vec<u8>,
+    average: fn(&[u8], usize) -> Vec<u8>,
     neutral: fn(Op) -> Vec<u8>,
     call: Call,
 }
@@ -71,12 +75,13 @@ fn blocking<T: Serial>() -> Subject {
         form: "blocking",
         size: size_of::<T>(),
         align: align_of::<T>(),
-        operators: T::OPERATORS,
+        operators: T::EVERY_OPERATOR,
         collectives: &COLLECTIVES,
         draw: |op, random, into| into.copy_from_slice(bytes_of(&T::draw(op, random))),
         widen: |element| T::widen(pod_read_unaligned(element)),
         accumulate: T::accumulate,
         narrow: |partial| bytes_of(&T::narrow(partial)).to_vec(),
+        average: |sum, ranks| bytes_of(&T::average(sum, ranks)).to_vec(),
         neutral: |op| bytes_of(&T::neutral(op)).to_vec(),
         call: |team, Trial { collective, op, root, .. }, data, part| {
             let data: &mut [T] = cast_slice_mut(data);
@@ -113,21 +118,62 @@ fn mixed<T: Serial>() -> Subject {
     Subject { form: "in a scope on some ranks", call, ..blocking::<T>() }
 }
 
+/// Some ranks have a separate output, owned buffers, or counts.
+fn apart<T: Serial>() -> Subject {
+    let call: Call = |team, trial @ Trial { collective, op, root, len }, data, part| {
+        let (input, counts) = (cast_slice::<u8, T>(data).to_vec(), vec![len; team.size()]);
+        let (form, is_written) =
+            (Random::new(&[len, team.rank()]).below(3), collective != Reduce || team.rank() == root);
+        let mut output = vec![T::zeroed(); if is_written { len } else { 0 }];
+        match (collective, form) {
+            (ReduceScatter, 0) => {
+                output = team.start_reduce_scatter_varying(input, &counts, output, op)?.wait()?.1
+            }
+            (ReduceScatter, _) => team.reduce_scatter_varying(&input, &counts, &mut output, op)?,
+            (_, 2) => return (blocking::<T>().call)(team, trial, data, part),
+            (AllReduce, 0) => output = team.start_all_reduce_into(input, output, op)?.wait()?.1,
+            (AllReduce, _) => team.all_reduce_into(&input, &mut output, op)?,
+            (Reduce, 0) => output = team.start_reduce_into(input, output, op, root)?.wait()?.1,
+            (Reduce, _) => team.reduce_into(&input, &mut output, op, root)?,
+            (Scan, 0) => output = team.start_scan_into(input, output, op)?.wait()?.1,
+            (Scan, _) => team.scan_into(&input, &mut output, op)?,
+            (ExclusiveScan, 0) => output = team.start_exclusive_scan_into(input, output, op)?.wait()?.1,
+            (ExclusiveScan, _) => team.exclusive_scan_into(&input, &mut output, op)?,
+        }
+        if is_written {
+            if collective == ReduceScatter { part } else { data }.copy_from_slice(cast_slice(&output));
+        }
+        Ok(())
+    };
+    Subject { form: "with a separate output", call, ..blocking::<T>() }
+}
+
 const WITH_FUNCTION: &str = "with a function";
 
 fn with_function<T: Serial>() -> Subject {
     let call: Call = |team, Trial { collective, op, root, .. }, data, part| {
         let data: &mut [T] = cast_slice_mut(data);
         let function = |left, right| T::apply(op, left, right);
+        let (part, first) = (cast_slice_mut(part), T::neutral(op));
         match collective {
+            _ if Random::new(&[data.len(), team.rank()]).below(2) == 0 => team.scope(|scope| {
+                match collective {
+                    AllReduce => scope.all_reduce_with(data, function),
+                    Reduce => scope.reduce_with(data, function, root),
+                    Scan => scope.scan_with(data, function),
+                    ExclusiveScan => scope.exclusive_scan_with(data, first, function),
+                    ReduceScatter => scope.reduce_scatter_with(data, part, function),
+                }
+                .map(drop)
+            }),
             AllReduce => team.all_reduce_with(data, function),
             Reduce => team.reduce_with(data, function, root),
             Scan => team.scan_with(data, function),
-            ExclusiveScan => team.exclusive_scan_with(data, T::neutral(op), function),
-            ReduceScatter => team.reduce_scatter_with(data, cast_slice_mut(part), function),
+            ExclusiveScan => team.exclusive_scan_with(data, first, function),
+            ReduceScatter => team.reduce_scatter_with(data, part, function),
         }
     };
-    Subject { form: WITH_FUNCTION, call, ..blocking::<T>() }
+    Subject { form: WITH_FUNCTION, operators: T::OPERATORS, call, ..blocking::<T>() }
 }
 
 fn symmetric<T: Serial>() -> Subject {
@@ -152,6 +198,7 @@ fn check(team: &Team, subject: &Subject, trial: Trial, random: &mut Random) -> R
     // Each rank's data repeats after a prime number of elements, so only that many need folding here.
     let period = if ranks > 8 { 7 } else { random.pick(&[13, 29, 37]) };
     let key = random.next() as usize;
+    let (op, is_average) = if op == Op::Avg { (Op::Sum, true) } else { (op, false) };
     let input_of = |rank: usize| {
         let (mut input, random) = (vec![0; period * subject.size], &mut Random::new(&[key, rank]));
         input.chunks_mut(subject.size).for_each(|element| (subject.draw)(op, random, element));
@@ -162,7 +209,13 @@ fn check(team: &Team, subject: &Subject, trial: Trial, random: &mut Random) -> R
         fold.iter_mut().zip(&right).for_each(|(left, right)| (subject.accumulate)(op, left, right));
         fold
     };
-    let narrow = |fold: Vec<Vec<u8>>| fold.iter().flat_map(|partial| (subject.narrow)(partial)).collect();
+    let result = |partial: &Vec<u8>| match collective {
+        Scan if is_average && me > 0 => (subject.average)(partial, me + 1),
+        ExclusiveScan if is_average && me > 1 => (subject.average)(partial, me),
+        AllReduce | Reduce | ReduceScatter if is_average && ranks > 1 => (subject.average)(partial, ranks),
+        _ => (subject.narrow)(partial),
+    };
+    let narrow = |fold: Vec<Vec<u8>>| fold.iter().flat_map(result).collect();
     let fold = match collective {
         Reduce if me != root => Some(input_of(me)),
         Scan => order::prefix(team, me + 1, partials, combine).map(narrow),
@@ -213,7 +266,14 @@ pub(crate) fn every_form_matches_a_serial_fold_around_each_switch(team: &Team) -
     // Floats show the order of a fold, and elements of 9 and 12 bytes do not divide any chunk.
     let forms: [&[Subject]; 4] = [
         &[blocking::<f32>(), blocking::<f16>(), blocking::<Indexed<u8>>(), blocking::<Complex<f64>>()],
-        &[in_scope::<f64>(), in_scope::<i128>(), mixed::<bf16>(), mixed::<Indexed<f32>>()],
+        &[
+            in_scope::<f64>(),
+            in_scope::<i128>(),
+            mixed::<bf16>(),
+            mixed::<Indexed<f32>>(),
+            apart::<f32>(),
+            apart::<f16>(),
+        ],
         &[with_function::<f64>()],
         &[symmetric::<f32>(), symmetric::<bf16>(), symmetric::<Indexed<u8>>()],
     ];
@@ -344,6 +404,100 @@ fn unsigned_extremes_respect_the_top_bit(team: &Team) -> Result<()> {
         team.all_reduce(&mut greatest, Op::Max)?;
         assert_eq!(least, vec![if team.size() == 1 { u64::MAX } else { 1 }; len]);
         assert_eq!(greatest, vec![u64::MAX; len]);
+    }
+    Ok(())
+}
+
+fn averages_match_a_serial_fold_in_every_form(team: &Team) -> Result<()> {
+    let random = &mut Random::new(&[team.size()]);
+    for subject in [apart::<f32>(), apart::<f16>(), mixed::<Complex<f64>>(), symmetric::<f32>()] {
+        let long = random.below(3000);
+        for (&collective, len) in subject.collectives.iter().flat_map(|it| [(it, 2), (it, long)]) {
+            check(team, &subject, Trial { collective, op: Op::Avg, root: team.size() / 2, len }, random)?;
+        }
+    }
+    // The sum is no `f16`.
+    let mut largest = [f16::MAX];
+    team.all_reduce(&mut largest, Op::Avg)?;
+    assert_eq!(largest, [f16::MAX]);
+    assert_fails!(team.all_reduce(&mut [1_u32], Op::Avg), InvalidArgument { .. });
+    Ok(())
+}
+
+fn arrays_and_bools_are_reduced_at_each_index(team: &Team) -> Result<()> {
+    let (me, size) = (team.rank(), team.size());
+    for len in [1, 700] {
+        let mut points = vec![[me as f64, 1.0, -(me as f64)]; len];
+        team.all_reduce(&mut points, Op::Max)?;
+        assert_eq!(points, vec![[size as f64 - 1.0, 1.0, 0.0]; len]);
+        let mut nested = vec![[[1_u8; 2]; 3]; len];
+        team.exclusive_scan(&mut nested, Op::Sum)?;
+        assert_eq!(nested, vec![[[me as u8; 2]; 3]; len]);
+        let mut part = vec![[0.0_f32; 3]; len];
+        team.reduce_scatter(&vec![[me as f32, 2.0, 0.0]; len * size], &mut part, Op::Avg)?;
+        assert_eq!(part, vec![[(size - 1) as f32 / 2.0, 2.0, 0.0]; len]);
+
+        let mine = vec![[true, false, me == 0]; len];
+        let (all, any, odd) = ([true, false, size == 1], [true, false, true], [size % 2 == 1, false, true]);
+        for (op, expected) in [(Op::And, all), (Op::Min, all), (Op::Or, any), (Op::Max, any), (Op::Xor, odd)]
+        {
+            let mut flags = mine.concat();
+            team.all_reduce(&mut flags, op)?;
+            assert_eq!(flags, expected.repeat(len), "{op}");
+            let reduced = team.start_reduce(mine.clone(), op, size - 1)?.wait()?;
+            assert_eq!(reduced, if me == size - 1 { vec![expected; len] } else { mine.clone() }, "{op}");
+        }
+        let mut before = mine;
+        team.exclusive_scan(&mut before, Op::And)?;
+        assert_eq!(before, vec![[true, me == 0, me < 2]; len]);
+    }
+    team.all_reduce(&mut [[0.0_f64; 0]; 3], Op::Sum)?;
+    let message = assert_fails!(team.all_reduce(&mut [true], Op::Sum), InvalidArgument { .. });
+    assert!(message.contains("bool has no operator Sum"), "{message}");
+    if size > 1 {
+        let [bytes, words] = [team.duplicate()?, team.duplicate()?];
+        let flags = if me == 0 {
+            bytes.all_reduce(&mut [2_u8], Op::Or)
+        } else {
+            bytes.all_reduce(&mut [true], Op::Or)
+        };
+        assert_fails!(flags, Mismatch { .. });
+        let arrays = match me {
+            0 => words.all_reduce(&mut [[1_u64; 3]], Op::Sum),
+            _ => words.all_reduce(&mut [[1.0_f64; 3]], Op::Sum),
+        };
+        assert_fails!(arrays, Mismatch { .. });
+    }
+    Ok(())
+}
+
+fn varying_blocks_have_the_bits_of_an_all_reduce(team: &Team) -> Result<()> {
+    let (me, size, shared) = (team.rank(), team.size(), &mut Random::new(&[team.size()]));
+    let shapes: [&dyn Fn(usize) -> usize; 5] =
+        [&|_| 0, &|_| 3, &|rank| 900 + usize::from(rank == 0), &|rank| rank % 2 * 5, &|rank| {
+            4000 >> rank.min(20)
+        }];
+    for counts in shapes.map(|shape| Vec::from_iter((0..size).map(shape))) {
+        let (op, random) = (shared.pick(&[Op::Sum, Op::Avg]), &mut Random::new(&[me]));
+        let mut all = Vec::from_iter((0..counts.iter().sum()).map(|_| real(op, random) as f32));
+        let (mut mine, mut scoped) = (vec![0.0; counts[me]], vec![0.0; counts[me]]);
+        team.reduce_scatter_varying(&all, &counts, &mut mine, op)?;
+        team.scope(|scope| scope.reduce_scatter_varying(&all, &counts, &mut scoped, op).map(drop))?;
+        team.all_reduce(&mut all, op)?;
+        assert!(mine == all[counts[..me].iter().sum()..][..counts[me]] && scoped == mine, "{counts:?}");
+    }
+    assert_fails!(
+        team.reduce_scatter_varying(&[1], &vec![2; size], &mut [0; 2], Op::Sum),
+        InvalidArgument { .. }
+    );
+    assert_fails!(team.all_reduce_into(&[1], &mut [0; 2], Op::Sum), InvalidArgument { .. });
+    if size > 1 {
+        // Each rank claims the one element for itself.
+        let counts = Vec::from_iter((0..size).map(|rank| usize::from(rank == me)));
+        assert_fails!(
+            team.duplicate()?.reduce_scatter_varying(&[1], &counts, &mut [0], Op::Sum),
+            Mismatch { .. }
+        );
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ mod one_sided;
 mod phases;
 mod plan;
 mod reductions;
-pub(crate) mod scope;
+pub(crate) mod requests;
 mod split;
 pub(crate) mod start;
 mod statistics;

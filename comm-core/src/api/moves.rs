@@ -1,14 +1,12 @@
 //! The blocking collectives that move data.
 
-use std::cell::Cell;
-
 use bytemuck::Pod;
 
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::copy;
 use crate::base::statistics::Operation;
-use crate::collective::{Call, Counts, Moving, Pattern, Signature, Task};
+use crate::collective::{Call, Signature};
 use crate::shm::rounds::{INLINE, Payload};
 
 /// A payload that starts with `data`, which must fit.
@@ -139,15 +137,7 @@ impl Team {
         root: usize,
     ) -> Result<()> {
         let _call = self.caller().call("gather_varying", Some(root));
-        let (call, is_root) = (Call::GatherVarying, root == self.rank());
-        self.check_root(call, root)?;
-        if is_root {
-            self.check_all_and_mine(call, counts, all.len(), mine.len())?;
-        }
-        self.caller().enter(Operation::Gather, size_of_val(mine))?;
-        let (sends, expects) =
-            (|rank| if rank == root { mine.len() } else { 0 }, |rank| if is_root { counts[rank] } else { 0 });
-        self.move_varying(call, Pattern::Gather { root }, (mine, sends), (all, expects))
+        self.plan_gather_varying(mine, all, counts, root)?.run(self)
     }
 
     /// [`scatter`](Self::scatter) with `counts[r]` elements for rank `r`, packed one after another.
@@ -161,15 +151,7 @@ impl Team {
         root: usize,
     ) -> Result<()> {
         let _call = self.caller().call("scatter_varying", Some(root));
-        let (call, is_root, len) = (Call::ScatterVarying, root == self.rank(), mine.len());
-        self.check_root(call, root)?;
-        if is_root {
-            self.check_all_and_mine(call, counts, all.len(), len)?;
-        }
-        self.caller().enter(Operation::Scatter, size_of_val(mine))?;
-        let (sends, expects) =
-            (|rank| if is_root { counts[rank] } else { 0 }, |rank| if rank == root { len } else { 0 });
-        self.move_varying(call, Pattern::Scatter { root }, (all, sends), (mine, expects))
+        self.plan_scatter_varying(all, counts, mine, root)?.run(self)
     }
 
     /// [`all_gather`](Self::all_gather) with `counts[r]` elements from rank `r`, packed one after another.
@@ -187,10 +169,7 @@ impl Team {
     #[track_caller]
     pub fn all_gather_varying<T: Pod>(&self, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
         let _call = self.caller().call("all_gather_varying", None);
-        let call = Call::AllGatherVarying;
-        self.check_all_and_mine(call, counts, all.len(), mine.len())?;
-        self.caller().enter(Operation::AllGather, size_of_val(mine))?;
-        self.move_varying(call, Pattern::AllGather, (mine, |_| mine.len()), (all, |rank| counts[rank]))
+        self.plan_all_gather_varying(mine, all, counts)?.run(self)
     }
 
     /// [`all_to_all`](Self::all_to_all) with `send_counts[r]` elements for rank `r` and
@@ -205,76 +184,6 @@ impl Team {
         recv_counts: &[usize],
     ) -> Result<()> {
         let _call = self.caller().call("all_to_all_varying", None);
-        let call = Call::AllToAllVarying;
-        self.check_counts(call, ("send_counts", send_counts), ("outgoing", outgoing.len()))?;
-        self.check_counts(call, ("recv_counts", recv_counts), ("incoming", incoming.len()))?;
-        let own = [recv_counts[self.rank()], send_counts[self.rank()]];
-        self.check_own_count(call, ["recv_counts", "`send_counts` gives it"], own)?;
-        self.caller().enter(Operation::AllToAll, size_of_val(outgoing))?;
-        let (sends, expects) = (|rank| send_counts[rank], |rank| recv_counts[rank]);
-        self.move_varying(call, Pattern::AllToAll, (outgoing, sends), (incoming, expects))
-    }
-
-    fn check_all_and_mine(&self, call: Call, counts: &[usize], all: usize, mine: usize) -> Result<()> {
-        self.check_counts(call, ("counts", counts), ("all", all))?;
-        self.check_own_count(call, ["counts", "`mine` has"], [counts[self.rank()], mine])
-    }
-
-    /// A rank that contradicts itself has made a bad call, which need not cost the team as a mismatch does.
-    fn check_own_count(&self, call: Call, [name, other]: [&str; 2], [count, len]: [usize; 2]) -> Result<()> {
-        self.require(count == len, call, || {
-            format!(
-                "`{name}` gives this rank, {}, {count} elements, but {other} {len}; make them equal",
-                self.rank()
-            )
-        })
-    }
-
-    fn check_counts(
-        &self,
-        call: Call,
-        (name, counts): (&str, &[usize]),
-        (buffer, len): (&str, usize),
-    ) -> Result<()> {
-        self.check_entries(call, name, counts.len())?;
-        let total = counts.iter().map(|&count| count as u128).sum::<u128>();
-        let detail = || format!("`{name}` adds up to {total}, but `{buffer}` has {len} elements");
-        self.require(total == len as u128, call, detail)
-    }
-
-    pub(super) fn check_entries(&self, call: Call, name: &str, len: usize) -> Result<()> {
-        let detail =
-            || format!("`{name}` has {len} entries, but needs one for each of {} ranks", self.size());
-        self.require(len == self.size(), call, detail)
-    }
-
-    /// Each buffer comes with its elements for, or from, each rank. Those lie one after another, except that an
-    /// all-gather sends the same to all.
-    fn move_varying<T: Pod>(
-        &self,
-        call: Call,
-        pattern: Pattern,
-        (outgoing, sends): (&[T], impl Fn(usize) -> usize),
-        (incoming, expects): (&mut [T], impl Fn(usize) -> usize),
-    ) -> Result<()> {
-        let (element, mut ends) = (size_of::<T>(), [0; 2]);
-        let blocks = |rank| {
-            let starts = [if pattern == Pattern::AllGather { 0 } else { ends[0] }, ends[1]];
-            ends = [starts[0] + sends(rank) * element, starts[1] + expects(rank) * element];
-            [starts[0]..ends[0], starts[1]..ends[1]]
-        };
-        let blocks = (0..self.size()).map(blocks).collect();
-        let counts = Counts { call, element, blocks, is_mismatched: Cell::new(false) };
-        assert!(
-            ends[0] <= size_of_val(outgoing) && ends[1] <= size_of_val(incoming),
-            "the counts are checked"
-        );
-        let root = if let Pattern::Gather { root } | Pattern::Scatter { root } = pattern { root } else { 0 };
-        let (signature, collectives) = (Signature::of::<T>(call, 0).root(root), self.collectives());
-        let moving = Moving::new(pattern, 0, outgoing.as_ptr().cast(), incoming.as_mut_ptr().cast());
-        // SAFETY: the blocks lie in the buffers, which outlive the run.
-        unsafe { collectives.run(signature, Task::Move(Moving { counts: Some(&counts), ..moving }))? };
-        let diagnose = || collectives.find_disagreement(signature, &counts);
-        if counts.is_mismatched.get() { collectives.all_or_fail(call.name(), diagnose) } else { Ok(()) }
+        self.plan_all_to_all_varying(outgoing, send_counts, incoming, recv_counts)?.run(self)
     }
 }

@@ -284,6 +284,14 @@ macro_rules! one_sided_calls {
                 fetch_max, atomic_max = Max: IntegerAtom, "raises a word to `value` if it is less";
             }
 
+            /// Adds each of `values` to its word, from `at` on, as [`atomic_add`](Self::atomic_add) would.
+            ///
+            /// Each addition is atomic, and the whole is not. Between nodes they travel together.
+            #[track_caller]
+            pub fn atomic_add_slice<T: Atom>(&self, at: RemoteAtomic<'_, T>, values: &[T]) -> Result<()> {
+                self.access().add_slice(at, values)
+            }
+
             /// Runs `body` while holding `lock`. The next holder sees all that `body` put through
             /// this team or context.
             ///

@@ -3,17 +3,17 @@
 use bytemuck::Pod;
 
 use super::moves::payload_of;
-use super::plan::Plan;
+use super::plan::{Operands, kernel_of};
 use super::team::Team;
 use crate::Result;
-use crate::base::reduce::{Function, Op, Operator, Reduce};
+use crate::base::reduce::{Arithmetic, Op, Operand};
 use crate::collective::{Call, Goal, Signature};
 use crate::shm::rounds::{INLINE, Round};
 use crate::shm::tree::MOST_WITHOUT_TREE;
 
 /// Folds every rank's payload into `data`, which rank `me` has posted, in the order of all folds.
 #[inline(always)]
-fn fold_payloads<T: Reduce>(round: &Round<'_>, (me, size): (usize, usize), op: Op, data: &mut [T]) {
+fn fold_payloads<T: Arithmetic>(round: &Round<'_>, (me, size): (usize, usize), op: Op, data: &mut [T]) {
     for (index, own) in data.iter_mut().enumerate() {
         let element = |rank| {
             if rank == me {
@@ -29,7 +29,7 @@ fn fold_payloads<T: Reduce>(round: &Round<'_>, (me, size): (usize, usize), op: O
 }
 
 #[inline(never)]
-fn fold_in_pairs<T: Reduce>(op: Op, size: usize, element: impl Fn(usize) -> T) -> T {
+fn fold_in_pairs<T: Arithmetic>(op: Op, size: usize, element: impl Fn(usize) -> T) -> T {
     let mut values = [T::zeroed(); MOST_WITHOUT_TREE];
     (0..size).for_each(|rank| values[rank] = element(rank));
     for step in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
@@ -60,49 +60,78 @@ impl Team {
     /// ```
     #[inline]
     #[track_caller]
-    pub fn all_reduce<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
-        let (group, is_short) = (self.group(), size_of_val(data) <= INLINE && T::supports(op));
-        // One step rounds once whatever the type, and only a 16-bit float is ever widened.
-        let most = if size_of::<T>() == 2 { 2 } else { MOST_WITHOUT_TREE };
+    pub fn all_reduce<T: Operand>(&self, data: &mut [T], op: Op) -> Result<()> {
+        let (group, is_short) = (self.group(), size_of_val(data) <= INLINE && T::ReducedAs::supports(op));
+        // A single step needs no partial results, which only 16-bit floats and averages have.
+        let most = if size_of::<T::ReducedAs>() == 2 || op == Op::Avg { 2 } else { MOST_WITHOUT_TREE };
         if !is_short || group.size() > most || self.spans_nodes() || group.gate() != 0 {
             return self.all_reduce_long(data, op);
         }
         self.caller().note_caller();
-        let signature = Signature::of::<T>(Call::AllReduce, data.len()).op(Some(op));
+        let signature = Signature::reducing::<T>(Call::AllReduce, data.len(), op);
+        let lanes = size_of_val(data) / size_of::<T::ReducedAs>();
+        // SAFETY: it consists of those, and gets only what `op` makes of other ranks' values of the same type.
+        let data = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<T::ReducedAs>(), lanes) };
         self.collectives().exchange(signature, payload_of(data), |round| {
             fold_payloads(round, (group.rank, group.size()), op, data)
         })
     }
 
     #[track_caller]
-    fn all_reduce_long<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+    fn all_reduce_long<T: Operand>(&self, data: &mut [T], op: Op) -> Result<()> {
         let _call = self.caller().call("all_reduce", None);
-        self.plan_fold(Goal::All, data, op)?.run(self)
+        self.plan_fold(Goal::All, Operands::in_place(data), op)?.run(self)
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but only the root's `data` changes.
     #[track_caller]
-    pub fn reduce<T: Reduce>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
+    pub fn reduce<T: Operand>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
         let _call = self.caller().call("reduce", Some(root));
-        self.plan_fold(Goal::Root(root), data, op)?.run(self)
+        self.plan_fold(Goal::Root(root), Operands::in_place(data), op)?.run(self)
     }
 
     /// Reduces `all` over the ranks, and gives block `r` of the result to rank `r`'s `mine`.
     #[track_caller]
-    pub fn reduce_scatter<T: Reduce>(&self, all: &[T], mine: &mut [T], op: Op) -> Result<()> {
+    pub fn reduce_scatter<T: Operand>(&self, all: &[T], mine: &mut [T], op: Op) -> Result<()> {
         let _call = self.caller().call("reduce_scatter", None);
-        self.plan_reduce_scatter(all, mine, op)?.run(self)
+        self.plan_fold(Goal::Scatter, Operands::apart(all, mine), op)?.run(self)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) with `counts[r]` elements for rank `r`, packed one after another.
+    /// All ranks pass the same counts. The bits are those of [`all_reduce`](Self::all_reduce).
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(2, |team| {
+    ///     let (counts, me) = ([1, 2], team.rank());
+    ///     let mut mine = vec![0.0; counts[me]];
+    ///     team.reduce_scatter_varying(&[me as f32, 2.0, 3.0], &counts, &mut mine, unicomm::Op::Avg)?;
+    ///     assert_eq!(mine, [&[0.5][..], &[2.0, 3.0]][me]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn reduce_scatter_varying<T: Operand>(
+        &self,
+        all: &[T],
+        counts: &[usize],
+        mine: &mut [T],
+        op: Op,
+    ) -> Result<()> {
+        let _call = self.caller().call("reduce_scatter_varying", None);
+        self.plan_reduce_scatter_varying(all, counts, mine, op)?.run(self)
     }
 
     /// Replaces `data` on rank `r` with the result of `op` over ranks 0 to `r`.
     #[track_caller]
-    pub fn scan<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+    pub fn scan<T: Operand>(&self, data: &mut [T], op: Op) -> Result<()> {
         let _call = self.caller().call("scan", None);
-        self.plan_fold(Goal::Scan, data, op)?.run(self)
+        self.plan_fold(Goal::Scan, Operands::in_place(data), op)?.run(self)
     }
 
     /// Replaces `data` on rank `r` with the result of `op` over the ranks before `r`. Rank 0 gets the
-    /// operator's identity: 0 for a sum, 1 for a product, the largest value for a minimum, and so on.
+    /// operator's identity: 0 for a sum or an average, 1 for a product, the largest value for a minimum, and so on.
     ///
     /// ```
     /// # use comm_core::internal::facade as unicomm;
@@ -117,9 +146,48 @@ impl Team {
     /// # Ok::<(), unicomm::Error>(())
     /// ```
     #[track_caller]
-    pub fn exclusive_scan<T: Reduce>(&self, data: &mut [T], op: Op) -> Result<()> {
+    pub fn exclusive_scan<T: Operand>(&self, data: &mut [T], op: Op) -> Result<()> {
         let _call = self.caller().call("exclusive_scan", None);
-        self.plan_fold(Goal::ExclusiveScan, data, op)?.run(self)
+        self.plan_fold(Goal::ExclusiveScan, Operands::in_place(data), op)?.run(self)
+    }
+
+    /// [`all_reduce`](Self::all_reduce) into a separate output of the same length. Ranks may mix the two calls.
+    ///
+    /// ```
+    /// # use comm_core::internal::facade as unicomm;
+    /// unicomm::threads(3, |team| {
+    ///     let (position, mut centre) = ([[team.rank() as f64, 0.0, 6.0]], [[0.0; 3]]);
+    ///     team.all_reduce_into(&position, &mut centre, unicomm::Op::Avg)?;
+    ///     assert_eq!(centre, [[1.0, 0.0, 6.0]]);
+    ///     team.finalize()
+    /// })?;
+    /// # Ok::<(), unicomm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_into<T: Operand>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        let _call = self.caller().call("all_reduce_into", None);
+        self.plan_fold(Goal::All, Operands::apart(input, output), op)?.run(self)
+    }
+
+    /// [`reduce`](Self::reduce) into a separate output. Other ranks' `output` is not used and may be empty.
+    #[track_caller]
+    pub fn reduce_into<T: Operand>(&self, input: &[T], output: &mut [T], op: Op, root: usize) -> Result<()> {
+        let _call = self.caller().call("reduce_into", Some(root));
+        self.plan_fold(Goal::Root(root), Operands::apart(input, output), op)?.run(self)
+    }
+
+    /// [`scan`](Self::scan) into a separate output of the same length.
+    #[track_caller]
+    pub fn scan_into<T: Operand>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        let _call = self.caller().call("scan_into", None);
+        self.plan_fold(Goal::Scan, Operands::apart(input, output), op)?.run(self)
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan) into a separate output of the same length.
+    #[track_caller]
+    pub fn exclusive_scan_into<T: Operand>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        let _call = self.caller().call("exclusive_scan_into", None);
+        self.plan_fold(Goal::ExclusiveScan, Operands::apart(input, output), op)?.run(self)
     }
 
     /// [`all_reduce`](Self::all_reduce) with a function of your own, the same on all ranks.
@@ -140,7 +208,7 @@ impl Team {
     #[track_caller]
     pub fn all_reduce_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
         let _call = self.caller().call("all_reduce_with", None);
-        self.fold_in_place_with(Goal::All, data, combine)
+        self.fold_with(Goal::All, Operands::in_place(data), combine)
     }
 
     /// [`reduce`](Self::reduce) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
@@ -152,7 +220,7 @@ impl Team {
         root: usize,
     ) -> Result<()> {
         let _call = self.caller().call("reduce_with", Some(root));
-        self.fold_in_place_with(Goal::Root(root), data, combine)
+        self.fold_with(Goal::Root(root), Operands::in_place(data), combine)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
@@ -164,15 +232,14 @@ impl Team {
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let _call = self.caller().call("reduce_scatter_with", None);
-        // SAFETY: as in `fold_in_place_with`.
-        self.fold_with(combine, |op| unsafe { self.plan_scattered(all, mine, (op, None)) })
+        self.fold_with(Goal::Scatter, Operands::apart(all, mine), combine)
     }
 
     /// [`scan`](Self::scan) with a function, as in [`all_reduce_with`](Self::all_reduce_with).
     #[track_caller]
     pub fn scan_with<T: Pod>(&self, data: &mut [T], combine: impl Fn(T, T) -> T) -> Result<()> {
         let _call = self.caller().call("scan_with", None);
-        self.fold_in_place_with(Goal::Scan, data, combine)
+        self.fold_with(Goal::Scan, Operands::in_place(data), combine)
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan) with a function, as in
@@ -185,38 +252,21 @@ impl Team {
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
         let _call = self.caller().call("exclusive_scan_with", None);
-        self.fold_in_place_with(Goal::ExclusiveScan, data, combine)?;
+        self.fold_with(Goal::ExclusiveScan, Operands::in_place(data), combine)?;
         if self.rank() == 0 {
             data.fill(first);
         }
         Ok(())
     }
 
-    fn fold_in_place_with<T: Pod>(
+    fn fold_with<T: Pod>(
         &self,
         goal: Goal,
-        data: &mut [T],
+        data: Operands<'_, T>,
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        // SAFETY: the operator is for these elements, and lasts until the plan has run.
-        self.fold_with(combine, |op| unsafe { self.plan_in_place(goal, data, (op, None)) })
-    }
-
-    fn fold_with<'a, T: Pod>(
-        &self,
-        combine: impl Fn(T, T) -> T,
-        plan: impl FnOnce(Operator) -> Result<Plan<'a>>,
-    ) -> Result<()> {
-        let function: &Function<'_> = &|out, left, right, count| {
-            let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
-            for index in 0..count {
-                // SAFETY: a fold gives so many elements at each, and any bytes are a `T`.
-                let [left, right] = [left, right].map(|start| unsafe { start.add(index).read_unaligned() });
-                // SAFETY: likewise.
-                unsafe { out.add(index).write_unaligned(combine(left, right)) };
-            }
-        };
+        let function = kernel_of(combine);
         // SAFETY: a blocking collective runs on this thread, and is over or has failed the team when it returns.
-        plan(unsafe { Operator::of_function(function, size_of::<T>()) })?.run(self)
+        unsafe { self.plan_with(goal, data, &function) }?.run(self)
     }
 }

@@ -1,10 +1,12 @@
 //! A set of ranks that communicate, as one of them sees it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::context::Context;
+use super::requests::OwnedRequests;
 use crate::Result;
 use crate::base::exit_state::ExitState;
 use crate::base::label::{TeamId, WORLD};
@@ -35,12 +37,29 @@ use crate::shm::Region;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 pub struct Team {
-    /// It comes first, so that the helper thread has ended before the job does.
+    /// It comes first, so that its error does.
+    _one_thread: OneThread,
+    pub(super) owned: OwnedRequests,
+    /// It comes before the rest, so that the helper thread has ended before the job does.
     pub(super) state: TeamState,
     pub(super) heap: RefCell<Heap>,
     pub(super) context: Context,
     is_world: bool,
 }
+
+/// Makes the compiler say what to do when a team is shared between threads.
+struct OneThread(PhantomData<Cell<()>>);
+
+#[diagnostic::on_unimplemented(
+    message = "a `Team` cannot be shared between threads",
+    label = "this shares a `Team`",
+    note = "give each thread a team of its own from `team.duplicate()`, or a `team.context()` for one-sided calls",
+    note = "or start the call on this thread, as with `team.start_send(..)`, and move only its `Pending`"
+)]
+trait Shareable {}
+
+// SAFETY: nothing meets the bound. Its lifetime keeps the compiler from checking that until the type is used.
+unsafe impl Sync for OneThread where for<'a> &'a Team: Shareable {}
 
 impl Team {
     /// All teams of a rank have the same `helper`.
@@ -55,7 +74,14 @@ impl Team {
         job.node.count_team(job.rank, 1);
         job.forget_last_error();
         let state = TeamState::new(&group, helper);
-        Self { state, heap: RefCell::default(), context: Context::new(group), is_world: id == WORLD }
+        Self {
+            _one_thread: OneThread(PhantomData),
+            owned: OwnedRequests::default(),
+            state,
+            heap: RefCell::default(),
+            context: Context::new(group),
+            is_world: id == WORLD,
+        }
     }
 
     #[inline(always)]
@@ -140,6 +166,7 @@ impl Drop for Team {
         group.job.trace.iter().filter(|_| self.is_world).for_each(|trace| trace.flush());
         group.end(if std::thread::panicking() { ExitState::Panicked } else { ExitState::Left });
         if group.segment.region.is_held_here() {
+            self.owned.end(&self.state);
             group.job.node.count_team(group.job.rank, -1);
             if self.is_world {
                 self.take_in_last_events();

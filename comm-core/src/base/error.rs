@@ -155,7 +155,7 @@ pub enum Error {
         cause: Arc<io::Error>,
     },
 
-    /// The program's own error, from [`Error::other`]. No call of unicomm makes one.
+    /// The program's own error, from [`Error::other`] or from `?` on an [`io::Error`]. No call of unicomm makes one.
     #[error("{cause}")]
     #[non_exhaustive]
     Other {
@@ -175,6 +175,13 @@ impl Error {
     /// ```
     pub fn other(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other { cause: cause.into().into() }
+    }
+}
+
+/// Makes an [`Error::Other`], so that `?` works on the program's own input and output.
+impl From<io::Error> for Error {
+    fn from(cause: io::Error) -> Self {
+        Self::other(cause)
     }
 }
 

@@ -84,6 +84,23 @@ impl Update {
         unsafe { apply_as(self, word, value, expected) }
     }
 
+    /// Updates the words in `len` bytes, each with its value.
+    ///
+    /// # Safety
+    /// Each word is as [`apply`](Self::apply) requires, and the values are readable.
+    pub(crate) unsafe fn apply_to_each(self, words: NonNull<u8>, values: *const u8, len: usize) {
+        for at in (0..len).step_by(self.width()) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let value = match values.add(at) {
+                    value if self.width() == 4 => widen(value.cast::<u32>().read_unaligned()),
+                    value => value.cast::<u64>().read_unaligned(),
+                };
+                self.apply(words.add(at), value, 0);
+            }
+        }
+    }
+
     /// # Safety
     /// `word` is a valid `T::Cell`.
     unsafe fn apply_as<T: Atom>(self, word: NonNull<u8>, value: u64, expected: u64) -> u64 {

@@ -2,11 +2,9 @@
 
 use bytemuck::Pod;
 
-use super::task::{Counts, Folding, Goal, Moving, Pattern, Task};
+use super::task::{Folding, Goal, Moving, Pattern, Task};
 use super::{Collectives, Signature};
 use crate::base::reduce::{Op, Operator, Reduce};
-use crate::base::site::SiteText;
-use crate::group::with_sites;
 use crate::{Error, Result};
 
 impl Collectives<'_> {
@@ -82,8 +80,11 @@ impl Collectives<'_> {
     }
 
     pub(crate) fn all_reduce<T: Reduce>(self, signature: Signature, data: &mut [T], op: Op) -> Result<()> {
-        let (op, len, data) =
-            (Operator::new::<T>(op, self.group().job.simd), size_of_val(data), data.as_mut_ptr().cast());
+        let (op, len, data) = (
+            Operator::new::<T>(op, self.group().job.simd).over(self.group().size()),
+            size_of_val(data),
+            data.as_mut_ptr().cast(),
+        );
         // SAFETY: `data` has `len` bytes.
         self.group().check().and_then(|()| unsafe {
             self.run(signature, Task::Fold(Folding::new(op, Goal::All, data, data, len)))
@@ -118,28 +119,5 @@ impl Collectives<'_> {
         let fields = Vec::from_iter(String::from_utf8_lossy(&fields).split('\0').map(String::from));
         let theirs = Error::from_fields(&fields).unwrap_or_else(|| Error::other(fields.join(" ")));
         mine.and(Err(blame(rank, theirs)))
-    }
-
-    /// Fails the team with the first pair of ranks whose counts differ, once a checksum has shown that some do.
-    #[cold]
-    pub(crate) fn find_disagreement(self, signature: Signature, counts: &Counts) -> Result<()> {
-        let (sends, me) =
-            (Vec::from_iter(counts.blocks.iter().map(|[sends, _]| sends.len())), self.group().rank);
-        let mut sent = vec![0usize; sends.len()];
-        let moving = Moving::new(
-            Pattern::AllToAll,
-            size_of::<usize>(),
-            sends.as_ptr().cast(),
-            sent.as_mut_ptr().cast(),
-        );
-        // SAFETY: both have a block for each rank.
-        unsafe { self.move_blocks(signature, moving)? };
-        let pair = |sender: usize| [sender, me, sent[sender], counts.blocks[sender][1].len()];
-        let differs = |[.., sent, expected]: &[usize; 4]| sent != expected;
-        let reports =
-            self.tell_all(signature, (0..sent.len()).map(pair).find(differs).unwrap_or_default())?;
-        let sites = self.tell_all(signature, SiteText::new(self.caller.site()))?;
-        let error = counts.differ(reports.into_iter().filter(differs).min().unwrap_or_default());
-        Err(self.group().fail(with_sites(error, sites.into_iter().enumerate())))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::engine::{Engine, Ticket};
 use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, longest_element};
 use super::sequence::Sequence;
-use super::task::{Folding, Moving, Task};
+use super::task::{Epilogue, Folding, Moving, Task};
 use super::{Call, Signature, TeamState};
 use crate::group::Group;
 use crate::progress::{Awaited, Borrowed, Caller, Step, Waiter};
@@ -263,9 +263,14 @@ impl<'a> Collectives<'a> {
     /// Starts a task behind those already started.
     ///
     /// # Safety
-    /// Its buffers stay valid until its ticket is finished or the team has failed, and it has no function of the user's.
+    /// Its buffers stay valid until its ticket is finished or the team has failed, and so does a function of the user's,
+    /// which is `Send`.
     #[inline(always)]
-    pub(crate) unsafe fn start(self, signature: Signature, task: Task) -> Result<Ticket> {
+    pub(crate) unsafe fn start(
+        self,
+        signature: Signature,
+        task: (Task, Option<Epilogue<'static>>),
+    ) -> Result<Ticket> {
         let mut engine = self.engine(signature.name())?;
         // SAFETY: the caller's promise.
         let ticket = unsafe { engine.enqueue(self.group(), signature, self.caller.site(), task) };
@@ -281,7 +286,7 @@ impl<'a> Collectives<'a> {
         let queued = self
             .group()
             .check()
-            .and_then(|()| unsafe { self.start(Signature::new(call).refused(), Task::Barrier) });
+            .and_then(|()| unsafe { self.start(Signature::new(call).refused(), (Task::Barrier, None)) });
         queued.err().unwrap_or_else(|| Error::invalid(call.name(), detail))
     }
 }

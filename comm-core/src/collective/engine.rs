@@ -1,17 +1,21 @@
 //! Runs a team's collectives one after another, in the order in which they were called.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::across::Across;
 use super::node::{Cursor, Fold, Move, Workspace};
 use super::sequence::{EndpointRef, Sequence, Turn};
-use super::task::{Folding, Moving, Task};
+use super::task::{Epilogue, Folding, Moving, Task};
 use super::{Signature, TeamState};
-use crate::Result;
 use crate::base::site::Site;
 use crate::group::Group;
 use crate::p2p::Endpoint;
 use crate::progress::{Awaited, Step};
+use crate::{Error, Result};
 
 /// One rank's part in all of a team's collectives.
 pub(crate) struct Engine {
@@ -19,16 +23,37 @@ pub(crate) struct Engine {
     /// The stage between nodes, which a team on one has not.
     pub(super) across: Option<Box<Across>>,
     /// Collectives that were started and not waited for, and where. The first is running.
-    queue: VecDeque<(Signature, Site, Work)>,
+    queue: VecDeque<(Signature, Site, Work, Option<Epilogue<'static>>)>,
     cursor: Cursor,
     /// How many sequences have finished, and how often one has advanced.
     finished: u64,
     pub(crate) steps: u64,
+    pub(super) tally: Arc<Tally>,
+}
+
+/// How far the queue has come, for threads that do not have the engine.
+#[derive(Default)]
+pub(crate) struct Tally {
+    finished: AtomicU64,
+    steps: AtomicU64,
+}
+
+impl Tally {
+    #[inline]
+    pub(crate) fn is_finished(&self, ticket: Ticket) -> bool {
+        // Pairs with the release in `advance_queue`: who sees it finished sees its result.
+        ticket.0 < self.finished.load(Acquire)
+    }
+
+    /// A number that grows whenever a queued collective advances or finishes.
+    pub(crate) fn steps(&self) -> u64 {
+        self.finished.load(Acquire) + self.steps.load(Relaxed)
+    }
 }
 
 // SAFETY: its pointers are to its own memory and to the buffers of pending collectives, which hold `Pod` data and are lent
-// until those end. A user's function is there only during a blocking call, which holds the engine, or once the team has
-// failed. Nothing else has a clone of an `Rc` in it.
+// until those end. A user's function is `Send`, or else is there only during a blocking call, which holds the engine, or
+// once the team has failed. Nothing else has a clone of an `Rc` in it.
 unsafe impl Send for Engine {}
 
 /// The commonest calls on one node need no allocation.
@@ -39,14 +64,14 @@ enum Work {
 }
 
 /// The place of a non-blocking collective in the order of all.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket(u64);
 
 impl Engine {
     pub(super) fn new(group: &Group) -> Self {
         let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
-        let (queue, cursor, finished, steps) = Default::default();
-        Self { workspace: Workspace::new(group), across, queue, cursor, finished, steps }
+        let (queue, cursor, finished, steps, tally) = Default::default();
+        Self { workspace: Workspace::new(group), across, queue, cursor, finished, steps, tally }
     }
 
     /// That of the last collective in the queue.
@@ -60,14 +85,14 @@ impl Engine {
     }
 
     /// # Safety
-    /// The task's buffers stay valid until it is finished or the team has failed, and its operator is built in.
+    /// As for [`Collectives::start`](super::Collectives::start).
     #[inline(always)]
     pub(super) unsafe fn enqueue(
         &mut self,
         group: &Group,
         signature: Signature,
         site: Site,
-        task: Task,
+        (task, epilogue): (Task, Option<Epilogue<'static>>),
     ) -> Ticket {
         if let Some(across) = &self.across {
             group.count_collective();
@@ -80,7 +105,7 @@ impl Engine {
             }
         }
         let work = match (task, &self.across) {
-            (Task::Fold(folding @ Folding { identity: None, .. }), None) => {
+            (Task::Fold(folding @ Folding { identity: None, .. }), None) if folding.op.commutes() => {
                 Work::Fold(Fold::new(group, folding))
             }
             (Task::Move(Moving { pattern, block, outgoing, incoming, counts: None }), None) => {
@@ -89,7 +114,7 @@ impl Engine {
             }
             _ => Work::Sequence(Box::new(Sequence::new(task))),
         };
-        self.queue.push_back((signature, site, work));
+        self.queue.push_back((signature, site, work, epilogue));
         Ticket(self.finished + self.queue.len() as u64 - 1)
     }
 
@@ -101,7 +126,9 @@ impl Engine {
 
     fn advance_queue(&mut self, group: &Group, mut endpoint: EndpointRef<'_>) -> bool {
         let before = self.steps;
-        while let Some((signature, site, work)) = self.queue.front_mut().filter(|_| group.check().is_ok()) {
+        while let Some((signature, site, work, epilogue)) =
+            self.queue.front_mut().filter(|_| group.check().is_ok())
+        {
             let (workspace, site, endpoint) = (&mut self.workspace, &|| *site, endpoint.reborrow());
             let mut turn =
                 Turn { group, endpoint, workspace, signature: *signature, site, steps: self.steps };
@@ -109,15 +136,29 @@ impl Engine {
             let outcome = match work {
                 Work::Fold(fold) => turn.run(&mut self.cursor, fold).map_err(fail),
                 Work::Move(moving) => turn.run(&mut self.cursor, moving).map_err(fail),
-                Work::Sequence(sequence) => sequence.advance(&mut turn, self.across.as_deref_mut()),
+                // A reduction's function may run on a thread, or in a call, that has nothing to do with it.
+                Work::Sequence(sequence) => {
+                    let advance =
+                        AssertUnwindSafe(|| sequence.advance(&mut turn, self.across.as_deref_mut()));
+                    catch_unwind(advance).unwrap_or_else(|_| {
+                        let detail =
+                            format!("{}{} panicked on rank {}", signature.name(), site(), group.rank);
+                        Err(group.fail(Error::unusable(detail)))
+                    })
+                }
             };
             self.steps = turn.steps;
             if !matches!(outcome, Ok(true)) {
                 break;
             }
+            epilogue.iter().for_each(|epilogue| epilogue());
             self.finished += 1;
             self.queue.pop_front();
+            self.tally.finished.store(self.finished, Release);
+            // Another thread may be asleep in a wait for it.
+            group.own().control.wake();
         }
+        self.tally.steps.store(self.steps, Relaxed);
         self.steps != before
     }
 

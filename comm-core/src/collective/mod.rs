@@ -14,10 +14,10 @@ mod state;
 mod task;
 
 pub(crate) use self::blocking::Collectives;
-pub(crate) use self::engine::Ticket;
+pub(crate) use self::engine::{Tally, Ticket};
 pub use self::signature::{Call, Signature, mismatch};
-pub(crate) use self::state::TeamState;
-pub(crate) use self::task::{Counts, Folding, Goal, Moving, Pattern, Task};
+pub(crate) use self::state::{Guest, TeamState};
+pub(crate) use self::task::{Counts, Epilogue, Folding, Goal, Moving, Pattern, Task};
 use crate::base::copy::{SINGLE_COPY_FROM, piece_size};
 use crate::net::LONGEST_WHOLE;
 use crate::p2p::EAGER;

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::Signature;
 use super::across::Across;
 use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, longest_element};
 use super::task::{Folding, Goal, Moving, Pattern, Task};
 use crate::base::reduce::{Folder, Form, Op, Operator};
-use crate::base::site::Site;
-use crate::group::Group;
+use crate::base::site::{Site, SiteText};
+use crate::group::{Group, with_sites};
 use crate::p2p::Endpoint;
 use crate::progress::{Biased, Step};
 use crate::{Error, Result};
@@ -79,6 +81,7 @@ pub(super) fn grow(buffer: &mut Vec<u8>, len: usize) -> Result<*mut u8> {
 enum Part {
     Task(Task),
     Compute(Computation),
+    Fail(Box<dyn FnOnce() -> Error>),
 }
 
 #[derive(Default)]
@@ -152,10 +155,18 @@ impl Sequence {
             match self.parts.pop_front() {
                 Some(Part::Task(task)) => self.running = Some(task),
                 Some(Part::Compute(computation)) => computation(group, &mut turn.workspace.folder),
-                None => {
-                    self.task.finish(group.rank);
-                    return Ok(true);
-                }
+                Some(Part::Fail(error)) => return Err(error()),
+                None => match self.task {
+                    Task::Move(moving)
+                        if moving.counts().is_some_and(|counts| counts.is_mismatched.get()) =>
+                    {
+                        self.find_disagreement(group, moving, (turn.site)())
+                    }
+                    task => {
+                        task.finish(group.rank);
+                        return Ok(true);
+                    }
+                },
             }
         }
     }
@@ -166,6 +177,35 @@ impl Sequence {
 
     fn then_move(&mut self, pattern: Pattern, block: usize, outgoing: *const u8, incoming: *mut u8) {
         self.parts.push_back(Part::Task(Task::Move(Moving::new(pattern, block, outgoing, incoming))));
+    }
+
+    /// Has the ranks find the first pair whose counts differ, once a checksum has shown that some do.
+    #[cold]
+    fn find_disagreement(&mut self, group: &Group, moving: Moving, site: Site) {
+        /// A sender, a receiver and the bytes that each has counted; and where the reporting rank made its call.
+        #[derive(Clone, Copy, Pod, Zeroable)]
+        #[repr(C)]
+        struct Report([usize; 4], SiteText);
+
+        let (me, size, differs) =
+            (group.rank, group.size(), |[.., sent, expected]: &[usize; 4]| sent != expected);
+        // The bytes for each rank and then those from each; the report of each rank and then this one's.
+        let mut lengths = Vec::from_iter((0..2 * size).map(|rank| moving.sends(rank % size).len()));
+        let mut reports = vec![Report([0; 4], SiteText::new(site)); size + 1];
+        let (sends, all) = (lengths.as_mut_ptr(), reports.as_mut_ptr());
+        let (sent, own) = (sends.wrapping_add(size), all.wrapping_add(size));
+        self.then_move(Pattern::AllToAll, size_of::<usize>(), sends.cast(), sent.cast());
+        self.compute(move |_, _| {
+            let pair = |sender| [sender, me, lengths[size + sender], moving.expects(sender).len()];
+            // SAFETY: the last part keeps the reports.
+            unsafe { (*own).0 = (0..size).map(pair).find(differs).unwrap_or_default() };
+        });
+        self.then_move(Pattern::AllGather, size_of::<Report>(), own.cast(), all.cast());
+        self.parts.push_back(Part::Fail(Box::new(move || {
+            let pair = reports.iter().map(|report| report.0).filter(differs).min().unwrap_or_default();
+            let error = moving.counts().expect("only counts can differ").differ(pair);
+            with_sites(error, reports[..size].iter().map(|report| report.1).enumerate())
+        })));
     }
 
     /// Has the ranks find the windows that all of them have dropped, and remove those.
@@ -214,7 +254,11 @@ impl Sequence {
                 for (rank, last) in
                     (0..size).filter_map(|rank| Some((rank, goal.ranks_for(rank, size).checked_sub(1)?)))
                 {
-                    op.narrow(row(outgoing, rank), prefixes.add(last * op.widened(block)), own);
+                    op.over(last + 1).narrow(
+                        row(outgoing, rank),
+                        prefixes.add(last * op.widened(block)),
+                        own,
+                    );
                 }
             });
             let pattern = match goal {

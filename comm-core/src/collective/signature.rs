@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::base::error::list_ranks;
-use crate::base::reduce::{Element, Op};
+use crate::base::reduce::{Element, Op, Operand};
 use crate::shm::rounds::Header;
 
 macro_rules! calls {
@@ -39,6 +39,7 @@ calls! {
     ScatterVarying = "scatter_varying" " of {type} from root {root}",
     AllGatherVarying = "all_gather_varying" " of {type}",
     AllToAllVarying = "all_to_all_varying" " of {type}",
+    ReduceScatterVarying = "reduce_scatter_varying" " of {len} x {type} with {op}, and counts that hash to {root}",
     Split = "split" "",
     Duplicate = "duplicate" "",
     SplitNode = "split_node" "",
@@ -114,6 +115,12 @@ impl Signature {
     #[inline]
     pub fn of<T: Pod>(call: Call, len: usize) -> Self {
         Self { element: Element::of::<T>().0, ..Self::new(call).len(len) }
+    }
+
+    /// A reduction of `len` elements of `T`. An array counts as its elements.
+    #[inline]
+    pub(crate) fn reducing<T: Operand>(call: Call, len: usize, op: Op) -> Self {
+        Self::of::<T::ReducedAs>(call, len * (size_of::<T>() / size_of::<T::ReducedAs>())).op(Some(op))
     }
 
     /// The call of a rank whose arguments were wrong, which agrees only with others like it.

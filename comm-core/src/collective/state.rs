@@ -1,4 +1,7 @@
-//! A team's pending messages and collectives, which its own thread drives, and the helper when that one is away.
+//! A team's pending messages and collectives, and who drives them: the thread that holds the team, the helper when that
+//! one is away, and as a guest any thread that holds an owned request.
+//!
+//! Threads other than the owner take the endpoint first, and never wait for the engine.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -6,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::engine::Engine;
+use super::engine::{Engine, Tally};
 use super::sequence::EndpointRef;
 use crate::group::{CLOSED, Group};
 use crate::p2p::Endpoint;
-use crate::progress::{Background, Biased, Borrowed, Driver, Helper};
+use crate::progress::{Awaited, Background, Biased, Borrowed, Driver, Helper, Taken};
 use crate::shm::inbox::CELLS;
 
 /// How long the helper goes on looking after a step, for the peer's answer to it.
@@ -20,6 +23,9 @@ struct Shared {
     group: Arc<Group>,
     endpoint: Biased<Endpoint>,
     engine: Biased<Engine>,
+    tally: Arc<Tally>,
+    /// How many owned requests there are, with those that were dropped and have yet to end.
+    guests: Arc<AtomicUsize>,
     /// How many scopes have requests. Only the owner writes it.
     scopes: AtomicUsize,
     /// Whether the owner has driven the team since the helper last looked. A wrong value only costs time.
@@ -35,9 +41,11 @@ pub(crate) struct TeamState {
 
 impl TeamState {
     pub(crate) fn new(group: &Arc<Group>, helper: Arc<Helper>) -> Self {
-        let (endpoint, engine) = (Biased::new(Endpoint::new(group)), Biased::new(Engine::new(group)));
-        let (scopes, is_driven) = Default::default();
-        let shared = Arc::new(Shared { group: group.clone(), endpoint, engine, scopes, is_driven });
+        let (engine, (guests, scopes, is_driven)) = (Engine::new(group), Default::default());
+        let (tally, endpoint) =
+            (engine.tally.clone(), Biased::new(Endpoint::new(group), Arc::clone(&guests)));
+        let (group, engine) = (group.clone(), Biased::new(engine, Arc::clone(&guests)));
+        let shared = Arc::new(Shared { group, endpoint, engine, tally, guests, scopes, is_driven });
         Self { shared, helper, is_known_to_helper: Cell::new(false) }
     }
 
@@ -60,7 +68,8 @@ impl TeamState {
         EndpointRef::Owner(&self.shared.endpoint)
     }
 
-    /// Counts a scope that has got its first request, or with -1 one that has ended. The helper drives the team while there are any.
+    /// Counts a scope that has got its first request, or with -1 one that has ended. The helper drives the team
+    /// while there are any. The endpoint may not be borrowed, here or in [`admit_guest`](Self::admit_guest).
     #[inline]
     pub(crate) fn count_scope(&self, change: isize) {
         let scopes = self.shared.scopes.load(Relaxed).wrapping_add_signed(change);
@@ -68,11 +77,36 @@ impl TeamState {
         self.shared.engine.share(scopes > 0);
         self.shared.scopes.store(scopes, Relaxed);
         if change > 0 {
-            if !self.is_known_to_helper.replace(true) {
-                self.helper.add(self.shared.clone());
-            }
-            self.helper.wake();
+            self.call_helper();
         }
+    }
+
+    /// Counts an owned request, which a [`Guest`] may drive until it [leaves](Guest::leave).
+    #[inline]
+    pub(crate) fn admit_guest(&self, is_collective: bool) {
+        self.shared.guests.fetch_add(1, Relaxed);
+        self.shared.endpoint.admit_guests();
+        if is_collective {
+            self.shared.engine.admit_guests();
+        }
+        self.call_helper();
+    }
+
+    #[inline]
+    fn call_helper(&self) {
+        if !self.is_known_to_helper.replace(true) {
+            self.helper.add(self.shared.clone());
+        }
+        self.helper.wake();
+    }
+
+    pub(crate) fn guest(&self) -> Guest {
+        Guest(self.shared.clone())
+    }
+
+    #[inline]
+    pub(crate) fn tally(&self) -> &Tally {
+        &self.shared.tally
     }
 }
 
@@ -101,11 +135,7 @@ impl Driver for TeamState {
 
     fn catch_up(&self) -> bool {
         let mark = self.endpoint().reader.mark(&self.group().segment);
-        // One turn reads all that has come from other nodes.
-        self.progress();
-        let is_past = || self.endpoint().reader.is_past(mark);
-        let _ = (0..CELLS).all(|_| !is_past() && self.progress());
-        is_past()
+        drive_past(self, || self.endpoint().reader.is_past(mark))
     }
 
     fn inbox_blocked_for(&self) -> Duration {
@@ -113,18 +143,95 @@ impl Driver for TeamState {
     }
 }
 
+fn drive_past(driver: &impl Driver, is_past: impl Fn() -> bool) -> bool {
+    // One turn reads all that has come from other nodes.
+    driver.progress();
+    let _ = (0..CELLS).all(|_| !is_past() && driver.progress());
+    is_past()
+}
+
+/// Any thread's handle. It reaches the team only while an owned request is counted.
+pub(crate) struct Guest(Arc<Shared>);
+
+impl Guest {
+    #[inline]
+    pub(crate) fn endpoint(&self) -> Option<Taken<'_, Endpoint>> {
+        self.0.endpoint.visit()
+    }
+
+    #[inline]
+    pub(crate) fn tally(&self) -> &Tally {
+        &self.0.tally
+    }
+
+    #[inline]
+    pub(crate) fn leave(&self) {
+        self.0.guests.fetch_sub(1, Relaxed);
+    }
+
+    /// [`Driver::progress`] for a caller that has the endpoint.
+    #[inline]
+    pub(crate) fn drive(&self, endpoint: &mut Endpoint) -> bool {
+        let group = self.group();
+        // The buffers of a team that has failed are taken back only after a borrow, which the endpoint holds up.
+        if group.gate() & CLOSED != 0 {
+            return false;
+        }
+        self.0.is_driven.store(true, Relaxed);
+        let messages = endpoint.progress(group, true);
+        messages
+            | self.engine().is_some_and(|mut engine| engine.progress(group, EndpointRef::Helper(endpoint)))
+    }
+
+    /// The owner has it throughout a blocking collective, but that begins only once the queue is empty.
+    #[inline]
+    fn engine(&self) -> Option<Taken<'_, Engine>> {
+        self.0.engine.has_guests().then(|| self.0.engine.take())?
+    }
+
+    /// Whom the first collective of the queue waits for, unless the owner has the engine just now.
+    pub(crate) fn awaited(&self, endpoint: &Endpoint) -> Option<Awaited> {
+        Some(self.engine()?.awaited(self.group(), endpoint))
+    }
+}
+
+impl Driver for Guest {
+    #[inline]
+    fn group(&self) -> &Group {
+        &self.0.group
+    }
+
+    fn is_owner(&self) -> bool {
+        false
+    }
+
+    fn progress(&self) -> bool {
+        self.endpoint().is_some_and(|mut endpoint| self.drive(&mut endpoint))
+    }
+
+    fn catch_up(&self) -> bool {
+        let Some(mark) = self.endpoint().map(|endpoint| endpoint.reader.mark(&self.group().segment)) else {
+            return false;
+        };
+        drive_past(self, || self.endpoint().is_some_and(|endpoint| endpoint.reader.is_past(mark)))
+    }
+
+    fn inbox_blocked_for(&self) -> Duration {
+        self.endpoint().map_or(Duration::ZERO, |endpoint| endpoint.reader.blocked_for(&self.group().segment))
+    }
+}
+
 impl Background for Shared {
     fn has_requests(&self) -> bool {
-        self.scopes.load(Relaxed) > 0
+        self.scopes.load(Relaxed) + self.guests.load(Relaxed) > 0 && self.group.gate() & CLOSED == 0
     }
 
     fn drive(&self) -> bool {
         if self.is_driven.swap(false, Relaxed) {
             return false;
         }
-        let (Some(mut engine), Some(mut endpoint)) = (self.engine.take(), self.endpoint.take()) else {
-            return false;
-        };
+        let Some(mut endpoint) = self.endpoint.take() else { return false };
+        let Some(mut engine) = self.engine.take() else { return false };
         let (group, mut moved_at) = (&*self.group, None::<Instant>);
         group.span.iter().for_each(|span| span.network.hand_over());
         // The owner takes back the buffers of a team that has failed only after a borrow, which this holds up.

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::rc::Rc;
 
 use super::Call;
 use crate::Error;
@@ -15,6 +16,9 @@ pub(crate) enum Task {
     Move(Moving),
     Fold(Folding),
 }
+
+/// Runs once a task is finished, and until then keeps alive what the task points to besides its buffers.
+pub(crate) type Epilogue<'a> = Rc<dyn Fn() + 'a>;
 
 /// Who sends which blocks to whom.
 #[derive(Clone, Copy, PartialEq)]
@@ -149,7 +153,7 @@ impl Goal {
         }
     }
 
-    pub(super) fn is_scan(self) -> bool {
+    pub(crate) fn is_scan(self) -> bool {
         matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 }

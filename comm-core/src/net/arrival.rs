@@ -72,9 +72,10 @@ impl Sink for Arrivals<'_, '_> {
                 (NonNull::new(room.as_mut_ptr())?, Arriving::Batch(room, len))
             }
             Frame::Data { request } => self.state.place_data(from, request, len)?,
-            frame @ (Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. }) => {
-                self.state.place_put(frame, len)?
-            }
+            frame @ (Frame::Put { .. }
+            | Frame::PutSignal { .. }
+            | Frame::PutStrided { .. }
+            | Frame::AtomicEach { .. }) => self.state.place_put(frame, len)?,
             frame if let Some((record, most)) = records_in(frame) => {
                 let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
                 (NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body))

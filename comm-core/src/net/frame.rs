@@ -104,6 +104,8 @@ frames! {
     GetStrided { request, window, offset, element, stride, count },
     /// Updates a word. Unless `request` is 0, the old value comes back as `Data`.
     Atomic { request, window, offset, update, value, expected },
+    /// Updates consecutive words, each with its value in the body.
+    AtomicEach { update, window, offset },
     /// Asks for confirmation that all before it has landed.
     Flush { writes },
     Flushed { writes },

@@ -99,7 +99,7 @@ fn timing_of(frame: Frame) -> Timing {
     match frame {
         Frame::Whole { tag, .. } if is_users(tag) => Timing::InBurst,
         Frame::Put { .. } | Frame::PutSignal { .. } | Frame::PutStrided { .. } => Timing::InBurst,
-        Frame::Get { .. } | Frame::Atomic { .. } => Timing::InBurst,
+        Frame::Get { .. } | Frame::Atomic { .. } | Frame::AtomicEach { .. } => Timing::InBurst,
         _ => Timing::Now,
     }
 }

@@ -19,6 +19,7 @@ use rustc_hash::FxHashSet;
 
 pub(crate) use self::matching::Filter;
 use self::peers::Peers;
+pub(crate) use self::transfer::Allocate;
 use self::transfer::{Stage, Transfer};
 use crate::base::copy::{Copier, SingleCopy, Writer};
 use crate::base::label::{Label, Lane, TransferId};
@@ -48,7 +49,8 @@ pub(crate) struct Endpoint {
     /// By lane.
     matchers: [matching::Matcher; 2],
     transfers: Requests<Transfer, Unclaimed>,
-
+    /// The watched transfers that have become done. One may have been finished since, and its number used again.
+    pub(crate) finished: Vec<TransferId>,
     /// Grows whenever one advances.
     pub(crate) steps: u64,
     peers: Peers,
@@ -77,7 +79,7 @@ impl Endpoint {
             reader: inbox::Reader::default(),
             matchers: Default::default(),
             transfers: Requests::default(),
-
+            finished: Vec::new(),
             steps: 0,
             peers: Peers::new(group),
             busy: Vec::new(),
@@ -137,7 +139,20 @@ impl Endpoint {
         (self.transfers[id].stage, self.steps) = (Stage::Done, self.steps + 1);
         if self.transfers[id].is_detached {
             self.detach(id);
+        } else if self.transfers[id].is_watched {
+            self.finished.push(id);
         }
+    }
+
+    /// Has a transfer listed as [`finished`](Self::finished) when it is done, and says whether it is already.
+    pub(crate) fn watch(&mut self, id: TransferId) -> bool {
+        self.transfers[id].is_watched = true;
+        self.is_done(id)
+    }
+
+    /// Cancels a receive if it has not matched, and says whether it did.
+    pub(crate) fn withdraw_receive(&mut self, group: &Group, id: TransferId) -> bool {
+        matches!(self.transfers[id].stage, Stage::Posted(..)).then(|| self.cancel(group, id)).is_some()
     }
 
     /// Says that nobody will ask for a scope's transfer. What comes of it goes to its list.

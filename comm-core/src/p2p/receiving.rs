@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::matching::{Early, Found};
 use super::peers::cost;
 use super::routes::kind;
-use super::transfer::{Offer, Stage, Transfer};
+use super::transfer::{Allocate, Offer, Stage, Transfer};
 use super::{EAGER, Endpoint, Filter};
 use crate::base::copy::{Way, prepare_to_fill};
 use crate::base::label::{Label, Lane, TransferId};
@@ -65,8 +65,26 @@ impl Endpoint {
         filter: Filter,
         list: Option<ListId>,
     ) -> TransferId {
-        let id =
-            self.transfers.insert(Transfer::new(Label::default(), into.cast(), into.len(), element), list);
+        // SAFETY: the caller's promise.
+        unsafe { self.start_recv_with(group, (into, None), element, filter, list) }
+    }
+
+    /// Likewise. With a function to `allocate`, `into` is empty and its address is that function's argument.
+    ///
+    /// # Safety
+    /// As for [`start_recv`](Self::start_recv), which goes for that argument and the function's result too.
+    #[inline]
+    pub(crate) unsafe fn start_recv_with(
+        &mut self,
+        group: &Group,
+        (into, allocate): (*mut [u8], Option<Allocate>),
+        element: usize,
+        filter: Filter,
+        list: Option<ListId>,
+    ) -> TransferId {
+        let transfer =
+            Transfer { allocate, ..Transfer::new(Label::default(), into.cast(), into.len(), element) };
+        let id = self.transfers.insert(transfer, list);
         let Some((label, message)) = self.matcher(filter.lane).take_message(filter) else {
             self.transfers[id].stage =
                 Stage::Posted(filter, self.matcher(filter.lane).keep_receive(filter, id));
@@ -138,17 +156,17 @@ impl Endpoint {
     #[inline]
     fn deliver(&mut self, id: TransferId, label: Label, data: &[u8]) {
         let transfer = &mut self.transfers[id];
+        transfer.match_with(label);
         if data.len() <= transfer.limit {
             // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
             unsafe { self.copier.copy(transfer.buffer, data.as_ptr(), data.len()) };
         }
-        transfer.label = label;
         self.complete(id);
     }
 
     /// Matches a receive with an offer.
     fn answer(&mut self, group: &Group, id: TransferId, label: Label, offer: Offer) {
-        self.transfers[id].label = label;
+        self.transfers[id].match_with(label);
         let accepts = (1..=self.transfers[id].limit).contains(&label.bytes)
             && (group.is_remote(label.from) || !self.read_from_sender(group, id, offer));
         self.transfers[id].stage = Stage::Answering { sender: offer.sender, accepts };

@@ -180,7 +180,7 @@ impl Endpoint {
         }
     }
 
-    /// Makes a transfer of a scope's put or get, which `start` starts for the owner that it is given.
+    /// Makes a transfer of a non-blocking one-sided call, which `start` starts for the owner that it is given.
     pub(crate) fn start_one_sided(
         &mut self,
         group: &Group,

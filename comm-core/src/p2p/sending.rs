@@ -39,7 +39,10 @@ impl Endpoint {
         let label = Label { from: to, tag, lane, bytes: data.len() };
         // A send to oneself never waits, since nobody else could end the wait.
         if to == group.rank {
-            return self.arrive_whole(group, label, data).map(|()| None);
+            self.arrive_whole(group, label, data)?;
+            // Another thread may be asleep in a wait for it.
+            group.own().control.wake();
+            return Ok(None);
         }
         let id = self.enqueue(group, Transfer::new(label, data.as_ptr().cast_mut(), data.len(), 0), list);
         Ok(if self.is_done(id) { self.finish(id)?.and(None) } else { Some(id) })

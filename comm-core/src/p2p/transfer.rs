@@ -63,12 +63,43 @@ pub(super) struct Transfer {
     pub(super) owes_credit: bool,
     /// Nobody will ask for it, so it is forgotten as soon as it is done.
     pub(super) is_detached: bool,
+    /// It is listed among the endpoint's finished transfers when it is done.
+    pub(super) is_watched: bool,
+    /// For a receive that has no buffer until it is matched. Until then `buffer` is this function's first argument.
+    pub(super) allocate: Option<Allocate>,
 }
+
+/// Gives room for a message of so many bytes, or less if there is no memory.
+pub(crate) type Allocate = unsafe fn(*mut u8, usize) -> *mut [u8];
 
 impl Transfer {
     #[inline]
     pub(super) fn new(label: Label, buffer: *mut u8, limit: usize, element: usize) -> Self {
         let (stage, (moved, began, cut, owes_credit, is_detached)) = (Stage::Queued, Default::default());
-        Self { stage, label, buffer, limit, moved, element, began, cut, owes_credit, is_detached }
+        Self {
+            stage,
+            label,
+            buffer,
+            limit,
+            moved,
+            element,
+            began,
+            cut,
+            owes_credit,
+            is_detached,
+            is_watched: false,
+            allocate: None,
+        }
+    }
+
+    /// Gives a receive its message.
+    #[inline]
+    pub(super) fn match_with(&mut self, label: Label) {
+        self.label = label;
+        if let Some(allocate) = self.allocate.take() {
+            // SAFETY: whoever started the receive keeps the argument valid.
+            let room = unsafe { allocate(self.buffer, label.bytes) };
+            (self.buffer, self.limit) = (room.cast(), room.len());
+        }
     }
 }

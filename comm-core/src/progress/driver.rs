@@ -10,6 +10,11 @@ use crate::group::Group;
 pub(crate) trait Driver {
     fn group(&self) -> &Group;
 
+    /// Whether the thread holds the team itself, and not just one of its owned requests.
+    fn is_owner(&self) -> bool {
+        true
+    }
+
     /// Moves pending calls along, and says whether any moved. A part that is in use further up the stack is left alone.
     fn progress(&self) -> bool;
 

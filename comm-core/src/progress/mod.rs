@@ -11,7 +11,7 @@ mod traced;
 mod verdict;
 mod wait;
 
-pub(crate) use biased::{Biased, Borrowed};
+pub(crate) use biased::{Biased, Borrowed, Taken};
 pub(crate) use caller::Caller;
 pub(crate) use driver::{Driver, OpenScope};
 pub(crate) use helper::{Background, Helper};

@@ -139,10 +139,10 @@ impl Waiter<'_> {
             Step::Moved => Step::Moved,
             Step::Idle => Step::Idle,
         };
-        // A receiver then leaves this rank's scoped sends for it to copy.
+        // A receiver then leaves this rank's non-blocking sends for it to copy.
         let flag = self
             .driver
-            .filter(|_| driver::has_open_scopes())
+            .filter(|driver| driver::has_open_scopes() || !driver.is_owner())
             .map(|driver| &driver.group().own().is_waiting.0);
         flag.inspect(|flag| flag.store(true, Relaxed));
         let outcome = self.run(&mut look, &awaited);
@@ -284,7 +284,7 @@ impl Waiter<'_> {
 
     #[inline]
     fn note_thread(self) {
-        if let Some(driver) = self.driver {
+        if let Some(driver) = self.driver.filter(|driver| driver.is_owner()) {
             driver.group().thread.store(this_thread(), Relaxed);
         }
     }

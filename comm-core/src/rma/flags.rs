@@ -75,6 +75,31 @@ impl Access {
         self.update_anywhere(name, (place, reach), action, operands, fetches)
     }
 
+    #[track_caller]
+    pub(crate) fn add_slice<T: Atom>(&self, at: RemoteAtomic<'_, T>, values: &[T]) -> Result<()> {
+        let (name, place) = ("atomic_add_slice", at.place);
+        let _call = self.call(name, Some(place.rank));
+        match place.resolve::<T>(self, (name, Some(Operation::Atomic)), values.len(), size_of_val(values))? {
+            Reach::OnNode(words) => {
+                // SAFETY: just resolved for so many words, which are only ever accessed as these atomics.
+                let cells = unsafe { std::slice::from_raw_parts(words.cast::<T::Cell>(), values.len()) };
+                cells
+                    .iter()
+                    .zip(values)
+                    .for_each(|(cell, &value)| _ = T::atomic_update(cell, Action::Add, value, value));
+                place.wake();
+                Ok(())
+            }
+            Reach::Remote(_) if values.is_empty() => Ok(()),
+            Reach::Remote(remote) => self.update_each_remote(
+                name,
+                remote,
+                Update::of::<T>(Action::Add),
+                bytemuck::must_cast_slice(values),
+            ),
+        }
+    }
+
     /// `reach` is what `place`, a word of an array of atomics, has resolved to.
     pub(crate) fn update_anywhere<T: Atom>(
         &self,

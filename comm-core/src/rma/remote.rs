@@ -111,6 +111,28 @@ impl RemotePlace<'_> {
         (!into.is_empty()).then(|| unsafe { locked.get(self.peer, (self.window, self.offset), into, owner) })
     }
 
+    /// Starts a get that may outlive the array's borrow, or with an `update` a fetching atomic, whose answer has 8 bytes.
+    ///
+    /// # Safety
+    /// As for [`start_get`](Self::start_get).
+    pub(crate) unsafe fn start_fetch(
+        self,
+        locked: &mut LockedLink,
+        into: NonNull<[u8]>,
+        update: Option<(Update, [u64; 2])>,
+        owner: Owner,
+    ) -> Option<Token> {
+        let (window, offset) = (self.window, self.offset as u64);
+        let frame = |request| match update {
+            Some((update, [value, expected])) => {
+                Frame::Atomic { request, window, offset, update: update.code(), value, expected }
+            }
+            None => Frame::Get { request, window, offset, len: into.len() as u64 },
+        };
+        // SAFETY: the caller's promise.
+        (!into.is_empty()).then(|| unsafe { locked.ask_before_flush(self.peer, into, owner, frame) })
+    }
+
     fn put_frame(self) -> Frame {
         Frame::Put { window: self.window, offset: self.offset as u64 }
     }
@@ -243,6 +265,22 @@ impl Access {
             false => self.write_remote(operation, at, &[], |_, _| frame(0))?,
         }
         Ok(u64::from_ne_bytes(old))
+    }
+
+    /// Has the words' node update each with its value in `data`.
+    pub(crate) fn update_each_remote(
+        &self,
+        operation: &'static str,
+        at: RemotePlace<'_>,
+        update: Update,
+        data: &[u8],
+    ) -> Result<()> {
+        let (update, window) = (update.code(), at.window);
+        self.write_remote(operation, at, data, |skip, _| Frame::AtomicEach {
+            update,
+            window,
+            offset: (at.offset + skip) as u64,
+        })
     }
 
     /// Puts `elements`, each of `element` bytes, `stride` bytes apart.

@@ -7,7 +7,9 @@ use super::data::Random;
 
 /// A type whose reductions can be worked out serially.
 pub trait Serial: Reduce {
+    /// Those that are a fold and nothing more.
     const OPERATORS: &[Op];
+    const EVERY_OPERATOR: &[Op] = Self::OPERATORS;
 
     /// A value that keeps a long fold with `op` informative: not all zeros, ones, infinities or NaNs.
     fn draw(op: Op, random: &mut Random) -> Self;
@@ -27,6 +29,11 @@ pub trait Serial: Reduce {
 
     fn narrow(partial: &[u8]) -> Self {
         pod_read_unaligned(partial)
+    }
+
+    /// The average, from the partial result of a sum over two or more ranks.
+    fn average(_sum: &[u8], _ranks: usize) -> Self {
+        unreachable!("the type has no average")
     }
 }
 
@@ -82,6 +89,18 @@ macro_rules! floats {
     ($($type:ty: $nan:literal, $round:expr $(, in $wide:ty)?);*) => {$(
         impl Serial for $type {
             const OPERATORS: &[Op] = &[Op::Sum, Op::Prod, Op::Min, Op::Max];
+            const EVERY_OPERATOR: &[Op] = &[Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg];
+
+            fn average(sum: &[u8], ranks: usize) -> Self {
+                let quotient = match sum.len() {
+                    4 => f64::from(pod_read_unaligned::<f32>(sum) / ranks as f32),
+                    _ => pod_read_unaligned::<f64>(sum) / ranks as f64,
+                };
+                $(if !quotient.is_nan() {
+                    return Self::from_f32(quotient as $wide);
+                })?
+                if quotient.is_nan() { Self::from_bits($nan) } else { $round(quotient) }
+            }
 
             $(fn widen(self) -> Vec<u8> {
                 <$wide>::from(self).widen()
@@ -137,6 +156,12 @@ macro_rules! complex {
     ($($part:ty),*) => {$(
         impl Serial for Complex<$part> {
             const OPERATORS: &[Op] = &[Op::Sum, Op::Prod];
+            const EVERY_OPERATOR: &[Op] = &[Op::Sum, Op::Prod, Op::Avg];
+
+            fn average(sum: &[u8], ranks: usize) -> Self {
+                let (re, im) = sum.split_at(size_of::<$part>());
+                Self::new(Serial::average(re, ranks), Serial::average(im, ranks))
+            }
 
             fn draw(op: Op, random: &mut Random) -> Self {
                 Self::new(Serial::draw(op, random), Serial::draw(op, random))

@@ -34,7 +34,7 @@ impl Area {
             return None;
         }
         let signature = Signature::of::<T>(Call::AllReduceAreas, count).op(Some(op));
-        let (op, phases) = (Operator::new::<T>(op, team.group().job.simd), team.phases());
+        let (op, phases) = (Operator::new::<T>(op, team.group().job.simd).over(team.size()), team.phases());
         let number = |area: &Area| area.bytes.segment.number;
         let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
         let are_same = |round: &Round<'_>| {

@@ -14,13 +14,53 @@ use super::{Op, Simd};
 /// and its relatives.
 pub trait Reduce: Pod + Send + Sync + Arithmetic {}
 
+/// A [`Reduce`], a `bool`, or an array of `bool`. The trait is sealed.
+///
+/// `bool` is not `Pod`, since most bytes are no `bool`. So it has reductions, but cannot be sent as it is.
+pub trait Operand: Copy + Send + Sync + 'static + Lanes {}
+
+impl<T: Copy + Send + Sync + 'static + Lanes> Operand for T {}
+
+/// A type that is reduced as the numbers that it consists of. Other crates cannot name this trait.
+pub trait Lanes {
+    /// One of those numbers. Any bytes are valid for the whole type unless this is a `Flag`.
+    #[doc(hidden)]
+    type ReducedAs: Arithmetic;
+}
+
+impl<T: Lanes, const N: usize> Lanes for [T; N] {
+    type ReducedAs = T::ReducedAs;
+}
+
+impl<T: Reduce, const N: usize> Reduce for [T; N] {}
+
+impl<T: Reduce, const N: usize> Arithmetic for [T; N] {
+    #[inline]
+    fn supports(op: Op) -> bool {
+        T::supports(op)
+    }
+
+    #[inline(always)]
+    fn combine(op: Op, left: Self, right: Self) -> Self {
+        std::array::from_fn(|index| T::combine(op, left[index], right[index]))
+    }
+
+    fn identity(op: Op) -> Self {
+        [T::identity(op); N]
+    }
+
+    fn kernel(op: Op, simd: Simd) -> Kernel {
+        T::kernel(op, simd)
+    }
+}
+
 /// An integer or a real float: a type that [`Indexed`](crate::Indexed) can hold. The trait is sealed.
 pub trait Ordered: Reduce + Order {}
 
 /// The operators of one type. Other crates cannot name this trait, which seals [`Reduce`].
 ///
 /// Callers check [`supports`](Self::supports) first: the other functions may panic on any other operator.
-pub trait Arithmetic: Pod {
+pub trait Arithmetic: Pod + Lanes {
     /// Whether the type has the operator.
     #[doc(hidden)]
     fn supports(op: Op) -> bool;
@@ -35,11 +75,11 @@ pub trait Arithmetic: Pod {
     #[doc(hidden)]
     fn identity(op: Op) -> Self;
 
-    /// The loop that combines whole buffers. It may be called only if `simd` is available.
+    /// The loop that combines whole buffers of its lanes. It may be called only if `simd` is available.
     #[doc(hidden)]
     fn kernel(op: Op, simd: Simd) -> Kernel;
 
-    /// How a fold of several steps avoids rounding in each, if it must.
+    /// How a fold of several steps avoids rounding or dividing in each, if it must.
     #[doc(hidden)]
     #[inline]
     fn widening(_: Op, _: Simd) -> Option<&'static Widening> {

@@ -7,13 +7,14 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::Indexed;
+use super::{Flag, Indexed};
 
 /// Names an element type, the same in every build. Types with no built-in reduction are told apart only
 /// by their size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Element(pub(crate) u32);
 
+const BOOL: u32 = 19;
 /// Added to the code of `T` for `Indexed<T>`.
 const INDEXED: u32 = 32;
 /// Added to the size of any type that has no code.
@@ -33,6 +34,9 @@ macro_rules! codes {
             $(if id == TypeId::of::<Indexed<$ordered>>() {
                 return INDEXED + $ordered_code;
             })*
+            if id == TypeId::of::<Flag>() {
+                return BOOL;
+            }
             u32::try_from(size_of::<T>()).unwrap_or(u32::MAX).saturating_add(OTHER)
         }
 
@@ -40,6 +44,7 @@ macro_rules! codes {
             match code {
                 $($ordered_code => Some(stringify!($ordered)),)*
                 $($code => Some(stringify!($type)),)*
+                BOOL => Some("bool"),
                 _ => None,
             }
         }

@@ -10,17 +10,22 @@ use half::{bf16, f16};
 
 use super::arithmetic::Arithmetic;
 use super::kernel::{Kernel, blocks, scalar, vector_kernel};
+use super::numbers::divide_f32;
 use super::{Op, Simd};
 
 /// Converts `count` elements, at any alignment, between ranges that do not overlap.
 pub(super) type Conversion = unsafe fn(out: *mut u8, from: *const u8, count: usize);
 
-/// How a 16-bit float is accumulated in `f32`.
+/// Divides `len` bytes of floats, at any alignment, by a number of ranks. The ranges do not overlap.
+pub(super) type Division = unsafe fn(out: *mut u8, from: *const u8, len: usize, ranks: u32);
+
+/// The partial results of a fold, where those are not elements: the `f32` of a 16-bit float, or the sums of an average.
 #[derive(Clone, Copy, Debug)]
 pub struct Widening {
-    pub(super) widen: Conversion,
-    pub(super) narrow: Conversion,
+    /// To `f32` and back, for a 16-bit float.
+    pub(super) conversions: Option<[Conversion; 2]>,
     pub(super) kernel: Kernel,
+    pub(super) divide: Division,
 }
 
 /// For each instruction set, the sum and the product.
@@ -32,10 +37,11 @@ pub(super) static BF16: Table =
     table([widen_bf16_scalar, narrow_bf16_scalar], [widen_bf16_vector, narrow_bf16_vector]);
 
 const fn table(scalar: [Conversion; 2], vector: [Conversion; 2]) -> Table {
-    const fn row([widen, narrow]: [Conversion; 2], simd: Simd) -> [Widening; 2] {
+    const fn row(conversions: [Conversion; 2], simd: Simd) -> [Widening; 2] {
+        let conversions = Some(conversions);
         [
-            Widening { widen, narrow, kernel: vector_kernel!(f32, Op::Sum, simd) },
-            Widening { widen, narrow, kernel: vector_kernel!(f32, Op::Prod, simd) },
+            Widening { conversions, divide: divide_f32, kernel: vector_kernel!(f32, Op::Sum, simd) },
+            Widening { conversions, divide: divide_f32, kernel: vector_kernel!(f32, Op::Prod, simd) },
         ]
     }
     [row(scalar, Simd::Scalar), row(vector, Simd::Neon), row(vector, Simd::Avx2), row(vector, Simd::Avx512)]

@@ -5,7 +5,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arithmetic::{Arithmetic, Ordered, Reduce, unsupported};
+use super::arithmetic::{Arithmetic, Lanes, Ordered, Reduce, unsupported};
 use super::kernel::{Kernel, scalar};
 use super::{Op, Simd};
 
@@ -56,6 +56,10 @@ impl<T: Ordered + fmt::Debug> fmt::Debug for Indexed<T> {
 }
 
 impl<T: Ordered> Reduce for Indexed<T> {}
+
+impl<T: Ordered> Lanes for Indexed<T> {
+    type ReducedAs = Self;
+}
 
 impl<T: Ordered> Arithmetic for Indexed<T> {
     #[inline]

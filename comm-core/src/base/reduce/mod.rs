@@ -15,10 +15,12 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-pub use arithmetic::{Ordered, Reduce};
+pub(crate) use arithmetic::Arithmetic;
+pub use arithmetic::{Operand, Ordered, Reduce};
 pub(crate) use element::Element;
 pub use indexed::Indexed;
 pub(crate) use kernel::Kernel;
+pub(crate) use numbers::Flag;
 pub use op::Op;
 pub(crate) use operator::{Folder, Form, Function, Operator, are_siblings, reserve};
 pub use simd::Simd;

@@ -6,10 +6,11 @@
 
 use std::cmp::Ordering;
 
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use num_complex::Complex;
 
-use super::arithmetic::{Arithmetic, Order, Ordered, Reduce, unsupported};
+use super::arithmetic::{Arithmetic, Lanes, Order, Ordered, Reduce, unsupported};
 use super::halves::{BF16, F16, Widening, converting_kernel, narrow_bf16, widen_bf16};
 use super::kernel::{Kernel, scalar_kernel, vector_kernel};
 use super::{Op, Simd};
@@ -17,12 +18,15 @@ use super::{Op, Simd};
 /// Makes `$type` a [`Reduce`]. A row is an operator, its identity, its kernel with the type that this is
 /// compiled for, and one step of its fold.
 macro_rules! operators {
-    ($type:ty $(, widened by $widenings:path)?, |$left:ident, $right:ident| {
+    ($type:ty $(, widened by $widening:expr)?, |$left:ident, $right:ident| {
         $($op:ident: $identity:expr, $kernel:ident($lane:ty), $step:expr;)*
     }) => {
         impl Reduce for $type {}
 
-        #[allow(unreachable_patterns, reason = "integers have every operator")]
+        impl Lanes for $type {
+            type ReducedAs = Self;
+        }
+
         impl Arithmetic for $type {
             #[inline]
             fn supports(op: Op) -> bool {
@@ -54,7 +58,7 @@ macro_rules! operators {
             }
 
             $(fn widening(op: Op, simd: Simd) -> Option<&'static Widening> {
-                $widenings[simd as usize].get(op as usize)
+                $widening(op, simd as usize)
             })?
         }
     };
@@ -100,16 +104,57 @@ integers!(vector_kernel: i8 as u8, i16 as u16, i32 as u32, i64 as u64, isize as 
 // Vector units have no 128-bit lanes.
 integers!(scalar_kernel: u128 as u128, i128 as u128);
 
+/// A `bool` while it is being reduced: 0 or 1, unless a rank has failed halfway.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Flag(u8);
+
+impl Lanes for bool {
+    type ReducedAs = Flag;
+}
+
+operators!(Flag, |left, right| {
+    Min: Self(1), vector_kernel(u8), Self(left.0.min(right.0));
+    Max: Self(0), vector_kernel(u8), Self(left.0.max(right.0));
+    And: Self(1), vector_kernel(u8), Self(left.0 & right.0);
+    Or: Self(0), vector_kernel(u8), Self(left.0 | right.0);
+    Xor: Self(0), vector_kernel(u8), Self(left.0 ^ right.0);
+});
+
+/// How `$type` is averaged: its partial results are sums, which `$divide` makes results of.
+macro_rules! average {
+    ($type:ty, $divide:ident) => {
+        |op, simd: usize| {
+            const fn with(simd: Simd) -> Widening {
+                Widening { conversions: None, kernel: vector_kernel!($type, Op::Sum, simd), divide: $divide }
+            }
+            static ALL: [Widening; 4] =
+                [with(Simd::Scalar), with(Simd::Neon), with(Simd::Avx2), with(Simd::Avx512)];
+            (op == Op::Avg).then(|| &ALL[simd])
+        }
+    };
+}
+
 /// The floats that the processor computes in, and their complex numbers.
 macro_rules! native {
-    ($type:ty, $canonical:ident, $nan:literal) => {
+    ($type:ty, $canonical:ident, $divide:ident, $nan:literal) => {
+        /// A [`Division`](super::halves::Division).
+        pub(super) unsafe fn $divide(out: *mut u8, from: *const u8, len: usize, ranks: u32) {
+            let (out, from) = (out.cast::<$type>(), from.cast::<$type>());
+            for index in 0..len / size_of::<$type>() {
+                // SAFETY: the caller's promise, and any bits are a float.
+                unsafe { out.add(index).write_unaligned($canonical(from.add(index).read_unaligned() / ranks as $type)) };
+            }
+        }
+
         #[inline(always)]
         fn $canonical(value: $type) -> $type {
             <$type>::from_bits(if value.is_nan() { $nan } else { value.to_bits() })
         }
 
-        operators!($type, |left, right| {
+        operators!($type, widened by average!($type, $divide), |left, right| {
             Sum: 0.0, vector_kernel($type), $canonical(left + right);
+            Avg: 0.0, vector_kernel($type), $canonical((left + right) / 2.0);
             Prod: 1.0, vector_kernel($type), $canonical(left * right);
             // Each selection is one x86 instruction. The two differ only for zeros of both signs, where
             // OR keeps the minus sign and AND drops it, and for NaNs.
@@ -127,7 +172,9 @@ macro_rules! native {
             };
         });
 
-        operators!(Complex<$type>, |left, right| {
+        operators!(Complex<$type>, widened by average!(Complex<$type>, $divide), |left, right| {
+            Avg: Self::new(0.0, 0.0), vector_kernel(Complex<$type>),
+                Self::new($canonical((left.re + right.re) / 2.0), $canonical((left.im + right.im) / 2.0));
             Sum: Self::new(0.0, 0.0), vector_kernel(Complex<$type>),
                 Self::new($canonical(left.re + right.re), $canonical(left.im + right.im));
             // Rust never fuses a multiplication into an addition, so every kernel rounds alike.
@@ -138,14 +185,19 @@ macro_rules! native {
         });
     };
 }
-native!(f32, canonical_f32, 0x7fc0_0000);
-native!(f64, canonical_f64, 0x7ff8_0000_0000_0000);
+native!(f32, canonical_f32, divide_f32, 0x7fc0_0000);
+native!(f64, canonical_f64, divide_f64, 0x7ff8_0000_0000_0000);
 
 /// The 16-bit floats. They are computed in `f32`, which has more than twice their precision, so rounding
 /// twice gives what rounding once would. Both conversions keep the canonical NaN canonical.
 macro_rules! short {
     ($type:ty, $nan:literal, $widen:path, $narrow:path, $kernel:ident, $widenings:path) => {
-        operators!($type, widened by $widenings, |left, right| {
+        operators!($type, widened by |op, simd: usize| match op {
+            Op::Sum | Op::Avg => Some(&$widenings[simd][0]),
+            Op::Prod => Some(&$widenings[simd][1]),
+            _ => None,
+        }, |left, right| {
+            Avg: Self::ZERO, $kernel($type), $narrow(canonical_f32(($widen(left) + $widen(right)) / 2.0));
             Sum: Self::ZERO, $kernel($type), $narrow(canonical_f32($widen(left) + $widen(right)));
             Prod: Self::ONE, $kernel($type), $narrow(canonical_f32($widen(left) * $widen(right)));
             Min: Self::INFINITY, vector_kernel($type),

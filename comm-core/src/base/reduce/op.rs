@@ -6,10 +6,12 @@ use std::fmt;
 ///
 /// | Types | Operators |
 /// |---|---|
-/// | integers of 8 to 128 bits, `usize`, `isize` | all |
-/// | `f16`, `bf16`, `f32`, `f64` | `Sum`, `Prod`, `Min`, `Max` |
-/// | `Complex<f32>`, `Complex<f64>` | `Sum`, `Prod` |
+/// | integers of 8 to 128 bits, `usize`, `isize` | all but `Avg` |
+/// | `f16`, `bf16`, `f32`, `f64` | `Sum`, `Prod`, `Min`, `Max`, `Avg` |
+/// | `Complex<f32>`, `Complex<f64>` | `Sum`, `Prod`, `Avg` |
 /// | [`Indexed`](crate::Indexed) | `Min`, `Max` |
+/// | `bool` | `And`, `Or`, `Xor`, `Min`, `Max` |
+/// | arrays of those, such as `[f64; 3]` | those of the element, at each index |
 ///
 /// Integers wrap. `f16` and `bf16` are accumulated in `f32` and rounded once. Other floats are rounded after each step.
 /// A NaN on any rank makes the result a NaN, and `-0.0` is less than `0.0`. Any step that gives a NaN gives the positive quiet one with
@@ -31,12 +33,14 @@ pub enum Op {
     Or,
     /// The bits that are set on an odd number of ranks.
     Xor,
+    /// The sum, divided once by the number of ranks in it. `f16` and `bf16` are divided before they are rounded.
+    Avg,
 }
 
 impl Op {
     /// Every operator, each at the position that `op as usize` gives.
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::And, Self::Or, Self::Xor];
+    pub(crate) const ALL: [Self; 8] =
+        [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::And, Self::Or, Self::Xor, Self::Avg];
 }
 
 /// Prints the variant's name, as in `Sum`.

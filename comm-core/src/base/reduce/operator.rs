@@ -2,15 +2,20 @@
 //!
 //! Ranks are folded in pairs of neighbours, then pairs of those, and so on. A scan folds them from left to right.
 //! Between its steps a fold has *partial results*. For sums and products of `f16` and `bf16` those are `f32`, so that the
-//! result is rounded once. All lengths here are the bytes that the elements have before they are widened.
+//! result is rounded once. For an average they are sums.
+//! All lengths here are the bytes that the elements have before they are widened.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
 use super::halves::{Conversion, Widening};
-use super::{Kernel, Op, Reduce, Simd};
+use super::{Arithmetic, Kernel, Op, Operand, Simd};
 use crate::base::copy::Copier;
 use crate::base::sync::{note_read, note_write};
+
+/// The bytes of an average's elements that are divided at a time.
+const RUN: usize = 2 << 10;
 
 /// The user's function, as a [`Kernel`].
 pub(crate) type Function<'a> = dyn Fn(*mut u8, *const u8, *const u8, usize) + 'a;
@@ -27,6 +32,8 @@ pub(crate) struct Operator {
     /// The bytes in an element, at least 1.
     pub(crate) element: usize,
     widening: Option<&'static Widening>,
+    /// For an average, the number of ranks that go into the results that this rank finishes. Otherwise 0.
+    ranks: u32,
 }
 
 /// Whether the folds of these two runs of `size` ranks are folded with each other next.
@@ -36,20 +43,27 @@ pub(crate) fn are_siblings(left: &Range<usize>, right: &Range<usize>, size: usiz
 }
 
 impl Operator {
-    /// `T` must support `op`.
+    /// `T` must support `op`. An average also needs [`over`](Self::over).
     #[inline]
-    pub(crate) fn new<T: Reduce>(op: Op, simd: Simd) -> Self {
-        let combine = Combine::BuiltIn(T::kernel(op, simd));
-        Self { combine, element: size_of::<T>(), widening: T::widening(op, simd) }
+    pub(crate) fn new<T: Operand>(op: Op, simd: Simd) -> Self {
+        let (combine, widening) =
+            (Combine::BuiltIn(T::ReducedAs::kernel(op, simd)), T::ReducedAs::widening(op, simd));
+        Self { combine, element: size_of::<T::ReducedAs>(), widening, ranks: (op == Op::Avg).into() }
+    }
+
+    /// The same for a result that `ranks` go into.
+    #[inline]
+    pub(crate) fn over(self, ranks: usize) -> Self {
+        Self { ranks: if self.ranks == 0 { 0 } else { ranks.max(1) as u32 }, ..self }
     }
 
     /// # Safety
-    /// The operator is used only while `function` lives, and on this thread.
+    /// The operator is used only while `function` lives, and on this thread unless that is `Send`.
     pub(crate) unsafe fn of_function(function: &Function<'_>, element: usize) -> Self {
         // SAFETY: only the lifetime changes, for which the caller answers.
         let function =
             unsafe { std::mem::transmute::<*const Function<'_>, *const Function<'static>>(function) };
-        Self { combine: Combine::Function(function), element: element.max(1), widening: None }
+        Self { combine: Combine::Function(function), element: element.max(1), widening: None, ranks: 0 }
     }
 
     /// Whether ranks may be folded out of their order.
@@ -57,6 +71,7 @@ impl Operator {
         matches!(self.combine, Combine::BuiltIn(_))
     }
 
+    /// Whether its partial results are not yet elements.
     #[inline]
     pub(crate) fn is_widened(&self) -> bool {
         self.widening.is_some()
@@ -65,7 +80,12 @@ impl Operator {
     /// The bytes of the partial results for `len` bytes of elements.
     #[inline]
     pub(crate) fn widened(&self, len: usize) -> usize {
-        len << usize::from(self.is_widened())
+        len << usize::from(self.conversions().is_some())
+    }
+
+    #[inline]
+    fn conversions(&self) -> Option<[Conversion; 2]> {
+        self.widening?.conversions
     }
 
     /// Folding this many bytes from all ranks at a time keeps the partial results in the first-level cache.
@@ -74,7 +94,7 @@ impl Operator {
         ((8 << 10) / self.widened(self.element)).max(1) * self.element
     }
 
-    /// Combines elements. That rounds, so it may only be the one step of a fold.
+    /// Combines elements. That rounds and averages, so it may only be the one step of a fold.
     ///
     /// # Safety
     /// All three are valid for `len` bytes of whole elements. `out` may equal either operand and does not otherwise
@@ -109,7 +129,7 @@ impl Operator {
         // SAFETY: the caller's promise.
         unsafe {
             match self.widening {
-                Some(widening) => (widening.kernel)(out, left, right, len / 2),
+                Some(widening) => (widening.kernel)(out, left, right, len >> self.element.trailing_zeros()),
                 None => self.combine(out, left, right, len),
             }
         }
@@ -121,7 +141,7 @@ impl Operator {
     /// Both are valid for their lengths. They do not overlap, or are the same and the operator is not widened.
     pub(crate) unsafe fn widen(&self, out: *mut u8, from: *const u8, len: usize) {
         // SAFETY: the caller's promise.
-        unsafe { Self::convert(self.widening.map(|widening| widening.widen), out, from, len) }
+        unsafe { Self::convert(self.conversions().map(|[widen, _]| widen), out, from, len) }
     }
 
     /// Makes elements of partial results.
@@ -129,8 +149,19 @@ impl Operator {
     /// # Safety
     /// As for [`widen`](Self::widen).
     pub(crate) unsafe fn narrow(&self, out: *mut u8, from: *const u8, len: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { Self::convert(self.widening.map(|widening| widening.narrow), out, from, len) }
+        let narrow = self.conversions().map(|[_, narrow]| narrow);
+        // SAFETY: the caller's promise, and the quotients have room for the partial results of a run.
+        unsafe {
+            let Some(widening) = self.widening.filter(|_| self.ranks > 1) else {
+                return Self::convert(narrow, out, from, len);
+            };
+            let mut quotients = MaybeUninit::<[u8; 2 * RUN]>::uninit();
+            for at in (0..len).step_by(RUN) {
+                let (quotients, len) = (quotients.as_mut_ptr().cast(), RUN.min(len - at));
+                (widening.divide)(quotients, from.add(self.widened(at)), self.widened(len), self.ranks);
+                Self::convert(narrow, out.add(at), quotients, len);
+            }
+        }
     }
 
     /// Sets row `r` of `rows`, which lie `stride` bytes apart, to the partial result of the operands up to `r`.
@@ -242,7 +273,7 @@ impl Folder {
             unsafe {
                 for index in 0..count {
                     stack[depth] = operand(index).add(offset(form.takes_partials, at));
-                    if op.is_widened() && !form.takes_partials {
+                    if op.conversions().is_some() && !form.takes_partials {
                         op.widen(scratch.add(depth * room), stack[depth], len);
                         stack[depth] = scratch.add(depth * room);
                     }

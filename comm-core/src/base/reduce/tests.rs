@@ -111,14 +111,14 @@ fn the_best_instruction_set_is_the_widest_available() {
 
 #[test]
 fn operators_are_listed_by_their_number() {
-    assert_eq!(Op::ALL.map(|op| op as usize), [0, 1, 2, 3, 4, 5, 6]);
+    assert_eq!(Op::ALL.map(|op| op as usize), [0, 1, 2, 3, 4, 5, 6, 7]);
 }
 
 #[test]
 fn each_type_has_its_own_operators() {
     assert_eq!(operators::<i128>().count(), 7);
-    assert!(operators::<bf16>().eq([Op::Sum, Op::Prod, Op::Min, Op::Max]));
-    assert!(operators::<Complex<f32>>().eq([Op::Sum, Op::Prod]));
+    assert!(operators::<bf16>().eq([Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg]));
+    assert!(operators::<Complex<f32>>().eq([Op::Sum, Op::Prod, Op::Avg]));
     assert!(operators::<Indexed<u8>>().eq([Op::Min, Op::Max]));
 }
 
@@ -126,6 +126,7 @@ fn each_type_has_its_own_operators() {
 fn in_double_precision(op: Op, left: f64, right: f64) -> f64 {
     match op {
         Op::Sum => left + right,
+        Op::Avg => (left + right) / 2.0,
         Op::Prod => left * right,
         _ if left.is_nan() || right.is_nan() => f64::NAN,
         Op::Min => std::cmp::min_by(left, right, f64::total_cmp),

@@ -81,6 +81,22 @@ impl LockedLink {
         native.flatten().unwrap_or_else(|| unsafe { self.ask(peer, into, owner, request) })
     }
 
+    /// [`ask`](Self::ask) for a request that a flush covers, since it does not keep its array borrowed.
+    ///
+    /// # Safety
+    /// As for [`ask`](Self::ask).
+    pub(crate) unsafe fn ask_before_flush(
+        &mut self,
+        peer: usize,
+        into: Lent,
+        owner: Owner,
+        request: impl FnOnce(Token) -> Frame,
+    ) -> Token {
+        self.state.peers[peer].writes += 1;
+        // SAFETY: the caller's promise.
+        unsafe { self.ask(peer, into, owner, request) }
+    }
+
     /// Asks the peer to confirm all writes, unless it has. Returns what [`has_landed`](Self::has_landed) takes.
     pub(crate) fn flush(&mut self, peer: usize) -> Option<u64> {
         let known = &self.state.peers[peer];

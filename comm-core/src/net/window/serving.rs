@@ -24,6 +24,8 @@ enum Then {
     Signal(Update, NonNull<u8>, u64),
     /// The body is in the vector's room.
     Spread(Vec<u8>, Strided),
+    /// Likewise, and has so many bytes of values for the words from an address on.
+    UpdateEach(Vec<u8>, usize, Update, NonNull<u8>),
 }
 
 /// Elements that lie `stride` bytes apart in a window.
@@ -53,6 +55,9 @@ impl Writing {
             match self.then {
                 Then::Nothing => {}
                 Then::Signal(update, flag, value) => _ = update.apply(flag, value, 0),
+                Then::UpdateEach(values, len, update, words) => {
+                    update.apply_to_each(words, values.as_ptr(), len)
+                }
                 Then::Spread(mut packed, to) => {
                     to.places(&mut packed).for_each(|(place, data)| to.copier.copy(place, data, to.element));
                 }
@@ -90,6 +95,7 @@ impl NetworkState {
         self.served += 1;
         let (Frame::Put { window, offset }
         | Frame::PutSignal { window, offset, .. }
+        | Frame::AtomicEach { window, offset, .. }
         | Frame::PutStrided { window, offset, .. }) = frame
         else {
             return None;
@@ -111,6 +117,13 @@ impl NetworkState {
                 let count = (len as u64).checked_div(element).filter(|it| it * element == len as u64)?;
                 let (to, (room, packed)) = (window.strided(offset, element, stride, count)?, room_for(len)?);
                 then = Then::Spread(packed, to);
+                room
+            }
+            (Some(window), Frame::AtomicEach { update, .. }) => {
+                let update = Update::from_code(update).filter(|update| len.is_multiple_of(update.width()))?;
+                let words = window.word(offset, update).and(window.at(offset, len as u64))?;
+                let (room, values) = room_for(len)?;
+                then = Then::UpdateEach(values, len, update, words);
                 room
             }
             (Some(window), _) => window.at(offset, len as u64)?,

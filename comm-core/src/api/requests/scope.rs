@@ -1,14 +1,8 @@
 //! Non-blocking calls, whose buffers a scope keeps borrowed until they are complete.
 
-mod calls;
-mod request;
-
 use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
-
-pub use calls::{Received, received};
-pub use request::Request;
 
 use crate::Result;
 use crate::api::team::Team;
@@ -19,15 +13,15 @@ use crate::progress::{ListId, OpenScope};
 
 /// Starts non-blocking calls. Made by [`Team::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
-    team: &'env Team,
+    pub(super) team: &'env Team,
     /// Its transfers, once it has had one.
     list: Cell<Option<ListId>>,
     /// Whether the helper thread knows of it.
-    has_requests: Cell<bool>,
+    pub(super) has_requests: Cell<bool>,
     /// How many calls of `wait_any` have gone by since one looked at the oldest requests first.
-    calls_since_oldest: Cell<usize>,
+    pub(super) calls_since_oldest: Cell<usize>,
     /// Collectives finish in order, so the last one stands for all.
-    last_collective: Cell<Option<(Ticket, &'static str)>>,
+    pub(super) last_collective: Cell<Option<(Ticket, &'static str)>>,
     /// Both lifetimes are invariant, as in `std::thread::Scope`, so that neither can shrink.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
@@ -35,9 +29,11 @@ pub struct Scope<'scope, 'env: 'scope> {
 impl Team {
     /// Runs `body`, which can start non-blocking calls, and returns once all of those are complete.
     ///
-    /// Their buffers stay borrowed until then, whatever happens to the [`Request`]s. If a call that
+    /// Their buffers stay borrowed until then, whatever happens to the [`Request`](crate::Request)s. If a call that
     /// nobody waited for fails, the scope returns its error. If `body` fails or panics, what is
     /// pending is cancelled; where that leaves a peer halfway, the team fails.
+    ///
+    /// For calls that own their buffers and need no scope, see [`Pending`](crate::Pending).
     ///
     /// Pending calls advance whenever this thread waits or tests in any unicomm call. While it computes for more than a
     /// few milliseconds, a helper thread advances them.
@@ -85,7 +81,7 @@ impl Team {
 
 impl Scope<'_, '_> {
     #[inline]
-    fn list(&self, endpoint: &mut Endpoint) -> ListId {
+    pub(super) fn list(&self, endpoint: &mut Endpoint) -> ListId {
         let list = self.list.get().unwrap_or_else(|| endpoint.open_list());
         self.list.set(Some(list));
         list

@@ -1,22 +1,15 @@
-//! Waiting for non-blocking calls, and testing them.
+//! Waiting for a scope's calls, and testing them.
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::Scope;
+use super::waiting::{Handle, Holder, Sealed, Waitable};
+use super::{Key, Received, Scope};
 use crate::api::team::Team;
-use crate::base::label::{Label, TransferId};
+use crate::base::label::Label;
 use crate::base::site::Line;
-use crate::collective::Ticket;
-use crate::progress::{Awaited, Driver, Step, WAIT_ANY};
+use crate::progress::{Driver, Step, WAIT_ANY};
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Pending {
-    Nothing,
-    Transfer(TransferId),
-    Collective(Ticket),
-}
 
 /// A call's output buffer, and how to hand it back as an `O`.
 pub(super) struct Output<O> {
@@ -29,13 +22,13 @@ pub(super) struct Output<O> {
 /// The right to ask what has come of a call. A transfer whose claim is dropped is forgotten as soon as it is done.
 struct Claim<'scope> {
     team: &'scope Team,
-    pending: Pending,
+    key: Key,
 }
 
 impl Drop for Claim<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Pending::Transfer(id) = self.pending {
+        if let Key::Transfer(id) = self.key {
             self.team.state.endpoint().detach(id);
         }
     }
@@ -61,14 +54,14 @@ impl<O> Request<'_, O> {
     pub fn wait(mut self) -> Result<O> {
         let (team, mut label) = (self.claim.team, Label::default());
         let _call = team.caller().call_from(self.line, "wait", None);
-        match self.claim.pending {
-            Pending::Nothing => {}
-            Pending::Transfer(id) => {
+        match self.claim.key {
+            Key::Nothing => {}
+            Key::Transfer(id) => {
                 team.await_transfer(self.operation, id)?;
-                self.claim.pending = Pending::Nothing;
+                self.claim.key = Key::Nothing;
                 label = team.finish_transfer(id)?;
             }
-            Pending::Collective(ticket) => team.collectives().await_ticket(self.operation, ticket)?,
+            Key::Collective(ticket) => team.collectives().await_ticket(self.operation, ticket)?,
         }
         // SAFETY: the call is complete, and this request, the only one for it, is used up.
         Ok(unsafe { (self.output.make)(self.output.start, self.output.len, label) })
@@ -76,38 +69,29 @@ impl<O> Request<'_, O> {
 
     /// Moves pending calls along, and says whether [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> Result<bool> {
-        let team = self.claim.team;
-        team.caller().line.set(self.line);
-        let look = || matches!(self.is_done(), Ok(true)).then_some(());
-        Ok(self.is_done()? || team.waiter(self.operation).glance(look, || self.awaited())?.is_some())
+        self.handle().map_or(Ok(true), Handle::test)
     }
+}
 
-    /// It fails for a collective while a reduction's function, further up the stack, holds the engine.
-    fn is_done(&self) -> Result<bool> {
-        let team = self.claim.team;
-        Ok(match self.claim.pending {
-            Pending::Nothing => true,
-            Pending::Transfer(id) => team.state.endpoint().is_done(id),
-            Pending::Collective(ticket) => team.collectives().engine(self.operation)?.is_finished(ticket),
-        })
-    }
-
-    /// A number that changes whenever the call advances.
-    fn advance(&self) -> u64 {
-        let state = &self.claim.team.state;
-        match self.claim.pending {
-            Pending::Nothing => 0,
-            Pending::Transfer(id) => state.endpoint().bytes_moved(id) as u64,
-            Pending::Collective(_) => state.engine().map_or(0, |engine| engine.steps),
+impl<'a, T> Request<'_, Received<'a, T>> {
+    /// Withdraws the receive if it has not matched a message, and returns `None`. Otherwise it is as [`wait`](Self::wait).
+    pub fn cancel(mut self) -> Result<Option<Received<'a, T>>> {
+        let Claim { team, key } = self.claim;
+        if matches!(key, Key::Transfer(id) if team.state.endpoint().withdraw_receive(team.group(), id)) {
+            self.claim.key = Key::Nothing;
+            return Ok(None);
         }
+        self.wait().map(Some)
     }
+}
 
-    fn awaited(&self) -> Awaited {
-        match self.claim.pending {
-            Pending::Nothing => Awaited::Ranks(Vec::new()),
-            Pending::Transfer(id) => self.claim.team.state.endpoint().awaited(id),
-            Pending::Collective(_) => self.claim.team.collectives().awaited(),
-        }
+impl<O> Waitable for Request<'_, O> {}
+
+impl<O> Sealed for Request<'_, O> {
+    #[inline]
+    fn handle(&self) -> Option<Handle<'_>> {
+        let Self { claim: Claim { team, key }, operation, line, .. } = *self;
+        (key != Key::Nothing).then_some(Handle { holder: Holder::Team(team), key, operation, line })
     }
 }
 
@@ -116,16 +100,16 @@ impl<'scope> Scope<'scope, '_> {
     pub(super) fn request<O>(
         &'scope self,
         operation: &'static str,
-        pending: Pending,
+        key: Key,
         output: Output<O>,
     ) -> Request<'scope, O> {
-        if let Pending::Collective(ticket) = pending {
+        if let Key::Collective(ticket) = key {
             self.last_collective.set(Some((ticket, operation)));
         }
-        if !matches!(pending, Pending::Nothing) && !self.has_requests.replace(true) {
+        if !matches!(key, Key::Nothing) && !self.has_requests.replace(true) {
             self.team.state.count_scope(1);
         }
-        let (claim, line) = (Claim { team: self.team, pending }, self.team.caller().line.get());
+        let (claim, line) = (Claim { team: self.team, key }, self.team.caller().line.get());
         Request { claim, operation, line, output, borrows: PhantomData }
     }
 
@@ -133,7 +117,8 @@ impl<'scope> Scope<'scope, '_> {
     /// its output. The others keep their order. Returns `None` if there are no requests.
     ///
     /// Of up to 64 requests it takes the first that is complete. Of more it mostly takes the last, which is cheap to
-    /// remove, and the first often enough that none is left for ever.
+    /// remove, and the first often enough that none is left for ever. For requests of several kinds, or for a
+    /// deadline, use [`wait_any`](crate::wait_any).
     #[track_caller]
     pub fn wait_any<O>(&self, requests: &mut Vec<Request<'_, O>>) -> Result<Option<(usize, O)>> {
         let _call = self.team.caller().call(WAIT_ANY, None);
@@ -141,7 +126,9 @@ impl<'scope> Scope<'scope, '_> {
         let newest = all.end.saturating_sub(NEWEST)..all.end;
         let foreign = "a request belongs to another team; wait for it in that team's scope";
         let is_done = |index: usize| match &requests[index] {
-            request if std::ptr::eq(request.claim.team, self.team) => request.is_done(),
+            request if std::ptr::eq(request.claim.team, self.team) => {
+                Ok(request.handle().is_none_or(Handle::is_done))
+            }
             _ => Err(Error::invalid(WAIT_ANY, foreign)),
         };
         let find = |indices: &mut dyn Iterator<Item = usize>| {
@@ -162,42 +149,21 @@ impl<'scope> Scope<'scope, '_> {
             let older = all.clone().rev().skip((turn + 1) * NEWEST).take(NEWEST);
             find(&mut newest.clone().rev().chain(older)).or_else(|| state.progress().then_some(()).and(None))
         });
-        let (mut steps, mut seen) = (None, 0);
+        let (mut steps, mut seen, holder) = (None, 0, Holder::Team(self.team));
+        let keys =
+            || requests.iter().filter(|it| std::ptr::eq(it.claim.team, self.team)).map(|it| it.claim.key);
         let look = || {
-            let now = state.endpoint().steps + state.engine().map_or(0, |engine| engine.steps);
+            let now = holder.steps();
             if found.is_none() && steps.replace(now) != Some(now) {
                 found = if oldest_first { find(&mut all.clone()) } else { find(&mut all.clone().rev()) };
-                let advance =
-                    || requests.iter().fold(0u64, |sum, request| sum.wrapping_add(request.advance()));
-                if found.is_none() && std::mem::replace(&mut seen, advance()) != seen {
+                if found.is_none() && std::mem::replace(&mut seen, holder.advance(keys())) != seen {
                     return Step::Moved;
                 }
             }
             found.take().into()
         };
-        let index = self.team.waiter(WAIT_ANY).drive_until(look, || Self::awaited_by_any(requests))??;
+        let index = self.team.waiter(WAIT_ANY).drive_until(look, || holder.awaited(keys(), false))??;
         requests.remove(index).wait().map(|output| Some((index, output)))
-    }
-
-    /// A lost rank fails the wait if any of the requests needs it, as it would fail the scope later.
-    fn awaited_by_any<O>(requests: &[Request<'_, O>]) -> Awaited {
-        let (mut ranks, mut collective) = (Vec::new(), None);
-        for request in requests {
-            match request.awaited() {
-                Awaited::Ranks(needed) => ranks.extend(needed),
-                Awaited::Collective(needed, number) => {
-                    ranks.extend(needed);
-                    collective = Some(number);
-                }
-                anyone => return anyone,
-            }
-        }
-        ranks.sort_unstable();
-        ranks.dedup();
-        match collective {
-            Some(number) => Awaited::Collective(ranks, number),
-            None => Awaited::Ranks(ranks),
-        }
     }
 }
 

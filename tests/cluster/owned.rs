@@ -1,0 +1,468 @@
+//! Requests that own their buffers: on any thread, as futures, dropped, and beyond the end of their team.
+
+use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use unicomm::{Config, Op, Pending, Result, Team, Waitable, wait_any, wait_some};
+
+use crate::support::data::{Random, assert_same, long, pattern};
+use crate::support::run::{Deadline, Tuning, Way, run};
+use crate::support::{assert_mentions, dawdle, neighbours, panic_quietly};
+
+cases! {
+    messages_of_any_length_give_their_buffers_back,
+    every_collective_has_an_owned_and_a_scoped_form,
+    gets_and_atomics_fetch_from_any_rank,
+    slices_are_added_atomically,
+    other_threads_wait_while_the_owner_makes_calls,
+    a_future_is_polled_only_when_it_is_woken,
+    dropped_requests_run_to_their_end_and_are_freed,
+    a_cancelled_receive_loses_no_message,
+    a_wait_for_some_takes_any_kind_and_a_deadline,
+    counts_that_disagree_fail_a_started_collective,
+}
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Alarm(mpsc::Sender<()>);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(());
+    }
+}
+
+/// An executor that polls only after a wake. Returns the number of polls too.
+fn block_on<O>(mut pending: Pending<O>) -> (Result<O>, usize) {
+    let (ring, rung) = mpsc::channel();
+    let waker = Waker::from(Arc::new(Alarm(ring)));
+    for polls in 1.. {
+        if let Poll::Ready(output) = Pin::new(&mut pending).poll(&mut Context::from_waker(&waker)) {
+            return (output, polls);
+        }
+        rung.recv_timeout(PATIENCE).expect("the task is never woken");
+    }
+    unreachable!()
+}
+
+/// A buffer that is alive for as long as its token has a second owner.
+struct Counted(Vec<u8>, #[expect(dead_code, reason = "held for its drop")] Arc<()>);
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsMut<[u8]> for Counted {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+/// Makes no call of unicomm.
+fn await_freed(token: &Arc<()>) {
+    let began = Instant::now();
+    while Arc::strong_count(token) > 1 {
+        assert!(began.elapsed() < PATIENCE, "the buffers are never freed");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn messages_of_any_length_give_their_buffers_back(team: &Team) -> Result<()> {
+    let (left, right) = neighbours(team);
+    for len in [0, 8, 3000, 40 << 10, long(team)] {
+        let (data, expected) = (pattern(&[team.rank()], len), pattern(&[left], len));
+        let (address, early) = (data.as_ptr(), team.start_recv::<u8>(None, 1)?);
+        let into = team.start_recv_into(vec![9_u8; len + 1], left, 2)?;
+        let shared = Arc::<[u8]>::from(&data[..]);
+        let copies = [team.start_send(shared.clone(), right, 2)?, team.start_send(shared, right, 3)?];
+        let sent = team.start_send(data, right, 1)?;
+        team.probe::<u8>(left, 3)?;
+        assert_same(&team.start_recv::<u8>(left, 3)?.wait()?.0, &expected, "a late receive");
+        let ((early, status), (into, filled)) = (early.wait()?, into.wait()?);
+        assert_eq!((status.source, status.tag, status.len, filled.len), (left, 1, len, len));
+        assert_same(&early, &expected, "an early receive");
+        assert_same(&into, &[&expected[..], &[9]].concat(), "a receive into a buffer");
+        let sent = sent.wait()?;
+        assert_eq!(sent.as_ptr(), address);
+        copies.into_iter().try_for_each(|copy| copy.wait().map(drop))?;
+    }
+    let (short, odd) = (team.start_recv_into([0_u8; 2], left, 0)?, team.start_recv::<u16>(left, 0)?);
+    (0..2).try_for_each(|_| team.send(&[1_u8; 3], right, 0))?;
+    assert_fails!(short.wait(), Truncated { .. });
+    assert_fails!(odd.wait(), InvalidArgument { .. });
+    assert_fails!(team.start_send([0_u8], team.size(), 0), InvalidArgument { .. });
+    Ok(())
+}
+
+fn every_collective_has_an_owned_and_a_scoped_form(team: &Team) -> Result<()> {
+    let (me, size, root) = (team.rank(), team.size(), team.size() - 1);
+    let (ranks, sum) = (Vec::from_iter(0..size), size * (size - 1) / 2);
+    let (blank, is_root, join) = (|len| vec![usize::MAX; len], me == root, |a: usize, b: usize| a + b);
+    // Rank r has r elements in the forms with counts.
+    let ragged = Vec::from_iter((0..size).flat_map(|rank| vec![rank; rank]));
+    let barrier = team.start_barrier()?;
+    let in_place = [
+        (team.start_broadcast(vec![me], root)?, root),
+        (team.start_all_reduce(vec![me], Op::Sum)?, sum),
+        (team.start_reduce(vec![me], Op::Sum, root)?, if is_root { sum } else { me }),
+        (team.start_scan(vec![1], Op::Sum)?, me + 1),
+        (team.start_exclusive_scan(vec![1], Op::Sum)?, me),
+        (team.start_all_reduce_with(vec![me], join)?, sum),
+        (team.start_reduce_with(vec![me], join, root)?, if is_root { sum } else { me }),
+        (team.start_scan_with(vec![1], join)?, me + 1),
+        (team.start_exclusive_scan_with(vec![1], 77, join)?, if me == 0 { 77 } else { me }),
+    ];
+    let at_root = |all: &[usize]| if is_root { all.to_vec() } else { blank(all.len()) };
+    let apart = [
+        (team.start_gather(vec![me], blank(size), root)?, at_root(&ranks)),
+        (team.start_scatter(ranks.clone(), blank(1), root)?, vec![me]),
+        (team.start_all_gather(vec![me], blank(size))?, ranks.clone()),
+        (team.start_all_to_all(vec![me; size], blank(size))?, ranks.clone()),
+        (team.start_reduce_scatter(ranks.clone(), blank(1), Op::Sum)?, vec![me * size]),
+        (team.start_reduce_scatter_with(ranks.clone(), blank(1), join)?, vec![me * size]),
+        (team.start_gather_varying(vec![me; me], blank(sum), &ranks, root)?, at_root(&ragged)),
+        (team.start_scatter_varying(ragged.clone(), &ranks, blank(me), root)?, vec![me; me]),
+        (team.start_all_gather_varying(vec![me; me], blank(sum), &ranks)?, ragged.clone()),
+        (
+            team.start_all_to_all_varying(vec![me; me * size], &vec![me; size], blank(sum), &ranks)?,
+            ragged.clone(),
+        ),
+    ];
+    let (mine, outgoing) = (vec![me; me], vec![me; me * size]);
+    let (mut gathered, mut dealt, mut all, mut swapped) = (blank(sum), blank(me), blank(sum), blank(sum));
+    team.scope(|scope| {
+        scope.gather_varying(&mine, &mut gathered, &ranks, root)?;
+        scope.scatter_varying(&ragged, &ranks, &mut dealt, root)?;
+        scope.all_gather_varying(&mine, &mut all, &ranks)?;
+        scope.all_to_all_varying(&outgoing, &vec![me; size], &mut swapped, &ranks).map(drop)
+    })?;
+    assert_eq!([gathered, dealt, all, swapped], [at_root(&ragged), mine, ragged.clone(), ragged]);
+    for (index, (request, expected)) in apart.into_iter().enumerate().rev() {
+        assert_eq!(request.wait()?.1, expected, "call {index} with two buffers");
+    }
+    for (index, (request, expected)) in in_place.into_iter().enumerate() {
+        assert!(request.test()?);
+        assert_eq!(request.wait()?, [expected], "call {index} in place");
+    }
+    barrier.wait()
+}
+
+fn gets_and_atomics_fetch_from_any_rank(team: &Team) -> Result<()> {
+    let (me, right, len) = (team.rank(), neighbours(team).1, 300 << 10);
+    let (mut array, words, real) =
+        (team.alloc::<u8>(len)?, team.alloc_atomic::<i32>(1)?, team.alloc_atomic::<f64>(1)?);
+    team.with_local(&mut array, |mine| mine.copy_from_slice(&pattern(&[me], len)))?;
+    let (got, empty) =
+        (team.start_get(array.at(right, 0), vec![0; len])?, team.start_get(array.at(right, len), [])?);
+    // The get is over before any rank can change its part.
+    team.with_local(&mut array, |mine| mine.fill(0))?;
+    assert_fails!(team.start_get(array.at(right, len), [0]), InvalidArgument { .. });
+    drop(array);
+    assert_same(&got.wait()?, &pattern(&[right], len), "a get");
+    empty.wait()?;
+    let at = words.at(right, 0);
+    let olds = [
+        team.start_swap(at, 12)?,
+        team.start_fetch_add(at, -2)?,
+        team.start_fetch_and(at, 6)?,
+        team.start_fetch_or(at, 5)?,
+        team.start_fetch_xor(at, 3)?,
+        team.start_fetch_min(at, -1)?,
+        team.start_fetch_max(at, 8)?,
+        team.start_compare_exchange(at, 8, 9)?,
+        team.start_load(at)?,
+    ];
+    assert_eq!(olds.map(|old| block_on(old).0.unwrap()), [0, 12, 10, 2, 7, 4, -1, 8, 9]);
+    drop(team.start_fetch_add(real.at(right, 0), 0.5)?);
+    team.barrier()?;
+    assert_eq!(team.load(real.at(me, 0))?, 0.5);
+    Ok(())
+}
+
+fn slices_are_added_atomically(team: &Team) -> Result<()> {
+    let (size, len, times) = (team.size(), 3000, 4);
+    let (reals, words) = (team.alloc_atomic::<f32>(len + 2)?, team.alloc_atomic::<u64>(3)?);
+    let values = Vec::from_iter((0..len).map(|index| index as f32));
+    for _ in 0..times {
+        team.atomic_add_slice(reals.at(0, 1), &values)?;
+        team.atomic_add_slice(words.at(0, 0), &[u64::MAX, 0, 1 << 40])?;
+    }
+    team.atomic_add_slice(words.at(0, 3), &[])?;
+    assert_fails!(team.atomic_add_slice(words.at(0, 1), &[1; 3]), InvalidArgument { .. });
+    team.barrier()?;
+    if team.rank() == 0 {
+        let (count, expected) = ((times * size) as u64, [&[0.0], &values[..], &[0.0]].concat());
+        for (index, value) in expected.into_iter().enumerate() {
+            assert_eq!(team.load(reals.at(0, index))?, value * count as f32, "at {index}");
+        }
+        assert_eq!(
+            [0, 1, 2].map(|at| team.load(words.at(0, at)).unwrap()),
+            [count.wrapping_neg(), 0, count << 40]
+        );
+    }
+    Ok(())
+}
+
+/// Three threads wait, test and await, while the owner starts requests between blocking calls.
+fn other_threads_wait_while_the_owner_makes_calls(team: &Team) -> Result<()> {
+    let (me, size, (left, right)) = (team.rank(), team.size(), neighbours(team));
+    let random = &mut Random::new(&[size]);
+    thread::scope(|threads| {
+        let waiters = [0, 1, 2].map(|way| {
+            let (give, take) = mpsc::channel::<(Pending<_>, Pending<Vec<usize>>, Vec<u8>)>();
+            threads.spawn(move || {
+                for (message, sum, expected) in take {
+                    while way == 1 && !(message.test().unwrap() && sum.test().unwrap()) {
+                        thread::yield_now();
+                    }
+                    let ((data, _), sum): ((Vec<u8>, unicomm::Status), _) = match way {
+                        2 => (block_on(message).0.unwrap(), block_on(sum).0.unwrap()),
+                        _ => (message.wait().unwrap(), sum.wait().unwrap()),
+                    };
+                    assert_same(&data, &expected, "a message");
+                    assert_eq!(sum, vec![size; expected.len() / 8]);
+                }
+            });
+            give
+        });
+        for step in 0..24 {
+            let len = random.pick(&[8, 8, 2000, 40 << 10]);
+            let (message, sum) =
+                (team.start_recv(left, 0)?, team.start_all_reduce(vec![1; len / 8], Op::Sum)?);
+            waiters[step % 3].send((message, sum, pattern(&[left, step], len))).unwrap();
+            drop(team.start_send(pattern(&[me, step], len), right, 0)?);
+            let mut echo = [0];
+            match random.below(3) {
+                0 => team.barrier()?,
+                1 => team.send_recv(&[step], right, &mut echo, left, 1).map(|_| assert_eq!(echo, [step]))?,
+                _ => {}
+            }
+        }
+        Ok(())
+    })
+}
+
+fn a_future_is_polled_only_when_it_is_woken(team: &Team) -> Result<()> {
+    let ((left, right), len) = (neighbours(team), long(team));
+    let (message, barrier) = (team.start_recv::<u8>(left, 0)?, team.start_barrier()?);
+    let task = thread::spawn(|| (block_on(barrier), block_on(message)));
+    dawdle();
+    // From here on the team's own thread makes no call that could drive anything.
+    let (sent, polls) = block_on(team.start_send(pattern(&[len], len), right, 0)?);
+    let ((barrier, barrier_polls), (message, message_polls)) = task.join().unwrap();
+    assert_same(&message?.0, &sent?, "a message");
+    assert!(polls <= 2 && barrier_polls <= 2 && message_polls <= 2);
+    barrier
+}
+
+fn dropped_requests_run_to_their_end_and_are_freed(team: &Team) -> Result<()> {
+    let ((left, right), len, token) = (neighbours(team), long(team), Arc::new(()));
+    let counted = |data| Counted(data, token.clone());
+    drop(team.start_recv_into(counted(vec![0; len]), left, 0)?);
+    assert_eq!(Arc::strong_count(&token), 1, "a receive that has not matched is withdrawn at once");
+    team.barrier()?;
+    if team.rank() == 0 {
+        drop(team.start_send(counted(pattern(&[0], len)), right, 0)?);
+        drop(team.start_all_reduce(counted(vec![1; len]), Op::Sum)?);
+        await_freed(&token);
+    } else {
+        let mut sums = vec![1_u8; len];
+        team.all_reduce(&mut sums, Op::Sum)?;
+        assert_same(&sums, &vec![team.size() as u8; len], "a sum");
+    }
+    if left == 0 {
+        assert_same(&team.recv_vec(0, 0)?.0, &pattern(&[0], len), "a send that was dropped");
+    }
+    // This receive is dropped once it has matched, and this barrier is forgotten.
+    let sent = team.start_send(vec![0_u8; len], right, 1)?;
+    team.probe::<u8>(left, 1)?;
+    drop(team.start_recv_into(counted(vec![0; len]), left, 1)?);
+    std::mem::forget(team.start_barrier()?);
+    await_freed(&token);
+    sent.wait().map(drop)
+}
+
+fn a_cancelled_receive_loses_no_message(team: &Team) -> Result<()> {
+    let (left, right) = neighbours(team);
+    assert_eq!(team.start_recv_into([7_u8], left, 0)?.cancel()?, ([7], None));
+    assert_eq!(team.start_recv::<u8>(None, 0)?.cancel()?, (vec![], None));
+    let mut buffer = [0_usize];
+    team.scope(|scope| scope.recv(&mut buffer, left, 0)?.cancel().map(|found| assert!(found.is_none())))?;
+    team.barrier()?;
+    for step in 0..20 {
+        let (receive, len) = (team.start_recv::<usize>(left, 0)?, [1, 5000][step % 2]);
+        let sent = team.start_send(vec![step; len], right, 0)?;
+        (0..step / 2).try_for_each(|_| receive.test().map(drop))?;
+        let data = match receive.cancel()? {
+            (data, Some(_)) => data,
+            _ => team.recv_vec(left, 0)?.0,
+        };
+        assert_eq!(data, sent.wait()?);
+    }
+    team.send(&[5_usize], right, 0)?;
+    team.probe::<usize>(left, 0)?;
+    team.scope(|scope| {
+        scope.recv(&mut buffer, left, 0)?.cancel().map(|found| assert_eq!(found.unwrap().data, [5]))
+    })
+}
+
+fn a_wait_for_some_takes_any_kind_and_a_deadline(team: &Team) -> Result<()> {
+    let ((left, right), other, moment) = (neighbours(team), team.duplicate()?, Duration::from_millis(5));
+    let (first, second, mut buffer) =
+        (team.start_recv::<u8>(left, 0)?, other.start_recv::<u64>(left, 0)?, [0_u8]);
+    assert_eq!(wait_any(&[] as &[Pending<()>], None)?, None);
+    team.scope(|scope| {
+        let scoped = scope.recv(&mut buffer, left, 1)?;
+        let (all, began) = ([&first as &dyn Waitable, &second, &scoped], Instant::now());
+        assert_eq!(wait_any(&all, moment)?, None);
+        assert!(began.elapsed() >= moment && wait_some(&all, Duration::ZERO)?.is_empty());
+        let barrier = team.start_barrier()?;
+        assert_eq!(wait_some(&[&first as &dyn Waitable, &barrier], None)?, [1]);
+        other.send(&[1_u64], right, 0)?;
+        assert_eq!(wait_some(&all, Duration::MAX)?, [1]);
+        team.barrier()?;
+        team.send(&[2_u8], right, 1)?;
+        assert_eq!(wait_any(&[all[0], all[2]], None)?, Some(1));
+        assert_eq!(wait_some(&all, None)?, [1, 2]);
+        Ok(())
+    })?;
+    assert_eq!((first.cancel()?.1, second.wait()?.0, buffer), (None, vec![1], [2]));
+    other.finalize()
+}
+
+fn counts_that_disagree_fail_a_started_collective(team: &Team) -> Result<()> {
+    if team.size() > 1 {
+        let (team, mut counts) = (team.duplicate()?, vec![1; team.size()]);
+        counts[1] += usize::from(team.rank() == 0);
+        let request = team.start_all_gather_varying([0_u8], vec![0; counts.iter().sum()], &counts);
+        let message = assert_fails!(block_on(request?).0, Mismatch { .. });
+        assert_mentions(&message, &["rank 1 sends 1 elements to rank 0, which expects 2"]);
+    }
+    Ok(())
+}
+
+fn on_one_node_and_two(config: Config, body: impl Fn(Team) -> Result<()> + Sync) {
+    let _deadline = Deadline::new("owned requests");
+    config.threads(2, &body).unwrap();
+    config.threads_on_nodes(&[0, 1], &body).unwrap();
+}
+
+#[test]
+fn every_way_of_waiting_finds_a_lost_rank() {
+    let ways: [fn(Pending<_>) -> Result<()>; 4] = [
+        |request| request.wait().map(drop),
+        |request| block_on(request).0.map(drop),
+        |request| (0..).try_for_each(|_| request.test().map(|_| thread::yield_now())),
+        |request| (0..).try_for_each(|_| wait_any(&[&request], Duration::from_millis(1)).map(drop)),
+    ];
+    thread::scope(|threads| {
+        for way in ways {
+            threads.spawn(move || {
+                on_one_node_and_two(Tuning::Default.config(), |team| {
+                    if team.rank() == 0 {
+                        let request = team.start_recv::<u8>(1, 0)?;
+                        assert_fails!(
+                            thread::spawn(move || way(request)).join().unwrap(),
+                            PeerLost { rank: 1, .. }
+                        );
+                    }
+                    Ok(())
+                })
+            });
+        }
+    });
+}
+
+#[test]
+fn requests_outlive_their_team() {
+    let gone = Barrier::new(2);
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        let token = Arc::new(());
+        if team.rank() == 0 {
+            let counted = || Counted(vec![0; 2 << 20], token.clone());
+            let (done, receive) = (team.start_recv::<u8>(0, 1)?, team.start_recv::<u8>(1, 0)?);
+            team.send(&[3_u8], 0, 1)?;
+            let (send, sum) = (team.start_send(counted(), 1, 0)?, team.start_all_reduce(counted(), Op::Sum)?);
+            drop(team.start_send(counted(), 1, 0)?);
+            let tasks = (thread::spawn(|| block_on(receive).0), thread::spawn(|| send.wait()));
+            dawdle();
+            drop(team);
+            assert_fails!(tasks.0.join().unwrap(), Unusable { .. });
+            assert_fails!(tasks.1.join().unwrap(), Unusable { .. });
+            assert_fails!(sum.test(), Unusable { .. });
+            assert_eq!(done.wait()?.0, [3]);
+            drop(sum);
+            assert_eq!(Arc::strong_count(&token), 1);
+            gone.wait();
+        } else {
+            gone.wait();
+            assert_fails!(team.recv_vec::<u8>(0, 0), PeerLost { rank: 0, .. });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_future_times_out_as_a_wait_does() {
+    let over = Barrier::new(2);
+    on_one_node_and_two(Config::new().timeout(Duration::from_millis(300)), |team| {
+        if team.rank() == 0 {
+            let (line, request) = (here!(), team.start_recv::<u8>(1, 0)?);
+            assert_mentions(&assert_fails!(block_on(request).0, Timeout { .. }), &["recv", &line, "rank 1"]);
+        }
+        over.wait();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_function_that_panics_in_the_background_fails_the_team() {
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        let request = team.start_all_reduce_with([1_u8], |_, _| {
+            CALLS.fetch_add(1, SeqCst);
+            panic_quietly()
+        });
+        assert_fails!(block_on(request?).0, Unusable { .. } | PeerLost { .. });
+        assert!(CALLS.load(SeqCst) > 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_forked_child_can_only_drop_a_request() {
+    let _deadline = Deadline::new("a fork with requests");
+    run(Way::Processes, 2, Tuning::Default.config(), &|team| {
+        let other = 1 - team.rank();
+        let (mut awaited, waited) = (team.start_recv::<u8>(other, 0)?, team.start_recv::<u8>(other, 0)?);
+        assert!(Pin::new(&mut awaited).poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        // SAFETY: the child only uses the requests, and then ends without running anything of the parent's.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let is_refused = waited.test().is_err() && waited.wait().is_err() && block_on(awaited).0.is_err();
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(i32::from(!is_refused)) };
+        }
+        let mut status = -1;
+        // SAFETY: the status is a valid place.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        team.barrier()?;
+        [[1_u8], [2]].iter().try_for_each(|data| team.send(data, other, 0))?;
+        assert_eq!([block_on(awaited).0?.0, waited.wait()?.0], [[1], [2]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_programs_own_io_errors_pass_through() {
+    let outcome = unicomm::threads(1, |_| Ok(std::fs::read("/no/such/file")?));
+    let Err(unicomm::Error::Other { cause, .. }) = outcome else { panic!("{outcome:?}") };
+    assert_eq!(cause.downcast_ref::<std::io::Error>().unwrap().kind(), std::io::ErrorKind::NotFound);
+}
