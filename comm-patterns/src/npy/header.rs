@@ -99,8 +99,12 @@ impl Header {
     }
 
     fn parse(text: &[u8], len: usize) -> io::Result<Self> {
-        let parsed = NpyHeader::from_reader(&version_1(&screen(text.trim_ascii())?)[..])
-            .map_err(|cause| bad_data(format!("its header is damaged: {cause}")))?;
+        let parsed =
+            NpyHeader::from_reader(&version_1(&screen(text.trim_ascii())?)[..]).map_err(|cause| {
+                // A syntax error goes on to draw the text over several lines.
+                let cause = cause.to_string();
+                bad_data(format!("its header is damaged: {}", cause.lines().next().unwrap_or_default()))
+            })?;
         let dtype = match parsed.dtype() {
             DType::Plain(plain) => Dtype::from_type_str(&plain),
             _ => None,

@@ -62,7 +62,7 @@ pub fn write_bytes(
     };
     agree(team, WRITE, boxes.check_tiling(team.rank(), shape).map_err(invalid).and(fits))?;
 
-    let temporary = Temporary::create(team, path)?;
+    let temporary = Temporary::create(team, path, header.len() + data_len)?;
     let begun = if team.rank() == 0 { temporary.file.write_all_at(&header, 0) } else { Ok(()) };
     let transfer = Transfer::new(team, (&temporary.file, header.len()), (block, &boxes), dtype.size(), false);
     let written = transfer.write(local)?;

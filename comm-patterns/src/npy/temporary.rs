@@ -14,7 +14,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use comm_core::{Error, Result, Team};
-use rustix::fs::{AtFlags, CWD, OFlags, linkat};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, fallocate, linkat};
 use rustix::io::Errno;
 
 use super::{WRITE, identity, not_regular};
@@ -34,7 +34,8 @@ pub(super) struct Temporary<'a> {
 struct Place<'a> {
     /// As the caller gave it.
     path: &'a Path,
-    /// The same, past any symbolic links.
+    len: usize,
+    /// The path, past any symbolic links.
     target: PathBuf,
     directory: PathBuf,
     /// How the names of all the target's temporaries begin.
@@ -44,11 +45,11 @@ struct Place<'a> {
 }
 
 impl<'a> Temporary<'a> {
-    /// Makes an empty file that all ranks have open. Collective.
-    pub(super) fn create(team: &'a Team, path: &'a Path) -> Result<Self> {
+    /// Makes a file for `len` bytes that all ranks have open. Collective.
+    pub(super) fn create(team: &'a Team, path: &'a Path, len: usize) -> Result<Self> {
         let mut token = [RandomState::new().hash_one(std::process::id())];
         team.broadcast(&mut token, 0)?;
-        let place = agree_on(team, path, Place::new(path, token[0]))?;
+        let place = agree_on(team, path, Place::new(path, len, token[0]))?;
         let is_first = team.rank() == 0;
         if is_first {
             place.remove_abandoned();
@@ -99,7 +100,7 @@ fn agree_on<R>(team: &Team, path: &Path, mine: io::Result<R>) -> Result<R> {
 }
 
 impl<'a> Place<'a> {
-    fn new(path: &'a Path, token: u64) -> io::Result<Self> {
+    fn new(path: &'a Path, len: usize, token: u64) -> io::Result<Self> {
         // This also refuses a loop of links.
         let old_permissions = match fs::metadata(path) {
             Ok(old) if old.is_file() => Some(Permissions::from_mode(old.mode() & 0o777)),
@@ -119,7 +120,7 @@ impl<'a> Place<'a> {
         let mut temporary = prefix.clone();
         temporary.push(format!("{token:0TOKEN_DIGITS$x}{SUFFIX}"));
         let (directory, temporary) = (directory.to_owned(), directory.join(temporary));
-        Ok(Self { path, target, directory, prefix, temporary, old_permissions })
+        Ok(Self { path, len, target, directory, prefix, temporary, old_permissions })
     }
 
     fn create(&self, is_unnamed: bool) -> io::Result<File> {
@@ -132,6 +133,8 @@ impl<'a> Place<'a> {
         };
         // On a file system without locks, no later write can lock it either, and so none removes it.
         let _ = file.try_lock();
+        // This keeps the file in one piece on the disk. If there is no room, the writes say so.
+        let _ = fallocate(&file, FallocateFlags::empty(), 0, self.len as u64);
         Ok(file)
     }
 

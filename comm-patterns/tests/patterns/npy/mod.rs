@@ -6,22 +6,16 @@ mod round_trips;
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use unicomm::patterns::Block;
-use unicomm::{Config, Result, Team};
+use unicomm::{Result, Team};
 
-fn config() -> Config {
-    Config::new().timeout(Duration::from_secs(60))
-}
+use crate::config;
 
 /// Runs a rank on each of `nodes`.
 fn run<R: Send>(nodes: &[usize], body: impl Fn(&Team) -> Result<R> + Sync) -> Vec<R> {
     let body = |team: Team| body(&team).and_then(|result| team.finalize().map(|()| result));
-    match nodes.iter().all(|&node| node == 0) {
-        true => config().threads(nodes.len(), body).unwrap(),
-        false => config().threads_on_nodes(nodes, body).unwrap(),
-    }
+    config().threads_on_nodes(nodes, body).unwrap()
 }
 
 /// A directory in memory, where a sync takes no time.

@@ -9,14 +9,9 @@ use unicomm::patterns::npy::{self, Dtype, Reader};
 use unicomm::{Complex, f16};
 
 use super::{columns, file_of, names_in, run, scratch};
+use crate::{cases, indices};
 
 const GHOST: u8 = 0xee;
-
-fn indices(shape: &[usize]) -> Vec<Vec<usize>> {
-    shape.iter().fold(vec![vec![]], |all, &len| {
-        all.iter().flat_map(|outer| (0..len).map(move |last| [outer, &[last][..]].concat())).collect()
-    })
-}
 
 fn flat(index: &[usize], shape: &[usize]) -> usize {
     index.iter().zip(shape).fold(0, |flat, (index, len)| flat * len + index)
@@ -68,7 +63,7 @@ fn any_tiling_writes_the_serial_file_and_any_blocks_read_it_in_both_orders() {
     let (written, given) = (directory.path().join("written.npy"), directory.path().join("given.npy"));
     for nodes in [&[0][..], &[0, 0], &[0, 1, 0], &[0; 5]] {
         run(nodes, |team| {
-            for case in 0..20 {
+            for case in 0..cases(20) {
                 let random = &mut Random::new(&[team.size(), case]);
                 let dimensions = if team.size() == 1 { case % 5 } else { 1 + case % 4 };
                 let global =
@@ -83,7 +78,8 @@ fn any_tiling_writes_the_serial_file_and_any_blocks_read_it_in_both_orders() {
                 let file = fs::read(&written).unwrap();
                 assert_eq!(file[128..], whole, "case {case}: {block:?}");
 
-                let (version, reversed) = (1 + case as u8 % 3, Vec::from_iter(global.iter().rev().copied()));
+                let (version, reversed) =
+                    (1 + (case % 3) as u8, Vec::from_iter(global.iter().rev().copied()));
                 if team.rank() == 0 {
                     let element = |mut index: Vec<usize>| {
                         index.reverse();
