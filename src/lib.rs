@@ -67,7 +67,9 @@ pub mod bytes {
 
 /// Grids, halo exchanges, mailboxes and array files.
 pub mod patterns {
-    pub use comm_patterns::{Block, Grid, Halo, HaloPlan};
+    pub use comm_patterns::{Block, Encoding, Grid, Halo, HaloPlan, Mailbox, Outbox, Phase, Plain};
+    #[cfg(feature = "serde")]
+    pub use comm_patterns::{Serialized, broadcast_value, gather_value, recv_value, send_value};
 
     /// A distributed array in one `.npy` file, which numpy and any number of ranks can read.
     ///
@@ -223,6 +225,10 @@ struct ReadmeRuns;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/getting-started.md")]
 struct GettingStartedRuns;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/patterns.md")]
+struct PatternsRun;
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]

@@ -77,6 +77,16 @@ fn cg_restarts_on_another_number_of_ranks() {
 }
 
 #[test]
+fn bfs_finds_the_depths_of_a_serial_search() {
+    for ranks in RANK_COUNTS {
+        // One vertex leaves ranks with none.
+        assert!(checked("bfs", ranks, &["1"], Path::new(".")).contains("Reached 1 of 1 "));
+        let text = checked("bfs", ranks, &["20000"], Path::new("."));
+        assert!(text.split(' ').nth(1).unwrap().parse::<usize>().unwrap() > 19_000, "{text}");
+    }
+}
+
+#[test]
 fn histogram_counts_every_throw() {
     for ranks in RANK_COUNTS {
         for throws in [0, 20_000] {
@@ -110,6 +120,7 @@ fn bad_arguments_are_explained_once_and_nothing_is_written() {
         ("heat", &["8", "many"], "STEPS must be"),
         ("heat", &["8", "1", "absent/heat.png"], "PICTURE must be"),
         ("heat", &["8", "1", "heat.png", "more"], "too many"),
+        ("bfs", &["0"], "VERTICES must be"),
         ("histogram", &["-1"], "THROWS must be"),
         ("sample_sort", &["99999999999"], "KEYS must be"),
     ] {

@@ -3,7 +3,9 @@
 mod grids;
 mod halo_failures;
 mod halos;
+mod mailboxes;
 mod npy;
+mod values;
 
 use std::time::Duration;
 

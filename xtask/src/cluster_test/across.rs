@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use anyhow::{Context, Result};
 
 use super::Tester;
-use super::case::Case::{self, Body, Cg, Ending, Heat};
+use super::case::Case::{self, Bfs, Body, Cg, Ending, Heat};
 use super::launcher::Placement::{self, Halves, Interleaved, LastApart};
 use super::launcher::{self, Launcher};
 use super::mpi::{LIBRARIES, Library};
@@ -80,7 +80,13 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
             add(link == quick, launcher, placement, link, &[Check::Run(Body)]);
         }
         add(link != mpich4, launcher, Interleaved(3), link, &[Check::Run(Heat)]);
-        add([Link::Tcp, ucx, open_mpi4].contains(&link), launcher, Interleaved(4), link, &[Check::Run(Cg)]);
+        add(
+            [Link::Tcp, ucx, open_mpi4].contains(&link),
+            launcher,
+            Interleaved(4),
+            link,
+            &[Cg, Bfs].map(Check::Run),
+        );
         add(link == Link::Tcp, launcher, Halves(4), link, &endings);
         if matches!(link, Link::Mpi(_)) {
             add(link == open_mpi4, launcher, Halves(3), link, &["single", "threads"].map(Check::Beside));

@@ -20,6 +20,7 @@ pub(super) enum Case {
     Body,
     Heat,
     Cg,
+    Bfs,
     Info,
 }
 
@@ -33,6 +34,7 @@ impl Case {
             Self::Body => "body".to_owned(),
             Self::Heat => "heat".to_owned(),
             Self::Cg => "cg".to_owned(),
+            Self::Bfs => "bfs".to_owned(),
             Self::Info => "info".to_owned(),
         }
     }
@@ -68,6 +70,7 @@ impl Case {
                     (text(&programs.scratch), text(&programs.heat.with_file_name("cg")));
                 ["env", "-C", &directory, &program, "16"].map(str::to_owned).into()
             }
+            Self::Bfs => vec![text(&programs.heat.with_file_name("bfs")), "200000".to_owned()],
             Self::Info => vec![text(&programs.unicomm), "info".to_owned()],
         }
     }
@@ -93,7 +96,9 @@ impl Case {
             Self::InTurn => (false, vec![once("launch each program separately")]),
             Self::TwoJobs => (true, each_rank(2)),
             Self::Body => (true, vec![once(&format!("every case passed on {ranks} rank"))]),
-            Self::Heat => (true, vec![once(&format!("on {ranks} rank")), once("matches a serial run")]),
+            Self::Heat | Self::Bfs => {
+                (true, vec![once(&format!("on {ranks} rank")), once("matches a serial run")])
+            }
             Self::Cg => (true, vec![once("matches the known solution")]),
             Self::Info => {
                 (true, vec![once(&format!("{} on {}", counted(ranks, "rank"), counted(nodes, "node")))])
