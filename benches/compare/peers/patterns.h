@@ -3,6 +3,7 @@
  * usage: program patterns PAGE NAME:SIZE...    time two ranks, on one node or two, as harness.h does
  *
  * A case makes its data, calls `report` with one round, and checks the result. */
+#include <stdint.h>
 
 static void check(int is_right, const char *name) {
     if (!is_right) fprintf(stderr, "%s gave a wrong result\n", name), MPI_Abort(MPI_COMM_WORLD, 1);
@@ -53,6 +54,83 @@ static void time_halo(const char *name, int n, int cut, int is_periodic) {
     MPI_Comm_free(&halo.graph), free(halo.cells);
 }
 
+/* Items for ranks that a hash picks, exchanged whenever BATCH have been made. Every rank has as many, so the ranks
+ * need not find out when all are done. */
+enum { BATCH = 16384 };
+static struct { uint64_t *outgoing, *incoming, sum; } mail;
+
+static uint64_t item(uint64_t index) { return index * 0x9e3779b97f4a7c15; }
+
+static void mailbox_round(int items) {
+    static const int starts[2] = {0, BATCH};
+    uint64_t *outgoing = mail.outgoing, ranks = job_size, sum = 0;
+    for (uint64_t index = (uint64_t)me * items, end = index + items; index < end;) {
+        int sent[2] = {0, 0}, received[2];
+        for (uint64_t stop = end < index + BATCH ? end : index + BATCH; index < stop; index++) {
+            uint64_t to = (item(index) >> 32) * ranks >> 32;
+            outgoing[to * BATCH + sent[to]++] = item(index);
+        }
+        MPI_Alltoall(sent, 1, MPI_INT, received, 1, MPI_INT, MPI_COMM_WORLD);
+        int places[2] = {0, received[0]};
+        MPI_Alltoallv(outgoing, sent, starts, MPI_UINT64_T, mail.incoming, received, places, MPI_UINT64_T, MPI_COMM_WORLD);
+        for (int at = 0; at < received[0] + received[1]; at++) sum += mail.incoming[at];
+    }
+    mail.sum = sum;
+}
+
+static void time_mailbox(const char *name, int items) {
+    if (!(mail.outgoing = malloc(4 * BATCH * sizeof(uint64_t)))) fail("allocate the batches");
+    mail.incoming = mail.outgoing + 2 * BATCH;
+    report(name, mailbox_round, items, 1);
+    MPI_Allreduce(MPI_IN_PLACE, &mail.sum, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+    check(mail.sum == item((uint64_t)items * (2 * (uint64_t)items - 1)), name);
+    free(mail.outgoing);
+}
+
+/* A cube of n x n x n doubles on each rank. A checkpoint is a new file that then replaces the old one. Overwriting
+ * in place does less than unicomm, since a failure then loses both. */
+static struct { double *cells; MPI_Datatype view; char path[4096], new_path[4100]; } checkpoint;
+
+static MPI_File open_checkpoint(const char *path, int mode) {
+    MPI_File file;
+    check(!MPI_File_open(MPI_COMM_WORLD, path, mode, MPI_INFO_NULL, &file), "MPI_File_open");
+    check(!MPI_File_set_view(file, 0, MPI_DOUBLE, checkpoint.view, "native", MPI_INFO_NULL), "MPI_File_set_view");
+    return file;
+}
+
+static void write_checkpoint(const char *path, int n) {
+    MPI_File file = open_checkpoint(path, MPI_MODE_CREATE | MPI_MODE_RDWR);
+    check(!MPI_File_write_all(file, checkpoint.cells, n * n * n, MPI_DOUBLE, MPI_STATUS_IGNORE), "MPI_File_write_all");
+    check(!MPI_File_sync(file) && !MPI_File_close(&file), "MPI_File_sync");
+}
+
+static void overwrite_round(int n) { write_checkpoint(checkpoint.path, n); }
+
+static void checkpoint_round(int n) {
+    write_checkpoint(checkpoint.new_path, n);
+    MPI_Barrier(MPI_COMM_WORLD);
+    check(me || !rename(checkpoint.new_path, checkpoint.path), "rename");
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+static void time_checkpoint(const char *name, void (*round)(int), int n, int cut, const char *page) {
+    int sizes[3] = {n, n, n}, lens[3] = {n, n, n}, starts[3] = {0, 0, 0}, len = n * n * n;
+    sizes[cut] = 2 * n, starts[cut] = me * n;
+    MPI_Type_create_subarray(3, sizes, lens, starts, MPI_ORDER_C, MPI_DOUBLE, &checkpoint.view);
+    MPI_Type_commit(&checkpoint.view);
+    snprintf(checkpoint.path, sizeof checkpoint.path, "%s-%s-%d", page, name, n);
+    snprintf(checkpoint.new_path, sizeof checkpoint.new_path, "%s.new", checkpoint.path);
+    if (!(checkpoint.cells = malloc(len * sizeof(double)))) fail("allocate a block");
+    for (int at = 0; at < len; at++) checkpoint.cells[at] = 2.0 * at + me;
+    report(name, round, n, 1);
+
+    memset(checkpoint.cells, 0, len * sizeof(double));
+    MPI_File file = open_checkpoint(checkpoint.path, MPI_MODE_RDONLY | MPI_MODE_DELETE_ON_CLOSE);
+    MPI_File_read_all(file, checkpoint.cells, len, MPI_DOUBLE, MPI_STATUS_IGNORE), MPI_File_close(&file);
+    for (int at = 0; at < len; at++) check(checkpoint.cells[at] == 2.0 * at + me, name);
+    MPI_Type_free(&checkpoint.view), free(checkpoint.cells);
+}
+
 static void run_patterns(int rank, int ranks, int argc, char **argv) {
     me = rank, job_size = ranks;
     if (me == 0) printf("ranks %d\n", ranks);
@@ -67,6 +145,10 @@ static void run_patterns(int rank, int ranks, int argc, char **argv) {
         if (!strcmp(name, "halo-planes")) time_halo(name, size, 0, 1);
         else if (!strcmp(name, "halo-strided")) time_halo(name, size, 2, 1);
         else if (!strcmp(name, "halo-one-face")) time_halo(name, size, 0, 0);
+        else if (!strcmp(name, "mailbox")) time_mailbox(name, size);
+        else if (!strcmp(name, "checkpoint-planes")) time_checkpoint(name, checkpoint_round, size, 0, argv[2]);
+        else if (!strcmp(name, "checkpoint-strided")) time_checkpoint(name, checkpoint_round, size, 2, argv[2]);
+        else if (!strcmp(name, "checkpoint-in-place")) time_checkpoint(name, overwrite_round, size, 0, argv[2]);
         else check(0, name);
     }
     fflush(stdout);

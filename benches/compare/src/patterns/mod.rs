@@ -1,6 +1,8 @@
 //! Compares `unicomm::patterns` with what programs write with MPI instead, which is in `peers/patterns.h`.
 
+mod checkpoint;
 mod halo;
+mod mailbox;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -33,6 +35,11 @@ const FAMILIES: &[Family] = &[
     Family { name: "halo-planes", sizes: halo::SIDES, time: halo::planes },
     Family { name: "halo-strided", sizes: halo::SIDES, time: halo::strided },
     Family { name: "halo-one-face", sizes: halo::SIDES, time: halo::one_face },
+    Family { name: "mailbox", sizes: mailbox::ITEMS, time: mailbox::time },
+    Family { name: "checkpoint-planes", sizes: checkpoint::SIDES, time: checkpoint::planes },
+    Family { name: "checkpoint-strided", sizes: checkpoint::SIDES, time: checkpoint::strided },
+    // Only MPI overwrites in place.
+    Family { name: "checkpoint-in-place", sizes: checkpoint::SIDES, time: checkpoint::planes },
 ];
 
 /// A program that takes part.
