@@ -48,26 +48,29 @@ fn estimate(read: Read<'_>) -> Option<u64> {
         both: u64::MAX,
         swappiness: number(read, "/proc/sys/vm/swappiness".as_ref()),
     };
-    for line in groups.lines() {
-        match Vec::from_iter(line.splitn(3, ':'))[..] {
-            [_, "", own] => {
-                enclosing("/sys/fs/cgroup", own).iter().for_each(|group| room.limit_v2(read, group))
-            }
-            [_, controllers, own] if controllers.split(',').any(|name| name == "memory") => {
-                enclosing("/sys/fs/cgroup/memory", own).iter().for_each(|group| room.limit_v1(read, group));
-            }
-            _ => {}
-        }
+    for (group, is_unified) in control_groups(&groups, "memory") {
+        if is_unified { room.limit_v2(read, &group) } else { room.limit_v1(read, &group) }
     }
     // With a swappiness of 0 the kernel swaps when the machine is full, but not when a group is.
     let group_swap = if room.swappiness == Some(0) { 0 } else { room.swap };
     Some((available + room.swap).min(room.memory.saturating_add(group_swap)).min(room.both))
 }
 
-/// The directories of the group `own` and of those above it, outermost first.
-fn enclosing(mount: &str, own: &str) -> Vec<PathBuf> {
-    let groups = Vec::from_iter(Path::new(own.trim_start_matches('/')).ancestors());
-    groups.iter().rev().map(|group| Path::new(mount).join(group)).collect()
+/// Given the text of `/proc/self/cgroup`: the directories of the groups in which `controller` may limit this process,
+/// outermost first, each with whether it is of version 2.
+pub fn control_groups(listing: &str, controller: &str) -> impl Iterator<Item = (PathBuf, bool)> {
+    listing.lines().flat_map(move |line| {
+        let (mount, own) = match Vec::from_iter(line.splitn(3, ':'))[..] {
+            [_, "", own] => ("", own),
+            [_, controllers, own] if controllers.split(',').any(|name| name == controller) => {
+                (controller, own)
+            }
+            _ => return Vec::new(),
+        };
+        let groups = Vec::from_iter(Path::new(own.trim_start_matches('/')).ancestors());
+        let directory = |group| (Path::new("/sys/fs/cgroup").join(mount).join(group), mount.is_empty());
+        groups.into_iter().rev().map(directory).collect()
+    })
 }
 
 /// The bytes that are left under the tightest limit of each kind. Of the memory that a group uses, only

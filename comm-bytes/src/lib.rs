@@ -43,7 +43,7 @@ pub use split::Chunks;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::buffer::{copy_to_pointer, read_unloaded};
-    pub use crate::headroom::{check as check_headroom, first_touch_can_fail, headroom};
+    pub use crate::headroom::{check as check_headroom, control_groups, first_touch_can_fail, headroom};
     pub use crate::memory_file::{HUGE_PAGE, Mapping, MemoryFile, each_used};
     pub use crate::typed::count_of;
 }

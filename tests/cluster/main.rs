@@ -33,6 +33,7 @@ mod refused_copies;
 mod reports;
 mod scale;
 mod scopes;
+mod shared_cores;
 mod slow_ranks;
 mod statistics;
 mod teams;

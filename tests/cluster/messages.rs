@@ -1,8 +1,9 @@
 //! Blocking tagged messages: matching, order, lengths and truncation.
 
-use unicomm::{Result, Team};
+use unicomm::{Choice, Result, Team};
 
 use crate::support::data::{Buffer, Random, assert_same, lengths, long, pattern};
+use crate::support::run::{Deadline, Tuning, Way, run};
 use crate::support::{assert_mentions, dawdle, neighbours};
 
 cases! {
@@ -203,4 +204,33 @@ fn messages_and_collectives_do_not_mix(team: &Team) -> Result<()> {
         assert_eq!((received.source, &*received.data), (left, &[1, 2, 3][..]));
         Ok(())
     })
+}
+
+/// Their first bytes follow the offer at once, and only a receive that was waiting takes those.
+#[test]
+fn offered_messages_arrive_whether_their_receives_wait_or_come_later() {
+    const LENGTHS: [usize; 6] = [16_385, 70_001, 20_000, 32_768, 262_143, 17_003];
+    let body = |team: &Team| {
+        let (peer, data) = (1 - team.rank(), LENGTHS.map(|len| pattern(&[team.rank(), len], len)));
+        for waiting in [0b111111, 0, 0b010101, 0b101010, 0b001110] {
+            let mut rooms = LENGTHS.map(|len| vec![0_u8; len]);
+            team.scope(|scope| {
+                let (early, late): (Vec<_>, Vec<_>) =
+                    rooms.iter_mut().zip(0..).partition(|(_, tag)| waiting >> tag & 1 == 1);
+                early.into_iter().try_for_each(|(room, tag)| scope.recv(room, peer, tag).map(drop))?;
+                team.barrier()?;
+                data.iter().zip(0..).try_for_each(|(data, tag)| scope.send(data, peer, tag).map(drop))?;
+                team.send_recv::<u8>(&[], peer, &mut [], peer, 99)?;
+                late.into_iter().try_for_each(|(room, tag)| scope.recv(room, peer, tag).map(drop))
+            })?;
+            for (room, len) in rooms.iter().zip(LENGTHS) {
+                assert_same(room, &pattern(&[peer, len], len), "an offered message");
+            }
+        }
+        Ok(())
+    };
+    for tuning in [Tuning::Default, Tuning::PLAIN] {
+        let _deadline = Deadline::new(format!("offered messages with {tuning:?}"));
+        run(Way::Threads, 2, tuning.config().spin(Choice::On), &body);
+    }
 }

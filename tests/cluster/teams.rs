@@ -15,6 +15,7 @@ cases! {
     a_2d_split_gives_rows_and_columns,
     each_team_has_its_own_messages,
     a_new_team_inherits_no_messages,
+    a_team_starts_afresh_in_the_memory_of_an_old_one,
     many_teams_can_exist_at_once,
     teams_run_collectives_from_different_threads,
 }
@@ -177,4 +178,31 @@ fn teams_run_collectives_from_different_threads(team: &Team) -> Result<()> {
         });
         workers.into_iter().try_for_each(|worker| worker.join().unwrap())
     })
+}
+
+fn a_team_starts_afresh_in_the_memory_of_an_old_one(team: &Team) -> Result<()> {
+    let (me, size, mut kept) = (team.rank(), team.size(), None);
+    for round in 0..24_usize {
+        // Mostly the same ranks in the same order, which is when the memory is used again.
+        let is_reversed = round % 7 == 6;
+        let part = team.split(0, if is_reversed { size - me } else { me })?;
+        let members = Vec::from_iter((0..size).map(|rank| if is_reversed { size - 1 - rank } else { rank }));
+        assert_eq!(part.try_probe::<u8>(None, None)?, None, "round {round}");
+        part.barrier()?;
+        assert_members(&part, team, &members)?;
+        for step in 0..round % 11 {
+            let mut sum = [round * step];
+            part.all_reduce(&mut sum, Op::Sum)?;
+            assert_eq!(sum, [size * round * step]);
+        }
+        (0..round % 3 * 150).try_for_each(|_| part.send(&[round; 9], neighbours(&part).1, 0))?;
+        part.barrier()?;
+        if round % 4 == 1 && size > 1 {
+            assert!(part.broadcast(&mut [round], part.rank()).is_err());
+        }
+        // One rank that still holds an old team must keep all from using its memory.
+        kept.take().map_or(Ok(()), |old: Team| old.send(&[round], old.rank(), 0))?;
+        kept = Some(part).filter(|_| round % 8 == 2 && me == round % size);
+    }
+    Ok(())
 }

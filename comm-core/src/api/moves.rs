@@ -71,7 +71,7 @@ impl Team {
         }
         self.caller().note_caller();
         let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
-        self.collectives().exchange(signature, payload_of(data), |round| {
+        self.collectives().exchange(signature, payload_of(data), |round, _| {
             if root != self.rank() {
                 unpack(&round.payload(root), data);
             }

@@ -72,7 +72,7 @@ impl Team {
         let lanes = size_of_val(data) / size_of::<T::ReducedAs>();
         // SAFETY: it consists of those, and gets only what `op` makes of other ranks' values of the same type.
         let data = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<T::ReducedAs>(), lanes) };
-        self.collectives().exchange(signature, payload_of(data), |round| {
+        self.collectives().exchange(signature, payload_of(data), |round, _| {
             fold_payloads(round, (group.rank, group.size()), op, data)
         })
     }

@@ -1,9 +1,11 @@
 //! Making new teams out of the ranks of an old one.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::api::team::Team;
-use crate::base::label::WORLD;
+use crate::base::system::lock;
 use crate::collective::{Call, Signature};
 use crate::group::Group;
 use crate::shm::Region;
@@ -89,14 +91,51 @@ impl Team {
     }
 
     fn divide(&self, signature: Signature, color: usize, key: usize) -> Result<Team> {
-        let wishes = self.collectives().tell_all(signature, [color, key])?;
-        let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
+        let (group, collectives) = (self.group(), self.collectives());
+        // A forked child must not take the lock.
+        group.check()?;
+        let mut spare = lock(&group.job.spare_segment).take();
+        spare = spare.take_if(|spare| spare.region.is_unique());
+        let offer = spare.as_ref().map_or(0, |spare| spare.region.name() << 16 | spare.me as u64);
+        let wishes = collectives.tell_all(signature, [color as u64, key as u64, offer, self.draw_name()])?;
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| wishes[rank][0] == color as u64).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
-        let exchange = |leader: usize, names: [u64; 2]| {
-            let all = self.collectives().tell_all(signature, names)?;
-            Ok([all[leader][0], all[ranks[0]][1]])
+
+        // Only a segment's old members have it, so if as many offer it, they are the same ranks and all are done with it.
+        // Each needs its old place, since its rings lie in its own NUMA node.
+        let on_node = || ranks.iter().filter(|&&rank| !group.is_remote(rank));
+        let spare = spare.filter(|spare| {
+            spare.layout.size == on_node().count()
+                && on_node()
+                    .zip(0..)
+                    .all(|(&rank, place)| wishes[rank][2] == spare.region.name() << 16 | place)
+        });
+        // SAFETY: the offers came after all earlier use, and the exchange below comes before any other.
+        spare.iter().for_each(|spare| unsafe { spare.clear_own_flags() });
+        let exchange = |leader: usize, [claim, _]: [u64; 2]| {
+            Ok([collectives.value_of(signature, group.local_rank_of(leader), claim)?, wishes[ranks[0]][3]])
         };
-        self.form(&ranks, exchange, |team| self.collectives().agree(signature, team))
+        self.form_in(spare.map(|spare| spare.region), &ranks, exchange, |team| {
+            collectives.agree(signature, team)
+        })
+    }
+
+    /// Mapping and faulting in a segment takes ten times as long as the rest of making a team. So a rank keeps the last one.
+    pub(super) fn keep_segment(&self) {
+        let Group { job, segment, .. } = self.group();
+        // Loom cannot be told that its atomics are zeros again.
+        if !cfg!(loom) && segment.region.is_small_part(segment.layout.len()) {
+            *lock(&job.spare_segment) = Some(segment.clone());
+        }
+    }
+
+    /// A name for a team that no other in the job has.
+    fn draw_name(&self) -> u64 {
+        static DRAWN: AtomicU64 = AtomicU64::new(1);
+        let job = &self.group().job;
+        let on_one_node = || DRAWN.fetch_add(1, Relaxed) << 24 | job.rank as u64;
+        job.network.as_ref().map_or_else(on_one_node, |network| network.draw_name())
     }
 
     /// Makes the team of `ranks`, which include this one.
@@ -110,17 +149,30 @@ impl Team {
         exchange: impl FnOnce(usize, [u64; 2]) -> Result<[u64; 2]>,
         conclude: impl FnOnce(Result<Team>) -> Result<Team>,
     ) -> Result<Team> {
+        self.form_in(None, ranks, exchange, conclude)
+    }
+
+    /// The same, where the node's members may already have their memory.
+    fn form_in(
+        &self,
+        region: Option<Region>,
+        ranks: &[usize],
+        exchange: impl FnOnce(usize, [u64; 2]) -> Result<[u64; 2]>,
+        conclude: impl FnOnce(Result<Team>) -> Result<Team>,
+    ) -> Result<Team> {
         let (group, job) = (self.group(), &self.group().job);
         let members: Arc<[usize]> = ranks.iter().map(|&rank| group.members[rank]).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
         let on_node = Vec::from_iter(ranks.iter().copied().filter(|&rank| !group.is_remote(rank)));
         let len = Group::layout(job, on_node.len()).len();
-        let claimed = (on_node[0] == self.rank()).then(|| Region::claim(&job.node, len)).transpose();
+        let claimed = (region.is_none() && on_node[0] == self.rank())
+            .then(|| Region::claim(&job.node, len))
+            .transpose();
         let claim = claimed.iter().flatten().next().map_or(0, |claim| claim.name());
-        let name = job.network.as_ref().map_or(!WORLD, |network| network.draw_name());
-        let [claim, name] = exchange(on_node[0], [claim, name])?;
-        let region =
-            claimed.as_ref().map_err(Error::clone).and_then(|_| Region::open(&job.node, claim, len, 1));
+        let [claim, name] = exchange(on_node[0], [claim, self.draw_name()])?;
+        let open =
+            || claimed.as_ref().map_err(Error::clone).and_then(|_| Region::open(&job.node, claim, len, 1));
+        let region = region.map_or_else(open, Ok);
         conclude(
             region.map(|region| Team::new((job, self.state.helper.clone()), region, members, rank, name)),
         )

@@ -170,6 +170,8 @@ impl Drop for Team {
             group.job.node.count_team(group.job.rank, -1);
             if self.is_world {
                 self.take_in_last_events();
+            } else {
+                self.keep_segment();
             }
         }
     }

@@ -15,7 +15,7 @@ impl Collectives<'_> {
         match self.group().span {
             // SAFETY: a barrier has no buffers.
             Some(_) => unsafe { self.run_anywhere(signature, Task::Barrier) },
-            None => self.exchange(signature, [0; _], |_| {}),
+            None => self.exchange(signature, [0; _], |_, _| {}),
         }
     }
 
@@ -57,11 +57,11 @@ impl Collectives<'_> {
         self.announce(signature, &mut data, root).map(|()| data)
     }
 
-    /// Returns the `value` of this node's first rank. All ranks have agreed on the call before.
-    pub(crate) fn leaders_value(self, signature: Signature, value: u64) -> Result<u64> {
-        self.group()
-            .check()
-            .and_then(|()| self.exchange(signature, [value, 0, 0, 0], |round| round.payload(0)[0]))
+    /// Returns the `value` of the rank of this node that has `local_rank`. All ranks have agreed on the call before.
+    pub(crate) fn value_of(self, signature: Signature, local_rank: usize, value: u64) -> Result<u64> {
+        self.group().check().and_then(|()| {
+            self.exchange(signature, [value, 0, 0, 0], |round, _| round.payload(local_rank)[0])
+        })
     }
 
     /// Returns to each rank its entry of the root's `all`.

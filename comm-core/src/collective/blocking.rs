@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::engine::{Engine, Ticket};
-use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, longest_element};
+use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, longest_element, short};
 use super::sequence::Sequence;
 use super::task::{Epilogue, Folding, Moving, Task};
 use super::{Call, Signature, TeamState};
+use crate::base::reduce::Folder;
 use crate::group::Group;
 use crate::progress::{Awaited, Borrowed, Caller, Step, Waiter};
 use crate::shm::rounds::{Draft, Payload, Round, TreeFold};
@@ -80,7 +81,13 @@ impl<'a> Collectives<'a> {
         let look = || match self.state.engine() {
             Some(engine) if engine.is_finished(ticket) => Step::Done(()),
             Some(engine) if std::mem::replace(&mut seen, engine.steps) != seen => Step::Moved,
-            Some(mut engine) => engine.idle(self.group(), self.state),
+            Some(mut engine) => {
+                if engine.nap(self.group(), self.state) {
+                    Step::Moved
+                } else {
+                    Step::Idle
+                }
+            }
             None => Step::Idle,
         };
         self.waiter(operation).drive_until(look, || self.awaited())
@@ -115,6 +122,21 @@ impl<'a> Collectives<'a> {
         let (group, is_on_one_node) = (self.group(), self.group().span.is_none());
         match task {
             Task::Barrier if is_on_one_node => self.run_on_node(signature, Barrier),
+            Task::Move(moving) if is_on_one_node && short::fits_move(group, &moving) => {
+                // SAFETY: the caller's promise.
+                let payload = unsafe { short::payload_of_move(group, &moving) };
+                // SAFETY: likewise.
+                self.exchange(signature, payload, |round, _| unsafe { short::take(group, &moving, round) })
+            }
+            Task::Fold(folding) if is_on_one_node && short::fits_fold(group, &folding) => {
+                // SAFETY: the caller's promise.
+                let payload = unsafe { short::payload_of_fold(&folding) };
+                // SAFETY: likewise.
+                let fold = |round: &Round<'_>, folder: &mut _| unsafe {
+                    short::fold(group, &folding, round, folder)
+                };
+                self.exchange(signature, payload, fold).map(|()| task.finish(group.rank))
+            }
             Task::Move(Moving { pattern, block, outgoing, incoming, counts: None }) if is_on_one_node => {
                 // SAFETY: the caller's promise.
                 self.run_on_node(signature, unsafe { Move::new(group, pattern, block, outgoing, incoming) })
@@ -144,22 +166,26 @@ impl<'a> Collectives<'a> {
         // It counts from now, though earlier collectives may have to finish first.
         self.engine(operation).map(|_| group.count_collective())?;
         let (engine, mut sequence) = (RefCell::new(self.idle_engine(operation)?), Sequence::new(task));
-        let mut look = || {
+        let mut look = |may_nap: bool| {
             let (mut engine, call) = (engine.borrow_mut(), (signature, &|| self.caller.site()));
             let before = engine.steps;
-            match group.check().and_then(|()| {
-                engine.advance(group, self.state.endpoint_ref(), (call.0, call.1), &mut sequence)
-            }) {
-                Ok(false) if engine.steps == before => engine.idle(group, self.state),
-                Ok(false) => Step::Moved,
-                outcome => Step::Done(outcome.map(drop)),
+            loop {
+                break match group.check().and_then(|()| {
+                    engine.advance(group, self.state.endpoint_ref(), (call.0, call.1), &mut sequence)
+                }) {
+                    Ok(false) if may_nap && engine.nap(group, self.state) => continue,
+                    Ok(false) if engine.steps == before => Step::Idle,
+                    Ok(false) => Step::Moved,
+                    outcome => Step::Done(outcome.map(drop)),
+                };
             }
         };
-        self.all_or_fail(operation, || match look() {
+        // A nap at once saves polling the link. But if waits are timed, it has to be inside one.
+        self.all_or_fail(operation, || match look(group.gate() == 0) {
             Step::Done(outcome) => outcome,
             _ => self
                 .waiter(operation)
-                .drive_until(look, || engine.borrow().awaited(group, &self.state.endpoint()))?,
+                .drive_until(|| look(true), || engine.borrow().awaited(group, &self.state.endpoint()))?,
         })
     }
 
@@ -200,13 +226,14 @@ impl<'a> Collectives<'a> {
         self,
         signature: Signature,
         payload: Payload,
-        read: impl FnOnce(&Round<'_>) -> R,
+        read: impl FnOnce(&Round<'_>, &mut Folder) -> R,
     ) -> Result<R> {
         let (group, operation) = (self.group(), signature.name());
         let workspace = &mut self.idle_engine(operation)?.workspace;
         workspace.rounds.post(&group.segment, signature.header(), &Draft::new(payload), false);
         self.await_round(signature, workspace, None).inspect_err(|_| drop(group.abandon(operation)))?;
-        workspace.open(group, signature).map(|round| read(&round)).map_err(|error| self.fail_round(error))
+        let round = workspace.open(group, signature).map_err(|error| self.fail_round(error))?;
+        Ok(read(&round, &mut workspace.folder))
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use super::{Signature, TeamState};
 use crate::base::site::Site;
 use crate::group::Group;
 use crate::p2p::Endpoint;
-use crate::progress::{Awaited, Step};
+use crate::progress::Awaited;
 use crate::{Error, Result};
 
 /// One rank's part in all of a team's collectives.
@@ -178,15 +178,11 @@ impl Engine {
         outcome.inspect(|&is_finished| self.finished += u64::from(is_finished))
     }
 
-    /// For a wait that has found nothing to do. It may sleep for a moment, unless transfers are pending.
+    /// For a wait that can go no further. It may sleep for a moment, unless transfers are pending, and says whether it has.
     #[inline]
-    pub(super) fn idle<R>(&mut self, group: &Group, state: &TeamState) -> Step<R> {
-        if let Some(across) = &mut self.across
-            && !state.endpoint().has_transfers()
-        {
-            across.nap(group, &self.workspace);
-        }
-        Step::Idle
+    pub(super) fn nap(&mut self, group: &Group, state: &TeamState) -> bool {
+        let is_free = |_: &&mut Box<Across>| !state.endpoint().has_transfers();
+        self.across.as_mut().filter(is_free).is_some_and(|across| across.nap(group, &self.workspace))
     }
 
     pub(crate) fn awaited(&self, group: &Group, endpoint: &Endpoint) -> Awaited {

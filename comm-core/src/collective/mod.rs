@@ -18,7 +18,7 @@ pub(crate) use self::engine::{Tally, Ticket};
 pub use self::signature::{Call, Signature, mismatch};
 pub(crate) use self::state::{Guest, TeamState};
 pub(crate) use self::task::{Counts, Epilogue, Folding, Goal, Moving, Pattern, Task};
-use crate::base::copy::{SINGLE_COPY_FROM, piece_size};
+use crate::base::copy::{CROWDED_PIECE, SINGLE_COPY_FROM, piece_size};
 use crate::net::LONGEST_WHOLE;
 use crate::p2p::EAGER;
 use crate::shm::{inbox, rounds};
@@ -35,6 +35,7 @@ impl Collectives<'_> {
         let mut points = vec![rounds::INLINE, rounds::ANNEX, inbox::INLINE, 128, EAGER, SINGLE_COPY_FROM];
         points.extend([rounds::INLINE / size, piece / size.saturating_sub(1).max(1), piece * rounds::DEPTH]);
         points.extend([piece_size(0), piece, slice, slice * size, 2 * slice * size, capacity / 2]);
+        points.push(CROWDED_PIECE.min(capacity));
         for extra in node::crossover::limits(capacity) {
             points.extend([extra / size, extra / size.saturating_sub(2).max(1)]);
         }

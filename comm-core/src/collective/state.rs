@@ -138,6 +138,10 @@ impl Driver for TeamState {
         drive_past(self, || self.endpoint().reader.is_past(mark))
     }
 
+    fn is_busy_on_node_only(&self) -> bool {
+        !self.endpoint().may_need_link(self.group())
+    }
+
     fn inbox_blocked_for(&self) -> Duration {
         self.endpoint().reader.blocked_for(&self.group().segment)
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use crate::base::copy::{Caches, Copier, Writer};
+use crate::base::copy::{CROWDED_PIECE, Caches, Copier, Writer, piece_size};
 use crate::base::exit_state::ExitState;
 use crate::base::reduce::Simd;
 use crate::base::settings::{Choice, Settings};
@@ -16,6 +16,7 @@ use crate::group::{CLOSED, Group};
 use crate::net::Network;
 use crate::seam::bootstrap::{Bootstrap, SharedBootstrap};
 use crate::seam::closing::Closing;
+use crate::shm::team_segment::TeamSegment;
 use crate::shm::{Node, machine, ring_size};
 use crate::{Error, Result};
 
@@ -31,11 +32,17 @@ pub(crate) struct Job {
     pub(crate) simd: Simd,
     pub(crate) copier: Copier,
     pub(crate) ring_size: usize,
+    /// Whether the node's ranks outnumber their cores. They all find the same.
+    pub(crate) is_crowded: bool,
     /// Whether a waiting rank may hold on to its core.
     pub(crate) spins: bool,
     /// Whether it shares its core, and has a session of its own, as MPICH's launcher gives each rank. Linux shares a core
     /// equally between sessions whoever yields, so a rank that waits would take as much time as one that works.
     pub(crate) yields_in_vain: bool,
+    /// Whether a control group gives the node's ranks less processor time than they could use. Waiting then uses it up.
+    pub(crate) is_throttled: bool,
+    /// The segment of the team that was dropped last, for the next team of the same ranks.
+    pub(crate) spare_segment: Mutex<Option<TeamSegment>>,
     pub(crate) counter_pool: CounterPool,
     /// The contexts that the user holds.
     pub(crate) contexts: AtomicUsize,
@@ -63,14 +70,18 @@ impl Job {
         // The copies take `shared` for what a writer and its reader have between them.
         let shared = machine::shared_cache_size() * 2 / node.cache_sharers(rank).max(2);
         let caches = Caches { private: machine::private_cache_size(), shared };
-        let spins = settings.spin == Choice::On || settings.spin == Choice::Auto && !node.is_crowded();
+        let is_crowded = node.is_crowded();
+        let spins = settings.spin == Choice::On || settings.spin == Choice::Auto && !is_crowded;
         Ok(Arc::new(Self {
             rank,
             simd,
             copier: Copier::new(simd, caches, settings.non_temporal != Choice::Off),
             ring_size: ring_size(&settings),
+            is_crowded,
             spins,
             yields_in_vain: !spins && leads_its_session(),
+            is_throttled: settings.spin == Choice::Auto && node.is_throttled(),
+            spare_segment: Mutex::default(),
             node,
             trace: settings.trace.as_ref().map(|_| Trace::new(settings.trace_limit)),
             trace_writer: Mutex::default(),
@@ -124,6 +135,12 @@ impl Job {
     /// Whether the ranks outnumber their cores, and the user has not said how they are to wait.
     pub(crate) fn takes_turns(&self) -> bool {
         !self.spins && self.settings.spin == Choice::Auto
+    }
+
+    /// The bytes that go through a ring at a time, of `total`. Where ranks share cores, each piece may cost a task switch.
+    #[inline]
+    pub(crate) fn piece_size(&self, total: usize) -> usize {
+        if self.is_crowded { CROWDED_PIECE } else { piece_size(total) }
     }
 
     pub(crate) fn writer(&self) -> Writer {

@@ -63,7 +63,7 @@ impl Group {
         let group = Arc::new(Self {
             gate: AtomicU8::new(gate),
             rank,
-            name: if id == WORLD || network.is_some() { id } else { !segment.region.name() },
+            name: id,
             // SAFETY: `drop` removes the channel before the segment goes.
             span: network.map(|network| unsafe { Span::new((network, id), &members, &topology, &segment) }),
             local_rank,

@@ -48,6 +48,7 @@ impl Label {
 
 impl Filter {
     /// The key of the messages that it accepts, in the one shape that it has.
+    #[inline]
     fn key(self, shape: Shape) -> Option<u64> {
         let own = self.from.map_or(0, |_| BY_SOURCE) | self.tag.map_or(0, |_| BY_TAG);
         let label = Label { from: self.from.unwrap_or(0), tag: self.tag.unwrap_or(0), ..Label::default() };
@@ -62,6 +63,7 @@ impl Keyed for (Label, Early) {
 }
 
 impl Keyed for (Filter, TransferId) {
+    #[inline]
     fn key(&self, shape: Shape) -> Option<u64> {
         self.0.key(shape)
     }
@@ -84,6 +86,11 @@ impl Matcher {
     #[inline]
     pub(crate) fn has_receives(&self) -> bool {
         !self.receives.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn has_messages(&self) -> bool {
+        !self.messages.is_empty()
     }
 
     fn place_of_message(&mut self, filter: Filter) -> Option<Place> {
@@ -113,6 +120,7 @@ impl Matcher {
         Found::Whole(self.messages.remove(place).0)
     }
 
+    #[inline]
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<TransferId> {
         self.take_receive_if(label, |_| true)
     }
@@ -133,6 +141,7 @@ impl Matcher {
         self.messages.push((label, message));
     }
 
+    #[inline]
     pub(super) fn keep_receive(&mut self, filter: Filter, id: TransferId) -> Stamp {
         self.receives.push((filter, id))
     }

@@ -36,6 +36,9 @@ pub(crate) const EAGER: usize = or_tiny(16 << 10, 1 << 10);
 /// While messages keep coming from this node, the link is still polled after so many of them.
 const TURNS_BETWEEN_POLLS: u32 = 8;
 
+/// A wait looks through the transfers with so many first numbers, and assumes the worst of any others.
+const MOST_LOOKED_AT: TransferId = 256;
+
 /// What became of a scope's transfers that nobody asked for.
 #[derive(Default)]
 pub(crate) struct Unclaimed {
@@ -63,6 +66,9 @@ pub(crate) struct Endpoint {
     turns_since_poll: u32,
     copier: Copier,
     single_copy: SingleCopy,
+    /// The bytes that have come in chunks, and their number when the last timed receive began.
+    chunked: usize,
+    chunked_before: usize,
     /// By local rank, with whether its ring has been used.
     writers: Box<[(Writer, bool)]>,
     /// How many more peers' rings this rank will map ahead of use.
@@ -88,6 +94,8 @@ impl Endpoint {
             turns_since_poll: 0,
             copier: group.job.copier,
             single_copy: SingleCopy::new(group.job.settings.single_copy, true),
+            chunked: 0,
+            chunked_before: 0,
             writers: (0..group.local_size()).map(|_| (group.job.writer(), false)).collect(),
             rings_to_warm: group.segment.rings_to_warm(),
             own_ring_is_warm: false,
@@ -119,7 +127,18 @@ impl Endpoint {
     }
 
     pub(crate) fn has_transfers(&self) -> bool {
-        !self.transfers.is_empty()
+        self.transfers.len() > 0
+    }
+
+    /// Whether a transfer may be waiting for another node.
+    pub(crate) fn may_need_link(&self, group: &Group) -> bool {
+        let is_on_node = |transfer: &&Transfer| match transfer.stage {
+            Stage::Done => true,
+            Stage::Posted(filter, _) => filter.from.is_some_and(|from| !group.is_remote(from)),
+            _ => !group.is_remote(transfer.label.from),
+        };
+        let looked_at = (0..MOST_LOOKED_AT).filter_map(|id| self.transfers.get(id));
+        group.span.is_some() && looked_at.filter(is_on_node).count() < self.transfers.len()
     }
 
     pub(crate) fn bytes_moved(&self, id: TransferId) -> usize {
@@ -160,11 +179,13 @@ impl Endpoint {
     pub(crate) fn detach(&mut self, id: TransferId) {
         self.transfers[id].is_detached = true;
         if self.is_done(id) {
-            let outcome = self.transfers[id].outcome();
-            match (self.transfers.state_of(id), outcome) {
-                (Some(list), Ok(label)) => list.received_bytes += label.map_or(0, |label| label.bytes),
-                (Some(list), Err(error)) => _ = list.first_error.get_or_insert(error),
-                (None, _) => {}
+            let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, .. } =
+                &self.transfers[id];
+            let is_exact = bytes == limit && !cut;
+            if let Some(error) = (!is_exact).then(|| transfer.outcome().err()).flatten() {
+                self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
+            } else if let Some(list) = self.transfers.state_of(id).filter(|_| element != 0) {
+                list.received_bytes += bytes;
             }
             self.transfers.remove(id);
         }

@@ -28,6 +28,8 @@ pub(super) struct Peer {
     pub(super) unannounced: VecDeque<TransferId>,
     /// Transfers with an answer or a chunk to post.
     pub(super) due: VecDeque<TransferId>,
+    /// The receive that takes the bytes which follow its latest offer.
+    pub(super) takes_ahead: Option<TransferId>,
     /// Whether it is listed among the endpoint's busy peers, and among its stalled ones.
     pub(super) is_busy: bool,
     is_stalled: bool,

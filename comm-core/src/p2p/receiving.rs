@@ -57,6 +57,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// `into` is valid for writes, and otherwise unused, until the transfer is finished or cancelled.
+    #[inline(always)]
     pub(crate) unsafe fn start_recv(
         &mut self,
         group: &Group,
@@ -73,7 +74,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// As for [`start_recv`](Self::start_recv), which goes for that argument and the function's result too.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start_recv_with(
         &mut self,
         group: &Group,
@@ -85,21 +86,27 @@ impl Endpoint {
         let transfer =
             Transfer { allocate, ..Transfer::new(Label::default(), into.cast(), into.len(), element) };
         let id = self.transfers.insert(transfer, list);
-        let Some((label, message)) = self.matcher(filter.lane).take_message(filter) else {
+        if !(self.matcher(filter.lane).has_messages() && self.take_early(group, id, filter)) {
             self.transfers[id].stage =
                 Stage::Posted(filter, self.matcher(filter.lane).keep_receive(filter, id));
             if filter.lane == Lane::User {
                 self.missed(group, filter.from);
             }
-            return id;
-        };
+        }
+        id
+    }
+
+    /// Gives a new receive the first message that waits for it, and says whether there was one.
+    #[inline(never)]
+    fn take_early(&mut self, group: &Group, id: TransferId, filter: Filter) -> bool {
+        let Some((label, message)) = self.matcher(filter.lane).take_message(filter) else { return false };
         self.release(group, label.from, message.cost(label));
         match message {
             Early::Short(data) => self.deliver(id, label, &data[..label.bytes]),
             Early::Long(data) => self.deliver(id, label, &data),
             Early::Offered(offer) => self.answer(group, id, label, offer),
         }
-        id
+        true
     }
 
     /// The first message that a receive with this filter would take.
@@ -141,10 +148,12 @@ impl Endpoint {
     }
 
     pub(super) fn arrive_offer(&mut self, group: &Group, label: Label, offer: Offer) {
+        self.peers.of(group, label.from).takes_ahead = None;
         let Some(id) = self.matcher(label.lane).take_receive(label) else {
             return self.keep(group, label, Early::Offered(offer));
         };
         self.refund(group, label.from, cost(0));
+        self.transfers[id].takes_ahead = true;
         self.answer(group, id, label, offer);
     }
 
@@ -169,6 +178,9 @@ impl Endpoint {
         self.transfers[id].match_with(label);
         let accepts = (1..=self.transfers[id].limit).contains(&label.bytes)
             && (group.is_remote(label.from) || !self.read_from_sender(group, id, offer));
+        if accepts && self.transfers[id].takes_ahead {
+            self.peers.of(group, label.from).takes_ahead = Some(id);
+        }
         self.transfers[id].stage = Stage::Answering { sender: offer.sender, accepts };
         self.post_or_queue(group, id);
     }
@@ -189,7 +201,8 @@ impl Endpoint {
         let way = if is_away { None } else { self.single_copy.pick(bytes) };
         let began = way.map(|_| Instant::now());
         if !is_away && way != Some(Way::Alternative) {
-            transfer.began = began;
+            (transfer.began, self.chunked_before) =
+                (began, if began.is_some() { self.chunked } else { self.chunked_before });
             return false;
         }
         // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
@@ -211,8 +224,14 @@ impl Endpoint {
         // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
         unsafe { copier.copy(transfer.buffer.add(transfer.moved), chunk.as_ptr(), chunk.len()) };
         (transfer.moved, self.steps) = (transfer.moved + chunk.len(), self.steps + 1);
+        self.chunked = self.chunked.wrapping_add(chunk.len());
         if transfer.moved == transfer.label.bytes {
-            transfer.began.inspect(|&began| self.single_copy.record(Way::Usual, began, transfer.moved));
+            if let Some(began) = transfer.began {
+                // Messages whose chunks come in turns share the time.
+                let all = self.chunked.wrapping_sub(self.chunked_before).max(transfer.moved);
+                let others = began.elapsed().mul_f64(1.0 - transfer.moved as f64 / all as f64);
+                self.single_copy.record(Way::Usual, began + others, transfer.moved);
+            }
             self.complete(id);
         }
     }

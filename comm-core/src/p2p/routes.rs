@@ -3,11 +3,11 @@
 use std::ptr::{NonNull, slice_from_raw_parts};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Endpoint;
 use super::matching::Early;
 use super::peers::cost;
 use super::transfer::{Offer, Stage, Transfer};
-use crate::base::copy::piece_size;
+use super::{EAGER, Endpoint};
+use crate::base::copy::SINGLE_COPY_FROM;
 use crate::base::label::{Label, Lane, TransferId};
 use crate::group::{Group, REMOTE, Span};
 use crate::net::{Claim, Completion, Frame, LockedLink, Owner, Token};
@@ -30,6 +30,10 @@ pub(super) mod kind {
     pub(crate) const CHUNK: u32 = 4;
     /// The sender cannot get the next bytes. The word is the receiver's transfer.
     pub(crate) const CUT: u32 = 5;
+    /// The first bytes, straight after the offer. They are dropped unless a receive was waiting for that.
+    pub(crate) const AHEAD: u32 = 6;
+    /// Like [`ACCEPT`], from a receive that takes those.
+    pub(crate) const ACCEPT_REST: u32 = 7;
 }
 
 impl Arrival {
@@ -205,13 +209,41 @@ impl Endpoint {
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
             let payload = bytemuck::bytes_of(&offer);
             // SAFETY: the payload is short.
-            return unsafe { self.post(group, local_rank, kind::OFFER, label.tag, payload) };
+            let is_posted = unsafe { self.post(group, local_rank, kind::OFFER, label.tag, payload) };
+            if is_posted
+                && offer.address != 0
+                && (EAGER + 1..SINGLE_COPY_FROM).contains(&label.bytes)
+                && group.job.spins
+            {
+                self.send_ahead(group, local_rank, id);
+            }
+            return is_posted;
         }
         let (from, tag, len, transfer) = (group.rank as u64, label.wire_tag(), offer.len, id.into());
         with_link(group, |link, team| {
             link.tell(group.members[label.from], Frame::Offer { team, from, tag, len, transfer })
         });
         true
+    }
+
+    /// Short chunks let the receiver begin early. A scope's sends mostly cross others, so its receiver is busy anyway.
+    fn chunk_size(&mut self, group: &Group, id: TransferId) -> usize {
+        let total =
+            if self.transfers.state_of(id).is_some() { usize::MAX } else { self.transfers[id].label.bytes };
+        group.job.piece_size(total).min(inbox::longest_payload(group.segment.layout.ring_size))
+    }
+
+    /// Fills the time until an offer is answered. Some of the message is always left.
+    fn send_ahead(&mut self, group: &Group, local_rank: usize, id: TransferId) {
+        let (buffer, len) = (self.transfers[id].buffer, self.chunk_size(group, id).min(EAGER));
+        for start in (0..EAGER / len).map(|piece| piece * len) {
+            let piece = slice_from_raw_parts(buffer.wrapping_add(start), len);
+            // SAFETY: whoever started the send keeps its bytes valid, and they are more than `EAGER`.
+            if !unsafe { self.post(group, local_rank, kind::AHEAD, 0, piece) } {
+                break;
+            }
+            self.transfers[id].moved += len;
+        }
     }
 
     pub(super) fn send_answer(
@@ -221,9 +253,13 @@ impl Endpoint {
         sender: TransferId,
         accepts: bool,
     ) -> bool {
-        let Transfer { label, buffer, .. } = self.transfers[id];
+        let Transfer { label, buffer, takes_ahead, .. } = self.transfers[id];
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
-            let kind = if accepts { kind::ACCEPT } else { kind::RELEASE };
+            let kind = match (accepts, takes_ahead) {
+                (true, true) => kind::ACCEPT_REST,
+                (true, false) => kind::ACCEPT,
+                (false, _) => kind::RELEASE,
+            };
             // SAFETY: the payload is `id`.
             return unsafe { self.post(group, local_rank, kind, sender, bytemuck::bytes_of(&id)) };
         }
@@ -247,9 +283,7 @@ impl Endpoint {
         let Transfer { label, buffer, limit, moved, cut, .. } = self.transfers[id];
         let data = buffer.wrapping_add(moved);
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
-            let len = piece_size(label.bytes)
-                .min(inbox::longest_payload(group.segment.layout.ring_size))
-                .min(limit - moved);
+            let len = self.chunk_size(group, id).min(limit - moved);
             let kind = if cut { kind::CUT } else { kind::CHUNK };
             // SAFETY: whoever started the send keeps the bytes from `moved` to `limit` valid.
             return unsafe {
@@ -320,8 +354,12 @@ impl Endpoint {
                 let offer: Offer = bytemuck::pod_read_unaligned(payload);
                 self.arrive_offer(group, Label { bytes: offer.len as usize, ..label }, offer);
             }
-            kind::ACCEPT => {
+            kind @ (kind::ACCEPT | kind::ACCEPT_REST) => {
+                self.transfers[id].moved *= usize::from(kind == kind::ACCEPT_REST);
                 self.answered(group, id, Some(bytemuck::pod_read_unaligned::<TransferId>(payload).into()))
+            }
+            kind::AHEAD => {
+                self.peers.of(group, label.from).takes_ahead.into_iter().for_each(|id| self.fill(id, payload))
             }
             kind::RELEASE => self.answered(group, id, None),
             kind::CHUNK => self.fill(id, payload),

@@ -61,6 +61,8 @@ pub(super) struct Transfer {
     pub(super) cut: bool,
     /// It is a receive that a whole message from another node is arriving in.
     pub(super) owes_credit: bool,
+    /// It is a receive that was waiting when its offer came.
+    pub(super) takes_ahead: bool,
     /// Nobody will ask for it, so it is forgotten as soon as it is done.
     pub(super) is_detached: bool,
     /// It is listed among the endpoint's finished transfers when it is done.
@@ -87,6 +89,7 @@ impl Transfer {
             cut,
             owes_credit,
             is_detached,
+            takes_ahead: false,
             is_watched: false,
             allocate: None,
         }

@@ -23,6 +23,11 @@ pub(crate) trait Driver {
 
     /// How long callers of this have found the inbox's front cell claimed and not filled.
     fn inbox_blocked_for(&self) -> Duration;
+
+    /// Whether it is known to have no transfer with another node.
+    fn is_busy_on_node_only(&self) -> bool {
+        false
+    }
 }
 
 thread_local! {

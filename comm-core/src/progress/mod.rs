@@ -11,6 +11,7 @@ mod traced;
 mod verdict;
 mod wait;
 
+pub(crate) use backoff::{LONGEST_NAP, may_nap};
 pub(crate) use biased::{Biased, Borrowed, Taken};
 pub(crate) use caller::Caller;
 pub(crate) use driver::{Driver, OpenScope};

@@ -42,8 +42,8 @@ impl<T, S: Default> Requests<T, S> {
         self.lists.insert(List { oldest: NONE, newest: NONE, state: S::default() }) as ListId
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// The list must be empty.

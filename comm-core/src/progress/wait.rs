@@ -165,13 +165,13 @@ impl Waiter<'_> {
 
     fn run(self, look: &mut dyn FnMut() -> Step<()>, awaited: &dyn Fn() -> Awaited) -> Result<()> {
         let group = self.group;
-        let (mut backoff, mut clocks) = (Backoff::new(group), None::<WaitClocks<'_>>);
+        let (mut backoff, mut clocks) = (Backoff::new(self), None::<WaitClocks<'_>>);
         let mut woken = None;
         self.note_thread();
         loop {
             match woken.take().unwrap_or_else(|| self.turn(look)) {
                 (Step::Done(()), _) => return Ok(()),
-                (Step::Moved, _) => (backoff, clocks) = (Backoff::new(group), None),
+                (Step::Moved, _) => (backoff, clocks) = (Backoff::new(self), None),
                 // Unrelated traffic must not hide a lost peer or hold off a timeout.
                 (Step::Idle, moved) => {
                     if !backoff.spin(moved) {
@@ -244,7 +244,7 @@ impl Waiter<'_> {
                 &missing,
             )?;
         }
-        Ok(backoff.give_way(since(clocks.idle_since), moved, eventful_turn))
+        Ok(backoff.give_way(since(clocks.idle_since), moved, awaited, eventful_turn))
     }
 
     /// One look for a caller that does not wait, but may well be calling in a loop.

@@ -144,7 +144,7 @@ impl Allocator<'_> {
         // Memory that all have dropped must not count as used. Between nodes, the ranks let go of that as they meet.
         collectives.meet(signature)?;
         if group.span.is_some() {
-            collectives.leaders_value(signature, 0)?;
+            collectives.value_of(signature, 0, 0)?;
         }
         let total = (bytes as u64).saturating_mul(size as u64);
         let too_much = |reason: &str| {
@@ -164,7 +164,7 @@ impl Allocator<'_> {
         let len = self.collectives.agree(signature, checked)?;
         let claimed = (me == 0).then(|| Region::claim(node, len)).transpose();
         let claim = claimed.iter().flatten().next().map_or(0, |claim| claim.name());
-        let name = collectives.leaders_value(signature, claim)?;
+        let name = collectives.value_of(signature, 0, claim)?;
         let mut window = [0];
         if let Some(span) = &group.span {
             window = [if group.rank == 0 { span.network.draw_name() } else { 0 }];

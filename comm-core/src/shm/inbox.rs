@@ -95,7 +95,9 @@ pub(crate) unsafe fn post(
 ) -> bool {
     let (member, len) = (segment.member(to), envelope.len as usize);
     let (ring_size, gap) = (segment.layout.ring_size, segment.gap_before(len));
-    let Some(mut claim) = claim(member, if len > INLINE { gap + len } else { 0 }, ring_size as u32) else {
+    let Some(mut claim) =
+        claim(member, if len > INLINE { gap + len } else { 0 }, ring_size as u32, segment.layout.size == 2)
+    else {
         return false;
     };
     claim.bytes = claim.bytes.wrapping_add(gap as u32);
@@ -127,7 +129,7 @@ pub(crate) unsafe fn post(
 
 /// Claims the next cell and `len` bytes in one piece, and returns where they start.
 #[inline(always)]
-fn claim(member: &Member, len: usize, ring_size: u32) -> Option<Position> {
+fn claim(member: &Member, len: usize, ring_size: u32, is_only_sender: bool) -> Option<Position> {
     let len = len.next_multiple_of(LINE) as u32;
     loop {
         // Pairs with the release in `Reader::publish`: the owner is done with all before the head.
@@ -147,7 +149,11 @@ fn claim(member: &Member, len: usize, ring_size: u32) -> Option<Position> {
             }
             return None;
         }
-        if member.tail.0.compare_exchange_weak(seen, end.pack(), Relaxed, Relaxed).is_ok() {
+        // A compare-exchange waits for the stores of the message before.
+        if is_only_sender {
+            member.tail.0.store(end.pack(), Relaxed);
+            return Some(start);
+        } else if member.tail.0.compare_exchange_weak(seen, end.pack(), Relaxed, Relaxed).is_ok() {
             return Some(start);
         }
     }

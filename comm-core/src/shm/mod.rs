@@ -228,12 +228,24 @@ impl Node {
         alike.min(machine::cores_per_cache())
     }
 
-    /// Whether the ranks outnumber the cores that they may run on.
-    pub(crate) fn is_crowded(&self) -> bool {
+    /// How many ranks there are, and how many cores they may run on.
+    fn ranks_and_cores(&self) -> (usize, usize) {
         let entries = Vec::from_iter(self.ranks_here().map(|rank| self.entry(rank)));
         let in_any_mask =
             |word: usize| entries.iter().fold(0, |all, entry| all | entry.cores[word].load(Relaxed));
-        entries.len() > (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones() as usize).sum()
+        (entries.len(), (0..machine::CORE_WORDS).map(|word| in_any_mask(word).count_ones() as usize).sum())
+    }
+
+    /// Whether the ranks outnumber the cores that they may run on.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let (ranks, cores) = self.ranks_and_cores();
+        ranks > cores
+    }
+
+    /// Whether they could keep more cores busy than this process's control group pays for.
+    pub(crate) fn is_throttled(&self) -> bool {
+        let (ranks, cores) = self.ranks_and_cores();
+        !cfg!(loom) && machine::core_quota().is_some_and(|quota| quota < ranks.min(cores) as f64)
     }
 
     fn record_lock(&self, command: libc::c_int, rank: usize) -> std::io::Result<libc::flock> {

@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use comm_bytes::internal::{HUGE_PAGE, Mapping, each_used};
 use rustix::param::page_size;
@@ -24,14 +26,26 @@ pub(crate) struct Claim {
 ///
 /// One rank [claims](Self::claim) the range, tells the others its name, and keeps the claim until all have
 /// [opened](Self::open) it or it has given up.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Region {
+    start: NonNull<u8>,
+    held: Arc<Held>,
+}
+
+// SAFETY: the pointer is that of the mapping, which any thread may use.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+#[derive(Debug)]
+struct Held {
     #[cfg(not(any(loom, unicomm_sanitize)))]
     mapping: Mapping,
     #[cfg(any(loom, unicomm_sanitize))]
     mapping: Arc<Mapping>,
     claim: Claim,
     offset: u64,
+    is_used: AtomicBool,
 }
 
 pub(super) fn file_size_limit(limit: u64) -> Error {
@@ -105,22 +119,41 @@ impl Region {
         let mapping = claim.node.file.map(offset, len, align);
         #[cfg(any(loom, unicomm_sanitize))]
         let mapping = super::one_mapping::map(&claim.node, claim.name, offset, len, align);
-        Ok(Self { mapping: mapping.map_err(|cause| cannot_map(len, cause))?, claim, offset })
+        let mapping = mapping.map_err(|cause| cannot_map(len, cause))?;
+        Ok(Self {
+            start: mapping.start(),
+            held: Arc::new(Held { mapping, claim, offset, is_used: false.into() }),
+        })
     }
 
     #[inline]
     pub(crate) fn start(&self) -> NonNull<u8> {
-        self.mapping.start()
+        self.start
     }
 
     /// That of its claim.
     pub(crate) fn name(&self) -> u64 {
-        self.claim.name
+        self.held.claim.name
+    }
+
+    /// True once for a region and its clones.
+    pub(crate) fn is_first_use(&self) -> bool {
+        !self.held.is_used.swap(true, Relaxed)
+    }
+
+    /// Whether it has no clone left. All that was done through those then happens before what follows.
+    pub(crate) fn is_unique(&mut self) -> bool {
+        Arc::get_mut(&mut self.held).is_some()
+    }
+
+    /// Whether `ulimit -f` leaves room for many of `len` bytes.
+    pub(crate) fn is_small_part(&self, len: usize) -> bool {
+        len as u64 <= self.held.claim.node.file_size / 64
     }
 
     /// Whether the caller runs in the process that opened the region, and not in a fork of it.
     pub(crate) fn is_held_here(&self) -> bool {
-        self.claim.process == std::process::id()
+        self.held.claim.process == std::process::id()
     }
 
     /// Makes a range resident, so that no later touch can fail.
@@ -128,16 +161,16 @@ impl Region {
         let len = range.len() as u64;
         let failed =
             |cause| Error::out_of_memory(format!("could not get {len} bytes of shared memory: {cause}"));
-        self.claim.node.file.commit(self.offset + range.start as u64, len).map_err(failed)
+        self.held.claim.node.file.commit(self.held.offset + range.start as u64, len).map_err(failed)
     }
 
     /// Visits the parts of `len` bytes from `offset` that may hold anything but zeros, as ranges from there.
     pub(crate) fn each_used(&self, offset: usize, len: usize, visit: impl FnMut(Range<usize>)) {
-        each_used(self.claim.node.file.as_fd(), self.offset + offset as u64, len, visit);
+        each_used(self.held.claim.node.file.as_fd(), self.held.offset + offset as u64, len, visit);
     }
 
     /// Takes a range's page faults now, in huge pages where the kernel allows.
     pub(crate) fn warm(&self, range: Range<usize>) {
-        self.mapping.warm(range);
+        self.held.mapping.warm(range);
     }
 }

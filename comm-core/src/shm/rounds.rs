@@ -19,7 +19,7 @@ use super::team_segment::{Layout, Ring, TeamSegment};
 use super::tree::{self, Branch, MOST_WITHOUT_TREE, PARTIAL, Tree};
 use crate::base::copy::{self, Writer};
 use crate::base::reduce::Operator;
-use crate::base::sync::{self, AtomicU32, Plain, this_core};
+use crate::base::sync::{self, AtomicU32, Plain};
 use crate::base::tiny::{first_count, or_tiny};
 
 pub(crate) const DEPTH: usize = 4;
@@ -82,6 +82,11 @@ pub(crate) struct SyncSlot {
 }
 
 impl SyncSlot {
+    /// For a segment that is about to serve another team.
+    pub(super) fn clear(&self) {
+        self.sequence.store(0, Relaxed);
+    }
+
     #[inline]
     fn is_posted(&self, round: u32) -> bool {
         // Pairs with the release in `post`. A branch passes on what its leader acquired.
@@ -257,15 +262,11 @@ impl RoundBuffer {
     /// Where ranks share cores: how often it is worth looking for the next round before giving up the core. That is
     /// only if all that it waits for are on other cores, since yielding would pass this one round among ranks that wait too.
     pub(crate) fn looks_before_yield(&self, segment: &TeamSegment) -> usize {
-        let here = this_core() + 1;
-        let core_of = |rank| &segment.member(rank).control.core;
-        if core_of(segment.me).load(Relaxed) != here {
-            core_of(segment.me).store(here, Relaxed);
-        }
+        let here = segment.note_core();
         let (slots, mut due) = (segment.slots(self.read), 0);
         let is_due = |rank: usize| self.climb.is_some() && rank == 0 || !slots[rank].is_posted(self.read);
         for rank in (0..segment.layout.size).filter(|&rank| rank != segment.me && is_due(rank)) {
-            if [0, here].contains(&core_of(rank).load(Relaxed)) {
+            if [0, here].contains(&segment.core_of(rank)) {
                 return 0;
             }
             due += 1;

@@ -1,6 +1,7 @@
 //! The layout of a team's shared memory on one node: flags for all, and two rings for each member.
 //! Members are numbered by their local ranks.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -16,7 +17,7 @@ use crate::base::copy::WORTH_WATCHING;
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::site::SiteText;
 use crate::base::status::Refusal;
-use crate::base::sync::{self, AtomicU32, AtomicU64, fence};
+use crate::base::sync::{self, AtomicU32, AtomicU64, fence, this_core};
 use crate::base::tiny::or_tiny;
 use crate::seam::roster::Sleeper;
 
@@ -36,7 +37,7 @@ pub(crate) struct RankControl {
     /// 1 while a thread of the member sleeps on this word.
     asleep: AtomicU32,
     /// Where ranks share cores: one more than the core on which the member last waited, or 0. Only a hint.
-    pub(crate) core: atomic::AtomicU32,
+    core: atomic::AtomicU32,
 }
 
 /// A member's flags, followed in memory by a counter for each sender.
@@ -128,7 +129,7 @@ impl Layout {
 }
 
 /// A team's region, seen through its layout. Everything in it is valid as zeros.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TeamSegment {
     pub(crate) region: Region,
     pub(crate) layout: Layout,
@@ -183,9 +184,47 @@ impl TeamSegment {
         self.member(self.me)
     }
 
+    /// Says on which core this member runs, and returns that as [`core_of`](Self::core_of) does.
+    pub(crate) fn note_core(&self) -> u32 {
+        let here = this_core() + 1;
+        if self.core_of(self.me) != here {
+            self.own().control.core.store(here, Relaxed);
+        }
+        here
+    }
+
+    /// One more than the core on which a member last waited, or 0.
+    pub(crate) fn core_of(&self, local_rank: usize) -> u32 {
+        self.member(local_rank).control.core.load(Relaxed)
+    }
+
+    /// Makes this member's flags zeros again, and for the first member also those that all have in common. Nothing reads a
+    /// ring or a payload before it is written.
+    ///
+    /// # Safety
+    /// Whatever any member has done with the segment happens before this, and whatever it will do after.
+    pub(crate) unsafe fn clear_own_flags(&self) {
+        let (Layout { size, members_at, member_stride, .. }, me) = (self.layout, self.me);
+        // SAFETY: the caller's promise; each range lies in the region and is valid as zeros.
+        let clear =
+            |range: Range<usize>| unsafe { self.region.start().add(range.start).write_bytes(0, range.len()) };
+        let own = members_at + me * member_stride;
+        let cells = own + offset_of!(Member, cells);
+        let skipped = if self.own().tail.0.load(Relaxed) == 0 { CELLS * size_of::<Cell>() } else { 0 };
+        clear(own..cells);
+        clear(cells + skipped..own + member_stride);
+        if me == 0 {
+            clear(0..SLOTS_AT);
+        }
+        for round in 0..rounds::SLOTS as u32 {
+            let (ranks, branches) = self.slots(round).split_at(size);
+            branches.iter().filter(|_| me == 0).chain([&ranks[me]]).for_each(SyncSlot::clear);
+        }
+    }
+
     /// Has the pages of this member's rings lie in `numa_node`, whichever rank touches them first.
     pub(crate) fn place_own_rings(&self, numa_node: u32) {
-        for ring in [Ring::Inbox, Ring::Staging] {
+        for ring in self.region.is_first_use().then_some([Ring::Inbox, Ring::Staging]).into_iter().flatten() {
             super::domains::prefer(self.ring(self.me, ring), self.layout.ring_size, numa_node);
         }
     }

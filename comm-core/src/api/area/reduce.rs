@@ -37,7 +37,7 @@ impl Area {
         let (op, phases) = (Operator::new::<T>(op, team.group().job.simd).over(team.size()), team.phases());
         let number = |area: &Area| area.bytes.segment.number;
         let ranges: Payload = [number(input.0), input.1, number(output.0), output.1].map(|word| word as u64);
-        let are_same = |round: &Round<'_>| {
+        let are_same = |round: &Round<'_>, _: &mut _| {
             (0..team.size()).all(|rank| rank == team.rank() || round.payload(rank) == ranges)
         };
         let part = |(area, offset): Start<'_>, rank: usize| {

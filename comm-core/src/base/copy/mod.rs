@@ -56,6 +56,7 @@ const SHORT: usize = 128;
 type Bulk = unsafe fn(to: *mut u8, from: *const u8, len: usize);
 
 const LONGEST_PIECE: usize = 32 << 10;
+pub(crate) const CROWDED_PIECE: usize = 128 << 10;
 
 /// The bytes that go through a ring at a time, of `total`. The reader starts after the first piece,
 /// so pieces should be small; each costs a flag, so they should be few.

@@ -38,10 +38,29 @@ pub(super) enum Payload {
     Joined,
     /// It is records, each of which goes to its destination's node.
     Routed,
-    /// It is the partial results for so many bytes.
-    Folded(Operator, usize),
+    /// It is the partial results for so many bytes. If only one node needs them, they go only towards that.
+    Folded(Operator, usize, Option<usize>),
     /// Likewise, and a node gets the fold of those before it.
     Scanned(Operator, usize),
+}
+
+impl Payload {
+    /// Whether a node has any use for the data that its peer has in a hop.
+    fn is_wanted(&self, nodes: &Nodes, hop: Hop, receiver: usize) -> bool {
+        let corner = |node| nodes.cube.corner_of(node);
+        match (*self, hop) {
+            (Self::Folded(.., Some(home)), Hop::Swap { level, .. }) => {
+                (corner(receiver) ^ corner(home)).trailing_zeros() > level
+            }
+            (Self::Folded(.., Some(home)), _) => {
+                receiver == home || receiver == nodes.cube.nodes_at(corner(receiver)).start
+            }
+            (Self::Scanned(..), Hop::Swap { level, .. }) => {
+                level + 1 < nodes.cube.levels() || corner(receiver) >> level == 1
+            }
+            _ => true,
+        }
+    }
 }
 
 /// Each buffer begins with room for a header.
@@ -132,7 +151,8 @@ impl Exchange {
                 return Ok(false);
             }
             if let Some(len) = self.receiving.take() {
-                self.merge(hop, len, payload).ok_or_else(|| out_of_step(peer))?;
+                let is_wanted = payload.is_wanted(nodes, hop, nodes.own);
+                self.merge(hop, len, is_wanted.then_some(payload)).ok_or_else(|| out_of_step(peer))?;
             }
             (self.hop, self.has_sent, turn.steps) = (self.hop + 1, false, turn.steps + 1);
         }
@@ -143,6 +163,7 @@ impl Exchange {
     fn frame(&mut self, nodes: &Nodes, hop: Hop, payload: &Payload) -> *const [u8] {
         match (payload, hop) {
             _ if self.header().signature == Signature::MISMATCHED => return ptr::from_ref(&self.mine[..]),
+            _ if !payload.is_wanted(nodes, hop, hop.peer()) => return ptr::from_ref(&self.mine[..HEADER]),
             (Payload::Routed, _) => {
                 let leaves = |node: usize| match hop {
                     Hop::Absorb(peer) => node == peer,
@@ -179,7 +200,7 @@ impl Exchange {
     }
 
     /// Takes in a peer's frame of `len` bytes. Returns `None` if its length cannot be right.
-    fn merge(&mut self, hop: Hop, len: usize, payload: &Payload) -> Option<()> {
+    fn merge(&mut self, hop: Hop, len: usize, payload: Option<&Payload>) -> Option<()> {
         let (header, data) = self.theirs[..len].split_at_checked(HEADER)?;
         let (theirs, mut header): (Header, _) = (bytemuck::pod_read_unaligned(header), self.header());
         let is_result = matches!(hop, Hop::Yield(_));
@@ -188,9 +209,12 @@ impl Exchange {
         if theirs.signature != header.signature {
             header.signature = Signature::MISMATCHED;
         }
+        let Some(payload) = payload.filter(|_| header.signature != Signature::MISMATCHED) else {
+            self.set_header(header);
+            return Some(());
+        };
         match *payload {
-            _ if header.signature == Signature::MISMATCHED => {}
-            Payload::Folded(op, len) | Payload::Scanned(op, len) if data.len() != op.widened(len) => {
+            Payload::Folded(op, len, _) | Payload::Scanned(op, len) if data.len() != op.widened(len) => {
                 return None;
             }
             Payload::Scanned(..) if is_result => self.prefix.extend_from_slice(data),
@@ -198,7 +222,7 @@ impl Exchange {
                 _ = self.mine.splice(HEADER.., data.iter().copied())
             }
             Payload::Joined | Payload::Routed => self.mine.extend_from_slice(data),
-            Payload::Folded(op, len) | Payload::Scanned(op, len) => {
+            Payload::Folded(op, len, _) | Payload::Scanned(op, len) => {
                 let is_scan = matches!(payload, Payload::Scanned(..));
                 let is_right = matches!(hop, Hop::Swap { is_left: false, .. });
                 // SAFETY: all hold the partial results for `len` bytes.

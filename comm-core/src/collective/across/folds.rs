@@ -170,42 +170,53 @@ impl Writer<'_> {
         }
         let all = slice * self.order.len().max(1);
         let on_node = Folding::new(op, Goal::Root(group.local_rank_of(carrier)), operand, work, all);
-        self.schedule.on_node(Fold::of_node(group, on_node, true, None));
+        // Such a rank's first hop can read the operand where it is.
+        let mut source = if group.local_size() == 1 && !op.is_widened() { operand } else { work };
+        if group.local_size() > 1 || op.is_widened() {
+            self.schedule.on_node(Fold::of_node(group, on_node, true, None));
+        }
         if carrier != group.rank {
             return;
         }
         self.schedule.after(self.schedule.mark(Queue::Node));
-        let (chunks, halvings) = (1 << nodes.cube.levels(), halvings(&nodes.hops, 1 << nodes.cube.levels()));
-        let starts = Vec::from_iter((0..=chunks).map(|chunk| match goal {
-            Goal::Scatter => self.chunk_starts[chunk] * slice,
-            _ => chunk * (all / op.element) / chunks * op.element,
-        }));
-        let partials = |chunks: &Range<usize>| {
-            bytes(work, op.widened(starts[chunks.start])..op.widened(starts[chunks.end]))
-        };
-        let results = |chunks: &Range<usize>| bytes(finished, starts[chunks.start]..starts[chunks.end]);
-        for (hop, keep, give) in &halvings {
-            let (mine, theirs) = (partials(keep).cast::<u8>(), piece.theirs);
-            let (peer, len) = (self.carrier(hop.peer(), piece), results(keep).len());
-            self.schedule.recv(peer, bytes(theirs, 0..op.widened(len)));
-            self.schedule.send(peer, partials(give));
-            self.schedule.wait();
-            let [left, right] =
-                if let Hop::Swap { is_left: false, .. } = hop { [theirs, mine] } else { [mine, theirs] };
-            // SAFETY: both hold the partial results for `len` bytes.
-            self.schedule
-                .compute(Queue::Wire, move || unsafe { op.combine_partials(mine, left, right, len) });
-        }
-        let held = halvings.last().map_or(0..0, |(_, keep, _)| keep.clone());
-        let (from, to) = (partials(&held), results(&held));
-        // SAFETY: the same chunks, as partial results and as elements.
-        self.schedule.compute(Queue::Wire, move || unsafe { op.narrow(to.cast(), from.cast(), to.len()) });
-
+        let (chunks, mut halvings) =
+            (1 << nodes.cube.levels(), halvings(&nodes.hops, 1 << nodes.cube.levels()));
         let home = if let Goal::Root(root) = goal { Some(nodes.node_of[root] as usize) } else { None };
         // Whether this node, or its peer, is on the way down to the root.
         let is_wanted = |node: usize, level: u32| {
             home.is_none_or(|home| (nodes.cube.corner_of(node) ^ nodes.cube.corner_of(home)) >> level == 0)
         };
+        // A half that the last hop gave away would come straight back.
+        if let (Some(_), Some((Hop::Swap { level, .. }, keep, give))) = (home, halvings.last_mut()) {
+            let both = keep.start.min(give.start)..keep.end.max(give.end);
+            (*keep, *give) = if is_wanted(nodes.own, *level) { (both, 0..0) } else { (0..0, both) };
+        }
+        let starts = Vec::from_iter((0..=chunks).map(|chunk| match goal {
+            Goal::Scatter => self.chunk_starts[chunk] * slice,
+            _ => chunk * (all / op.element) / chunks * op.element,
+        }));
+        let partials = |start: *const u8, chunks: &Range<usize>| {
+            bytes(start, op.widened(starts[chunks.start])..op.widened(starts[chunks.end]))
+        };
+        let results = |chunks: &Range<usize>| bytes(finished, starts[chunks.start]..starts[chunks.end]);
+        for (hop, keep, give) in &halvings {
+            let ([mine, out], theirs) =
+                ([source, work].map(|it| partials(it, keep).cast::<u8>()), piece.theirs);
+            let (peer, len) = (self.carrier(hop.peer(), piece), results(keep).len());
+            self.schedule.recv(peer, bytes(theirs, 0..op.widened(len)));
+            self.schedule.send(peer, partials(source, give));
+            source = work;
+            self.schedule.wait();
+            let [left, right] =
+                if let Hop::Swap { is_left: false, .. } = hop { [theirs, mine] } else { [mine, theirs] };
+            // SAFETY: both hold the partial results for `len` bytes.
+            self.schedule.compute(Queue::Wire, move || unsafe { op.combine_partials(out, left, right, len) });
+        }
+        let held = halvings.last().map_or(0..0, |(_, keep, _)| keep.clone());
+        let (from, to) = (partials(work, &held), results(&held));
+        // SAFETY: the same chunks, as partial results and as elements.
+        self.schedule.compute(Queue::Wire, move || unsafe { op.narrow(to.cast(), from.cast(), to.len()) });
+
         for (hop, keep, give) in halvings.iter().rev() {
             let (peer, nothing) = (self.carrier(hop.peer(), piece), bytes(finished, 0..0));
             let part_for = |node| match goal {

@@ -7,7 +7,6 @@
 mod exchange;
 mod folds;
 mod moves;
-mod nap;
 mod nodes;
 mod records;
 mod release;
@@ -19,7 +18,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{Pod, Zeroable};
 
 use self::exchange::{Exchange, HEADER, Header, Payload};
-use self::nap::Naps;
 pub(super) use self::nodes::Nodes;
 use self::records::Collect;
 use self::release::Release;
@@ -34,6 +32,7 @@ use crate::base::seqlock::Text;
 use crate::base::site::SiteText;
 use crate::group::{Group, with_sites};
 use crate::p2p::Endpoint;
+use crate::progress::{LONGEST_NAP, may_nap};
 use crate::shm::rounds::Draft;
 use crate::shm::tree::MOST_WITHOUT_TREE;
 use crate::{Error, Result};
@@ -84,7 +83,8 @@ pub(super) struct Across {
     release: Release,
     /// Whether this rank has posted the release's first round before reading the arrival.
     is_ahead: bool,
-    naps: Naps,
+    /// Whether it has done all that the leader needs before the release, and has not slept since.
+    is_nap_due: bool,
     schedule: Schedule,
     traffic: Traffic,
     /// The node's count of dropped allocations as the leader last reported it.
@@ -93,7 +93,7 @@ pub(super) struct Across {
 
 impl Across {
     pub(super) fn new(group: &Group) -> Self {
-        Self { nodes: Nodes::new(group), naps: Naps::new(group), ..Self::default() }
+        Self { nodes: Nodes::new(group), release: Release::new(group), ..Self::default() }
     }
 
     /// The ranks of other nodes that wait for this one in a header exchange.
@@ -154,7 +154,7 @@ impl Across {
                     self.end_exchange(turn, task, &payload)
                 }
                 Phase::Releasing if turn.run(&mut self.cursor, &mut self.release)? => {
-                    self.naps.reset(self.release.ends_naps);
+                    self.is_nap_due = false;
                     if self.unload(group, task)? { Phase::Scheduled } else { Phase::Idle }
                 }
                 Phase::Releasing
@@ -178,7 +178,7 @@ impl Across {
     fn begin(&mut self, turn: &Turn<'_>, task: &Task) -> Result<()> {
         let (group, nodes) = (turn.group, &self.nodes);
         self.exchange.reset();
-        self.release.reset(group, self.naps.are_useful);
+        self.release.reset();
         self.has_long_blocks = false;
         self.payload = match *task {
             Task::Move(moving)
@@ -201,7 +201,11 @@ impl Across {
                 } else {
                     Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
                 });
-                Some(if goal.is_scan() { Payload::Scanned(op, len) } else { Payload::Folded(op, len) })
+                Some(match goal {
+                    Goal::Root(root) => Payload::Folded(op, len, Some(nodes.node_of[root] as usize)),
+                    Goal::All | Goal::Scatter => Payload::Folded(op, len, None),
+                    _ => Payload::Scanned(op, len),
+                })
             }
             _ => None,
         };
@@ -227,22 +231,21 @@ impl Across {
             && !self.is_ahead
         {
             turn.workspace.rounds.post(&group.segment, turn.signature.header(), &Draft::new([0; _]), false);
-            (self.is_ahead, self.naps.is_due) = (true, true);
+            (self.is_ahead, self.is_nap_due) = (true, true);
         }
         Ok(has_arrived)
     }
 
-    /// For a wait that has nothing to do but this collective.
-    pub(super) fn nap(&mut self, group: &Group, workspace: &Workspace) {
-        let awaits_node = match self.phase {
-            Phase::Arriving if group.local_rank == 0 => self.naps.has_yielded_enough(),
-            _ => self.schedule.is_in_rounds() && self.traffic.is_empty(),
-        };
-        if std::mem::take(&mut self.naps.is_due) && self.naps.are_allowed(group) {
-            workspace.rounds.nap(&group.segment, nap::LONGEST);
-        } else if awaits_node && self.naps.are_allowed(group) {
-            group.segment.sleep(group.local_rank, nap::LONGEST, || workspace.awaited(group).is_empty());
+    /// Sleeps until the release, if that is all that this rank waits for and its leader will wake it. Says whether it has.
+    pub(super) fn nap(&mut self, group: &Group, workspace: &Workspace) -> bool {
+        let naps = std::mem::take(&mut self.is_nap_due) && self.release.ends_naps && may_nap(group);
+        if naps {
+            group.job.end_burst();
+            // Ranks that wait for this one may then nap too.
+            group.segment.note_core();
+            workspace.rounds.nap(&group.segment, LONGEST_NAP);
         }
+        naps
     }
 
     /// For the leader, once its node has arrived.

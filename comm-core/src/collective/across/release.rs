@@ -26,7 +26,8 @@ pub(super) struct Release {
     posted: Option<*const [u8]>,
     len: usize,
     is_sorted: bool,
-    /// Whether the leader wakes those that nap. The others learn that from it.
+    /// Whether the others may nap until the leader wakes them, which they learn from it. Yielding is cheaper, so that is only
+    /// where ranks yield in vain.
     pub(super) ends_naps: bool,
     /// The bytes in each round, and those that are for this rank.
     piece: usize,
@@ -36,11 +37,16 @@ pub(super) struct Release {
 }
 
 impl Release {
-    pub(super) fn reset(&mut self, group: &Group, ends_naps: bool) {
-        let (mut buffer, piece) = (std::mem::take(&mut self.buffer), rounds::capacity(&group.segment.layout));
+    pub(super) fn new(group: &Group) -> Self {
+        let ends_naps = group.local_rank == 0 && group.local_size() > 1 && group.job.yields_in_vain;
+        Self { piece: rounds::capacity(&group.segment.layout), ends_naps, ..Self::default() }
+    }
+
+    pub(super) fn reset(&mut self) {
+        let mut buffer = std::mem::take(&mut self.buffer);
         buffer.clear();
         buffer.shrink_to(MOST_KEPT);
-        *self = Self { buffer, piece, ends_naps, ..Self::default() };
+        *self = Self { buffer, piece: self.piece, ends_naps: self.ends_naps, ..Self::default() };
     }
 
     /// For the leader. `result` stays as it is until the call is over.

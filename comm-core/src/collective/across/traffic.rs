@@ -58,10 +58,6 @@ impl Traffic {
         if is_whole { Ok(true) } else { Err(out_of_step(peer)) }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// Whether all are over.
     #[inline]
     pub(super) fn finish_all(&mut self, endpoint: &mut Endpoint) -> Result<bool> {

@@ -101,11 +101,11 @@ impl Class {
 
 /// A rank's view of all of a team's tuners.
 #[derive(Default)]
-pub(crate) struct Crossovers([[Class; CLASSES]; 4]);
+pub(crate) struct Crossovers(Option<Box<[[Class; CLASSES]; 4]>>);
 
 impl Crossovers {
     fn class(&mut self, trial: &Trial) -> &mut Class {
-        &mut self.0[trial.contest as usize][trial.class]
+        &mut self.0.get_or_insert_default()[trial.contest as usize][trial.class]
     }
 
     /// Says whether the call whose first sync slot is `draft` takes one round. Its data must stay out of the payload.

@@ -13,7 +13,6 @@ use std::ops::Range;
 use super::crossover::{Contest, Forecast, Trial};
 use super::{Extent, Machine, Workspace};
 use crate::Result;
-use crate::base::copy::piece_size;
 use crate::base::reduce::{Folder, Form, reserve};
 use crate::base::tiny::or_tiny;
 use crate::collective::task::{Folding, Goal};
@@ -91,8 +90,8 @@ impl Fold {
         let (len, element, capacity) =
             (self.folding.len, self.folding.op.element, rounds::capacity(&group.segment.layout));
         let (span, most) = match is_direct || len == 0 {
-            true => (len, if self.size == 1 { len } else { piece_size(usize::MAX).min(capacity) }),
-            false => self.cut_into_blocks(capacity),
+            true => (len, if self.size == 1 { len } else { group.job.piece_size(usize::MAX).min(capacity) }),
+            false => self.cut_into_blocks(capacity, group.job.piece_size(usize::MAX)),
         };
         (self.piece, self.pieces) = if span <= most {
             (span, 1)
@@ -105,7 +104,7 @@ impl Fold {
     }
 
     /// Returns the bytes of a block, and the most of each that fit a round.
-    fn cut_into_blocks(&mut self, capacity: usize) -> (usize, usize) {
+    fn cut_into_blocks(&mut self, capacity: usize, longest: usize) -> (usize, usize) {
         let Folding { op, goal, len, .. } = self.folding;
         self.levels = if self.size <= MOST_IN_ONE_LEVEL || goal.is_scan() {
             1
@@ -117,7 +116,7 @@ impl Fold {
             false => len.div_ceil(self.radix()).max(SMALLEST_BLOCK).next_multiple_of(op.element),
         };
         let results = (1..=self.levels).map(|level| self.results_posted(level)).sum();
-        (self.block, (capacity / (self.radix() + op.widened(results))).min(piece_size(usize::MAX)))
+        (self.block, (capacity / (self.radix() + op.widened(results))).min(longest))
     }
 
     /// Whether each block's worker is the one rank that wants it.

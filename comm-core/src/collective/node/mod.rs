@@ -4,6 +4,7 @@
 pub(crate) mod crossover;
 mod folding;
 mod moving;
+pub(super) mod short;
 mod varying;
 
 use self::crossover::Crossovers;
@@ -41,7 +42,7 @@ impl Workspace {
     pub(super) fn new(group: &Group) -> Self {
         let (job, size) = (&group.job, group.local_size());
         let domain_of = |local_rank| job.node.domain_of(group.members[group.rank_at(local_rank)]);
-        let tree = || Tree::new(&Vec::from_iter((0..size).map(domain_of)), job.node.is_crowded());
+        let tree = || Tree::new(&Vec::from_iter((0..size).map(domain_of)), job.is_crowded);
         Self {
             rounds: RoundBuffer::new(
                 &group.segment,

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::{Machine, Workspace};
 use crate::Result;
-use crate::base::copy::{SINGLE_COPY_FROM, Way, piece_size, prepare_to_fill};
+use crate::base::copy::{SINGLE_COPY_FROM, Way, prepare_to_fill};
 use crate::base::exit_state::{Departure, ExitState};
 use crate::collective::Pattern;
 use crate::group::Group;
@@ -184,7 +184,7 @@ impl Move {
         prepare_to_fill(incoming, incoming_len);
         let stream = if size == 1 { none } else { stream };
         // Where all ranks write and read in every round, nobody waits for a first piece.
-        let piece = if pattern.is_rooted() { piece_size(longest) } else { piece_size(usize::MAX) };
+        let piece = group.job.piece_size(if pattern.is_rooted() { longest } else { usize::MAX });
         let piece = piece.min(rounds::capacity(&group.segment.layout));
         Self {
             pattern,

@@ -1,27 +1,22 @@
 //! The machine for moves whose blocks differ in length, or lie anywhere in their buffers.
 //!
-//! No rank knows all the counts, so a stream's first piece comes after a table: for each rank, where its block is in this
-//! stream and the bytes that this rank expects from it. The sync slot carries a share of the [`checksum`].
+//! No rank knows all the counts, so the first round has the length of each stream and a share of the [`checksum`]. A stream
+//! of several blocks begins with a table of where each lies. If the counts disagree, a second round has them all.
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::{Extent, Machine, Workspace};
-use crate::Result;
-use crate::base::copy::{piece_size, prepare_to_fill};
+use crate::base::copy::prepare_to_fill;
 use crate::collective::task::{Moving, Pattern, checksum};
 use crate::group::Group;
 use crate::shm::rounds::{self, Draft, Round};
+use crate::{Error, Result};
 
-/// A line of the table.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Entry {
-    from: usize,
-    sends: usize,
-    expects: usize,
-}
+/// For one peer: the start and length of its block in the stream, or after a mismatch the bytes to and from it.
+type Entry = [usize; 2];
+
+/// The words of the first round's payload before a stream that is short enough to go there.
+const WORDS: usize = 2;
 
 /// From this rank's stream to its outgoing buffer, and from the peer's stream to the incoming one.
 struct Peer {
@@ -38,6 +33,10 @@ pub(crate) struct VaryingMove {
     incoming_len: usize,
     piece: usize,
     rounds: usize,
+    /// Of the checksum.
+    share: u64,
+    has_tables: bool,
+    is_mismatched: bool,
 }
 
 impl VaryingMove {
@@ -64,42 +63,85 @@ impl VaryingMove {
         }
         let incoming_len = peers.iter().map(|peer| peer.takes.len).sum();
         prepare_to_fill(moving.incoming, if group.span.is_none() { incoming_len } else { 0 });
-        let piece = piece_size(usize::MAX).min(rounds::capacity(&group.segment.layout) / 2);
-        Self { moving, peers, streamed, stream_len, incoming_len, piece, rounds: 1 }
+        let piece = group.job.piece_size(usize::MAX).min(rounds::capacity(&group.segment.layout) / 2);
+        let has_tables = moving.pattern.is_personal() && size > 2;
+        Self {
+            moving,
+            peers,
+            streamed,
+            stream_len,
+            incoming_len,
+            piece,
+            rounds: 1,
+            share: 0,
+            has_tables,
+            is_mismatched: false,
+        }
     }
 
     /// Where the piece starts in a round's data.
     fn piece_offset(&self, index: usize) -> usize {
-        if index == 0 { self.peers.len() * size_of::<Entry>() } else { 0 }
+        if index == 0 && self.has_tables { self.peers.len() * size_of::<Entry>() } else { 0 }
     }
 
-    fn read_tables(&mut self, group: &Group, round: &Round<'_>) -> Result<()> {
-        let (me, size) = (group.local_rank, group.local_size());
-        // SAFETY: every rank's first round starts with a table of `size` entries, at a line's start.
-        let entry = |rank: usize, peer: usize| unsafe { round.data(rank).cast::<Entry>().add(peer).read() };
-        let (mut longest, mut sum, mut is_sound) = (0, 0u64, true);
-        for (rank, Peer { takes, .. }) in self.peers.iter_mut().enumerate() {
+    fn is_in_payload(&self, stream_len: usize) -> bool {
+        !self.has_tables && stream_len <= rounds::INLINE - 8 * WORDS
+    }
+
+    /// Says whether the counts agree.
+    fn read_lengths(&mut self, me: usize, round: &Round<'_>) -> Result<bool> {
+        let (mut longest, mut sum, mut is_sound) = (self.stream_len, self.share, true);
+        for (rank, Peer { takes, .. }) in self.peers.iter_mut().enumerate().filter(|&(rank, _)| rank != me) {
             let [stream_len, share, ..] = round.payload(rank);
             (longest, sum) = (longest.max(stream_len as usize), sum.wrapping_add(share));
             if takes.len > 0 {
-                // The checksum makes all ranks fail together; memory safety rests on this exact check.
-                let Entry { from, sends, .. } = entry(rank, me);
-                (takes.from, is_sound) = (from, is_sound && sends == takes.len);
+                let [from, len] = if self.has_tables {
+                    // SAFETY: all ranks have tables, or none.
+                    unsafe { entry(round, rank, me) }
+                } else {
+                    [0, stream_len as usize]
+                };
+                (takes.from, is_sound) = (from, is_sound && len == takes.len);
             }
         }
-        self.rounds = longest.div_ceil(self.piece).max(1);
-        if sum == 0 && is_sound {
-            return Ok(());
+        self.rounds = if sum == 0 { longest.div_ceil(self.piece).max(1) } else { 2 };
+        // The checksum makes all ranks fail together; memory safety rests on the exact check.
+        let Peer { posts, takes } = &self.peers[me];
+        match sum != 0 || is_sound && posts.len == takes.len {
+            true => Ok(sum == 0),
+            false => Err(Error::mismatch("the ranks disagree about the counts of a collective")),
         }
-        let pair = |from, to| {
-            [group.rank_at(from), group.rank_at(to), entry(from, to).sends, entry(to, from).expects]
+    }
+
+    #[cold]
+    fn find_disagreement(&self, group: &Group, round: &Round<'_>) -> Error {
+        // SAFETY: all ranks have found the same sum, and so have posted their counts.
+        let pair = |from, to| unsafe {
+            [group.rank_at(from), group.rank_at(to), entry(round, from, to)[0], entry(round, to, from)[1]]
         };
+        let size = group.local_size();
         let mut pairs = (0..size).flat_map(|sender| (0..size).map(move |receiver| pair(sender, receiver)));
         let found = pairs.find(|[.., sends, expects]| sends != expects).zip(self.moving.counts());
-        Err(found
+        found
             .map(|(pair, counts)| counts.differ(pair))
-            .expect("equal blocks and equal counts have no checksum"))
+            .expect("equal blocks and equal counts have no checksum")
     }
+
+    /// # Safety
+    /// There is room for an entry for each peer, at a line's start.
+    unsafe fn write_table(&self, room: *mut u8, entry: impl Fn(&Peer) -> Entry) {
+        for (rank, peer) in self.peers.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { room.cast::<Entry>().add(rank).write(entry(peer)) };
+        }
+    }
+}
+
+/// # Safety
+/// `rank` has posted a table in this round.
+unsafe fn entry(round: &Round<'_>, rank: usize, peer: usize) -> Entry {
+    // SAFETY: the caller's promise.
+    unsafe { round.data(rank).cast::<Entry>().add(peer).read() }
 }
 
 impl Machine for VaryingMove {
@@ -109,8 +151,21 @@ impl Machine for VaryingMove {
 
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
         let (start, offset, size) = (index * self.piece, self.piece_offset(index), self.peers.len());
+        if self.is_mismatched {
+            let room = workspace.rounds.room_apart(&group.segment, draft, size * size_of::<Entry>());
+            // SAFETY: the room is for the table.
+            return unsafe { self.write_table(room, |peer| [peer.posts.len, peer.takes.len]) };
+        }
+        if index == 0 {
+            self.share =
+                checksum(group.local_rank, self.peers.iter().map(|peer| [peer.posts.len, peer.takes.len]));
+            draft.payload = [self.stream_len as u64, self.share, 0, 0];
+        }
         let len = self.stream_len.saturating_sub(start).min(self.piece);
-        let room = workspace.rounds.room_apart(&group.segment, draft, offset + len);
+        let room = match self.is_in_payload(self.stream_len) {
+            true => draft.payload[WORDS..].as_mut_ptr().cast(),
+            false => workspace.rounds.room_apart(&group.segment, draft, offset + len),
+        };
         // SAFETY: the task's buffers are valid, and the room is for the table and `len` bytes.
         unsafe {
             for peer in
@@ -121,13 +176,8 @@ impl Machine for VaryingMove {
                     workspace.rounds.writer.write(room.add(offset + part.from), data, part.len);
                 }
             }
-            if index == 0 {
-                for (rank, Peer { posts, takes }) in self.peers.iter().enumerate() {
-                    let entry = Entry { from: posts.from, sends: posts.len, expects: takes.len };
-                    room.cast::<Entry>().add(rank).write(entry);
-                }
-                let lengths = self.peers.iter().map(|peer| [peer.posts.len, peer.takes.len]);
-                draft.payload = [self.stream_len as u64, checksum(group.local_rank, lengths), 0, 0];
+            if offset > 0 {
+                self.write_table(room, |peer| [peer.posts.from, peer.posts.len]);
             }
         }
     }
@@ -139,8 +189,11 @@ impl Machine for VaryingMove {
         workspace: &mut Workspace,
         round: &Round<'_>,
     ) -> Result<()> {
-        if index == 0 {
-            self.read_tables(group, round)?;
+        if self.is_mismatched {
+            return Err(self.find_disagreement(group, round));
+        } else if index == 0 && !self.read_lengths(group.local_rank, round)? {
+            self.is_mismatched = true;
+            return Ok(());
         }
         let (start, offset, Moving { outgoing, incoming, .. }) =
             (index * self.piece, self.piece_offset(index), self.moving);
@@ -152,8 +205,11 @@ impl Machine for VaryingMove {
             let Some(part) = takes.within(start, len) else { continue };
             // SAFETY: the task's buffers are valid, and each block has the length that its source sends.
             unsafe {
-                let piece =
-                    if is_own { outgoing.add(posts.to + start) } else { round.data(source).add(offset) };
+                let piece = match takes.len {
+                    _ if is_own => outgoing.add(posts.to + start),
+                    len if self.is_in_payload(len) => round.data(source).add(8 * WORDS),
+                    _ => round.data(source).add(offset),
+                };
                 if piece.add(part.from) != incoming.add(part.to) {
                     copier.copy(incoming.add(part.to), piece.add(part.from), part.len);
                 }
