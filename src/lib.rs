@@ -30,6 +30,7 @@
 //! | Collectives | [`Team::all_reduce`], [`Team::broadcast`], [`Team::all_to_all`] and their neighbours |
 //! | Non-blocking calls | [`Pending`], which is a future too; [`Team::scope`]; [`wait_any`] |
 //! | One-sided access | [`Symmetric`], [`Atomics`], [`Team::put_signal`], [`Team::with_local`] |
+//! | Grids, halos, mailboxes and array files | [`patterns`] |
 //! | Smaller teams, and threads | [`Team::split`], [`Context`] |
 //! | Failures | [`Error`] |
 //!

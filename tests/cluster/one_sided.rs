@@ -15,6 +15,7 @@ cases! {
     the_target_need_not_take_part,
     every_comparison_works_on_signed_and_float_flags,
     a_wait_can_cover_any_or_all_of_many_flags,
+    a_part_on_the_node_can_be_written_through_its_address,
 }
 
 fn puts_and_gets_touch_exactly_their_range(team: &Team) -> Result<()> {
@@ -229,4 +230,25 @@ fn a_planted_race() -> Result<()> {
         put.and_then(|()| team.barrier())
     });
     job.map(drop)
+}
+
+fn a_part_on_the_node_can_be_written_through_its_address(team: &Team) -> Result<()> {
+    let (me, (left, right), topology) = (team.rank(), neighbours(team), team.topology());
+    let (array, flag, mut got) = (team.alloc::<usize>(1)?, team.alloc_atomic::<u64>(1)?, [0]);
+    for rank in 0..=team.size() {
+        assert_eq!(array.as_mut_ptr_on(rank).is_some(), topology.ranks_on(topology.node()).contains(&rank));
+    }
+    match array.as_mut_ptr_on(right) {
+        // SAFETY: only this rank writes that part, and its owner reads it after the flag.
+        Some(part) => unsafe { part.write(me + 1) },
+        None => team.put(array.at(right, 0), &[me + 1])?,
+    }
+    team.fence()?;
+    team.store(flag.at(right, 0), 7)?;
+    let refused = team.wait_until_from(flag.at(me, 0), Cmp::Eq, 7, team.size());
+    assert!(matches!(refused, Err(unicomm::Error::InvalidArgument { .. })), "{refused:?}");
+    assert_eq!(team.wait_until_from(flag.at(me, 0), Cmp::Ge, 1, left)?, 7);
+    team.get(array.at(me, 0), &mut got)?;
+    assert_eq!(got, [left + 1]);
+    Ok(())
 }

@@ -40,3 +40,14 @@ fn a_peer_that_was_asked_for_must_be_there() {
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(!output.status.success() && errors.contains("found no MPICH 5"), "{errors}");
 }
+
+#[test]
+fn a_pattern_is_chosen_by_a_word_and_timed() {
+    if !has_two_cores() {
+        return;
+    }
+    let output = compare("--rounds 1 --one-placement --patterns strided:8");
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(text.contains("| halo-strided:8 |") && text.matches("halo-").count() == 1, "{text}");
+}

@@ -4,7 +4,7 @@ use std::ptr::copy_nonoverlapping;
 
 /// Cells are listed about this many bytes at a time. An exchange takes its lists in the order of memory, so
 /// opposite faces take turns, and the second finds the cache lines that it shares with the first.
-const BYTES_AT_A_TIME: usize = 2048;
+const BYTES_AT_A_TIME: usize = 1024;
 
 /// A run of indices that is this long is copied whole.
 const SHORTEST_RUN: usize = 16;

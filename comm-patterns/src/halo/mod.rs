@@ -23,6 +23,8 @@ use comm_core::{Atomics, Cmp, Error, Result, Signal, Symmetric, Team};
 use self::cells::{Cells, prefetch};
 pub use self::plan::HaloPlan;
 
+const FINISH: &str = "Halo::finish";
+
 /// How far ahead of its unpacking a message is fetched. It lies in another core's cache, and the processor's own
 /// prefetching stops at each page.
 const AHEAD: usize = 2048;
@@ -52,7 +54,7 @@ pub struct Halo<T> {
     sizes: Sizes,
     /// Other nodes, this node, this rank. The slowest are sent to first and waited for last.
     stages: Vec<Stage>,
-    /// What `exchange` does in place of the last stage: copies within the array, by their source and target.
+    /// The copies within the array that `exchange` makes in place of the last stage: cells, and where the first goes.
     shortcut: Vec<(Cells, usize)>,
     buffers: Symmetric<u8>,
     flags: Atomics<u64>,
@@ -71,10 +73,11 @@ struct Sizes {
     cell: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 enum State {
     Idle,
-    Started,
+    /// This many stages have been sent.
+    Started(usize),
     /// A start failed, and some neighbours may have been sent to.
     Broken,
 }
@@ -134,7 +137,7 @@ impl<T: Pod> Halo<T> {
     /// Fills the ghost cells of `fields`: [`start`](Self::start), and then [`finish`](Self::finish).
     #[track_caller]
     pub fn exchange(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
-        self.check("Halo::exchange", team, State::Idle, fields)?;
+        self.check("Halo::exchange", team, fields)?;
         let stages = self.stages.len() - usize::from(!self.shortcut.is_empty());
         self.send(team, stages, fields)?;
         for field in &mut *fields {
@@ -148,40 +151,33 @@ impl<T: Pod> Halo<T> {
                 };
             }
         }
-        self.receive(team, stages, fields)
+        self.receive(team, fields)
     }
 
     /// Sends the cells that the neighbours need, as they are now. It waits for no neighbour to call anything,
     /// and the arrays may be changed on return.
     #[track_caller]
     pub fn start(&mut self, team: &Team, fields: &[&[T]]) -> Result<()> {
-        self.check("Halo::start", team, State::Idle, fields)?;
+        self.check("Halo::start", team, fields)?;
         self.send(team, self.stages.len(), fields)
     }
 
     /// Waits until the neighbours have started, and writes their cells into the ghost cells of `fields`.
-    /// After an [`Error::Timeout`] it may be called again.
+    /// After an [`Error::Timeout`] here or in `exchange`, it may be called with the same arrays to wait on.
     #[track_caller]
     pub fn finish(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
-        self.check("Halo::finish", team, State::Started, fields)?;
-        self.receive(team, self.stages.len(), fields)
+        self.check(FINISH, team, fields)?;
+        self.receive(team, fields)
     }
 
-    fn check(
-        &self,
-        call: &'static str,
-        team: &Team,
-        wanted: State,
-        fields: &[impl AsRef<[T]>],
-    ) -> Result<()> {
+    fn check(&self, call: &'static str, team: &Team, fields: &[impl AsRef<[T]>]) -> Result<()> {
         // A team that has failed, or a forked child, must not touch the buffers.
         team.fence()?;
         let Sizes { fields: count, local_len, .. } = self.sizes;
         let lens = || fields.iter().map(|field| field.as_ref().len());
         let detail = match self.state {
             State::Broken => return Err(Error::unusable("an earlier start of this halo failed halfway")),
-            State::Idle if wanted == State::Started => "no exchange has been started".into(),
-            State::Started if wanted == State::Idle => "the last exchange has not been finished".into(),
+            State::Started(_) if call != FINISH => "the last exchange has not been finished".into(),
             _ if fields.len() == count && lens().all(|len| len == local_len) => return Ok(()),
             _ => {
                 let given = Vec::from_iter(lens());
@@ -222,12 +218,15 @@ impl<T: Pod> Halo<T> {
                 }
             }
         }
-        self.state = State::Started;
+        self.state = State::Started(stages);
         Ok(())
     }
 
     #[track_caller]
-    fn receive(&mut self, team: &Team, stages: usize, fields: &mut [&mut [T]]) -> Result<()> {
+    fn receive(&mut self, team: &Team, fields: &mut [&mut [T]]) -> Result<()> {
+        let State::Started(stages) = self.state else {
+            return Err(Error::invalid(FINISH, "no exchange has been started"));
+        };
         let (turn, cell) = ((self.step % 2) as usize, self.sizes.cell);
         for Stage { channels, received, .. } in self.stages[..stages].iter().rev() {
             for channel in channels.iter().filter(|channel| channel.rank != self.me) {

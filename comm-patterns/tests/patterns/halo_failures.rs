@@ -168,7 +168,9 @@ fn a_finish_that_timed_out_names_the_late_rank_and_can_be_repeated() {
     let has_timed_out = std::sync::Barrier::new(2);
     // The limit is for every wait, so the ranks must not be slow elsewhere by that much.
     let outcome = config().timeout(Duration::from_secs(1)).threads(2, |team| {
-        let (mut halo, mut cells) = (ring(&team)?, [7, team.rank() as u64, 7]);
+        // Along the second dimension each rank is its own neighbour.
+        let mut halo = HaloPlan::faces(&Grid::new(&team, &[2, 1], &[true; 2])?, &[1, 1]).build(&team)?;
+        let mut cells = [7, 7, 7, 7, 1 + team.rank(), 7, 7, 7, 7];
         let first = (team.rank() == 0).then(|| halo.exchange(&team, &mut [&mut cells]));
         has_timed_out.wait();
         match first {
@@ -180,5 +182,5 @@ fn a_finish_that_timed_out_names_the_late_rank_and_can_be_repeated() {
         }
         Ok(cells)
     });
-    assert_eq!(outcome.unwrap(), [[1, 0, 1], [0, 1, 0]]);
+    assert_eq!(outcome.unwrap(), [[7, 2, 7, 1, 1, 1, 7, 2, 7], [7, 1, 7, 2, 2, 2, 7, 1, 7]]);
 }

@@ -114,6 +114,16 @@ fn ghost_cells_of_random_grids_equal_the_global_array() {
 }
 
 #[test]
+fn every_rank_of_a_periodic_cube_has_26_neighbours() {
+    run(&Vec::from_iter((0..27).map(|rank| rank % 3)), |team| {
+        let (grid, widths) = (Grid::with_shape(team, &[7, 8, 9], &[true; 3], &[3; 3])?, [1, 2, 1]);
+        let halo = HaloPlan::with_corners(&grid, &widths).build(team)?;
+        let roles = roles_on_grid(&grid, &widths, true);
+        steps(team, halo, (&roles, [1, 1]), &mut Random::new(&[team.rank()]), |value| value)
+    });
+}
+
+#[test]
 fn long_columns_and_rows_cross_between_processes() {
     let body = |team: Team| {
         for (case, cells) in [[700, 3], [3, 700], [700, 4], [4, 700]].iter().enumerate() {
