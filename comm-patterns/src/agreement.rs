@@ -5,6 +5,7 @@ use std::io;
 use comm_core::{Error, Op, Result, Team};
 
 /// Returns the `bytes` of `root`, whatever their length. Collective.
+#[track_caller]
 pub(crate) fn broadcast_vec(team: &Team, mut bytes: Vec<u8>, root: usize) -> Result<Vec<u8>> {
     let mut len = [bytes.len()];
     team.broadcast(&mut len, root)?;
@@ -12,11 +13,13 @@ pub(crate) fn broadcast_vec(team: &Team, mut bytes: Vec<u8>, root: usize) -> Res
     team.broadcast(&mut bytes, root).map(|()| bytes)
 }
 
+#[track_caller]
 fn broadcast_text(team: &Team, text: &str, root: usize) -> Result<String> {
     Ok(String::from_utf8_lossy(&broadcast_vec(team, text.into(), root)?).into_owned())
 }
 
 /// Whether `mine` is true on all ranks. Collective.
+#[track_caller]
 pub(crate) fn on_all(team: &Team, mine: bool) -> Result<bool> {
     let mut all = [u8::from(mine)];
     team.all_reduce(&mut all, Op::Min).map(|()| all == [1])
@@ -25,6 +28,7 @@ pub(crate) fn on_all(team: &Team, mine: bool) -> Result<bool> {
 /// Gives `Mismatch` to the ranks whose `claim` is not that of rank 0. Collective, and to be followed by [`agree`].
 ///
 /// A claim completes the sentence "rank 3 ...".
+#[track_caller]
 pub(crate) fn compare(team: &Team, claim: &str) -> Result<()> {
     match broadcast_text(team, claim, 0)? {
         first if first == claim => Ok(()),
@@ -33,6 +37,7 @@ pub(crate) fn compare(team: &Team, claim: &str) -> Result<()> {
 }
 
 /// Returns `mine` if this rank failed or none did, and otherwise the error of the first that failed. Collective.
+#[track_caller]
 pub(crate) fn agree<R>(team: &Team, operation: &'static str, mine: Result<R>) -> Result<R> {
     let mut first = [if mine.is_ok() { usize::MAX } else { team.rank() }];
     team.all_reduce(&mut first, Op::Min)?;

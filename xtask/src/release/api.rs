@@ -12,7 +12,7 @@ use crate::{toolchain, workspace};
 const RUST_VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
 
 /// Every feature that adds items and needs no header.
-const FEATURES: &str = "--features=unicomm/blas,unicomm/bytes,unicomm/cuda,unicomm/hip";
+const FEATURES: &str = "--features=unicomm/blas,unicomm/bytes,unicomm/cuda,unicomm/hip,unicomm/serde";
 
 /// Their libraries have only hidden items.
 const WITHOUT_API: [&str; 4] = ["comm-backend", "comm-cli", "comm-net", "comm-shmem"];
