@@ -8,6 +8,7 @@ use comm_fuzz::{Input, Part, Seed};
 
 use crate::api::team::Team;
 use crate::base::copy::Copier;
+use crate::base::exit_state::{Exit, ExitState};
 use crate::base::label::{Lane, TransferId};
 use crate::base::settings::{Choice, Settings};
 use crate::base::system::lock;
@@ -81,6 +82,7 @@ impl Rank {
         let team = super::start::world(&job, 3).unwrap();
         let mut window = Buffer::new(WINDOW_LEN);
         network_of(&team).lock().open_window(0, WINDOW, Arc::new(()), window.memory(), Copier::cached());
+        network_of(&team).lock().start_detector();
         Self { team, pending: Vec::new(), _window: window, link }
     }
 
@@ -140,11 +142,11 @@ fn script(mut input: Input<'_>) -> bool {
     while !input.is_empty() && rank.team.group().check().is_ok() {
         rank.step(&mut input);
     }
-    assert!(rank.team.group().departures().all(|departure| departure.rank < 3));
+    assert!(rank.team.group().departures().all(|(_, departure)| departure.rank < 3));
     let is_accepted = rank.pending.is_empty() && lock(&rank.link).lost.is_empty();
 
     // A team that has ended follows no pointer of its transfers, whatever still arrives.
-    rank.team.group().end(crate::base::exit_state::ExitState::Left);
+    rank.team.group().end(ExitState::Left);
     rank.pending.retain(|(pending, _)| matches!(pending, Pending::Get(_)));
     lock(&rank.link).next = Some(Event::Settle);
     network_of(&rank.team).lock().poll(None);
@@ -162,6 +164,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let offer = frame(Frame::Offer { team, from, tag, len: 50, transfer: 0 }, 0);
     let signal =
         Frame::PutSignal { update: add, window, offset: 0, flag_window: window, flag_offset: 192, value: 1 };
+    let exit = Exit::new(1, ExitState::Left).pack();
     let scripts = [
         vec![call(RECEIVE, 40), frame(whole, 40), frame(whole, 30), call(RECEIVE, 20)],
         vec![call(RECEIVE, 40), frame(whole, 40), vec![SETTLE, 0], call(RECEIVE, 9), vec![GIVE_UP, 0, 0]],
@@ -192,7 +195,12 @@ fn seeds() -> Vec<Vec<u8>> {
         vec![frame(Frame::GetStrided { request, window, offset: 0, element: 8, stride: 96, count: 3 }, 0)],
         vec![frame(Frame::Atomic { request, window, offset: 192, update: add, value: 1, expected: 0 }, 0)],
         vec![frame(Frame::Watch { team: 5 }, 0), frame(Frame::Depart { team, cause: 2, exit_state: 2 }, 0)],
-        vec![frame(Frame::Survey {}, 0), frame(Frame::Stuck { nanoseconds: 5 }, 0)],
+        vec![frame(Frame::Exits {}, 16), frame(Frame::Farewell { exit }, 0)],
+        vec![frame(Frame::Alarm { team, kind: 0, exit }, 0), frame(Frame::Vote { team, number: 0 }, 80)],
+        vec![
+            frame(Frame::Inquire { to: 0, from, inquiry: 1, team, purpose: 1 }, 0),
+            frame(Frame::Deadlock { to: 2 }, 0),
+        ],
         vec![frame(Frame::AskKey { window }, 0), frame(Frame::Key { window }, 12)],
     ];
     scripts.map(|steps| Seed::default().numbers(&steps.concat()).numbers(&[SETTLE, 0]).rest([])).into()

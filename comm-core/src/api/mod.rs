@@ -13,6 +13,7 @@ mod moves;
 mod one_sided;
 mod phases;
 mod plan;
+mod recovery;
 mod reductions;
 pub(crate) mod requests;
 mod split;

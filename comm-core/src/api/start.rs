@@ -15,6 +15,7 @@ use crate::seam::bootstrap::Bootstrap;
 use crate::seam::census::Census;
 use crate::seam::closing::Closing;
 use crate::seam::link::{Link, WireUp};
+use crate::seam::roster::Roster;
 use crate::shm::{self, Region};
 
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.

@@ -15,6 +15,7 @@ use crate::group::job::Job;
 use crate::group::{Group, Topology};
 use crate::progress::{Awaited, Caller, Helper, Waiter};
 use crate::rma::{Access, Heap};
+
 use crate::shm::Region;
 
 /// A set of ranks that exchange messages, run collectives and share symmetric memory.
@@ -44,7 +45,17 @@ pub struct Team {
     pub(super) state: TeamState,
     pub(super) heap: RefCell<Heap>,
     pub(super) context: Context,
-    is_world: bool,
+    pub(super) role: Role,
+}
+
+/// What a team is to its job.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// It has all ranks that the job began with.
+    World,
+    /// It was shrunk from the world, or from such a team.
+    Survivors,
+    Part,
 }
 
 /// Makes the compiler say what to do when a team is shared between threads.
@@ -80,7 +91,7 @@ impl Team {
             state,
             heap: RefCell::default(),
             context: Context::new(group),
-            is_world: id == WORLD,
+            role: if id == WORLD { Role::World } else { Role::Part },
         }
     }
 
@@ -132,7 +143,8 @@ impl Team {
     }
 
     /// Ends the team once all its ranks have called this. Finalizing the team of all ranks leaves
-    /// the job, and ends this rank's other teams too.
+    /// the job, and ends this rank's other teams too. A team that was [shrunk](Self::shrink) from that one takes its
+    /// place, once that has failed or been dropped.
     #[track_caller]
     pub fn finalize(self) -> Result<()> {
         let call = self.caller().call("finalize", None);
@@ -147,7 +159,12 @@ impl Team {
         self.collectives().meet(Signature::new(Call::Finalize))?;
         self.group().remove_windows(None);
         drop(call);
-        if self.is_world { self.finish_trace().and_then(|()| self.group().job.leave()) } else { Ok(()) }
+        let job = &self.group().job;
+        match self.role {
+            Role::Part => Ok(()),
+            Role::Survivors if job.has_open_world() => Ok(()),
+            _ => self.finish_trace().and_then(|()| job.leave()),
+        }
     }
 
     /// Ends the whole job at once, with `status` as its exit status, or 1 where that would pass for success.
@@ -163,12 +180,12 @@ impl Drop for Team {
     fn drop(&mut self) {
         let group = self.group();
         // The others may end as soon as they hear of this, and rank 0 takes in the trace.
-        group.job.trace.iter().filter(|_| self.is_world).for_each(|trace| trace.flush());
+        group.job.trace.iter().filter(|_| self.role != Role::Part).for_each(|trace| trace.flush());
         group.end(if std::thread::panicking() { ExitState::Panicked } else { ExitState::Left });
         if group.segment.region.is_held_here() {
             self.owned.end(&self.state);
-            group.job.node.count_team(group.job.rank, -1);
-            if self.is_world {
+            group.leave_job_if_last();
+            if self.role == Role::World {
                 self.take_in_last_events();
             } else {
                 self.keep_segment();

@@ -3,14 +3,18 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::api::team::Team;
+use crate::base::background::RANK_THREADS;
 use crate::base::exit_state::ExitState;
 use crate::base::settings::Settings;
 use crate::group::job::Job;
 use crate::net::Network;
 use crate::seam::census::runs_of;
 use crate::seam::link::{Addresses, Link, WireUp};
+use crate::seam::roster::Roster;
 use crate::shm::{MOST_RANKS, Node, ring_size};
 use crate::{Error, Result};
 
@@ -78,7 +82,10 @@ fn run<R: Send>(
 ) -> Result<Vec<R>> {
     let size = places.len();
     places.iter().enumerate().try_for_each(|(rank, (node, _))| node.register(rank, ring_size(settings)))?;
+    let running = Arc::new(AtomicUsize::new(1));
     let run = |rank: usize, node: Arc<Node>, network| {
+        RANK_THREADS.with(|count| count.get_or_init(|| running.clone()).fetch_add(1, SeqCst));
+        scopeguard::defer!(running.fetch_sub(1, SeqCst););
         let mut job = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let job = job.insert(Job::new((node.clone(), network), rank, settings.clone(), Arc::default())?);

@@ -35,7 +35,7 @@ impl Team {
             }
             outcome => outcome?,
         }
-        job.network.iter().for_each(|network| network.lock().mark_contacted_peers());
+        job.network.iter().for_each(|network| network.lock().start_detector());
         let (Some(trace), Some(path)) = (&job.trace, &job.settings.trace) else { return Ok(()) };
         let way = match (self.open_trace(path)?, &job.network) {
             (Some(file), _) => Way::File(file),

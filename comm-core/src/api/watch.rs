@@ -3,7 +3,7 @@
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use crate::api::context::Context;
@@ -14,7 +14,7 @@ use crate::base::statistics::{CounterSet, Operation};
 use crate::base::sync::now;
 use crate::diagnose::report::new_watchdog;
 use crate::group::Group;
-use crate::progress::{Awaited, Watchdog};
+use crate::progress::{Awaited, Lull, Rest, Watchdog};
 use crate::shm::{Node, Region};
 use crate::{Error, Result};
 
@@ -31,6 +31,7 @@ impl Watch {
     pub fn new(team: &Team) -> Self {
         let group = team.caller().group.clone();
         group.stop_counting();
+        group.job.watched.fetch_add(1, Relaxed);
         Self { counters: group.job.counter_pool.draw(), group }
     }
 
@@ -67,18 +68,18 @@ impl Watch {
         self.group.check()
     }
 
-    /// Fails the team if a member has died, panicked or failed. Otherwise says whether one has left.
+    /// Fails the team if a member has died, panicked or failed. Otherwise says whether one is known to have left.
     pub fn has_anyone_left(&self, operation: &str) -> Result<bool> {
-        self.group.departures().try_fold(false, |_, departure| match departure.exit_state.is_failure() {
-            false => Ok(true),
-            true => Err(self.group.lose(operation, departure)),
-        })
+        let group = &self.group;
+        group.check_in_wait()?;
+        group.first_failure().map_or(Ok(()), |departure| Err(group.lose(operation, departure)))?;
+        Ok(group.size() > 1 && group.is_only_member() || group.any_departure().is_some())
     }
 
     /// Fails the team if a member is gone, for whatever reason.
     pub fn require_everyone(&self, operation: &str) -> Result<()> {
         self.has_anyone_left(operation)?;
-        self.group.departures().next().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
+        self.group.any_departure().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
     }
 
     /// Fails the team. A rank that another team of the same ranks has lost is passed on as the cause.
@@ -110,6 +111,7 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
+        self.group.job.watched.fetch_sub(1, Relaxed);
         self.group.job.counter_pool.give_back(self.counters.clone());
     }
 }
@@ -128,7 +130,7 @@ impl LongWait<'_> {
         let (operation, context) = (self.operation, &self.context);
         let began = *self.began.get_or_insert_with(|| now().saturating_sub(waited.as_nanos() as u64));
         let awaited = if missing.is_empty() { Awaited::AnyWriter } else { Awaited::Ranks(missing) };
-        self.watchdog.watch(context.waiter(operation), (began, waited), &awaited)
+        self.watchdog.watch(context.waiter(operation), Lull { began, waited, rest: Rest::Active }, &awaited)
     }
 }
 

@@ -1,12 +1,18 @@
 //! Keeps threads and outside libraries away from the program's signals.
 
+use std::cell::OnceCell;
 use std::mem::MaybeUninit;
+use std::path::PathBuf;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 
 use crate::{Error, Result};
+
+/// Linux never sends this signal. A thread that blocks all others is one that began [`without_signals`].
+const MARK: libc::c_int = libc::SIGSTKFLT;
 
 /// Runs `body` with every signal blocked. A thread or process that it starts keeps them blocked.
 pub fn without_signals<R>(body: impl FnOnce() -> R) -> R {
@@ -14,6 +20,7 @@ pub fn without_signals<R>(body: impl FnOnce() -> R) -> R {
     // SAFETY: `sigfillset` initializes `all`, and `pthread_sigmask` initializes `before`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        libc::sigdelset(all.as_mut_ptr(), MARK);
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
     let result = body();
@@ -22,19 +29,38 @@ pub fn without_signals<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// A process, and in the low half how many threads of [`spawn`] are in their bodies there. A fork has none.
-static RUNNING: AtomicU64 = AtomicU64::new(0);
-
-fn running_here(word: u64) -> u64 {
-    if word >> 32 == u64::from(std::process::id()) { word } else { u64::from(std::process::id()) << 32 }
+thread_local! {
+    /// In a rank that is a thread: how many such its job has running, with the thread that waits for them.
+    pub(crate) static RANK_THREADS: OnceCell<Arc<AtomicUsize>> = const { OnceCell::new() };
 }
 
-/// Whether the process is known to have no thread but the caller and those of [`spawn`].
+/// Whether the caller is known to be the only thread that runs its rank's program. Those that began [`without_signals`]
+/// are unicomm's or a library's.
 pub(crate) fn is_only_thread() -> bool {
-    const THREADS: usize = 17;
-    let before = RUNNING.load(SeqCst);
-    let all = crate::base::system::process_status("self", THREADS).and_then(|count| count.parse().ok());
-    all == Some(running_here(before) as u32 + 1) && RUNNING.load(SeqCst) == before
+    let expected = || RANK_THREADS.try_with(|count| count.get().map_or(1, |count| count.load(SeqCst))).ok();
+    let is_programs = |task: &PathBuf| {
+        let blocked = std::fs::read(task.join("status")).ok().and_then(|status| {
+            let status = String::from_utf8_lossy(&status);
+            u64::from_str_radix(status.split_once("SigBlk:")?.1.split_whitespace().next()?, 16).ok()
+        });
+        let blocks = |signal: libc::c_int| blocked.is_some_and(|mask| mask >> (signal - 1) & 1 == 1);
+        blocks(MARK) || ![libc::SIGILL, libc::SIGPWR, libc::SIGRTMAX()].into_iter().all(blocks)
+    };
+    let (Some(before), Ok(tasks)) = (expected(), std::fs::read_dir("/proc/self/task")) else { return false };
+    let tasks = tasks.map(|task| task.map(|task| task.path()).unwrap_or_default());
+    is_programs(&"/proc/thread-self".into())
+        && tasks.filter(is_programs).take(before + 1).count() == before
+        && expected() == Some(before)
+}
+
+/// Makes a thread of [`spawn`] count as one of the program's, since it runs the program's code.
+pub(crate) fn count_as_programs() {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initializes `all`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), ptr::null_mut());
+    }
 }
 
 /// Starts a thread that takes none of the program's signals.
@@ -42,18 +68,7 @@ pub fn spawn<R: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> R + Send + 'static,
 ) -> Result<JoinHandle<R>> {
-    struct Running;
-    impl Drop for Running {
-        fn drop(&mut self) {
-            RUNNING.fetch_sub(1, SeqCst);
-        }
-    }
-    let counted = || {
-        let _ = RUNNING.fetch_update(SeqCst, SeqCst, |word| Some(running_here(word) + 1));
-        let _running = Running;
-        body()
-    };
-    without_signals(|| thread::Builder::new().name(name.into()).spawn(counted))
+    without_signals(|| thread::Builder::new().name(name.into()).spawn(body))
         .map_err(|cause| Error::system(format!("start the thread {name}"), cause))
 }
 

@@ -14,7 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A rank that this call needed has died, panicked or left. The team fails fast from here on.
+    /// A rank that this call needed has died, panicked or left. The team fails fast from here on, unless the call
+    /// was a receive or probe from any source. [`Team::shrink`](crate::Team::shrink) gives a team of the survivors.
     #[error("{detail}")]
     #[non_exhaustive]
     PeerLost {
@@ -29,6 +30,22 @@ pub enum Error {
     #[non_exhaustive]
     Mismatch {
         /// Who called what.
+        detail: String,
+    },
+
+    /// Ranks wait for each other, and none of them can ever go on. The team fails fast from here on.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Deadlock {
+        /// Who waits for whom, and where in the program.
+        detail: String,
+    },
+
+    /// A member has called [`Team::revoke`](crate::Team::revoke). The team fails fast from here on.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    Revoked {
+        /// Which member.
         detail: String,
     },
 
@@ -249,6 +266,8 @@ impl fmt::Debug for Error {
         let variant = match self {
             Self::PeerLost { .. } => "PeerLost",
             Self::Mismatch { .. } => "Mismatch",
+            Self::Deadlock { .. } => "Deadlock",
+            Self::Revoked { .. } => "Revoked",
             Self::Timeout { .. } => "Timeout",
             Self::Truncated { .. } => "Truncated",
             Self::InvalidArgument { .. } => "InvalidArgument",

@@ -26,6 +26,8 @@ impl Error {
         match self {
             Self::PeerLost { rank, detail } => text(&[&"PeerLost", rank, detail]),
             Self::Mismatch { detail } => text(&[&"Mismatch", detail]),
+            Self::Deadlock { detail } => text(&[&"Deadlock", detail]),
+            Self::Revoked { detail } => text(&[&"Revoked", detail]),
             Self::Timeout { waited, missing, detail } => {
                 let head = text(&[&"Timeout", &waited.as_nanos(), detail]);
                 head.into_iter().chain(missing.iter().map(usize::to_string)).collect()
@@ -56,6 +58,8 @@ impl Error {
         Some(match (variant.as_str(), fields) {
             ("PeerLost", [rank, detail]) => Self::peer_lost(rank.parse().ok()?, detail),
             ("Mismatch", [detail]) => Self::Mismatch { detail: detail.clone() },
+            ("Deadlock", [detail]) => Self::Deadlock { detail: detail.clone() },
+            ("Revoked", [detail]) => Self::Revoked { detail: detail.clone() },
             ("Timeout", [waited, detail, missing @ ..]) => {
                 let missing = missing.iter().map(|rank| rank.parse().ok()).collect::<Option<_>>()?;
                 Self::timeout(Duration::from_nanos(waited.parse().ok()?), missing, detail)

@@ -24,8 +24,6 @@ struct Shared {
     endpoint: Biased<Endpoint>,
     engine: Biased<Engine>,
     tally: Arc<Tally>,
-    /// How many owned requests there are, with those that were dropped and have yet to end.
-    guests: Arc<AtomicUsize>,
     /// How many scopes have requests. Only the owner writes it.
     scopes: AtomicUsize,
     /// Whether the owner has driven the team since the helper last looked. A wrong value only costs time.
@@ -41,11 +39,11 @@ pub(crate) struct TeamState {
 
 impl TeamState {
     pub(crate) fn new(group: &Arc<Group>, helper: Arc<Helper>) -> Self {
-        let (engine, (guests, scopes, is_driven)) = (Engine::new(group), Default::default());
-        let (tally, endpoint) =
-            (engine.tally.clone(), Biased::new(Endpoint::new(group), Arc::clone(&guests)));
-        let (group, engine) = (group.clone(), Biased::new(engine, Arc::clone(&guests)));
-        let shared = Arc::new(Shared { group, endpoint, engine, tally, guests, scopes, is_driven });
+        let (engine, guests, (scopes, is_driven)) =
+            (Engine::new(group), &group.owned_requests, Default::default());
+        let (tally, endpoint) = (engine.tally.clone(), Biased::new(Endpoint::new(group), guests.clone()));
+        let (group, engine) = (group.clone(), Biased::new(engine, guests.clone()));
+        let shared = Arc::new(Shared { group, endpoint, engine, tally, scopes, is_driven });
         Self { shared, helper, is_known_to_helper: Cell::new(false) }
     }
 
@@ -84,7 +82,7 @@ impl TeamState {
     /// Counts an owned request, which a [`Guest`] may drive until it [leaves](Guest::leave).
     #[inline]
     pub(crate) fn admit_guest(&self, is_collective: bool) {
-        self.shared.guests.fetch_add(1, Relaxed);
+        self.shared.group.owned_requests.fetch_add(1, Relaxed);
         self.shared.endpoint.admit_guests();
         if is_collective {
             self.shared.engine.admit_guests();
@@ -142,8 +140,12 @@ impl Driver for TeamState {
         !self.endpoint().may_need_link(self.group())
     }
 
-    fn inbox_blocked_for(&self) -> Duration {
-        self.endpoint().reader.blocked_for(&self.group().segment)
+    fn is_inbox_empty(&self) -> bool {
+        self.endpoint().is_inbox_empty(self.group())
+    }
+
+    fn unblock_inbox(&self) {
+        self.endpoint().unblock_inbox(self.group());
     }
 }
 
@@ -170,7 +172,7 @@ impl Guest {
 
     #[inline]
     pub(crate) fn leave(&self) {
-        self.0.guests.fetch_sub(1, Relaxed);
+        self.0.group.owned_requests.fetch_sub(1, Relaxed);
     }
 
     /// [`Driver::progress`] for a caller that has the endpoint.
@@ -183,8 +185,9 @@ impl Guest {
         }
         self.0.is_driven.store(true, Relaxed);
         let messages = endpoint.progress(group, true);
-        messages
-            | self.engine().is_some_and(|mut engine| engine.progress(group, EndpointRef::Helper(endpoint)))
+        let moved = messages
+            | self.engine().is_some_and(|mut engine| engine.progress(group, EndpointRef::Helper(endpoint)));
+        moved.then(|| group.job.count_background_step()).is_some()
     }
 
     /// The owner has it throughout a blocking collective, but that begins only once the queue is empty.
@@ -220,14 +223,19 @@ impl Driver for Guest {
         drive_past(self, || self.endpoint().is_some_and(|endpoint| endpoint.reader.is_past(mark)))
     }
 
-    fn inbox_blocked_for(&self) -> Duration {
-        self.endpoint().map_or(Duration::ZERO, |endpoint| endpoint.reader.blocked_for(&self.group().segment))
+    fn is_inbox_empty(&self) -> bool {
+        self.endpoint().is_some_and(|endpoint| endpoint.is_inbox_empty(self.group()))
+    }
+
+    fn unblock_inbox(&self) {
+        self.endpoint().into_iter().for_each(|mut endpoint| endpoint.unblock_inbox(self.group()));
     }
 }
 
 impl Background for Shared {
     fn has_requests(&self) -> bool {
-        self.scopes.load(Relaxed) + self.guests.load(Relaxed) > 0 && self.group.gate() & CLOSED == 0
+        self.scopes.load(Relaxed) + self.group.owned_requests.load(Relaxed) > 0
+            && self.group.gate() & CLOSED == 0
     }
 
     fn drive(&self) -> bool {
@@ -242,6 +250,7 @@ impl Background for Shared {
         while group.gate() & CLOSED == 0 && !engine.is_wanted() && !endpoint.is_wanted() {
             if endpoint.progress(group, false) | engine.progress(group, EndpointRef::Helper(&mut endpoint)) {
                 moved_at = Some(Instant::now());
+                group.job.count_background_step();
             } else if !group.job.spins || moved_at.is_none_or(|then| then.elapsed() > HELPER_SPINS_FOR) {
                 break;
             }

@@ -1,5 +1,5 @@
 //! Telling the user about a long wait: who holds it up, and what they are doing instead.
 
-mod cycle;
+mod deadlock;
 mod inquiry;
 pub(crate) mod report;

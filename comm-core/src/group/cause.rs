@@ -69,15 +69,32 @@ impl Group {
     }
 
     fn without_history(&self, Departure { rank, exit_state }: Departure) -> LastError {
-        let named = self.members[rank] as u32;
-        LastError { named, origin: named, exit_state: exit_state as u64, text: Text::new(""), time: 0 }
+        LastError { time: 0, ..LastError::new(self.members[rank], exit_state) }
     }
 
     /// Fails the team because `call` needs a member that is gone.
     pub(crate) fn lose(&self, call: &str, departure: Departure) -> Error {
+        if matches!(departure.exit_state, ExitState::Deadlocked | ExitState::Revoked) {
+            return self.share_failure(departure);
+        }
+        let (error, first) = self.blame(call, departure);
+        self.close(error, first)
+    }
+
+    /// The same error, but the team stays usable: other members may yet send what `call` wants.
+    pub(crate) fn lose_sender(&self, call: &str, departure: Departure) -> Error {
+        if matches!(departure.exit_state, ExitState::Deadlocked | ExitState::Revoked) {
+            return self.share_failure(departure);
+        }
+        lock(&self.losses).reported = Some(departure);
+        self.blame(call, departure).0
+    }
+
+    /// Makes the error for the loss of a member, publishes it, and returns it with its first cause.
+    fn blame(&self, call: &str, departure: Departure) -> (Error, Departure) {
         let link_failure = self.job.network.as_ref().and_then(|network| network.lock().link_failure());
         if let Some(error) = link_failure.filter(|_| departure.exit_state == ExitState::CutOff) {
-            return self.fail(error);
+            return (self.fail(error), departure);
         }
         let mut history = self.history_of(departure);
         let (origin, lost) = (history.origin as usize, self.members[departure.rank]);
@@ -104,18 +121,35 @@ impl Group {
         let error = Error::peer_lost(first.rank, detail);
         self.note(&error, LastError { named: self.members[first.rank] as u32, ..history });
         self.job.blame(history.origin as usize);
-        self.close(error, first)
+        (error, first)
     }
 
-    /// Fails the team with the mismatch that another member has found in the collective that this rank is in.
-    pub(crate) fn share_mismatch(&self, departure: Departure) -> Error {
+    /// Fails the team with what another member has found, and is as true of this one: a mismatch in the collective that
+    /// this rank is in, a deadlock, or that the team is revoked.
+    pub(crate) fn share_failure(&self, departure: Departure) -> Error {
         let (history, rank) = (self.history_of(departure), departure.rank);
-        let error = Error::mismatch(match history.text.is_empty() {
-            true => format!("the ranks disagree about a collective; see the error of rank {rank}"),
+        let detail = |what: &str| match history.text.is_empty() {
+            true => format!("{what}; see the error of rank {rank}"),
             false => history.text.to_string(),
-        });
+        };
+        let error = match departure.exit_state {
+            ExitState::Revoked => Error::Revoked {
+                detail: format!("rank {rank} has revoked the team; call shrink to get a new one"),
+            },
+            ExitState::Deadlocked => Error::Deadlock { detail: detail("the ranks are in a deadlock") },
+            _ => Error::mismatch(detail("the ranks disagree about a collective")),
+        };
         self.note(&error, LastError { named: self.members[rank] as u32, ..history });
         self.close(error, departure)
+    }
+
+    /// Fails the team because `call` is in a deadlock, in which the ranks of the `chain` wait for each other.
+    pub(crate) fn fail_in_deadlock(&self, call: &str, chain: impl std::fmt::Display) -> Error {
+        let detail = format!("{call} on rank {} is in a deadlock: {chain}", self.job.rank);
+        let error = Error::Deadlock { detail };
+        self.note_own_error(&error);
+        self.close(error.clone(), Departure { rank: self.rank, exit_state: ExitState::Deadlocked });
+        error
     }
 
     /// Says what became of a rank of the job.
@@ -124,10 +158,13 @@ impl Group {
         let what = match exit_state {
             ExitState::Left if !error.is_empty() => "has left the team",
             ExitState::Left => "has left the team; it may have returned early",
-            ExitState::Failed | ExitState::Disagreed if !error.is_empty() => {
+            ExitState::Failed | ExitState::Disagreed | ExitState::Deadlocked if !error.is_empty() => {
                 return format!("{name} has failed: {error}");
             }
-            ExitState::Failed | ExitState::Disagreed => "has failed; see its own error",
+            ExitState::Failed | ExitState::Disagreed | ExitState::Deadlocked => {
+                "has failed; see its own error"
+            }
+            ExitState::Revoked => "has revoked a team",
             ExitState::Panicked => "has panicked",
             ExitState::Died => "has died",
             ExitState::CutOff | ExitState::Unreached => &self.describe_cut(rank),

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use crate::base::exit_state::ExitState;
 use crate::base::system::lock;
 use crate::group::{CLOSED, Group};
+use crate::seam::roster::Roster;
 
 struct Withheld {
     groups: Vec<Weak<Group>>,

@@ -1,12 +1,14 @@
 //! One rank's part in a job: what all its teams have in common.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use crate::base::background::is_only_thread;
 use crate::base::copy::{CROWDED_PIECE, Caches, Copier, Writer, piece_size};
 use crate::base::exit_state::ExitState;
+use crate::base::label::WORLD;
 use crate::base::reduce::Simd;
 use crate::base::settings::{Choice, Settings};
 use crate::base::statistics::CounterPool;
@@ -17,6 +19,7 @@ use crate::net::Network;
 use crate::seam::bootstrap::{Bootstrap, SharedBootstrap};
 use crate::seam::closing::Closing;
 use crate::shm::team_segment::TeamSegment;
+use crate::seam::roster::Roster;
 use crate::shm::{Node, machine, ring_size};
 use crate::{Error, Result};
 
@@ -46,6 +49,10 @@ pub(crate) struct Job {
     pub(crate) counter_pool: CounterPool,
     /// The contexts that the user holds.
     pub(crate) contexts: AtomicUsize,
+    /// The teams that a back end's threads drive, for work that no call of the program is waiting in.
+    pub(crate) watched: AtomicUsize,
+    /// Grows when another thread than a waiting one advances this rank's calls.
+    pub(crate) background_steps: AtomicU64,
     /// Whether a thread is keeping its wait in the rank's wait status.
     pub(crate) is_status_taken: AtomicBool,
     /// When the rank published its last error, if that still stands.
@@ -89,6 +96,8 @@ impl Job {
             settings,
             counter_pool: CounterPool::default(),
             contexts: AtomicUsize::new(0),
+            watched: AtomicUsize::new(0),
+            background_steps: AtomicU64::new(0),
             is_status_taken: AtomicBool::new(false),
             failed_at: Mutex::default(),
             groups: Mutex::default(),
@@ -99,7 +108,7 @@ impl Job {
 
     /// A number that ranks of the job have in common if and only if they share a node.
     pub(crate) fn node_of(&self, rank: usize) -> u32 {
-        self.network.as_ref().map_or(0, |network| network.node_of[rank])
+        self.network.as_ref().map_or(0, |network| network.placement.node_of[rank])
     }
 
     pub(crate) fn is_on_node(&self, rank: usize) -> bool {
@@ -112,24 +121,56 @@ impl Job {
         self.network.iter().for_each(|network| network.end_burst());
     }
 
-    /// Whether no rank of the job has had anything to do for `span`, as far as is known yet.
-    pub(crate) fn is_at_standstill(&self, span: std::time::Duration) -> bool {
-        let are_others_stuck = |network: &Arc<Network>| {
-            let mut locked = network.lock();
-            // Every peer is asked, not only those before the first that is busy.
-            let is_busy = |&rank: &usize| network.is_remote(rank) && !locked.is_stuck(rank, span);
-            (0..network.node_of.len()).filter(is_busy).count() == 0
-        };
-        self.node.is_at_standstill(self.rank, span) && self.network.as_ref().is_none_or(are_others_stuck)
-    }
-
-    /// Whether, as far as can be told, the rank does nothing else while the calling thread waits.
+    /// Whether, as far as can be told, the rank does nothing else while the calling thread waits. A team counts as being
+    /// on the thread that last waited in it.
     pub(crate) fn has_one_thread(&self) -> bool {
         let is_here =
             |group: Arc<Group>| group.gate() & CLOSED != 0 || group.thread.load(Relaxed) == this_thread();
         let are_teams_here = lock(&self.groups).iter().filter_map(Weak::upgrade).all(is_here);
         // Nothing tells which thread holds a context.
-        are_teams_here && (self.contexts.load(Relaxed) == 0 || crate::base::background::is_only_thread())
+        are_teams_here && (self.contexts.load(Relaxed) == 0 || is_only_thread())
+    }
+
+    /// Whether that is certain. The caller has `held` of the rank's teams and contexts borrowed.
+    pub(crate) fn is_single_threaded(&self, held: usize) -> bool {
+        let handles = self.node.count_team(self.rank, 0) as usize + self.contexts.load(Relaxed);
+        self.watched.load(Relaxed) == 0 && (handles <= held || self.has_one_thread() && is_only_thread())
+    }
+
+    /// The team's endpoint is held, and is what orders this with a wait's next turn.
+    #[inline]
+    pub(crate) fn count_background_step(&self) {
+        self.background_steps.store(self.background_steps.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Whether a team that works, other than `except`, has owned requests.
+    pub(crate) fn has_owned_requests(&self, except: Option<&Group>) -> bool {
+        let is_other = |group: &Group| except.is_none_or(|except| !std::ptr::eq(except, group));
+        let has_any = |group: &Group| group.gate() & CLOSED == 0 && group.owned_requests.load(Relaxed) > 0;
+        lock(&self.groups).iter().filter_map(Weak::upgrade).any(|group| is_other(&group) && has_any(&group))
+    }
+
+    /// Whether a rank of the job is known to be out of it.
+    pub(crate) fn has_exited(&self, rank: usize) -> bool {
+        match &self.network {
+            Some(network) if !self.is_on_node(rank) => network.lock().has_ended(rank).is_some(),
+            _ => self.node.exit_state_of(rank).is_some(),
+        }
+    }
+
+    /// Says that this rank has no team left.
+    pub(crate) fn finish(&self) {
+        match &self.network {
+            Some(network) => network.lock().say_farewell(self.node.describe_exit(self.rank)),
+            None => self.node.finish(self.rank),
+        }
+    }
+
+    /// Tells the launcher that this rank goes on without these ranks of the job.
+    pub(crate) fn go_on_without(&self, ranks: &[usize]) {
+        if let Some(bootstrap) = lock(&self.bootstrap).as_mut().filter(|_| !ranks.is_empty()) {
+            bootstrap.go_on_without(ranks);
+        }
     }
 
     /// Whether the ranks outnumber their cores, and the user has not said how they are to wait.
@@ -154,14 +195,21 @@ impl Job {
         groups.push(Arc::downgrade(group));
     }
 
+    pub(crate) fn has_open_world(&self) -> bool {
+        let mut groups = lock(&self.groups).clone().into_iter().filter_map(|group| group.upgrade());
+        groups.any(|group| group.name == WORLD && group.check().is_ok())
+    }
+
     pub(crate) fn end_teams(&self, exit_state: ExitState) {
         let groups = std::mem::take(&mut *lock(&self.groups));
         groups.iter().filter_map(Weak::upgrade).for_each(|group| group.end(exit_state));
+        self.finish();
     }
 
     /// Ends every team of this rank and tells the launcher.
     pub(crate) fn leave(&self) -> Result<()> {
         drop(lock(&self.trace_writer).take());
+        self.network.iter().for_each(|network| network.lock().stop_detector());
         self.end_teams(ExitState::Left);
         self.node.depart(self.rank, ExitState::Left);
         // After a failure the launcher is left to the exit status, since `MPI_Finalize` would wait for ever.

@@ -4,14 +4,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::losses::Losses;
 use super::windows::Windows;
 use super::{REMOTE, Span, Topology};
-use crate::base::exit_state::{Departure, ExitState};
+use crate::base::exit_state::{Departure, Exit, ExitState};
 use crate::base::label::{TeamId, WORLD};
+use crate::base::status::FAILED;
 use crate::base::sync::fence;
 use crate::base::system::this_thread;
 use crate::group::job::Job;
 use crate::seam::roster::Roster;
+
 use crate::shm::Region;
 use crate::shm::team_segment::{Layout, Member, TeamSegment};
 use crate::{Error, Result};
@@ -41,7 +44,10 @@ pub(crate) struct Group {
     pub(crate) job: Arc<Job>,
     /// The thread that made the team or last waited in it.
     pub(crate) thread: AtomicUsize,
+    /// How many owned requests there are, with those that were dropped and have yet to end.
+    pub(crate) owned_requests: Arc<AtomicUsize>,
     pub(super) windows: Mutex<Windows>,
+    pub(super) losses: Mutex<Losses>,
     failure: OnceLock<Error>,
 }
 
@@ -72,7 +78,9 @@ impl Group {
             members,
             job: job.clone(),
             thread: AtomicUsize::new(this_thread()),
+            owned_requests: Arc::default(),
             windows: Mutex::default(),
+            losses: Mutex::default(),
             failure: OnceLock::new(),
         });
         job.node.domain_of(job.rank).numa_node.inspect(|&node| group.segment.place_own_rings(node));
@@ -87,7 +95,8 @@ impl Group {
 
     /// That of the region of a team with `size` members on this node.
     pub(crate) fn layout(job: &Job, size: usize) -> Layout {
-        Layout::new(size, job.ring_size, job.settings.ring_size.is_some())
+        let all = job.network.as_ref().map_or(size, |network| network.placement.node_of.len());
+        Layout::new([size, all], job.ring_size, job.settings.ring_size.is_some())
     }
 
     /// The number of members on this node.
@@ -170,17 +179,17 @@ impl Group {
         }
         self.gate.fetch_or(CLOSED, Relaxed);
         if is_held_here {
-            let word = (departure.rank as u64) << 32 | departure.exit_state as u64;
-            // Pairs with the acquire in `departure_of`: who sees this sees all that the rank sent.
-            let _ = self.own().control.departure.compare_exchange(0, word, Release, Relaxed);
+            let exit = Exit { rank: self.rank, exit_state: departure.exit_state, cause: departure };
+            // Pairs with the acquire in `departure_at`: who sees this sees all that the rank sent.
+            let _ = self.own().control.departure.compare_exchange(0, exit.pack(), Release, Relaxed);
             // Pairs with the fence in `still_offers`: the departure is visible before the caller
             // changes a buffer that a peer may be reading through the kernel.
             fence(SeqCst);
-            if first && self.name == WORLD && departure.rank == self.rank {
-                self.job.node.note_failure(self.rank, departure.exit_state);
+            if first && departure.is_failure_of(self.rank) {
+                self.raise_alarm(FAILED, exit);
             }
             if first {
-                self.segment.wake_all();
+                self.segment.wake_waiters_for(self.rank);
             }
         }
         self.failure()
@@ -190,6 +199,12 @@ impl Group {
     pub(crate) fn fail(&self, error: Error) -> Error {
         self.note_own_error(&error);
         self.fail_quietly(error)
+    }
+
+    /// The same, but it returns this error even if the team had failed before.
+    pub(crate) fn fail_with(&self, error: Error) -> Error {
+        self.fail(error.clone());
+        error
     }
 
     fn fail_quietly(&self, error: Error) -> Error {
@@ -209,39 +224,41 @@ impl Group {
     pub(crate) fn end(&self, exit_state: ExitState) {
         let detail = "the team has been finalized or dropped, which ends its contexts, arrays and locks";
         self.close(Error::Unusable { detail: detail.into() }, Departure { rank: self.rank, exit_state });
+        self.retire();
+    }
+
+    /// Counts the team as dropped. If it was the rank's last, the job is told how the rank has ended.
+    pub(crate) fn leave_job_if_last(&self) {
+        if self.job.node.count_team(self.job.rank, -1) > 0 {
+            return;
+        }
+        let own =
+            self.departure_at(self.local_rank).filter(|why| why.rank == self.rank).map(|why| why.exit_state);
+        if std::thread::panicking() {
+            self.job.node.depart(self.job.rank, ExitState::Panicked);
+        } else if own.is_some_and(|it| it.is_failure() && it != ExitState::Revoked) {
+            self.job.node.depart(self.job.rank, ExitState::Failed);
+        }
+        self.job.finish();
+    }
+
+    /// Why this rank is out of the team, or the member with this local rank.
+    pub(crate) fn departure_at(&self, local_rank: usize) -> Option<Departure> {
+        let word = self.segment.member(local_rank).control.departure.load(Acquire);
+        Exit::unpack(word, self.size()).map(|exit| exit.cause)
     }
 
     /// Why another member will do nothing more in this team, if so.
     pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
         if let Some(span) = self.span.as_ref().filter(|_| self.is_remote(rank)) {
-            return span.departure_of(rank, &self.members);
+            return span.departure_of(rank);
         }
         let exit_state = self.job.node.exit_state_of(self.members[rank]);
-        let word = self.segment.member(self.local_rank_of(rank)).control.departure.load(Acquire);
-        let said = |exit_state| Departure { rank: (word >> 32) as usize, exit_state };
-        let in_team = ExitState::from_code(word as u32).map(said);
+        let in_team = self.departure_at(self.local_rank_of(rank));
         let in_job = exit_state.map(|exit_state| Departure { rank, exit_state });
         // A thread drops its team before it is known to have returned an error.
         let has_only_left = in_team == Some(Departure { rank, exit_state: ExitState::Left });
         in_job.filter(|job| has_only_left && job.exit_state != ExitState::Died).or(in_team).or(in_job)
-    }
-
-    /// The departures of all other members, as far as they are known.
-    pub(crate) fn departures(&self) -> impl Iterator<Item = Departure> {
-        self.departed().map(|(_, departure)| departure)
-    }
-
-    /// The first cause of some member's death, panic or failure. One that lost another has failed, even if that
-    /// other only left.
-    pub(crate) fn first_failure(&self) -> Option<Departure> {
-        let has_failed = |rank, why: Departure| why.exit_state.is_failure() || why.rank != rank;
-        self.departed().find_map(|(rank, why)| has_failed(rank, why).then_some(why))
-    }
-
-    fn departed(&self) -> impl Iterator<Item = (usize, Departure)> {
-        let on_node = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
-        let remote = self.span.iter().flat_map(|span| span.departures(&self.members));
-        on_node.filter_map(|&rank| Some((rank, self.departure_of(rank)?))).chain(remote)
     }
 
     /// Whether what was just read from `rank`'s own buffer counts: a member withdraws a buffer that

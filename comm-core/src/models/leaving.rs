@@ -8,6 +8,7 @@ use super::harness::{Begin, Model};
 use crate::api::team::Team;
 use crate::base::exit_state::ExitState;
 use crate::base::sync::Clock;
+use crate::seam::roster::Roster;
 use crate::{Error, Result};
 
 /// A waker that has made a fence, as one that leaves does, is never missed.

@@ -3,7 +3,6 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
 
 use super::channel::Completion;
 use super::control::records_in;
@@ -11,6 +10,7 @@ use super::gather::{LONGEST_BATCH, next_frame};
 use super::request::Outgoing;
 use super::window::Writing;
 use super::{Frame, NetworkState, Owner, Token};
+use crate::base::exit_state::Exit;
 use crate::base::label::{Label, TeamId, TransferId};
 use crate::base::tiny::or_tiny;
 use crate::seam::link::{Head, LONGEST_BODY, Loss, Sink};
@@ -58,10 +58,12 @@ impl Sink for Arrivals<'_, '_> {
         let peer =
             (from < self.state.peers.size && len <= LONGEST_BODY).then(|| &mut self.state.peers[from])?;
         (!peer.is_refused).then(|| peer.was_heard = true)?;
-        if !std::mem::replace(&mut peer.is_in_contact, true) && self.state.is_finished {
-            self.state.answer(from, Frame::Farewell {});
+        let is_given_up = peer.is_given_up;
+        if !std::mem::replace(&mut peer.is_in_contact, true) {
+            self.state.greet(from);
         }
         let (room, arriving) = match Frame::decode(head)? {
+            _ if is_given_up => self.state.discard(len)?,
             Frame::Whole { team, from: sender, tag, matched } if len <= LONGEST_WHOLE => {
                 let label = Label::from_wire(self.state.check_sender(from, team, sender)?, tag, len)?;
                 self.place_whole(from, team, label, matched)?
@@ -76,7 +78,7 @@ impl Sink for Arrivals<'_, '_> {
             | Frame::PutSignal { .. }
             | Frame::PutStrided { .. }
             | Frame::AtomicEach { .. }) => self.state.place_put(frame, len)?,
-            frame if let Some((record, most)) = records_in(frame) => {
+            frame if let Some((record, most)) = records_in(frame, self.state.peers.size) => {
                 let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
                 (NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body))
             }
@@ -130,13 +132,13 @@ impl Sink for Arrivals<'_, '_> {
         let known = &self.state.peers[peer];
         let loss = match loss {
             Loss::Closed if self.state.is_initialized && !known.is_acquainted && !known.was_heard => {
-                Loss::Unreachable("it ended before it had answered".into())
+                Loss::Refused("it ended before it had answered".into())
             }
-            Loss::Refused(attempts) => Loss::Unreachable(attempts),
+
             loss => loss,
         };
         self.state.peers[peer].lose(loss).into_iter().for_each(|token| self.state.give_up(token));
-        self.state.note_death(peer);
+        self.state.node.advance_epoch();
     }
 }
 
@@ -221,12 +223,12 @@ impl NetworkState {
             Frame::Depart { team, cause, exit_state } => {
                 self.note_departure(peer, team, cause, exit_state)?
             }
-            Frame::Survey {} => {
-                self.answer(peer, Frame::Stuck { nanoseconds: self.node.stuck_for(self.rank) })
+            Frame::Farewell { exit } => {
+                let exit = Exit::unpack(exit, self.peers.size).filter(|exit| exit.rank == peer)?;
+                self.peers[peer].farewell = Some(exit);
             }
-            Frame::Stuck { nanoseconds } => {
-                self.peers[peer].stuck = Some((Duration::from_nanos(nanoseconds), Instant::now()));
-            }
+            Frame::Alarm { team, kind, exit } => self.note_alarm(peer, team, kind as usize, exit)?,
+            frame @ Frame::Inquire { .. } => self.take_control(peer, frame, &[]),
             Frame::Flush { writes } => {
                 // Pairs with the fence in `quiet` on this node: what has landed is visible to all its cores.
                 fence(SeqCst);
@@ -239,7 +241,7 @@ impl NetworkState {
                 peer.landed = peer.landed.max(writes.min(peer.writes));
             }
             Frame::AskKey { window } => self.outbox.push(Outgoing::Key(peer, window)),
-            request => self.answer_control(peer, request).or_else(|| self.serve(peer, request))?,
+            request => self.serve(peer, request)?,
         }
         Some(())
     }

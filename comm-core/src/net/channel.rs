@@ -5,19 +5,16 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
 
 use super::control::body_of;
+use super::recovery::Recovery;
 use super::{Frame, LockedLink, NetworkState, Token, WindowId};
-use crate::base::exit_state::{Departure, ExitState};
-use crate::base::label::{Label, TeamId, TransferId, WORLD};
-use crate::base::status::Refusal;
+use crate::base::exit_state::{Departure, Exit, ExitState};
+use crate::base::label::{Label, TeamId, TransferId};
+use crate::base::status::{Alarms, Refusal};
 
 /// In a `Depart` frame, in place of a rank: the sender itself.
 const SENDER: u64 = u64::MAX;
-
-/// How old a peer's answer to a survey may be.
-const SURVEY_EVERY: Duration = Duration::from_millis(100);
 
 /// News for a team's endpoint. Ranks count within the team.
 pub(crate) enum Completion {
@@ -31,8 +28,13 @@ pub(crate) enum Completion {
     Done(TransferId, Token, bool),
 }
 
-/// For the members of a team on this node, by rank in the job: their count of its collectives.
-pub(crate) type Counters = BTreeMap<usize, NonNull<AtomicU64>>;
+/// What a channel reaches of its team's shared memory.
+#[derive(Default)]
+pub(crate) struct SharedWords {
+    /// For the members on this node, by rank in the job: their count of its collectives.
+    pub(crate) called: BTreeMap<usize, NonNull<AtomicU64>>,
+    pub(crate) alarms: Option<NonNull<Alarms>>,
+}
 
 #[derive(Default)]
 pub(super) struct Channel {
@@ -51,7 +53,8 @@ pub(super) struct Channel {
     departures: BTreeMap<usize, Departure>,
     watched: BTreeSet<usize>,
     pub(super) refusals: BTreeMap<usize, Refusal>,
-    pub(super) counters: Counters,
+    pub(super) shared: SharedWords,
+    pub(super) recovery: Recovery,
     pub(super) windows: BTreeSet<WindowId>,
 }
 
@@ -63,7 +66,7 @@ impl Channel {
     }
 
     /// The rank in the team of `peer`, a rank of the job.
-    fn rank_of(&self, peer: usize) -> Option<usize> {
+    pub(super) fn rank_of(&self, peer: usize) -> Option<usize> {
         let index = self.in_job_order.binary_search_by_key(&peer, |&rank| self.members[rank as usize]);
         Some(self.in_job_order[index.ok()?] as usize)
     }
@@ -74,16 +77,16 @@ impl LockedLink {
     /// Returns a flag that says whether there may be completions.
     ///
     /// # Safety
-    /// The counters stay mapped until the channel is removed.
+    /// The shared words stay mapped until the channel is removed.
     pub(crate) unsafe fn open_channel(
         &mut self,
         team: TeamId,
         members: Arc<[usize]>,
-        counters: Counters,
+        shared: SharedWords,
     ) -> Arc<AtomicBool> {
         let mut in_job_order = Vec::from_iter(0..members.len() as u32);
         in_job_order.sort_unstable_by_key(|&rank| members[rank as usize]);
-        let channel = Channel { members, in_job_order, counters, ..Channel::default() };
+        let channel = Channel { members, in_job_order, shared, ..Channel::default() };
         self.state.channels.entry(team).insert_entry(channel).get().has_completions.clone()
     }
 
@@ -118,11 +121,6 @@ impl LockedLink {
         let mut members = self.state.peers.in_contact();
         members.retain(|&peer| self.state.channels[&team].rank_of(peer).is_some());
         members.into_iter().for_each(|peer| self.tell(peer, frame));
-        // A peer that came into contact after this rank left some team has not been told of that.
-        self.state.is_finished = !self.state.channels.values().any(Channel::is_open);
-        if self.state.is_finished {
-            self.state.peers.in_contact().into_iter().for_each(|peer| self.tell(peer, Frame::Farewell {}));
-        }
     }
 
     /// Forgets a team that this rank is out of.
@@ -147,38 +145,37 @@ impl LockedLink {
         said.or_else(|| Some(Departure { rank, exit_state: self.exit_state_of(peer)? }))
     }
 
-    /// The members for which [`departure_of`](Self::departure_of) may have an answer, in ascending order.
-    pub(crate) fn suspects(&self, team: TeamId) -> BTreeSet<usize> {
+    /// The members that this rank has heard the end of, and those that the log says have failed.
+    pub(crate) fn suspects(&mut self, team: TeamId) -> BTreeSet<usize> {
+        self.spread_any_news();
         let Some(channel) = self.state.channels.get(&team) else { return BTreeSet::new() };
-        if self.state.peers.unknown.loss.is_some() {
+        if self.own_loss().is_some() {
             return (0..channel.members.len()).collect();
         }
         let lost = self.state.peers.select(|peer| peer.loss.is_some());
-        lost.iter().chain(channel.departures.keys()).filter_map(|&peer| channel.rank_of(peer)).collect()
+        let peers = lost.iter().chain(channel.departures.keys()).chain(&self.state.detector.failed);
+        peers.filter_map(|&peer| channel.rank_of(peer)).collect()
     }
 
-    /// Makes sure that this rank will hear when a member is out. Returns whether that took a new connection.
-    pub(crate) fn watch(&mut self, team: TeamId, rank: usize) -> bool {
-        let Some(channel) = self.state.channels.get_mut(&team) else { return false };
+    /// Some member that the log has.
+    pub(crate) fn any_exit(&self, team: TeamId, counts: impl Fn(usize) -> bool) -> Option<Departure> {
+        let channel = self.state.channels.get(&team)?;
+        let in_team =
+            |exit: &Exit| Some(Departure { rank: channel.rank_of(exit.rank)?, exit_state: exit.exit_state });
+        self.state.detector.exits.values().filter_map(in_team).find(|it| counts(it.rank))
+    }
+
+    pub(crate) fn is_in_contact(&self, peer: usize) -> bool {
+        self.state.peers[peer].is_in_contact
+    }
+
+    /// Makes sure that this rank will hear when a member is out.
+    pub(crate) fn watch(&mut self, team: TeamId, rank: usize) {
+        let Some(channel) = self.state.channels.get_mut(&team) else { return };
         let peer = channel.members[rank];
-        let is_new = !self.state.peers[peer].is_in_contact;
         if channel.watched.insert(peer) {
             self.tell(peer, Frame::Watch { team });
         }
-        is_new
-    }
-
-    /// Whether `peer` is lost or has lately said that it has had nothing to do for `span`. Asks it again.
-    pub(crate) fn is_stuck(&mut self, peer: usize, span: Duration) -> bool {
-        let known = &mut self.state.peers[peer];
-        let is_recent = |at: Instant| at.elapsed() < 2 * SURVEY_EVERY;
-        let is_stuck =
-            known.loss.is_some() || known.stuck.is_some_and(|(stuck, at)| stuck >= span && is_recent(at));
-        if known.surveyed_at.is_none_or(|at| at.elapsed() >= SURVEY_EVERY) {
-            known.surveyed_at = Some(Instant::now());
-            self.tell(peer, Frame::Survey {});
-        }
-        is_stuck
     }
 }
 
@@ -209,15 +206,14 @@ impl NetworkState {
     /// Returns `None` if the frame makes no sense.
     pub(super) fn note_departure(&mut self, peer: usize, team: TeamId, cause: u64, code: u64) -> Option<()> {
         let exit_state = ExitState::from_code(code.try_into().ok()?)?;
-        if team == WORLD {
-            self.peers[peer].has_left_world = true;
-            if cause == peer as u64 {
-                self.node.note_failure(peer, exit_state);
-            }
-        }
         if let Some(channel) = self.channels.get_mut(&team) {
             (cause == SENDER || cause < channel.members.len() as u64).then_some(())?;
             channel.departures.entry(peer).or_insert(Departure { rank: cause as usize, exit_state });
+            if exit_state != ExitState::Left
+                || channel.members.get(cause as usize).is_some_and(|&it| it != peer)
+            {
+                self.node.advance_epoch();
+            }
         }
         Some(())
     }

@@ -7,37 +7,28 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 
+use super::detector::MOST_EXITS;
 use super::request::Outgoing;
 use super::{Frame, LockedLink, NetworkState, Token};
-use crate::base::exit_state::ExitState;
+use crate::base::exit_state::Exit;
 use crate::base::label::TeamId;
-use crate::base::status::{Account, LastError, MOST_RANKS, Refusal, ReportRequest};
+use crate::base::status::{Account, Deadlock, LastError, MOST_RANKS, Purpose, Refusal, vote_len};
 use crate::base::trace_file::TraceFile;
-use crate::seam::link::Loss;
 
-/// How long other ranks have to say what became of a rank that cannot be reached.
-const AWAIT_EXPLANATION: Duration = Duration::from_millis(400);
-
-/// Many ranks may ask at once, and an account takes system calls.
+/// Many ranks may time out at once, and an account takes system calls.
 const KEEP_ACCOUNTS: Duration = Duration::from_millis(100);
 
-/// The most ranks that one answer names as failed. One member of a team is enough to end its waits.
-const MOST_FAILURES: usize = 256;
+/// The polls in which a link must come to rest.
+const MOST_POLLS: usize = 64;
 
 pub(crate) const LONGEST_TRACE: usize = 256 << 10;
 
 const LONGEST_KEY: usize = 64 << 10;
 
-/// What has come for one inquiry.
-#[derive(Default)]
-pub(crate) struct Answers {
-    pub(crate) accounts: Vec<Account>,
-    pub(crate) may_report: Option<bool>,
-}
-
 #[derive(Default)]
 pub(super) struct Control {
-    inquiries: BTreeMap<Token, Answers>,
+    /// What has come for each open inquiry.
+    inquiries: BTreeMap<Token, Vec<Account>>,
     /// By rank in the job, this rank's own too.
     pub(super) last_errors: BTreeMap<usize, LastError>,
     trace_file: Option<Arc<TraceFile>>,
@@ -48,16 +39,42 @@ pub(super) struct Control {
 impl LockedLink {
     pub(crate) fn open_inquiry(&mut self) -> Token {
         let token = self.state.draw_token();
-        self.state.control.inquiries.insert(token, Answers::default());
+        self.state.control.inquiries.insert(token, Vec::new());
         token
     }
 
-    pub(crate) fn answers(&mut self, inquiry: Token) -> &mut Answers {
+    pub(crate) fn answers(&mut self, inquiry: Token) -> &mut Vec<Account> {
         self.state.control.inquiries.entry(inquiry).or_default()
     }
 
     pub(crate) fn close_inquiry(&mut self, inquiry: Token) {
         self.state.control.inquiries.remove(&inquiry);
+    }
+
+    /// Sends a frame that is passed on until it reaches `to`, and so needs no connection to that rank.
+    pub(crate) fn route(&mut self, to: usize, frame: Frame, body: Vec<u8>) {
+        self.tell_with(self.state.next_hop(to), frame, body);
+    }
+
+    /// Whether all that has reached this rank has been taken in, and each peer has confirmed all that it was sent.
+    /// Asks for what confirmations are missing.
+    pub(crate) fn is_settled(&mut self) -> bool {
+        let mut is_settled = (0..MOST_POLLS).any(|_| {
+            // A link may look at only some of its peers, unless it has been about to sleep.
+            self.link.iter_mut().for_each(|link| _ = link.rest());
+            self.poll(None);
+            self.state.is_quiet
+        });
+        for peer in self.state.peers.select(|peer| peer.is_in_contact && peer.is_reachable()) {
+            let known = &mut self.state.peers[peer];
+            known.writes += u64::from(std::mem::take(&mut known.is_unconfirmed));
+            is_settled &= (known.natives == 0) & self.flush(peer).is_none();
+        }
+        is_settled
+    }
+
+    pub(crate) fn bytes_moved(&self, peer: usize) -> u64 {
+        self.link.as_ref().map_or(0, |link| link.bytes_moved(peer))
     }
 
     /// Tells all peers that are in contact. The others hear it with the answer to their watch.
@@ -68,8 +85,11 @@ impl LockedLink {
         }
     }
 
+    /// As `peer` has told it, or else as far as its exit does.
     pub(crate) fn last_error_of(&self, peer: usize) -> Option<LastError> {
-        self.state.control.last_errors.get(&peer).copied()
+        let from_exit = || self.exit_of(peer).filter(|exit| exit.cause.rank != peer);
+        let told = self.state.control.last_errors.get(&peer).copied();
+        told.or_else(|| from_exit().map(|exit| LastError::new(exit.cause.rank, exit.cause.exit_state)))
     }
 
     pub(crate) fn tell_refusal(&mut self, peer: usize, team: TeamId, refusal: &Refusal) {
@@ -95,36 +115,6 @@ impl LockedLink {
     pub(crate) fn is_sending_to(&self, peer: usize) -> bool {
         !self.state.peers[peer].sending.is_empty()
     }
-
-    /// Whether `peer` cannot be reached, and nobody has said why.
-    pub(crate) fn is_unexplained(&self, peer: usize) -> bool {
-        let known = &self.state.peers[peer];
-        matches!(known.loss, Some(Loss::Unreachable(_))) && known.reported_exit.is_none()
-    }
-
-    /// How `peer` came to be lost. For one that was never reached, others get a moment to say that.
-    pub(super) fn exit_state_of(&self, peer: usize) -> Option<ExitState> {
-        let known = &self.state.peers[peer];
-        let said = || self.state.node.failure_of(peer).or(known.reported_exit);
-        let is_early = || known.lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION);
-        match known.loss.as_ref()? {
-            Loss::Broken(_) => Some(ExitState::CutOff),
-            Loss::Closed if known.has_said_farewell => said().or(Some(ExitState::Left)),
-            Loss::Closed => Some(ExitState::Died),
-            _ if known.reported_exit.is_none() && self.state.peers.size > 2 && is_early() => None,
-            _ => said().or(Some(ExitState::Unreached)),
-        }
-    }
-
-    /// Marks the peers that `init` has brought into contact. Each of them says when it leaves the world, so one whose
-    /// connection closes without that has died.
-    pub(crate) fn mark_contacted_peers(&mut self) {
-        self.state.is_initialized = true;
-        for peer in self.state.peers.in_contact() {
-            self.state.peers[peer].is_acquainted = true;
-            self.state.note_death(peer);
-        }
-    }
 }
 
 pub(super) fn body_of(error: Option<LastError>) -> Vec<u8> {
@@ -135,14 +125,16 @@ fn records<T: Pod>(body: &[u8]) -> impl Iterator<Item = T> {
     body.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
-/// For a frame whose body is kept whole: the size of the records in it, and how many there may be.
-pub(super) fn records_in(frame: Frame) -> Option<(usize, usize)> {
+/// For a frame whose body is kept whole, in a job of `size`: the size of the records in it, and how many there may be.
+pub(super) fn records_in(frame: Frame, size: usize) -> Option<(usize, usize)> {
     Some(match frame {
         Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
-        Frame::LastError {} | Frame::Exited { .. } => (size_of::<LastError>(), 1),
+        Frame::Deadlock { .. } => (size_of::<Deadlock>(), MOST_RANKS),
+        Frame::LastError {} => (size_of::<LastError>(), 1),
         Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
         Frame::Trace {} => (1, LONGEST_TRACE),
-        Frame::Failures {} => (size_of::<[u32; 2]>(), MOST_FAILURES),
+        Frame::Exits {} => (size_of::<u64>(), MOST_EXITS),
+        Frame::Vote { .. } => (size_of::<u64>(), vote_len(size)),
         Frame::Key { .. } => (1, LONGEST_KEY),
         _ => return None,
     })
@@ -152,20 +144,41 @@ impl NetworkState {
     /// Takes in a body of [records](records_in), except those that make no sense.
     pub(super) fn take_control(&mut self, peer: usize, frame: Frame, body: &[u8]) {
         let size = self.peers.size;
-        let last_error =
-            || records(body).map(LastError::across_nodes).find(|error| (error.origin as usize) < size);
+        let is_remote = |rank: u64| {
+            let node_of = &self.placement.node_of;
+            node_of.get(rank as usize).is_some_and(|&node| node != node_of[self.rank])
+        };
         match frame {
-            Frame::Accounts { inquiry } if let Some(answers) = self.control.inquiries.get_mut(&inquiry) => {
+            Frame::Inquire { to, .. } | Frame::Accounts { to, .. } | Frame::Deadlock { to }
+                if is_remote(to) =>
+            {
+                self.answer_with(self.next_hop(to as usize), frame, body.into());
+            }
+            Frame::Inquire { from, inquiry, team, purpose, .. } if is_remote(from) => {
+                let (accounts, to) = (self.accounts(team, purpose), from as usize);
+                let hop = if to == peer { peer } else { self.next_hop(to) };
+                self.answer_with(
+                    hop,
+                    Frame::Accounts { to: from, inquiry },
+                    bytemuck::cast_slice(&accounts).into(),
+                );
+            }
+            Frame::Accounts { inquiry, .. }
+                if let Some(answers) = self.control.inquiries.get_mut(&inquiry) =>
+            {
                 let is_sound = |account: &Account| {
                     account.waiting.awaited().chain([account.rank as usize]).all(|rank| rank < size)
                 };
-                answers.accounts.extend(records(body).filter(is_sound));
+                answers.extend(records(body).filter(is_sound));
             }
-            Frame::LastError {} => self.set_last_error(peer, last_error()),
-            Frame::Exited { rank, exit_state } if rank < size as u64 => {
-                let known = &mut self.peers[rank as usize];
-                known.reported_exit = known.reported_exit.or(ExitState::from_code(exit_state as u32));
-                self.control.last_errors.extend(last_error().map(|error| (rank as usize, error)));
+            Frame::Deadlock { .. } => records(body).for_each(|deadlock| self.node.tell_deadlock(deadlock)),
+            Frame::Exits {} => {
+                records(body).filter_map(|it| Exit::unpack(it, size)).for_each(|it| self.log_exit(it))
+            }
+            Frame::Vote { team, number } => self.note_vote(peer, team, number, records(body).collect()),
+            Frame::LastError {} => {
+                let mut errors = records(body).map(LastError::across_nodes);
+                self.set_last_error(peer, errors.find(|error| (error.origin as usize) < size));
             }
             Frame::Refusal { team } if let Some(channel) = self.channels.get_mut(&team) => {
                 let is_its = |refusal: &Refusal| channel.members.get(refusal.rank as usize) == Some(&peer);
@@ -175,62 +188,23 @@ impl NetworkState {
             }
             Frame::Key { window } => self.outbox.push(Outgoing::Learn(peer, window, body.into())),
             Frame::Trace {} if let Some(file) = &self.control.trace_file => file.append(body),
-            Frame::Failures {} => {
-                for [rank, code] in records::<[u32; 2]>(body).filter(|&[rank, _]| (rank as usize) < size) {
-                    ExitState::from_code(code).inspect(|&state| self.node.note_failure(rank as usize, state));
-                }
-            }
             _ => {}
         }
     }
 
-    /// Acts on a frame with no body, if it is one of this module's.
-    pub(super) fn answer_control(&mut self, peer: usize, frame: Frame) -> Option<()> {
-        match frame {
-            Frame::Inquire { inquiry, team } => {
-                self.control.accounts.take_if(|(then, _)| then.elapsed() >= KEEP_ACCOUNTS);
-                let read = || (Instant::now(), self.node.accounts());
-                let mut accounts = self.control.accounts.get_or_insert_with(read).1.clone();
-                for account in &mut accounts {
-                    let counter =
-                        self.channels.get(&team).and_then(|it| it.counters.get(&(account.rank as _)));
-                    // SAFETY: the promise of whoever opened the channel.
-                    account.collectives = counter.map_or(u64::MAX, |it| unsafe { it.as_ref() }.load(Relaxed));
-                }
-                self.answer_with(peer, Frame::Accounts { inquiry }, bytemuck::cast_slice(&accounts).into());
-            }
-            Frame::ReportRequest { inquiry, waited, collective, lease } => {
-                let granted = self.node.grant_report(ReportRequest { waited, collective, lease }).into();
-                self.answer(peer, Frame::ReportAnswer { inquiry, granted });
-            }
-            Frame::ReportAnswer { inquiry, granted } => {
-                if let Some(answers) = self.control.inquiries.get_mut(&inquiry) {
-                    // Where two ranks of a node were asked, the second finds the first one's grant.
-                    *answers.may_report.get_or_insert(false) |= granted != 0;
-                }
-            }
-            Frame::Farewell {} => self.peers[peer].has_said_farewell = true,
-            Frame::StillWaiting {} => self.node.renew_report(),
-            Frame::AskExit { rank } => {
-                self.answer_about(peer, usize::try_from(rank).ok().filter(|&rank| rank < self.peers.size)?);
-                let failures = self.node.failures().into_iter().take(MOST_FAILURES);
-                let failures = Vec::from_iter(failures.map(|(rank, state)| [rank as u32, state as u32]));
-                self.answer_with(peer, Frame::Failures {}, bytemuck::cast_slice(&failures).into());
-            }
-            _ => return None,
+    fn accounts(&mut self, team: TeamId, purpose: u64) -> Vec<Account> {
+        let purpose = [Purpose::Standstill, Purpose::Report, Purpose::Timeout][purpose.min(2) as usize];
+        self.control
+            .accounts
+            .take_if(|(then, _)| purpose != Purpose::Timeout || then.elapsed() >= KEEP_ACCOUNTS);
+        let read = || (Instant::now(), self.node.accounts(purpose));
+        let mut accounts = self.control.accounts.get_or_insert_with(read).1.clone();
+        for account in &mut accounts {
+            let counter = self.channels.get(&team).and_then(|it| it.shared.called.get(&(account.rank as _)));
+            // SAFETY: the promise of whoever opened the channel.
+            account.collectives = counter.map_or(u64::MAX, |it| unsafe { it.as_ref() }.load(Relaxed));
         }
-        Some(())
-    }
-
-    fn answer_about(&mut self, peer: usize, rank: usize) {
-        let (known, node) = (&self.peers[rank], &self.node);
-        let heard_error = self.control.last_errors.get(&rank).copied();
-        let heard = (known.has_left_world || known.reported_exit.is_some(), heard_error);
-        let (has_left, error) = node.standing_of(rank).unwrap_or(heard);
-        if let Some(exit_state) = node.failure_of(rank).or(has_left.then_some(ExitState::Left)) {
-            let frame = Frame::Exited { rank: rank as u64, exit_state: exit_state as u64 };
-            self.answer_with(peer, frame, body_of(error));
-        }
+        accounts
     }
 
     fn set_last_error(&mut self, rank: usize, error: Option<LastError>) {
@@ -238,13 +212,5 @@ impl NetworkState {
             Some(error) => self.control.last_errors.insert(rank, error),
             None => self.control.last_errors.remove(&rank),
         };
-    }
-
-    /// Tells this node of the death of `peer`, if this rank has seen it.
-    pub(super) fn note_death(&self, peer: usize) {
-        let known = &self.peers[peer];
-        if known.is_acquainted && !known.has_left_world && known.loss == Some(Loss::Closed) {
-            self.node.note_failure(peer, ExitState::Died);
-        }
     }
 }

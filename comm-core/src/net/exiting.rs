@@ -33,10 +33,10 @@ static OPEN: Mutex<Vec<(Weak<Shared>, Closing)>> = Mutex::new(Vec::new());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The peers that may not have everything yet, each with the flush whose answer is its receipt.
-struct Receipts(Vec<(usize, u64)>);
+pub(super) struct Receipts(Vec<(usize, u64)>);
 
 impl Receipts {
-    fn ask(locked: &mut LockedLink) -> Self {
+    pub(super) fn ask(locked: &mut LockedLink) -> Self {
         locked.stop_gathering();
         let peers = locked.state.peers.in_contact().into_iter();
         let ask = |peer| {
@@ -49,8 +49,13 @@ impl Receipts {
     /// Polls the link once, and says whether anything moved.
     fn poll(&mut self, locked: &mut LockedLink) -> bool {
         let moved = locked.poll_or_rest();
-        self.0.retain(|&(peer, flush)| locked.may_lose_frames_to(peer) && !locked.has_landed(peer, flush));
+        self.are_in(locked);
         moved
+    }
+
+    pub(super) fn are_in(&mut self, locked: &mut LockedLink) -> bool {
+        self.0.retain(|&(peer, flush)| locked.may_lose_frames_to(peer) && !locked.has_landed(peer, flush));
+        self.0.is_empty()
     }
 }
 
@@ -63,7 +68,7 @@ impl LockedLink {
     }
 
     fn may_lose_frames_to(&mut self, peer: usize) -> bool {
-        self.state.peers[peer].loss.is_none()
+        self.state.peers[peer].is_reachable()
             && self.link.as_mut().is_some_and(|link| !link.has_delivered(peer))
     }
 

@@ -33,6 +33,22 @@ macro_rules! frames {
 }
 
 impl Frame {
+    /// Whether a call of its receiver could advance because of it.
+    #[inline]
+    pub(super) fn can_end_waits(self) -> bool {
+        use Frame::*;
+        !matches!(
+            self,
+            Exits {}
+                | Inquire { .. }
+                | Accounts { .. }
+                | Deadlock { .. }
+                | Flush { .. }
+                | Flushed { .. }
+                | Batch {}
+        )
+    }
+
     pub(super) fn is_batch(head: &Head) -> bool {
         head[0] as u8 == Kind::Batch as u8
     }
@@ -67,30 +83,25 @@ frames! {
     Watch { team },
     /// The sender is out of the team, because `cause`, a rank of the team, met `exit_state`.
     Depart { team, cause, exit_state },
-    /// The sender is out of all its teams, so the end of its connection is no death.
-    Farewell {},
-    /// Asks for how long the receiver has had nothing to do.
-    Survey {},
-    Stuck { nanoseconds },
-
-    /// Asks what the ranks on the receiver's node are doing, and how far they have come in the team.
-    Inquire { inquiry, team },
-    Accounts { inquiry },
-    /// Asks for permission to report a long wait.
-    ReportRequest { inquiry, waited, collective, lease },
-    ReportAnswer { inquiry, granted },
-    /// The wait that the sender has reported goes on.
-    StillWaiting {},
+    /// The sender has no team left, so the end of its connection is no death.
+    Farewell { exit },
+    /// The body has exits of ranks, from the log of the sender's node.
+    Exits {},
+    /// One of the team's alarms.
+    Alarm { team, kind, exit },
+    /// The sender's vote in an agreement. With no body, it will take part in no more.
+    Vote { team, number },
     /// The sender's last error is in the body, or it has got over it.
     LastError {},
     /// The sender was refused the collectives that the body gives.
     Refusal { team },
-    /// Asks what has become of a rank that cannot be reached, and which ranks are known to have failed.
-    AskExit { rank },
-    /// That rank is gone. Its last error is in the body, if it had one.
-    Exited { rank, exit_state },
-    /// The body has ranks that have failed, each with its exit state.
-    Failures {},
+
+    /// Asks what the ranks on the node of `to` are doing, and how far they have come in the team. This and the next two
+    /// are passed on until they reach `to`.
+    Inquire { to, from, inquiry, team, purpose },
+    Accounts { to, inquiry },
+    /// The body has the waits on that node that are in a deadlock.
+    Deadlock { to },
     /// Lines for the trace file, which rank 0 has open.
     Trace {},
 
@@ -126,7 +137,7 @@ mod tests {
         let (request, window) = ((1 << 56) - 1, u64::MAX);
         let frame = Frame::Atomic { request, window, offset: 3, update: 4, value: 5, expected: 6 };
         assert_eq!(Frame::decode(&frame.encode()), Some(frame));
-        assert_eq!(Frame::decode(&Frame::Survey {}.encode()), Some(Frame::Survey {}));
+        assert_eq!(Frame::decode(&Frame::Exits {}.encode()), Some(Frame::Exits {}));
         assert_eq!(Frame::decode(&[0xff, 0, 0, 0, 0, 0]), None);
     }
 }

@@ -8,11 +8,14 @@
 mod arrival;
 mod channel;
 mod control;
+mod detector;
 mod exiting;
 mod frame;
 mod gather;
+mod overlay;
 mod peers;
 mod progress;
+mod recovery;
 mod request;
 #[cfg(test)]
 pub(crate) mod scripted;
@@ -30,12 +33,14 @@ use std::thread::JoinHandle;
 use self::arrival::Arrivals;
 pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
 use self::channel::Channel;
-pub(crate) use self::channel::Completion;
+pub(crate) use self::channel::{Completion, SharedWords};
 use self::control::Control;
 pub(crate) use self::control::LONGEST_TRACE;
+use self::detector::Detector;
 pub use self::exiting::send_gathered;
 pub(crate) use self::frame::Frame;
 use self::gather::Gathering;
+use self::overlay::Placement;
 use self::peers::Peer;
 use self::progress::Shared;
 use self::request::{Outgoing, Request, Sending};
@@ -45,7 +50,7 @@ pub(crate) use self::window::WindowId;
 use crate::base::by_rank::ByRank;
 use crate::base::label::TeamId;
 use crate::base::system::lock;
-use crate::seam::census::{Runs, malformed, ranks_in};
+use crate::seam::census::Runs;
 use crate::seam::link::{Link, Loss};
 use crate::seam::roster::{Roster, Sleeper};
 use crate::{Error, Result};
@@ -57,9 +62,7 @@ pub(crate) struct Network {
     shared: Arc<Shared>,
     /// The progress thread, while it runs.
     thread: Mutex<Option<JoinHandle<()>>>,
-    /// The node of each rank of the job.
-    pub(crate) node_of: Box<[u32]>,
-    nodes: Vec<Runs>,
+    pub(crate) placement: Arc<Placement>,
     pub(crate) link_name: &'static str,
     rank: usize,
     names_drawn: AtomicU64,
@@ -87,8 +90,10 @@ struct NetworkState {
     failed: BTreeMap<TeamId, Frame>,
     /// Whether `init` is over.
     is_initialized: bool,
-    /// Whether this rank is out of all its teams.
-    is_finished: bool,
+    /// Whether the last poll found nothing at all.
+    is_quiet: bool,
+    placement: Arc<Placement>,
+    detector: Detector,
     control: Control,
     /// Why the whole link has failed, which is this rank's doing and not its peers'.
     link_failure: Option<Error>,
@@ -119,19 +124,13 @@ impl Network {
         size: usize,
         nodes: Vec<Runs>,
     ) -> Result<Self> {
-        let mut node_of = vec![u32::MAX; size];
-        let mut place = |node, rank: usize| node_of.get_mut(rank).map(|it| std::mem::replace(it, node));
-        let is_new = |(node, runs)| ranks_in(runs).all(|rank| place(node, rank) == Some(u32::MAX));
-        if !(0..).zip(&nodes).all(is_new) || node_of.contains(&u32::MAX) {
-            return Err(malformed("a rank is on no node, or on two"));
-        }
-        let state = NetworkState::new(node, rank, size);
+        let placement = Arc::new(Placement::new(size, nodes)?);
+        let state = NetworkState::new(node, rank, placement.clone());
         let link_name = link.name();
         Ok(Self {
             shared: Arc::new(Shared::new(LockedLink { link: Some(link), state })?),
             thread: Mutex::new(None),
-            node_of: node_of.into(),
-            nodes,
+            placement,
             link_name,
             rank,
             names_drawn: AtomicU64::new(0),
@@ -139,23 +138,9 @@ impl Network {
         })
     }
 
-    pub(crate) fn is_remote(&self, rank: usize) -> bool {
-        self.node_of[rank] != self.node_of[self.rank]
-    }
-
-    /// The ranks on `rank`'s node, in ascending order.
-    pub(crate) fn ranks_beside(&self, rank: usize) -> impl Iterator<Item = usize> {
-        self.ranks_on(self.node_of[rank] as usize)
-    }
-
-    /// Nodes are numbered in the order of their lowest ranks.
-    pub(crate) fn ranks_on(&self, node: usize) -> impl Iterator<Item = usize> {
-        ranks_in(&self.nodes[node])
-    }
-
     /// A name for a team or a window that no other in the job has: never 0, and below 2^56.
     pub(crate) fn draw_name(&self) -> u64 {
-        (self.names_drawn.fetch_add(1, Relaxed) + 1) * self.node_of.len() as u64 + self.rank as u64
+        (self.names_drawn.fetch_add(1, Relaxed) + 1) * self.placement.node_of.len() as u64 + self.rank as u64
     }
 
     #[inline]
@@ -184,7 +169,7 @@ impl Network {
 
 impl LockedLink {
     /// Takes in what has arrived and sends what is due. Returns whether any call's work moved, which
-    /// watches and surveys do not count as.
+    /// watches and inquiries do not count as.
     ///
     /// With `claim`, messages for that team can go straight into the receives that wait for them.
     pub(crate) fn poll(&mut self, claim: Option<Claim<'_>>) -> bool {
@@ -201,6 +186,8 @@ impl LockedLink {
             self.state.link_failure = Some(error);
             true
         });
+        self.state.is_quiet = !moved;
+        self.spread_any_news();
         if moved {
             self.empty_outbox();
             // SAFETY: a control block is listed only while `waking` borrows it.
@@ -215,6 +202,7 @@ impl LockedLink {
         self.state.peers.values_mut().for_each(|peer| _ = peer.lose(loss.clone()));
         self.state.sending.clear();
         self.state.windows.clear();
+        self.state.node.advance_epoch();
     }
 
     /// A number that grows while a long transfer with `peer` moves.
@@ -233,15 +221,17 @@ impl LockedLink {
 }
 
 impl NetworkState {
-    fn new(node: Arc<dyn Roster>, rank: usize, size: usize) -> Self {
+    fn new(node: Arc<dyn Roster>, rank: usize, placement: Arc<Placement>) -> Self {
         Self {
             rank,
             node,
-            peers: ByRank::of_peers(size),
+            peers: ByRank::of_peers(placement.node_of.len()),
             channels: BTreeMap::new(),
             failed: BTreeMap::new(),
             is_initialized: false,
-            is_finished: false,
+            is_quiet: false,
+            placement,
+            detector: Detector::default(),
             control: Control::default(),
             link_failure: None,
             windows: BTreeMap::new(),

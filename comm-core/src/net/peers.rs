@@ -1,14 +1,14 @@
 //! What is known about each rank on another node. Only those that this rank has dealt with take memory.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Token;
 use super::arrival::Arriving;
 use super::gather::Batch;
 use super::window::Flushes;
 use crate::base::by_rank::ByRank;
-use crate::base::exit_state::ExitState;
+use crate::base::exit_state::Exit;
 use crate::seam::link::Loss;
 
 #[derive(Default)]
@@ -16,13 +16,14 @@ pub(super) struct Peer {
     /// Whether a frame has gone either way, and whether one has come from it.
     pub(super) is_in_contact: bool,
     pub(super) was_heard: bool,
-    /// Whether it was in contact by the end of `init`, and whether it has said since that it is out of the world.
+    /// Whether it was in contact by the end of `init`.
     pub(super) is_acquainted: bool,
-    pub(super) has_left_world: bool,
-    pub(super) has_said_farewell: bool,
-    /// When it was lost, and what another rank has said about it.
+    pub(super) farewell: Option<Exit>,
+    /// Whether the job goes on without it, though it may be alive. Its frames are thrown away.
+    pub(super) is_given_up: bool,
+    /// Whether it has been sent anything since [`is_settled`](super::LockedLink::is_settled) last asked for a receipt.
+    pub(super) is_unconfirmed: bool,
     pub(super) lost_at: Option<Instant>,
-    pub(super) reported_exit: Option<ExitState>,
     pub(super) loss: Option<Loss>,
     pub(super) arriving: Option<Arriving>,
     /// Whether a frame in a batch of its was refused, so that all that follow are.
@@ -39,15 +40,16 @@ pub(super) struct Peer {
     pub(super) abandoned: usize,
     /// Grows as the frames of a long transfer to or from it go by.
     pub(super) full_bodies: u64,
-    /// Its last answer to a survey, when that came, and when it was last asked.
-    pub(super) stuck: Option<(Duration, Instant)>,
-    pub(super) surveyed_at: Option<Instant>,
 }
 
 impl Peer {
     /// Whether it is lost because it has ended, and not only because the way to it has failed.
     pub(super) fn has_ended(&self) -> bool {
-        self.loss.as_ref().is_some_and(|loss| *loss == Loss::Closed || self.has_left_world)
+        self.loss.as_ref().is_some_and(|loss| *loss == Loss::Closed || self.farewell.is_some())
+    }
+
+    pub(super) fn is_reachable(&self) -> bool {
+        self.loss.is_none() && !self.is_given_up
     }
 
     /// Returns the sends that will never finish.

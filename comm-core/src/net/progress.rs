@@ -67,7 +67,9 @@ impl Shared {
     fn serve(&self) {
         background::run_promptly();
         let (mut served, mut served_at) = (0, None::<Instant>);
+        let node = lock(&self.locked).state.node.clone();
         while !self.must_stop.load(Relaxed) {
+            node.sweep();
             // This store and swap pair with those of `hand_over`: either no stand-by begins, or that ends it.
             self.is_standing_by.store(true, SeqCst);
             if self.is_attended.swap(false, SeqCst) {

@@ -288,7 +288,9 @@ impl LockedLink {
         keep: Keep,
     ) -> bool {
         let timing = timing.unwrap_or_else(|| timing_of(frame));
-        let is_reachable = self.link.is_some() && self.state.peers[peer].loss.is_none();
+        let known = &mut self.state.peers[peer];
+        known.is_unconfirmed |= frame.can_end_waits();
+        let is_reachable = self.link.is_some() && known.is_reachable();
         // SAFETY: the caller's promise.
         if is_reachable && unsafe { self.gather(peer, &frame.encode(), body, timing) } {
             return true;
@@ -315,7 +317,9 @@ impl LockedLink {
         keep: Keep,
     ) -> bool {
         let known = &mut self.state.peers[peer];
-        let Some(link) = self.link.as_mut().filter(|_| known.loss.is_none()) else {
+        // A rank that has been given up is told that, and nothing else.
+        let takes_it = known.is_reachable() || known.loss.is_none() && frame == Frame::Exits {};
+        let Some(link) = self.link.as_mut().filter(|_| takes_it) else {
             return known.has_ended() && is_short_message(frame, body.len());
         };
         known.is_in_contact = true;

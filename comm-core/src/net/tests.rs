@@ -6,8 +6,8 @@ use super::arrival::Arrivals;
 use super::gather::LONGEST_BATCH;
 use super::*;
 use crate::base::copy::Copier;
-use crate::base::exit_state::ExitState;
-use crate::base::status::{Account, LastError, ReportRequest};
+use crate::base::exit_state::{Exit, ExitState};
+use crate::base::status::{Account, Deadlock, Purpose};
 use crate::seam::closing::Closing;
 use crate::seam::link::{LONGEST_BODY, Sink};
 
@@ -17,27 +17,30 @@ const LEN: u64 = 4096;
 const ADD: u64 = 8 << 8 | 3;
 const FLOAT_XOR: u64 = 40 << 8 | 7;
 
-struct Blank;
+#[derive(Default)]
+struct Blank([AtomicU64; 3]);
 
 #[rustfmt::skip]
 impl Roster for Blank {
-    fn accounts(&self) -> Vec<Account> { Vec::new() }
-    fn stuck_for(&self, _: usize) -> u64 { 0 }
-    fn grant_report(&self, _: ReportRequest) -> bool { false }
-    fn renew_report(&self) {}
-    fn standing_of(&self, _: usize) -> Option<(bool, Option<LastError>)> { None }
+    fn epoch(&self) -> u64 { 0 }
+    fn advance_epoch(&self) {}
+    fn sweep(&self) {}
     fn depart(&self, _: usize, _: ExitState) {}
-    fn note_failure(&self, _: usize, _: ExitState) {}
-    fn failure_of(&self, _: usize) -> Option<ExitState> { None }
-    fn failures(&self) -> Vec<(usize, ExitState)> { Vec::new() }
+    fn finish(&self, _: usize) {}
+    fn exits(&self) -> Vec<Exit> { Vec::new() }
+    fn exit_log(&self) -> &[AtomicU64] { &self.0 }
+    fn accounts(&self, _: Purpose) -> Vec<Account> { Vec::new() }
+    fn tell_deadlock(&self, _: Deadlock) {}
 }
 
 /// Rank 0 of three, with a window, and a request that waits for 16 bytes from rank 1.
 fn locked(buffer: &mut [u8; 16]) -> (LockedLink, Token) {
     let mut words = vec![0_u64; LEN as usize / 8];
-    let mut locked = LockedLink { link: None, state: NetworkState::new(Arc::new(Blank), 0, 3) };
-    // SAFETY: there are no counters.
-    unsafe { locked.open_channel(0, [0, 1, 2].into(), BTreeMap::new()) };
+    let placement = Placement::new(3, (0..3).map(|rank| vec![[rank, 1, 1]]).collect()).unwrap();
+    let state = NetworkState::new(Arc::new(Blank::default()), 0, placement.into());
+    let mut locked = LockedLink { link: None, state };
+    // SAFETY: there are no shared words.
+    unsafe { locked.open_channel(0, [0, 1, 2].into(), SharedWords::default()) };
     let memory = NonNull::from(bytemuck::cast_slice_mut(&mut words));
     locked.open_window(0, WINDOW, Arc::new(words), memory, Copier::cached());
     let request = locked.state.await_bytes(1, buffer.as_mut_slice().into(), Owner::Caller, 0);
@@ -135,13 +138,13 @@ fn a_batch_is_checked_like_its_frames() {
 fn a_peer_that_closes_is_dead_only_if_it_owed_a_notice() {
     let mut buffer = [0; 16];
     let (mut locked, request) = locked(&mut buffer);
-    locked.mark_contacted_peers();
+    locked.start_detector();
     let mut sink = Arrivals { state: &mut locked.state, claim: None };
     sink.place(1, &Frame::Data { request }.encode(), 16).unwrap();
     sink.lost(1, Loss::Closed);
     sink.lost(2, Loss::Closed);
-    assert!(locked.exit_state_of(1) == Some(ExitState::Died) && !locked.is_unexplained(1));
-    assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.is_unexplained(2));
+    assert!(locked.exit_state_of(1) == Some(ExitState::Died));
+    assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.has_ended(2) == Some(true));
 }
 
 /// A step that looked through the backlog would take this far past its deadline.

@@ -116,6 +116,16 @@ impl Endpoint {
         moved | (!self.busy.is_empty() && self.serve_busy_peers(group))
     }
 
+    pub(crate) fn is_inbox_empty(&self, group: &Group) -> bool {
+        self.reader.is_past(self.reader.mark(&group.segment)) || group.check().is_err()
+    }
+
+    pub(crate) fn unblock_inbox(&mut self, group: &Group) {
+        let is_dead =
+            |local_rank| group.job.node.process_of(group.members[group.rank_at(local_rank)]).is_none();
+        self.reader.skip_abandoned(&group.segment, is_dead);
+    }
+
     #[inline(always)]
     fn matcher(&mut self, lane: Lane) -> &mut matching::Matcher {
         &mut self.matchers[lane as usize]

@@ -12,6 +12,7 @@ use crate::base::site::{Line, Site};
 use crate::base::statistics::{CounterSet, Operation};
 use crate::base::sync::now;
 use crate::group::{COUNTING, Group, TRACING};
+use crate::seam::roster::Roster;
 
 /// Each team has one, and so has each context.
 pub(crate) struct Caller {
@@ -22,6 +23,11 @@ pub(crate) struct Caller {
     pub(super) spins_in_line: bool,
     /// For each rank of the job that has left, when a test or probe first looked to it in vain.
     pub(super) missed_since: RefCell<BTreeMap<usize, u64>>,
+    /// How many waits it has begun, and the node's epoch when one last looked for lost members.
+    pub(super) waits: Cell<u32>,
+    pub(super) epoch: Cell<u64>,
+    /// Whether its wait goes on though the team has failed.
+    pub(super) is_recovering: Cell<bool>,
     pub(super) open_calls: RefCell<OpenCalls>,
     pub(super) new_watchdog: NewWatchdog,
     counters: Arc<CounterSet>,
@@ -47,6 +53,9 @@ impl Caller {
             line: Cell::new(None),
             spins_in_line: job.spins && !job.settings.statistics,
             missed_since: RefCell::default(),
+            waits: Cell::new(0),
+            epoch: Cell::new(job.node.epoch()),
+            is_recovering: Cell::new(false),
             open_calls: RefCell::default(),
             new_watchdog,
             counters: job.counter_pool.draw(),

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
-use std::time::Duration;
 
 use crate::group::Group;
 
@@ -21,8 +20,11 @@ pub(crate) trait Driver {
     /// Handles all that is in the inbox now. Returns false if some of it is behind a cell that has yet to be filled.
     fn catch_up(&self) -> bool;
 
-    /// How long callers of this have found the inbox's front cell claimed and not filled.
-    fn inbox_blocked_for(&self) -> Duration;
+    /// Whether no cell of it has been claimed since the last was handled.
+    fn is_inbox_empty(&self) -> bool;
+
+    /// Steps over the inbox's front cell if a rank has died while filling it, since that blocks all that was sent after.
+    fn unblock_inbox(&self);
 
     /// Whether it is known to have no transfer with another node.
     fn is_busy_on_node_only(&self) -> bool {
@@ -39,6 +41,13 @@ thread_local! {
 #[inline]
 pub(super) fn has_open_scopes() -> bool {
     ANY_OPEN.get()
+}
+
+/// Whether this thread has a scope open in the team of `driver`, and whether in any other.
+pub(crate) fn open_scopes(driver: Option<&dyn Driver>) -> [bool; 2] {
+    let is_own = |open: &*const dyn Driver| driver.is_some_and(|driver| std::ptr::addr_eq(driver, *open));
+    let both = |open: &[_]| [open.iter().any(is_own), !open.iter().all(is_own)];
+    OPEN.try_with(|open| both(&open.borrow())).unwrap_or([true; 2])
 }
 
 /// Drives the teams of this thread's open scopes, except one that the caller drives itself.

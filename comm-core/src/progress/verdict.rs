@@ -1,17 +1,14 @@
 //! Deciding that a wait can never end, and whom to blame.
 
-use std::time::Duration;
-
 use super::{Awaited, Driver, Waiter};
 use crate::Error;
 use crate::base::exit_state::{Departure, ExitState};
 
-/// How long nothing may happen before a rank that is gone is blamed for it, where that is not certain.
-pub(super) const STANDSTILL: Duration = Duration::from_millis(500);
-
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Verdict {
     Lost(Departure),
+    /// A member has failed, which may have been the one to send. Others still could.
+    LostSender(Departure),
     /// Only the waiting thread itself could end the wait.
     Alone,
     /// Another rank was refused a collective that this one has called, from this number on.
@@ -37,21 +34,19 @@ impl<'a> Waiter<'a> {
             &Awaited::Collective(_, number) if group.one_sided_refusal(number).is_some() => {
                 return Some(Verdict::Refused(number));
             }
-            Awaited::Ranks(ranks) | Awaited::Collective(ranks, _) => {
-                let mut others = ranks.iter().filter(|&&rank| rank != group.rank);
-                others.find_map(|&rank| group.departure_of(rank)).or_else(|| self.blocker())
+            Awaited::Ranks(_) | Awaited::Collective(..) | Awaited::Writer(_) => {
+                let mut others = awaited.ranks()?.iter().filter(|&&rank| rank != group.rank);
+                others.find_map(|&rank| group.departure_of(rank))
+            }
+            Awaited::Voters(_) => None,
+            Awaited::AnySender if let Some(departure) = group.first_failure() => {
+                return Some(Verdict::LostSender(departure));
             }
             // Ranks that have finished and left are no reason to fail while others can still act.
             Awaited::AnySender | Awaited::AnyWriter => group.first_failure().or_else(|| {
-                let all_left = || {
-                    self.group.departures().count() == group.size() - 1
-                        && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread())
-                };
-                let standstill = || group.job.is_at_standstill(STANDSTILL);
-                self.group
-                    .departures()
-                    .min_by_key(|departure| departure.exit_state == ExitState::Unreached)
-                    .filter(|_| all_left() || standstill())
+                let is_alone = group.is_only_member()
+                    && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread());
+                is_alone.then(|| group.any_departure().or_else(|| Some(group.departures().next()?.1)))?
             }),
         };
         lost.map(|departure| match (departure.exit_state, awaited) {
@@ -63,7 +58,7 @@ impl<'a> Waiter<'a> {
     /// Handles all that was in the inbox when a verdict was reached, since that may end the wait after
     /// all. Returns false if some of it is behind a cell that a live rank has yet to fill.
     pub(super) fn catch_up(self) -> bool {
-        self.own_driver().is_none_or(Driver::catch_up) || self.blocker().is_some()
+        self.own_driver().is_none_or(Driver::catch_up)
     }
 
     pub(crate) fn give_up(self, verdict: Verdict) -> Error {
@@ -73,16 +68,19 @@ impl<'a> Waiter<'a> {
                 let is_cause = |other: &Departure| {
                     departure.exit_state == ExitState::Unreached && other.exit_state.is_failure()
                 };
-                let call = format!("{}{}", self.operation, self.caller.site());
-                self.group.lose(&call, self.group.departures().find(is_cause).unwrap_or(departure))
+                self.group.lose(
+                    &self.call(),
+                    self.group.departures().map(|(_, why)| why).find(is_cause).unwrap_or(departure),
+                )
             }
+            Verdict::LostSender(departure) => self.group.lose_sender(&self.call(), departure),
             Verdict::Refused(number) => match self.group.one_sided_refusal(number) {
                 Some(refusal) => self.group.fail_on_refusal(refusal, self.caller.site()),
                 None => self.group.fail(Error::mismatch(
                     "the ranks disagree about a collective: one called it with a bad argument",
                 )),
             },
-            Verdict::Mismatched(departure) => self.group.share_mismatch(departure),
+            Verdict::Mismatched(departure) => self.group.share_failure(departure),
             Verdict::Alone => Error::invalid(
                 self.operation,
                 format!("rank {} waits for a message from itself, and has sent none", self.group.rank),
@@ -90,10 +88,16 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// A rank that seems to have died while it wrote to the inbox, which blocks all that was sent after.
-    fn blocker(self) -> Option<Departure> {
-        let blocked = self.own_driver()?.inbox_blocked_for() >= STANDSTILL;
-        blocked.then(|| self.group.departures().find(|departure| departure.exit_state == ExitState::Died))?
+    /// Ends a wait that no rank can end any more. If any would have done, one that has left is to blame.
+    pub(crate) fn end_deadlock(self, awaited: &Awaited, chain: impl std::fmt::Display) -> Error {
+        match awaited.ranks().is_none().then(|| self.group.any_departure()).flatten() {
+            Some(departure) => self.give_up(Verdict::Lost(departure)),
+            None => self.group.fail_in_deadlock(&self.call(), chain),
+        }
+    }
+
+    fn call(self) -> String {
+        format!("{}{}", self.operation, self.caller.site())
     }
 
     fn own_driver(self) -> Option<&'a dyn Driver> {

@@ -180,7 +180,7 @@ impl<'a, T: Atom> Condition<'a, T> {
             // That would be another thread of this rank.
             return Ok(self.wait_any()?.1);
         }
-        Ok(self.waiter.until(|| self.first_met().into(), || Awaited::Ranks(vec![writer]))?.1)
+        Ok(self.waiter.until(|| self.first_met().into(), || Awaited::Writer(writer))?.1)
     }
 
     /// Each flag must be seen to meet the condition once; it need not stay so.

@@ -126,6 +126,11 @@ pub trait Link: Send {
         true
     }
 
+    /// How many bytes have crossed the network to and from `peer`, or 0 if the link cannot tell.
+    fn bytes_moved(&self, _peer: usize) -> u64 {
+        0
+    }
+
     /// Ends the link in good order, so that what was sent arrives. Every rank calls it at about the
     /// same time, with no memory lent, and what still comes in is thrown away. It waits for peers
     /// as [`Closing`](crate::seam::closing::Closing) says.

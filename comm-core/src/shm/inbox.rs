@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use super::team_segment::{Member, Ring, TeamSegment};
+use super::team_segment::{Ring, TeamSegment};
 use crate::base::copy::{self, Writer};
 use crate::base::sync::{AtomicU32, Plain};
 use crate::base::tiny::{first_count, or_tiny};
@@ -20,6 +20,9 @@ pub(crate) const CELLS: usize = or_tiny(256, 8);
 pub(crate) const INLINE: usize = 40;
 
 const LINE: usize = 64;
+
+/// A sender's note is not ordered before its claim, which would cost every send. It has long been seen after this.
+const NOTES_VISIBLE_AFTER: Duration = Duration::from_millis(5);
 
 /// What a cell says. Only the endpoint gives meaning to `kind`, `word` and the payload.
 #[derive(Clone, Copy)]
@@ -68,6 +71,12 @@ impl Position {
         Self { cells: cells.wrapping_add(word as u32), bytes: bytes.wrapping_add((word >> 32) as u32) }
     }
 
+    /// What a sender notes before it tries to claim up to here in the inbox of `to`: never 0, and with 19 bits of the cells.
+    #[inline]
+    fn note(self, to: usize) -> u64 {
+        u64::from(self.bytes) << 32 | u64::from(self.cells << 13) | (to as u64 + 1)
+    }
+
     #[inline]
     fn pack(self) -> u64 {
         let Self { cells, bytes } = Self::FIRST;
@@ -95,9 +104,7 @@ pub(crate) unsafe fn post(
 ) -> bool {
     let (member, len) = (segment.member(to), envelope.len as usize);
     let (ring_size, gap) = (segment.layout.ring_size, segment.gap_before(len));
-    let Some(mut claim) =
-        claim(member, if len > INLINE { gap + len } else { 0 }, ring_size as u32, segment.layout.size == 2)
-    else {
+    let Some(mut claim) = claim(segment, to, if len > INLINE { gap + len } else { 0 }) else {
         return false;
     };
     claim.bytes = claim.bytes.wrapping_add(gap as u32);
@@ -129,7 +136,9 @@ pub(crate) unsafe fn post(
 
 /// Claims the next cell and `len` bytes in one piece, and returns where they start.
 #[inline(always)]
-fn claim(member: &Member, len: usize, ring_size: u32, is_only_sender: bool) -> Option<Position> {
+fn claim(segment: &TeamSegment, to: usize, len: usize) -> Option<Position> {
+    let (member, ring_size) = (segment.member(to), segment.layout.ring_size as u32);
+let is_only_sender = segment.layout.size == 2;
     let len = len.next_multiple_of(LINE) as u32;
     loop {
         // Pairs with the release in `Reader::publish`: the owner is done with all before the head.
@@ -142,6 +151,7 @@ fn claim(member: &Member, len: usize, ring_size: u32, is_only_sender: bool) -> O
             start.bytes = start.bytes.wrapping_add(before_end);
         }
         let end = Position { cells: start.cells.wrapping_add(1), bytes: start.bytes.wrapping_add(len) };
+        segment.own().claiming.0.store(end.note(to), Relaxed);
         if end.cells.wrapping_sub(head.cells) > CELLS as u32 || end.bytes.wrapping_sub(head.bytes) > ring_size
         {
             if member.control.wanted.load(Relaxed) == 0 {
@@ -175,7 +185,7 @@ pub(crate) struct Reader {
     /// The length of the latest payload.
     last_len: usize,
     /// The front cell, if it was found claimed and not filled, and when.
-    blocked: std::cell::Cell<Option<(u32, Instant)>>,
+    blocked: Option<(u32, Instant)>,
 }
 
 impl Reader {
@@ -247,11 +257,26 @@ impl Reader {
         self.head.cells.wrapping_sub(mark).cast_signed() >= 0
     }
 
-    /// How long callers of this have found the front cell claimed and not filled.
-    pub(crate) fn blocked_for(&self, segment: &TeamSegment) -> Duration {
+    /// Steps over the front cell if it has been claimed for a while, and all members that may have claimed it are dead.
+    pub(crate) fn skip_abandoned(&mut self, segment: &TeamSegment, is_dead: impl Fn(usize) -> bool) {
         let is_blocked = !self.is_past(self.mark(segment)) && self.peek(segment).is_none();
-        let known = self.blocked.get().filter(|&(cell, _)| cell == self.head.cells);
-        self.blocked.set(is_blocked.then(|| known.unwrap_or((self.head.cells, Instant::now()))));
-        self.blocked.get().map_or(Duration::ZERO, |(_, since)| since.elapsed())
+        let known = self.blocked.filter(|&(cell, _)| cell == self.head.cells);
+        self.blocked = is_blocked.then(|| known.unwrap_or((self.head.cells, Instant::now())));
+        if self.blocked.is_none_or(|(_, since)| since.elapsed() < NOTES_VISIBLE_AFTER) {
+            return;
+        }
+        let cells = self.head.cells.wrapping_add(1);
+        let notes = (0..segment.layout.size).map(|it| (it, segment.member(it).claiming.0.load(Relaxed)));
+        let wanted = Position { cells, bytes: 0 }.note(segment.me) as u32;
+        let claims = Vec::from_iter(notes.filter(|&(_, note)| note as u32 == wanted));
+        // Of several that died in a race for the cell, the shortest claim frees nothing that is in use.
+        let ends = claims.iter().map(|&(_, note)| (note >> 32) as u32);
+        if let Some(bytes) = ends.min_by_key(|end| end.wrapping_sub(self.head.bytes))
+            && claims.iter().all(|&(it, _)| is_dead(it))
+            && self.peek(segment).is_none()
+        {
+            self.head = Position { cells, bytes };
+            self.publish(segment);
+        }
     }
 }

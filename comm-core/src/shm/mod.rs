@@ -1,10 +1,12 @@
 //! The memory that all ranks of one machine share, and what it says about each of them.
 //!
-//! A node has one sparse memory file. It begins with the roster: an entry for each of the node's ranks, and the
-//! table of [`ranges`] in use. Everything after that is handed out as [`Region`]s.
+//! A node has one sparse memory file. It begins with the roster: an entry for each of the node's ranks, the table
+//! of [`ranges`] in use, and the log of exits. Each process's count of the ranges that it holds follows. Everything after that
+//! is handed out as [`Region`]s.
 
 mod allotment;
 pub(crate) mod domains;
+mod exits;
 pub(crate) mod handover;
 pub(crate) mod inbox;
 mod job_header;
@@ -24,9 +26,9 @@ pub(crate) mod tree;
 
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::time::Duration;
 
 use comm_bytes::internal::{Mapping, MemoryFile};
 use rustix::param::page_size;
@@ -37,39 +39,36 @@ pub(crate) use join::{join_node, ring_size};
 use ranges::{Ranges, Slot};
 use rank_table::{CAPACITY, RankTable};
 pub(crate) use region::Region;
-use status::{LastReport, RankStatus};
+use status::RankStatus;
+use team_segment::Padded;
 
 use self::domains::Domain;
-use crate::base::exit_state::ExitState;
-pub(crate) use crate::base::status::{Account, MOST_RANKS, ReportRequest, Waiting};
-use crate::base::sync::now;
-use crate::{Error, Result};
 
-/// How long the kernel's answer that a process lives is believed, by all ranks.
-const RECHECK_AFTER: Duration = Duration::from_millis(25);
+pub(crate) use crate::base::status::{Account, MOST_RANKS, Waiting};
+
+use crate::{Error, Result};
 
 #[repr(C, align(128))]
 struct Header {
+    epoch: Padded<AtomicU64>,
+    next_sweep: AtomicU64,
+    /// When an inquiry for each purpose last came by.
+    inquired_at: [AtomicU64; 3],
     ranges: ranges::Counters,
-    last_report: LastReport,
     /// The bytes of allocations that have passed their check and are not resident yet.
     promised: AtomicU64,
     device_users: [AtomicU64; 256],
     /// The ranks of this node, whose places here are those of their entries.
     ranks: [AtomicU32; CAPACITY],
-    /// The exit states of ranks that are known to have failed, on whichever node.
-    failures: [AtomicU32; CAPACITY],
 }
 
 #[repr(C, align(128))]
 struct RankEntry {
     exit_state: crate::base::sync::AtomicU32,
     teams: AtomicU32,
-    alive_at: AtomicU64,
-    /// When the rank's present wait last made progress, or 0 if it is not asleep in one.
-    stuck_since: AtomicU64,
-    /// When it last looked and found nothing to do.
-    stuck_until: AtomicU64,
+    /// Whether it will send nothing more, and whether its process has ended.
+    is_finished: AtomicBool,
+    has_ended: AtomicBool,
     /// The ring size that it was configured with, which is never 0 once it has registered.
     ring_size: AtomicU64,
     token: single_copy::Token,
@@ -78,12 +77,49 @@ struct RankEntry {
     status: RankStatus,
 }
 
+/// Where things lie at the beginning of the file.
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    job_size: usize,
+    entries: usize,
+    slots: usize,
+}
+
+impl Shape {
+    /// A region takes at least a page, and the counts of holds take at most a sixteenth of the file.
+    fn new(job_size: usize, file_size: u64) -> Self {
+        let entries = job_size.min(CAPACITY);
+        let slots = (file_size / page_size().max(16 * entries) as u64).min(ranges::MOST_SLOTS) as usize;
+        Self { job_size, entries, slots }
+    }
+
+    fn slots_at(self) -> usize {
+        size_of::<Header>() + self.entries * size_of::<RankEntry>()
+    }
+
+    fn exit_log_at(self) -> usize {
+        self.slots_at() + self.slots * size_of::<Slot>()
+    }
+
+    fn roster_len(self) -> usize {
+        (self.exit_log_at() + self.job_size * size_of::<AtomicU64>()).next_multiple_of(page_size())
+    }
+
+    /// Each entry has a byte for each slot.
+    fn holds_at(self, entry: usize) -> u64 {
+        self.roster_len() as u64 + entry as u64 * self.slots.next_multiple_of(page_size()) as u64
+    }
+}
+
 /// One process's view of the node.
 #[derive(Debug)]
 pub(crate) struct Node {
     file: MemoryFile,
     file_size: u64,
+    shape: Shape,
     roster: Mapping,
+    /// The counts of this process's holds, which are those of the first rank that it registered.
+    holds: OnceLock<Mapping>,
     /// Which entries are of threads of this process. They cannot die on their own, and the kernel does not
     /// tell a process of its own record locks.
     is_here: Box<[AtomicBool]>,
@@ -100,34 +136,31 @@ impl Node {
 
     fn open(file: MemoryFile, job_size: usize) -> Result<Self> {
         let failed = |cause| Error::system("map the job's shared memory", cause);
-        let (file_size, entries) = (file.size().map_err(failed)?, job_size.min(CAPACITY));
-        let len = Self::roster_len(entries, file_size);
-        if file_size < len as u64 {
+        let file_size = file.size().map_err(failed)?;
+        let shape @ Shape { entries, .. } = Shape::new(job_size, file_size);
+        let len = shape.roster_len();
+        if file_size < shape.holds_at(entries) {
             return Err(region::file_size_limit(file_size));
         }
         let roster = file.map(0, len, 1).map_err(|cause| region::cannot_map(len, cause))?;
         Ok(Self {
             file,
             file_size,
+            shape,
             roster,
+            holds: OnceLock::new(),
             token: Box::new(u64::from_ne_bytes(crate::base::system::random().map_err(failed)?)),
             is_here: (0..entries).map(|_| AtomicBool::new(false)).collect(),
         })
     }
 
-    /// A region takes at least a page.
-    fn slot_count(file_size: u64) -> usize {
-        (file_size / page_size() as u64).min(ranges::MOST_SLOTS) as usize
-    }
-
-    fn roster_len(entries: usize, file_size: u64) -> usize {
-        let slots = Self::slot_count(file_size) * size_of::<Slot>();
-        size_of::<Header>() + entries * size_of::<RankEntry>() + slots
-    }
-
     fn header(&self) -> &Header {
         // SAFETY: the roster begins with a header, which is all atomics and valid as zeros.
         unsafe { self.roster.start().cast().as_ref() }
+    }
+
+    pub(crate) fn job_size(&self) -> usize {
+        self.shape.job_size
     }
 
     /// A table in which the GPU back end notes which ranks use each device.
@@ -147,11 +180,11 @@ impl Node {
     }
 
     fn ranges(&self) -> Ranges<'_> {
-        let (entries, unit) = (self.is_here.len(), self.unit());
-        let first = self.roster.start().as_ptr().wrapping_add(Self::roster_len(entries, 0));
+        let (shape, unit) = (self.shape, self.unit());
+        let first = self.roster.start().as_ptr().wrapping_add(shape.slots_at());
         // SAFETY: so many slots follow the entries; they are all atomics and valid as zeros.
-        let slots = unsafe { std::slice::from_raw_parts(first.cast(), Self::slot_count(self.file_size)) };
-        let start = (Self::roster_len(entries, self.file_size) as u64).div_ceil(unit);
+        let slots = unsafe { std::slice::from_raw_parts(first.cast(), shape.slots) };
+        let start = shape.holds_at(shape.entries).div_ceil(unit);
         let end = (self.file_size / unit).min(u32::MAX.into());
         Ranges { counters: &self.header().ranges, slots, space: start..end }
     }
@@ -161,7 +194,7 @@ impl Node {
     }
 
     fn index_of(&self, rank: usize) -> usize {
-        self.ranks().find(rank).expect("only ranks of this node are looked up").0
+        self.ranks().find(rank).expect("only ranks of this node are looked up")
     }
 
     fn entry(&self, rank: usize) -> &RankEntry {
@@ -180,7 +213,7 @@ impl Node {
     pub(crate) fn register(&self, rank: usize, ring_size: usize) -> Result<()> {
         let taken =
             || Error::startup(format!("rank {rank} was claimed twice; check how the job is launched"));
-        let index = self.ranks().insert(rank, 0).ok_or_else(join::too_many_ranks)?;
+        let index = self.ranks().insert(rank).ok_or_else(join::too_many_ranks)?;
         if self.is_here[index].swap(true, Relaxed) {
             return Err(taken());
         }
@@ -188,6 +221,9 @@ impl Node {
             Some(libc::EAGAIN | libc::EACCES) => taken(),
             _ => Error::system("lock this rank's entry in shared memory", cause),
         })?;
+        if self.holds.get().is_none() {
+            let _ = self.holds.set(self.map_holds(index)?);
+        }
         let entry = self.entry(rank);
         entry.token.publish(&self.token);
         self.set_domain(rank, Domain::own());
@@ -201,7 +237,7 @@ impl Node {
 
     /// The ring size that `rank` registered with, or `None` if it is not on this node.
     fn ring_size_of(&self, rank: usize) -> Option<usize> {
-        Some(self.entries()[self.ranks().find(rank)?.0].ring_size.load(Acquire) as usize)
+        Some(self.entries()[self.ranks().find(rank)?].ring_size.load(Acquire) as usize)
             .filter(|&size| size != 0)
     }
 
@@ -270,25 +306,6 @@ impl Node {
         }
     }
 
-    /// Records that `rank` is gone from the whole job. The first exit state stands.
-    pub(crate) fn depart(&self, rank: usize, exit_state: ExitState) {
-        // Pairs with the acquire in `exit_state_of`: who sees the exit state sees all that the rank sent.
-        let _ = self.entry(rank).exit_state.compare_exchange(0, exit_state as u32, Release, Relaxed);
-    }
-
-    /// What has become of another rank, if it is gone.
-    pub(crate) fn exit_state_of(&self, rank: usize) -> Option<ExitState> {
-        let (entry, time) = (self.entry(rank), now());
-        let stale = time.abs_diff(entry.alive_at.load(Relaxed)) > RECHECK_AFTER.as_nanos() as u64;
-        if stale && entry.exit_state.load(Relaxed) == 0 {
-            match self.process_of(rank) {
-                Some(_) => entry.alive_at.store(time, Relaxed),
-                None => self.depart(rank, ExitState::Died),
-            }
-        }
-        ExitState::from_code(entry.exit_state.load(Acquire))
-    }
-
     /// Announces that `bytes` are about to become resident, until the result is dropped. That holds what the node had
     /// already promised.
     pub(crate) fn promise(&self, bytes: u64) -> impl Deref<Target = u64> {
@@ -300,31 +317,5 @@ impl Node {
     /// The bytes of all regions that are in memory or in swap.
     pub(crate) fn resident(&self) -> u64 {
         self.file.resident().unwrap_or(0)
-    }
-
-    pub(crate) fn count_team(&self, rank: usize, change: i32) {
-        self.entry(rank).teams.fetch_add(change as u32, Relaxed);
-    }
-
-    /// Publishes that `rank` has had nothing to do since the given time, or that it has work again.
-    pub(crate) fn set_stuck(&self, rank: usize, since: Option<u64>) {
-        let entry = self.entry(rank);
-        entry.stuck_since.store(since.unwrap_or(0), Relaxed);
-        entry.stuck_until.store(if since.is_some() { now() } else { 0 }, Relaxed);
-    }
-
-    /// Whether there was a stretch of `span` in which every remaining rank looked for work in vain.
-    pub(crate) fn is_at_standstill(&self, me: usize, span: Duration) -> bool {
-        let (mut from, mut to) = (0, u64::MAX);
-        let remains = |&(rank, entry): &(usize, &RankEntry)| {
-            entry.teams.load(Relaxed) > 0 && (rank == me || self.exit_state_of(rank).is_none())
-        };
-        for (_, entry) in self.ranks_here().map(|rank| (rank, self.entry(rank))).filter(remains) {
-            match entry.stuck_since.load(Relaxed) {
-                0 => return false,
-                since => (from, to) = (from.max(since), to.min(entry.stuck_until.load(Relaxed))),
-            }
-        }
-        to.saturating_sub(from) >= span.as_nanos() as u64
     }
 }

@@ -111,6 +111,11 @@ impl Ranges<'_> {
         }
     }
 
+    /// No slot from this one on has ever been used.
+    pub(super) fn used(&self) -> u64 {
+        self.counters.used.load(SeqCst)
+    }
+
     fn slot(&self, name: u64) -> &Slot {
         &self.slots[(name % MOST_SLOTS) as usize]
     }
@@ -122,7 +127,7 @@ impl Ranges<'_> {
 
     /// In ascending order. Where a claim that will not stand overlaps another, some end before they start.
     fn gaps(&self) -> impl Iterator<Item = Range<u64>> {
-        let slots = &self.slots[..self.counters.used.load(SeqCst) as usize];
+        let slots = &self.slots[..self.used() as usize];
         let mut taken = Vec::from_iter(slots.iter().map(|slot| slot.range.load(SeqCst)));
         taken.sort_unstable();
         let (mut start, end) = (self.space.start, self.space.end);

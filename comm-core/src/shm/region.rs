@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use comm_bytes::internal::{HUGE_PAGE, Mapping, each_used};
 use rustix::param::page_size;
 
 use super::Node;
+use super::ranges::MOST_SLOTS;
 use crate::{Error, Result};
 
 /// Keeps a range of the file from being reused. The last to be dropped gives the memory back to the system.
@@ -71,6 +72,7 @@ fn in_units(node: &Node, len: usize) -> (u64, u64) {
 
 impl Claim {
     fn new(node: &Arc<Node>, name: u64) -> Self {
+        node.holds.get().inspect(|holds| _ = node.count_in(holds, name).fetch_add(1, SeqCst));
         Self { node: node.clone(), name, process: std::process::id() }
     }
 
@@ -83,10 +85,47 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         if self.process == std::process::id() {
-            let (file, unit) = (&self.node.file, self.node.unit());
-            // A range that cannot be zeroed is never used again.
-            let clear = |it: Range<u64>| file.discard(it.start * unit, (it.end - it.start) * unit).is_ok();
-            self.node.ranges().release(self.name, clear);
+            self.node
+                .holds
+                .get()
+                .inspect(|holds| _ = self.node.count_in(holds, self.name).fetch_sub(1, SeqCst));
+            self.node.release(self.name);
+        }
+    }
+}
+
+/// A process counts a hold after it has taken it, and stops before it lets go. So if it dies, no hold is let go twice.
+impl Node {
+    pub(super) fn map_holds(&self, entry: usize) -> Result<Mapping> {
+        let len = self.shape.slots;
+        self.file.map(self.shape.holds_at(entry), len, 1).map_err(|cause| cannot_map(len, cause))
+    }
+
+    fn count_in<'a>(&self, holds: &'a Mapping, name: u64) -> &'a AtomicU8 {
+        let slot = (name % MOST_SLOTS) as usize;
+        assert!(slot < self.shape.slots);
+        // SAFETY: the mapping has a byte for each slot, which is only used as an atomic.
+        unsafe { holds.start().add(slot).cast().as_ref() }
+    }
+
+    fn release(&self, name: u64) {
+        let unit = self.unit();
+        // A range that cannot be zeroed is never used again.
+        let clear = |it: Range<u64>| self.file.discard(it.start * unit, (it.end - it.start) * unit).is_ok();
+        self.ranges().release(name, clear);
+    }
+
+    /// Lets go of all that the node's dead processes held. Several ranks may do this at once.
+    pub(crate) fn release_for_the_dead(&self) {
+        let has_ended = |&rank: &usize| self.process_of(rank).is_none();
+        for rank in self.ranks_here().filter(has_ended) {
+            let Ok(holds) = self.map_holds(self.index_of(rank)) else { continue };
+            for slot in 0..self.ranges().used() {
+                while self.count_in(&holds, slot).fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1)).is_ok()
+                {
+                    self.release(slot);
+                }
+            }
         }
     }
 }

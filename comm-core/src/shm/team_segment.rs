@@ -16,7 +16,7 @@ use super::{Region, tree};
 use crate::base::copy::WORTH_WATCHING;
 use crate::base::seqlock::{Seqlock, Text};
 use crate::base::site::SiteText;
-use crate::base::status::Refusal;
+use crate::base::status::{Alarms, Refusal, vote_len};
 use crate::base::sync::{self, AtomicU32, AtomicU64, fence, this_core};
 use crate::base::tiny::or_tiny;
 use crate::seam::roster::Sleeper;
@@ -36,6 +36,8 @@ pub(crate) struct RankControl {
     pub(crate) wanted: AtomicU32,
     /// 1 while a thread of the member sleeps on this word.
     asleep: AtomicU32,
+    /// One more than the only rank of the team that its last long wait needed, or 0. Only a hint.
+    pub(crate) awaits: atomic::AtomicU32,
     /// Where ranks share cores: one more than the core on which the member last waited, or 0. Only a hint.
     core: atomic::AtomicU32,
 }
@@ -46,6 +48,8 @@ pub(crate) struct Member {
     pub(crate) control: RankControl,
     /// How much of the inbox senders have claimed.
     pub(crate) tail: Padded<AtomicU64>,
+    /// The cell of an inbox that the member last tried to claim, for that inbox's owner to read if the member dies.
+    pub(crate) claiming: Padded<atomic::AtomicU64>,
     /// How many one-round reductions of symmetric arrays the member has finished.
     pub(crate) settled: Padded<AtomicU64>,
     /// Whether the member is waiting while it has a scope open, and so will soon answer. Only a hint.
@@ -59,6 +63,10 @@ pub(crate) struct Member {
 pub(crate) struct Record {
     /// How many it has called, in a team on several nodes.
     pub(crate) called: atomic::AtomicU64,
+    /// How many votes it has published, whether it will publish no more, and its claim on the memory of a shrunk team.
+    pub(crate) votes: atomic::AtomicU64,
+    pub(crate) is_retired: AtomicBool,
+    pub(crate) claim: atomic::AtomicU64,
     pub(crate) refusal: Seqlock<Refusal, { size_of::<Refusal>() / 8 }>,
     pub(crate) mismatch_at: Seqlock<SiteText, { size_of::<SiteText>() / 8 }>,
 }
@@ -67,6 +75,7 @@ pub(crate) struct Record {
 #[repr(C, align(128))]
 pub(crate) struct Header {
     sleepers: Padded<AtomicU32>,
+    pub(crate) alarms: Padded<Alarms>,
     /// How many symmetric allocations they have dropped, in a team on several nodes.
     pub(crate) drops: atomic::AtomicU64,
     /// Set by a rank before it arrives at a collective between nodes, and taken by the leader once all have.
@@ -94,6 +103,8 @@ pub(crate) struct Layout {
     partials_at: usize,
     members_at: usize,
     member_stride: usize,
+    votes_at: usize,
+    vote_len: usize,
     rings_at: usize,
 }
 
@@ -105,7 +116,8 @@ const ALL_RINGS: usize = 128 << 20;
 const SMALLEST_SHARED_RING: usize = 256 << 10;
 
 impl Layout {
-    pub(crate) fn new(size: usize, ring_size: usize, is_chosen: bool) -> Self {
+    /// The team has `size` members on this node, and at most `all` on all nodes.
+    pub(crate) fn new([size, all]: [usize; 2], ring_size: usize, is_chosen: bool) -> Self {
         let share = (ALL_RINGS / size.next_power_of_two()).max(SMALLEST_SHARED_RING);
         let ring_size = if is_chosen { ring_size } else { ring_size.min(share) };
         let ring_size = or_tiny(ring_size, 4 << 10).max(rounds::smallest_ring(size));
@@ -113,8 +125,10 @@ impl Layout {
         let partials_at = SLOTS_AT + rounds::SLOTS * slots * size_of::<SyncSlot>();
         let members_at = partials_at + rounds::SLOTS * tree::partials_len(size);
         let member_stride = (size_of::<Member>() + size * size_of::<AtomicU64>()).next_multiple_of(128);
-        let rings_at = (members_at + size * member_stride).next_multiple_of(ring_size.min(HUGE_PAGE));
-        Self { size, ring_size, slots, partials_at, members_at, member_stride, rings_at }
+        let (votes_at, vote_len) = (members_at + size * member_stride, vote_len(all));
+        let rings_at =
+            (votes_at + size * 2 * vote_len * size_of::<u64>()).next_multiple_of(ring_size.min(HUGE_PAGE));
+        Self { size, ring_size, slots, partials_at, members_at, member_stride, votes_at, vote_len, rings_at }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -162,6 +176,15 @@ impl TeamSegment {
         let counters = self.layout.members_at + receiver * self.layout.member_stride + size_of::<Member>();
         // SAFETY: a counter for each rank follows each member.
         unsafe { self.at(counters + sender * size_of::<AtomicU64>()) }
+    }
+
+    /// The room for a member's vote of this number. Two rooms take turns.
+    pub(crate) fn vote(&self, local_rank: usize, number: u64) -> &[atomic::AtomicU64] {
+        assert!(local_rank < self.layout.size);
+        let Layout { votes_at, vote_len, .. } = self.layout;
+        let offset = votes_at + (2 * local_rank + number as usize % 2) * vote_len * size_of::<u64>();
+        // SAFETY: two rooms for each member lie at `votes_at`, and their words are only used as atomics.
+        unsafe { std::slice::from_raw_parts(self.region.start().add(offset).cast().as_ptr(), vote_len) }
     }
 
     /// The sync slots of one round: one for each member, then those of the tree's branches.
@@ -286,6 +309,13 @@ impl TeamSegment {
         if self.header().sleepers.0.load(Relaxed) != 0 {
             self.wake_each();
         }
+    }
+
+    /// Wakes those that may be waiting for `rank` of the team. In a chain of waits that is one member, and not all.
+    pub(crate) fn wake_waiters_for(&self, rank: usize) {
+        let sleepers = if self.header().sleepers.0.load(Relaxed) == 0 { 0 } else { self.layout.size };
+        let may_wait = |control: &&RankControl| [0, rank as u32 + 1].contains(&control.awaits.load(Relaxed));
+        (0..sleepers).map(|it| &self.member(it).control).filter(may_wait).for_each(RankControl::wake);
     }
 
     #[cold]

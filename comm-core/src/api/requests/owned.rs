@@ -233,6 +233,7 @@ impl Owned {
 
     /// The thread's body. While there are wakers it waits as any call does, so it finds lost ranks, reports and times out.
     fn serve(&self) {
+        background::count_as_programs();
         let mut glanced_at = Instant::now();
         loop {
             let table = lock(&self.table);

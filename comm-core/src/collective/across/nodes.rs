@@ -106,7 +106,8 @@ impl Nodes {
             .for_each(|node| topology.ranks_on(node).iter().for_each(|&rank| node_of[rank] = node as u32));
         let sizes = || (0..count).map(|node| topology.ranks_on(node).len());
         // Nodes choose their rings by their caches, but none smaller than this.
-        let layouts = || sizes().map(|size| Layout::new(size, chosen.unwrap_or(2 << 20), chosen.is_some()));
+        let layouts =
+            || sizes().map(|size| Layout::new([size; 2], chosen.unwrap_or(2 << 20), chosen.is_some()));
         Self {
             cube: Hypercube(count),
             own: topology.node(),
