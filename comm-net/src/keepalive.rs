@@ -23,6 +23,47 @@ pub(crate) fn keep_alive(socket: impl AsFd, probe_interval: u16) {
         .and_then(|()| sockopt::set_socket_keepalive(socket, true));
 }
 
+/// Where fields of `struct tcp_info` lie, in words of 32 bits. A kernel that lacks one leaves it zero.
+const STATE: usize = 0;
+const LAST_DATA_RECEIVED: usize = 13;
+const LAST_ACK_RECEIVED: usize = 14;
+const BYTES_ACKED: usize = 30;
+const BYTES_RECEIVED: usize = 32;
+const SEGMENTS_IN: usize = 35;
+
+const ESTABLISHED: u8 = 1;
+const SYN_SENT: u8 = 2;
+const CLOSE: u8 = 7;
+
+fn tcp_info(socket: impl AsFd) -> [u32; 36] {
+    let (socket, mut info) = (socket.as_fd().as_raw_fd(), [0; 36]);
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes.
+    unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+    info
+}
+
+/// For a connection that has been reset: how long ago its peer last sent data or an acknowledgement.
+pub(crate) fn silence(socket: impl AsFd) -> Duration {
+    let info = tcp_info(socket);
+    let is_reset = info[STATE].to_ne_bytes()[0] == CLOSE;
+    Duration::from_millis(if is_reset {
+        info[LAST_DATA_RECEIVED].min(info[LAST_ACK_RECEIVED]).into()
+    } else {
+        0
+    })
+}
+
+pub(crate) fn bytes_moved(socket: impl AsFd) -> u64 {
+    let info = tcp_info(socket);
+    let count = |at: usize| {
+        u64::from_ne_bytes(
+            [info[at], info[at + 1]].map(u32::to_ne_bytes).as_flattened().try_into().unwrap_or_default(),
+        )
+    };
+    count(BYTES_ACKED) + count(BYTES_RECEIVED)
+}
+
 /// Tells a silent network from a stopped peer.
 ///
 /// `TCP_USER_TIMEOUT` would also end a connection whose peer is stopped with its window full, and keepalive
@@ -39,20 +80,12 @@ pub(crate) struct SilenceDetector {
 impl SilenceDetector {
     /// Takes a look, and says whether nothing at all has arrived for a whole timeout.
     pub(crate) fn is_silent(&mut self, socket: impl AsFd) -> bool {
-        const ESTABLISHED: u8 = 1;
-        const SYN_SENT: u8 = 2;
-        // `struct tcp_info` begins with the state, and its 36th word is `tcpi_segs_in` if the kernel has that.
-        let mut info = [0u32; 36];
-        let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        // SAFETY: the kernel writes at most `len` bytes.
-        unsafe {
-            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
-        };
-        let is_due = match (info[0].to_ne_bytes()[0], info[35]) {
+        let (info, socket) = (tcp_info(&socket), socket.as_fd().as_raw_fd());
+        let is_due = match (info[STATE].to_ne_bytes()[0], info[SEGMENTS_IN]) {
             (ESTABLISHED, 0) => false,
             (state, _) => matches!(state, ESTABLISHED | SYN_SENT) || unacknowledged_on(socket) > 0,
         };
-        let is_quiet = self.segments.replace(info[35]) == Some(info[35]) && is_due;
+        let is_quiet = self.segments.replace(info[SEGMENTS_IN]) == Some(info[SEGMENTS_IN]) && is_due;
         self.quiet_looks = if is_quiet { self.quiet_looks + 1 } else { 0 };
         self.quiet_looks >= LOOKS - 1
     }

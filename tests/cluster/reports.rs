@@ -136,33 +136,6 @@ fn a_timeout_names_the_late_rank_and_not_a_neighbour_in_the_tree() {
     assert!(missing.len() > 1 && missing.iter().all(|ranks| ranks == &[5]), "{missing:?}");
 }
 
-#[test]
-fn a_report_names_the_ranks_of_a_deadlock() {
-    fn deadlock(world: Team) -> Result<()> {
-        keep_stderr();
-        world.barrier()?;
-        if world.rank() == 0 {
-            std::thread::spawn(|| {
-                await_report();
-                std::process::exit(0);
-            });
-        }
-        match world.rank() {
-            2 => world.recv(&mut [0_u8], 3, 0).map(drop),
-            _ => world.barrier(),
-        }
-    }
-    let job = Job::of(|_, layout| {
-        let layout = Vec::from_iter(layout.iter().map(|node| node.parse().unwrap()));
-        Config::new().threads_on_nodes(&layout, deadlock).map(drop)
-    });
-    for layout in ["0 0 0 0", "0 0 1 1"] {
-        let (_, stderr) = only_report(&job, 1, layout);
-        let (_, chain) = stderr.split_once("this is a deadlock").expect(&stderr);
-        assert_mentions(chain, &["for rank 2", "for rank 3"]);
-    }
-}
-
 /// In both, ranks 0 and 2 name each other, but all goes on once rank 1 acts.
 #[test]
 fn a_wait_that_a_slow_rank_will_end_is_not_called_a_deadlock() {

@@ -98,12 +98,13 @@ impl Team {
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<(Vec<T>, Status)> {
-        let label = self.probe_label("recv_vec", from.into(), tag.into())?;
+        let (from, tag) = (from.into(), tag.into());
+        let label = self.probe_label("recv_vec", from, tag)?;
         let detail =
             || format!("no memory for the message of {} bytes from rank {}", label.bytes, label.from);
         let data = try_zeroed_vec(label.bytes.div_ceil(element_size::<T>()));
         let mut data = data.map_err(|()| Error::out_of_memory(detail()))?;
-        self.recv(&mut data, label.from, label.tag).map(|status| (data, status))
+        self.recv(&mut data, from, tag).map(|status| (data, status))
     }
 
     /// Sends `data` to rank `to` and receives from rank `from` at the same time, both with `tag`.

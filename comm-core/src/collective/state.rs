@@ -4,6 +4,7 @@
 //! Threads other than the owner take the endpoint first, and never wait for the engine.
 
 use std::cell::Cell;
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -132,8 +133,7 @@ impl Driver for TeamState {
     }
 
     fn catch_up(&self) -> bool {
-        let mark = self.endpoint().reader.mark(&self.group().segment);
-        drive_past(self, || self.endpoint().reader.is_past(mark))
+        catch_up(self, || Some(self.endpoint()))
     }
 
     fn is_busy_on_node_only(&self) -> bool {
@@ -149,11 +149,17 @@ impl Driver for TeamState {
     }
 }
 
-fn drive_past(driver: &impl Driver, is_past: impl Fn() -> bool) -> bool {
+fn catch_up<E: DerefMut<Target = Endpoint>>(driver: &impl Driver, endpoint: impl Fn() -> Option<E>) -> bool {
+    let group = driver.group();
+    let Some((stranded, mark)) = endpoint().map(|it| (it.stranded(group), it.reader.mark(&group.segment)))
+    else {
+        return false;
+    };
+    let is_past = || endpoint().is_some_and(|endpoint| endpoint.reader.is_past(mark));
     // One turn reads all that has come from other nodes.
     driver.progress();
     let _ = (0..CELLS).all(|_| !is_past() && driver.progress());
-    is_past()
+    is_past() && endpoint().map(|mut endpoint| endpoint.end_stranded(stranded)).is_some()
 }
 
 /// Any thread's handle. It reaches the team only while an owned request is counted.
@@ -217,10 +223,7 @@ impl Driver for Guest {
     }
 
     fn catch_up(&self) -> bool {
-        let Some(mark) = self.endpoint().map(|endpoint| endpoint.reader.mark(&self.group().segment)) else {
-            return false;
-        };
-        drive_past(self, || self.endpoint().is_some_and(|endpoint| endpoint.reader.is_past(mark)))
+        catch_up(self, || self.endpoint())
     }
 
     fn is_inbox_empty(&self) -> bool {

@@ -123,13 +123,16 @@ impl LockedLink {
         members.into_iter().for_each(|peer| self.tell(peer, frame));
     }
 
-    /// Forgets a team that this rank is out of.
+    /// Forgets a team that this rank is out of. If it has alarms to pass on, a part of it stays for a while.
     pub(crate) fn remove_channel(&mut self, team: TeamId) {
-        let Some(Channel { own_departure, members, .. }) = self.state.channels.remove(&team) else { return };
-        if let Some(frame @ Frame::Depart { cause, exit_state, .. }) = own_departure
-            && (exit_state != ExitState::Left as u64 || members[cause as usize] != self.state.rank)
+        let Some(mut channel) = self.state.channels.remove(&team) else { return };
+        if let Some(frame @ Frame::Depart { cause, exit_state, .. }) = channel.own_departure
+            && (exit_state != ExitState::Left as u64 || channel.members[cause as usize] != self.state.rank)
         {
             self.state.failed.insert(team, frame);
+        }
+        if channel.recovery.outlast_team() {
+            self.state.channels.insert(team, Channel { shared: SharedWords::default(), ..channel });
         }
     }
 
@@ -198,7 +201,7 @@ impl NetworkState {
             None => Some(self.failed.get(&team).copied().unwrap_or(left)),
         };
         if let Some(&error) = self.control.last_errors.get(&self.rank) {
-            self.answer_with(peer, Frame::LastError {}, body_of(Some(error)));
+            self.answer_with(peer, Frame::LastError { is_first: 0 }, body_of(Some(error)));
         }
         departure.into_iter().for_each(|frame| self.answer(peer, frame));
     }

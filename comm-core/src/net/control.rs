@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::detector::MOST_EXITS;
 use super::request::Outgoing;
 use super::{Frame, LockedLink, NetworkState, Token};
-use crate::base::exit_state::Exit;
+use crate::base::exit_state::{Departure, Exit};
 use crate::base::label::TeamId;
 use crate::base::status::{Account, Deadlock, LastError, MOST_RANKS, Purpose, Refusal, vote_len};
 use crate::base::trace_file::TraceFile;
@@ -81,15 +81,18 @@ impl LockedLink {
     pub(crate) fn tell_last_error(&mut self, error: Option<LastError>) {
         self.state.set_last_error(self.state.rank, error);
         for peer in self.state.peers.in_contact() {
-            self.tell_with(peer, Frame::LastError {}, body_of(error));
+            self.tell_with(peer, Frame::LastError { is_first: 0 }, body_of(error));
         }
     }
 
     /// As `peer` has told it, or else as far as its exit does.
     pub(crate) fn last_error_of(&self, peer: usize) -> Option<LastError> {
-        let from_exit = || self.exit_of(peer).filter(|exit| exit.cause.rank != peer);
-        let told = self.state.control.last_errors.get(&peer).copied();
-        told.or_else(|| from_exit().map(|exit| LastError::new(exit.cause.rank, exit.cause.exit_state)))
+        self.state.control.last_errors.get(&peer).copied().or_else(|| {
+            let Departure { rank, exit_state } = self.exit_of(peer)?.cause;
+            let first =
+                self.state.node.first_errors().into_iter().find(|error| error.origin as usize == rank);
+            first.or((rank != peer).then(|| LastError::new(rank, exit_state)))
+        })
     }
 
     pub(crate) fn tell_refusal(&mut self, peer: usize, team: TeamId, refusal: &Refusal) {
@@ -130,7 +133,7 @@ pub(super) fn records_in(frame: Frame, size: usize) -> Option<(usize, usize)> {
     Some(match frame {
         Frame::Accounts { .. } => (size_of::<Account>(), MOST_RANKS),
         Frame::Deadlock { .. } => (size_of::<Deadlock>(), MOST_RANKS),
-        Frame::LastError {} => (size_of::<LastError>(), 1),
+        Frame::LastError { .. } => (size_of::<LastError>(), 1),
         Frame::Refusal { .. } => (size_of::<Refusal>(), 1),
         Frame::Trace {} => (1, LONGEST_TRACE),
         Frame::Exits {} => (size_of::<u64>(), MOST_EXITS),
@@ -176,9 +179,14 @@ impl NetworkState {
                 records(body).filter_map(|it| Exit::unpack(it, size)).for_each(|it| self.log_exit(it))
             }
             Frame::Vote { team, number } => self.note_vote(peer, team, number, records(body).collect()),
-            Frame::LastError {} => {
-                let mut errors = records(body).map(LastError::across_nodes);
-                self.set_last_error(peer, errors.find(|error| (error.origin as usize) < size));
+            Frame::LastError { is_first } => {
+                match (
+                    records(body).map(LastError::across_nodes).find(|it| (it.origin as usize) < size),
+                    is_first,
+                ) {
+                    (error, 0) => self.set_last_error(peer, error),
+                    (error, _) => error.into_iter().for_each(|error| self.node.note_first_error(error)),
+                }
             }
             Frame::Refusal { team } if let Some(channel) = self.channels.get_mut(&team) => {
                 let is_its = |refusal: &Refusal| channel.members.get(refusal.rank as usize) == Some(&peer);

@@ -4,13 +4,14 @@
 //! connection that has closed or gone silent, or another node's news. The node's lowest rank that is left, its *watcher*, sends
 //! what is new in the log to the node's neighbours in the [`overlay`]. While no rank has ended, nothing is sent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::arrival::Arriving;
+use super::control::body_of;
 use super::exiting::Receipts;
 use super::{Frame, LockedLink, NetworkState, overlay};
 use crate::base::exit_state::{Exit, ExitState};
@@ -36,8 +37,8 @@ pub(super) struct Detector {
     pub(super) failed: Vec<usize>,
     /// The ranks that have been given up since that was last acted on.
     given_up: Vec<usize>,
-    /// How much of the log each neighbour has been sent, and since when a new one has been without it.
-    sent: BTreeMap<usize, usize>,
+    /// How much of the log each neighbour has been sent, with whose first errors, and since when a new one has been without it.
+    sent: BTreeMap<usize, (usize, BTreeSet<u32>)>,
     held_since: Option<Instant>,
     /// This rank's own exit, once it has no team left, and the receipts that it then awaits.
     farewell: Option<Exit>,
@@ -61,6 +62,9 @@ impl NetworkState {
     /// Adds to the log, unless the rank is in it. Whoever writes a word has read all before it, so none is there twice.
     pub(super) fn log_exit(&mut self, exit: Exit) {
         while !self.detector.exits.contains_key(&exit.rank) {
+            let error =
+                self.node.last_error_of(exit.rank).or(self.control.last_errors.get(&exit.rank).copied());
+            error.filter(|error| !error.text.is_empty()).inspect(|&error| self.node.note_first_error(error));
             let end = &self.node.exit_log()[self.detector.exits.len()];
             if end.compare_exchange(0, exit.pack(), SeqCst, SeqCst).is_ok() {
                 self.node.advance_epoch();
@@ -238,7 +242,12 @@ impl LockedLink {
                     continue;
                 }
             }
-            let from = detector.sent.insert(peer, len).unwrap_or(0);
+            let (sent, origins) = detector.sent.entry(peer).or_default();
+            let (from, mut errors) = (std::mem::replace(sent, len), node.first_errors());
+            errors.retain(|error| origins.insert(error.origin));
+            errors
+                .into_iter()
+                .for_each(|it| self.tell_with(peer, Frame::LastError { is_first: 1 }, body_of(Some(it))));
             for words in node.exit_log()[from..len].chunks(MOST_EXITS) {
                 let body = words.iter().flat_map(|word| word.load(SeqCst).to_ne_bytes());
                 self.tell_with(peer, Frame::Exits {}, body.collect());

@@ -102,6 +102,14 @@ impl Network {
         self.join_thread();
         let (mut locked, began, mut sent) = (self.lock(), Instant::now(), Ok(()));
         locked.stop_gathering();
+        for peer in locked.state.peers.select(|peer| peer.is_given_up && peer.loss.is_none()) {
+            if locked.link.as_mut().is_some_and(|link| link.abandon(peer)) {
+                locked.state.peers[peer]
+                    .lose(Loss::Closed)
+                    .into_iter()
+                    .for_each(|it| locked.state.give_up(it));
+            }
+        }
         while !locked.state.sending.is_empty() && sent.is_ok() {
             if !locked.poll_or_rest() {
                 let missing = locked.state.peers.select(|peer| !peer.sending.is_empty());

@@ -91,8 +91,8 @@ frames! {
     Alarm { team, kind, exit },
     /// The sender's vote in an agreement. With no body, it will take part in no more.
     Vote { team, number },
-    /// The sender's last error is in the body, or it has got over it.
-    LastError {},
+    /// The sender's last error is in the body, or it has got over it. If it `is_first`, it is one of its node's first errors.
+    LastError { is_first },
     /// The sender was refused the collectives that the body gives.
     Refusal { team },
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::detector::HOLD_BACK;
 use super::{Frame, LockedLink, NetworkState, overlay};
@@ -12,6 +12,8 @@ use crate::base::status::FAILED;
 
 /// In place of the number of an agreement: the sender will take part in no more.
 const RETIRED: u64 = u64::MAX;
+
+const OUTLAST_FOR: Duration = Duration::from_secs(2);
 
 /// A team's part in this. Ranks count within the job.
 #[derive(Default)]
@@ -24,6 +26,16 @@ pub(super) struct Recovery {
     votes: BTreeMap<usize, Vec<u64>>,
     voters: BTreeSet<usize>,
     retired: BTreeSet<usize>,
+    /// When the team was dropped.
+    dropped_at: Option<Instant>,
+}
+
+impl Recovery {
+    /// Says whether there are alarms, which are passed on for some time after their team has been dropped.
+    pub(super) fn outlast_team(&mut self) -> bool {
+        self.dropped_at = (!self.alarms.is_empty()).then(Instant::now);
+        self.dropped_at.is_some()
+    }
 }
 
 impl LockedLink {
@@ -37,6 +49,9 @@ impl LockedLink {
 
     /// Each alarm goes to one member on each neighbour of this node, in an overlay of the team's own nodes.
     pub(super) fn spread_alarms(&mut self) {
+        self.state
+            .channels
+            .retain(|_, it| it.recovery.dropped_at.is_none_or(|then| then.elapsed() < OUTLAST_FOR));
         let state = &self.state;
         let (mut due, mut next) = (Vec::new(), state.detector.due);
         for (&team, channel) in state.channels.iter().filter(|(_, it)| !it.recovery.alarms.is_empty()) {
@@ -112,7 +127,7 @@ impl LockedLink {
 impl NetworkState {
     /// Returns `None` if the frame makes no sense.
     pub(super) fn note_alarm(&mut self, peer: usize, team: TeamId, kind: usize, exit: u64) -> Option<()> {
-        let Some(channel) = self.channels.get_mut(&team) else {
+        let Some(channel) = self.channels.get_mut(&team).filter(|it| it.shared.alarms.is_some()) else {
             self.answer(peer, Frame::Vote { team, number: RETIRED });
             return Some(());
         };

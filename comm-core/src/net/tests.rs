@@ -7,7 +7,7 @@ use super::gather::LONGEST_BATCH;
 use super::*;
 use crate::base::copy::Copier;
 use crate::base::exit_state::{Exit, ExitState};
-use crate::base::status::{Account, Deadlock, Purpose};
+use crate::base::status::{Account, Deadlock, LastError, Purpose};
 use crate::seam::closing::Closing;
 use crate::seam::link::{LONGEST_BODY, Sink};
 
@@ -29,6 +29,9 @@ impl Roster for Blank {
     fn finish(&self, _: usize) {}
     fn exits(&self) -> Vec<Exit> { Vec::new() }
     fn exit_log(&self) -> &[AtomicU64] { &self.0 }
+    fn last_error_of(&self, _: usize) -> Option<LastError> { None }
+    fn first_errors(&self) -> Vec<LastError> { Vec::new() }
+    fn note_first_error(&self, _: LastError) {}
     fn accounts(&self, _: Purpose) -> Vec<Account> { Vec::new() }
     fn tell_deadlock(&self, _: Deadlock) {}
 }

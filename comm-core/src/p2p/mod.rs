@@ -120,6 +120,34 @@ impl Endpoint {
         self.reader.is_past(self.reader.mark(&group.segment)) || group.check().is_err()
     }
 
+    /// The receives from any source that are halfway through a message whose sender will send no more, with that sender.
+    pub(crate) fn stranded(&self, group: &Group) -> Vec<(TransferId, usize)> {
+        let is_gone = |peer: usize| match group.job.network.as_ref().filter(|_| !group.job.is_on_node(peer)) {
+            Some(network) => network.lock().loss_of(peer).is_some(),
+            None => group.job.has_exited(peer),
+        };
+        let halfway =
+            self.transfers.iter().filter(|(_, it)| it.is_from_any && matches!(it.stage, Stage::Receiving));
+        halfway
+            .map(|(id, it)| (id, it.label.from))
+            .filter(|&(_, from)| is_gone(group.members[from]))
+            .collect()
+    }
+
+    /// Ends those of them that all which their senders sent has not ended. The team stays usable.
+    pub(crate) fn end_stranded(&mut self, stranded: Vec<(TransferId, usize)>) {
+        for (id, from) in stranded {
+            if self
+                .transfers
+                .get(id)
+                .is_some_and(|it| matches!(it.stage, Stage::Receiving) && it.label.from == from)
+            {
+                self.transfers[id].is_lost = true;
+                self.complete(id);
+            }
+        }
+    }
+
     pub(crate) fn unblock_inbox(&mut self, group: &Group) {
         let is_dead =
             |local_rank| group.job.node.process_of(group.members[group.rank_at(local_rank)]).is_none();
@@ -259,6 +287,12 @@ impl Transfer {
         let label = self.label;
         if self.element == 0 {
             Ok(None)
+        } else if self.is_lost {
+            let Label { from, tag, .. } = label;
+            Err(Error::peer_lost(
+                from,
+                format!("rank {from} was lost halfway through its message with tag {tag}"),
+            ))
         } else if self.cut {
             let Label { from, tag, .. } = label;
             let detail = format!(

@@ -83,8 +83,11 @@ impl Endpoint {
         filter: Filter,
         list: Option<ListId>,
     ) -> TransferId {
-        let transfer =
-            Transfer { allocate, ..Transfer::new(Label::default(), into.cast(), into.len(), element) };
+        let transfer = Transfer {
+            allocate,
+            is_from_any: filter.from.is_none(),
+            ..Transfer::new(Label::default(), into.cast(), into.len(), element)
+        };
         let id = self.transfers.insert(transfer, list);
         if !(self.matcher(filter.lane).has_messages() && self.take_early(group, id, filter)) {
             self.transfers[id].stage =

@@ -59,6 +59,9 @@ pub(super) struct Transfer {
     pub(super) began: Option<Instant>,
     /// The sender gave up before the last byte.
     pub(super) cut: bool,
+    /// It is a receive from any source, and whether its sender was lost before the last byte.
+    pub(super) is_from_any: bool,
+    pub(super) is_lost: bool,
     /// It is a receive that a whole message from another node is arriving in.
     pub(super) owes_credit: bool,
     /// It is a receive that was waiting when its offer came.
@@ -91,6 +94,8 @@ impl Transfer {
             is_detached,
             takes_ahead: false,
             is_watched: false,
+            is_from_any: false,
+            is_lost: false,
             allocate: None,
         }
     }

@@ -28,6 +28,8 @@ pub(crate) struct Caller {
     pub(super) epoch: Cell<u64>,
     /// Whether its wait goes on though the team has failed.
     pub(super) is_recovering: Cell<bool>,
+    /// Whether it can end without any member's doing, as at a deadline.
+    pub(crate) has_other_ends: Cell<bool>,
     pub(super) open_calls: RefCell<OpenCalls>,
     pub(super) new_watchdog: NewWatchdog,
     counters: Arc<CounterSet>,
@@ -56,6 +58,7 @@ impl Caller {
             waits: Cell::new(0),
             epoch: Cell::new(job.node.epoch()),
             is_recovering: Cell::new(false),
+            has_other_ends: Cell::new(false),
             open_calls: RefCell::default(),
             new_watchdog,
             counters: job.counter_pool.draw(),

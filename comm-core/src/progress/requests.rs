@@ -86,6 +86,10 @@ impl<T, S: Default> Requests<T, S> {
         request
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (TransferId, &T)> {
+        self.entries.iter().map(|(id, entry)| (id as TransferId, &entry.request))
+    }
+
     #[inline]
     pub(crate) fn get(&self, id: TransferId) -> Option<&T> {
         self.entries.get(id as usize).map(|entry| &entry.request)

@@ -299,7 +299,8 @@ impl<'a> Waiter<'a> {
             clocks.idle_since = time;
         }
         // A wait inside this one's look has asked another rank.
-        let rest = match self.caller.waits.get() != clocks.number || missing.ranks() == Some(&[]) {
+        let polls = self.caller.waits.get() != clocks.number;
+        let rest = match polls || self.caller.has_other_ends.get() || missing.ranks() == Some(&[]) {
             true => Rest::Active,
             // Only the helper thread looks at another team's requests.
             false if is_settled && group.job.has_owned_requests(self.driver.map(Driver::group)) => {

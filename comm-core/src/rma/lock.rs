@@ -35,10 +35,10 @@ pub struct Lock(pub(crate) Segment);
 const DRAWN: usize = 0;
 const SERVING: usize = 1;
 
-/// A rank on another node than rank 0 asks this often for each ticket before its own, and less often
-/// the longer it has waited.
-const ASK_EVERY: Duration = Duration::from_micros(10);
-const ASK_AT_LEAST_EVERY: Duration = Duration::from_millis(10);
+/// A rank on another node than rank 0 has to ask it. For each ticket before its own it pauses a part of the time that
+/// tickets have been taking, within these limits. So rank 0 is asked about as often for each turn, however many wait.
+const PART_OF_TURN: u32 = 8;
+const PAUSE_FOR_EACH: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(10)];
 
 thread_local! {
     /// The locks that this thread holds, innermost last.
@@ -97,7 +97,7 @@ impl Lock {
 /// Waits until `distance`, which asks rank 0 how many tickets come before the caller's, gives 0.
 pub(crate) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
     let began = waiter.group.is_remote(0).then(Instant::now);
-    let (mut seen, mut due) = (None, Duration::ZERO);
+    let (mut first, mut seen, mut due) = (None, None, Duration::ZERO);
     let look = || {
         let waited = began.map(|began| began.elapsed());
         if waited.is_some_and(|waited| waited < due) {
@@ -108,8 +108,12 @@ pub(crate) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64
             outcome => return Step::Done(outcome.map(drop)),
         };
         if let Some(waited) = waited {
-            let pause = ASK_EVERY * ahead.min(1 << 16) as u32 + waited / 16;
-            due = waited + pause.min(ASK_AT_LEAST_EVERY);
+            let turns = first.get_or_insert(ahead).saturating_sub(ahead).min(1 << 20) as u32 + 1;
+            let each = (waited / turns / PART_OF_TURN).clamp(PAUSE_FOR_EACH[0], PAUSE_FOR_EACH[1]);
+            // One long turn says little about the next, so no pause is out of proportion to the wait so far.
+            due = waited
+                + (each * ahead.min(1 << 20) as u32)
+                    .min(PAUSE_FOR_EACH[0] * ahead.min(1 << 20) as u32 + waited / 2);
         }
         if seen.replace(ahead).is_some_and(|before| before != ahead) { Step::Moved } else { Step::Idle }
     };

@@ -8,12 +8,12 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::Access;
 use super::segment::Place;
-use crate::Result;
 use crate::base::exit_state::ExitState;
 use crate::base::update::{Action, Update};
 use crate::group::Group;
 use crate::net::{Frame, LockedLink, Network, Owner, Token, WindowId};
 use crate::progress::{Awaited, Caller, Step, Waiter};
+use crate::{Error, Result};
 
 /// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
 const PACKED: usize = 256 << 10;
@@ -337,9 +337,11 @@ impl Access {
         #[cold]
         fn flush(access: &Access, operation: &'static str) -> Result<()> {
             let unflushed = access.unflushed.borrow().clone();
-            access.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)))?;
-            access.unflushed.borrow_mut().clear();
-            Ok(())
+            let flushed =
+                access.flush_ranks(operation, unflushed.iter().map(|(&(_, rank), group)| (&**group, rank)));
+            // A failed team's error is given once. After any other, the writes to the teams that work are still to confirm.
+            access.unflushed.borrow_mut().retain(|_, group| flushed.is_err() && group.check().is_ok());
+            flushed
         }
         if self.unflushed.borrow().is_empty() { Ok(()) } else { flush(self, operation) }
     }
@@ -388,8 +390,26 @@ impl Access {
                 locked.has_landed(group.members[rank], writes)
                     || departure.is_some_and(|departure| departure.exit_state == ExitState::Left)
             };
-            let look = || (is_over() || group.check().is_err()).then_some(()).into();
-            Waiter { group, ..self.waiter(operation) }.drive_until(look, || Awaited::Ranks(vec![rank]))?;
+            let waiter = Waiter { group, ..self.waiter(operation) };
+            match group.departure_at(group.local_rank).map(|why| why.is_failure_of(group.rank)) {
+                None => {
+                    waiter.drive_until(|| is_over().then_some(()).into(), || Awaited::Ranks(vec![rank]))?
+                }
+                // Only `quiet` vouches for a team that has failed. The calls of other teams go on without it.
+                Some(true) if is_over() || operation != "quiet" => {}
+                Some(true) => return Err(group.failure()),
+                // This rank has dropped the team, but the other may be using its array still.
+                Some(false) => {
+                    let is_lost = || span.network.lock().exit_state_of(group.members[rank]).is_some();
+                    waiter
+                        .despite_failure(|| (is_over() || is_lost()).then_some(()).into(), || vec![rank])?;
+                    if !is_over() {
+                        let detail =
+                            format!("{operation} cannot confirm the writes to rank {rank}, which is lost");
+                        return Err(Error::peer_lost(rank, detail));
+                    }
+                }
+            }
         }
         Ok(())
     }

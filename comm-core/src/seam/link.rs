@@ -126,6 +126,11 @@ pub trait Link: Send {
         true
     }
 
+    /// Drops `peer` and all that waits for it, if that can be done at once. The core then counts it as lost.
+    fn abandon(&mut self, _peer: usize) -> bool {
+        false
+    }
+
     /// How many bytes have crossed the network to and from `peer`, or 0 if the link cannot tell.
     fn bytes_moved(&self, _peer: usize) -> u64 {
         0

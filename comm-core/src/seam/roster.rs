@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use crate::base::exit_state::{Exit, ExitState};
-use crate::base::status::{Account, Deadlock, Purpose};
+use crate::base::status::{Account, Deadlock, LastError, Purpose};
 
 /// What the ranks of this node keep in common. Ranks count within the job.
 pub(crate) trait Roster: Send + Sync {
@@ -20,6 +20,12 @@ pub(crate) trait Roster: Send + Sync {
     fn exits(&self) -> Vec<Exit>;
     /// A word for each rank of the job: the exits that the node has heard of, in that order, and then zeros.
     fn exit_log(&self) -> &[AtomicU64];
+
+    /// The last error of a rank of the node.
+    fn last_error_of(&self, rank: usize) -> Option<LastError>;
+    /// The first few errors that ranks of any node have ended with, for those who were never in contact with them.
+    fn first_errors(&self) -> Vec<LastError>;
+    fn note_first_error(&self, error: LastError);
 
     /// Answers an inquiry, with an account of each rank of the node.
     fn accounts(&self, purpose: Purpose) -> Vec<Account>;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Node;
 use crate::base::exit_state::{Departure, Exit, ExitState};
-use crate::base::status::{Account, Deadlock, Purpose};
+use crate::base::status::{Account, Deadlock, LastError, Purpose};
 use crate::base::sync::now;
 use crate::seam::roster::Roster;
 
@@ -103,6 +103,24 @@ impl Roster for Node {
         let first = self.roster.start().as_ptr().wrapping_add(self.shape.exit_log_at());
         // SAFETY: the roster ends with so many words, which are only used as atomics.
         unsafe { std::slice::from_raw_parts(first.cast(), self.shape.job_size) }
+    }
+
+    fn last_error_of(&self, rank: usize) -> Option<LastError> {
+        self.entries()[self.ranks().find(rank)?].status.last_error.read()
+    }
+
+    fn first_errors(&self) -> Vec<LastError> {
+        self.header().first_errors.iter().filter_map(|(_, error)| error.read()).collect()
+    }
+
+    fn note_first_error(&self, error: LastError) {
+        for (origin, room) in &self.header().first_errors {
+            match origin.compare_exchange(0, error.origin + 1, Relaxed, Relaxed) {
+                Ok(_) => return room.write(error),
+                Err(other) if other == error.origin + 1 => return,
+                Err(_) => {}
+            }
+        }
     }
 
     fn accounts(&self, purpose: Purpose) -> Vec<Account> {

@@ -43,6 +43,8 @@ use status::RankStatus;
 use team_segment::Padded;
 
 use self::domains::Domain;
+use crate::base::seqlock::Seqlock;
+use crate::base::status::LastError;
 
 pub(crate) use crate::base::status::{Account, MOST_RANKS, Waiting};
 
@@ -54,6 +56,8 @@ struct Header {
     next_sweep: AtomicU64,
     /// When an inquiry for each purpose last came by.
     inquired_at: [AtomicU64; 3],
+    /// Each with one more than its origin. Whoever sets that writes the record.
+    first_errors: [(AtomicU32, Seqlock<LastError, { size_of::<LastError>() / 8 }>); 8],
     ranges: ranges::Counters,
     /// The bytes of allocations that have passed their check and are not resident yet.
     promised: AtomicU64,

@@ -16,6 +16,7 @@ use super::frame::{HEADER, Header};
 use super::receiving::{End, Inbox, Stage};
 use super::sending::{self, Outbox};
 use super::socket::Socket;
+use crate::keepalive;
 
 pub(super) struct Connection {
     pub(super) socket: Socket,
@@ -115,9 +116,19 @@ impl Connection {
     /// See [`Socket::is_silent`].
     pub(super) fn look(&mut self, timeout: Duration) -> Result<(), Loss> {
         if self.socket.is_silent() {
+            // An orderly end might reach the peer once the network is back, and pass for this rank's death.
+            let _ = net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
             return Err(self.broken(&format!("went silent for {timeout:?} (UNICOMM_LINK_TIMEOUT)")));
         }
         Ok(())
+    }
+
+    /// For a connection that has failed: if it had been silent for most of the timeout, the peer may only have given it up.
+    pub(super) fn after_silence(&self, timeout: Option<Duration>) -> Option<Loss> {
+        let (timeout, silence) = (timeout?, keepalive::silence(&self.socket));
+        let between_probes = Duration::from_secs(keepalive::probe_interval_for(timeout).into());
+        (silence > (timeout * 3 / 5).max(between_probes * 5 / 4))
+            .then(|| self.broken(&format!("failed after {silence:.1?} of silence (UNICOMM_LINK_TIMEOUT)")))
     }
 
     fn broken(&self, how: &str) -> Loss {
@@ -135,6 +146,6 @@ impl AsFd for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // Closing with something unread would reset the connection, and lose what has yet to go out.
-        crate::keepalive::discard_unread(&self.socket);
+        keepalive::discard_unread(&self.socket);
     }
 }

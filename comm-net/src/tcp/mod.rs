@@ -34,7 +34,7 @@ pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
 use self::socket::Socket;
-use crate::keepalive::{LOOKS, keep_alive, unacknowledged};
+use crate::keepalive::{LOOKS, bytes_moved, keep_alive, unacknowledged};
 
 /// While one peer does all the talking, its socket is read directly, which saves a system call for each
 /// frame. The others are asked after once in this many polls.
@@ -105,7 +105,10 @@ impl Tcp {
         match connection.serve(ready, &mut self.stage, sink) {
             Ok(false) => return false,
             Ok(true) => self.last_heard = (rank, self.last_heard.0 == rank && ready == EventFlags::IN),
-            Err(loss) => self.lose(rank, loss, sink),
+            Err(loss) => {
+                let loss = connection.after_silence(self.timeout).unwrap_or(loss);
+                self.lose(rank, loss, sink);
+            }
         }
         true
     }
@@ -274,6 +277,15 @@ impl Link for Tcp {
             Peer::Open(connection) => connection.outbox.is_empty() && unacknowledged(connection) == 0,
             Peer::Idle | Peer::Lost => true,
         }
+    }
+
+    fn abandon(&mut self, peer: usize) -> bool {
+        (self.peers[peer], self.last_heard.1) = (Peer::Lost, false);
+        true
+    }
+
+    fn bytes_moved(&self, peer: usize) -> u64 {
+        if let Peer::Open(connection) = &self.peers[peer] { bytes_moved(connection) } else { 0 }
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {

@@ -56,9 +56,10 @@ impl Team {
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<(Bytes, Status)> {
-        let label = self.probe_label("recv_bytes", from.into(), tag.into())?;
+        let (from, tag) = (from.into(), tag.into());
+        let label = self.probe_label("recv_bytes", from, tag)?;
         let mut data = allocate(label.bytes)?;
-        let status = self.recv(data.modify()?, label.from, label.tag)?;
+        let status = self.recv(data.modify()?, from, tag)?;
         Ok((data, status))
     }
 }

@@ -223,11 +223,18 @@ impl Owned {
         changes
     }
 
+    /// A loss that has not failed the team concerns only the receives from any source.
     fn fail_wakers(&self, error: &Error) {
-        let mut table = lock(&self.table);
-        let wakers = std::mem::take(&mut table.wakers);
+        let is_for_all = self.group.gate() & CLOSED != 0 || !matches!(error, Error::PeerLost { .. });
+        let (endpoint, mut table) =
+            ((!is_for_all).then(|| self.guest.endpoint()).flatten(), lock(&self.table));
+        let is_concerned = |&key: &Key, _: &mut _| match (key, &endpoint) {
+            (Key::Transfer(id), Some(endpoint)) => endpoint.awaited(id).ranks().is_none(),
+            _ => is_for_all,
+        };
+        let wakers = BTreeMap::from_iter(table.wakers.extract_if(.., is_concerned));
         table.errors.extend(wakers.keys().map(|&key| (key, error.clone())));
-        drop(table);
+        drop((table, endpoint));
         wakers.into_values().for_each(|(waker, _)| guarded(|| waker.wake()));
     }
 

@@ -224,6 +224,8 @@ pub(super) fn wait_for(
         step
     };
     first.with_waiter(call, |waiter| {
+        waiter.caller.has_other_ends.set(has_other_ends);
+        scopeguard::defer!(waiter.caller.has_other_ends.set(false));
         waiter.drive_until(look, || first.awaited(keys_of(first, handles), has_other_ends))?
     })
 }
