@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::api::team::{Role, Team};
 use crate::base::exit_state::{Departure, ExitState};
+use crate::base::system::lock;
 use crate::group::{Agreement, Decision};
 use crate::progress::Step;
 use crate::{Error, Result};
@@ -63,6 +64,7 @@ impl Team {
                 _ => team,
             };
             let ranks = Vec::from_iter((0..self.size()).filter(|rank| !view.gone.contains(rank)));
+            lock(&group.job.spare_segment).take();
             group.job.node.release_for_the_dead();
             match (self.form(&ranks, exchange, conclude), later.into_inner()) {
                 (_, Some(later)) => view = later,

@@ -123,9 +123,11 @@ impl Team {
 
     /// Mapping and faulting in a segment takes ten times as long as the rest of making a team. So a rank keeps the last one.
     pub(super) fn keep_segment(&self) {
-        let Group { job, segment, .. } = self.group();
+        let group @ Group { job, segment, .. } = self.group();
+        let has_failed =
+            group.departure_at(group.local_rank).is_some_and(|why| why.is_failure_of(group.rank));
         // Loom cannot be told that its atomics are zeros again.
-        if !cfg!(loom) && segment.region.is_small_part(segment.layout.len()) {
+        if !cfg!(loom) && !has_failed && segment.region.is_small_part(segment.layout.len()) {
             *lock(&job.spare_segment) = Some(segment.clone());
         }
     }

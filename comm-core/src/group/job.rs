@@ -18,8 +18,8 @@ use crate::group::{CLOSED, Group};
 use crate::net::Network;
 use crate::seam::bootstrap::{Bootstrap, SharedBootstrap};
 use crate::seam::closing::Closing;
-use crate::shm::team_segment::TeamSegment;
 use crate::seam::roster::Roster;
+use crate::shm::team_segment::TeamSegment;
 use crate::shm::{Node, machine, ring_size};
 use crate::{Error, Result};
 

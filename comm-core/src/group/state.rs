@@ -8,7 +8,7 @@ use super::losses::Losses;
 use super::windows::Windows;
 use super::{REMOTE, Span, Topology};
 use crate::base::exit_state::{Departure, Exit, ExitState};
-use crate::base::label::{TeamId, WORLD};
+use crate::base::label::TeamId;
 use crate::base::status::FAILED;
 use crate::base::sync::fence;
 use crate::base::system::this_thread;

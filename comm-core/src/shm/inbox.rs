@@ -138,7 +138,7 @@ pub(crate) unsafe fn post(
 #[inline(always)]
 fn claim(segment: &TeamSegment, to: usize, len: usize) -> Option<Position> {
     let (member, ring_size) = (segment.member(to), segment.layout.ring_size as u32);
-let is_only_sender = segment.layout.size == 2;
+    let is_only_sender = segment.layout.size == 2;
     let len = len.next_multiple_of(LINE) as u32;
     loop {
         // Pairs with the release in `Reader::publish`: the owner is done with all before the head.
