@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use comm_backend::Heartbeat;
-use comm_core::internal::{Addresses, Closing, Head, Link, Settings, Sink};
+use comm_core::internal::{Addresses, Closing, Head, LONGEST_BODY, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
 use self::channel::Channel;
@@ -95,12 +95,21 @@ pub fn open(
     };
     // Dropping the link takes its lock, and may call MPI.
     drop(running);
+    keep_long_buffers_mapped();
     // This comes last, so that a rank on which it fails has made the same collective calls as the others.
     if let Some(timeout) = settings.link_timeout {
         let heartbeat = Heartbeat::new(open_heartbeat()?, rank, timeout);
         link.shared.lock().heartbeat = Some(heartbeat);
     }
     Ok(Box::new(link))
+}
+
+/// The rest of a long frame often arrives before its receive, and libfabric's TCP provider then keeps it in a block from
+/// `malloc`. glibc gives such blocks back to the kernel, and faulting each in again more than doubles the frame's time.
+/// It stops that for blocks up to the size of the largest that it has seen freed, unless the program has set its limits.
+fn keep_long_buffers_mapped() {
+    // SAFETY: the block is freed once, and is never touched.
+    unsafe { libc::free(std::hint::black_box(libc::malloc(LONGEST_BODY))) }
 }
 
 /// How long to sleep when nothing has moved for `quiet`. MPI has nothing to sleep on, so this trades a
