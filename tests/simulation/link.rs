@@ -8,10 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Addresses, Head, Link, Sink};
+use comm_core::internal::{Addresses, Head, Link, Native, Sink};
 use comm_test::random::Random;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use unicomm::Result;
+
+use crate::native::Direct;
 
 /// Most frames take up to this long, and one in sixteen up to sixteen times as long.
 const USUAL_DELAY_IN_MICROSECONDS: usize = 500;
@@ -63,13 +65,16 @@ pub(crate) struct Fabric {
     ports: Box<[Port]>,
     sent: AtomicU64,
     is_in_lock_step: AtomicBool,
+    /// Whether the links that are opened from now on have their own put and get.
+    pub(crate) is_native: AtomicBool,
 }
 
 impl Fabric {
     pub(crate) fn new(ranks: usize, seed: usize) -> Arc<Self> {
         comm_backend::reserve_descriptors(4 * ranks).unwrap();
         let ports = (0..ranks).map(|_| Port::new()).collect();
-        Arc::new(Self { seed, began: Instant::now(), ports, sent: 0.into(), is_in_lock_step: false.into() })
+        let (sent, is_in_lock_step, is_native) = Default::default();
+        Arc::new(Self { seed, began: Instant::now(), ports, sent, is_in_lock_step, is_native })
     }
 
     pub(crate) fn open(self: &Arc<Self>, rank: usize) -> Box<dyn Link> {
@@ -80,6 +85,7 @@ impl Fabric {
             random,
             due: HashMap::new(),
             unreported: Vec::new(),
+            direct: self.is_native.load(SeqCst).then(Direct::default),
         })
     }
 
@@ -129,6 +135,7 @@ struct Simulated {
     due: HashMap<usize, Duration>,
     /// Sends that were said not to have left yet.
     unreported: Vec<u64>,
+    direct: Option<Direct>,
 }
 
 impl Link for Simulated {
@@ -145,6 +152,7 @@ impl Link for Simulated {
     }
 
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
+        self.direct.iter_mut().for_each(Direct::land_puts);
         let mut copy = vec![0; body.len()];
         // SAFETY: the caller keeps the body readable, and this copy allows for others writing it.
         unsafe {
@@ -171,6 +179,7 @@ impl Link for Simulated {
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let (port, mut moved) = (&self.fabric.ports[self.rank], !self.unreported.is_empty());
         self.unreported.drain(..).for_each(|token| sink.done(token));
+        moved |= self.direct.as_mut().is_some_and(|direct| direct.poll(sink));
         let mut parcels = port.parcels.lock().unwrap();
         while let Some(entry) =
             parcels.first_entry().filter(|entry| entry.key().0 <= self.fabric.began.elapsed())
@@ -204,7 +213,11 @@ impl Link for Simulated {
     }
 
     fn rest(&mut self) -> Duration {
-        if self.unreported.is_empty() { Duration::MAX } else { Duration::ZERO }
+        if self.unreported.is_empty() && self.direct.is_none() { Duration::MAX } else { Duration::ZERO }
+    }
+
+    fn native(&mut self) -> Option<&mut dyn Native> {
+        Some(self.direct.as_mut()?)
     }
 
     fn close(self: Box<Self>) -> Result<()> {

@@ -5,6 +5,7 @@
 
 mod bursts;
 mod link;
+mod native;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;

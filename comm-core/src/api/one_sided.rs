@@ -135,8 +135,9 @@ macro_rules! one_sided_calls {
             /// Makes the puts and atomics so far land before later ones to the same rank.
             #[inline]
             pub fn fence(&self) -> Result<()> {
-                // Pairs with whatever acquire reads a later store. A link keeps its frames in order.
+                // Pairs with whatever acquire reads a later store.
                 fence(Release);
+                self.access().fence_remote();
                 self.access().group.check()
             }
 

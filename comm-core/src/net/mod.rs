@@ -46,10 +46,9 @@ use self::progress::Shared;
 use self::request::{Outgoing, Request, Sending};
 pub(crate) use self::request::{Owner, Token};
 use self::window::Window;
-pub(crate) use self::window::WindowId;
+pub(crate) use self::window::{WindowId, fence};
 use crate::base::by_rank::ByRank;
 use crate::base::label::TeamId;
-use crate::base::system::lock;
 use crate::seam::census::Runs;
 use crate::seam::link::{Link, Loss};
 use crate::seam::roster::{Roster, Sleeper};
@@ -113,6 +112,8 @@ struct NetworkState {
     /// How many requests for symmetric memory have been served, and how many completions and answers have come.
     served: u64,
     news: u64,
+    /// How many polls have moved anything. It is written only under the lock.
+    eventful_polls: Arc<AtomicU64>,
 }
 
 impl Network {
@@ -145,14 +146,25 @@ impl Network {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, LockedLink> {
-        lock(&self.shared.locked)
+        self.shared.try_lock().unwrap_or_else(|| self.shared.wait_for_lock())
     }
 
-    /// The lock for a thread that is about to poll, unless another is doing that now.
+    /// The lock for a wait's look at its request. While another thread has it, that is only worth waiting for if a poll
+    /// has moved anything since the look that left `seen`.
+    #[inline]
+    pub(crate) fn lock_to_look(&self, seen: &mut Option<u64>) -> Option<MutexGuard<'_, LockedLink>> {
+        // The lock of a sleep's `waking` orders this load after any poll that would not wake the sleeper.
+        let has_news = || *seen != Some(self.shared.eventful_polls.load(Relaxed));
+        let locked = self.shared.try_lock().or_else(|| has_news().then(|| self.shared.wait_for_lock()))?;
+        *seen = Some(self.shared.eventful_polls.load(Relaxed));
+        Some(locked)
+    }
+
+    /// The lock for a thread that is about to poll, unless another has it or waits for it.
     #[inline]
     pub(crate) fn attend(&self) -> Option<MutexGuard<'_, LockedLink>> {
         self.shared.is_attended.store(true, Relaxed);
-        self.shared.try_lock()
+        (self.shared.contenders.load(Relaxed) == 0).then(|| self.shared.try_lock())?
     }
 
     /// Runs `sleep`, during which any traffic wakes `control`.
@@ -190,6 +202,8 @@ impl LockedLink {
         self.spread_any_news();
         if moved {
             self.empty_outbox();
+            let polls = &self.state.eventful_polls;
+            polls.store(polls.load(Relaxed) + 1, Relaxed);
             // SAFETY: a control block is listed only while `waking` borrows it.
             self.state.sleepers.iter().for_each(|control| unsafe { control.as_ref() }.wake());
         }
@@ -245,6 +259,7 @@ impl NetworkState {
             drain: Vec::new(),
             served: 0,
             news: 0,
+            eventful_polls: Arc::default(),
         }
     }
 }

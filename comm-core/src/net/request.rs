@@ -58,6 +58,8 @@ pub(super) enum Keep {
     ShortMessage,
     /// It is no frame but a native transfer, which always has a request.
     Native,
+    /// It is the landing of a native put, which makes so many writes to the peer known to have landed.
+    Landing(u64),
     Memory(#[expect(dead_code, reason = "held for its drop")] Memory),
     Bytes(#[expect(dead_code, reason = "held for its drop")] Vec<u8>),
     Batch(Vec<u8>),
@@ -174,11 +176,12 @@ impl LockedLink {
         token
     }
 
-    /// Makes a request of native transfers, which `start` starts with each part of `memory` and a token.
+    /// Makes a request of native transfers, which `start` starts with each part of `memory` and its token. Each
+    /// part of a put counts as a write, and the token after its own is for its landing.
     pub(super) fn start_native(
         &mut self,
         peer: usize,
-        memory: Lent,
+        (memory, is_put): (Lent, bool),
         owner: Owner,
         mut start: impl FnMut(&mut dyn Native, usize, Lent, Token),
     ) -> Option<Token> {
@@ -187,6 +190,10 @@ impl LockedLink {
         for (at, part) in bodies(memory) {
             let token = self.state.draw_token();
             self.state.add_sending(token, peer, request, part.len(), Keep::Native);
+            if is_put {
+                let (landing, writes) = (self.state.draw_token(), self.state.peers[peer].count_native_put());
+                self.state.add_sending(landing, peer, 0, 0, Keep::Landing(writes));
+            }
             start(native, at, part, token);
             unsent += 1;
         }
@@ -376,7 +383,7 @@ impl NetworkState {
     }
 
     fn add_sending(&mut self, token: Token, peer: usize, request: Token, len: usize, keep: Keep) {
-        let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native));
+        let (known, is_native) = (&mut self.peers[peer], matches!(keep, Keep::Native | Keep::Landing(_)));
         known.sending.insert(token);
         known.natives += usize::from(is_native);
         known.batch.unsent += usize::from(matches!(keep, Keep::Batch(_)));
@@ -408,9 +415,16 @@ impl NetworkState {
             known.natives -= usize::from(is_native);
             known.abandoned -= usize::from(is_native && request == 0);
             known.full_bodies += u64::from(is_full);
-            if let Keep::Batch(bytes) = keep {
-                known.batch.unsent -= 1;
-                self.gathering.keep_spare(bytes);
+            match keep {
+                Keep::Batch(bytes) => {
+                    known.batch.unsent -= 1;
+                    self.gathering.keep_spare(bytes);
+                }
+                Keep::Landing(writes) => {
+                    (known.natives, known.landed) = (known.natives - 1, known.landed.max(writes));
+                    self.news += 1;
+                }
+                _ => {}
             }
             self.advance(request, false, |request| request.unsent -= 1);
         }

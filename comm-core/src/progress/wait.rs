@@ -160,7 +160,9 @@ impl<'a> Waiter<'a> {
             .filter(|driver| driver::has_open_scopes() || !driver.is_owner())
             .map(|driver| &driver.group().own().is_waiting.0);
         flag.inspect(|flag| flag.store(true, Relaxed));
+        self.group.span.iter().for_each(|span| span.network.set_waiting(true));
         let outcome = self.run(&mut look, &awaited);
+        self.group.span.iter().for_each(|span| span.network.set_waiting(false));
         flag.inspect(|flag| flag.store(false, Relaxed));
         self.caller.stop_timing(timed);
         outcome.map(|()| found.expect("the wait ends only when `look` is done"))

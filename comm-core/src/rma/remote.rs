@@ -96,7 +96,10 @@ impl RemotePlace<'_> {
         owner: Owner,
     ) -> Option<Token> {
         // SAFETY: the caller's promise.
-        unsafe { locked.write(self.peer, data.into(), owner, |at, _| self.skip(at).put_frame()) }
+        unsafe {
+            let native = locked.put_natively(self.peer, (self.window, self.offset), data.into(), owner);
+            native.or_else(|| locked.write(self.peer, data.into(), owner, |at, _| self.skip(at).put_frame()))
+        }
     }
 
     /// # Safety
@@ -149,7 +152,10 @@ impl Caller {
         let Some(token) = start(&mut remote.network.lock()) else { return Ok(()) };
         // No way out of the call may leave its memory lent.
         let lent = guard(token, |token| remote.network.lock().withdraw(token));
-        let look = || remote.network.lock().collect(token).then_some(()).into();
+        let mut seen = None;
+        let look = || {
+            remote.network.lock_to_look(&mut seen).and_then(|mut it| it.collect(token).then_some(())).into()
+        };
         Waiter { group: remote.group, ..self.waiter(operation) }
             .drive_until(look, || Awaited::Ranks(vec![remote.rank]))?;
         ScopeGuard::into_inner(lent);
@@ -216,11 +222,7 @@ impl Access {
     pub(crate) fn put_remote(&self, operation: &'static str, to: RemotePlace<'_>, data: &[u8]) -> Result<()> {
         self.note_write(to);
         // SAFETY: `data` fits, and is borrowed for as long as the request runs.
-        self.run_request(operation, to, |locked| unsafe {
-            locked
-                .put_natively(to.peer, (to.window, to.offset), data.into())
-                .or_else(|| to.start_put(locked, data, Owner::Caller))
-        })
+        self.run_request(operation, to, |locked| unsafe { to.start_put(locked, data, Owner::Caller) })
     }
 
     pub(crate) fn get_remote(
@@ -331,6 +333,14 @@ impl Access {
         Ok(())
     }
 
+    /// Makes this context's writes to other nodes land before its later ones.
+    #[inline]
+    pub(crate) fn fence_remote(&self) {
+        if !self.unflushed.borrow().is_empty() {
+            crate::net::fence();
+        }
+    }
+
     /// Waits until this context's writes to other nodes have landed.
     #[inline]
     pub(crate) fn flush(&self, operation: &'static str) -> Result<()> {
@@ -384,8 +394,9 @@ impl Access {
         };
         for (group, span, rank, writes) in Vec::from_iter(ranks.filter_map(ask)) {
             // A rank that has left has no use for them, and may have left because they landed.
-            let is_over = || {
-                let locked = span.network.lock();
+            let mut seen = None;
+            let mut is_over = || {
+                let Some(locked) = span.network.lock_to_look(&mut seen) else { return false };
                 let departure = locked.departure_of(span.id, rank);
                 locked.has_landed(group.members[rank], writes)
                     || departure.is_some_and(|departure| departure.exit_state == ExitState::Left)

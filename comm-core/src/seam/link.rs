@@ -176,7 +176,8 @@ pub enum Loss {
     Broken(String),
 }
 
-/// One-sided transfers that a [`Link`] does by itself. They are not ordered with frames or each other.
+/// One-sided transfers that a [`Link`] does by itself. A frame arrives after the puts before it have landed.
+/// Otherwise they are not ordered with frames or each other.
 pub trait Native {
     /// Opens `memory` to peers as `window`, a number that this rank uses once. Returns their key to it.
     ///
@@ -191,15 +192,15 @@ pub trait Native {
     /// Takes in the key that `peer` made for its `window`.
     fn learn(&mut self, peer: usize, window: u64, key: &[u8]) -> Result<()>;
 
-    /// Writes `data` at `offset` in a window whose key was learnt. `token` is reported once the bytes
-    /// are in the peer's memory, unless the peer is reported lost.
+    /// Writes `data` at `offset` in a window whose key was learnt. Unless the peer is reported lost, the first token
+    /// is reported once `data` is free again, and the second once this put and all before it are in the peer's memory.
     ///
     /// # Safety
     ///
     /// The range is inside the window and not empty. `data` stays readable as for [`Link::send`].
-    unsafe fn put(&mut self, to: usize, window: u64, offset: usize, data: NonNull<[u8]>, token: u64);
+    unsafe fn put(&mut self, to: usize, window: u64, offset: usize, data: NonNull<[u8]>, tokens: [u64; 2]);
 
-    /// Fills `into` from `offset` in a window whose key was learnt, and reports like [`put`](Self::put).
+    /// Fills `into` from `offset` in a window whose key was learnt, and then reports `token`.
     ///
     /// # Safety
     ///

@@ -106,8 +106,8 @@ impl Engine {
             moved = true;
             let (rank, needs_attention) = match event {
                 Event::Ended(ticket, outcome) => {
-                    let is_finished =
-                        outcome.is_ok() && matches!(ticket.purpose, Purpose::Send(_) | Purpose::Get(_));
+                    let is_finished = outcome.is_ok()
+                        && matches!(ticket.purpose, Purpose::Send(_) | Purpose::Put(_) | Purpose::Get(_));
                     peers[ticket.peer].on_ended(local, sink, ticket.purpose, outcome);
                     (ticket.peer, !is_finished)
                 }

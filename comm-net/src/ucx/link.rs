@@ -28,6 +28,8 @@ pub(super) struct UcxLink {
     descriptor: OwnedFd,
     sealed: Vec<u8>,
     closing: Closing,
+    /// Whether UCX has a transport that registers the memory that it is lent.
+    registers: bool,
 }
 
 // SAFETY: the worker is in serialized mode, so any one thread at a time may call it. Every `Rc` and raw
@@ -61,6 +63,7 @@ impl UcxLink {
         let local = Local { worker, codec, addresses: None, leaving: None, sockets };
         let closing = Closing::new(wire_up.settings);
         Ok(Self {
+            registers: !context.resources().iter().all(|resource| resource.starts_with("tcp/")),
             engine: Ok(Engine::new(context, local, heartbeat, wire_up.size)),
             descriptor,
             sealed,
@@ -133,7 +136,7 @@ impl Link for UcxLink {
 
     unsafe fn send(&mut self, to: usize, head: &Head, body: NonNull<[u8]>, token: u64) -> bool {
         // SAFETY: it is this method's own contract.
-        unsafe { self.submit(to, token, Work::Frame(*head, payload(body))) }
+        unsafe { self.submit(to, token, Work::Frame(*head, payload(body, self.registers))) }
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
@@ -213,9 +216,10 @@ impl Native for UcxLink {
         Ok(())
     }
 
-    unsafe fn put(&mut self, to: usize, window: u64, offset: usize, data: NonNull<[u8]>, token: u64) {
+    unsafe fn put(&mut self, to: usize, window: u64, offset: usize, data: NonNull<[u8]>, tokens: [u64; 2]) {
+        let ([token, landing], data) = (tokens, payload(data, self.registers));
         // SAFETY: it is this method's own contract.
-        unsafe { self.submit(to, token, Work::Put { window, offset, data: payload(data) }) };
+        unsafe { self.submit(to, token, Work::Put { window, offset, data, landing }) };
     }
 
     unsafe fn get(&mut self, from: usize, window: u64, offset: usize, into: NonNull<[u8]>, token: u64) {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(super) use self::reaching::Flushes;
+pub(crate) use self::reaching::fence;
 pub(super) use self::serving::Writing;
 use super::{Lent, LockedLink};
 use crate::base::copy::Copier;

@@ -1,12 +1,24 @@
 //! This rank's way into the windows of other nodes.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{WindowId, native};
 use crate::net::gather::Timing;
+use crate::net::peers::Peer;
 use crate::net::{Frame, Lent, LockedLink, Owner, Token};
 use crate::seam::link::Native;
 
-/// A native put waits until it has landed and a frame does not, so short puts are better off as frames.
-const SHORTEST_NATIVE_PUT: usize = 16 << 10;
+/// Shorter puts are better off as frames, which can be gathered and hold up no frame behind them.
+const SHORTEST_NATIVE_PUT: usize = (16 << 10) + 1;
+
+/// How often a thread of this process has called [`fence`]. It matters only to that thread's own later puts.
+static FENCES: AtomicU64 = AtomicU64::new(0);
+
+/// Keeps this thread's later native puts from overtaking its earlier ones. Frames keep their order anyway.
+pub(crate) fn fence() {
+    FENCES.fetch_add(1, Relaxed);
+}
 
 /// A rank's flushes of one peer. Each count is of its writes to that peer.
 #[derive(Default)]
@@ -16,6 +28,19 @@ pub(in crate::net) struct Flushes {
     wanted: u64,
     /// Whether that was a single write. The next is then likely to be one too, and takes its flush along.
     was_single: bool,
+    /// The last native put, and the count of fences before the oldest one that may not have landed.
+    last_native: (u64, u64),
+}
+
+impl Peer {
+    /// Returns the new count of writes. The link confirms it unasked.
+    pub(in crate::net) fn count_native_put(&mut self) -> u64 {
+        let fences =
+            if self.landed >= self.writes { FENCES.load(Relaxed) } else { self.flushes.last_native.1 };
+        self.writes += 1;
+        (self.flushes.asked, self.flushes.last_native) = (self.writes, (self.writes, fences));
+        self.writes
+    }
 }
 
 impl LockedLink {
@@ -42,7 +67,7 @@ impl LockedLink {
         request
     }
 
-    /// Starts a native put, which has landed when its request is finished, if that is the better way.
+    /// Starts a native put, if that is the better way. A flush covers it.
     ///
     /// # Safety
     /// The range lies in the peer's window, and `data` stays readable until the request is finished or withdrawn.
@@ -51,11 +76,12 @@ impl LockedLink {
         peer: usize,
         (id, offset): (WindowId, usize),
         data: Lent,
+        owner: Owner,
     ) -> Option<Token> {
-        (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id)).then_some(())?;
+        (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id, true)).then_some(())?;
         // SAFETY: the caller's promise, and the key has been learnt.
-        self.start_native(peer, data, Owner::Caller, |native, at, part, token| unsafe {
-            native.put(peer, id, offset + at, part, token);
+        self.start_native(peer, (data, true), owner, |native, at, part, token| unsafe {
+            native.put(peer, id, offset + at, part, [token, token + 1]);
         })
     }
 
@@ -75,7 +101,9 @@ impl LockedLink {
         let start = |native: &mut dyn Native, skip, part, token| unsafe {
             native.get(peer, window, offset + skip, part, token);
         };
-        let native = self.has_native_way(peer, window).then(|| self.start_native(peer, into, owner, start));
+        let native = self
+            .has_native_way(peer, window, false)
+            .then(|| self.start_native(peer, (into, false), owner, start));
         let request = |request| Frame::Get { request, window, offset: offset as u64, len };
         // SAFETY: the caller's promise.
         native.flatten().unwrap_or_else(|| unsafe { self.ask(peer, into, owner, request) })
@@ -122,11 +150,13 @@ impl LockedLink {
         peer.landed >= writes && peer.abandoned == 0
     }
 
-    /// Whether a native transfer can start now: it has its key, and can overtake no write. The first
-    /// use of a peer's window asks for the key, and frames serve until that has come.
-    fn has_native_way(&mut self, peer: usize, id: WindowId) -> bool {
+    /// Whether a native transfer can start now: it has its key, and can overtake no write, except for native puts if it
+    /// is one too and no fence lies between. The first use of a peer's window asks for the key, and frames serve until
+    /// that has come.
+    fn has_native_way(&mut self, peer: usize, id: WindowId, is_put: bool) -> bool {
         let known = &self.state.peers[peer];
-        let is_clear = known.loss.is_none() && known.landed >= known.writes;
+        let follows_its_like = is_put && known.flushes.last_native == (known.writes, FENCES.load(Relaxed));
+        let is_clear = known.loss.is_none() && (known.landed >= known.writes || follows_its_like);
         let window = self.state.windows.get_mut(&id).filter(|window| !window.is_closed && !window.is_retired);
         let (Some(_), Some(window)) = (native(&mut self.link), window) else { return false };
         if let Some(&is_learnt) = window.keys.get(&peer) {

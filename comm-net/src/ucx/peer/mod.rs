@@ -141,7 +141,6 @@ impl Peer {
         if matches!(self.stage, Stage::Open) {
             self.connect(local);
             self.greet(local);
-            self.flush_puts(local);
             if let Some(wants_answer) = local.leaving {
                 self.say_farewell(local, wants_answer);
             }

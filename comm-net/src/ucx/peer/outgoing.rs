@@ -9,20 +9,17 @@ use comm_core::internal::{Head, Loss, Sink};
 
 use super::{Local, Peer, Stage};
 use crate::ucx::codec::{FIRST_NUMBER, Label};
-use crate::ucx::safe::{Payload, Purpose, RemoteKey};
-
-/// Bodies up to this length are copied, which costs some nanoseconds and lets the core recall them.
-const LONGEST_COPY: usize = 1024;
+use crate::ucx::safe::{LONGEST_COPY, Payload, Purpose, RemoteKey};
 
 pub(super) struct Outgoing {
     /// The number of the next message.
     next: u64,
     pub(super) is_connected: bool,
-    /// What waits for the connection. Unlike what UCX has, all of it can be recalled.
+    /// What waits for the connection, or for puts to land. Unlike what UCX has, all of it can be recalled.
     backlog: VecDeque<(u64, Work)>,
     /// The operations in which UCX has the core's memory.
     lent: HashSet<u64>,
-    /// Puts that have left, and those of them that the one flush in flight will confirm.
+    /// The tokens for the landing of puts: those that need a flush, and those that the one in flight will confirm.
     unflushed: Vec<u64>,
     flushing: Vec<u64>,
     windows: HashMap<u64, RemoteWindow>,
@@ -31,7 +28,7 @@ pub(super) struct Outgoing {
 
 pub(in crate::ucx) enum Work {
     Frame(Head, Payload),
-    Put { window: u64, offset: usize, data: Payload },
+    Put { window: u64, offset: usize, data: Payload, landing: u64 },
     Get { window: u64, offset: usize, into: NonNull<[u8]> },
 }
 
@@ -49,8 +46,9 @@ enum Farewell {
     Flushed,
 }
 
-pub(in crate::ucx) fn payload(bytes: NonNull<[u8]>) -> Payload {
-    if bytes.len() <= LONGEST_COPY || is_read_only(bytes.cast()) {
+/// UCX `registers` what it is lent, unless it has only its TCP transport.
+pub(in crate::ucx) fn payload(bytes: NonNull<[u8]>, registers: bool) -> Payload {
+    if bytes.len() <= LONGEST_COPY || registers && is_read_only(bytes.cast()) {
         Payload::Brief(bytes)
     } else {
         Payload::Lent(bytes)
@@ -98,6 +96,12 @@ impl Outgoing {
         self.farewell == Farewell::Flushed
     }
 
+    /// Whether `work` may go to UCX, if nothing is before it in the backlog.
+    #[inline]
+    fn may_begin(&self, work: &Work) -> bool {
+        self.is_connected && (self.flushing.is_empty() || !matches!(work, Work::Frame(..)))
+    }
+
     pub(super) fn give_back(&mut self, purpose: Purpose) {
         if let Purpose::Send(token) | Purpose::Put(token) | Purpose::Get(token) = purpose {
             self.lent.remove(&token);
@@ -116,7 +120,7 @@ impl Peer {
         if !matches!(self.stage, Stage::Open) {
             return false;
         }
-        if self.outgoing.is_connected {
+        if self.outgoing.backlog.is_empty() && self.outgoing.may_begin(&work) {
             // SAFETY: the caller vouches for the memory.
             return unsafe { self.begin(local, token, work) };
         }
@@ -160,21 +164,17 @@ impl Peer {
     /// Takes the next step after an operation has succeeded.
     pub(super) fn follow_up(&mut self, local: &Local, sink: &mut dyn Sink, purpose: Purpose) {
         match purpose {
-            Purpose::Send(token) | Purpose::Get(token) => sink.done(token),
-            Purpose::Put(token) => self.outgoing.unflushed.push(token),
-            Purpose::FlushPuts => self.outgoing.flushing.drain(..).for_each(|token| sink.done(token)),
+            Purpose::Send(token) | Purpose::Put(token) | Purpose::Get(token) => sink.done(token),
+            Purpose::FlushPuts => {
+                self.outgoing.flushing.drain(..).for_each(|token| sink.done(token));
+                self.flush_puts(local);
+                self.begin_backlog(local, sink);
+            }
             Purpose::Connect => self.say_hello(local),
             Purpose::Greet => self.flush(local, Purpose::FlushGreeting),
             Purpose::FlushGreeting => {
                 self.outgoing.is_connected = true;
-                while matches!(self.stage, Stage::Open)
-                    && let Some((token, work)) = self.outgoing.backlog.pop_front()
-                {
-                    // SAFETY: what is in the backlog is owned, or still lent since `submit`.
-                    if unsafe { self.begin(local, token, work) } {
-                        sink.done(token);
-                    }
-                }
+                self.begin_backlog(local, sink);
             }
             Purpose::Farewell => self.flush(local, Purpose::FlushFarewell),
             Purpose::FlushFarewell => {
@@ -188,18 +188,32 @@ impl Peer {
         }
     }
 
-    /// One flush confirms all the puts that have left since the last one began.
-    pub(super) fn flush_puts(&mut self, local: &Local) {
+    fn begin_backlog(&mut self, local: &Local, sink: &mut dyn Sink) {
+        while matches!(self.stage, Stage::Open)
+            && self.outgoing.backlog.front().is_some_and(|(_, work)| self.outgoing.may_begin(work))
+            && let Some((token, work)) = self.outgoing.backlog.pop_front()
+        {
+            // SAFETY: what is in the backlog is owned, or still lent since `submit`.
+            if unsafe { self.begin(local, token, work) } {
+                sink.done(token);
+            }
+        }
+    }
+
+    /// One flush confirms all the puts that have begun since the last one did.
+    fn flush_puts(&mut self, local: &Local) {
         let outgoing = &mut self.outgoing;
-        if outgoing.flushing.is_empty() && !outgoing.unflushed.is_empty() {
+        if outgoing.flushing.is_empty() && !outgoing.unflushed.is_empty() && matches!(self.stage, Stage::Open)
+        {
             mem::swap(&mut outgoing.flushing, &mut outgoing.unflushed);
             self.flush(local, Purpose::FlushPuts);
         }
     }
 
-    /// Says it once, when the connection stands and so the backlog has gone.
+    /// Says it once, when the connection stands and the backlog has gone.
     pub(super) fn say_farewell(&mut self, local: &Local, wants_answer: bool) {
-        if self.outgoing.farewell == Farewell::Unsaid && self.outgoing.is_connected {
+        let Outgoing { farewell, is_connected, ref backlog, .. } = self.outgoing;
+        if farewell == Farewell::Unsaid && is_connected && backlog.is_empty() {
             self.outgoing.farewell = Farewell::Said;
             let label = Label::Farewell { wants_answer };
             // SAFETY: no memory is lent.
@@ -231,7 +245,8 @@ impl Peer {
                         has_ended => (Purpose::Send(token), has_ended),
                     }
                 }
-                Work::Put { window, offset, data } => {
+                Work::Put { window, offset, data, landing } => {
+                    self.outgoing.unflushed.push(landing);
                     let target = self.locate(window, offset).zip(self.endpoint.as_ref());
                     (
                         Purpose::Put(token),
@@ -252,6 +267,7 @@ impl Peer {
             if is_lent && !has_ended {
                 self.outgoing.lent.insert(token);
             }
+            self.flush_puts(local);
         }
         false
     }
@@ -293,7 +309,8 @@ mod tests {
     #[test]
     fn a_long_constant_is_copied_and_a_vector_is_lent() {
         static CONSTANT: [u8; 1 << 16] = [1; _];
-        assert!(matches!(payload(CONSTANT[..].into()), Payload::Brief(_)));
-        assert!(matches!(payload(CONSTANT.to_vec()[..].into()), Payload::Lent(_)));
+        assert!(matches!(payload(CONSTANT[..].into(), true), Payload::Brief(_)));
+        assert!(matches!(payload(CONSTANT.to_vec()[..].into(), true), Payload::Lent(_)));
+        assert!(matches!(payload(CONSTANT[..].into(), false), Payload::Lent(_)));
     }
 }

@@ -109,6 +109,7 @@ constants! {
     UCP_OP_ATTR_FIELD_USER_DATA: u32 = 1 << 2;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    UCP_OP_ATTR_FLAG_FAST_CMPL: u32 = 1 << 17;
     UCS_MEMORY_TYPE_HOST: c_uint = 0;
 
     UCP_AM_HANDLER_PARAM_FIELD_ID: u64 = 1 << 0;

@@ -24,8 +24,9 @@ pub(crate) const DEFAULTS: &[(&str, &str)] = &[
     ("UD_TIMEOUT", "31536000s"),
     // Otherwise making an endpoint waits for the peer's machine.
     ("TCP_CONN_NB", "y"),
-    // As much as the default receive segment holds. With 8 KiB, 64 KiB to 1 MiB take twice as long in 1.22.
-    ("TCP_TX_SEG_SIZE", "64k"),
+    // A message that needs several segments is copied once more, and each segment is a system call.
+    ("TCP_TX_SEG_SIZE", "260k"),
+    ("TCP_RX_SEG_SIZE", "260k"),
 ];
 
 pub(crate) struct Context {
@@ -151,11 +152,12 @@ impl Drop for Registration {
     }
 }
 
-/// Whether the user has set an option. One for UD can also be set for each of its two drivers.
+/// Whether the user has set an option. One for UD can also be set for each of its two drivers. A segment that is sent
+/// must fit one that is received, so whoever sets that size chooses both.
 fn is_set(name: &str) -> bool {
-    ["UD_", "UD_VERBS_", "UD_MLX5_"]
+    [("UD_", "UD_"), ("UD_", "UD_VERBS_"), ("UD_", "UD_MLX5_"), ("TCP_TX_", "TCP_RX_")]
         .iter()
-        .any(|ud| env::var_os(format!("UCX_{}", name.replace("UD_", ud))).is_some())
+        .any(|(part, other)| env::var_os(format!("UCX_{}", name.replace(part, other))).is_some())
 }
 
 /// Runs a step of UCX's start, such that it prints nothing, its descriptors stay from child programs,

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use super::callbacks::on_failure;
-use super::worker::{MESSAGE_ID, Shared, status_of};
+use super::worker::{LONGEST_COPY, MESSAGE_ID, Shared, status_of};
 use super::{Failure, Header, Purpose, Ticket, Worker, log};
 use crate::ucx::raw::*;
 
@@ -69,8 +69,13 @@ impl Endpoint {
     #[inline]
     pub(crate) unsafe fn send(&self, purpose: Purpose, header: &Header, words: usize, body: Payload) -> bool {
         let len = size_of_val(&header[..words]);
+        // UCX then sends a short body inline, instead of from where it lies.
+        let is_short = matches!(body, Payload::Brief(bytes) if bytes.len() <= LONGEST_COPY);
+        let hint = if is_short { UCP_OP_ATTR_FLAG_FAST_CMPL } else { 0 };
         // SAFETY: the slot is this operation's, and keeps the header in place. The caller vouches for the body.
         self.start(purpose, |call, slot, parameters| unsafe {
+            let parameters =
+                &ucp_request_param_t { op_attr_mask: parameters.op_attr_mask | hint, ..*parameters };
             (*slot).header = *header;
             let (header, body) = ((&raw const (*slot).header).cast(), body.settle(&mut (*slot).copy));
             (call.ucp_am_send_nbx)(self.handle, MESSAGE_ID, header, len, body.cast(), body.len(), parameters)
@@ -208,7 +213,7 @@ impl Payload {
 #[inline]
 unsafe fn copy_into(copy: &mut Vec<u8>, bytes: NonNull<[u8]>) {
     copy.clear();
-    copy.reserve(bytes.len());
+    copy.reserve_exact(bytes.len());
     // SAFETY: the source is readable, and there is room for it.
     unsafe {
         ptr::copy_nonoverlapping(bytes.as_ptr().cast(), copy.as_mut_ptr(), bytes.len());

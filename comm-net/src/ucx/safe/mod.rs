@@ -18,4 +18,4 @@ pub(super) use self::context::{Context, Registration};
 pub(super) use self::endpoint::{Endpoint, Payload, RemoteKey};
 pub(super) use self::library::{Api, Failure};
 pub(super) use self::offer::Offer;
-pub(super) use self::worker::{Body, Event, Header, Purpose, Ticket, Worker};
+pub(super) use self::worker::{Body, Event, Header, LONGEST_COPY, Purpose, Ticket, Worker};

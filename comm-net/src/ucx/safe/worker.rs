@@ -27,8 +27,9 @@ pub(super) const MESSAGE_ID: c_uint = 0;
 /// How often a worker that is going away lets UCX finish closing its endpoints. It never sleeps.
 const LAST_ROUNDS: usize = 1000;
 
-/// The most room for a copy that a spare slot keeps, so that short messages allocate nothing.
-const KEPT_CAPACITY: usize = 4096;
+/// Bodies up to this length are copied, which costs less than a system call and lets the core recall them. A spare slot
+/// keeps its room for one.
+pub(crate) const LONGEST_COPY: usize = 8 << 10;
 
 /// What an operation is for. It comes back when the operation ends.
 #[derive(Clone, Copy, Debug)]
@@ -312,7 +313,7 @@ impl Shared {
         // SAFETY: nothing else uses it now.
         let Slot { key, copy, .. } = unsafe { &mut *slot.as_ptr() };
         *key = None;
-        if copy.capacity() > KEPT_CAPACITY {
+        if copy.capacity() > LONGEST_COPY {
             *copy = Vec::new();
         }
         self.spare.borrow_mut().push(slot);

@@ -48,14 +48,15 @@ fn share(ranks: &mut [Rank], window: &Memory) -> Vec<u8> {
     key
 }
 
-/// Starts a put or a get of rank 0, between the same range of `local` and of the window.
+/// Starts a put or a get of rank 0, between the same range of `local` and of the window. The token that it returns is
+/// for the end of a get, or for the landing of a put, whose other token is one less.
 fn transfer(ranks: &mut [Rank], is_put: bool, local: &Memory, offset: usize, len: usize) -> u64 {
-    let (token, part) = ((1 << 40) + offset as u64, local.part(offset, len));
-    ranks[0].record.unfinished.insert(token);
+    let (token, part) = ((1 << 40) + 2 * offset as u64, local.part(offset, len));
+    ranks[0].record.unfinished.extend(token - u64::from(is_put)..=token);
     // SAFETY: the memory outlives the ranks, and is as long as the window.
     unsafe {
         match is_put {
-            true => native(&mut ranks[0]).put(1, WINDOW, offset, part, token),
+            true => native(&mut ranks[0]).put(1, WINDOW, offset, part, [token - 1, token]),
             false => native(&mut ranks[0]).get(1, WINDOW, offset, part, token),
         }
     }
@@ -97,18 +98,38 @@ fn every_length_is_in_place_when_its_token_is_reported() {
 }
 
 #[test]
-fn a_put_is_not_reported_before_the_target_has_it() {
+fn a_put_frees_its_data_without_the_target_and_lands_only_with_it() {
     let Some(kind) = kind() else { return };
     let (local, window) = (Memory::of(vec![1; 8]), Memory::of(vec![0; 8]));
     let mut ranks = kind.ranks::<2>();
     share(&mut ranks, &window);
     pass(&mut ranks, 0, 1);
-    transfer(&mut ranks, true, &local, 0, 8);
+    let landing = transfer(&mut ranks, true, &local, 0, 8);
     // Over TCP the target's poll is what writes the bytes.
     (0..200).for_each(|_| _ = ranks[0].poll());
-    assert!(!ranks[0].has_sent_all());
+    assert!(ranks[0].record.unfinished.iter().eq([&landing]));
     drive(&mut ranks, |ranks| ranks[0].has_sent_all());
     assert_eq!(window.read(), [1; 8]);
+}
+
+#[test]
+fn a_frame_waits_until_the_puts_before_it_have_landed() {
+    let Some(kind) = kind() else { return };
+    let (local, window) = (Memory::of(vec![1; 16]), Memory::of(vec![0; 16]));
+    let mut ranks = kind.ranks::<2>();
+    share(&mut ranks, &window);
+    pass(&mut ranks, 0, 1);
+    let landings = [0, 8].map(|offset| transfer(&mut ranks, true, &local, offset, 8));
+    let token = landings[1] + 1;
+    // SAFETY: the memory outlives the ranks.
+    assert!(!unsafe { ranks[0].link.send(1, &[5; 6], local.part(0, 0), token) });
+    ranks[0].record.unfinished.insert(token);
+    drive(&mut ranks, |ranks| {
+        let is_unfinished = |token| ranks[0].record.unfinished.contains(token);
+        assert!(is_unfinished(&token) || !landings.iter().any(is_unfinished));
+        ranks[1].record.landed.get(&0).and_then(|frames| frames.last()).is_some_and(|it| it.head == [5; 6])
+    });
+    assert_eq!(window.read(), [1; 16]);
 }
 
 #[test]
@@ -117,9 +138,10 @@ fn transfers_that_wait_for_the_connection_can_be_recalled() {
     let (local, window) = (Memory::of(vec![1; 20_000]), Memory::of(vec![2; 20_000]));
     let mut ranks = kind.ranks::<2>();
     share(&mut ranks, &window);
-    for token in
-        [transfer(&mut ranks, true, &local, 0, 10_000), transfer(&mut ranks, false, &local, 10_000, 10_000)]
-    {
+    for token in [
+        transfer(&mut ranks, true, &local, 0, 10_000) - 1,
+        transfer(&mut ranks, false, &local, 10_000, 10_000),
+    ] {
         assert!(ranks[0].link.recall(1, token));
     }
     // SAFETY: the link has given the memory back.
