@@ -6,7 +6,7 @@ use std::sync::atomic::fence;
 
 use super::channel::Completion;
 use super::control::records_in;
-use super::gather::{LONGEST_BATCH, next_frame};
+use super::gather::{LONGEST_BATCH, Record, next_frame};
 use super::request::Outgoing;
 use super::window::Writing;
 use super::{Frame, NetworkState, Owner, Token};
@@ -145,8 +145,10 @@ impl Sink for Arrivals<'_, '_> {
 impl Arrivals<'_, '_> {
     /// Takes in the frames of a batch, as if each had come alone. Returns `None` at the first that is refused.
     fn unpack(&mut self, from: usize, mut batch: &[u8]) -> Option<()> {
+        let mut record = Record::default();
         while !batch.is_empty() {
-            let (head, body) = next_frame(&mut batch).filter(|(head, _)| !Frame::is_batch(head))?;
+            let (head, body) =
+                next_frame(&mut batch, &mut record).filter(|(head, _)| !Frame::is_batch(head))?;
             let room = self.place(from, &head, body.len())?;
             // SAFETY: `place` has given room for that many bytes.
             unsafe { self.state.gathering.copier.copy(room.as_ptr(), body.as_ptr(), body.len()) };

@@ -1,7 +1,7 @@
 //! Gathers the short frames of a burst, so that those for one peer share a system call.
 //!
 //! A *burst* is the program's messages and one-sided calls, for as long as they follow each other closely and with no wait.
-//! Its first frame to each peer goes at once. The others are copied into that peer's *batch*, and count as sent. A batch
+//! Its first frame to each peer goes at once, except in a tight loop of bursts. The others are copied into that peer's *batch*, and count as sent. A batch
 //! goes as one frame: when it is full, with a frame that cannot wait, at the next wait, or when the timer ends.
 
 use std::os::fd::OwnedFd;
@@ -33,12 +33,17 @@ const LONGEST_STAY: Duration = Duration::from_micros(400);
 const SHORT_BEFORE_WAIT: u32 = 2;
 const SHORT_BEFORE_TIMER: u32 = 8;
 
+/// After so many longer bursts in a row, with no end of the timer in between, the rank is in a loop of
+/// them. The first frame is then gathered too, which saves a third of the system calls.
+const LOOP_AFTER: u32 = 4;
+
 /// With so many batches for a peer still in the link, its frames are no longer copied, and their callers wait.
 const MOST_UNSENT: usize = 8;
 const MOST_SPARE: usize = 16;
 
-/// What precedes each body in a batch: the frame's head, and the body's length.
-type Record = [u64; 7];
+/// What precedes each body in a batch: the frame's head, and the body's length. Only the words that differ from those of
+/// the record before are written, behind a byte with a bit for each. So 64 short puts fit one Ethernet packet.
+pub(super) type Record = [u64; 7];
 
 /// When a frame has to leave.
 #[derive(Clone, Copy, PartialEq)]
@@ -95,12 +100,15 @@ pub(super) struct Gathering {
 #[derive(Default)]
 pub(super) struct Batch {
     bytes: Vec<u8>,
+    last: Record,
     is_listed: bool,
     /// The last burst that had frames for the peer, and how many.
     burst: u64,
     frames: u32,
     /// How many frames of a burst go at once, if more than the first.
     at_once: u32,
+    /// How many long bursts there have been in a row.
+    streak: u32,
     /// How many earlier batches the link has not finished with.
     pub(super) unsent: usize,
 }
@@ -132,10 +140,14 @@ impl Gathering {
             self.burst += 1;
         }
         let is_same_burst = std::mem::replace(&mut batch.burst, self.burst) == self.burst;
-        batch.frames = if is_same_burst { batch.frames.saturating_add(1) } else { 1 };
-        let Some(timer) = self.timer.as_ref().filter(|_| batch.frames > batch.at_once.max(1)) else {
-            return false;
-        };
+        if !is_same_burst {
+            // A loop of bursts keeps setting the timer, and never lets it end.
+            let is_loop = batch.frames > SHORT_BEFORE_TIMER && self.timer_set_at.is_some();
+            (batch.streak, batch.frames) = (if is_loop { batch.streak.saturating_add(1) } else { 0 }, 0);
+        }
+        batch.frames = batch.frames.saturating_add(1);
+        let is_held = batch.frames > batch.at_once.max(1) || batch.streak >= LOOP_AFTER;
+        let Some(timer) = self.timer.as_ref().filter(|_| is_held) else { return false };
         if self.peers.is_empty() {
             timer.has_batches.store(true, Relaxed);
             // Bursts in quick succession share one setting, and keep the timer from ever ending.
@@ -157,7 +169,7 @@ impl LockedLink {
     /// `body` is readable.
     #[inline]
     pub(super) unsafe fn gather(&mut self, peer: usize, head: &Head, body: Lent, timing: Timing) -> bool {
-        let (len, is_short) = (size_of::<Record>() + body.len(), body.len() <= LONGEST_GATHERED);
+        let (len, is_short) = (1 + size_of::<Record>() + body.len(), body.len() <= LONGEST_GATHERED);
         let mut batch = &mut self.state.peers[peer].batch;
         if !batch.bytes.is_empty() && (!is_short || batch.bytes.len() + len > LONGEST_BATCH) {
             self.send_batch(peer);
@@ -170,11 +182,17 @@ impl LockedLink {
             if !may_stay || batch.unsent >= MOST_UNSENT {
                 return false;
             }
-            batch.bytes = gathering.take_spare();
+            (batch.bytes, batch.last) = (gathering.take_spare(), Record::default());
         }
         let &[a, b, c, d, e, f] = head;
         batch.bytes.reserve(len);
-        batch.bytes.extend_from_slice(bytemuck::bytes_of::<Record>(&[a, b, c, d, e, f, body.len() as u64]));
+        let (record, last) = ([a, b, c, d, e, f, body.len() as u64], &mut batch.last);
+        let is_new = |index: &usize| record[*index] != last[*index];
+        batch.bytes.push((0..record.len()).filter(is_new).map(|index| 1 << index).sum());
+        (0..record.len())
+            .filter(is_new)
+            .for_each(|index| batch.bytes.extend_from_slice(&record[index].to_le_bytes()));
+        *last = record;
         // SAFETY: the caller's promise, and room for the body has just been reserved.
         unsafe {
             let end = batch.bytes.len();
@@ -252,8 +270,15 @@ impl Network {
     }
 }
 
-/// Takes the first frame off a batch, unless that is cut short.
-pub(super) fn next_frame<'a>(batch: &mut &'a [u8]) -> Option<(Head, &'a [u8])> {
-    let [head @ .., len] = bytemuck::pod_read_unaligned::<Record>(batch.split_off(..size_of::<Record>())?);
+/// Takes the first frame off a batch, unless that is cut short. `record` is that of the frame before, or zeros.
+#[inline]
+pub(super) fn next_frame<'a>(batch: &mut &'a [u8], record: &mut Record) -> Option<(Head, &'a [u8])> {
+    let mut changed = *batch.split_off_first()?;
+    while changed != 0 {
+        let word = batch.split_off(..size_of::<u64>())?.try_into().ok()?;
+        *record.get_mut(changed.trailing_zeros() as usize)? = u64::from_le_bytes(word);
+        changed &= changed - 1;
+    }
+    let [head @ .., len] = *record;
     Some((head, batch.split_off(..usize::try_from(len).ok()?)?))
 }

@@ -8,6 +8,7 @@ use super::*;
 use crate::base::copy::Copier;
 use crate::base::exit_state::{Exit, ExitState};
 use crate::base::status::{Account, Deadlock, LastError, Purpose};
+use crate::base::system::lock;
 use crate::seam::closing::Closing;
 use crate::seam::link::{LONGEST_BODY, Sink};
 
@@ -111,17 +112,22 @@ fn data_must_fit_its_request_and_come_from_its_peer() {
 
 #[test]
 fn a_batch_is_checked_like_its_frames() {
-    let record =
-        |frame: Frame, len: u64| bytemuck::cast_slice(&[&frame.encode()[..], &[len]].concat()).to_vec();
+    let record = |frame: Frame, len: u64| {
+        let words = frame.encode().into_iter().chain([len]);
+        Vec::from_iter([0x7f].into_iter().chain(words.flat_map(u64::to_le_bytes)))
+    };
     let put = |offset, len| [record(Frame::Put { window: WINDOW, offset }, len), vec![7; 3]].concat();
     let batches = [
         (put(LEN - 3, 3), true),
         (Vec::new(), true),
+        ([put(0, 3), vec![0, 1, 2, 3]].concat(), true),
+        ([put(0, 3), vec![0x80], vec![0; 11]].concat(), false),
+        (vec![1, 2, 3], false),
         (put(LEN - 2, 3), false),
         (put(0, 4), false),
-        (put(0, 2), false),
+        (put(0, 3)[..59].to_vec(), false),
         (put(0, u64::MAX), false),
-        ([record(Frame::Batch {}, 59), put(0, 3)].concat(), false),
+        ([record(Frame::Batch {}, 60), put(0, 3)].concat(), false),
     ];
     for (last, is_good) in batches {
         let mut buffer = [0; 16];
