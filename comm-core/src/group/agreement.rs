@@ -31,12 +31,15 @@ pub(crate) struct Agreement<'a> {
 impl<'a> Agreement<'a> {
     pub(crate) fn enter(group: &'a Group, operation: &'static str, [flags, name]: [u64; 2]) -> Result<Self> {
         if !group.segment.region.is_held_here() || group.own().record.is_retired.load(SeqCst) {
-            return Err(group.failure());
+            // The team's own error may be one that tells the caller to shrink.
+            let refusal = lock(&group.losses).refusal.clone();
+            return Err(refusal.unwrap_or_else(|| group.failure()));
         }
-        let voter = lock(&group.losses).voter.take();
-        let mut voter = voter.unwrap_or_else(|| Voter::new(group.rank, group.size(), RADIX));
+        let kept = lock(&group.losses).voter.take();
+        let (mut voter, heard) =
+            kept.unwrap_or_else(|| (Voter::new(group.rank, group.size(), RADIX), BTreeMap::new()));
         voter.enter(flags, name);
-        let (heard, read) = (BTreeMap::new(), vec![0; group.local_size()]);
+        let read = vec![0; group.local_size()];
         Ok(Self { group, operation, voter, published: None, heard, read, epoch: None, is_decided: false })
     }
 
@@ -67,7 +70,9 @@ impl<'a> Agreement<'a> {
                     decision.view.gone.difference(&decision.view.ended).map(|&it| group.members[it]);
                 group.span.iter().for_each(|span| span.network.lock().give_up_ranks(unreached.clone()));
                 self.publish();
-                lock(&group.losses).voter = Some(self.voter.clone());
+                // A member that is ahead may have voted in the next agreement already, and will not say so again.
+                self.heard.retain(|_, theirs| theirs.number >= self.voter.vote.number);
+                lock(&group.losses).voter = Some((self.voter.clone(), std::mem::take(&mut self.heard)));
                 Ok(Ok(decision))
             }
             (Some(Outcome::GivenUp), _) => {
@@ -84,7 +89,8 @@ impl<'a> Agreement<'a> {
 
     fn refuse(&self, lost: usize, why: String) -> Error {
         let (operation, rank) = (self.operation, self.group.rank);
-        Error::peer_lost(lost, format!("{operation} on rank {rank} cannot finish: {why}"))
+        let error = Error::peer_lost(lost, format!("{operation} on rank {rank} cannot finish: {why}"));
+        lock(&self.group.losses).refusal.insert(error).clone()
     }
 
     fn listen(&mut self) {

@@ -2,11 +2,11 @@
 //!
 //! Such a wait asks about no member. It compares the node's epoch, and looks further only when that has changed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::Group;
-use super::vote::Voter;
+use super::vote::{Vote, Voter};
 use crate::Error;
 use crate::base::exit_state::{Departure, Exit, ExitState};
 use crate::base::status::{FAILED, REVOKED};
@@ -23,8 +23,10 @@ pub(super) struct Losses {
     /// How many of the other members are known to be out, in the order in which they are asked after.
     passed: usize,
     /// What the last agreement has left of this rank's state, and who is not in the team that has taken this one's place.
-    pub(super) voter: Option<Voter>,
+    pub(super) voter: Option<(Voter, BTreeMap<usize, Vote>)>,
     pub(super) left_out: Option<Vec<usize>>,
+    /// Why an agreement has refused this rank, as all later ones do.
+    pub(super) refusal: Option<Error>,
 }
 
 impl Group {
