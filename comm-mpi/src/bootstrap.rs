@@ -151,6 +151,10 @@ impl Bootstrap for Session {
         bounded(STARTING, &settings, || if collect { self.exchange() } else { self.communicator.barrier() })
     }
 
+    fn needs_every_rank(&self) -> bool {
+        self.communicator.user.runtime().is_ours
+    }
+
     fn abort(&mut self, status: i32, reason: &str) {
         // A failure must not wrap round to success.
         let status = if status != 0 && status as u8 == 0 { 1 } else { status };

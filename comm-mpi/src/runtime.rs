@@ -39,7 +39,7 @@ pub(crate) struct Runtime {
     pub(crate) greatest_tag: u32,
     pub(crate) world_size: usize,
     /// Whether this crate initialized MPI, and so has to finalize it.
-    is_ours: bool,
+    pub(crate) is_ours: bool,
 }
 
 /// Proof that this thread may call MPI, which cannot be finalized meanwhile. A thread holds one at most.

@@ -54,7 +54,12 @@ impl Team {
             };
             let exchange = |leader: usize, [claim, name]: [u64; 2]| {
                 group.own().record.claim.store(claim, SeqCst);
-                let name = step(true, name)?.name;
+                let Decision { flags, name, .. } = step(self.can_outlive(&view.gone), name)?;
+                if flags & YES == 0 {
+                    let detail = "shrink cannot finish: a member has died or is cut off, and a job that runs over MPI cannot \
+                                  survive that; start it without MPI, and with UNICOMM_LINK=tcp or ucx";
+                    return Err(Error::peer_lost(view.gone.first().copied().unwrap_or(0), detail));
+                }
                 Ok([group.segment.member(group.local_rank_of(leader)).record.claim.load(SeqCst), name])
             };
             let conclude = |team: Result<Team>| match step(team.is_ok(), 0)?.flags & YES {
@@ -144,6 +149,14 @@ impl Team {
         job.go_on_without(&Vec::from_iter(
             in_job.filter(|&rank| self.role != Role::Part || job.has_exited(rank)),
         ));
+    }
+
+    /// MPI's link cannot close, and MPI cannot be finalized, without every process.
+    fn can_outlive(&self, gone: &BTreeSet<usize>) -> bool {
+        let is_dead = |(rank, why): (usize, Departure)| {
+            gone.contains(&rank) && matches!(why.exit_state, ExitState::Died | ExitState::CutOff)
+        };
+        !self.group().job.needs_every_rank() || !self.group().departures().any(is_dead)
     }
 
     /// Fails the team for the lack of these members, and waits until the link has no transfer into its arrays under way.

@@ -7,9 +7,10 @@ use crate::api::team::Team;
 use crate::base::exit_state::ExitState;
 use crate::base::label::WORLD;
 use crate::base::settings::Settings;
+use crate::base::system::lock;
 use crate::group::Group;
 use crate::group::job::Job;
-use crate::group::wire_up::wire_up;
+use crate::group::wire_up::{self, wire_up};
 use crate::progress::Helper;
 use crate::seam::bootstrap::Bootstrap;
 use crate::seam::census::Census;
@@ -37,7 +38,9 @@ pub fn join(
         None => node.clone()?.check_entries().map(|()| None)?,
     };
     let node = node?;
-    Job::new((node.clone(), network), rank, settings, bootstrap)
+    let finished = lock(&bootstrap).iter_mut().try_for_each(|it| it.finish_start(wire_up::KEY));
+    finished
+        .and_then(|()| Job::new((node.clone(), network), rank, settings, bootstrap))
         .and_then(|job| start(&job, size))
         .inspect_err(|_| node.depart(rank, ExitState::Failed))
 }

@@ -166,6 +166,11 @@ impl Job {
         }
     }
 
+    pub(crate) fn needs_every_rank(&self) -> bool {
+        self.network.as_ref().is_some_and(|network| network.link_name == "mpi")
+            || lock(&self.bootstrap).as_ref().is_some_and(|bootstrap| bootstrap.needs_every_rank())
+    }
+
     /// Tells the launcher that this rank goes on without these ranks of the job.
     pub(crate) fn go_on_without(&self, ranks: &[usize]) {
         if let Some(bootstrap) = lock(&self.bootstrap).as_mut().filter(|_| !ranks.is_empty()) {

@@ -12,7 +12,7 @@ use crate::seam::link::{Addresses, Link, WireUp};
 use crate::shm::{JobHeader, Node};
 use crate::{Error, Result};
 
-const KEY: &str = "unicomm-address";
+pub(crate) const KEY: &str = "unicomm-address";
 
 /// The kinds of value that are an error's message. Any other kind is a link's variant, and the value its address.
 const BAD_SETTING: &str = "!setting";

@@ -34,11 +34,21 @@ pub trait Bootstrap: Send {
     /// Waits for every rank. With `collect`, all earlier puts become visible to all ranks.
     fn fence(&mut self, collect: bool) -> Result<()>;
 
+    /// Says that no more fences will come, and that only `key` will still be fetched, if this rank has put it.
+    fn finish_start(&mut self, _key: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Tells the launcher that this rank fails because `rank` was lost, so that it can name the first cause.
     fn blame(&mut self, _rank: usize) {}
 
     /// Tells the launcher that this rank goes on without `ranks`, so that their failure need not be the job's.
     fn go_on_without(&mut self, _ranks: &[usize]) {}
+
+    /// Whether [`finalize`](Self::finalize) would wait for ever for a rank that has died.
+    fn needs_every_rank(&self) -> bool {
+        false
+    }
 
     /// Asks the launcher to end every rank with `status`. The caller exits if this returns.
     fn abort(&mut self, status: i32, reason: &str);

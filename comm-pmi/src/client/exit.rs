@@ -9,12 +9,11 @@ use comm_core::internal::{PAUSE_BEFORE_FAILING, at_exit};
 
 use super::Slot;
 
-/// In a job that `keeps_going`, a rank that fails leaves in good order too, so that the launcher spares the others.
-pub(super) fn settle_at_exit(slot: Arc<Slot>, keeps_going: bool) {
+pub(super) fn settle_at_exit(slot: Arc<Slot>) {
     at_exit(move |status| {
         // Another thread may be in a fence, and exiting must not wait for that.
         let Some(mut connected) = slot.try_lock().ok().and_then(|mut slot| slot.take()) else { return };
-        if (status == 0 || keeps_going) && connected.failure.is_none() {
+        if (status == 0 || connected.keeps_going) && connected.failure.is_none() {
             _ = connected.client.finalize();
         } else {
             std::thread::sleep(PAUSE_BEFORE_FAILING);

@@ -39,6 +39,12 @@ pub(crate) trait Client: Send {
 
     fn finalize(&mut self) -> Result<()>;
 
+    /// Whether the server treats a rank that dies while it is connected as the end of the job. If so,
+    /// [`abort`](Self::abort) must also work after [`finalize`](Self::finalize), and a second `finalize` do nothing.
+    fn must_leave_early(&self) -> bool {
+        false
+    }
+
     /// Called as a process exits that has failed, for a launcher that would not notice.
     fn report_failure(&mut self, _status: i32) {}
 }
@@ -57,6 +63,14 @@ struct Connected {
     client: Box<dyn Client>,
     /// What went wrong with the server. Its replies may be out of step, so it is not asked again.
     failure: Option<Error>,
+    /// Whether the job has started and can lose ranks. One that fails then leaves in good order, so the others are spared.
+    keeps_going: bool,
+}
+
+impl Connected {
+    fn slot(client: impl Client + 'static) -> Arc<Slot> {
+        Arc::new(Mutex::new(Some(Self { client: Box::new(client), failure: None, keeps_going: false })))
+    }
 }
 
 pub(crate) struct Session {
@@ -66,6 +80,8 @@ pub(crate) struct Session {
     settings: Settings,
     keys: HashSet<u128>,
     all_arrived: bool,
+    /// Once the rank has left the server early: the one key that can still be fetched, and each rank's value.
+    kept: Option<(String, Vec<Vec<u8>>)>,
 }
 
 impl Session {
@@ -84,8 +100,8 @@ impl Session {
             ));
         }
         let (client, identity) = connect()?;
-        let slot = Arc::new(Mutex::new(Some(Connected { client: Box::new(client), failure: None })));
-        exit::settle_at_exit(Arc::clone(&slot), settings.keep_going);
+        let slot = Connected::slot(client);
+        exit::settle_at_exit(Arc::clone(&slot));
         Ok(Self {
             name,
             identity,
@@ -93,6 +109,7 @@ impl Session {
             settings: settings.clone(),
             keys: HashSet::new(),
             all_arrived: false,
+            kept: None,
         })
     }
 
@@ -150,6 +167,10 @@ impl Bootstrap for Session {
                 format!("there is no rank {rank} in a job of {}", self.size()),
             ));
         }
+        if let Some((kept_key, values)) = &self.kept {
+            let value = values.get(rank).filter(|_| key == kept_key);
+            return value.cloned().ok_or_else(|| Error::key_not_found(rank, key));
+        }
         let hashed = hash::wide(key.as_bytes());
         let damaged = |how: &str| {
             Error::startup(format!("the launcher returned rank {rank}'s value for {key:?} damaged: {how}"))
@@ -177,6 +198,24 @@ impl Bootstrap for Session {
         self.with_client(|client| client.fence(collect, patience))?;
         self.all_arrived = true;
         Ok(())
+    }
+
+    fn finish_start(&mut self, key: &str) -> Result<()> {
+        if !self.settings.keep_going {
+            return Ok(());
+        }
+        self.slot
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter_mut()
+            .for_each(|it| it.keeps_going = true);
+        if !self.with_client(|client| Ok(client.must_leave_early()))? {
+            return Ok(());
+        }
+        let owners = if self.keys.contains(&hash::wide(key.as_bytes())) { self.size() } else { 0 };
+        let values = (0..owners).map(|rank| self.get(rank, key)).collect::<Result<_>>()?;
+        self.kept = Some((key.to_owned(), values));
+        self.with_client(|client| client.finalize())
     }
 
     fn abort(&mut self, status: i32, reason: &str) {

@@ -33,6 +33,7 @@ struct Pmix {
     reply: Patience,
     /// The hashes of the names put since the last collecting fence.
     new_names: Vec<[u8; 8]>,
+    is_finalized: bool,
     _claim: Claim,
 }
 
@@ -49,18 +50,20 @@ pub(crate) fn connect(settings: &Settings) -> Result<Session> {
         let claim = Claim::take(&format!("PMIx {:?} {namespace} {rank}", server::addresses()), rank)?;
 
         let reply = Patience::for_reply(settings, "the launcher's PMIx server");
-        let process = bounded::call(&reply, move || {
-            let mut process = Process { namespace: [0; _], rank: 0 };
-            // SAFETY: it fills in `process`, and takes an empty list of directives.
-            unsafe { (api.init)(&mut process, ptr::null_mut(), 0) }.check(&api, "PMIx_Init")?;
-            Ok(process)
-        })?;
+        let process = bounded::call(&reply, move || initialize(&api))?;
         server::keep_descriptors_from_children();
         let store = Store { api, process, commits: 0 };
-        let mut pmix = Pmix { store, reply, new_names: Vec::new(), _claim: claim };
+        let mut pmix = Pmix { store, reply, new_names: Vec::new(), is_finalized: false, _claim: claim };
         let identity = pmix.identity().inspect_err(|_| _ = pmix.finalize())?;
         Ok((pmix, identity))
     })
+}
+
+fn initialize(api: &Api) -> Result<Process> {
+    let mut process = Process { namespace: [0; _], rank: 0 };
+    // SAFETY: it fills in `process`, and takes an empty list of directives.
+    unsafe { (api.init)(&mut process, ptr::null_mut(), 0) }.check(api, "PMIx_Init")?;
+    Ok(process)
 }
 
 fn version(api: &Api) -> Option<String> {
@@ -132,21 +135,33 @@ impl Client for Pmix {
     fn abort(&mut self, status: i32, reason: &str) {
         // `mpirun` 4, which sets no OMPI_VERSION, can deadlock on an abort while other ranks are in a fence.
         // It ends the job just the same when this rank exits without finalizing.
-        if variables::is_set("OMPI_COMM_WORLD_SIZE") && !variables::is_set("OMPI_VERSION") {
+        let is_finalized = self.is_finalized;
+        if !is_finalized && variables::is_set("OMPI_COMM_WORLD_SIZE") && !variables::is_set("OMPI_VERSION") {
             return;
         }
         let (api, reason) = (self.store.api, c_string(reason));
         _ = bounded::call(&Patience::for_parting(), move || {
+            if is_finalized {
+                initialize(&api)?;
+            }
             // SAFETY: the reason outlives the call, and an empty list means the whole job.
             Ok(unsafe { (api.abort)(status, reason.as_ptr(), ptr::null_mut(), 0) })
         });
     }
 
     fn finalize(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.is_finalized, true) {
+            return Ok(());
+        }
         let api = self.store.api;
         bounded::call(&self.reply, move || {
-            // SAFETY: it answers this client's `PMIx_Init`, and the client is not used again.
+            // SAFETY: it answers this client's `PMIx_Init`, and the client is not used again without another.
             unsafe { (api.finalize)(ptr::null(), 0) }.check(&api, "PMIx_Finalize")
         })
+    }
+
+    /// Slurm's server kills the whole step, and that of `mpirun` 4 never ends.
+    fn must_leave_early(&self) -> bool {
+        true
     }
 }

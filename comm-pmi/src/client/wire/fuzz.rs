@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::io::Read;
-use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use comm_core::Result;
@@ -18,9 +17,16 @@ const MARK: [u8; 12] = [7; 12];
 fn converse(connection: Connection, settings: Settings) -> Result<Vec<u8>> {
     let greeting = introduce(connection, 0, Patience::for_reply(&settings, "the server"))?;
     let (wire, identity) = Wire::start(greeting, MARK)?;
-    let slot = Arc::new(Mutex::new(Some(Connected { client: Box::new(wire), failure: None })));
-    let mut session =
-        Session { name: "pmi", identity, slot, settings, keys: HashSet::new(), all_arrived: false };
+    let slot = Connected::slot(wire);
+    let mut session = Session {
+        name: "pmi",
+        identity,
+        slot,
+        settings,
+        keys: HashSet::new(),
+        all_arrived: false,
+        kept: None,
+    };
     session.put("key", &[1; 30])?;
     session.fence(true)?;
     let value = session.get(0, "key")?;
