@@ -38,6 +38,7 @@
 //! package's folder `docs`.
 
 mod config;
+mod grow;
 mod link;
 #[cfg(feature = "mpi")]
 pub mod mpi;

@@ -50,5 +50,5 @@ pub mod internal {
     pub use crate::local::{
         Ending, Hosts, Launch, Outcome, connect as connect_locally, is_rank, relaunch, serve_as_agent,
     };
-    pub use crate::tcp::from_unique_id;
+    pub use crate::tcp::{from_unique_id, open_rendezvous_here, withdraw_unique_id};
 }

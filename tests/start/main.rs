@@ -1,6 +1,7 @@
 //! The ways to start a job, with real processes.
 
 mod again;
+mod grow;
 mod init;
 mod large;
 mod processes;

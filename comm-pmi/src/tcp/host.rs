@@ -196,6 +196,10 @@ impl Service {
                 if let Some(abort) = server.take_abort() {
                     server.pass_on(abort);
                 }
+                if self.shared.is_none() && !server.has_started() {
+                    server
+                        .fail(Failure::Refused("the rendezvous was closed before all ranks had come".into()));
+                }
                 if server.has_started() && server.is_deserted() {
                     break;
                 }

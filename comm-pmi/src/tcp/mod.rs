@@ -23,7 +23,7 @@ use comm_core::{Error, Result};
 
 use self::host::Host;
 use self::rendezvous::Rendezvous;
-pub use self::unique_id::{UniqueId, from_unique_id};
+pub use self::unique_id::{UniqueId, from_unique_id, open_rendezvous_here, withdraw_unique_id};
 use crate::store::{Client, Identity};
 
 /// Bounds what a claim can make the host allocate.

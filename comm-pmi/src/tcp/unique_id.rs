@@ -6,11 +6,11 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use comm_core::internal::{Bootstrap, Claim, Settings};
+use comm_core::internal::{Bootstrap, Claim, Origin, Settings};
 use comm_core::{Error, Result};
 use hmac_sha256::Hash;
 
-use super::addresses::own_addresses;
+use super::addresses::{is_own, own_addresses};
 use super::admission::Admission;
 use super::guest::{Connector, Place};
 use super::host::{self, Host};
@@ -150,6 +150,31 @@ impl FromStr for UniqueId {
     }
 }
 
+/// Opens a rendezvous in a process that is already a rank. The variables may name the port that its own job holds, and a
+/// host that is another node or has been lost.
+pub fn open_rendezvous_here(settings: &Settings) -> Result<UniqueId> {
+    let is_here = |name: &String| {
+        (name.as_str(), 0).to_socket_addrs().is_ok_and(|mut found| found.any(|at| is_own(at.ip())))
+    };
+    let origins = &settings.origins;
+    UniqueId::with_settings(&Settings {
+        rendezvous_host: (settings.rendezvous_host.clone())
+            .filter(|name| origins.rendezvous_host == Origin::Code || is_here(name)),
+        rendezvous_port: settings.rendezvous_port.filter(|_| origins.rendezvous_port == Origin::Code),
+        ..settings.clone()
+    })
+}
+
+/// Closes the rendezvous of an id that this process has made, unless it has joined that job.
+pub fn withdraw_unique_id(id: &UniqueId) {
+    drop(take_host(id));
+}
+
+fn take_host(id: &UniqueId) -> Option<Host> {
+    let mut hosts = HOSTS.lock().unwrap_or_else(PoisonError::into_inner);
+    hosts.iter().position(|(made, _)| made == id).map(|index| hosts.swap_remove(index).1)
+}
+
 /// Joins the job that `id` names, and waits for its other ranks.
 pub fn from_unique_id(
     id: &UniqueId,
@@ -161,10 +186,7 @@ pub fn from_unique_id(
         let detail = format!("found rank {rank} and size {size}, but need rank < size <= {MOST_RANKS}");
         return Err(Error::invalid("join by unique id", detail));
     }
-    let host = {
-        let mut hosts = HOSTS.lock().unwrap_or_else(PoisonError::into_inner);
-        hosts.iter().position(|(made, _)| made == id).map(|index| hosts.swap_remove(index).1)
-    };
+    let host = take_host(id);
     let (since, limit) = (Instant::now(), settings.startup_limit());
     let claim = Claim { rank, size, is_host: host.is_some() };
     let addresses = host.as_ref().map_or_else(|| id.addresses(), |host| vec![host.address()]);
