@@ -112,6 +112,20 @@ fn sample_sort_shares_the_keys_out_evenly() {
 }
 
 #[test]
+fn resilient_ends_with_the_serial_answer_whoever_is_lost() {
+    let check = |ranks, arguments: &[&str], texts: &[&str]| {
+        let text = checked("resilient", ranks, arguments, Path::new("."));
+        assert!(texts.iter().all(|wanted| text.contains(wanted)), "{arguments:?} on {ranks} ranks:\n{text}");
+    };
+    check(1, &["50", "300"], &["ranks left: 1"]);
+    check(2, &["50", "330"], &["Lost [0] of 2", "from step 200", "ranks left: 1"]);
+    check(5, &["3", "330"], &["Lost [4] of 5", "from step 100", "Lost [0] of 4", "ranks left: 3"]);
+    // Ranks 0 and 2 hold each other's copies, so both are lost.
+    check(4, &["50", "150", "0@100", "2@100"], &["ranks left: 2"]);
+    check(8, &["99", "150", "0@0", "1@0", "5@99", "7@149"], &["ranks left: 4"]);
+}
+
+#[test]
 fn bad_arguments_are_explained_once_and_nothing_is_written() {
     let directory = tempfile::tempdir().unwrap();
     for (example, arguments, complaint) in [
@@ -122,6 +136,8 @@ fn bad_arguments_are_explained_once_and_nothing_is_written() {
         ("heat", &["8", "1", "heat.png", "more"], "too many"),
         ("bfs", &["0"], "VERTICES must be"),
         ("histogram", &["-1"], "THROWS must be"),
+        ("resilient", &["0"], "CELLS must be"),
+        ("resilient", &["8", "8", "0"], "must be RANK@STEP"),
         ("sample_sort", &["99999999999"], "KEYS must be"),
     ] {
         let output = run(example, 3, arguments, directory.path());
