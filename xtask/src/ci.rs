@@ -78,8 +78,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             )
         }),
         ("soak", &|| {
-            let options = ["--minutes=0.5", "--kills=200"].map(String::from).into();
-            soak::run(&soak::Arguments { debug: true, options })
+            [["--minutes=0.5", "--kills=200"], ["--shrink", "--kills=100"]].into_iter().try_for_each(
+                |options| {
+                    soak::run(&soak::Arguments { debug: true, options: options.map(String::from).into() })
+                },
+            )
         }),
         ("loom", &verify::loom),
         ("tiny", &|| verify::tiny(&Default::default())),

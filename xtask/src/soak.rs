@@ -21,5 +21,5 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut command = process::cargo(["run", "--package=soak", "--config", &runner]);
     command.args((!arguments.debug).then_some("--release")).arg("--").args(&arguments.options);
     // The seed is an option, and that of the cluster tests would change what it means.
-    process::run(command.env_remove("CLUSTER_TEST_SEED"))
+    process::run(command.env_remove("CLUSTER_TEST_SEED").env("CLUSTER_NODES", "4"))
 }

@@ -1,5 +1,6 @@
 //! What ranks and the driver tell each other, as lines of JSON on a socket that unicomm knows nothing of.
 
+use std::fmt;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -19,10 +20,26 @@ pub(crate) enum Event {
     /// A round has ended, and the rank holds nothing of it.
     Sample(Sample),
     Failed(Failure),
+    /// The rank has ended a round among `members`, and is about to agree or shrink. `error` is what the round gave, unless
+    /// the plan has a rank revoke it.
+    Voted {
+        round: usize,
+        members: Vec<usize>,
+        vote: bool,
+        error: Option<String>,
+    },
+    Decided(usize, Decision),
     /// A result was not the model's.
     Wrong(String),
     /// The answer to [`Order::Where`].
     At(String),
+}
+
+/// What a call of `agree` gave, or one of `shrink` and `lost` after it. Ranks count within the job.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Decision {
+    Agreed(bool),
+    Shrunk { kept: Vec<usize>, lost: Vec<usize> },
 }
 
 /// From the driver.
@@ -38,8 +55,23 @@ pub(crate) enum Order {
 pub(crate) enum Phase {
     Init,
     Work,
+    Agree,
+    Shrink,
     Finalize,
     Done,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Init => "in init",
+            Self::Work => "at work",
+            Self::Agree => "in agree",
+            Self::Shrink => "in shrink",
+            Self::Finalize => "in finalize",
+            Self::Done => "after finalize",
+        })
+    }
 }
 
 /// A call that gave an error.

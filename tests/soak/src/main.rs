@@ -17,10 +17,13 @@ use std::time::Duration;
 use clap::Parser;
 use comm_pmi::internal::{is_rank, serve_as_agent};
 
+use self::plan::Plan;
+
 /// Runs random operations on random teams, on one node and on two, with pauses and kills.
 ///
 /// Two jobs last through the whole soak, and their memory and descriptors must stay flat. Beside them,
 /// one job after another loses a rank to SIGKILL. With --kills and no --minutes, only those run.
+/// With --shrink, each job loses several ranks instead, and its survivors carry on.
 #[derive(Debug, Parser)]
 #[command(name = "soak", bin_name = "cargo xtask soak [--debug]")]
 struct Options {
@@ -31,6 +34,10 @@ struct Options {
     /// Go on until this many ranks have been killed.
     #[arg(long)]
     kills: Option<usize>,
+
+    /// Run jobs whose survivors shrink their team and carry on, on up to four nodes [default: 100 kills].
+    #[arg(long, conflicts_with_all = ["minutes", "round", "within"])]
+    shrink: bool,
 
     /// What every choice follows from [default: drawn from the clock].
     #[arg(long)]
@@ -44,7 +51,7 @@ struct Options {
     #[arg(long, default_value_t = 0, requires = "job")]
     round: usize,
 
-    /// What carries data between the two nodes.
+    /// What carries data between the nodes.
     #[arg(long, default_value = "tcp", value_parser = ["tcp", "ucx"])]
     link: String,
 
@@ -82,6 +89,6 @@ fn play_role() -> anyhow::Result<()> {
     let (Some(socket), Some(seed), Some(job)) = (&options.report_to, options.seed, options.job) else {
         return driver::run(&options);
     };
-    let plan = plan::Plan::new(seed, job, options.round);
+    let plan = if options.shrink { Plan::recovering(seed, job) } else { Plan::new(seed, job, options.round) };
     if is_rank() { rank::run(&plan, socket) } else { launcher::run(&plan) }
 }

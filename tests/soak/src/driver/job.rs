@@ -175,9 +175,13 @@ impl Drop for Job {
 fn launch(plan: &Plan, link: &str, socket: &Path, log: &Path) -> Result<Child> {
     let (mut command, log) = (Command::new(env::current_exe()?), File::create(log)?);
     command.arg("--report-to").arg(socket);
-    for (option, value) in [("--seed", plan.seed), ("--job", plan.job), ("--round", plan.first_round)] {
+    for (option, value) in [("--seed", plan.seed), ("--job", plan.job)] {
         command.args([option, &value.to_string()]);
     }
+    match plan.recovers {
+        true => command.arg("--shrink").env("UNICOMM_KEEP_GOING", "on"),
+        false => command.args(["--round", &plan.first_round.to_string()]),
+    };
     command.envs(plan.settings.iter().copied()).envs([
         ("UNICOMM_LINK", link),
         ("UNICOMM_BIND", "off"),

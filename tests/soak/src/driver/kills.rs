@@ -12,7 +12,7 @@ use crate::event::{self, Event, Failure, Phase};
 use crate::plan::Plan;
 
 /// Short, since they add to the time that a rank takes to notice the kill.
-const PAUSES: Pauses = Pauses { length: 100..20_000, gap: 2000..200_000 };
+pub(super) const PAUSES: Pauses = Pauses { length: 100..20_000, gap: 2000..200_000 };
 
 #[derive(Default)]
 pub(super) struct Tally {
@@ -28,7 +28,7 @@ struct Row {
 }
 
 pub(super) fn run(plan: &Plan, options: &Options, tally: &mut Tally) -> Result<()> {
-    let victim = plan.kill.context("the job has no kill")?.rank;
+    let victim = plan.kills.first().context("the job has no kill")?.rank;
     Job::run(plan, &options.link, PAUSES, |job| {
         let (mut phases, mut failures, mut killed_at) =
             (vec![Phase::Init; plan.ranks], BTreeMap::new(), None);
@@ -104,13 +104,7 @@ impl fmt::Display for Tally {
             "| nodes | killed | kills | errors | median | slowest | in job |\n|---|---|---|---|---|---|---|"
         )?;
         for ((nodes, phase), Row { kills, delays }) in &self.rows {
-            let moment = match phase {
-                Phase::Init => "in init",
-                Phase::Work => "at work",
-                Phase::Finalize => "in finalize",
-                Phase::Done => "after finalize",
-            };
-            write!(f, "| {nodes} | {moment} | {kills} | {} |", delays.len())?;
+            write!(f, "| {nodes} | {phase} | {kills} | {} |", delays.len())?;
             let mut delays = delays.clone();
             delays.sort_unstable();
             match delays.get(delays.len() / 2).zip(delays.last()) {

@@ -52,7 +52,7 @@ pub(super) fn run(
 }
 
 /// Gives a table of the gauges, each for the rank in which it rose most, unless one of them grows.
-fn judge(samples: &[Vec<Sample>]) -> Result<String> {
+pub(super) fn judge(samples: &[Vec<Sample>]) -> Result<String> {
     let mut table =
         "| gauge | medians of the four quarters | rise | allowed |\n|---|---|---|---|\n".to_owned();
     let mut growing = Vec::new();

@@ -3,8 +3,10 @@
 mod job;
 mod kills;
 mod lasting;
+mod recoveries;
 mod remains;
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -31,8 +33,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let explain = |plan: &Plan, error: anyhow::Error, more: &str| {
         has_failed.store(true, Relaxed);
         let profile = if cfg!(debug_assertions) { " --debug" } else { "" };
-        let command =
-            format!("cargo xtask soak{profile} --link {} --seed {seed} --job {}", options.link, plan.job);
+        let mode = if options.shrink { " --shrink" } else { "" };
+        let command = format!(
+            "cargo xtask soak{profile}{mode} --link {} --seed {seed} --job {}",
+            options.link, plan.job
+        );
         anyhow!("{plan}, with {:?}, FAILED: {error:#}\nTo replay it: {command} {more}", plan.settings)
     };
 
@@ -47,23 +52,40 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             )
         })
     };
+    let shown = Cell::new(began);
+    let show_progress = |kills| {
+        if shown.get().elapsed() >= PROGRESS_EVERY {
+            shown.set(Instant::now());
+            eprintln!("soak: {kills} kills in {} s", began.elapsed().as_secs());
+        }
+    };
     let kill = |tally: &mut kills::Tally| -> Result<()> {
         let wanted = options.kills.unwrap_or(1);
-        let mut shown = began;
         while !has_failed.load(Relaxed) && (tally.kills() < wanted || !is_over()) {
             let plan = Plan::new(seed, options.job.unwrap_or(LASTING_JOBS + tally.kills()), 0);
             // The seed fixes every choice, but not how the kernel schedules the ranks.
             kills::run(&plan, options, tally).map_err(|error| explain(&plan, error, "--kills 100"))?;
-            if shown.elapsed() >= PROGRESS_EVERY {
-                shown = Instant::now();
-                eprintln!("soak: {} kills in {} s", tally.kills(), began.elapsed().as_secs());
-            }
+            show_progress(tally.kills());
         }
         Ok(())
     };
 
+    let recover = || {
+        let mut tally = recoveries::Tally::default();
+        while tally.kills() < options.kills.unwrap_or(100) {
+            let plan = Plan::recovering(seed, options.job.unwrap_or(tally.jobs));
+            recoveries::run(&plan, options, &mut tally)
+                .map_err(|error| explain(&plan, error, "--kills 500"))?;
+            show_progress(tally.kills());
+        }
+        Ok(tally.to_string())
+    };
+
     let mut tally = kills::Tally::default();
     let mut outcomes = thread::scope(|threads| {
+        if options.shrink {
+            return vec![recover()];
+        }
         let lasting =
             (0..LASTING_JOBS).filter(|&job| !only_kills && options.job.is_none_or(|only| only == job));
         let lasting = Vec::from_iter(lasting.map(|job| threads.spawn(move || last(job))));

@@ -7,18 +7,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::launcher::CLUSTER;
+use crate::plan::NODES;
 
 /// A variable with the job's number, which all of its processes inherit.
 pub(super) const MARK: &str = "SOAK_JOB";
 
 pub(super) fn is_in_cluster() -> bool {
-    Path::new(CLUSTER).join("rsh").exists()
+    Path::new(CLUSTER).join(NODES[NODES.len() - 1]).exists()
 }
 
 /// The name of each host, and the directory in `/proc` of a process on it.
 fn hosts() -> Result<Vec<(&'static str, PathBuf)>> {
     let mut hosts = vec![("head", PathBuf::from("/proc/self"))];
-    for node in ["n1", "n2"] {
+    for node in NODES {
         hosts.push((
             node,
             Path::new("/proc").join(fs::read_to_string(format!("{CLUSTER}/{node}.pid"))?.trim()),

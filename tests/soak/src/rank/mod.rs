@@ -8,6 +8,7 @@ mod atomics;
 mod collectives;
 mod gauges;
 mod messages;
+mod recovery;
 mod reporter;
 mod round;
 mod step;
@@ -37,15 +38,20 @@ fn take_part(plan: &Plan, reporter: &Reporter) -> Result<()> {
 
     reporter.enter(Phase::Init);
     reporter.reach(Moment::Init);
-    let world = unicomm::init().inspect_err(report)?;
-    assert_eq!(world.topology().node_count(), 1 + usize::from(plan.hosts.is_some()), "the number of nodes");
+    let mut world = unicomm::init().inspect_err(report)?;
+    assert_eq!(world.topology().node_count(), plan.node_count(), "the number of nodes");
 
     reporter.enter(Phase::Work);
-    let last_step = plan.kill.and_then(|kill| match kill.from {
+    let last_step = plan.kills.first().and_then(|kill| match kill.from {
         Moment::Finalize(steps) => Some(steps),
         _ => None,
     });
-    work(&world, plan, reporter, last_step).inspect_err(report)?;
+    let points = common_switch_points(&world).inspect_err(report)?;
+    if plan.recovers {
+        world = recovery::run(world, plan, reporter, &points).expect("the survivors carry on");
+    } else {
+        work(&world, plan, reporter, &points, last_step).inspect_err(report)?;
+    }
 
     reporter.enter(Phase::Finalize);
     last_step.into_iter().for_each(|steps| reporter.reach(Moment::Finalize(steps)));
@@ -54,22 +60,31 @@ fn take_part(plan: &Plan, reporter: &Reporter) -> Result<()> {
     Ok(())
 }
 
-/// Runs that many steps, or else rounds until the driver says to stop or a call fails.
-fn work(world: &Team, plan: &Plan, reporter: &Reporter, steps: Option<usize>) -> Result<()> {
-    // Nodes with different numbers of ranks may switch algorithm at different lengths.
+/// Nodes with different numbers of ranks may switch algorithm at different lengths.
+fn common_switch_points(world: &Team) -> Result<Vec<usize>> {
     let mut points = switch_points(world);
     points.resize(64, 0);
     world.broadcast(&mut points, 0)?;
     points.retain(|&point| point != 0);
+    Ok(points)
+}
 
+/// Runs that many steps, or else rounds until the driver says to stop or a call fails.
+fn work(
+    world: &Team,
+    plan: &Plan,
+    reporter: &Reporter,
+    points: &[usize],
+    steps: Option<usize>,
+) -> Result<()> {
     if let Some(steps) = steps {
-        return round::run(world, plan, reporter, &points, (plan.first_round, steps));
+        return round::run(world, plan, reporter, points, (plan.first_round, steps));
     }
-    if plan.kill.is_none() {
+    if plan.kills.is_empty() {
         warm_up(world)?;
     }
     for number in plan.first_round.. {
-        round::run(world, plan, reporter, &points, (number, STEPS))?;
+        round::run(world, plan, reporter, points, (number, STEPS))?;
         // Memory that another node could reach goes back in the team's next collective.
         world.barrier()?;
         world.barrier()?;

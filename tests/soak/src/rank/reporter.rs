@@ -3,8 +3,8 @@
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 use std::{io, mem, panic, process, ptr, thread};
 
@@ -18,6 +18,7 @@ pub(super) struct Reporter {
     socket: UnixStream,
     /// Only in the rank that it is for.
     kill: Option<Kill>,
+    round: AtomicUsize,
     is_doomed: AtomicBool,
     has_failed: AtomicBool,
     is_told_to_stop: AtomicBool,
@@ -31,7 +32,8 @@ impl Reporter {
         let mut orders = event::receive::<Order>(socket.try_clone()?);
         let reporter: &Self = Box::leak(Box::new(Self {
             socket,
-            kill: plan.kill.filter(|kill| kill.rank == rank),
+            kill: plan.kills.iter().copied().find(|kill| kill.rank == rank),
+            round: 0.into(),
             is_doomed: false.into(),
             has_failed: false.into(),
             is_told_to_stop: false.into(),
@@ -77,6 +79,10 @@ impl Reporter {
         self.tell(&Event::Entered(phase));
     }
 
+    pub(super) fn begin_round(&self, round: usize) {
+        self.round.store(round, Relaxed);
+    }
+
     /// Reports the rank's first error, which came from the team of `members`.
     pub(super) fn fail(&self, error: &Error, members: &[usize]) {
         if !self.has_failed.swap(true, Relaxed) {
@@ -92,11 +98,20 @@ impl Reporter {
     /// Starts the timer if this is the moment. A timer can hit a call that takes microseconds, which
     /// another process that has to be scheduled first cannot.
     pub(super) fn reach(&self, moment: Moment) {
-        if let Some(kill) = self.kill.filter(|kill| kill.from == moment)
+        if let Some(kill) =
+            self.kill.filter(|kill| kill.from == moment && kill.round <= self.round.load(Relaxed))
             && !self.is_doomed.swap(true, Relaxed)
         {
             self.tell(&Event::Doomed(event::now() + kill.delay));
-            kill_after(kill.delay).expect("the kernel has a timer to spare");
+            if kill.takes_node {
+                // On a host, the ranks are in the process group of their agent, and nothing else is.
+                thread::spawn(move || {
+                    thread::sleep(kill.delay);
+                    rustix::process::kill_current_process_group(rustix::process::Signal::KILL)
+                });
+            } else {
+                kill_after(kill.delay).expect("the kernel has a timer to spare");
+            }
         }
     }
 
