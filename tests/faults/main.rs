@@ -10,6 +10,7 @@ mod journal;
 mod leftovers;
 mod operations;
 mod rank;
+mod recovery;
 mod stage;
 
 use std::process::ExitCode;
@@ -23,6 +24,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["stage", fault, operation, command @ ..] => stage::run(fault, operation, command)?,
         ["rank", fault, operation] => return Ok(rank::run(fault, operation)),
+        ["newcomer", place] => recovery::be_newcomer(place.parse()?)?,
         ["child"] => children::count_descriptors(),
         _ => eprintln!("skipped: it needs a cluster; run `cargo xtask cluster-test --faults`"),
     }

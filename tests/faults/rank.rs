@@ -6,7 +6,7 @@ use std::process::{self, ExitCode};
 
 use unicomm::{Config, Error, Team};
 
-use crate::{VICTIM, children, hardships, journal, operations};
+use crate::{VICTIM, children, hardships, journal, operations, recovery};
 
 pub(crate) struct Part<'a> {
     pub(crate) me: usize,
@@ -28,7 +28,7 @@ impl From<Error> for Stop {
 }
 
 pub(crate) fn run(fault: &str, operation: &str) -> ExitCode {
-    let names = ["UNICOMM_JOB_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+    let names = ["UNICOMM_JOB_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "RANK"];
     let me = names.iter().find_map(|name| env::var(name).ok()?.parse().ok()).expect("a launcher's rank");
     journal::note(&format!("started {me} {}", process::id()));
     let part = Part { me, fault, step: Cell::new("set-up") };
@@ -72,6 +72,15 @@ impl Part<'_> {
         let team = &*world.insert(team);
         let layout = (team.topology().node_count(), team.topology().link().unwrap_or("shm"));
         journal::note(&format!("joined {} {} {}", self.me, layout.0, layout.1));
+        if matches!(operation, "shrink" | "grow") {
+            let (survivors, newcomers) = recovery::run(self, team, operation)?;
+            self.step.set("finalize");
+            survivors.finalize()?;
+            for mut newcomer in newcomers {
+                assert!(newcomer.wait().is_ok_and(|status| status.success()), "a newcomer has failed");
+            }
+            return Ok(());
+        }
         operations::run(self, team, operation)?;
         if operation == "finalize" {
             self.ready(Some(team))?;

@@ -7,9 +7,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::operations::LARGE;
+use crate::recovery::LONER;
 use crate::{RANKS, VICTIM, journal, leftovers};
 
 /// The longest that the ranks may take to get ready, and any later step.
@@ -101,12 +102,25 @@ fn strike(fault: &str, operation: &str, launcher: &mut Child) -> Result<()> {
         "stopped" => return stop_rank_0_for(STOP),
         _ if operation == "last-words" => return stop_rank_0_for(Duration::from_millis(300)),
         _ if operation == "no-finalize" => return stop_rank_0_for(LONG_STOP),
-        "outage" | "partition" => isolate("on")?,
+        "outage" | "partition" | "cut-off" | "comes-back" => isolate("on")?,
         _ => {}
     }
     journal::note("fault");
     match fault {
         "killed" | "forks-and-dies" | "spawns-and-dies" => signal(VICTIM, Signal::KILL),
+        "first-killed" => signal(0, Signal::KILL).map(|()| journal::note("cue")),
+        "node-killed" => kill_first_node().map(|()| journal::note("cue")),
+        "comes-back" => {
+            until(PATIENCE, "the loner to write", || journal::has("written"))?;
+            // Stopped, it does not notice that it is cut off.
+            signal(LONER, Signal::STOP)?;
+            until(PATIENCE, "the others to shrink", || {
+                (0..LONER).all(|rank| journal::has(&format!("shrunk {rank}")))
+            })?;
+            isolate("off")?;
+            journal::note("cue");
+            signal(LONER, Signal::CONT)
+        }
         "launcher-killed" => Ok(launcher.kill()?),
         "outage" => {
             journal::note("cue");
@@ -118,6 +132,17 @@ fn strike(fault: &str, operation: &str, launcher: &mut Child) -> Result<()> {
             Ok(())
         }
     }
+}
+
+/// Kills the ranks of the first node. Under `unicomm run` their process group is that of the node's agent, which dies too.
+fn kill_first_node() -> Result<()> {
+    let status = fs::read_to_string(format!("/proc/{}/stat", process_of(0)))?;
+    let group = status.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(2)).context("no group")?;
+    if fs::read(format!("/proc/{group}/cmdline")).is_ok_and(|words| words.ends_with(b"\0agent\0")) {
+        let group = Pid::from_raw(group.parse()?).context("no group")?;
+        return Ok(kill_process_group(group, Signal::KILL)?);
+    }
+    signal(0, Signal::KILL).and_then(|()| signal(1, Signal::KILL))
 }
 
 /// Returns at a moment when one part of the target's buffer has a newer round's data than another.

@@ -86,9 +86,11 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
         _ if is_aborted => expecting(Expected::Lost(""))? + "; UCX aborted the victim",
         Expected::CutOffOrAborted if output.lines().any(blames_far_side) => expecting(Expected::Ended)
             .map(|_| "MPI held a buffer, so a rank gave the cause and aborted".into())?,
+        Expected::CarriesOn(_) | Expected::OneSide => recovery(row, &journal, &outcomes, output)?,
         expected => expecting(expected)?,
     };
-    require((status == "0") == (row.expected == Expected::Passes), || format!("its status was {status}"))?;
+    let succeeds = row.expected == Expected::Passes || row.recovers() && journal.one("shrunk").is_ok();
+    require((status == "0") == succeeds, || format!("its status was {status}"))?;
     require(counted - struck < EVENTUALLY, || format!("the job took {:.1} s to end", counted - struck))?;
     if matches!(row.expected, Expected::Ended | Expected::EndedOrLost) {
         let lost = outcomes.iter().filter(|outcome| outcome.kind == "PeerLost").count();
@@ -122,6 +124,48 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     })
 }
 
+/// For the rows in which survivors carry on.
+fn recovery(
+    row: &Row,
+    journal: &Journal<'_>,
+    outcomes: &[Outcome<'_>],
+    output: &str,
+) -> Result<String, String> {
+    let mut left = Vec::from_iter(outcomes.iter().filter(|it| it.kind == "Ok").map(|outcome| outcome.rank));
+    left.sort_unstable();
+    let is_expected = match row.expected {
+        Expected::CarriesOn(ranks) => left == ranks,
+        _ => matches!(left[..], [] | [0, 1] | [2, 3]),
+    };
+    let failures = Vec::from_iter(outcomes.iter().filter(|outcome| outcome.kind != "Ok"));
+    require(is_expected, || format!("ranks {left:?} carried on; {failures:?}"))?;
+    let mut teams = Vec::from_iter(journal.all("shrunk").map(|(_, team)| team));
+    teams.sort_unstable();
+    require(teams == Vec::from_iter(left.iter().map(|rank| format!("{rank} {left:?}"))), || {
+        format!("the ranks shrank to {teams:?}")
+    })?;
+
+    let is_cut = !row.fault.ends_with("killed") && row.fault != "panics";
+    let is_refused = |outcome: &&Outcome<'_>| (outcome.step, outcome.kind) == ("shrink", "PeerLost");
+    let is_mpi = row.transport.kind() == "mpi";
+    let refused = if is_cut || is_mpi { RANKS - left.len() - usize::from(is_mpi) } else { 0 };
+    require(!is_mpi || failures.iter().all(|it| it.message.contains("over MPI")), || {
+        "MPI is not blamed".into()
+    })?;
+    require(failures.len() == refused && failures.iter().all(is_refused), || {
+        format!("the others got {failures:?}")
+    })?;
+    let lines = if row.fault == "node-killed" { 1 } else { RANKS - left.len() };
+    let said = output.matches("any other ranks keep going").count();
+    require(row.launcher != Launcher::Run || left.is_empty() || said == lines, || {
+        format!("the launcher reported {said} losses")
+    })?;
+    let (struck, last) = (journal.one("fault")?.0, journal.all("shrunk").last());
+    Ok(last.map_or("no rank carried on".into(), |(time, _)| {
+        format!("ranks {left:?} had shrunk in {:.0} ms", (time - struck) * 1e3)
+    }))
+}
+
 /// Whether a rank says here that it aborts because one of the other node is cut off.
 fn blames_far_side(line: &str) -> bool {
     let says = |rank, far| {
@@ -152,7 +196,7 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
             // Every rank has called it, so one that has heard of that may finish.
             CutOff if row.operation == "finalize" && kind == "Ok" => true,
             TimedOut | Aborted if rank == VICTIM => kind == "Setting",
-            Aborted => false,
+            Aborted | CarriesOn(_) | OneSide => false,
             CutOff | CutOffOrAborted => {
                 kind == "PeerLost" && named.is_some_and(|named| named / 2 != rank / 2)
             }
@@ -171,7 +215,7 @@ fn errors(row: &Row, outcomes: &[Outcome<'_>]) -> Result<String, String> {
         Everywhere(..) | Refused(_) => (RANKS, PROMPTLY),
         CutOff | CutOffOrAborted => (RANKS, SILENCE.as_secs_f64() + PROMPTLY),
         TimedOut => (RANKS - 1, SILENCE.as_secs_f64() + INQUIRY + PROMPTLY),
-        Ended | EndedOrLost | Aborted => (0, EVENTUALLY),
+        Ended | EndedOrLost | Aborted | CarriesOn(_) | OneSide => (0, EVENTUALLY),
     };
     // A job that starts only after its fault has to load MPI first.
     let limit = if row.operation == "init" && row.transport.kind() == "mpi" { EVENTUALLY } else { limit };

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use self::rows::{Expected, Row, SILENCE, Transport};
-use super::launcher::Placement::{self, Halves, OneNode};
+use super::launcher::Placement::{self, Halves, LastApart, OneNode};
 use super::launcher::{self, Launcher};
 use super::programs::Built;
 use super::table::{Label, Table, Verdict};
@@ -19,6 +19,9 @@ use crate::setup::Source::Conda;
 use crate::workspace;
 
 const DEADLINE: Duration = Duration::from_secs(100);
+
+/// The wrapper that the manual gives for outside launchers.
+const HIDE_KILL: &str = r#"trap '' USR1; "$@" || [ $? -gt 128 ]"#;
 
 struct Runner<'a> {
     logs: Logs<'a>,
@@ -51,7 +54,11 @@ pub(super) fn run(arguments: &Arguments, built: &Built, table: &mut Table) -> Re
 
 impl Row {
     fn placement(&self) -> Placement {
-        if self.transport == Transport::SharedMemory { OneNode(4) } else { Halves(4) }
+        match self.fault {
+            _ if self.transport == Transport::SharedMemory => OneNode(4),
+            "cut-off" | "comes-back" => LastApart(4),
+            _ => Halves(4),
+        }
     }
 
     fn label(&self) -> Label {
@@ -66,7 +73,12 @@ impl Row {
         let is_mpi_alone = self.transport.kind() == "mpi" && matches!(self.launcher, Launcher::Slurm(_));
         let settings = [
             ("LINK", self.transport.kind(), self.transport != Transport::SharedMemory),
-            ("LINK_TIMEOUT", &silence, matches!(self.fault, "stopped" | "partition") || is_mpi_alone),
+            (
+                "LINK_TIMEOUT",
+                &silence,
+                matches!(self.fault, "stopped" | "partition" | "cut-off" | "comes-back") || is_mpi_alone,
+            ),
+            ("KEEP_GOING", "on", self.recovers()),
             ("STARTUP_TIMEOUT", &silence, times_out && self.operation == "init"),
             ("SINGLE_COPY", "on", self.fault == "no-process-vm"),
         ];
@@ -93,6 +105,12 @@ impl Runner<'_> {
                 .map(str::to_owned),
         );
         words.extend(row.launcher.words(row.placement(), &self.unicomm, &mut Vec::new())?);
+        if row.recovers() && row.launcher != Launcher::Run {
+            words.extend(
+                matches!(row.launcher, Launcher::Hydra(_)).then(|| "-disable-auto-cleanup".to_owned()),
+            );
+            words.extend(["sh", "-c", HIDE_KILL, "sh"].map(str::to_owned));
+        }
         words.extend(["env", "RUST_BACKTRACE=0", launcher::UCX_OVER_TCP].map(str::to_owned));
         words.extend(row.settings());
         if row.transport == Transport::Ucx(Conda) {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use self::Expected::{Aborted, CutOff, Ended, EndedOrLost, Everywhere, Lost, Passes, Refused};
+use self::Expected::{
+    Aborted, CarriesOn, CutOff, Ended, EndedOrLost, Everywhere, Lost, OneSide, Passes, Refused,
+};
 use crate::cluster_test::launcher::Launcher;
 use crate::cluster_test::mpi::{LIBRARIES, Library};
 use crate::setup::Source::{self, Conda, Debian};
@@ -14,6 +16,7 @@ const WAITS: &[&str] = &["init", "recv", "send", "barrier", "all-reduce", "flag"
 const TRANSFERS: &[&str] = &["mid-send", "mid-recv", "mid-broadcast", "mid-put", "mid-get"];
 const SOME: &[&str] = &["init", "recv", "all-reduce", "flag", "lock", "finalize", "mid-recv", "mid-put"];
 const AFTER_INIT: &[&str] = &["recv", "all-reduce", "flag", "lock", "finalize"];
+const RECOVERIES: &[&str] = &["shrink", "grow"];
 const SIZES: &[&str] = &["short", "long"];
 
 /// What tests/faults does for each name is said in docs/development.md.
@@ -59,6 +62,13 @@ const FAULTS: &[(&str, &[&str], Expected)] = &[
     ("returns",           &["no-finalize"],                 Passes),
     ("exits",             &["no-finalize"],                 Passes),
     ("absent",            &["init-with-mpi"],               Aborted),
+    ("killed",            RECOVERIES,                       CarriesOn(&[0, 1, 3])),
+    ("panics",            &["shrink"],                      CarriesOn(&[0, 1, 3])),
+    ("first-killed",      RECOVERIES,                       CarriesOn(&[1, 2, 3])),
+    ("node-killed",       RECOVERIES,                       CarriesOn(&[2, 3])),
+    ("partition",         &["shrink"],                      OneSide),
+    ("cut-off",           &["shrink"],                      CarriesOn(&[0, 1, 2])),
+    ("comes-back",        &["shrink"],                      CarriesOn(&[0, 1, 2])),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,6 +89,10 @@ pub(super) enum Expected {
     TimedOut,
     /// A step of start-up through MPI outlasts `UNICOMM_STARTUP_TIMEOUT`, which ends the job.
     Aborted,
+    /// These ranks shrink to one team and finalize it, and the job succeeds. Any other that lives gets an error from `shrink`.
+    CarriesOn(&'static [usize]),
+    /// The same for the ranks of one node, or else every rank gets that error.
+    OneSide,
     /// The job is ended from outside, with a failing status.
     Ended,
     /// The launcher ends the job, and a rank that reports before that names the victim or one that it has killed.
@@ -115,7 +129,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
                 .iter()
                 .filter_map(|operation| Row::new(transport, None, fault, operation, expected));
             let cells = Vec::from_iter(cells);
-            let is_in_subset = matches!(expected, Lost(_) | CutOff) && column < 3
+            let is_in_subset = matches!(expected, Lost(_) | CutOff | CarriesOn(_) | OneSide) && column < 3
                 || line % 4 == column
                 || matches!(operations, ["no-finalize" | "init-with-mpi"]) && column > 0;
             let chosen = |index| full || is_in_subset && index == (line + column) % cells.len();
@@ -127,6 +141,28 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
         Row::new(Transport::Mpi(library), Some(&Launcher::Slurm(plugin)), "killed", operation, Lost(""))
     };
     rows.extend(under_srun(open_mpi4, "pmix", "recv"));
+    rows.extend(Row::new(
+        Transport::Mpi(Library::Mpich(Debian)),
+        Some(&Launcher::Slurm("pmi2")),
+        "killed",
+        "shrink",
+        CarriesOn(&[]),
+    ));
+    // Rank 0 holds the store of a TCP rendezvous.
+    let mut launchers = vec![Launcher::TorchrunVariables, Launcher::Slurm("pmix")];
+    if full {
+        launchers.extend([Launcher::Slurm("pmi2"), Launcher::Slurm("none")]);
+        launchers
+            .extend([Debian, Conda].into_iter().flat_map(|it| [Launcher::OpenMpi(it), Launcher::Hydra(it)]));
+    }
+    for launcher in &launchers {
+        let under = |transport, fault, operation, left| {
+            Row::new(transport, Some(launcher), fault, operation, CarriesOn(left))
+        };
+        rows.extend(under(Transport::Tcp, "node-killed", "shrink", &[2, 3]));
+        rows.extend(under(Transport::Tcp, "killed", "grow", &[0, 1, 3]).filter(|_| full));
+        rows.extend(under(Transport::Ucx(Conda), "node-killed", "shrink", &[2, 3]).filter(|_| full));
+    }
     if !full {
         return rows;
     }
@@ -192,7 +228,15 @@ impl Row {
         let (launcher, is_mpi) = (launcher.cloned().unwrap_or(own), matches!(transport, Transport::Mpi(_)));
         let ends_failed_jobs = launcher.serves_pmi() || launcher.serves_pmix();
         let expected = match (fault, operation, expected) {
-            ("outage" | "partition", ..) if transport == Transport::SharedMemory => return None,
+            ("outage" | "partition" | "cut-off" | "comes-back" | "node-killed", ..)
+                if transport == Transport::SharedMemory =>
+            {
+                return None;
+            }
+            (_, "shrink" | "grow", _) if is_mpi && expected != CarriesOn(&[]) => return None,
+            // UCX 1.13 does not tell a killed rank from a cut network, and these survivors are not the side that goes on.
+            ("node-killed", ..) if transport == Transport::Ucx(Debian) => return None,
+            (_, "shrink" | "grow", _) => expected,
             (_, "init-with-mpi", _) if !is_mpi => return None,
             // Open MPI waits for ever for a descriptor, and whatever it does in `MPI_Init` is not unicomm's.
             ("descriptors-0" | "descriptors-1" | "no-memory", "init" | "recv" | "flag", _) if is_mpi => {
@@ -225,9 +269,13 @@ impl Row {
         Some(Self { launcher, transport, fault, operation, expected })
     }
 
+    pub(super) fn recovers(&self) -> bool {
+        matches!(self.operation, "shrink" | "grow")
+    }
+
     /// Whether it spends most of its time asleep.
     pub(super) fn is_drowsy(&self) -> bool {
-        matches!(self.fault, "stopped" | "outage" | "partition")
+        matches!(self.fault, "stopped" | "outage" | "partition" | "cut-off" | "comes-back")
             || self.operation == "no-finalize"
             || matches!(self.expected, EndedOrLost | Expected::TimedOut | Aborted)
     }
