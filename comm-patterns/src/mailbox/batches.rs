@@ -52,7 +52,7 @@ impl Batches {
         level: u64,
     ) -> Result<bool> {
         let len = exchange.batch_len(to).max(item_len + TRAILER);
-        let new = Filling { bytes: Vec::with_capacity(len), limit: len - item_len - TRAILER + 1 };
+        let new = Filling { bytes: exchange.buffer(len), limit: len - item_len - TRAILER + 1 };
         let old = mem::replace(&mut self.by_rank[to], new);
         match old.limit {
             0 => self.open.push(to),

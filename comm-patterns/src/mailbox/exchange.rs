@@ -16,17 +16,23 @@ use comm_core::{Op, Pending, Result, Status, Team, Waitable, wait_any};
 /// The unacknowledged batches at one rank that hold their sender back.
 const WINDOW: usize = 8;
 /// The bytes of one batch for each rank together, and the limits for a single one. The longest on a node is the longest
-/// message that needs no answer from its receiver.
+/// message that needs no answer from its receiver, and that between nodes fits one segment of TCP's offloading.
 const ALL_BATCHES: usize = 2 << 20;
 const SHORTEST_BATCH: usize = 2 << 10;
 const LONGEST_ON_NODE: usize = 16 << 10;
-const LONGEST_BETWEEN_NODES: usize = 256 << 10;
+const LONGEST_BETWEEN_NODES: usize = 64_000;
+/// The buffers that are kept for later batches. The allocator would give their pages back, and fault them in again.
+const SPARE_BUFFERS: usize = 4 * WINDOW;
 
 /// Each message ends with a word that holds a level and, in its lowest two bits, one of these kinds.
 pub(super) const TRAILER: usize = size_of::<u64>();
 const BATCH: u64 = 0;
 const HANDLED: u64 = 1;
 const HANDLED_AND_RESUMED: u64 = 2;
+
+fn trailer(level: u64, kind: u64) -> [u8; TRAILER] {
+    (level << 2 | kind).to_ne_bytes()
+}
 
 /// Phases take turns at the tags 0 and 1, since a rank can be one phase ahead. No message has this one.
 const UNUSED_TAG: u32 = 2;
@@ -35,6 +41,13 @@ pub(super) struct Batch {
     pub(super) from: usize,
     pub(super) level: u64,
     pub(super) bytes: Vec<u8>,
+}
+
+/// A batch that has yet to be acknowledged.
+struct Sent {
+    level: u64,
+    /// `None` if it is for this rank.
+    request: Option<Pending<Vec<u8>>>,
 }
 
 pub(super) struct Exchange {
@@ -46,10 +59,11 @@ pub(super) struct Exchange {
     arrived: BTreeMap<(u64, u64), Batch>,
     /// Counts down.
     arrivals: u64,
-    /// For each rank, the levels of the batches that it has yet to acknowledge, in ascending order. None is empty.
-    unacknowledged: BTreeMap<usize, Vec<u64>>,
+    /// For each rank, the batches that it has yet to acknowledge, by level and then by age. No list is empty.
+    unacknowledged: BTreeMap<usize, Vec<Sent>>,
     /// For each rank that has a window of them, the lowest level among the highest `WINDOW`.
     congested: BTreeMap<usize, u64>,
+    spare: Vec<Vec<u8>>,
     /// The mailbox's own, so that dropping it fails the ranks that still need this one.
     team: Team,
 }
@@ -65,6 +79,7 @@ impl Exchange {
             arrivals: u64::MAX,
             unacknowledged: BTreeMap::new(),
             congested: BTreeMap::new(),
+            spare: Vec::new(),
             team,
         }
     }
@@ -89,49 +104,67 @@ impl Exchange {
         !self.arrived.is_empty()
     }
 
+    /// An empty buffer with room for `len` bytes.
+    pub(super) fn buffer(&mut self, len: usize) -> Vec<u8> {
+        let mut buffer = self.spare.pop().unwrap_or_default();
+        buffer.clear();
+        buffer.reserve_exact(len);
+        buffer
+    }
+
+    fn recycle(&mut self, buffer: Vec<u8>) {
+        if self.spare.len() < SPARE_BUFFERS && buffer.capacity() <= 2 * LONGEST_BETWEEN_NODES {
+            self.spare.push(buffer);
+        }
+    }
+
     /// Sends a batch without waiting.
-    pub(super) fn send(&mut self, bytes: Vec<u8>, to: usize, level: u64) -> Result<()> {
-        let levels = self.unacknowledged.entry(to).or_default();
-        levels.insert(levels.partition_point(|&other| other <= level), level);
+    pub(super) fn send(&mut self, mut bytes: Vec<u8>, to: usize, level: u64) -> Result<()> {
+        let request = if to == self.team.rank() {
+            self.arrive(Batch { from: to, level, bytes });
+            None
+        } else {
+            bytes.extend_from_slice(&trailer(level, BATCH));
+            Some(self.team.start_send(bytes, to, self.tag)?)
+        };
+        let sent = self.unacknowledged.entry(to).or_default();
+        sent.insert(sent.partition_point(|other| other.level <= level), Sent { level, request });
         self.measure_congestion(to);
-        self.post(bytes, to, level, BATCH)
+        Ok(())
     }
 
     /// Reports that `batch` has been handled. `has_sent` is whether the handlers have left anything to send.
-    pub(super) fn acknowledge(&mut self, batch: &Batch, has_sent: bool) -> Result<()> {
+    pub(super) fn acknowledge(&mut self, Batch { from, level, bytes }: Batch, has_sent: bool) -> Result<()> {
         let kind = if has_sent && self.wave.is_some() { HANDLED_AND_RESUMED } else { HANDLED };
-        self.post(Vec::new(), batch.from, batch.level, kind)
+        if from == self.team.rank() {
+            self.recycle(bytes);
+            return self.settle(from, level, kind);
+        }
+        // The send runs to its end without its handle.
+        self.team.start_send(trailer(level, kind), from, self.tag).map(drop)
     }
 
-    fn post(&mut self, mut bytes: Vec<u8>, to: usize, level: u64, kind: u64) -> Result<()> {
-        if to == self.team.rank() {
-            self.take_in(bytes, to, level, kind);
-            return Ok(());
-        }
-        bytes.extend_from_slice(&(level << 2 | kind).to_ne_bytes());
-        // The send runs to its end without its handle. If it cannot, the wait for its answer fails.
-        self.team.start_send(bytes, to, self.tag).map(drop)
+    fn arrive(&mut self, batch: Batch) {
+        self.arrivals -= 1;
+        self.arrived.insert((batch.level, self.arrivals), batch);
     }
 
-    fn take_in(&mut self, bytes: Vec<u8>, from: usize, level: u64, kind: u64) {
-        if kind == BATCH {
-            self.arrivals -= 1;
-            self.arrived.insert((level, self.arrivals), Batch { from, level, bytes });
-            return;
-        }
+    /// Takes in an acknowledgement. A rank handles the batches of one level in the order sent.
+    fn settle(&mut self, from: usize, level: u64, kind: u64) -> Result<()> {
         self.wants_another_wave |= kind == HANDLED_AND_RESUMED;
-        let levels = self.unacknowledged.get_mut(&from).expect("only batches are acknowledged");
-        levels.remove(levels.partition_point(|&other| other <= level) - 1);
+        let sent = self.unacknowledged.get_mut(&from).expect("only batches are acknowledged");
+        let oldest = sent.remove(sent.partition_point(|other| other.level < level));
         self.measure_congestion(from);
+        oldest.request.map_or(Ok(()), |request| request.wait().map(|buffer| self.recycle(buffer)))
     }
 
     fn measure_congestion(&mut self, rank: usize) {
-        let levels = &self.unacknowledged[&rank];
-        match levels.iter().nth_back(WINDOW - 1) {
-            Some(&level) => self.congested.insert(rank, level),
+        let sent = &self.unacknowledged[&rank];
+        match sent.iter().nth_back(WINDOW - 1) {
+            Some(lowest) => self.congested.insert(rank, lowest.level),
             None => self.congested.remove(&rank),
         };
-        if levels.is_empty() {
+        if sent.is_empty() {
             self.unacknowledged.remove(&rank);
         }
     }
@@ -147,7 +180,10 @@ impl Exchange {
             let (mut bytes, status) = incoming.wait()?;
             let trailer = u64::from_ne_bytes(*bytes.last_chunk().expect("each message has a trailer"));
             bytes.truncate(bytes.len() - TRAILER);
-            self.take_in(bytes, status.source, trailer >> 2, trailer & 3);
+            match (status.source, trailer >> 2, trailer & 3) {
+                (from, level, BATCH) => self.arrive(Batch { from, level, bytes }),
+                (from, level, kind) => self.settle(from, level, kind)?,
+            }
         }
         Ok(())
     }

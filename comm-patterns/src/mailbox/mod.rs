@@ -19,6 +19,8 @@ use crate::agreement::{agree, compare};
 
 const NEW: &str = "making a mailbox";
 const SEND: &str = "sending to a mailbox";
+/// Between nodes, each poll is a system call.
+const BATCHES_PER_POLL: usize = 4;
 
 /// Carries many small items to any ranks of a team, in [phases](Self::phase).
 ///
@@ -185,16 +187,19 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
 
     /// Handles the batches that have come, as far as flow control allows.
     fn handle_arrivals(&mut self, handler: &mut impl FnMut(T, usize, &mut Self) -> Result<()>) -> Result<()> {
-        loop {
-            self.exchange.poll()?;
-            let Some(batch) = self.exchange.next_batch() else { return Ok(()) };
+        for since_poll in (0..BATCHES_PER_POLL).cycle() {
+            if since_poll == 0 {
+                self.exchange.poll()?;
+            }
+            let Some(batch) = self.exchange.next_batch() else { break };
             self.level = batch.level + 1;
             self.highest_level =
                 if self.batches.is_empty() { self.level } else { self.highest_level.max(self.level) };
             E::each(&batch.bytes, batch.from, |item| handler(item, batch.from, self))?;
             self.failure.take().map_or(Ok(()), Err)?;
-            self.exchange.acknowledge(&batch, !self.batches.is_empty())?;
+            self.exchange.acknowledge(batch, !self.batches.is_empty())?;
         }
+        Ok(())
     }
 }
 
