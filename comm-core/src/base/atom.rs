@@ -23,6 +23,16 @@ pub enum Signal {
     Add(u64),
 }
 
+impl Signal {
+    #[inline(always)]
+    pub(crate) fn as_update(self) -> (Action, u64) {
+        match self {
+            Self::Set(value) => (Action::Store, value),
+            Self::Add(value) => (Action::Add, value),
+        }
+    }
+}
+
 /// How a flag is compared with a value: the flag is on the left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -73,21 +73,6 @@ impl RemotePlace<'_> {
     }
 
     /// # Safety
-    /// `old` stays writable and unused until the request is finished or withdrawn.
-    pub(crate) unsafe fn start_update(
-        self,
-        locked: &mut LockedLink,
-        update: Update,
-        [value, expected]: [u64; 2],
-        old: NonNull<[u8; 8]>,
-    ) -> Token {
-        let (window, offset, update) = (self.window, self.offset as u64, update.code());
-        let frame = |request| Frame::Atomic { request, window, offset, update, value, expected };
-        // SAFETY: the caller's promise.
-        unsafe { locked.ask(self.peer, old, Owner::Caller, frame) }
-    }
-
-    /// # Safety
     /// `data` fits at this place, and stays readable until the request is finished or withdrawn.
     pub(crate) unsafe fn start_put(
         self,

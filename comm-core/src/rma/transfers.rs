@@ -148,10 +148,7 @@ impl Access {
         // The flag is checked first, so that a call with a bad one changes nothing.
         let flag = flag_place.resolve::<u64>(self, (name, None), 1, 0)?;
         let to = place.resolve::<T>(self, (name, Some(Operation::Put)), data.len(), size_of_val(data))?;
-        let (action, value) = match signal {
-            Signal::Set(value) => (Action::Store, value),
-            Signal::Add(value) => (Action::Add, value),
-        };
+        let (action, value) = signal.as_update();
         if let (Reach::Remote(to), Reach::Remote(flag)) = (&to, &flag)
             && to.peer == flag.peer
             && Arc::ptr_eq(&to.group.job, &flag.group.job)

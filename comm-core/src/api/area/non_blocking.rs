@@ -81,10 +81,6 @@ impl NonBlocking {
         if !context.access.group.is_remote(to.place.rank) {
             return context.put_signal(to, data, flag, signal);
         }
-        let signal = match signal {
-            Signal::Set(value) => (Action::Store, value),
-            Signal::Add(value) => (Action::Add, value),
-        };
         let flag = remote::<u64>(context, ("put_signal", None), flag.place, 1)?;
         self.start::<u8>(
             context,
@@ -95,7 +91,7 @@ impl NonBlocking {
             move |to, locked| {
                 context.access.note_write(to);
                 // SAFETY: the caller's promise, and the data fits.
-                unsafe { to.start_put_signal(locked, data, flag, signal) }
+                unsafe { to.start_put_signal(locked, data, flag, signal.as_update()) }
             },
         )
     }
@@ -139,11 +135,12 @@ impl NonBlocking {
             unsafe { into.write_unaligned(old) };
             return Ok(());
         }
+        let update = Some((Update::of::<T>(action), operands.map(widen)));
         let answer = NonNull::from(Box::leak(Box::new([0; 8])));
         let fetch = Some((answer, NonNull::slice_from_raw_parts(into.cast(), size_of::<T>())));
         self.start::<T>(context, ("atomic", Operation::Atomic), at.place, 1, fetch, move |at, locked| {
             // SAFETY: the box is freed only when the request has finished.
-            Some(unsafe { at.start_update(locked, Update::of::<T>(action), operands.map(widen), answer) })
+            unsafe { at.start_fetch(locked, answer, update, Owner::Caller) }
         })
     }
 
