@@ -321,7 +321,8 @@ impl Access {
     /// Makes this context's writes to other nodes land before its later ones.
     #[inline]
     pub(crate) fn fence_remote(&self) {
-        if !self.unflushed.borrow().is_empty() {
+        // An OpenSHMEM context can be shared, so its earlier puts may have gone through another thread's.
+        if self.group.span.is_some() || !self.unflushed.borrow().is_empty() {
             crate::net::fence();
         }
     }
