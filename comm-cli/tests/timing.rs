@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use comm_cli::timing::{Boundary, Buffers, Harness, Library, Operation, Placement, Rounds, allowed_cores};
+use comm_cli::timing::{
+    Boundary, Buffers, Call, Harness, Library, Operation, Placement, Rounds, allowed_cores,
+};
 use unicomm::{Config, Error, Result, Team};
 
 fn config() -> Config {
@@ -11,26 +13,41 @@ fn config() -> Config {
 
 #[test]
 fn a_round_makes_as_many_calls_as_its_time_is_divided_by() {
-    use unicomm::Operation as Call;
+    use unicomm::Operation as Kind;
     const BYTES: u64 = 1000;
     const ROUNDS: u64 = 3;
     let outcome = config().statistics(true).threads(2, |team| {
-        let mut buffers = Buffers::new(BYTES as usize);
+        let mut buffers = Buffers::holding(64 * BYTES as usize);
         for operation in Operation::ALL {
             // The call, how many of them both ranks together make in a round, and the bytes of each.
             let per_round = operation.per_round() as u64;
             let (call, calls, bytes) = match operation {
-                Operation::Barrier => (Call::Barrier, 2, 0),
-                Operation::Stream => (Call::Recv, per_round + 1, BYTES),
-                Operation::PingPong => (Call::Recv, per_round, BYTES),
-                Operation::AllReduce | Operation::AllReduceSymmetric => (Call::AllReduce, 2, BYTES),
-                Operation::Broadcast => (Call::Broadcast, 2, BYTES),
-                Operation::AllGather => (Call::AllGather, 2, BYTES),
-                Operation::AllToAll => (Call::AllToAll, 2, 2 * BYTES),
-                Operation::PutSignal => (Call::Put, per_round, BYTES),
-                Operation::Put => (Call::Put, 2, BYTES),
-                Operation::Get => (Call::Get, 2, BYTES),
-                Operation::FetchAdd => (Call::Atomic, 2, 8),
+                Operation::Barrier => (Kind::Barrier, 2, 0),
+                Operation::Stream => (Kind::Recv, per_round + 1, BYTES),
+                Operation::PingPong => (Kind::Recv, per_round, BYTES),
+                Operation::AllReduce | Operation::AllReduceSymmetric => (Kind::AllReduce, 2, BYTES),
+                Operation::Broadcast => (Kind::Broadcast, 2, BYTES),
+                Operation::AllGather => (Kind::AllGather, 2, BYTES),
+                Operation::AllToAll => (Kind::AllToAll, 2, 2 * BYTES),
+                Operation::PutSignal => (Kind::Put, per_round, BYTES),
+                Operation::Put | Operation::PutQuiet => (Kind::Put, 2, BYTES),
+                Operation::Get | Operation::RingGet => (Kind::Get, 2, BYTES),
+                Operation::FetchAdd | Operation::RingFetchAdd => (Kind::Atomic, 2, 8),
+                Operation::Halo => (Kind::Recv, 4, BYTES),
+                Operation::Burst => (Kind::Recv, 2 * per_round, BYTES),
+                Operation::AllReduceOverlapped => (Kind::AllReduce, 2 * per_round, BYTES),
+                Operation::Reduce => (Kind::Reduce, 2, BYTES),
+                Operation::ReduceScatter => (Kind::ReduceScatter, 2, 2 * BYTES),
+                Operation::Scan => (Kind::Scan, 2, BYTES),
+                Operation::Gather => (Kind::Gather, 2, BYTES),
+                Operation::Scatter => (Kind::Scatter, 2, BYTES),
+                Operation::AllGatherVarying => (Kind::AllGather, 2, BYTES * 3 / 4),
+                Operation::AllToAllVarying => (Kind::AllToAll, 2, BYTES * 3 / 2),
+                Operation::PutBurst => (Kind::Put, 2 * per_round, 8),
+                Operation::GetBurst => (Kind::Get, 2 * per_round, 8),
+                Operation::AddBurst => (Kind::Atomic, 2 * per_round, 8),
+                // Its calls count in the new team.
+                Operation::Duplicate => continue,
             };
             let mut work = buffers.prepare(&team, operation.of(BYTES as usize))?;
             team.reset_statistics();
@@ -106,9 +123,9 @@ fn other_teams_and_sizes_are_refused() {
 fn every_operation_passes_its_check_at_odd_sizes() {
     for ranks in 1..=3 {
         let outcome = config().threads(ranks, |team| {
-            let mut buffers = Buffers::holding(3 * 70_001).offset(4);
+            let mut buffers = Buffers::holding(4 * 70_001).offset(4);
             for operation in Operation::ALL.into_iter().filter(|it| ranks == 2 || !it.is_pairwise()) {
-                for bytes in [1, 67, 70_001] {
+                for bytes in [1, 67, if operation == Operation::Burst { 2001 } else { 70_001 }] {
                     let case = operation.of(bytes);
                     buffers.prepare(&team, case)?.run(2)?;
                     assert_eq!(buffers.check(&team, case)?, None, "{case} on {ranks} ranks");
@@ -138,26 +155,36 @@ impl Library for Forgetful<'_> {
     fn place(&self) -> (usize, usize) {
         self.0.place()
     }
-    fn barrier(&self) -> Result<()> {
-        self.0.barrier()
-    }
     fn send(&self, data: &[u8], to: usize) -> Result<()> {
         Library::send(self.0, data, to)
     }
     fn recv(&self, into: &mut [u8], from: usize) -> Result<()> {
         self.forget(into, |into| Library::recv(self.0, into, from))
     }
-    fn broadcast(&self, data: &mut [u8], root: usize) -> Result<()> {
-        self.forget(data, |data| self.0.broadcast(data, root))
-    }
-    fn sum(&self, data: &mut [f32]) -> Result<()> {
-        self.forget(data, |data| self.0.sum(data))
-    }
-    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        self.forget(all, |all| self.0.all_gather(mine, all))
-    }
-    fn all_to_all(&self, outgoing: &[u8], incoming: &mut [u8], _: usize) -> Result<()> {
-        self.forget(incoming, |incoming| self.0.all_to_all(outgoing, incoming))
+    fn call(&self, call: Call<'_>) -> Result<()> {
+        macro_rules! forgetting {
+            ($($output:ident in $variant:ident $fields:tt,)*) => {
+                match call {
+                    $(Call::$variant $fields => self.forget($output, |$output| self.0.call(Call::$variant $fields)),)*
+                    Call::Barrier | Call::Duplicate => self.0.call(call),
+                }
+            };
+        }
+        forgetting! {
+            incoming in Exchange { outgoing, incoming, partners },
+            data in AllReduce(data),
+            data in AllReduceParts(data, count),
+            data in Reduce { data, root },
+            mine in ReduceScatter { all, mine },
+            data in Scan(data),
+            data in Broadcast { data, root },
+            all in Gather { mine, all, root },
+            mine in Scatter { all, mine, root },
+            all in AllGather { mine, all },
+            all in AllGatherVarying { mine, all, blocks },
+            incoming in AllToAll { outgoing, incoming, each },
+            incoming in AllToAllVarying { outgoing, incoming, blocks },
+        }
     }
 }
 
@@ -172,8 +199,18 @@ fn a_check_finds_one_wrong_element_on_the_rank_that_has_it() {
             (AllGather, "byte 99 from rank 1"),
             (AllToAll, "byte 99 from rank 1"),
             (AllReduce, "element 24 of the sum"),
+            (Halo, "byte 99 from rank 0"),
+            (Burst, "byte 6399 from rank 0"),
+            (AllReduceOverlapped, "element 99 of the sum"),
+            (Reduce, "element 24 of the sum"),
+            (ReduceScatter, "element 24 of the sum"),
+            (Scan, "element 24 of the sum"),
+            (Gather, "byte 99 from rank 1"),
+            (Scatter, "byte 99 from rank 1"),
+            (AllGatherVarying, "byte 49 from rank 1"),
+            (AllToAllVarying, "byte 99 from rank 1"),
         ] {
-            let fault = Buffers::new(100).check(&Forgetful(&team), operation.of(100))?;
+            let fault = Buffers::holding(6400).check(&Forgetful(&team), operation.of(100))?;
             let is_found = fault.as_ref().map(|fault| fault.starts_with(place));
             assert_eq!(is_found, (team.rank() == 1).then_some(true), "{operation:?}: {fault:?}");
         }

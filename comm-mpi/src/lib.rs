@@ -46,7 +46,7 @@ pub use scope::{Request, Scope};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::{connect, is_chosen, over, refuse, release, world};
-    pub use crate::direct::Direct;
+    pub use crate::direct::{Blocks, Direct};
     pub use crate::find::{Survey, survey};
     pub use crate::link::{admit, open};
     pub use crate::raw::{PROTOTYPES, Value, expectations};

@@ -1,7 +1,7 @@
 /* The timing method of comm-cli/src/timing, for the peers' programs. Change the two together.
  *
  * usage: program start                  join the job and leave it
- *        program crowded                time small collectives on more ranks than cores
+ *        program calls PAGE NAME:BYTES...   time these cases on any number of ranks; see calls.h
  *        program matching               time two ranks with many messages or receives waiting
  *        program cases PAGE BYTES...    time two ranks, which meet through the empty file PAGE
  *        program across PAGE BYTES...   the same on two nodes of one machine, for pingpong and allreduce
@@ -23,12 +23,11 @@
 #include <unistd.h>
 
 enum { BATCHES = 5, WINDOW = 64, LINE = 64, BOUNCES = 500, FAR_NANOSECONDS = 140, PAGE = 4096, COUNTED_ROUNDS = 16 };
-static const double SHORTEST_BATCH = 0.002, SHORTEST_UNPINNED_BATCH = 0.05;
+static const double SHORTEST_BATCH = 0.002, SHORTEST_UNPINNED_BATCH = 0.005;
 
 /* Each program defines these for its library. */
 static void prepare(size_t largest);
 static void time_cases(int size_count, const int *sizes);
-static void time_crowded(void);
 static void time_matching(void);
 static void barrier(int unused);
 static double slowest(double seconds);
@@ -126,13 +125,15 @@ static double unpinned_batch(void (*operation)(int), int argument, int rounds) {
     return slowest(now() - start);
 }
 
-static void report_unpinned(const char *name, void (*operation)(int), int argument, int per_round) {
+/* Each line has `number` and `label` between the name and the time. */
+static void report_unpinned(const char *name, int number, const char *label, void (*operation)(int), int argument, int per_round) {
     int rounds = 1;
-    unpinned_batch(operation, argument, rounds);
-    while (unpinned_batch(operation, argument, rounds) < SHORTEST_UNPINNED_BATCH) rounds *= 2;
-    for (int i = 0; i < BATCHES; i++) {
-        double each = unpinned_batch(operation, argument, rounds) / rounds / per_round;
-        if (me == 0) printf("%s %d unpinned %.4f\n", name, job_size, each * 1e6);
+    operation(argument);
+    for (int batches = 0; batches < BATCHES;) {
+        for (int i = 0; i < rounds / 8; i++) operation(argument);
+        double elapsed = unpinned_batch(operation, argument, rounds), factor = 1.5 * SHORTEST_UNPINNED_BATCH / elapsed;
+        if (elapsed < SHORTEST_UNPINNED_BATCH) rounds = rounds * (factor < 64 ? factor : 64) + 1;
+        else if (++batches && me == 0) printf("%s %d %s %.4f\n", name, number, label, elapsed / rounds / per_round * 1e6);
     }
 }
 
@@ -162,10 +163,7 @@ static void run(int rank, int ranks, int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
     me = rank, job_size = ranks, is_across = !strcmp(mode, "across");
     if (me == 0) printf("ranks %d\n", ranks);
-    if (!strcmp(mode, "crowded")) {
-        prepare(PAGE);
-        time_crowded();
-    } else if (!strcmp(mode, "matching") && ranks == 2) {
+    if (!strcmp(mode, "matching") && ranks == 2) {
         time_matching();
     } else if ((is_across || !strcmp(mode, "cases")) && argc > 3 && ranks == 2) {
         /* Buffers are never smaller than this, so that they lie alike whichever sizes are timed. */

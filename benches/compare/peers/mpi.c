@@ -51,13 +51,13 @@ static void broadcast(int bytes) {
 static void allgather(int bytes) {
     produce(input, bytes);
     MPI_Allgather(input, bytes, MPI_BYTE, output, bytes, MPI_BYTE, WORLD);
-    consume(output, 2 * bytes);
+    consume(output, (size_t)job_size * bytes);
 }
 
 static void alltoall(int bytes) {
-    produce(input, 2 * bytes);
+    produce(input, (size_t)job_size * bytes);
     MPI_Alltoall(input, bytes, MPI_BYTE, output, bytes, MPI_BYTE, WORLD);
-    consume(output, 2 * bytes);
+    consume(output, (size_t)job_size * bytes);
 }
 
 static void time_cases(int size_count, const int *sizes) {
@@ -71,14 +71,6 @@ static void time_cases(int size_count, const int *sizes) {
         report("allgather", allgather, sizes[i], 1);
         report("alltoall", alltoall, sizes[i], 1);
     }
-}
-
-static void time_crowded(void) {
-    report_unpinned("barrier", barrier, 0, 1);
-    report_unpinned("allreduce", allreduce, 8, 1);
-    report_unpinned("broadcast", broadcast, 8, 1);
-    report_unpinned("allgather", allgather, 8, 1);
-    report_unpinned("alltoall", alltoall, 8, 1);
 }
 
 enum { WAITING = 10000 };
@@ -108,17 +100,20 @@ static void receives_wait(int reversed) {
 }
 
 static void time_matching(void) {
-    report_unpinned("messages-in-order", messages_wait, 0, WAITING);
-    report_unpinned("messages-reversed", messages_wait, 1, WAITING);
-    report_unpinned("receives-in-order", receives_wait, 0, WAITING);
-    report_unpinned("receives-reversed", receives_wait, 1, WAITING);
+    report_unpinned("messages-in-order", 2, "unpinned", messages_wait, 0, WAITING);
+    report_unpinned("messages-reversed", 2, "unpinned", messages_wait, 1, WAITING);
+    report_unpinned("receives-in-order", 2, "unpinned", receives_wait, 0, WAITING);
+    report_unpinned("receives-reversed", 2, "unpinned", receives_wait, 1, WAITING);
 }
+
+#include "calls.h"
 
 int main(int argc, char **argv) {
     int rank, ranks;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
-    (argc > 2 && !strcmp(argv[1], "patterns") ? run_patterns : run)(rank, ranks, argc, argv);
+    if (argc > 2 && !strcmp(argv[1], "calls")) run_calls(rank, ranks, argc, argv);
+    else (argc > 2 && !strcmp(argv[1], "patterns") ? run_patterns : run)(rank, ranks, argc, argv);
     MPI_Finalize();
 }

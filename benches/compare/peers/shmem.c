@@ -60,11 +60,6 @@ static void time_cases(int size_count, const int *sizes) {
     }
 }
 
-static void time_crowded(void) {
-    report_unpinned("barrier", barrier, 0, 1);
-    report_unpinned("allreduce", allreduce, 8, 1);
-}
-
 /* OpenSHMEM has no messages. */
 static void time_matching(void) {}
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use comm_cli::timing::Case;
 use comm_cli::timing::Operation::{AllReduce, Barrier, PingPong};
 
+use crate::layouts::Layout;
 use crate::peers::Peer;
 
 /// The peers' programs count twice this many bytes in a C `int`.
@@ -27,6 +28,10 @@ pub(crate) struct Options {
     #[arg(conflicts_with_all = ["suite", "sizes", "parts", "sweep", "shmem"])]
     pub(crate) patterns: Option<Vec<String>>,
 
+    /// Time nearly every call on these numbers of nodes and of ranks on each, such as 1x2,2x4. Then come the --parts that are named.
+    #[arg(long, value_name = "NODESxRANKS", value_delimiter = ',', conflicts_with_all = ["suite", "patterns", "nodes", "sweep", "shmem"])]
+    pub(crate) layouts: Vec<Layout>,
+
     /// How many times each program runs, in turn with the others.
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,
@@ -39,13 +44,13 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', default_value = "tcp,ucx,mpi")]
     pub(crate) links: Vec<Link>,
 
-    /// The TCP congestion control that both nodes default to, such as cubic [default: this machine's].
+    /// The TCP congestion control that the nodes default to, such as cubic [default: this machine's].
     #[arg(long, value_name = "NAME")]
     pub(crate) congestion: Option<String>,
 
-    /// Message sizes [default: 8,1k,64k,1m,16m, and on two nodes 8,64k,1m].
+    /// Message sizes [default: 8,1k,64k,1m,16m, on two nodes 8,64k,1m, and on layouts 8,4k,1m].
     #[arg(long, value_delimiter = ',', value_parser = size)]
-    sizes: Vec<usize>,
+    pub(crate) sizes: Vec<usize>,
 
     /// Time lengths from 1 byte to 64 MiB that are no round numbers, in buffers that are not aligned.
     #[arg(long, conflicts_with_all = ["sizes", "nodes"])]
@@ -57,7 +62,7 @@ pub(crate) struct Options {
 
     /// What to measure [default: everything].
     #[arg(long, value_delimiter = ',')]
-    parts: Vec<Part>,
+    pub(crate) parts: Vec<Part>,
 
     /// Run only these peers, and fail if one is missing; with no name, run none [default: those installed].
     #[arg(long, value_delimiter = ',', num_args = 0..)]
@@ -92,8 +97,6 @@ pub(crate) enum Part {
     TwoSided,
     /// put_signal and allreduce_sym on two ranks.
     OneSided,
-    /// Small collectives on 4, 8 and 32 ranks that share the two cores.
-    Crowded,
     /// Messages on two ranks, with 10,000 waiting.
     Matching,
     /// A two-rank job, from start to exit.

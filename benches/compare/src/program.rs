@@ -13,7 +13,8 @@ use crate::peers::{Installation, Peer};
 use crate::process::{self, Ended};
 use crate::ranks;
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 5] = [
+    ("calls.h", include_str!("../peers/calls.h")),
     ("harness.h", include_str!("../peers/harness.h")),
     ("mpi.c", include_str!("../peers/mpi.c")),
     ("patterns.h", include_str!("../peers/patterns.h")),
@@ -36,8 +37,6 @@ const PEER_ENVIRONMENT: [(&str, &str); 7] = [
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Job {
     Cases,
-    /// On this many ranks.
-    Crowded(usize),
     Matching,
     Start,
 }
@@ -121,8 +120,7 @@ impl Program {
 
     /// Runs one job to its end.
     pub(crate) fn run(&self, job: Job, options: &Options) -> Result<Ended> {
-        let ranks = if let Job::Crowded(ranks) = job { ranks } else { 2 };
-        let mut command = self.launch(ranks, options);
+        let mut command = self.launch(2, options);
         command.envs(options.sweep.then_some(("COMPARE_UNALIGNED", "1")));
         command.envs(options.one_placement.then_some(("COMPARE_ONE_PLACEMENT", "1")));
         command.args((!self.is_in_c).then_some(ranks::FLAG));
@@ -130,7 +128,6 @@ impl Program {
             tempfile::NamedTempFile::new_in("/dev/shm").context("could not make a file in /dev/shm")?;
         let words: Vec<OsString> = match job {
             Job::Start => vec!["start".into()],
-            Job::Crowded(_) => vec!["crowded".into()],
             Job::Matching => vec!["matching".into()],
             Job::Cases if self.is_in_c => {
                 let sizes = options.sizes().into_iter().map(|bytes| bytes.to_string().into());
@@ -144,8 +141,8 @@ impl Program {
         let finished = process::run(command.args(words), Duration::from_secs(options.deadline.into()))?;
         // Under another library's launcher, a program runs as several jobs of one rank, and succeeds.
         ensure!(
-            finished.stdout.lines().any(|line| line == format!("ranks {ranks}")),
-            "{command:?} did not make one job of {ranks} ranks; are its launcher and compiler of one library?"
+            finished.stdout.lines().any(|line| line == "ranks 2"),
+            "{command:?} did not make one job of 2 ranks; are its launcher and compiler of one library?"
         );
         Ok(finished)
     }

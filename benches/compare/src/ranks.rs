@@ -1,15 +1,16 @@
 //! unicomm's program in the comparison: what `peers/harness.h` describes, on the timing engine.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use comm_cli::timing::{Buffers, Case, Harness, Operation};
+use comm_cli::timing::{Buffers, Case, Harness, Operation, Placement, Timer};
 use rustix::time::{ClockId, clock_gettime};
 use unicomm::Team;
 
+use crate::matching;
 use crate::samples::FEWEST;
-use crate::unpinned;
 
 /// The first argument with which this executable is a rank of a job, and not the comparison.
 pub(crate) const FLAG: &str = "--as-rank";
@@ -29,9 +30,18 @@ pub(crate) fn argument(case: Case) -> String {
     format!("{}:{}", case.operation.name(), case.bytes)
 }
 
-fn parse(argument: &str) -> Option<Case> {
-    let (operation, bytes) = argument.split_once(':')?;
-    Some(Operation::named(operation)?.of(bytes.parse().ok()?))
+fn parse(arguments: &[String]) -> Result<Vec<Case>> {
+    let case = |(operation, bytes): (&str, &str)| Some(Operation::named(operation)?.of(bytes.parse().ok()?));
+    arguments
+        .iter()
+        .map(|it| it.split_once(':').and_then(case).with_context(|| format!("`{it}` is no case")))
+        .collect()
+}
+
+/// What a program prints for a batch whose rounds each took `seconds`.
+fn line(case: Case, placement: Placement, seconds: f64) -> String {
+    let microseconds = seconds * 1e6 / case.operation.per_round() as f64;
+    format!("{} {} {} {microseconds:.4}", case.operation.name(), case.bytes, placement.name())
 }
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
@@ -39,8 +49,10 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
     let mut lines = vec![format!("ranks {}", world.size())];
     match arguments {
         [mode] if mode == "start" => {}
-        [mode] if mode == "crowded" => lines.extend(unpinned::crowded(&world)?),
-        [mode] if mode == "matching" => lines.extend(unpinned::matching(&world)?),
+        [mode, directory, cases @ ..] if mode == "calls" => {
+            lines.extend(time_calls(&world, directory.as_ref(), cases)?)
+        }
+        [mode] if mode == "matching" => lines.extend(matching::matching(&world)?),
         [mode] if mode == "idle" => lines.extend(idle(&world)?),
         [mode, cases @ ..] if mode == "cases" => {
             lines.extend(time_cases(&world, Harness::start(&world)?, cases)?)
@@ -52,7 +64,7 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
             lines.extend(crate::patterns::time_cases(&world, directory.as_ref(), cases)?);
         }
         _ => bail!(
-            "{FLAG} takes `start`, `crowded`, `matching`, `idle`, or `cases` or `across DIRECTORY` and OPERATION:BYTES..."
+            "{FLAG} takes `start`, `matching`, `idle`, or `cases`, `calls DIRECTORY` or `across DIRECTORY` and OPERATION:BYTES..."
         ),
     }
     // Printed last, as the peers' buffered output is, so that the launcher never wakes during a batch.
@@ -63,8 +75,7 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
 }
 
 fn time_cases(world: &Team, mut harness: Harness, cases: &[String]) -> Result<Vec<String>> {
-    let cases = cases.iter().map(|case| parse(case).with_context(|| format!("`{case}` is no case")));
-    let cases = cases.collect::<Result<Vec<_>>>()?;
+    let cases = parse(cases)?;
     let mut buffers = Buffers::new(cases.iter().map(|case| case.bytes).fold(SMALLEST_BUFFERS, usize::max));
     if env::var_os("COMPARE_ONE_PLACEMENT").is_some() {
         harness.pool_placements();
@@ -87,11 +98,43 @@ fn time_cases(world: &Team, mut harness: Harness, cases: &[String]) -> Result<Ve
                 (read()? - before) / COUNTED_ROUNDS
             ));
         }
-        for batch in batches {
-            let operations = batch.rounds as f64 * case.operation.per_round() as f64;
-            let microseconds = batch.elapsed.as_secs_f64() * 1e6 / operations;
-            let (name, placement) = (case.operation.name(), batch.placement.name());
-            lines.push(format!("{name} {} {placement} {microseconds:.4}", case.bytes));
+        lines.extend(
+            batches.iter().map(|it| line(case, it.placement, it.elapsed.as_secs_f64() / it.rounds as f64)),
+        );
+    }
+    Ok(lines)
+}
+
+/// What `peers/calls.h` does. It also checks each case's result.
+fn time_calls(world: &Team, directory: &Path, cases: &[String]) -> Result<Vec<String>> {
+    let (cases, mut lines) = (parse(cases)?, Vec::new());
+    let mut buffers =
+        Buffers::holding(cases.iter().map(|case| case.buffer_bytes(world.size())).fold(0, usize::max));
+    let mut harness = match (world.size(), world.topology().node_count()) {
+        (2, 1) => Some(Harness::start(world)?),
+        (2, _) => Some(Harness::across(world, directory)?),
+        _ => None,
+    };
+    harness
+        .iter_mut()
+        .filter(|_| env::var_os("COMPARE_ONE_PLACEMENT").is_some())
+        .for_each(Harness::pool_placements);
+    for case in cases {
+        if let Some(fault) = buffers.check(world, case)? {
+            bail!("{case} gave a wrong result: {fault}");
+        }
+        let mut work = buffers.prepare(world, case)?;
+        match &mut harness {
+            Some(harness) => {
+                let batches = harness.measure(&mut work)?.into_iter();
+                lines.extend(
+                    batches.map(|it| line(case, it.placement, it.elapsed.as_secs_f64() / it.rounds as f64)),
+                );
+            }
+            None => {
+                let batches = Timer::new(world, None).measure(&mut work)?.into_iter();
+                lines.extend(batches.map(|seconds| line(case, Placement::Near, seconds)));
+            }
         }
     }
     Ok(lines)

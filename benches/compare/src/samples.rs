@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use comm_cli::timing::{Case, Operation, Placement};
 
-use crate::unpinned::{CROWDED, MATCHING};
+use crate::matching::MATCHING;
 
 /// With fewer samples than this, a median says too little to be shown.
 pub(crate) const FEWEST: usize = 3;
@@ -13,8 +13,8 @@ pub(crate) const FEWEST: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Measurement {
     Pair(Placement, Case),
-    /// One of the names in [`unpinned`](crate::unpinned), on this many ranks.
-    Unpinned(&'static str, usize),
+    /// One of the names in [`MATCHING`].
+    Matching(&'static str),
     Start,
     /// No time, but the percent of a core that a rank uses.
     Idle {
@@ -59,7 +59,7 @@ fn parse(line: &str) -> Option<(Measurement, f64)> {
     };
     let count = count.parse().ok()?;
     let measurement = if placement == "unpinned" {
-        Measurement::Unpinned(CROWDED.iter().chain(&MATCHING).find(|names| names.0 == operation)?.0, count)
+        Measurement::Matching(MATCHING.iter().find(|names| names.0 == operation)?.0)
     } else {
         Measurement::Pair(Placement::named(placement)?, Operation::named(operation)?.of(count))
     };

@@ -5,8 +5,8 @@ use std::fmt;
 use comm_cli::table::Table;
 use comm_cli::timing::{Case, Operation, Placement};
 
+use crate::matching::{MATCHING, WAITING};
 use crate::samples::{FEWEST, Measurement, Samples};
-use crate::unpinned::{CROWDED, CROWDS, MATCHING, WAITING};
 
 /// The results of a comparison.
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct Tables<'a> {
 
 impl Tables<'_> {
     /// The fastest peer, and its time divided by unicomm's.
-    fn ratio(&self, measurement: Measurement) -> Option<(&'static str, f64)> {
+    pub(crate) fn ratio(&self, measurement: Measurement) -> Option<(&'static str, f64)> {
         let timed = |&program: &&'static str| Some((program, self.samples.median(program, measurement)?));
         let (ours, peers) = self.programs.split_first()?;
         let (best, time) = peers.iter().filter_map(timed).min_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -46,8 +46,15 @@ impl Tables<'_> {
         table
     }
 
+    /// The times of the cases under one placement.
+    pub(crate) fn placed(&self, placement: Placement) -> Table {
+        let mut cases = self.cases.to_vec();
+        cases.sort();
+        self.times(cases.iter().map(|&case| (case.to_string(), Measurement::Pair(placement, case))), 1.0)
+    }
+
     /// The geometric mean and the lowest of the ratios, for each placement and group of cases.
-    fn summary(&self) -> Table {
+    pub(crate) fn summary(&self) -> Table {
         let heads = ["group", "placement", "cases", "geometric mean", "lowest", "lowest case"];
         let mut table = Table(vec![heads.map(String::from).into()]);
         type Includes = fn(Operation) -> bool;
@@ -87,16 +94,7 @@ impl fmt::Display for Tables<'_> {
             "Times are medians, and a dash means fewer than {FEWEST} samples. The ratio is the best"
         )?;
         writeln!(f, "peer's time divided by unicomm's, so above 1 unicomm is ahead.")?;
-        let mut cases = self.cases.to_vec();
-        cases.sort();
-        let pairs = |placement| {
-            self.times(cases.iter().map(|&case| (case.to_string(), Measurement::Pair(placement, case))), 1.0)
-        };
-        let crowded = CROWDS.into_iter().flat_map(|ranks| {
-            CROWDED
-                .map(|(name, label)| (format!("{label}, {ranks} ranks"), Measurement::Unpinned(name, ranks)))
-        });
-        let matching = MATCHING.map(|(name, label)| (label.into(), Measurement::Unpinned(name, 2)));
+        let matching = MATCHING.map(|(name, label)| (label.into(), Measurement::Matching(name)));
         let queues = format!("Matching with {WAITING} waiting (microseconds a message)");
         let near = if self.samples.has_one_placement {
             "Two ranks (microseconds)"
@@ -104,9 +102,8 @@ impl fmt::Display for Tables<'_> {
             "Two ranks on near cores (microseconds)"
         };
         let sections = [
-            (near, pairs(Placement::Near)),
-            ("Two ranks on far cores (microseconds)", pairs(Placement::Far)),
-            ("More ranks than cores (microseconds)", self.times(crowded, 1.0)),
+            (near, self.placed(Placement::Near)),
+            ("Two ranks on far cores (microseconds)", self.placed(Placement::Far)),
             (&queues, self.times(matching, 1.0)),
             ("Start to exit (milliseconds)", self.times([("2 ranks".into(), Measurement::Start)], 1e3)),
             ("Ratios on two ranks", self.summary()),

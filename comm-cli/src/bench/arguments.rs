@@ -8,9 +8,31 @@ use comm_core::internal::{read_size, read_time};
 
 /// In the order of the report.
 pub(super) const GROUPS: [(&str, &[Operation]); 3] = [
-    ("messages", &[PingPong, Stream]),
-    ("one-sided", &[Put, Get, PutSignal, FetchAdd]),
-    ("collectives", &[Barrier, Broadcast, AllReduce, AllReduceSymmetric, AllGather, AllToAll]),
+    ("messages", &[PingPong, Stream, Halo, Burst]),
+    (
+        "one-sided",
+        &[Put, Get, PutSignal, FetchAdd, PutQuiet, RingGet, RingFetchAdd, PutBurst, GetBurst, AddBurst],
+    ),
+    (
+        "collectives",
+        &[
+            Barrier,
+            Broadcast,
+            AllReduce,
+            AllReduceSymmetric,
+            AllGather,
+            AllToAll,
+            AllReduceOverlapped,
+            Reduce,
+            ReduceScatter,
+            Scan,
+            Gather,
+            Scatter,
+            AllGatherVarying,
+            AllToAllVarying,
+            Duplicate,
+        ],
+    ),
 ];
 
 /// Far above any memory, and far enough below overflow for any number of ranks.
@@ -31,7 +53,7 @@ pub(crate) struct Arguments {
     /// Where the data lies.
     #[arg(long, default_value = "host", ignore_case = true)]
     pub(super) device: Device,
-    /// The two ranks of messages and one-sided calls [default: 0, and the first on another node or else 1]
+    /// The two ranks of the operations that take a pair [default: 0, and the first on another node or else 1]
     #[arg(long, value_name = "RANK,RANK", value_parser = pair)]
     pub(super) pair: Option<[usize; 2]>,
     /// About how long to run, such as 10s or 2min [default: 0.4s for each case]
@@ -89,10 +111,9 @@ fn flatten<T: Copy>(lists: &[List<T>]) -> Option<Vec<T>> {
 
 fn choices() -> String {
     let line = |(name, group): (&str, &[Operation])| {
-        format!(
-            "  {name:<13}{}",
-            group.iter().map(|operation| operation.name()).collect::<Vec<_>>().join(" ")
-        )
+        let names = Vec::from_iter(group.iter().map(|operation| operation.name()));
+        let lines = Vec::from_iter(names.chunks(7).map(|names| names.join(" ")));
+        format!("  {name:<13}{}", lines.join(&format!("\n{:15}", "")))
     };
     GROUPS.map(line).join("\n")
 }
@@ -186,7 +207,7 @@ mod tests {
         let read = |text| operations(text).map(|list| list.0.concat()).ok();
         assert_eq!(read("All_Reduce, ping-pong,bcast"), Some(vec![AllReduce, PingPong, Broadcast]));
         assert_eq!(read("one_sided"), Some(GROUPS[1].1.to_vec()));
-        assert_eq!(read("reduce"), None);
+        assert_eq!(read("shuffle"), None);
         let mut all = read("all").unwrap();
         all.sort();
         assert_eq!(all, Operation::ALL);

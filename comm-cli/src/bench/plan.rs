@@ -16,6 +16,8 @@ const DEFAULT_SIZES: [usize; 7] = [8, 128, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 
 /// A default size is left out where a rank would receive more than this in one round.
 const LARGEST_DEFAULT_ROUND: usize = 64 << 20;
 
+const LARGEST_BURST: usize = 64 << 10;
+
 const DEFAULT_TIME_PER_CASE: Duration = Duration::from_millis(400);
 
 #[derive(Debug)]
@@ -33,7 +35,14 @@ impl Plan {
     pub(super) fn new(arguments: &Arguments, world: &Team) -> Result<Self, String> {
         let ranks = world.size();
         let chosen_sizes = arguments.chosen_sizes();
-        let cases_of = |operation| cases_of(operation, chosen_sizes.as_deref(), ranks);
+        // A burst has a buffer for each message, so only one that is asked for by name takes long ones.
+        let is_wanted = |case: &Case| {
+            case.operation != Operation::Burst
+                || case.bytes <= LARGEST_BURST
+                || arguments.names(Operation::Burst)
+        };
+        let cases_of =
+            |operation| cases_of(operation, chosen_sizes.as_deref(), ranks).into_iter().filter(is_wanted);
         let cases: Vec<_> = operations(arguments, ranks)?.into_iter().flat_map(cases_of).collect();
 
         let mut pair = arguments.pair.unwrap_or_else(|| default_pair(world));
@@ -42,10 +51,9 @@ impl Plan {
             return Err(format!("--pair names rank {rank}, but the last rank of this job is {}", ranks - 1));
         }
         if arguments.against.is_some() {
-            check_comparison(arguments.device, &cases)?;
+            check_comparison(arguments.device, &cases, ranks)?;
         }
-        let longest = |case: &Case| case.bytes.saturating_mul(case.operation.blocks(ranks).1);
-        let buffer_bytes = cases.iter().map(longest).max().unwrap_or_default();
+        let buffer_bytes = cases.iter().map(|case| case.buffer_bytes(ranks)).max().unwrap_or_default();
         // An input and an output for each library, and a symmetric array or a library's own copy.
         check_memory(buffer_bytes.saturating_mul(if arguments.against.is_some() { 5 } else { 3 }), world)?;
         Ok(Self {
@@ -66,7 +74,7 @@ fn operations(arguments: &Arguments, ranks: usize) -> Result<Vec<Operation>, Str
     for operation in all.filter(|operation| chosen.as_ref().is_none_or(|chosen| chosen.contains(operation))) {
         let obstacle = if arguments.device == Device::Gpu && !OnGpu::has(operation) {
             "has no form in GPU memory; put_signal, put and get have"
-        } else if operation.is_pairwise() && ranks == 1 {
+        } else if ranks == 1 && !GROUPS[2].1.contains(&operation) {
             "needs two ranks, and this job has one; start it as `unicomm run -n 2 unicomm bench`, or under \
              mpiexec or srun"
         } else {
@@ -83,15 +91,14 @@ fn operations(arguments: &Arguments, ranks: usize) -> Result<Vec<Operation>, Str
 }
 
 fn cases_of(operation: Operation, chosen: Option<&[usize]>, ranks: usize) -> Vec<Case> {
-    let blocks = operation.blocks(ranks).1 * operation.per_round();
-    let mut sizes = match (operation, chosen) {
-        (Operation::Barrier, _) => vec![0],
-        (Operation::FetchAdd, _) => vec![size_of::<u64>()],
+    let received = |size| operation.of(size).buffer_bytes(ranks).max(size * operation.per_round());
+    let mut sizes = match (operation.fixed_bytes(), chosen) {
+        (Some(bytes), _) => vec![bytes],
         (_, Some(sizes)) => {
             sizes.iter().map(|size| size.next_multiple_of(operation.element_bytes())).collect()
         }
         (_, None) => {
-            DEFAULT_SIZES.into_iter().filter(|size| size * blocks <= LARGEST_DEFAULT_ROUND).collect()
+            DEFAULT_SIZES.into_iter().filter(|&size| received(size) <= LARGEST_DEFAULT_ROUND).collect()
         }
     };
     sizes.sort_unstable();
@@ -105,20 +112,25 @@ fn default_pair(world: &Team) -> [usize; 2] {
     [0, firsts.filter(|&rank| rank != 0).min().unwrap_or(1)]
 }
 
-fn check_comparison(device: Device, cases: &[Case]) -> Result<(), String> {
+fn check_comparison(device: Device, cases: &[Case], ranks: usize) -> Result<(), String> {
     if device == Device::Gpu {
         return Err(
             "--against mpi times host memory only; leave it out, or leave out --device gpu".to_owned()
         );
     }
-    match cases.iter().filter(|case| !case.operation.is_one_sided()).max_by_key(|case| case.bytes) {
+    // The forms with counts also give MPI the start of each block.
+    let counted = |case: &Case| match case.operation {
+        Operation::AllGatherVarying | Operation::AllToAllVarying => case.buffer_bytes(ranks),
+        _ => case.bytes,
+    };
+    match cases.iter().filter(|case| !case.operation.is_one_sided()).max_by_key(|case| counted(case)) {
         None => {
             Err("--against mpi has nothing to time: MPI's side has only messages, and collectives other \
                      than allreduce_sym"
                 .to_owned())
         }
-        Some(case) if case.bytes > Direct::MOST_BYTES => {
-            Err(format!("{case} is too long for MPI's counts; with --against mpi, keep --sizes below 2g"))
+        Some(case) if counted(case) > Direct::MOST_BYTES => {
+            Err(format!("{case} is too long for MPI's counts; with --against mpi, choose smaller --sizes"))
         }
         Some(_) => Ok(()),
     }

@@ -12,6 +12,8 @@ const LINE_BYTES: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) enum Source {
     Rank(usize),
+    /// That of a rank, from an offset on.
+    Part(usize, usize),
     /// A block from each rank in turn: the one with this number in its input.
     EachRank {
         block: usize,
@@ -26,8 +28,19 @@ pub(super) trait Data: Copy {
     fn advance(self) {}
     fn write(self, input: &mut [u8]) -> &mut [u8];
     fn read(self, output: &[u8], source: Source);
+    /// Reads a block from each rank in turn, which lay at some offset in that rank's input.
+    #[inline]
+    fn read_blocks(self, mut output: &[u8], lengths: &[usize], offset: impl Fn(usize) -> usize) {
+        if !Self::IS_CHECKED {
+            return self.read(output, Source::Rank(0));
+        }
+        for (rank, &len) in lengths.iter().enumerate() {
+            self.read(output.split_off(..len).unwrap_or_default(), Source::Part(rank, offset(rank)));
+        }
+    }
     fn write_terms(self, terms: &mut [f32]) -> &mut [f32];
-    fn read_sums(self, sums: &[f32]);
+    /// The sums of the first `ranks` ranks' terms, from number `first` on.
+    fn read_sums(self, sums: &[f32], ranks: usize, first: usize);
     fn read_count(self, _found: u64, _expected: u64) {}
 }
 
@@ -69,7 +82,7 @@ impl Data for Fresh {
     }
 
     #[inline]
-    fn read_sums(self, sums: &[f32]) {
+    fn read_sums(self, sums: &[f32], _: usize, _: usize) {
         self.read(cast_slice(sums), Source::Rank(0));
     }
 }
@@ -157,13 +170,14 @@ impl Data for &Checker {
     }
 
     fn read(self, output: &[u8], source: Source) {
-        let (ranks, block) = match source {
+        let (ranks, offset) = match source {
             Source::Rank(rank) => (rank..rank + 1, 0),
-            Source::EachRank { block } => (0..self.ranks, block),
+            Source::Part(rank, offset) => (rank..rank + 1, offset),
+            Source::EachRank { block } => (0..self.ranks, block * (output.len() / self.ranks)),
         };
         let len = output.len() / ranks.len();
         for (rank, found) in ranks.zip(output.chunks(len.max(1))) {
-            self.compare(found, self.bytes(rank, block * len), |at| format!("byte {at} from rank {rank}"));
+            self.compare(found, self.bytes(rank, offset), |at| format!("byte {at} from rank {rank}"));
         }
     }
 
@@ -171,12 +185,13 @@ impl Data for &Checker {
         repeat(&self.terms(weight(self.me)), terms)
     }
 
-    fn read_sums(self, sums: &[f32]) {
-        let expected = self.terms((0..self.ranks).map(weight).sum());
+    fn read_sums(self, sums: &[f32], ranks: usize, first: usize) {
+        let mut expected = self.terms((0..ranks).map(weight).sum());
+        expected.rotate_left(first % TERM_PERIOD);
         self.compare(sums, &expected, |at| format!("element {at} of the sum"));
     }
 
     fn read_count(self, found: u64, expected: u64) {
-        self.compare(&[found], &[expected], |_| "the counter".to_owned());
+        self.compare(&[found], &[expected], |_| "a word".to_owned());
     }
 }

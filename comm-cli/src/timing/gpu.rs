@@ -16,7 +16,19 @@ pub struct OnGpu {
 impl OnGpu {
     /// Whether GPUs have this operation.
     pub fn has(operation: Operation) -> bool {
-        !matches!(operation, Operation::Stream | Operation::PingPong | Operation::FetchAdd)
+        use Operation::*;
+        matches!(
+            operation,
+            Barrier
+                | AllReduce
+                | Broadcast
+                | AllGather
+                | AllToAll
+                | PutSignal
+                | AllReduceSymmetric
+                | Put
+                | Get
+        )
     }
 
     /// Opens each rank's GPU. Collective.
@@ -139,7 +151,7 @@ impl<'a> Work<'a> {
         gpu.barrier(stream)?;
 
         stream.download(self.sums(), &mut sums)?;
-        checker.read_sums(&sums);
+        checker.read_sums(&sums, gpu.size(), 0);
         let (output, source) = match self.operation {
             Put | PutSignal => (self.window.slice(..), Source::Rank(peer)),
             Get => (self.output.slice(..), Source::Rank(peer)),

@@ -19,13 +19,14 @@ mod data;
 mod gpu;
 mod harness;
 mod library;
+mod one_sided;
 mod timer;
 mod workload;
 
 pub use case::{Case, Operation};
 pub use gpu::OnGpu;
 pub use harness::{Batch, Harness, Placement, allowed_cores};
-pub use library::Library;
+pub use library::{Call, Library};
 pub use timer::{Boundary, Timer, Turn};
 pub use workload::{Buffers, Rounds};
 

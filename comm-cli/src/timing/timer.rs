@@ -7,7 +7,7 @@ use comm_mpi::internal::Direct;
 use unicomm::{Error, Op, Result, Team};
 
 use super::harness::SHORTEST_BATCH;
-use super::{Harness, Placement, Rounds};
+use super::{BATCHES, Harness, Placement, Rounds};
 
 /// Ranks leave a barrier up to a latency of the network apart, which this hides.
 const SHORTEST_BATCH_BETWEEN_BARRIERS: Duration = Duration::from_millis(5);
@@ -86,6 +86,13 @@ impl<'a> Timer<'a> {
                 _ => return Ok(Turn { crossing: crossings.get(crossings.len() / 2).copied(), seconds }),
             }
         }
+    }
+
+    /// Warms up, and gives the seconds of a round in each of a few batches.
+    pub fn measure(&mut self, work: &mut Rounds<'_>) -> Result<Vec<f64>> {
+        let mut rounds = 1;
+        work.run(rounds)?;
+        (0..BATCHES).map(|_| self.batch(work, &mut rounds)).collect()
     }
 
     /// Drives MPI until every rank has left its calls, because it may hold data back that a peer waits for.

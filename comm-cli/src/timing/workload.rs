@@ -1,13 +1,14 @@
 //! What one round of each case does in host memory. The same code is timed and checked.
 
-use std::{fmt, slice};
+use std::fmt;
 
-use bytemuck::cast_slice_mut;
-use unicomm::{Cmp, Error, Op, Result, Signal, Team};
+use bytemuck::{cast_slice, cast_slice_mut};
+use comm_mpi::internal::Blocks;
+use unicomm::{Error, Result};
 
-use super::case::WINDOW;
+use super::case::{OVERLAPPED, WINDOW};
 use super::data::{Checker, Data, Fresh, Source};
-use super::{Case, Library, Operation};
+use super::{Call, Case, Library, Operation, one_sided};
 
 /// A case that is ready to run. All ranks must run the same number of rounds.
 ///
@@ -86,7 +87,7 @@ impl Buffers {
         let (Case { operation, bytes }, (me, ranks)) = (case, library.place());
         let (input_blocks, output_blocks) = operation.blocks(ranks);
         let (input, output) = (&mut self.input[self.skipped..], &mut self.output[self.skipped..]);
-        let most = size_of_val(output) / output_blocks;
+        let most = size_of_val(output) / input_blocks.max(output_blocks);
         if operation.is_pairwise() && ranks != 2 || bytes > most {
             let wanted = if operation.is_pairwise() { "two ranks and " } else { "" };
             let detail = format!("asked for {case} on {ranks} ranks; use {wanted}up to {most} bytes");
@@ -96,46 +97,148 @@ impl Buffers {
         let input: &mut [u8] = &mut cast_slice_mut(input)[..input_blocks * bytes];
         let output: &mut [u8] = &mut cast_slice_mut(output)[..output_blocks * bytes];
 
-        Ok(match operation {
-            Operation::Barrier => Rounds::new(move || library.barrier()),
-            Operation::Stream => Rounds::new(move || volley(library, me, WINDOW, input, output, data)),
-            Operation::PingPong => Rounds::new(move || volley(library, me, 1, input, output, data)),
-            Operation::AllReduce => {
-                let sums = cast_slice_mut(output);
-                Rounds::new(move || {
-                    data.advance();
-                    library.sum(data.write_terms(sums)).map(|()| data.read_sums(sums))
-                })
-            }
-            Operation::Broadcast => {
-                let mut root = 0;
-                Rounds::new(move || {
-                    data.advance();
-                    root = if root + 1 == ranks { 0 } else { root + 1 };
-                    if me == root {
-                        library.broadcast(data.write(input), root)
-                    } else {
-                        library.broadcast(output, root).map(|()| data.read(output, Source::Rank(root)))
-                    }
-                })
-            }
-            Operation::AllGather => Rounds::new(move || {
-                data.advance();
+        if operation.is_one_sided() {
+            let absent = || Error::invalid("timing", format!("this library has no {}", operation.name()));
+            return one_sided::rounds(
+                library.one_sided().ok_or_else(absent)?,
+                operation,
+                input,
+                output,
+                data,
+            );
+        }
+        Ok(two_sided(library, operation.of(bytes), (me, ranks), input, output, data))
+    }
+}
+
+/// Rounds that each have new contents, and the next of `ranks` ranks as their root.
+fn each<'a>(
+    ranks: usize,
+    data: impl Data + 'a,
+    mut round: impl FnMut(usize) -> Result<()> + 'a,
+) -> Rounds<'a> {
+    let mut root = 0;
+    Rounds::new(move || {
+        data.advance();
+        root = if root + 1 == ranks { 0 } else { root + 1 };
+        round(root)
+    })
+}
+
+fn two_sided<'a>(
+    library: &'a impl Library,
+    Case { operation, bytes }: Case,
+    (me, ranks): (usize, usize),
+    input: &'a mut [u8],
+    output: &'a mut [u8],
+    data: impl Data + 'a,
+) -> Rounds<'a> {
+    let (left, right, floats) = ((me + ranks - 1) % ranks, (me + 1) % ranks, bytes / size_of::<f32>());
+    let uneven = move |shift: usize| (0..ranks).map(move |rank| bytes >> ((rank + shift) % 2));
+    match operation {
+        Operation::Barrier => Rounds::new(move || library.call(Call::Barrier)),
+        Operation::Duplicate => Rounds::new(move || library.call(Call::Duplicate)),
+        Operation::Stream => Rounds::new(move || volley(library, me, WINDOW, input, output, data)),
+        Operation::PingPong => Rounds::new(move || volley(library, me, 1, input, output, data)),
+        Operation::Halo | Operation::Burst => {
+            let is_halo = operation == Operation::Halo;
+            let partners =
+                if is_halo { vec![[left, right], [right, left]] } else { vec![[left, right]; WINDOW] };
+            each(ranks, data, move |_| {
+                library.call(Call::Exchange {
+                    outgoing: data.write(input),
+                    incoming: output,
+                    partners: &partners,
+                })?;
+                let (from_left, from_right) = output.split_at(if is_halo { bytes } else { output.len() });
+                data.read(from_left, Source::Rank(left));
+                data.read(from_right, Source::Part(right, bytes));
+                Ok(())
+            })
+        }
+        Operation::AllReduce => {
+            let sums = cast_slice_mut(output);
+            each(ranks, data, move |_| {
+                library.call(Call::AllReduce(data.write_terms(sums))).map(|()| data.read_sums(sums, ranks, 0))
+            })
+        }
+        Operation::AllReduceOverlapped => {
+            let sums = cast_slice_mut(output);
+            each(ranks, data, move |_| {
                 library
-                    .all_gather(data.write(input), output)
-                    .map(|()| data.read(output, Source::EachRank { block: 0 }))
-            }),
-            Operation::AllToAll => Rounds::new(move || {
-                data.advance();
-                library
-                    .all_to_all(data.write(input), output, bytes)
-                    .map(|()| data.read(output, Source::EachRank { block: me }))
-            }),
-            _ => {
-                let absent = || Error::invalid("timing", format!("this library has no {}", operation.name()));
-                one_sided(library.one_sided().ok_or_else(absent)?, operation, input, output, data)?
-            }
-        })
+                    .call(Call::AllReduceParts(data.write_terms(sums), OVERLAPPED))
+                    .map(|()| data.read_sums(sums, ranks, 0))
+            })
+        }
+        Operation::Reduce => {
+            let sums = cast_slice_mut(output);
+            each(ranks, data, move |root| {
+                library.call(Call::Reduce { data: data.write_terms(sums), root })?;
+                data.read_sums(&sums[..if me == root { floats } else { 0 }], ranks, 0);
+                Ok(())
+            })
+        }
+        Operation::ReduceScatter => each(ranks, data, move |_| {
+            let (all, mine) = (data.write_terms(cast_slice_mut(input)), cast_slice_mut(output));
+            library
+                .call(Call::ReduceScatter { all, mine })
+                .map(|()| data.read_sums(cast_slice(output), ranks, me * floats))
+        }),
+        Operation::Scan => {
+            let sums = cast_slice_mut(output);
+            each(ranks, data, move |_| {
+                library.call(Call::Scan(data.write_terms(sums))).map(|()| data.read_sums(sums, me + 1, 0))
+            })
+        }
+        Operation::Broadcast => each(ranks, data, move |root| match me == root {
+            true => library.call(Call::Broadcast { data: data.write(input), root }),
+            false => library
+                .call(Call::Broadcast { data: output, root })
+                .map(|()| data.read(output, Source::Rank(root))),
+        }),
+        Operation::Gather => each(ranks, data, move |root| {
+            library.call(Call::Gather { mine: data.write(input), all: output, root })?;
+            data.read(if me == root { output } else { &[] }, Source::EachRank { block: 0 });
+            Ok(())
+        }),
+        Operation::Scatter => each(ranks, data, move |root| {
+            let all = if me == root { data.write(input) } else { &*input };
+            library
+                .call(Call::Scatter { all, mine: output, root })
+                .map(|()| data.read(output, Source::Part(root, me * bytes)))
+        }),
+        Operation::AllGather => each(ranks, data, move |_| {
+            library.call(Call::AllGather { mine: data.write(input), all: output })?;
+            data.read(output, Source::EachRank { block: 0 });
+            Ok(())
+        }),
+        Operation::AllToAll => each(ranks, data, move |_| {
+            library.call(Call::AllToAll { outgoing: data.write(input), incoming: output, each: bytes })?;
+            data.read(output, Source::EachRank { block: me });
+            Ok(())
+        }),
+        Operation::AllGatherVarying => {
+            let blocks = Blocks::new(uneven(0).collect());
+            let (mine, all) = (&mut input[..blocks.lengths()[me]], &mut output[..blocks.total()]);
+            each(ranks, data, move |_| {
+                library.call(Call::AllGatherVarying { mine: data.write(mine), all, blocks: &blocks })?;
+                data.read_blocks(all, blocks.lengths(), |_| 0);
+                Ok(())
+            })
+        }
+        _ => {
+            let blocks = Blocks::new(uneven(me).collect());
+            let (outgoing, incoming) = (&mut input[..blocks.total()], &mut output[..blocks.total()]);
+            each(ranks, data, move |_| {
+                library.call(Call::AllToAllVarying {
+                    outgoing: data.write(outgoing),
+                    incoming,
+                    blocks: &blocks,
+                })?;
+                data.read_blocks(incoming, blocks.lengths(), |rank| uneven(rank).take(me).sum());
+                Ok(())
+            })
+        }
     }
 }
 
@@ -159,90 +262,4 @@ fn volley(
         }
     }
     Ok(())
-}
-
-fn one_sided<'a, D: Data + 'a>(
-    team: &'a Team,
-    operation: Operation,
-    input: &'a mut [u8],
-    output: &'a mut [u8],
-    data: D,
-) -> Result<Rounds<'a>> {
-    let (me, peer, len) = (team.rank(), team.rank() ^ 1, input.len());
-    if operation == Operation::AllReduceSymmetric {
-        let mut array = team.alloc::<f32>(len / size_of::<f32>())?;
-        let (mine, len) = (array.as_mut_ptr(), array.len());
-        return Ok(Rounds::new(move || {
-            data.advance();
-            // SAFETY: peers touch this rank's part only inside the collective.
-            data.write_terms(unsafe { slice::from_raw_parts_mut(mine, len) });
-            team.all_reduce_symmetric(&mut array, Op::Sum)?;
-            // SAFETY: as above.
-            data.read_sums(unsafe { slice::from_raw_parts(mine, len) });
-            Ok(())
-        }));
-    }
-    if operation == Operation::FetchAdd {
-        let (counter, mut count) = (team.alloc_atomic::<u64>(1)?, 0);
-        return Ok(Rounds::new(move || {
-            let old = team.fetch_add(counter.at(0, 0), 1)?;
-            if D::IS_CHECKED {
-                // One rank found the count of the earlier rounds, and the other one more.
-                let mut both = [old];
-                team.all_reduce(&mut both, Op::Sum)?;
-                data.read_count(both[0], 2 * count + 1);
-                count += 2;
-            }
-            Ok(())
-        }));
-    }
-
-    let array = team.alloc::<u8>(len)?;
-    let mine = array.as_mut_ptr();
-    Ok(match operation {
-        Operation::PutSignal => {
-            let (flag, mut count) = (team.alloc_atomic::<u64>(1)?, 0);
-            Rounds::new(move || {
-                data.advance();
-                count += 1;
-                for turn in 0..2 {
-                    if turn == me {
-                        team.put_signal(
-                            array.at(peer, 0),
-                            data.write(input),
-                            flag.at(peer, 0),
-                            Signal::Set(count),
-                        )?;
-                    } else {
-                        team.wait_until(flag.at(me, 0), Cmp::Ge, count)?;
-                        // SAFETY: the peer writes again only after this rank's next signal.
-                        data.read(unsafe { slice::from_raw_parts(mine, len) }, Source::Rank(peer));
-                    }
-                }
-                Ok(())
-            })
-        }
-        Operation::Put => Rounds::new(move || {
-            data.advance();
-            team.put(array.at(peer, 0), data.write(input))?;
-            if D::IS_CHECKED {
-                team.barrier()?;
-                // SAFETY: nobody writes between the two barriers.
-                data.read(unsafe { slice::from_raw_parts(mine, len) }, Source::Rank(peer));
-                team.barrier()?;
-            }
-            Ok(())
-        })
-        .then(|| team.quiet()),
-        _ => Rounds::new(move || {
-            if D::IS_CHECKED {
-                data.advance();
-                team.barrier()?;
-                // SAFETY: nobody reads between the two barriers.
-                data.write(unsafe { slice::from_raw_parts_mut(mine, len) });
-                team.barrier()?;
-            }
-            team.get(array.at(peer, 0), output).map(|()| data.read(output, Source::Rank(peer)))
-        }),
-    })
 }

@@ -35,15 +35,18 @@ fn three_ranks_time_every_operation_and_write_every_field_of_version_1() {
     let run = shell(folder.path(), line).succeeded();
     assert_eq!(files_in(folder.path()), ["run.json", "run.svg"]);
     assert!(
-        run.errors.starts_with("unicomm bench: 12 cases on 3 ranks") && !run.errors.contains(['\r', '\x1b'])
+        run.errors.starts_with("unicomm bench: 29 cases on 3 ranks") && !run.errors.contains(['\r', '\x1b'])
     );
 
     let text = fs::read_to_string(folder.path().join("run.json")).unwrap();
     let record: Value = serde_json::from_str(&text).unwrap();
     assert_eq!(
         cases(&record),
-        "pingpong 1001, stream 1001, put 1001, get 1001, put_signal 1001, fetch_add 8, barrier 0, \
-         broadcast 1001, allreduce 1004, allreduce_sym 1004, allgather 1001, alltoall 1001"
+        "pingpong 1001, stream 1001, halo 1001, burst 1001, put 1001, get 1001, put_signal 1001, fetch_add 8, \
+         put_quiet 1001, ring_get 1001, ring_fetch_add 8, put_burst 8, get_burst 8, add_burst 8, barrier 0, \
+         broadcast 1001, allreduce 1004, allreduce_sym 1004, allgather 1001, alltoall 1001, iallreduce 1004, \
+         reduce 1004, reduce_scatter 1004, scan 1004, gather 1001, scatter 1001, allgatherv 1001, alltoallv 1001, \
+         duplicate 0"
     );
     assert_eq!((&record["pair"], &record["nodes"][0]["ranks"]), (&json!([1, 2]), &json!([0, 1, 2])));
     assert!(record["results"].as_array().unwrap().iter().all(|it| it["batches"].as_u64() >= Some(3)));
@@ -83,7 +86,7 @@ fn what_cannot_be_done_is_refused_before_the_timing_and_leaves_no_file() {
         ("$U bench --from old.json --svg old.json", "give each its own file"),
         ("$U bench --json old.json --sizes 1000g", "choose smaller --sizes"),
         ("$U bench --sizes 8,x", "\"x\" is not a size"),
-        ("$U bench gather", "allgather"),
+        ("$U bench shuffle", "allgather"),
         ("$U bench --pair 1,1", "two different ranks"),
         ("UNICOMM_RANKS=2 $U bench --pair 0,2", "the last rank of this job is 1"),
         ("UNICOMM_RANKS=2 $U bench stream --device gpu", "stream has no form in GPU memory"),

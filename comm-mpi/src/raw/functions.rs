@@ -129,6 +129,7 @@ functions! {
         data: *mut c_void, count: c_int, datatype: Datatype, from: c_int, tag: c_int, comm: Comm,
         request: *mut Request);
     c"MPI_Test" test(request: *mut Request, flag: *mut c_int, status: *mut Status);
+    c"MPI_Wait" wait(request: *mut Request, status: *mut Status);
     c"MPI_Testsome" testsome(
         count: c_int, requests: *mut Request, completed: *mut c_int, indices: *mut c_int, statuses: *mut Status);
     c"MPI_Get_elements_x" get_elements(status: *const Status, datatype: Datatype, count: *mut Count);
@@ -144,6 +145,17 @@ functions! {
     c"MPI_Iallreduce" iallreduce(
         mine: *const c_void, result: *mut c_void, count: c_int, datatype: Datatype, op: Op, comm: Comm,
         request: *mut Request);
+    c"MPI_Reduce_scatter_block" reduce_scatter_block(
+        all: *const c_void, mine: *mut c_void, count: c_int, datatype: Datatype, op: Op, comm: Comm);
+    c"MPI_Scan" scan(
+        mine: *const c_void, result: *mut c_void, count: c_int, datatype: Datatype, op: Op, comm: Comm);
+    c"MPI_Allgatherv" allgatherv(
+        mine: *const c_void, count: c_int, datatype: Datatype, all: *mut c_void, counts: *const c_int,
+        starts: *const c_int, each_type: Datatype, comm: Comm);
+    c"MPI_Alltoallv" alltoallv(
+        outgoing: *const c_void, counts: *const c_int, starts: *const c_int, datatype: Datatype,
+        incoming: *mut c_void, their_counts: *const c_int, their_starts: *const c_int, each_type: Datatype,
+        comm: Comm);
     c"MPI_Gather" gather(
         mine: *const c_void, count: c_int, datatype: Datatype, all: *mut c_void, each: c_int,
         each_type: Datatype, root: c_int, comm: Comm);

@@ -17,7 +17,7 @@ use crate::process;
 use crate::setup::Source::Debian;
 
 /// How many operations there are, and how many of them MPI has.
-const OPERATIONS: (usize, usize) = (12, 7);
+const OPERATIONS: (usize, usize) = (29, 18);
 
 /// A libmpi that is the real one, except that rank 1 gets one wrong bit from an all-to-all.
 const FAULTY_LIBRARY: &str = "#include <mpi.h>

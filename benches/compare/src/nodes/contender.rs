@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use comm_cli::timing::{Case, allowed_cores};
 
+use crate::layouts::Layout;
 use crate::options::{Link, Options};
 use crate::peers::{self, Installation, Peer};
 use crate::program::{self, Program};
@@ -16,12 +17,12 @@ use crate::{process, ranks};
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../xtask/cluster");
 const REMOTE_SHELL: &str = "/run/cluster/rsh";
 
-/// Confines a rank, with all its threads, to the first argument on one node and the second on the other.
-const PIN: &str = r#"core=$1; [ "$(uname -n)" = n1 ] || core=$2; shift 2; exec taskset -c "$core" "$@""#;
+/// Confines a rank, with all its threads, to the first argument on every other node and to the second on the rest.
+const PIN: &str = r#"core=$1; node=$(uname -n); [ $((${node#n} % 2)) = 1 ] || core=$2; shift 2; exec taskset -c "$core" "$@""#;
 
-/// Gives both nodes' routes the congestion control in the first argument.
-const SET_CONGESTION: &str = r#"for node in n1 n2; do
-    nsenter -t "$(cat /run/cluster/$node.pid)" -n ip route replace 10.77.0.0/24 dev eth0 congctl "$1" || exit
+/// Gives all nodes' routes the congestion control in the first argument.
+const SET_CONGESTION: &str = r#"for node in /run/cluster/n*.pid; do
+    nsenter -t "$(cat $node)" -n ip route replace 10.77.0.0/24 dev eth0 congctl "$1" || exit
 done; shift; exec "$@""#;
 
 /// Namespaces share enough for UCX to find a way between them through memory.
@@ -43,8 +44,8 @@ struct Way {
     remark: &'static str,
 }
 
-const OPEN_MPI_TCP: &[&str] = &["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=tcp,self"];
-const OPEN_MPI_UCX: &[&str] = &[
+pub(crate) const OPEN_MPI_TCP: &[&str] = &["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=tcp,self"];
+pub(crate) const OPEN_MPI_UCX: &[&str] = &[
     "OMPI_MCA_pml=ucx",
     "OMPI_MCA_pml_ucx_tls=any",
     "OMPI_MCA_pml_ucx_devices=any",
@@ -130,7 +131,8 @@ pub(crate) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contend
                 format!("UNICOMM_LIBMPI={}", installation.compiler.with_file_name(library).display()).into(),
             );
         }
-        let (executable, launcher) = (directory.join(way.names[0]), launcher(way.peer, &installation));
+        let (executable, launcher) =
+            (directory.join(way.names[0]), launcher(way.peer, &installation, Layout { nodes: 2, each: 1 }));
         program::compile(way.peer, &installation, &executable)?;
         contenders.push(Contender {
             name: way.names[0],
@@ -153,15 +155,31 @@ pub(crate) fn enlist(options: &Options, directory: &Path) -> Result<(Vec<Contend
     Ok((contenders, absent))
 }
 
-fn launcher(peer: Peer, installation: &Installation) -> Vec<OsString> {
-    let agent = if peer == Peer::Ompi4 { "--mca plm_rsh_agent" } else { "--prtemca plm_ssh_agent" };
+pub(crate) fn launcher(peer: Peer, installation: &Installation, layout: Layout) -> Vec<OsString> {
+    let hosts = Vec::from_iter((1..=layout.nodes).map(|node| format!("n{node}:{}", layout.each))).join(",");
+    let (ranks, remote) =
+        (layout.ranks(), if peer == Peer::Ompi4 { "--mca plm_rsh" } else { "--prtemca plm_ssh" });
     let flags = match peer {
         Peer::Mpich4 | Peer::Mpich5 => {
-            format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -hosts n1,n2 -n 2")
+            format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -hosts {hosts} -n {ranks}")
         }
-        _ => format!("--allow-run-as-root --bind-to none {agent} {REMOTE_SHELL} -H n1,n2 -n 2"),
+        _ => format!(
+            "--allow-run-as-root --bind-to none {remote}_agent {REMOTE_SHELL} {remote}_no_tree_spawn 1 -H {hosts} -n {ranks}"
+        ),
     };
     std::iter::once(installation.launcher.clone().into()).chain(flags.split(' ').map(Into::into)).collect()
+}
+
+/// What starts a job in new nodes. Its ranks' variables and its program come next.
+pub(crate) fn on_nodes(nodes: usize, launcher: &[OsString], options: &Options) -> Result<Command> {
+    let mut command = Command::new(format!("{SCRIPTS}/nodes"));
+    if let Some(name) = &options.congestion {
+        command.args(["sh", "-c", SET_CONGESTION, "congestion", name]);
+    }
+    command.env("CLUSTER_NODES", nodes.to_string()).env("HWLOC_COMPONENTS", "-gl").args(launcher);
+    command.args(["sh", "-c", PIN, "pin"]).args(allowed_cores()?.iter().map(usize::to_string));
+    command.arg("env").args(OVER_TCP);
+    Ok(command)
 }
 
 impl Contender {
@@ -171,13 +189,8 @@ impl Contender {
 
     /// What starts a job in a new pair of nodes, without the program's arguments.
     pub(crate) fn command(&self, options: &Options) -> Result<Command> {
-        let mut command = Command::new(format!("{SCRIPTS}/nodes"));
-        if let Some(name) = &options.congestion {
-            command.args(["sh", "-c", SET_CONGESTION, "congestion", name]);
-        }
-        command.env("HWLOC_COMPONENTS", "-gl").args(&self.launcher);
-        command.args(["sh", "-c", PIN, "pin"]).args(allowed_cores()?.iter().map(usize::to_string));
-        command.arg("env").args(OVER_TCP).args(&self.variables).arg(&self.executable);
+        let mut command = on_nodes(2, &self.launcher, options)?;
+        command.args(&self.variables).arg(&self.executable);
         Ok(command)
     }
 
