@@ -209,14 +209,15 @@ impl<'a> Collectives<'a> {
     pub(crate) fn run_on_node(self, signature: Signature, mut machine: impl Machine) -> Result<()> {
         let (group, operation, mut cursor) = (self.group(), signature.name(), Cursor::default());
         let workspace = &mut self.idle_engine(operation)?.workspace;
-        self.all_or_fail(operation, || {
-            loop {
-                match cursor.advance(&mut machine, signature, group, workspace) {
-                    Step::Done(outcome) => break outcome.map_err(|error| self.fail_round(error)),
-                    _ => self.await_round(signature, workspace, machine.tree_fold())?,
-                }
+        let unfinished = Unfinished(group, operation);
+        loop {
+            match cursor.advance(&mut machine, signature, group, workspace) {
+                Step::Done(outcome) => break outcome.map_err(|error| self.fail_round(error))?,
+                _ => self.await_round(signature, workspace, machine.tree_fold())?,
             }
-        })
+        }
+        std::mem::forget(unfinished);
+        Ok(())
     }
 
     /// The short path of such a machine with one round and its data in the sync slots. What it posts is what the
@@ -239,10 +240,10 @@ impl<'a> Collectives<'a> {
     #[inline(always)]
     fn await_round(self, signature: Signature, workspace: &mut Workspace, fold: TreeFold<'_>) -> Result<()> {
         let segment = &self.group().segment;
-        match self
-            .caller
-            .spin(|| workspace.rounds.is_complete(segment, signature.header(), fold).then_some(()))
-        {
+        match self.caller.spin(
+            #[inline(always)]
+            || workspace.rounds.is_complete(segment, signature.header(), fold).then_some(()),
+        ) {
             Some(()) => Ok(()),
             None => self.await_round_slowly(signature, workspace, fold),
         }

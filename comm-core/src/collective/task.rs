@@ -70,12 +70,14 @@ impl Moving {
         Self { pattern, outgoing, incoming, block, counts: None }
     }
 
+    #[inline]
     pub(super) fn counts(&self) -> Option<&Counts> {
         // SAFETY: they are one of the task's buffers.
         self.counts.map(|counts| unsafe { &*counts })
     }
 
     /// The ranks that `rank` of `size` has a block for, and those that it gets one from.
+    #[inline]
     pub(super) fn partners(&self, rank: usize, size: usize) -> [Range<usize>; 2] {
         let of_root = |root: usize| [0..if rank == root { size } else { 0 }, root..root + 1];
         match self.pattern {
@@ -86,11 +88,13 @@ impl Moving {
     }
 
     /// The bytes for one of those, and likewise from one.
+    #[inline]
     pub(super) fn sends(&self, to: usize) -> Range<usize> {
         let start = if self.pattern.is_personal() { to * self.block } else { 0 };
         self.counts().map_or(start..start + self.block, |counts| counts.blocks[to][0].clone())
     }
 
+    #[inline]
     pub(super) fn expects(&self, from: usize) -> Range<usize> {
         let has_one_source = matches!(self.pattern, Pattern::Broadcast { .. } | Pattern::Scatter { .. });
         let start = if has_one_source { 0 } else { from * self.block };

@@ -195,7 +195,7 @@ impl Endpoint {
     fn complete(&mut self, id: TransferId) {
         (self.transfers[id].stage, self.steps) = (Stage::Done, self.steps + 1);
         if self.transfers[id].is_detached {
-            self.detach(id);
+            self.retire(id);
         } else if self.transfers[id].is_watched {
             self.finished.push(id);
         }
@@ -217,16 +217,21 @@ impl Endpoint {
     pub(crate) fn detach(&mut self, id: TransferId) {
         self.transfers[id].is_detached = true;
         if self.is_done(id) {
-            let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, .. } =
-                &self.transfers[id];
-            let is_exact = bytes == limit && !cut;
-            if let Some(error) = (!is_exact).then(|| transfer.outcome().err()).flatten() {
-                self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
-            } else if let Some(list) = self.transfers.state_of(id).filter(|_| element != 0) {
-                list.received_bytes += bytes;
-            }
-            self.transfers.remove(id);
+            self.retire(id);
         }
+    }
+
+    /// Forgets a detached transfer that is done.
+    fn retire(&mut self, id: TransferId) {
+        let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, .. } =
+            &self.transfers[id];
+        let is_exact = bytes == limit && !cut;
+        if let Some(error) = (!is_exact).then(|| transfer.outcome().err()).flatten() {
+            self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
+        } else if let Some(list) = self.transfers.state_of(id).filter(|_| element != 0) {
+            list.received_bytes += bytes;
+        }
+        self.transfers.remove(id);
     }
 
     /// Forgets a transfer that is done, and returns the message that it received, if it is a receive.

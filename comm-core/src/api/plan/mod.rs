@@ -234,12 +234,14 @@ impl Team {
         Ok(self.plan_varying(call, Pattern::AllToAll, (outgoing, sends), (incoming, expects)))
     }
 
+    #[inline]
     fn check_all_and_mine(&self, call: Call, counts: &[usize], all: usize, mine: usize) -> Result<()> {
         self.check_counts(call, ("counts", counts), ("all", all))?;
         self.check_own_count(call, ["counts", "`mine` has"], [counts[self.rank()], mine])
     }
 
     /// A rank that contradicts itself has made a bad call, which need not cost the team as a mismatch does.
+    #[inline]
     fn check_own_count(&self, call: Call, [name, other]: [&str; 2], [count, len]: [usize; 2]) -> Result<()> {
         self.require(count == len, call, || {
             format!(
@@ -249,6 +251,7 @@ impl Team {
         })
     }
 
+    #[inline]
     fn check_counts(
         &self,
         call: Call,
@@ -261,6 +264,7 @@ impl Team {
         self.require(total == len as u128, call, detail)
     }
 
+    #[inline]
     pub(super) fn check_entries(&self, call: Call, name: &str, len: usize) -> Result<()> {
         let detail =
             || format!("`{name}` has {len} entries, but needs one for each of {} ranks", self.size());

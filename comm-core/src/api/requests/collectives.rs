@@ -163,6 +163,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a collective that hands `output` back.
+    #[inline(always)]
     fn start_on<'a: 'scope, T>(
         &'scope self,
         output: &'a mut [T],
@@ -173,6 +174,7 @@ impl<'scope> Scope<'scope, '_> {
         self.start(plan(unsafe { &mut *output })?, Output::whole(output))
     }
 
+    #[inline(always)]
     fn start<O>(&'scope self, plan: Plan<'scope>, output: Output<O>) -> Result<Request<'scope, O>> {
         let operation = plan.signature.name();
         // SAFETY: the borrows last until the scope has seen its last collective finish, or has failed the team. The

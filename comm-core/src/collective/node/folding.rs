@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::crossover::{Contest, Forecast, Trial};
+use super::crossover::{Contest, Forecast};
 use super::{Extent, Machine, Workspace};
 use crate::Result;
 use crate::base::reduce::{Folder, Form, reserve};
@@ -49,8 +49,8 @@ pub(crate) struct Fold {
     levels: usize,
     /// How many rounds after its operands a result is posted; 0 if it is not.
     lag: usize,
-    /// The trial that chooses the algorithm when the machine starts, if the cost model cannot.
-    trial: Option<Trial>,
+    /// The first round chooses the algorithm by this, and sets the fields above from `block` on.
+    forecast: Forecast,
 }
 
 impl Fold {
@@ -67,12 +67,8 @@ impl Fold {
             Goal::Scatter if folding.len <= INLINE => Forecast::OneRound,
             Goal::Scatter => Forecast::TwoRounds,
         };
-        let trial = if let Forecast::TooClose(trial) = forecast { Some(trial) } else { None };
-        let (gives_partials, total, block, piece, pieces, levels, lag) = Default::default();
-        let mut fold =
-            Self { folding, gives_partials, total, me, size, block, piece, pieces, levels, lag, trial };
-        fold.lay_out(group, !matches!(forecast, Forecast::TwoRounds));
-        fold
+        let (gives_partials, total, block, piece, levels, lag) = Default::default();
+        Self { folding, gives_partials, total, me, size, block, piece, pieces: 1, levels, lag, forecast }
     }
 
     /// The stage of a reduction on several nodes. All ranks give a `total`, or none.
@@ -217,8 +213,8 @@ impl Fold {
         };
         let highest = levels.clone().rfind(|&level| own(level).next().is_some()).unwrap_or(0);
         let (offset, first) = (self.slices_len(index), self.group_of(1, self.me));
-        let room = match self.trial {
-            Some(_) if index == 0 => workspace.rounds.room_apart(&group.segment, draft, offset),
+        let room = match self.forecast {
+            Forecast::TooClose(_) if index == 0 => workspace.rounds.room_apart(&group.segment, draft, offset),
             _ => workspace.rounds.room(&group.segment, draft, offset + self.results_at(highest + 1)),
         };
         // SAFETY: the task's buffers are valid, and the room holds a piece of each block and then the results.
@@ -375,10 +371,12 @@ impl Machine for Fold {
 
     #[inline(always)]
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
-        if let (0, Some(trial)) = (index, &mut self.trial)
-            && !workspace.crossovers.start(trial, group, draft)
-        {
-            self.lay_out(group, false);
+        if index == 0 {
+            let is_direct = match &mut self.forecast {
+                Forecast::TooClose(trial) => workspace.crossovers.start(trial, group, draft),
+                forecast => matches!(forecast, Forecast::OneRound),
+            };
+            self.lay_out(group, is_direct);
         }
         if self.block != 0 {
             return self.write_sliced(index, group, workspace, draft);
@@ -408,7 +406,7 @@ impl Machine for Fold {
             0 => self.read_direct(index, &mut workspace.folder, round),
             _ => self.read_sliced(index, workspace, round),
         }
-        if let Some(trial) = &self.trial {
+        if let Forecast::TooClose(trial) = &self.forecast {
             if index == 0 {
                 workspace.crossovers.hear(trial, group, round);
             }

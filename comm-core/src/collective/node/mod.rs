@@ -32,6 +32,8 @@ pub(crate) struct Workspace {
     pub(crate) crossovers: Crossovers,
     /// A fold's results that wait for their round.
     results: Vec<u8>,
+    /// Empty; each move with counts borrows its room.
+    spare_peers: Vec<varying::Peer>,
     /// Every rank's signature, once a round has shown that they differ.
     pub(super) disagreement: Option<Vec<Signature>>,
     /// Whether a rank on any node has vetoed the result of the call that is running.
@@ -53,6 +55,7 @@ impl Workspace {
             single_copy: [false, true].map(|is_rooted| SingleCopy::new(job.settings.single_copy, is_rooted)),
             crossovers: Crossovers::default(),
             results: Vec::new(),
+            spare_peers: Vec::new(),
             disagreement: None,
             is_vetoed: false,
         }

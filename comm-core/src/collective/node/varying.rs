@@ -19,13 +19,14 @@ type Entry = [usize; 2];
 const WORDS: usize = 2;
 
 /// From this rank's stream to its outgoing buffer, and from the peer's stream to the incoming one.
-struct Peer {
+pub(super) struct Peer {
     posts: Extent,
     takes: Extent,
 }
 
 pub(crate) struct VaryingMove {
     moving: Moving,
+    longer_than: usize,
     peers: Vec<Peer>,
     /// The peers whose blocks make up the stream.
     streamed: Range<usize>,
@@ -41,8 +42,34 @@ pub(crate) struct VaryingMove {
 
 impl VaryingMove {
     /// Moves the blocks that go from one rank of this node to another and are `longer_than` some bytes.
+    #[inline(always)]
     pub(crate) fn new(group: &Group, moving: Moving, longer_than: usize) -> Self {
         let (me, size) = (group.local_rank, group.local_size());
+        // Ranks start at different readers, so that in each round all have something to read.
+        let streamed =
+            me + 1..if moving.pattern == Pattern::AllGather { me + size.min(2) } else { me + size };
+        let piece = group.job.piece_size(usize::MAX).min(rounds::capacity(&group.segment.layout) / 2);
+        let has_tables = moving.pattern.is_personal() && size > 2;
+        let (peers, stream_len, incoming_len, share, is_mismatched) = Default::default();
+        Self {
+            moving,
+            longer_than,
+            peers,
+            streamed,
+            stream_len,
+            incoming_len,
+            piece,
+            rounds: 1,
+            share,
+            has_tables,
+            is_mismatched,
+        }
+    }
+
+    /// Comes before the first round. `peers` is empty.
+    #[inline]
+    fn lay_out(&mut self, group: &Group, mut peers: Vec<Peer>) {
+        let (moving, longer_than, size) = (&self.moving, self.longer_than, group.local_size());
         let [destinations, sources] = moving.partners(group.rank, group.size());
         let extent = |block: Option<Range<usize>>| {
             let block = block.filter(|block| block.len() > longer_than).unwrap_or_default();
@@ -52,31 +79,16 @@ impl VaryingMove {
             posts: extent(destinations.contains(&rank).then(|| moving.sends(rank))),
             takes: extent(sources.contains(&rank).then(|| moving.expects(rank))),
         };
-        let mut peers = Vec::from_iter(group.topology.neighbours().iter().map(peer));
-        // Ranks start at different readers, so that in each round all have something to read.
-        let streamed =
-            me + 1..if moving.pattern == Pattern::AllGather { me + size.min(2) } else { me + size };
+        peers.extend(group.topology.neighbours().iter().map(peer));
         let mut stream_len = 0;
-        for peer in streamed.clone() {
+        for peer in self.streamed.clone() {
             let posts = &mut peers[if peer < size { peer } else { peer - size }].posts;
             (posts.from, stream_len) = (stream_len, stream_len + posts.len);
         }
         let incoming_len = peers.iter().map(|peer| peer.takes.len).sum();
         prepare_to_fill(moving.incoming, if group.span.is_none() { incoming_len } else { 0 });
-        let piece = group.job.piece_size(usize::MAX).min(rounds::capacity(&group.segment.layout) / 2);
-        let has_tables = moving.pattern.is_personal() && size > 2;
-        Self {
-            moving,
-            peers,
-            streamed,
-            stream_len,
-            incoming_len,
-            piece,
-            rounds: 1,
-            share: 0,
-            has_tables,
-            is_mismatched: false,
-        }
+        self.share = checksum(group.local_rank, peers.iter().map(|peer| [peer.posts.len, peer.takes.len]));
+        (self.peers, self.stream_len, self.incoming_len) = (peers, stream_len, incoming_len);
     }
 
     /// Where the piece starts in a round's data.
@@ -150,16 +162,15 @@ impl Machine for VaryingMove {
     }
 
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
+        if index == 0 {
+            self.lay_out(group, std::mem::take(&mut workspace.spare_peers));
+            draft.payload = [self.stream_len as u64, self.share, 0, 0];
+        }
         let (start, offset, size) = (index * self.piece, self.piece_offset(index), self.peers.len());
         if self.is_mismatched {
             let room = workspace.rounds.room_apart(&group.segment, draft, size * size_of::<Entry>());
             // SAFETY: the room is for the table.
             return unsafe { self.write_table(room, |peer| [peer.posts.len, peer.takes.len]) };
-        }
-        if index == 0 {
-            self.share =
-                checksum(group.local_rank, self.peers.iter().map(|peer| [peer.posts.len, peer.takes.len]));
-            draft.payload = [self.stream_len as u64, self.share, 0, 0];
         }
         let len = self.stream_len.saturating_sub(start).min(self.piece);
         let room = match self.is_in_payload(self.stream_len) {
@@ -214,6 +225,10 @@ impl Machine for VaryingMove {
                     copier.copy(incoming.add(part.to), piece.add(part.from), part.len);
                 }
             }
+        }
+        if index + 1 == self.rounds {
+            self.peers.clear();
+            workspace.spare_peers = std::mem::take(&mut self.peers);
         }
         Ok(())
     }
