@@ -205,12 +205,14 @@ fn a_check_finds_one_wrong_element_on_the_rank_that_has_it() {
             (Reduce, "element 24 of the sum"),
             (ReduceScatter, "element 24 of the sum"),
             (Scan, "element 24 of the sum"),
-            (Gather, "byte 99 from rank 1"),
+            (Gather, "byte 98 from rank 1"),
             (Scatter, "byte 99 from rank 1"),
             (AllGatherVarying, "byte 49 from rank 1"),
             (AllToAllVarying, "byte 99 from rank 1"),
         ] {
-            let fault = Buffers::holding(6400).check(&Forgetful(&team), operation.of(100))?;
+            // Rank 1 is a gather's root only once, and byte 99 then happens to be what the buffer began with.
+            let case = operation.of(if operation == Gather { 99 } else { 100 });
+            let fault = Buffers::holding(6400).check(&Forgetful(&team), case)?;
             let is_found = fault.as_ref().map(|fault| fault.starts_with(place));
             assert_eq!(is_found, (team.rank() == 1).then_some(true), "{operation:?}: {fault:?}");
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use comm_cli::table::Table;
 use comm_cli::timing::{Case, Operation, Placement};
 
-use crate::nodes::contender::{self, OPEN_MPI_TCP, OPEN_MPI_UCX};
+use crate::nodes::contender::{self, OPEN_MPI_UCX};
 use crate::options::Options;
 use crate::peers::{self, Installation, Peer};
 use crate::program::Program;
@@ -147,7 +147,7 @@ impl Field<'_> {
             Some(_) => command.arg("calls").arg(page.path()),
             None => command.args([ranks::FLAG, "calls"]).arg(self.directory),
         };
-        // Open MPI 5 has no windows over TCP.
+        // The one-sided peers are Open MPI 4 and MPICH.
         let runs =
             |case: &&Case| !case.operation.is_one_sided() || !matches!(peer, Some(Peer::Ompi5 | Peer::Ucx));
         command.args(cases.iter().filter(runs).map(|&case| ranks::argument(case)));
@@ -172,10 +172,11 @@ impl Field<'_> {
             self.installed.get(&starter).context("MPICH 5 starts its ranks; run `cargo xtask setup`")?;
         let launcher = contender::launcher(starter, installation, layout);
         let mut command = contender::on_nodes(layout.nodes, &launcher, self.options)?;
+        // Open MPI must keep shared memory inside each node.
         match peer {
             None => command.arg("UNICOMM_LINK=tcp"),
-            Some(Peer::Ompi4) => command.args(OPEN_MPI_TCP).arg("OMPI_MCA_osc=pt2pt"),
-            Some(Peer::Ompi5) => command.args(OPEN_MPI_TCP),
+            Some(Peer::Ompi4) => command.args(["OMPI_MCA_pml=ob1", "OMPI_MCA_osc=pt2pt"]),
+            Some(Peer::Ompi5) => command.arg("OMPI_MCA_pml=ob1"),
             Some(Peer::Ucx) => command.args(OPEN_MPI_UCX),
             Some(Peer::Mpich5) => command.arg("MPIR_CVAR_CH4_NETMOD=ofi"),
             Some(_) => &mut command,

@@ -44,7 +44,7 @@ struct Way {
     remark: &'static str,
 }
 
-pub(crate) const OPEN_MPI_TCP: &[&str] = &["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=tcp,self"];
+const OPEN_MPI_TCP: &[&str] = &["OMPI_MCA_pml=ob1", "OMPI_MCA_btl=tcp,self"];
 pub(crate) const OPEN_MPI_UCX: &[&str] = &[
     "OMPI_MCA_pml=ucx",
     "OMPI_MCA_pml_ucx_tls=any",

@@ -113,7 +113,6 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`get`](crate::Team::get).
-    #[inline]
     #[track_caller]
     pub fn get<'a: 'scope, T: Pod>(
         &'scope self,
