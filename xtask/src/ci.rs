@@ -20,7 +20,7 @@ pub(crate) struct Arguments {
     /// Run only the checks with these names, such as `clippy`.
     checks: Vec<String>,
     /// Add every cluster test, the other sets of features, the big tests, loom, tiny rings, the
-    /// sanitizers, aarch64 and musl, and use from packages and from a git URL.
+    /// sanitizers, aarch64 and musl, torch, and use from packages and from a git URL.
     #[arg(long)]
     full: bool,
     /// Install what the checks need first. Without --full, conda-forge is left out if it has no installer.
@@ -33,7 +33,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let with_conda = full || setup::conda_installer().is_some();
     if arguments.install {
         setup::debian(&[setup::DEBIAN_PACKAGES, if full { PACKAGES_FOR_FULL } else { &[] }].concat())?;
-        python::install()?;
+        python::install(full)?;
         if with_conda {
             setup::conda()?;
         }
@@ -43,7 +43,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let gpu = gpu_check::Arguments { full, install: arguments.install, ..Default::default() };
     let outside = Outside::new()?;
 
-    let always: [Step<'_>; 8] = [
+    let always: [Step<'_>; 9] = [
         ("format", &|| process::run(&mut cargo(["fmt", "--all", "--check"]))),
         ("tests", &|| {
             let no_skip = full.then_some(("UNICOMM_TEST_NO_SKIP", "1"));
@@ -56,11 +56,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             )
         }),
         ("python", &python::check),
+        ("pytest", &|| python::test(full)),
         ("api", &|| api::run(&api::Arguments { check: true })),
         ("cluster-test", &|| cluster_test::run(&cluster)),
         ("gpu-check", &|| gpu_check::run(&gpu)),
     ];
-    let extra: [Step<'_>; 14] = [
+    let extra: [Step<'_>; 16] = [
         ("no-default-features", &|| {
             process::run(&mut clippy(&["--package=unicomm", "--package=comm-pmi", "--no-default-features"]))
         }),
@@ -92,6 +93,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("musl", &|| platforms::check("x86_64-unknown-linux-musl")),
         ("packages", &|| outside.use_packages()),
         ("use-from-git", &|| outside.use_git()),
+        ("pip-from-git", &|| outside.use_pip()),
+        ("torch", &python::test_torch),
     ];
 
     steps::run(&always, &extra, full, &arguments.checks)

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::manifests::{Manifests, VERSION};
 use crate::process::{self, cargo};
-use crate::workspace;
+use crate::{python, workspace};
 
 /// One directory for both checks, so that they share the builds of other people's crates.
 pub(crate) struct Outside(TempDir);
@@ -54,21 +54,36 @@ impl Outside {
         let dependency = format!("unicomm = {{ version = '{VERSION}', features = {features} }}\n");
         fs::write(&app, fs::read_to_string(&app)? + &dependency)?;
         self.cargo("packages", &["build", "--workspace"])?;
-        self.run_job(&self.path("target/debug/unicomm"))
+        self.run_job(&self.path("target/debug/unicomm"), &[self.path("target/debug/app")])
     }
 
     /// With the last commit, by a git URL.
     pub(crate) fn use_git(&self) -> Result<()> {
-        // A bare clone has a branch at HEAD even where the checkout has none.
-        process::run(
-            Command::new("git").args(["clone", "--quiet", "--bare", "."]).arg(self.path("unicomm.git")),
-        )?;
-        let url = format!("file://{}", self.path("unicomm.git").display());
+        let url = self.clone_as("unicomm.git")?;
         self.new_program("")?;
         self.cargo("app", &["add", "--git", &url, "unicomm"])?;
         self.cargo("app", &["build"])?;
         self.cargo("", &["install", "--debug", "--locked", "--root=installed", "--git", &url, "comm-cli"])?;
-        self.run_job(&self.path("installed/bin/unicomm"))
+        self.run_job(&self.path("installed/bin/unicomm"), &[self.path("target/debug/app")])
+    }
+
+    /// The README's Python program, in a new virtual environment, with the last commit by a git URL.
+    pub(crate) fn use_pip(&self) -> Result<()> {
+        let url = format!("git+{}", self.clone_as("python.git")?);
+        process::run(Command::new("python3").args(["-m", "venv"]).arg(self.path("venv")))?;
+        let mut pip = Command::new(self.path("venv/bin/pip"));
+        process::run(self.configure(&mut pip, "").args(["install", "--quiet", python::UNOPTIMIZED, &url]))?;
+        let page = fs::read_to_string(workspace::root().join("README.md"))?;
+        let program = page.split("```").find_map(|block| block.strip_prefix("python\n"));
+        fs::write(self.path("app.py"), program.context("the README has no Python program")?)?;
+        self.run_job(&self.path("venv/bin/unicomm"), &[self.path("venv/bin/python"), self.path("app.py")])
+    }
+
+    /// Returns its URL.
+    fn clone_as(&self, name: &str) -> Result<String> {
+        // A bare clone has a branch at HEAD even where the checkout has none.
+        process::run(Command::new("git").args(["clone", "--quiet", "--bare", "."]).arg(self.path(name)))?;
+        Ok(format!("file://{}", self.path(name).display()))
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -76,9 +91,12 @@ impl Outside {
     }
 
     fn cargo(&self, folder: &str, arguments: &[&str]) -> Result<()> {
-        let mut command = cargo(arguments.iter().copied());
-        command.arg("--quiet").current_dir(self.path(folder)).env("CARGO_TARGET_DIR", self.path("target"));
-        process::run(command.envs([("CARGO_INCREMENTAL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")]))
+        process::run(self.configure(cargo(arguments.iter().copied()).arg("--quiet"), folder))
+    }
+
+    fn configure<'a>(&self, command: &'a mut Command, folder: &str) -> &'a mut Command {
+        command.current_dir(self.path(folder)).env("CARGO_TARGET_DIR", self.path("target"));
+        command.envs([("CARGO_INCREMENTAL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")])
     }
 
     /// Makes the crate `app` in `folder`.
@@ -92,11 +110,10 @@ impl Outside {
         )?)
     }
 
-    fn run_job(&self, unicomm: &Path) -> Result<()> {
-        let app = self.path("target/debug/app");
+    fn run_job(&self, unicomm: &Path, app: &[PathBuf]) -> Result<()> {
         for command in [
-            Command::new(&app).env("UNICOMM_RANKS", "4"),
-            Command::new(unicomm).args(["run", "-n", "4"]).arg(&app),
+            Command::new(&app[0]).args(&app[1..]).env("UNICOMM_RANKS", "4"),
+            Command::new(unicomm).args(["run", "-n", "4"]).args(app),
         ] {
             let output = process::stdout_within(command.current_dir(self.0.path()), Duration::from_secs(60))?;
             let expected = "the numbers of 4 ranks add up to 6\n";

@@ -270,7 +270,8 @@ fn complete_after_wait(
     if !requests.is_empty() && complete().next().is_none() {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let handles = Vec::from_iter(requests.iter().filter_map(Sealed::handle));
-        wait_for(&handles, (WAIT_ANY, Some(Location::caller())), deadline)?;
+        let operation = if let [only] = handles[..] { only.operation } else { WAIT_ANY };
+        wait_for(&handles, (operation, Some(Location::caller())), deadline)?;
     }
     Ok(complete())
 }

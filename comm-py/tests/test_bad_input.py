@@ -1,0 +1,175 @@
+"""Misuse is an error that says what to change, and never a crash or a hang."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytest
+from jobs import job
+
+import unicomm
+from unicomm import InvalidArgument, Team
+
+
+class OnGpu:
+    """A DLPack array that says it is on a CUDA device."""
+
+    device = "cuda:3"
+
+    def __dlpack__(self) -> Any:
+        capsule = np.ones(2).__dlpack__()
+        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        ctypes.c_int32.from_address(get(capsule, b"dltensor") + 8).value = 2
+        return capsule
+
+
+@job("2", "1+1")
+def test_a_bad_argument_on_all_ranks_leaves_the_team_usable(world: Any) -> None:
+    four, frozen = np.ones(4), np.ones(4)
+    frozen.flags.writeable = False
+    symmetric, words = world.alloc(4, "f8"), world.alloc_atomic(1, "f8")
+    cases: list[tuple[str, Callable[[], object]]] = [
+        ("`array` is read-only", lambda: world.all_reduce(frozen)),
+        ("`array` is read-only", lambda: world.start_recv(b"1234")),
+        ("`whole` is read-only", lambda: world.all_gather(four[:2], frozen.data)),
+        ("holds Python objects", lambda: world.all_reduce(np.array([1, None]))),
+        ("holds Python objects", lambda: world.send(np.array([None]).data, 0)),
+        ("holds Python objects", lambda: world.send(np.zeros(1, [("a", "i4"), ("b", "O")]), 0)),
+        ("holds Python objects", lambda: world.alloc(1, object)),
+        ("is a list, not an array", lambda: world.broadcast([1, 2])),
+        ("is a NoneType", lambda: world.all_gather(None, four)),
+        ("device cuda:3", lambda: world.all_reduce(OnGpu())),
+        ("float32 and the output float64", lambda: world.all_gather(np.ones(2, "f4"), four)),
+        ("has 4 elements, but 2 ranks with 3", lambda: world.all_gather(np.ones(3), four)),
+        ("share memory; pass a copy of the input", lambda: world.all_gather(four[:2], four)),
+        ("share memory; pass a copy of the input", lambda: world.start_all_to_all(four, four)),
+        (
+            "elements that share memory",
+            lambda: world.all_reduce(np.lib.stride_tricks.as_strided(four, (3,), (0,))),
+        ),
+        ("no memory", lambda: world.send(np.broadcast_to(1.0, 1 << 58), 0)),
+        ('no operator "plus"', lambda: world.all_reduce(four, "plus")),
+        ("no operator Xor", lambda: world.all_reduce(four, "xor")),
+        ("no operator sum", lambda: world.all_reduce(np.zeros(2, "S3"))),
+        ("`op` must be a name", lambda: world.all_reduce(four, 3)),
+        ("only a blocking call", lambda: world.start_all_reduce(four, max)),
+        ("`root` must be a whole number", lambda: world.broadcast(four, -1)),
+        ("the root is rank 2", lambda: world.broadcast(four, 2)),
+        ("`tag` must be a whole number", lambda: world.send(four, 0, 1 << 32)),
+        ("`source` must be a whole number", lambda: world.recv(four, 0.5)),
+        ("`counts` must be a sequence", lambda: world.all_gather_varying(np.ones(2), four, 2)),
+        ("`counts` adds up to 5", lambda: world.all_gather_varying(np.ones(2), four, [2, 3])),
+        ("`color` must be", lambda: world.split(-1)),
+        ("cannot be pickled", lambda: world.all_gather_object(lambda: 0)),
+        ("one object for each", lambda: world.all_to_all_object([1])),
+        ("not from send_object", lambda: (world.send(four, world.rank), world.recv_object(world.rank))),
+        ("float32 and the symmetric array float64", lambda: world.put(symmetric.at(0), np.ones(1, "f4"))),
+        ("overlaps", lambda: world.get(symmetric.at(world.rank, 1), symmetric.local[:2])),
+        ("put", lambda: world.put(symmetric.at(0, 1), four)),
+        ("words of integers", lambda: world.fetch_or(words.at(0), 1)),
+        ("does not fit", lambda: world.store(words.at(0), "one")),
+        ("no comparison", lambda: world.wait_until(words.at(world.rank), "=", 1)),
+        ("32 or 64 bits", lambda: world.alloc_atomic(1, "i2")),
+        ("Grid: `global_shape`", lambda: unicomm.Grid(world, [-1])),
+        ("has the shape", lambda: unicomm.Grid(world, [4, 8]).halo([1, 1], "f8").exchange(np.ones((4, 9)))),
+    ]
+    for message, call in cases:
+        with pytest.raises(InvalidArgument, match=message):
+            call()
+        world.all_reduce(count := np.ones(1))
+        assert count == 2
+    world.send(four, world.rank, 9)
+    with pytest.raises(unicomm.Truncated) as caught:
+        world.recv(np.empty(1))
+    assert vars(caught.value) == {"source": world.rank, "tag": 9, "message_bytes": 32, "buffer_bytes": 8}
+    world.finalize()
+    with pytest.raises(unicomm.Unusable, match="finalized"):
+        world.barrier()
+    assert symmetric.local.tolist() == [0] * 4
+
+
+@job("2", "1+1")
+def test_ranks_that_disagree_get_a_mismatch_with_their_lines(world: Team) -> None:
+    me, frozen = world.rank, np.broadcast_to(1.0, 4)
+    cases: list[tuple[str, Callable[[Team], object]]] = [
+        (
+            r"4 x f32.*4 x i32.*test_bad_input.py:\d+",
+            lambda team: team.all_reduce(np.ones(4, ["f4", "i4"][me])),
+        ),
+        (
+            r"4 x f64.*5 x f64.*test_bad_input.py:\d+",
+            lambda team: team.start_broadcast(np.ones(4 + me)).wait(),
+        ),
+        (r"test_bad_input.py:\d+", lambda team: team.all_gather_object(1) if me else team.barrier()),
+    ]
+    for message, call in cases:
+        with pytest.raises(unicomm.Mismatch, match=message):
+            call(world.duplicate())
+    # The rank with the bad argument goes on to its next call, which must not be taken for this one.
+    team = world.duplicate()
+    if me == 0:
+        with pytest.raises((InvalidArgument, unicomm.Mismatch)):
+            team.all_reduce(frozen)
+    with pytest.raises(unicomm.Mismatch, match="bad argument"):
+        team.all_reduce(np.ones(4))
+    world.finalize()
+
+
+@job("1")
+def test_an_array_in_flight_cannot_be_resized(world: Team) -> None:
+    base, text = np.zeros(8), bytearray(8)
+    requests = [world.start_recv(base[2:], tag=1), world.start_recv(text, tag=2)]
+    with pytest.raises(ValueError, match="cannot resize"):
+        base.resize(1 << 20, refcheck=False)
+    with pytest.raises(BufferError):
+        text.extend(bytes(1 << 20))
+    world.send(np.ones(6), 0, 1)
+    world.send(b"12345678", 0, 2)
+    assert [request.wait().len for request in requests] == [6, 8]
+    text.extend(b"9")
+    assert text == b"123456789" and base.sum() == 6
+
+
+@job("2")
+def test_a_waiting_thread_lets_others_run_and_keeps_them_from_its_team(world: Team) -> None:
+    spare, values = world.duplicate(), np.zeros(1)
+    if world.rank == 1:
+        spare.barrier()
+        world.send(np.ones(1), 0)
+    else:
+        (thread := threading.Thread(target=world.recv, args=(values, 1))).start()
+        with pytest.raises(InvalidArgument, match="another thread is using the team"):
+            while True:
+                time.sleep(0.001)
+                world.try_probe()
+        with pytest.raises(InvalidArgument, match="another thread"):
+            world.finalize()
+        with pytest.raises(ValueError, match="cannot resize"):
+            values.resize(1 << 20, refcheck=False)
+        spare.barrier()
+        thread.join()
+        assert values == 1
+    world.finalize()
+
+
+@job("2", "1+1")
+def test_a_forked_child_cannot_use_the_team(world: Team) -> None:
+    request = world.start_recv(np.zeros(1), 1 - world.rank)
+    if (child := os.fork()) == 0:
+        for call in world.barrier, request.wait, lambda: world.start_send(b"", 0):
+            with pytest.raises(unicomm.Unusable, match="fork"):
+                call()
+        del request
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    world.send(np.ones(1), 1 - world.rank)
+    assert request.wait().len == 1
+    world.finalize()
