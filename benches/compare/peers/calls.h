@@ -141,7 +141,7 @@ static void run_calls(int rank, int ranks, int argc, char **argv) {
         if (blocks * bytes > room) room = blocks * bytes;
         if ((size_t)bytes > largest) largest = bytes;
     }
-    if (ranks == 2) barrier(0), share_page(argv[2]), pin();
+    if (ranks == 2) must_settle = 1, barrier(0), share_page(argv[2]), pin();
     unsetenv("COMPARE_SENT_BYTES");
     input = touched(room), output = touched(room);
     counts = malloc(2 * ranks * sizeof(int)), starts = counts + ranks;

@@ -35,6 +35,8 @@ static double slowest(double seconds);
 typedef struct { _Alignas(128) atomic_long count; } Flag;
 static struct { Flag arrived[2], ball[2]; double elapsed; int core[2]; } *control;
 static int me, job_size, is_across;
+/* Whether a batch ends in the library's barrier, since a peer's one-sided calls may need this rank's help. */
+static int must_settle;
 
 static void fail(const char *action) { perror(action), exit(2); }
 
@@ -84,6 +86,7 @@ static double batch(void (*operation)(int), int bytes, int rounds) {
     meet();
     double start = now();
     for (int i = 0; i < rounds; i++) operation(bytes);
+    if (must_settle && operation != bounce) barrier(0);
     meet();
     if (me == 0) control->elapsed = now() - start;
     meet();
