@@ -101,3 +101,42 @@ fn contexts_can_be_many_and_are_reused(team: &Team) -> Result<()> {
     assert_eq!(team.load(count.at(team.rank(), 0))?, 900);
     Ok(())
 }
+
+#[test]
+fn quiet_vouches_for_no_put_to_an_array_of_a_failed_team() {
+    let has_failed = std::sync::Barrier::new(2);
+    let job = unicomm::Config::new().threads_on_nodes(&[0, 1], |world| {
+        let team = world.duplicate()?;
+        let array = team.alloc::<u8>(1)?;
+        if world.rank() == 0 {
+            (0..2).try_for_each(|_| world.put(array.at(1, 0), &[1]))?;
+            team.revoke();
+            assert_fails!(world.quiet(), Revoked { .. });
+            world.quiet()?;
+        }
+        has_failed.wait();
+        world.finalize()
+    });
+    job.unwrap();
+}
+
+#[test]
+fn quiet_completes_puts_to_an_array_whose_team_this_rank_has_dropped() {
+    let is_quiet = std::sync::Barrier::new(2);
+    let job = unicomm::Config::new().threads_on_nodes(&[0, 1], |world| {
+        let (team, len) = (world.duplicate()?, 3 << 20);
+        let (array, mut last) = (team.alloc::<u8>(len)?, [0]);
+        if world.rank() == 0 {
+            world.put(array.at(1, 0), &vec![1; len])?;
+            drop(team);
+            world.quiet()?;
+            is_quiet.wait();
+        } else {
+            is_quiet.wait();
+            team.get(array.at(1, len - 1), &mut last)?;
+            assert_eq!(last, [1]);
+        }
+        world.finalize()
+    });
+    job.unwrap();
+}

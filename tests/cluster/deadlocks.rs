@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use unicomm::{Cmp, Config, Error, Op, Result, Team, wait_any};
 
+use crate::support::job::Job;
 use crate::support::run::Deadline;
 use crate::support::{assert_mentions, meet_outside, neighbours};
 
@@ -164,4 +165,31 @@ fn ranks_with_one_thread_are_proved_stuck_across_teams_and_on_flags() -> Result<
             assert!(config.threads_on_nodes(FOUR[1], body).unwrap().contains(&true));
         })
     })
+}
+
+/// The third rank has left in good order, and the first is stopped before it has seen what the second has written.
+#[test]
+fn data_that_is_held_up_is_no_standstill() {
+    let job = Job::of(|world, _| {
+        let (me, flag, mut process) =
+            (world.rank(), world.alloc_atomic::<u64>(1)?, [std::process::id() as i32]);
+        world.broadcast(&mut process, 0)?;
+        // SAFETY: signals touch no memory, and the process is one of this job's.
+        let signal = move |signal| assert_eq!(unsafe { libc::kill(process[0], signal) }, 0);
+        match me {
+            0 => world.wait_until(flag.at(0, 0), Cmp::Eq, 1).and_then(|_| world.store(flag.at(1, 0), 1)),
+            1 => {
+                sleep(WARN_AFTER / 2);
+                signal(libc::SIGSTOP);
+                std::thread::spawn(move || (sleep(PAST_PROOF), signal(libc::SIGCONT)));
+                sleep(WARN_AFTER / 4);
+                world
+                    .store(flag.at(0, 0), 1)
+                    .and_then(|()| world.wait_until(flag.at(1, 0), Cmp::Eq, 1).map(drop))
+            }
+            _ => Ok(()),
+        }
+    });
+    let outcome = job.run(3, "", &[("UNICOMM_WARN_AFTER", "200ms")]);
+    assert_eq!(outcome.status, Some(0), "{outcome:#?}");
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use comm_core::internal::testing;
 use unicomm::{Cmp, Config, Error, Op, Result, Team};
 
 use crate::support::data::Random;
@@ -294,4 +295,27 @@ fn a_worker_that_waits_for_its_manager_is_brought_to_shrink() {
         world.finalize()
     });
     assert_eq!(shrunk.into_inner(), 5 * 5 * LAYOUTS.len());
+}
+
+/// Waits for flags, a report, a lost node and a shrink each reach every node, and none takes a connection to each.
+#[test]
+fn watching_and_recovering_take_few_connections() {
+    const NODES: usize = 48;
+    let _deadline = Deadline::new("a loss among many nodes");
+    let (layout, is_reported) = (Vec::from_iter(0..NODES), Barrier::new(NODES));
+    let job = Config::new().warn_after(Duration::from_millis(300)).threads_on_nodes(&layout, |mut team| {
+        let (me, flag) = (team.rank(), team.alloc_atomic::<u64>(1)?);
+        is_reported.wait();
+        if me == 17 {
+            std::thread::sleep(Duration::from_millis(600));
+            return Err(Error::other("the end of rank 17"));
+        }
+        assert_fails!(team.wait_until(flag.at(me, 0), Cmp::Eq, 1), PeerLost { rank: 17, .. });
+        team = team.shrink()?;
+        let mut most = [testing::counts(&team).contacts];
+        team.all_reduce(&mut most, Op::Max)?;
+        assert!(team.size() == NODES - 1 && most[0] <= 24, "{most:?} contacts");
+        team.finalize()
+    });
+    assert_mentions(&assert_fails!(job, Other { .. }), &["the end of rank 17"]);
 }

@@ -25,10 +25,18 @@ pub struct Counts {
     pub slots: u64,
     /// The regions that it keeps open to other nodes.
     pub windows: usize,
+    /// The ranks of other nodes that it is in contact with.
+    pub contacts: usize,
 }
 
 /// This rank's counts in `team`.
 pub fn counts(team: &Team) -> Counts {
     let (group, slots) = (team.group(), rounds::SLOTS_READ.get());
-    Counts { cells: inbox::Reader::default().mark(&group.segment), slots, windows: group.windows_open() }
+    let contacts = group.job.network.as_ref().map_or(0, |network| network.lock().contacts());
+    Counts {
+        contacts,
+        cells: inbox::Reader::default().mark(&group.segment),
+        slots,
+        windows: group.windows_open(),
+    }
 }

@@ -168,6 +168,10 @@ impl LockedLink {
         self.state.detector.exits.values().filter_map(in_team).find(|it| counts(it.rank))
     }
 
+    pub(crate) fn contacts(&self) -> usize {
+        self.state.peers.in_contact().len()
+    }
+
     pub(crate) fn is_in_contact(&self, peer: usize) -> bool {
         self.state.peers[peer].is_in_contact
     }

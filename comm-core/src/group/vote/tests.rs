@@ -148,16 +148,18 @@ fn explore(size: usize, deaths: usize, splits: bool) -> [usize; 2] {
 }
 
 #[test]
-fn three_ranks_agree_in_every_order_of_deaths_and_splits() {
-    assert!(explore(3, 2, false)[0] > 1000 && explore(2, 1, true)[1] > 0 && explore(3, 0, true)[1] > 0);
+fn few_ranks_agree_in_every_order_of_deaths_and_splits() {
+    let counts = [explore(3, 2, true), explore(2, 1, true), explore(4, 1, false)];
+    println!("{counts:?}");
+    assert!(counts[0][0] > 1000 && counts[0][1] > 0 && counts[1][1] > 0 && counts[2][0] > 1000);
 }
 
 #[test]
 #[ignore = "takes half a minute in release"]
-fn four_ranks_agree_in_every_order_of_deaths_and_splits() {
-    let counts = [explore(4, 3, false), explore(3, 2, true), explore(4, 1, true)];
+fn five_ranks_agree_in_every_order_of_deaths_and_splits() {
+    let counts = [explore(4, 3, true), explore(5, 2, false)];
     println!("{counts:?}");
-    assert!(counts[0][0] > 100_000 && counts[1][1] > 0 && counts[2][1] > 0);
+    assert!(counts[0][1] > 0 && counts[1][0] > 100_000);
 }
 
 #[test]
