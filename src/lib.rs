@@ -229,6 +229,10 @@ struct ReadmeRuns;
 struct GettingStartedRuns;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/failures.md")]
+struct Failures;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/patterns.md")]
 struct PatternsRun;
 

@@ -6,6 +6,7 @@ use unicomm::{Cmp, Context, Result, Signal, Team};
 
 use crate::support::data::{assert_same, pattern};
 use crate::support::neighbours;
+use crate::support::run::Deadline;
 
 cases! {
     threads_signal_independently,
@@ -104,7 +105,7 @@ fn contexts_can_be_many_and_are_reused(team: &Team) -> Result<()> {
 
 #[test]
 fn quiet_vouches_for_no_put_to_an_array_of_a_failed_team() {
-    let has_failed = std::sync::Barrier::new(2);
+    let (has_failed, _deadline) = (std::sync::Barrier::new(2), Deadline::new("a quiet after a failure"));
     let job = unicomm::Config::new().threads_on_nodes(&[0, 1], |world| {
         let team = world.duplicate()?;
         let array = team.alloc::<u8>(1)?;
@@ -122,7 +123,7 @@ fn quiet_vouches_for_no_put_to_an_array_of_a_failed_team() {
 
 #[test]
 fn quiet_completes_puts_to_an_array_whose_team_this_rank_has_dropped() {
-    let is_quiet = std::sync::Barrier::new(2);
+    let (is_quiet, _deadline) = (std::sync::Barrier::new(2), Deadline::new("a quiet after a drop"));
     let job = unicomm::Config::new().threads_on_nodes(&[0, 1], |world| {
         let (team, len) = (world.duplicate()?, 3 << 20);
         let (array, mut last) = (team.alloc::<u8>(len)?, [0]);

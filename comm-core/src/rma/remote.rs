@@ -393,7 +393,7 @@ impl Access {
                     waiter.drive_until(|| is_over().then_some(()).into(), || Awaited::Ranks(vec![rank]))?
                 }
                 // Only `quiet` vouches for a team that has failed. The calls of other teams go on without it.
-                Some(true) if is_over() || operation != "quiet" => {}
+                Some(true) if operation != "quiet" => {}
                 Some(true) => return Err(group.failure()),
                 // This rank has dropped the team, but the other may be using its array still.
                 Some(false) => {
