@@ -246,6 +246,7 @@ fn a_manager_goes_on_receiving_from_the_workers_that_are_left() {
 #[test]
 fn a_rank_that_dies_while_it_writes_to_an_inbox_holds_up_no_other() {
     let job = Job::of(|team, _| {
+        let flag = team.alloc_atomic::<u64>(1)?;
         match team.rank() {
             // SAFETY: a new page that cannot be read, so the process ends in the middle of the copy.
             1 => unsafe {
@@ -265,6 +266,8 @@ fn a_rank_that_dies_while_it_writes_to_an_inbox_holds_up_no_other() {
                 for number in 0..200_u64 {
                     assert_eq!(team.recv_vec::<u64>(None, None)?.0, [number; 1000]);
                 }
+                // Only receives go on without it.
+                assert_fails!(team.wait_until(flag.at(0, 0), Cmp::Eq, 1), PeerLost { rank: 1, .. });
             }
         }
         report({ team }.shrink()?.size());

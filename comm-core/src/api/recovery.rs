@@ -11,10 +11,11 @@ use crate::group::{Agreement, Decision};
 use crate::progress::Step;
 use crate::{Error, Result};
 
-/// The flags of an agreement: the caller's own, and which call it is in.
+/// The flags of an agreement: the caller's own, which call it is in, and whether the team has failed on it.
 const YES: u64 = 1;
 const AGREE: u64 = 2;
 const SHRINK: u64 = 4;
+const HAS_FAILED: u64 = 8;
 
 impl Team {
     /// Makes a team of the members that are left, in their old order. Collective among those, on a failed team too.
@@ -41,9 +42,11 @@ impl Team {
         const CALL: &str = "shrink";
         let (_call, group) = (self.caller().call(CALL, None), self.group());
         group.pass_on_loss(CALL, true);
-        let mut view = self.vote(CALL, SHRINK, 0)?.view;
+        let Decision { flags, mut view, .. } =
+            self.vote(CALL, SHRINK | (HAS_FAILED * u64::from(group.check().is_err())), 0)?;
         loop {
-            if !view.gone.is_empty() {
+            let is_over = flags & HAS_FAILED != 0 || !view.gone.is_empty();
+            if is_over {
                 self.fail_without(CALL, &view.gone)?;
             }
             // A step that finds more members gone keeps their view here, and all ranks begin again.
@@ -76,7 +79,7 @@ impl Team {
                 (Err(error), None) => return Err(error),
                 (Ok(mut team), None) => {
                     // One that was only out of reach may still be writing to them, where the link does that by itself.
-                    if !view.gone.is_empty() && view.gone == view.ended {
+                    if is_over && view.gone == view.ended {
                         group.remove_windows(None);
                     }
                     group.note_left_out(view.gone.into_iter().collect());
@@ -90,7 +93,8 @@ impl Team {
     /// Returns whether all members that are left have given `true`. Collective among those, on a failed team too.
     ///
     /// All of them get the same answer, even if more are lost during the call. A lost member is no error here, and has no
-    /// say. The team is as usable afterwards as it was before.
+    /// say. The team stays usable, unless a receive from any source has reported a loss that has not been
+    /// [acknowledged](Self::acknowledge_lost). That fails it, so that those who wait for this rank come too.
     #[track_caller]
     pub fn agree(&self, flag: bool) -> Result<bool> {
         let _call = self.caller().call("agree", None);

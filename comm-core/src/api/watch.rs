@@ -72,7 +72,7 @@ impl Watch {
     pub fn has_anyone_left(&self, operation: &str) -> Result<bool> {
         let group = &self.group;
         group.check_in_wait()?;
-        group.first_failure().map_or(Ok(()), |departure| Err(group.lose(operation, departure)))?;
+        group.first_failure(false).map_or(Ok(()), |departure| Err(group.lose(operation, departure)))?;
         Ok(group.size() > 1 && group.is_only_member() || group.any_departure().is_some())
     }
 

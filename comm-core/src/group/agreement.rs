@@ -133,8 +133,8 @@ impl<'a> Agreement<'a> {
             self.neighbours().into_iter().partition(|&it| group.is_remote(it));
         on_node.into_iter().for_each(|rank| group.segment.member(group.local_rank_of(rank)).control.wake());
         if let Some(span) = &group.span {
-            let peers = Vec::from_iter(remote.into_iter().map(|rank| group.members[rank]));
-            span.network.lock().send_vote(span.id, (vote.number, &words), &peers);
+            let peers = remote.into_iter().map(|rank| group.members[rank]).collect();
+            span.network.lock().send_vote(span.id, (vote.number, &words), peers);
         }
         true
     }
@@ -191,7 +191,7 @@ impl Group {
         if self.check_in_wait().is_ok() {
             let reported = lock(&self.losses).reported;
             reported
-                .or_else(|| self.first_failure().filter(|_| is_leaving))
+                .or_else(|| self.first_failure(false).filter(|_| is_leaving))
                 .map(|loss| self.lose(call, loss));
         }
     }

@@ -15,8 +15,8 @@ use crate::seam::roster::Roster;
 
 #[derive(Default)]
 pub(super) struct Losses {
-    /// The first failure that has not been acknowledged, and the epoch for which that holds.
-    first: Option<(u64, Option<Departure>)>,
+    /// An epoch, with the first failure then, and the first that had not been acknowledged.
+    first: Option<(u64, [Option<Departure>; 2])>,
     acknowledged: BTreeSet<usize>,
     /// A loss that a call has reported without failing the team, until it is acknowledged.
     pub(super) reported: Option<Departure>,
@@ -41,15 +41,17 @@ impl Group {
         self.departures().filter(|&(rank, why)| why.is_failure_of(rank))
     }
 
-    /// The first cause of some member's death, panic or failure, unless that member has been acknowledged.
-    pub(crate) fn first_failure(&self) -> Option<Departure> {
+    /// The first cause of some member's death, panic or failure. `among_senders` leaves out those that have been acknowledged.
+    pub(crate) fn first_failure(&self, among_senders: bool) -> Option<Departure> {
         self.job.node.sweep();
         let (epoch, mut losses) = (self.job.node.epoch(), lock(&self.losses));
         if losses.first.is_none_or(|(then, _)| then != epoch) {
-            let first = self.failures().find(|(rank, _)| !losses.acknowledged.contains(rank));
-            losses.first = Some((epoch, first.map(|(_, why)| why)));
+            let mut failures = self.failures().peekable();
+            let first =
+                [failures.peek().copied(), failures.find(|(rank, _)| !losses.acknowledged.contains(rank))];
+            losses.first = Some((epoch, first.map(|first| Some(first?.1))));
         }
-        losses.first.and_then(|(_, first)| first)
+        losses.first?.1[usize::from(among_senders)]
     }
 
     /// Some member that is out and has not been acknowledged, as far as is known without a new connection.

@@ -35,8 +35,9 @@ pub(super) struct Detector {
     /// What has been read of the log, by rank, and the ranks that failed, in the log's order.
     pub(super) exits: FxHashMap<usize, Exit>,
     pub(super) failed: Vec<usize>,
-    /// The ranks that have been given up since that was last acted on.
+    /// The ranks that have been given up since that was last acted on, and whether any ever was.
     given_up: Vec<usize>,
+    has_split: bool,
     /// How much of the log each neighbour has been sent, with whose first errors, and since when a new one has been without it.
     sent: BTreeMap<usize, (usize, BTreeSet<u32>)>,
     held_since: Option<Instant>,
@@ -55,6 +56,7 @@ impl NetworkState {
             if exit.exit_state == ExitState::CutOff {
                 self.peers[exit.rank].is_given_up = true;
                 detector.given_up.push(exit.rank);
+                detector.has_split = true;
             }
         }
     }
@@ -282,7 +284,9 @@ impl LockedLink {
     pub(crate) fn has_ended(&self, peer: usize) -> Option<bool> {
         match (self.exit_of(peer), &self.state.peers[peer].loss) {
             (Some(exit), _) => Some(exit.exit_state != ExitState::CutOff),
-            (None, Some(Loss::Closed | Loss::Refused(_))) => Some(true),
+            (None, Some(Loss::Closed)) => Some(true),
+            // After a split, a port may be closed because the other side has gone on and finished.
+            (None, Some(Loss::Refused(_))) if !self.state.detector.has_split => Some(true),
             _ => self.exit_state_of(peer).map(|_| false),
         }
     }

@@ -85,17 +85,28 @@ impl LockedLink {
         }
     }
 
-    /// Sends a vote to `peers`, and later to any member that is still in an earlier agreement.
-    pub(crate) fn send_vote(&mut self, team: TeamId, (number, vote): (u64, &[u64]), peers: &[usize]) {
-        let body = bytemuck::cast_slice::<_, u8>(vote).to_vec();
-        for &peer in peers {
-            // A member that waits for anybody may not have heard that this rank is out.
-            if self.state.channels.get_mut(&team).is_some_and(|it| it.recovery.voters.insert(peer)) {
-                self.state.answer_watch(peer, team);
-            }
-            self.state.answer_with(peer, Frame::Vote { team, number }, body.clone());
+    /// Sends a vote to `peers`. Once an agreement is over, it also goes to all who have asked about that one, or still do.
+    pub(crate) fn send_vote(
+        &mut self,
+        team: TeamId,
+        (number, vote): (u64, &[u64]),
+        mut peers: BTreeSet<usize>,
+    ) {
+        let Some(Recovery { own, voters, .. }) =
+            self.state.channels.get_mut(&team).map(|it| &mut it.recovery)
+        else {
+            return;
+        };
+        let (body, strangers) = (bytemuck::cast_slice::<_, u8>(vote).to_vec(), &peers - &*voters);
+        voters.extend(&strangers);
+        if own.replace((number, body.clone())).is_some_and(|(before, _)| before < number) {
+            peers.extend(&*voters);
         }
-        self.state.channels.entry(team).and_modify(|channel| channel.recovery.own = Some((number, body)));
+        // A member that waits for anybody may not have heard that this rank is out.
+        strangers.into_iter().for_each(|peer| self.state.answer_watch(peer, team));
+        peers
+            .into_iter()
+            .for_each(|peer| self.state.answer_with(peer, Frame::Vote { team, number }, body.clone()));
         self.empty_outbox();
     }
 

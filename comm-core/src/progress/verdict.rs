@@ -39,15 +39,17 @@ impl<'a> Waiter<'a> {
                 others.find_map(|&rank| group.departure_of(rank))
             }
             Awaited::Voters(_) => None,
-            Awaited::AnySender if let Some(departure) = group.first_failure() => {
+            Awaited::AnySender if let Some(departure) = group.first_failure(true) => {
                 return Some(Verdict::LostSender(departure));
             }
             // Ranks that have finished and left are no reason to fail while others can still act.
-            Awaited::AnySender | Awaited::AnyWriter => group.first_failure().or_else(|| {
-                let is_alone = group.is_only_member()
-                    && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread());
-                is_alone.then(|| group.any_departure().or_else(|| Some(group.departures().next()?.1)))?
-            }),
+            Awaited::AnySender | Awaited::AnyWriter => {
+                group.first_failure(matches!(awaited, Awaited::AnySender)).or_else(|| {
+                    let is_alone = group.is_only_member()
+                        && (matches!(awaited, Awaited::AnySender) || group.job.has_one_thread());
+                    is_alone.then(|| group.any_departure().or_else(|| Some(group.departures().next()?.1)))?
+                })
+            }
         };
         lost.map(|departure| match (departure.exit_state, awaited) {
             (ExitState::Disagreed, Awaited::Collective(..)) => Verdict::Mismatched(departure),

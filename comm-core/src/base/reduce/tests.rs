@@ -186,7 +186,8 @@ fn an_identity_changes_nothing() {
         // Read as any of the types, these are ordinary numbers, one positive and one with its top bit set.
         for byte in [0x3c, 0xc1] {
             let value: T = pod_read_unaligned(&vec![byte; size_of::<T>()]);
-            for op in operators::<T>() {
+            // An average has none.
+            for op in operators::<T>().into_iter().filter(|&op| op != Op::Avg) {
                 let found = T::combine(op, T::identity(op), value);
                 assert_eq!(bytes_of(&found), bytes_of(&value), "{op} of {}", type_name::<T>());
             }
