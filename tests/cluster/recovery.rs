@@ -222,8 +222,13 @@ fn a_manager_goes_on_receiving_from_the_workers_that_are_left() {
         }
         let mut lost = Vec::new();
         while lost != [1, 2] {
-            match team.recv(&mut data, None, 0) {
-                Ok(status) => assert!(status.len == data.len() && data.ends_with(&[status.source as u8])),
+            *data.last_mut().unwrap() = 0;
+            let outcome = match words[1] {
+                "scope" => team.scope(|scope| scope.recv(&mut data, None, 0).map(drop)),
+                _ => team.recv(&mut data, None, 0).map(drop),
+            };
+            match outcome {
+                Ok(()) => assert!(data[0] > 0 && data.ends_with(&data[..1])),
                 Err(Error::PeerLost { rank: 1 | 2, .. }) => lost = team.acknowledge_lost()?,
                 Err(error) => return Err(error),
             }
@@ -237,7 +242,7 @@ fn a_manager_goes_on_receiving_from_the_workers_that_are_left() {
         report("done");
         Ok(())
     });
-    for len in ["8", "16000", "3000000"] {
+    for len in ["8 recv", "16000 recv", "30000000 recv", "30000000 scope"] {
         let outcome = job.run(4, len, &[("UNICOMM_KEEP_GOING", "on"), ("UNICOMM_SINGLE_COPY", "off")]);
         assert_eq!((outcome.status, outcome.reports()), (Some(0), vec!["done"]), "{len}: {outcome:#?}");
     }

@@ -223,9 +223,9 @@ impl Endpoint {
 
     /// Forgets a detached transfer that is done.
     fn retire(&mut self, id: TransferId) {
-        let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, .. } =
+        let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, is_lost, .. } =
             &self.transfers[id];
-        let is_exact = bytes == limit && !cut;
+        let is_exact = bytes == limit && !cut && !is_lost;
         if let Some(error) = (!is_exact).then(|| transfer.outcome().err()).flatten() {
             self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
         } else if let Some(list) = self.transfers.state_of(id).filter(|_| element != 0) {

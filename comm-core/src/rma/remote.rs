@@ -380,9 +380,7 @@ impl Access {
         };
         for (group, span, rank, writes) in Vec::from_iter(ranks.filter_map(ask)) {
             // A rank that has left has no use for them, and may have left because they landed.
-            let mut seen = None;
-            let mut is_over = || {
-                let Some(locked) = span.network.lock_to_look(&mut seen) else { return false };
+            let is_over = |locked: &LockedLink| {
                 let departure = locked.departure_of(span.id, rank);
                 locked.has_landed(group.members[rank], writes)
                     || departure.is_some_and(|departure| departure.exit_state == ExitState::Left)
@@ -390,17 +388,21 @@ impl Access {
             let waiter = Waiter { group, ..self.waiter(operation) };
             match group.departure_at(group.local_rank).map(|why| why.is_failure_of(group.rank)) {
                 None => {
-                    waiter.drive_until(|| is_over().then_some(()).into(), || Awaited::Ranks(vec![rank]))?
+                    let mut seen = None;
+                    let look =
+                        || span.network.lock_to_look(&mut seen).filter(|it| is_over(it)).map(drop).into();
+                    waiter.drive_until(look, || Awaited::Ranks(vec![rank]))?;
                 }
                 // Only `quiet` vouches for a team that has failed. The calls of other teams go on without it.
                 Some(true) if operation != "quiet" => {}
                 Some(true) => return Err(group.failure()),
                 // This rank has dropped the team, but the other may be using its array still.
                 Some(false) => {
-                    let is_lost = || span.network.lock().exit_state_of(group.members[rank]).is_some();
-                    waiter
-                        .despite_failure(|| (is_over() || is_lost()).then_some(()).into(), || vec![rank])?;
-                    if !is_over() {
+                    let look = || match span.network.lock() {
+                        locked if is_over(&locked) => Step::Done(true),
+                        locked => locked.exit_state_of(group.members[rank]).map(|_| false).into(),
+                    };
+                    if !waiter.despite_failure(look, || vec![rank])? {
                         let detail =
                             format!("{operation} cannot confirm the writes to rank {rank}, which is lost");
                         return Err(Error::peer_lost(rank, detail));
