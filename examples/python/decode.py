@@ -1,6 +1,6 @@
 """Decodes with distilgpt2 on one rank, and then by tensor parallelism over unicomm and over Gloo.
 
-pip install huggingface_hub safetensors tokenizers
+pip install huggingface_hub safetensors "tokenizers>=1"
 torchrun --nproc-per-node 2 decode.py ["a prompt"]
 """
 
@@ -87,7 +87,7 @@ def main() -> None:
     if WIDTH // HEAD % size:
         sys.exit(f"{size} ranks cannot share {WIDTH // HEAD} heads")
     weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     prompt = tokenizer.encode(sys.argv[1] if sys.argv[1:] else "A cluster of computers is").ids
 
     runs = {"one rank": Shard(weights, None).decode(prompt)} if is_first else {}

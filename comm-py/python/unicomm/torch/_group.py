@@ -38,6 +38,9 @@ _OPERATORS = {getattr(dist.ReduceOp, kind): name for kind, name in _KINDS.items(
 # torch's tags are below this.
 _MONITOR_TAG = 1 << 31
 
+# From 2.15 on, torch attaches its flight recorder to all other groups, and that needs a C++ back end.
+getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("unicomm")
+
 
 class _Options:
     """In place of torch's options, for shorter forms such as `group.broadcast(tensor, root)`."""
@@ -47,13 +50,6 @@ class _Options:
     def __init__(self, root: int = 0, op: Any = dist.ReduceOp.SUM, timeout: timedelta | None = None) -> None:
         self.rootRank, self.reduceOp = root, op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
         self.timeout = timedelta(0) if timeout is None else timeout
-
-
-class _Placeholder(torch._C._distributed_c10d.Backend):
-    """From 2.15 on, torch asks each new group for the back end inside it. This one has no calls."""
-
-    def getBackendName(self) -> str:
-        return "unicomm"
 
 
 class _Destroyed:
@@ -94,12 +90,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._team: Team = _store.join(store, rank, size, timeout)
         self._lock, self._completer = threading.Lock(), Completer()
         self._last: Sequence[Request[Any]] = ()
-        if torch.__version__ >= (2, 15):
-            self._placeholder = _Placeholder(rank, size)
-            self._register_backend(_CPU, self.BackendType.CUSTOM, self._placeholder)
-            self._set_default_backend(self.BackendType.CUSTOM)
 
-    # What torch asks about a group. It would pass these on to the back end inside.
+    # What torch asks about a group. It would look for a C++ back end inside, and this has none.
 
     def getBackendName(self) -> str:
         return "unicomm"
