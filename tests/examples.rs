@@ -87,6 +87,17 @@ fn bfs_finds_the_depths_of_a_serial_search() {
 }
 
 #[test]
+fn farm_does_each_task_once_and_uses_every_rank() {
+    for (ranks, limit) in RANK_COUNTS.into_iter().zip(["10000", "0", "10000", "7", "10000"]) {
+        let text = checked("farm", ranks, &[limit], Path::new("."));
+        assert!(limit != "10000" || text.starts_with("1229 primes"), "{text}");
+        let tasks = text.split(['[', ']']).nth(1).unwrap().split(", ").map(|count| count.parse().unwrap());
+        let tasks: Vec<usize> = tasks.collect();
+        assert!(tasks.len() == ranks && tasks.iter().sum::<usize>() == 200 && !tasks.contains(&0), "{text}");
+    }
+}
+
+#[test]
 fn histogram_counts_every_throw() {
     for ranks in RANK_COUNTS {
         for throws in [0, 20_000] {
@@ -135,6 +146,7 @@ fn bad_arguments_are_explained_once_and_nothing_is_written() {
         ("heat", &["8", "1", "absent/heat.png"], "PICTURE must be"),
         ("heat", &["8", "1", "heat.png", "more"], "too many"),
         ("bfs", &["0"], "VERTICES must be"),
+        ("farm", &["-1"], "LIMIT must be"),
         ("histogram", &["-1"], "THROWS must be"),
         ("resilient", &["0"], "CELLS must be"),
         ("resilient", &["8", "8", "0"], "must be RANK@STEP"),
