@@ -43,6 +43,21 @@ fn awaited_exchange(team: &Team, [mine, theirs]: [Vec<u64>; 2]) -> Result<[Vec<u
     block_on(async { Ok([team.start_send(mine, 1 - team.rank(), 0)?.await?, receive.await?.0]) })
 }
 
+/// With no peer to wait for, all the time is the requests' own.
+fn scoped_loop(team: &Team, [mine, mut theirs]: [Vec<u64>; 2]) -> Result<[Vec<u64>; 2]> {
+    team.scope(|scope| {
+        let receive = scope.recv(&mut theirs, team.rank(), 0)?;
+        scope.send(&mine, team.rank(), 0)?.wait()?;
+        receive.wait().map(drop)
+    })?;
+    Ok([mine, theirs])
+}
+
+fn owned_loop(team: &Team, [mine, theirs]: [Vec<u64>; 2]) -> Result<[Vec<u64>; 2]> {
+    let receive = team.start_recv_into(theirs, team.rank(), 0)?;
+    Ok([team.start_send(mine, team.rank(), 0)?.wait()?, receive.wait()?.0])
+}
+
 fn scoped_sum(team: &Team, [mut data, other]: [Vec<u64>; 2]) -> Result<[Vec<u64>; 2]> {
     team.scope(|scope| scope.all_reduce(&mut data, Op::Sum)?.wait().map(drop))?;
     Ok([data, other])
@@ -88,10 +103,11 @@ fn main() -> Result<()> {
     if world.size() != 2 {
         return Err(unicomm::Error::other("this measures two ranks"));
     }
-    let cases: [(&str, Step, Step); 4] = [
+    let cases: [(&str, Step, Step); 5] = [
         ("exchange, into a given buffer", scoped_exchange, owned_exchange),
         ("exchange, into a new vector", scoped_exchange, allocating_exchange),
         ("all-reduce", scoped_sum, owned_sum),
+        ("message to the same rank", scoped_loop, owned_loop),
         ("exchange, awaited (no target)", scoped_exchange, awaited_exchange),
     ];
     let mut table = format!(

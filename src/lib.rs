@@ -237,5 +237,9 @@ struct Failures;
 struct PatternsRun;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/requests.md")]
+struct RequestsRun;
+
+#[cfg(doctest)]
 #[doc = include_str!("../tests/compile_fail.md")]
 struct MisuseDoesNotCompile;

@@ -174,7 +174,10 @@ impl Communicator {
         let call = Call { reduction: Some((T::NAME, op)), ..Call::of(name, data, root) };
         let predefined =
             number::predefined(&self.user.runtime().api.constants, op).filter(|_| T::supports(op));
-        let predefined = predefined.ok_or_else(|| Error::invalid(name, format!("{} has no {op}", T::NAME)));
+        let predefined = predefined.ok_or_else(|| match op {
+            Op::Avg => Error::invalid(name, "MPI has no Avg; use Sum and divide, or call it on a team"),
+            _ => Error::invalid(name, format!("{} has no {op}", T::NAME)),
+        });
         let mpi = self.agree(call, predefined.clone().map(drop))?;
 
         let (mut operator, replacement) = (predefined?, T::replacement(op));

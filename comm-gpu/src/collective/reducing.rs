@@ -19,6 +19,7 @@ impl Arithmetic {
     pub(super) fn of<T: Number>(operation: &'static str, op: Op) -> Result<Self> {
         match kernels::operator(op).filter(|_| T::supports(op)) {
             Some(op) => Ok(Self { element: T::ELEMENT as u32, op }),
+            None if op == Op::Avg => Err(Error::invalid(operation, "GPUs have no Avg; use Sum, and divide")),
             None => Err(Error::invalid(
                 operation,
                 format!("{op} does not apply to {}", std::any::type_name::<T>()),

@@ -49,6 +49,7 @@ fn one_ranks_bad_argument_fails_a_collective_on_all() -> Result<()> {
         let (me, array) = (gpu.rank(), gpu.alloc::<f32>(10)?);
         assert_invalid(gpu.all_reduce(array.slice(..10 + me), Op::Sum, stream), "0..11 is not within 10");
         assert_invalid(gpu.all_reduce(&array, [Op::Sum, Op::Xor][me], stream), "Xor does not apply to f32");
+        assert_invalid(gpu.all_reduce(&array, Op::Avg, stream), "GPUs have no Avg");
         assert_invalid(gpu.broadcast(&array, 2 * me, stream), "the root is rank 2");
         assert_invalid(
             gpu.all_gather(array.slice(..2), array.slice(2..6 + me), stream),

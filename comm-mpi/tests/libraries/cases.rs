@@ -222,6 +222,7 @@ fn bad_arguments(world: &Communicator) -> Result<()> {
         world.recv(&mut [0], size, None).map(drop),
         world.broadcast(&mut [0], size),
         world.all_reduce(&mut [0.0], Op::Xor),
+        world.all_reduce(&mut [0.0], Op::Avg),
         world.all_reduce(&mut [Complex::new(0.0, 0.0)], Op::Max),
         world.all_gather(&[0, 0], &mut [0]),
     ] {

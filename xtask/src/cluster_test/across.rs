@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use anyhow::{Context, Result};
 
 use super::Tester;
-use super::case::Case::{self, Bfs, Body, Cg, Ending, Heat};
+use super::case::Case::{self, Bfs, Body, Cg, Ending, Farm, Heat};
 use super::launcher::Placement::{self, Halves, Interleaved, LastApart};
 use super::launcher::{self, Launcher};
 use super::mpi::{LIBRARIES, Library};
@@ -85,7 +85,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
             launcher,
             Interleaved(4),
             link,
-            &[Cg, Bfs].map(Check::Run),
+            &[Cg, Bfs, Farm].map(Check::Run),
         );
         add(link == Link::Tcp, launcher, Halves(4), link, &endings);
         if matches!(link, Link::Mpi(_)) {

@@ -21,6 +21,7 @@ pub(super) enum Case {
     Heat,
     Cg,
     Bfs,
+    Farm,
     Info,
 }
 
@@ -35,6 +36,7 @@ impl Case {
             Self::Heat => "heat".to_owned(),
             Self::Cg => "cg".to_owned(),
             Self::Bfs => "bfs".to_owned(),
+            Self::Farm => "farm".to_owned(),
             Self::Info => "info".to_owned(),
         }
     }
@@ -70,6 +72,7 @@ impl Case {
                     (text(&programs.scratch), text(&programs.heat.with_file_name("cg")));
                 ["env", "-C", &directory, &program, "16"].map(str::to_owned).into()
             }
+            Self::Farm => vec![text(&programs.heat.with_file_name("farm")), "100000".to_owned()],
             Self::Bfs => vec![text(&programs.heat.with_file_name("bfs")), "200000".to_owned()],
             Self::Info => vec![text(&programs.unicomm), "info".to_owned()],
         }
@@ -99,6 +102,7 @@ impl Case {
             Self::Heat | Self::Bfs => {
                 (true, vec![once(&format!("on {ranks} rank")), once("matches a serial run")])
             }
+            Self::Farm => (true, vec![once(&format!("(ranks: {ranks},")), once("matches a serial run")]),
             Self::Cg => (true, vec![once("matches the known solution")]),
             Self::Info => {
                 (true, vec![once(&format!("{} on {}", counted(ranks, "rank"), counted(nodes, "node")))])

@@ -234,12 +234,16 @@ impl Team {
     /// Starts a [`get`](Self::get) into a buffer, and gives that back.
     ///
     /// The request does not borrow the array. The team's next [`quiet`](Self::quiet) or barrier waits until it has been read.
+    #[inline]
     #[track_caller]
-    pub fn start_get<T: Pod, B>(&self, from: Remote<'_, T>, into: B) -> Result<Pending<B>>
+    pub fn start_get<T: Pod, B>(&self, from: Remote<'_, T>, mut into: B) -> Result<Pending<B>>
     where
         B: AsMut<[T]> + Send + 'static,
     {
         let _call = self.caller().call("start_get", Some(from.place.rank));
+        if !self.is_on_another_node(from.place) {
+            return self.get(from, into.as_mut()).map(|()| Pending::ready(into));
+        }
         self.start_owned(
             "get",
             into,
@@ -369,7 +373,14 @@ impl Team {
         )
     }
 
-    /// Checks and counts an access to `len` elements, but only if they are on another node and in an array of this team.
+    /// It must also be in an array of this team, since only those can be transfers of its endpoint.
+    #[inline]
+    fn is_on_another_node(&self, place: Place<'_>) -> bool {
+        let group = &self.caller().group;
+        place.rank < group.size() && group.is_remote(place.rank) && Arc::ptr_eq(group, &place.segment.group)
+    }
+
+    /// Checks and counts an access to `len` elements, but only if they are on another node.
     #[inline]
     fn remote<'a, T>(
         &self,
@@ -377,14 +388,10 @@ impl Team {
         (name, operation): (&'static str, Operation),
         len: usize,
     ) -> Result<Option<RemotePlace<'a>>> {
-        let (access, group) = (self.access(), &self.caller().group);
-        if place.rank >= group.size()
-            || !group.is_remote(place.rank)
-            || !Arc::ptr_eq(group, &place.segment.group)
-        {
+        if !self.is_on_another_node(place) {
             return Ok(None);
         }
-        place.resolve::<T>(access, (name, Some(operation)), len, len * size_of::<T>())?;
+        place.resolve::<T>(self.access(), (name, Some(operation)), len, len * size_of::<T>())?;
         Ok(place.remote::<T>())
     }
 
