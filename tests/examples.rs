@@ -211,3 +211,22 @@ fn summa_multiplies_any_size_on_any_number_of_ranks() {
         assert!(checked("summa", ranks, sizes, Path::new(".")).contains("GFLOP/s"));
     }
 }
+
+#[test]
+fn sharing_a_team_is_one_error_that_says_what_to_do() {
+    let (directory, libraries) = (tempfile::tempdir().unwrap(), EXAMPLES.with_file_name("deps"));
+    let is_core = |path: &PathBuf| {
+        let name = path.file_name().unwrap().to_string_lossy();
+        name.starts_with("libcomm_core-") && name.ends_with(".rlib")
+    };
+    let built = fs::read_dir(&libraries).unwrap().map(|entry| entry.unwrap().path()).filter(is_core);
+    let newest = built.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap();
+    let source =
+        "pub fn share(team: &'static comm_core::Team) { std::thread::spawn(move || team.barrier()); }";
+    fs::write(directory.path().join("share.rs"), source).unwrap();
+    let mut compile = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
+    compile.args(["share.rs", "--edition=2024", "--crate-type=lib", "--emit=metadata", "-L"]).arg(&libraries);
+    compile.arg(format!("--extern=comm_core={}", newest.display())).current_dir(directory.path());
+    let errors = String::from_utf8(compile.output().unwrap().stderr).unwrap();
+    assert!(errors.matches("error[E0277]").count() == 1 && errors.contains("`team.duplicate()`"), "{errors}");
+}

@@ -466,3 +466,36 @@ fn the_programs_own_io_errors_pass_through() {
     let Err(unicomm::Error::Other { cause, .. }) = outcome else { panic!("{outcome:?}") };
     assert_eq!(cause.downcast_ref::<std::io::Error>().unwrap().kind(), std::io::ErrorKind::NotFound);
 }
+
+#[test]
+fn thousands_of_futures_are_each_woken_once() {
+    struct Numbered(u32, mpsc::Sender<u32>);
+    impl Wake for Numbered {
+        fn wake(self: Arc<Self>) {
+            self.1.send(self.0).unwrap();
+        }
+    }
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        let (tags, (ring, rung)) = (0..2000, mpsc::channel());
+        if team.rank() == 1 {
+            team.barrier()?;
+            tags.rev().try_for_each(|tag| team.send(&[tag], 0, tag))?;
+            return team.finalize();
+        }
+        let poll = |request: &mut Pending<_>, tag| {
+            let waker = Waker::from(Arc::new(Numbered(tag, ring.clone())));
+            Pin::new(request).poll(&mut Context::from_waker(&waker))
+        };
+        let mut requests =
+            tags.clone().map(|tag| team.start_recv::<u32>(1, tag)).collect::<Result<Vec<_>>>()?;
+        assert!(requests.iter_mut().zip(0..).all(|(request, tag)| poll(request, tag).is_pending()));
+        team.barrier()?;
+        for _ in tags {
+            let tag = rung.recv_timeout(PATIENCE).unwrap();
+            assert!(
+                matches!(poll(&mut requests[tag as usize], tag), Poll::Ready(Ok((data, _))) if data == [tag])
+            );
+        }
+        team.finalize().map(|()| assert!(rung.try_recv().is_err()))
+    });
+}

@@ -1,8 +1,8 @@
 //! A set of ranks that communicate, as one of them sees it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fmt;
-use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::context::Context;
@@ -38,13 +38,11 @@ use crate::shm::Region;
 /// # Ok::<(), unicomm::Error>(())
 /// ```
 pub struct Team {
-    /// It comes first, so that its error does.
-    _one_thread: OneThread,
-    pub(super) owned: OwnedRequests,
+    pub(super) owned: OneThread<OwnedRequests>,
     /// It comes before the rest, so that the helper thread has ended before the job does.
-    pub(super) state: TeamState,
-    pub(super) heap: RefCell<Heap>,
-    pub(super) context: Context,
+    pub(super) state: OneThread<TeamState>,
+    pub(super) heap: OneThread<RefCell<Heap>>,
+    pub(super) context: OneThread<Context>,
     pub(super) role: Role,
 }
 
@@ -58,8 +56,17 @@ pub(super) enum Role {
     Part,
 }
 
-/// Makes the compiler say what to do when a team is shared between threads.
-struct OneThread(PhantomData<Cell<()>>);
+/// A field that is not `Sync`. When a team is shared, the compiler then says what to do, instead of listing its cells.
+pub(super) struct OneThread<T>(pub(super) T);
+
+impl<T> Deref for OneThread<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
 
 #[diagnostic::on_unimplemented(
     message = "a `Team` cannot be shared between threads",
@@ -70,7 +77,7 @@ struct OneThread(PhantomData<Cell<()>>);
 trait Shareable {}
 
 // SAFETY: nothing meets the bound. Its lifetime keeps the compiler from checking that until the type is used.
-unsafe impl Sync for OneThread where for<'a> &'a Team: Shareable {}
+unsafe impl<T> Sync for OneThread<T> where for<'a> &'a Team: Shareable {}
 
 impl Team {
     /// All teams of a rank have the same `helper`.
@@ -86,11 +93,10 @@ impl Team {
         job.forget_last_error();
         let state = TeamState::new(&group, helper);
         Self {
-            _one_thread: OneThread(PhantomData),
-            owned: OwnedRequests::default(),
-            state,
-            heap: RefCell::default(),
-            context: Context::new(group),
+            owned: OneThread(OwnedRequests::default()),
+            state: OneThread(state),
+            heap: OneThread(RefCell::default()),
+            context: OneThread(Context::new(group)),
             role: if id == WORLD { Role::World } else { Role::Part },
         }
     }

@@ -72,7 +72,7 @@ impl Team {
             lifetimes: PhantomData,
         };
         // SAFETY: it is dropped when this call ends, and so after those of the scopes inside.
-        let _open = (scopeguard::guard(&scope, Scope::cancel), unsafe { OpenScope::new(&self.state) });
+        let _open = (scopeguard::guard(&scope, Scope::cancel), unsafe { OpenScope::new(&*self.state) });
         let result = body(&scope)?;
         let _call = self.caller().call("end of scope", None);
         scope.complete().map(|()| result)

@@ -57,7 +57,7 @@ pub(super) enum Holder<'a> {
 impl<'a> Holder<'a> {
     fn driver(self) -> &'a dyn Driver {
         match self {
-            Self::Team(team) => &team.state,
+            Self::Team(team) => &*team.state,
             Self::Guest(owned) => &owned.guest,
         }
     }
