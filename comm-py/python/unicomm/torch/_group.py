@@ -39,7 +39,7 @@ _OPERATORS = {getattr(dist.ReduceOp, kind): name for kind, name in _KINDS.items(
 _MONITOR_TAG = 1 << 31
 
 # From 2.15 on, torch attaches its flight recorder to all other groups, and that needs a C++ back end.
-getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("unicomm")
+getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("unicomm")
 
 
 class _Options:
