@@ -4,6 +4,7 @@
 //! `CLUSTER_TEST_SEED=n` gives other delays and layouts. With `--nocapture` the steps are printed.
 
 mod bursts;
+mod held_up;
 mod link;
 mod native;
 

@@ -151,6 +151,11 @@ impl Signature {
         Self { op: op.map_or(OWN_FUNCTION, |op| op as u16), ..self }
     }
 
+    /// For a call with no root and one step: 62 bits of a hash of its other arguments.
+    pub(crate) fn digest(self, hash: u64) -> Self {
+        Self { root: hash as u32, step: ((hash >> 32) as u32) << 2, ..self }
+    }
+
     /// The step that ends a call, where other collectives may have run since its first.
     #[inline]
     pub(crate) fn closing(self) -> Self {

@@ -176,8 +176,8 @@ impl Team {
         let (is_even, block) = (counts.iter().all(|&count| count <= longest), longest * size_of::<T>());
         counts.iter().for_each(|count| (count * size_of::<T>()).hash(&mut hasher));
         // Ranks that agree on the length and the lowest bit lay out their rounds alike, whatever their counts.
-        let signature = Signature::reducing::<T>(call, all.len(), op)
-            .root((hasher.finish() as usize) << 1 | usize::from(is_even));
+        let signature =
+            Signature::reducing::<T>(call, all.len(), op).digest(hasher.finish() << 1 | u64::from(is_even));
         let mut folding = Folding::new(operator, Goal::All, all.as_ptr().cast(), ptr::null_mut(), len);
         let start_of = |rank| counts[..rank].iter().sum::<usize>() * size_of::<T>();
         let is_padded = is_even && block * size != len;

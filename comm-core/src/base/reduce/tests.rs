@@ -187,7 +187,7 @@ fn an_identity_changes_nothing() {
         for byte in [0x3c, 0xc1] {
             let value: T = pod_read_unaligned(&vec![byte; size_of::<T>()]);
             // An average has none.
-            for op in operators::<T>().into_iter().filter(|&op| op != Op::Avg) {
+            for op in operators::<T>().filter(|&op| op != Op::Avg) {
                 let found = T::combine(op, T::identity(op), value);
                 assert_eq!(bytes_of(&found), bytes_of(&value), "{op} of {}", type_name::<T>());
             }

@@ -1,0 +1,39 @@
+//! A network that holds frames up, for however long, makes no wait fail.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use comm_core::internal::{self, Settings};
+use unicomm::{Cmp, Signal};
+
+use crate::DEADLINE;
+use crate::link::Fabric;
+
+/// Rank 0 has left in good order, and the other two wait for each other's flags. Only a frame on its way can end that.
+#[test]
+fn data_on_its_way_is_neither_a_standstill_nor_a_deadlock() {
+    let (fabric, are_ready) = (Fabric::new(3, 0), Barrier::new(3));
+    let (timeout, warn_after) = (Some(DEADLINE), Some(Duration::from_millis(200)));
+    let open = |wire_up: &internal::WireUp<'_>| Ok(fabric.open(wire_up.rank));
+    let job = internal::threads_on_nodes(
+        &[0, 0, 1],
+        Settings { timeout, warn_after, ..Settings::default() },
+        open,
+        |team| {
+            let (me, flag, data) = (team.rank(), team.alloc_atomic::<u64>(1)?, team.alloc::<u8>(1)?);
+            are_ready.wait();
+            if me == 0 {
+                drop(team);
+                std::thread::sleep(Duration::from_millis(2000));
+                fabric.set_lock_step(false);
+                return Ok(());
+            } else if me == 2 {
+                fabric.set_lock_step(true);
+                team.put_signal(data.at(1, 0), &[7], flag.at(1, 0), Signal::Set(1))?;
+            }
+            team.wait_until(flag.at(me, 0), Cmp::Eq, 1)?;
+            if me == 1 { team.store(flag.at(2, 0), 1).and_then(|()| team.quiet()) } else { Ok(()) }
+        },
+    );
+    job.unwrap();
+}
