@@ -65,6 +65,16 @@ impl Dtype {
         type_str.num_bytes().map(|size| Self::new(type_str.to_string(), size))
     }
 
+    /// A date or a span of time, such as `<M8[10ms]`. npyz knows only those whose unit has no factor.
+    pub(super) fn of_time(text: &str) -> Option<Self> {
+        let unit = text.strip_prefix(['<', '>'])?.strip_prefix(['M', 'm'])?.strip_prefix('8')?;
+        let is_known = |unit: &str| {
+            let name = unit.strip_prefix('[')?.trim_start_matches(|it: char| it.is_ascii_digit());
+            format!("<M8[{name}").parse::<TypeStr>().ok()
+        };
+        (unit.is_empty() || is_known(unit).is_some()).then(|| Self::new(text.into(), 8))
+    }
+
     /// Says why elements of this type cannot be read as `wanted`, if they cannot.
     pub(super) fn difference(&self, wanted: &Self) -> Option<String> {
         let order = if self.text.starts_with('>') { "big" } else { "little" };
@@ -79,12 +89,14 @@ impl FromStr for Dtype {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        text.parse().ok().as_ref().and_then(Self::from_type_str).ok_or_else(|| {
-            Error::invalid(
-                "parsing a Dtype",
-                format!("{text:?} is not a plain type of numpy, such as \"<f8\""),
-            )
-        })
+        text.parse().ok().as_ref().and_then(Self::from_type_str).or_else(|| Self::of_time(text)).ok_or_else(
+            || {
+                Error::invalid(
+                    "parsing a Dtype",
+                    format!("{text:?} is not a plain type of numpy, such as \"<f8\""),
+                )
+            },
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 
-use npyz::{DType, NpyHeader, Order};
+use npyz::{DType, NpyHeader, Order, TypeChar};
 
 use super::Dtype;
 use crate::agreement::bad_data;
@@ -99,13 +99,22 @@ impl Header {
     }
 
     fn parse(text: &[u8], len: usize) -> io::Result<Self> {
-        let parsed =
-            NpyHeader::from_reader(&version_1(&screen(text.trim_ascii())?)[..]).map_err(|cause| {
-                // A syntax error goes on to draw the text over several lines.
-                let cause = cause.to_string();
-                bad_data(format!("its header is damaged: {}", cause.lines().next().unwrap_or_default()))
-            })?;
+        let (text, mut time) = (screen(text.trim_ascii())?, None);
+        // The parser gets a unit that it knows in the place of any time's.
+        let mut plain = Vec::new();
+        for piece in text.split_inclusive(is_quote) {
+            let (inside, quote) = piece.split_at(piece.len() - 1);
+            let found = str::from_utf8(inside).ok().and_then(Dtype::of_time);
+            plain.extend([if found.is_some() { b"<M8[s]" } else { inside }, quote].concat());
+            time = found.or(time);
+        }
+        let parsed = NpyHeader::from_reader(&version_1(&plain)[..]).map_err(|cause| {
+            // A syntax error goes on to draw the text over several lines.
+            let cause = cause.to_string();
+            bad_data(format!("its header is damaged: {}", cause.lines().next().unwrap_or_default()))
+        })?;
         let dtype = match parsed.dtype() {
+            DType::Plain(plain) if time.is_some() && plain.type_char() == TypeChar::DateTime => time,
             DType::Plain(plain) => Dtype::from_type_str(&plain),
             _ => None,
         };
@@ -120,6 +129,10 @@ impl Header {
 
 fn not_plain() -> io::Error {
     bad_data("its elements have a type that cannot be read: they are records or Python objects")
+}
+
+fn is_quote(byte: &u8) -> bool {
+    b"'\"".contains(byte)
 }
 
 /// Makes a header's text safe to parse. The parser takes a time that is exponential in the depth of brackets, and
@@ -137,7 +150,9 @@ fn screen(text: &[u8]) -> io::Result<Vec<u8>> {
     }
     let (mut text, mut product) = (text.to_vec(), 1_u64);
     text.iter_mut().filter(|byte| byte.is_ascii_whitespace()).for_each(|byte| *byte = b' ');
-    for word in text.split_mut(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_') {
+    // A length follows a colon or a comma with no quote in between, however the parser pairs the quotes.
+    let unquoted = text.split_mut(is_quote).filter(|piece| piece.iter().any(|byte| b":,".contains(byte)));
+    for word in unquoted.flat_map(|it| it.split_mut(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_')) {
         if let [b'0'..=b'9', ..] = word {
             // Under Python 2, numpy wrote long integers.
             if let [.., suffix @ b'L'] = word {
