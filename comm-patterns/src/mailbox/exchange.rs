@@ -51,6 +51,9 @@ struct Sent {
 }
 
 pub(super) struct Exchange {
+    /// The mailbox's own, so that dropping it fails the ranks that still need this one. It comes before the requests, since
+    /// it would stay open for any that were dropped first.
+    team: Team,
     incoming: Option<Pending<(Vec<u8>, Status)>>,
     wave: Option<Pending<[u8; 1]>>,
     wants_another_wave: bool,
@@ -64,8 +67,8 @@ pub(super) struct Exchange {
     /// For each rank that has a window of them, the lowest level among the highest `WINDOW`.
     congested: BTreeMap<usize, u64>,
     spare: Vec<Vec<u8>>,
-    /// The mailbox's own, so that dropping it fails the ranks that still need this one.
-    team: Team,
+    /// The acknowledgements that were not sent at once.
+    replies: Vec<Pending<[u8; TRAILER]>>,
 }
 
 impl Exchange {
@@ -80,6 +83,7 @@ impl Exchange {
             unacknowledged: BTreeMap::new(),
             congested: BTreeMap::new(),
             spare: Vec::new(),
+            replies: Vec::new(),
             team,
         }
     }
@@ -140,8 +144,10 @@ impl Exchange {
             self.recycle(bytes);
             return self.settle(from, level, kind);
         }
-        // The send runs to its end without its handle.
-        self.team.start_send(trailer(level, kind), from, self.tag).map(drop)
+        self.replies.push(self.team.start_send(trailer(level, kind), from, self.tag)?);
+        // A failure shows again in the next poll.
+        self.replies.retain(|reply| !reply.test().unwrap_or(true));
+        Ok(())
     }
 
     fn arrive(&mut self, batch: Batch) {
@@ -197,15 +203,14 @@ impl Exchange {
     /// Waits for a message or the end of the wave. It follows a [`poll`](Self::poll).
     pub(super) fn wait(&self) -> Result<()> {
         // A receive from any rank outlasts the loss of one. A receive from a rank that owes an answer does not.
-        let debtor =
-            self.congested.keys().chain(self.unacknowledged.keys()).find(|&&rank| rank != self.team.rank());
-        let loss = debtor.map(|&rank| self.team.start_recv::<u8>(rank, UNUSED_TAG)).transpose()?;
-        let requests: [Option<&dyn Waitable>; 3] = [
-            self.incoming.as_ref().map(|it| it as _),
-            self.wave.as_ref().map(|it| it as _),
-            loss.as_ref().map(|it| it as _),
-        ];
-        wait_any(&Vec::from_iter(requests.into_iter().flatten()), None).map(drop)
+        // Any congested rank may be the one that holds the others back. Of the rest one will do, since all must answer.
+        let is_other = |rank: &&usize| **rank != self.team.rank();
+        let debtors = self.congested.keys().filter(is_other).chain(self.unacknowledged.keys().find(is_other));
+        let losses =
+            debtors.map(|&rank| self.team.start_recv::<u8>(rank, UNUSED_TAG)).collect::<Result<Vec<_>>>()?;
+        let mut requests = Vec::from_iter(self.incoming.iter().chain(&losses).map(|it| it as &dyn Waitable));
+        requests.extend(self.wave.iter().map(|it| it as &dyn Waitable));
+        wait_any(&requests, None).map(drop)
     }
 
     /// Takes the next step towards the end of the phase, for a rank that can handle nothing now and has sent all that it may.

@@ -1,6 +1,7 @@
 //! Mailboxes: what arrives, how much is under way, and failures.
 
 use std::collections::VecDeque;
+use std::sync::Barrier;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
@@ -197,6 +198,39 @@ fn a_failing_rank_ends_the_phase_on_all_and_leaves_the_team_usable() {
                     }
                 }
                 assert_fails(mailbox.phase(|_, _, _| Ok(())).send([0; 512], 0), "Unusable", "has ended");
+                team.barrier()
+            });
+        }
+    }
+}
+
+/// Ranks 0 and 1 are congested at each other too, and neither can handle more until rank 2 has.
+#[test]
+fn a_rank_that_gives_up_is_noticed_behind_other_congested_ranks() {
+    for layout in [&[0, 0, 0][..], &[0, 1, 2]] {
+        for drops in [false, true] {
+            let both = Barrier::new(2);
+            run(layout, |team| {
+                let mut mailbox = Mailbox::<Page>::new(team)?;
+                let mut phase = mailbox.phase(|page, from, outbox| match team.rank() {
+                    2 => Err(Error::other("no room")),
+                    me if me == from => {
+                        both.wait();
+                        (0..400).try_for_each(|_| outbox.send(page, 1 - me))
+                    }
+                    _ => (0..64).try_for_each(|_| outbox.send(page, 2)),
+                });
+                if team.rank() < 2 {
+                    let outcome = phase.send([0; 512], team.rank()).and(phase.finish());
+                    assert!(matches!(outcome, Err(Error::PeerLost { rank: 2, .. })), "{outcome:?}");
+                } else {
+                    thread::sleep(Duration::from_millis(50));
+                    if !drops {
+                        assert_fails(phase.finish(), "Other", "no room");
+                    } else {
+                        drop(phase);
+                    }
+                }
                 team.barrier()
             });
         }
