@@ -111,7 +111,10 @@ impl Drop for Helper {
             Some(thread) if self.process == std::process::id() => {
                 self.shared.must_stop.store(true, Relaxed);
                 thread.thread().unpark();
-                let _ = thread.join();
+                // A waker or the destructor of a buffer may drop the last team on the thread itself.
+                if thread.thread().id() != thread::current().id() {
+                    let _ = thread.join();
+                }
             }
             thread => std::mem::forget(thread),
         }
