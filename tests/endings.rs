@@ -24,6 +24,7 @@ fn launched() -> unicomm::Result<()> {
     match case.as_str() {
         "drop" => {}
         "late" => meet_after_rank_0_has_ended(&world)?,
+        "unsent" => receive_dropped_sends_of_rank_0(&world)?,
         "abort" if rank + 1 == size => {
             eprintln!("the last rank aborts");
             // Its low byte is zero, which must not pass for success.
@@ -41,6 +42,17 @@ fn launched() -> unicomm::Result<()> {
         _ => panic!("there is no case {case:?}"),
     }
     println!("\npassed: rank {rank} of {size} on {} nodes", world.topology().node_count());
+    Ok(())
+}
+
+/// Rank 0 is exiting by the time that the others ask for its data.
+fn receive_dropped_sends_of_rank_0(world: &unicomm::Team) -> unicomm::Result<()> {
+    let data = |rank| vec![rank; 1 << 20];
+    if world.rank() == 0 {
+        return (1..world.size()).try_for_each(|rank| world.start_send(data(rank), rank, 0).map(drop));
+    }
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    assert!(world.recv_vec::<usize>(0, 0)?.0 == data(world.rank()));
     Ok(())
 }
 

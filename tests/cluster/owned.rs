@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use unicomm::{Config, Op, Pending, Result, Team, Waitable, wait_any, wait_some};
 
 use crate::support::data::{Random, assert_same, long, pattern};
+use crate::support::job::{Job, report};
 use crate::support::run::{Deadline, Tuning, Way, run};
 use crate::support::{assert_mentions, dawdle, neighbours, panic_quietly};
 
@@ -390,7 +391,6 @@ fn requests_outlive_their_team() {
             let (done, receive) = (team.start_recv::<u8>(0, 1)?, team.start_recv::<u8>(1, 0)?);
             team.send(&[3_u8], 0, 1)?;
             let (send, sum) = (team.start_send(counted(), 1, 0)?, team.start_all_reduce(counted(), Op::Sum)?);
-            drop(team.start_send(counted(), 1, 0)?);
             let tasks = (thread::spawn(|| block_on(receive).0), thread::spawn(|| send.wait()));
             dawdle();
             drop(team);
@@ -418,6 +418,159 @@ fn a_future_times_out_as_a_wait_does() {
             assert_mentions(&assert_fails!(block_on(request).0, Timeout { .. }), &["recv", &line, "rank 1"]);
         }
         over.wait();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_future_times_out_while_others_come_and_go() {
+    let over = Barrier::new(2);
+    on_one_node_and_two(Config::new().timeout(Duration::from_millis(200)), |team| {
+        if team.rank() == 0 {
+            let poll = |it: &mut Pending<_>| Pin::new(it).poll(&mut Context::from_waker(Waker::noop()));
+            let (line, mut stuck, began) = (here!(), team.start_recv::<u8>(1, 0)?, Instant::now());
+            let outcome = loop {
+                let mut other = team.start_recv::<u8>(0, 1)?;
+                assert!(poll(&mut other).is_pending() && began.elapsed() < PATIENCE);
+                if let Poll::Ready(outcome) = poll(&mut stuck) {
+                    break outcome;
+                }
+                thread::sleep(Duration::from_millis(1));
+            };
+            assert_mentions(&assert_fails!(outcome, Timeout { .. }), &["recv", &line, "rank 1"]);
+        }
+        over.wait();
+        Ok(())
+    });
+}
+
+const LONG: usize = 2 << 20;
+
+/// Rank 0 drops sends and a collective, and then `leaves`. Rank 2 takes nothing, and rank 1 comes late.
+fn leave_with_dropped_requests(world: Team, leaves: impl FnOnce(Team, Team) -> Result<()>) -> Result<()> {
+    let (team, pair) = (world.duplicate()?, world.split(world.rank() / 2, 0)?);
+    match world.rank() {
+        0 => {
+            [2, 1].into_iter().try_for_each(|to| team.start_send(pattern(&[to], LONG), to, 0).map(drop))?;
+            drop(pair.start_all_reduce(vec![1_u8; LONG], Op::Sum)?);
+            drop(pair);
+            return leaves(world, team);
+        }
+        1 => {
+            thread::sleep(Duration::from_millis(30));
+            let mut sums = vec![2_u8; LONG];
+            pair.all_reduce(&mut sums, Op::Sum)?;
+            assert_same(&sums, &vec![3; LONG], "a sum");
+            assert_same(&team.recv_vec(0, 0)?.0, &pattern(&[1], LONG), "a send that was dropped");
+            assert_fails!(team.recv_vec::<u8>(0, 0), PeerLost { rank: 0, .. });
+        }
+        _ => drop(team),
+    }
+    // It fails unless rank 0 finalizes too.
+    let _ = world.finalize();
+    Ok(())
+}
+
+#[test]
+fn dropped_requests_outlast_their_team_and_their_thread() {
+    let _deadline = Deadline::new("dropped requests of a thread");
+    let ways: [fn(Team, Team) -> Result<()>; 3] = [
+        |_, _| Ok(()),
+        |_, team| {
+            std::mem::forget(team);
+            Ok(())
+        },
+        |world, team| {
+            drop(team);
+            world.finalize()
+        },
+    ];
+    for (layout, way) in [[0, 0, 0], [0, 1, 1]].iter().flat_map(|layout| ways.map(|way| (layout, way))) {
+        Tuning::Default.config().threads_on_nodes(layout, |it| leave_with_dropped_requests(it, way)).unwrap();
+    }
+}
+
+#[test]
+fn an_exit_waits_for_dropped_requests_only_with_status_0() {
+    let job = Job::of(|world, words| {
+        if let ["drop" | "exit"] = words {
+            let leaves = |_, _| if words == ["exit"] { std::process::exit(0) } else { Ok(()) };
+            return leave_with_dropped_requests(world, leaves);
+        } else if world.rank() == 1 {
+            while world.lost().is_empty() {
+                dawdle();
+            }
+            return Ok(());
+        }
+        drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
+        drop(world);
+        std::process::exit(words[0].parse().unwrap())
+    });
+    for way in ["drop", "exit"] {
+        let outcome = job.run(3, way, &[]);
+        assert_eq!(outcome.status, Some(0), "{outcome:?}");
+    }
+    assert_eq!(job.run(2, "3", &[]).status, Some(3));
+    let outcome = job.run(2, "0", &[("UNICOMM_TIMEOUT", "500ms")]);
+    assert_eq!(outcome.status, Some(1), "{outcome:?}");
+    assert_mentions(&outcome.stderr, &["rank 0 fails: send at", "UNICOMM_TIMEOUT"]);
+}
+
+#[test]
+fn dropped_requests_that_nobody_takes_hold_no_rank_for_ever() {
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        drop(team.start_send(vec![0_u8; LONG], 1 - team.rank(), 0)?);
+        if team.rank() == 0 { team.start_barrier().map(drop) } else { Ok(()) }
+    });
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        let part = team.duplicate()?;
+        if team.rank() == 0 {
+            drop(part.start_send(vec![0_u8; LONG], 1, 0)?);
+            drop(part);
+        }
+        team.finalize()
+    });
+}
+
+#[test]
+fn a_receiver_that_waits_for_another_message_than_a_dropped_one_is_in_a_deadlock() {
+    let job = Job::of(|world, _| match world.rank() {
+        0 => world.start_send(vec![0_u8; LONG], 1, 0).map(drop),
+        _ => {
+            assert_fails!(world.recv_vec::<u8>(0, 1), Deadlock { .. });
+            report("proved");
+            Ok(())
+        }
+    });
+    let outcome = job.run(2, "", &[("UNICOMM_WARN_AFTER", "100ms"), ("UNICOMM_KEEP_GOING", "on")]);
+    assert_eq!(outcome.reports(), ["proved"], "{outcome:?}");
+}
+
+#[test]
+fn a_buffer_may_drop_the_last_team() {
+    struct Holding(Vec<u8>, mpsc::Receiver<Team>, mpsc::Sender<()>);
+    impl AsRef<[u8]> for Holding {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Holding {
+        fn drop(&mut self) {
+            drop(self.1.recv());
+            self.2.send(()).unwrap();
+        }
+    }
+    let given = Barrier::new(2);
+    on_one_node_and_two(Tuning::Default.config(), |team| {
+        if team.rank() == 1 {
+            given.wait();
+            return team.recv_vec::<u8>(0, 0).map(drop);
+        }
+        let ((give, take), (tell, told)) = (mpsc::channel(), mpsc::channel());
+        drop(team.start_send(Holding(vec![0; LONG], take, tell), 1, 0)?);
+        give.send(team).unwrap();
+        given.wait();
+        told.recv_timeout(PATIENCE).expect("dropping the team has panicked");
         Ok(())
     });
 }

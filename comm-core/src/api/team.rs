@@ -25,7 +25,8 @@ use crate::shm::Region;
 ///
 /// All ranks of a team must call its collectives in the same order, with arguments that agree;
 /// otherwise all get [`Error::Mismatch`](crate::Error::Mismatch). Dropping a team waits for nobody,
-/// and ranks that still need this one get [`Error::PeerLost`](crate::Error::PeerLost).
+/// and ranks that still need this one get [`Error::PeerLost`](crate::Error::PeerLost). Requests that were dropped before
+/// it still run to their end.
 ///
 /// ```
 /// # use comm_core::internal::facade as unicomm;
@@ -163,13 +164,15 @@ impl Team {
             self.waiter("finalize").until(look, || Awaited::Ranks(Vec::new()))?;
         }
         self.collectives().meet(Signature::new(Call::Finalize))?;
+        // Dropped requests have gone on during that wait, and no rank will take their data now.
+        self.owned.is_finalized.set(true);
         self.group().remove_windows(None);
         drop(call);
         let job = &self.group().job;
         match self.role {
             Role::Part => Ok(()),
             Role::Survivors if job.has_open_world() => Ok(()),
-            _ => self.finish_trace().and_then(|()| job.leave()),
+            _ => self.finish_trace().and_then(|()| job.leave()).and_then(|()| job.closing.join()),
         }
     }
 
@@ -187,8 +190,12 @@ impl Drop for Team {
         let group = self.group();
         // The others may end as soon as they hear of this, and rank 0 takes in the trace.
         group.job.trace.iter().filter(|_| self.role != Role::Part).for_each(|trace| trace.flush());
+        let is_held_here = group.segment.region.is_held_here();
+        if is_held_here && self.owned.end_later(&self.state) {
+            return;
+        }
         group.end(if std::thread::panicking() { ExitState::Panicked } else { ExitState::Left });
-        if group.segment.region.is_held_here() {
+        if is_held_here {
             self.owned.end(&self.state);
             group.leave_job_if_last();
             if self.role == Role::World {

@@ -89,7 +89,9 @@ fn run<R: Send>(
         let mut job = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let job = job.insert(Job::new((node.clone(), network), rank, settings.clone(), Arc::default())?);
-            body(super::start::start(job, size)?)
+            let output = body(super::start::start(job, size)?)?;
+            job.close_teams();
+            job.closing.join().map(|()| output)
         }));
         let exit_state = match outcome {
             Ok(Ok(_)) => ExitState::Left,
@@ -98,7 +100,10 @@ fn run<R: Send>(
         };
         node.depart(rank, exit_state);
         // Teams that the body has returned or leaked end with it.
-        job.inspect(|job| job.end_teams(exit_state));
+        if let Some(job) = job {
+            job.end_teams(exit_state);
+            let _ = job.closing.join();
+        }
         outcome
     };
     let outcomes: Vec<_> = std::thread::scope(|scope| {

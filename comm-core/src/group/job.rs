@@ -13,6 +13,7 @@ use crate::base::reduce::Simd;
 use crate::base::settings::{Choice, Settings};
 use crate::base::statistics::CounterPool;
 use crate::base::system::{lock, this_thread};
+use crate::group::closing::ClosingTeams;
 use crate::group::trace::{Trace, TraceWriter};
 use crate::group::{CLOSED, Group};
 use crate::net::Network;
@@ -57,6 +58,7 @@ pub(crate) struct Job {
     pub(crate) is_status_taken: AtomicBool,
     /// When the rank published its last error, if that still stands.
     pub(crate) failed_at: Mutex<Option<Instant>>,
+    pub(crate) closing: Arc<ClosingTeams>,
     groups: Mutex<Vec<Weak<Group>>>,
     bootstrap: SharedBootstrap,
     /// A forked child has a copy of the bootstrap, but no right to it.
@@ -100,6 +102,7 @@ impl Job {
             background_steps: AtomicU64::new(0),
             is_status_taken: AtomicBool::new(false),
             failed_at: Mutex::default(),
+            closing: Arc::default(),
             groups: Mutex::default(),
             bootstrap,
             process: std::process::id(),
@@ -134,6 +137,8 @@ impl Job {
     /// Whether that is certain. The caller has `held` of the rank's teams and contexts borrowed.
     pub(crate) fn is_single_threaded(&self, held: usize) -> bool {
         let handles = self.node.count_team(self.rank, 0) as usize + self.contexts.load(Relaxed);
+        // The program can start nothing in a team that is closing.
+        let held = held + self.groups().iter().filter(|group| group.is_closing()).count();
         self.watched.load(Relaxed) == 0 && (handles <= held || self.has_one_thread() && is_only_thread())
     }
 
@@ -200,9 +205,12 @@ impl Job {
         groups.push(Arc::downgrade(group));
     }
 
+    pub(super) fn groups(&self) -> Vec<Arc<Group>> {
+        lock(&self.groups).iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub(crate) fn has_open_world(&self) -> bool {
-        let mut groups = lock(&self.groups).clone().into_iter().filter_map(|group| group.upgrade());
-        groups.any(|group| group.name == WORLD && group.check().is_ok())
+        self.groups().iter().any(|group| group.name == WORLD && group.check().is_ok() && !group.is_closing())
     }
 
     pub(crate) fn end_teams(&self, exit_state: ExitState) {

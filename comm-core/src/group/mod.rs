@@ -2,6 +2,7 @@
 
 mod agreement;
 mod cause;
+mod closing;
 pub(crate) mod fork;
 pub(crate) mod job;
 mod losses;
@@ -15,6 +16,7 @@ mod windows;
 pub(crate) mod wire_up;
 
 pub(crate) use agreement::Agreement;
+pub(crate) use closing::Orphans;
 pub(crate) use mismatch::with_sites;
 pub(crate) use span::{REMOTE, Span};
 pub(crate) use state::{CLOSED, COUNTING, Group, TRACING};

@@ -1,12 +1,12 @@
 //! What a team shares with its contexts and arrays: who is in it, and whether it still works.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::losses::Losses;
 use super::windows::Windows;
-use super::{REMOTE, Span, Topology};
+use super::{Orphans, REMOTE, Span, Topology};
 use crate::base::exit_state::{Departure, Exit, ExitState};
 use crate::base::label::TeamId;
 use crate::base::status::FAILED;
@@ -46,6 +46,8 @@ pub(crate) struct Group {
     pub(crate) thread: AtomicUsize,
     /// How many owned requests there are, with those that were dropped and have yet to end.
     pub(crate) owned_requests: Arc<AtomicUsize>,
+    pub(super) orphans: OnceLock<Weak<dyn Orphans>>,
+    pub(super) has_closing_thread: AtomicBool,
     pub(super) windows: Mutex<Windows>,
     pub(super) losses: Mutex<Losses>,
     failure: OnceLock<Error>,
@@ -79,6 +81,8 @@ impl Group {
             job: job.clone(),
             thread: AtomicUsize::new(this_thread()),
             owned_requests: Arc::default(),
+            orphans: OnceLock::new(),
+            has_closing_thread: AtomicBool::new(false),
             windows: Mutex::default(),
             losses: Mutex::default(),
             failure: OnceLock::new(),

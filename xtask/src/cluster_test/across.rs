@@ -107,6 +107,9 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     for launcher in [&Launcher::OpenMpi(Conda), &Launcher::TorchrunVariables, &hydra, &slurm] {
         add(true, launcher, Halves(6), Link::Tcp, &[Check::Run(Ending("late"))]);
     }
+    for link in [Link::Tcp, ucx, mpich4] {
+        add(true, &hydra, Halves(4), link, &[Check::Run(Ending("unsent"))]);
+    }
     add(true, &hydra, Halves(4), Link::Tcp, &[DIFFERENT_LINKS]);
     add(true, &hydra, Halves(2), Link::Tcp, &[UNREACHABLE]);
     add(true, &hydra, Halves(4), ucx, &[UCX_ABSENT]);

@@ -11,20 +11,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Key;
 use super::pending::Kept;
 use super::waiting::{GLANCE_EVERY, Handle, Holder};
 use crate::api::team::Team;
 use crate::base::background;
+use crate::base::label::{Lane, TransferId};
 use crate::base::site::Line;
+use crate::base::sync::now;
 use crate::base::system::lock;
 use crate::collective::{Guest, TeamState, Ticket};
 use crate::diagnose::report::new_watchdog;
-use crate::group::{CLOSED, Group};
-use crate::p2p::Endpoint;
-use crate::progress::{Background, Caller, ListId, Step, Waiter};
+use crate::group::{CLOSED, Group, Orphans};
+use crate::p2p::{Endpoint, Filter};
+use crate::progress::{Awaited, Background, Caller, ListId, Lull, Rest, Step, Waiter, Watchdog};
 use crate::{Error, Result};
 
 /// The team's end of its owned requests. It is empty until the first.
@@ -32,6 +34,7 @@ use crate::{Error, Result};
 pub(in crate::api) struct OwnedRequests {
     owned: OnceCell<Arc<Owned>>,
     list: Cell<Option<ListId>>,
+    pub(in crate::api) is_finalized: Cell<bool>,
 }
 
 /// What a team and its owned requests share.
@@ -45,15 +48,27 @@ pub(super) struct Owned {
     has_orphans: AtomicBool,
 }
 
+/// The call that a request is, and where it was started.
+type Call = (&'static str, Option<Line>);
+
+/// When an awaited request was last seen to advance, and how far it had come.
+#[derive(Clone, Copy)]
+pub(super) struct Clock {
+    since: u64,
+    advance: u64,
+}
+
+/// An awaited request that has outlasted `UNICOMM_TIMEOUT`, with the watchdog that is finding out why.
+type Overdue<'a> = Option<(Key, Box<dyn Watchdog + 'a>)>;
+
 #[derive(Default)]
 struct Table {
-    /// With the call that each request is.
-    wakers: BTreeMap<Key, (Waker, (&'static str, Option<Line>))>,
+    wakers: BTreeMap<Key, (Waker, Call, Clock)>,
     /// Why the wait for a woken request has failed.
     errors: BTreeMap<Key, Error>,
     /// Grows whenever a waker comes or goes.
     changes: u64,
-    orphans: BTreeMap<Key, Kept>,
+    orphans: BTreeMap<Key, (Kept, Call)>,
     /// The thread that waits for the requests with wakers.
     thread: Option<JoinHandle<()>>,
     /// The team has been dropped, and nothing touches the buffers of its requests any more.
@@ -73,6 +88,7 @@ impl OwnedRequests {
                 (team.state.guest(), team.caller().group.clone(), Default::default());
             let owned = Arc::new(Owned { guest, group, callers, table, has_orphans });
             team.state.helper.add(owned.clone());
+            team.group().watch_orphans(Arc::<Owned>::downgrade(&owned));
             owned
         })
     }
@@ -85,13 +101,36 @@ impl OwnedRequests {
         list
     }
 
+    /// For a team that is being dropped, except in a forked child. Says whether it stays open for its orphans. Another
+    /// thread then ends it, and counts it out of the job.
+    pub(in crate::api) fn end_later(&self, state: &TeamState) -> bool {
+        let may_stay = !self.is_finalized.get() && !thread::panicking();
+        let Some(owned) = self.owned.get().filter(|owned| may_stay && owned.has_requests()) else {
+            return false;
+        };
+        state.helper.remove(&**owned);
+        owned.attend();
+        let theirs = owned.clone();
+        owned.group.end_after_orphans(move || {
+            theirs.end();
+            theirs.group.leave_job_if_last();
+        })
+    }
+
     /// Comes once the team is closed, except in a forked child.
     pub(in crate::api) fn end(&self, state: &TeamState) {
         let Some(owned) = self.owned.get() else { return };
         state.helper.remove(&**owned);
-        // Whoever takes the endpoint after this borrow finds the team closed.
-        drop(state.endpoint());
-        let mut table = lock(&owned.table);
+        owned.end();
+    }
+}
+
+impl Owned {
+    /// The team is closed, and its owner is done with it.
+    fn end(&self) {
+        // Whoever takes the endpoint after this finds the team closed.
+        drop(self.guest.endpoint());
+        let mut table = lock(&self.table);
         let (orphans, thread) = (std::mem::take(&mut table.orphans), table.thread.take());
         table.has_ended = true;
         drop(table);
@@ -100,12 +139,10 @@ impl OwnedRequests {
             thread.thread().unpark();
             let _ = thread.join();
         }
-        owned.fail_wakers(&owned.group.failure());
+        self.fail_wakers(&self.group.failure());
         orphans.into_values().for_each(|buffers| guarded(|| drop(buffers)));
     }
-}
 
-impl Owned {
     /// A forked child may have inherited any lock from a thread that it does not have.
     #[inline]
     fn is_forked(&self) -> bool {
@@ -125,7 +162,7 @@ impl Owned {
 
     /// Takes over a request that is dropped before it has been finished, and its count as a guest.
     #[cold]
-    pub(super) fn adopt(&self, key: Key, buffers: Kept) {
+    pub(super) fn adopt(&self, key: Key, buffers: Kept, call: Call) {
         let Some(mut endpoint) = (!self.is_forked()).then(|| self.guest.endpoint()).flatten() else { return };
         let mut table = lock(&self.table);
         let is_over = match key {
@@ -141,7 +178,7 @@ impl Owned {
             drop((table, endpoint));
             self.guest.leave();
         } else {
-            table.orphans.insert(key, buffers);
+            table.orphans.insert(key, (buffers, call));
             self.has_orphans.store(true, Relaxed);
         }
     }
@@ -155,7 +192,12 @@ impl Owned {
     }
 
     /// Has `waker` woken when the request is done or the team fails. Returns false if that has happened already.
-    pub(super) fn register(self: &Arc<Self>, request: Handle<'_>, waker: &Waker) -> Result<bool> {
+    pub(super) fn register(
+        self: &Arc<Self>,
+        request: Handle<'_>,
+        waker: &Waker,
+        clock: Option<Clock>,
+    ) -> Result<bool> {
         let (waker, mut endpoint) = (waker.clone(), self.guest.endpoint());
         let mut table = lock(&self.table);
         let is_done = match (request.key, &mut endpoint) {
@@ -172,7 +214,8 @@ impl Owned {
             none => none.insert(background::spawn("unicomm waker", move || owned.serve())?),
         };
         let thread = thread.thread().clone();
-        table.wakers.insert(request.key, (waker, (request.operation, request.line)));
+        let clock = clock.unwrap_or_else(|| Clock { since: now(), advance: 0 });
+        table.wakers.insert(request.key, (waker, (request.operation, request.line), clock));
         table.changes += 1;
         drop((table, endpoint));
         thread.unpark();
@@ -181,10 +224,11 @@ impl Owned {
     }
 
     /// Returns the error that ended the wait for the request, if one has.
-    pub(super) fn forget_waker(&self, key: Key) -> Option<Error> {
+    pub(super) fn forget_waker(&self, key: Key, clock: &mut Option<Clock>) -> Option<Error> {
         let mut table = (!self.is_forked()).then(|| lock(&self.table))?;
         let (waker, error) = (table.wakers.remove(&key), table.errors.remove(&key));
         table.changes += u64::from(waker.is_some());
+        *clock = waker.as_ref().map(|it| it.2);
         drop(table);
         error
     }
@@ -218,7 +262,7 @@ impl Owned {
         self.has_orphans.store(!table.orphans.is_empty(), Relaxed);
         let changes = table.changes;
         drop((table, endpoint));
-        wakers.into_iter().for_each(|(waker, _)| guarded(|| waker.wake()));
+        wakers.into_iter().for_each(|(waker, ..)| guarded(|| waker.wake()));
         orphans.into_iter().for_each(|buffers| guarded(|| drop(buffers)));
         changes
     }
@@ -235,13 +279,13 @@ impl Owned {
         let wakers = BTreeMap::from_iter(table.wakers.extract_if(.., is_concerned));
         table.errors.extend(wakers.keys().map(|&key| (key, error.clone())));
         drop((table, endpoint));
-        wakers.into_values().for_each(|(waker, _)| guarded(|| waker.wake()));
+        wakers.into_values().for_each(|(waker, ..)| guarded(|| waker.wake()));
     }
 
     /// The thread's body. While there are wakers it waits as any call does, so it finds lost ranks, reports and times out.
     fn serve(&self) {
         background::count_as_programs();
-        let mut glanced_at = Instant::now();
+        let mut watch = (Instant::now(), None);
         loop {
             let table = lock(&self.table);
             let (first, changes, has_ended) =
@@ -249,28 +293,93 @@ impl Owned {
             drop(table);
             match first {
                 Some(call) => {
-                    let wait = |waiter: Waiter<'_>| self.wait_for_change(waiter, changes, &mut glanced_at);
+                    let wait = |waiter: Waiter<'_>| self.wait_for_change(waiter, changes, &mut watch);
                     if let Err(error) = Holder::Guest(self).with_waiter(call, wait) {
                         self.fail_wakers(&error);
                     }
                 }
                 None if has_ended => return,
-                None => thread::park(),
+                None => {
+                    watch.1 = None;
+                    thread::park();
+                }
             }
         }
     }
 
-    fn wait_for_change(&self, waiter: Waiter<'_>, changes: u64, glanced_at: &mut Instant) -> Result<()> {
-        // The keys are read only once the endpoint is held. So their transfers stay, since a request forgets its waker first.
-        let keys =
-            || std::iter::once(()).flat_map(|()| Vec::from_iter(lock(&self.table).wakers.keys().copied()));
+    /// The keys are read only once the endpoint is held. So their transfers stay, since a request forgets its waker first.
+    fn keys<'a>(&'a self, pick: impl Fn(&Table) -> Vec<Key> + 'a) -> impl Iterator<Item = Key> + 'a {
+        std::iter::once(()).flat_map(move |()| pick(&lock(&self.table)))
+    }
+
+    /// Whom a listed request needs, and a number that changes whenever it advances.
+    fn state_of(&self, endpoint: &Endpoint, key: Key) -> (Awaited, u64) {
+        let (awaited, steps) = match key {
+            Key::Transfer(id) => (Some(endpoint.awaited(id)), endpoint.bytes_moved(id) as u64),
+            _ => (self.guest.awaited(endpoint), self.guest.tally().steps()),
+        };
+        let awaited = awaited.unwrap_or(Awaited::Ranks(Vec::new()));
+        let in_link = self.group.span.as_ref().zip(awaited.ranks()).map_or(0, |(span, ranks)| {
+            let locked = span.network.lock();
+            ranks.iter().map(|&rank| locked.progress_with(self.group.members[rank])).sum()
+        });
+        (awaited, steps + in_link)
+    }
+
+    /// Fails an awaited request that has not advanced for `UNICOMM_TIMEOUT`, whatever the others have done.
+    fn time_out<'a>(&'a self, overdue: &mut Overdue<'a>) {
+        let Some(limit) = self.group.job.settings.timeout else { return };
+        let Some(endpoint) = self.guest.endpoint() else { return };
+        let (mut table, time, mut oldest) = (lock(&self.table), now(), None::<(u64, Key, Call, Awaited)>);
+        for (&key, (_, call, clock)) in &mut table.wakers {
+            let (awaited, advance) = self.state_of(&endpoint, key);
+            if advance != clock.advance || matches!(key, Key::Transfer(id) if endpoint.is_done(id)) {
+                *clock = Clock { since: time, advance };
+            } else if oldest.as_ref().is_none_or(|it| clock.since < it.0) {
+                oldest = Some((clock.since, key, *call, awaited));
+            }
+        }
+        drop((table, endpoint));
+        let waited = Duration::from_nanos(oldest.as_ref().map_or(0, |it| time.saturating_sub(it.0)));
+        let Some((began, key, call, awaited)) = oldest.filter(|_| waited >= limit) else {
+            return *overdue = None;
+        };
+        overdue.take_if(|it| it.0 != key);
+        let (_, watchdog) = overdue.get_or_insert_with(|| (key, new_watchdog(&self.group)));
+        let lull = Lull { began, waited, rest: Rest::Active };
+        let Err(error) =
+            Holder::Guest(self).with_waiter(call, |waiter| watchdog.watch(waiter, lull, &awaited))
+        else {
+            return;
+        };
+        *overdue = None;
+        let mut table = lock(&self.table);
+        // The number may be that of a later transfer by now.
+        let Some((_, (waker, ..))) = table.wakers.extract_if(key..=key, |_, it| it.2.since == began).next()
+        else {
+            return;
+        };
+        table.errors.insert(key, error);
+        table.changes += 1;
+        drop(table);
+        guarded(|| waker.wake());
+    }
+
+    fn wait_for_change<'a>(
+        &'a self,
+        waiter: Waiter<'_>,
+        changes: u64,
+        (glanced_at, overdue): &mut (Instant, Overdue<'a>),
+    ) -> Result<()> {
+        let keys = || self.keys(|table| table.wakers.keys().copied().collect());
         let (holder, mut seen) = (Holder::Guest(self), 0);
         let (has_changed, awaited) =
             (|| (self.attend() != changes).then_some(()), || holder.awaited(keys(), true));
         let look = || {
-            // The wait begins anew with each change, and requests that come and go must not hide a lost rank.
+            // The wait begins anew with each change, and requests that come and go must not hide a lost rank or a timeout.
             if glanced_at.elapsed() >= GLANCE_EVERY {
                 *glanced_at = Instant::now();
+                self.time_out(overdue);
                 if let Err(error) = waiter.glance(has_changed, awaited) {
                     return Step::Done(Err(error));
                 } else if std::mem::replace(&mut seen, holder.advance(keys())) != seen {
@@ -280,6 +389,62 @@ impl Owned {
             has_changed().map(Ok).into()
         };
         waiter.drive_until(look, awaited)?
+    }
+}
+
+impl Owned {
+    /// A number that changes as an orphan advances. `None` once it has ended, or if it is a transfer with a rank that is gone.
+    fn advance_of_orphan(&self, key: Key) -> Option<u64> {
+        let endpoint = self.guest.endpoint()?;
+        lock(&self.table).orphans.contains_key(&key).then_some(())?;
+        let (awaited, advance) = self.state_of(&endpoint, key);
+        let is_gone = |&rank: &usize| self.group.departure_of(rank).is_some();
+        (matches!(key, Key::Collective(_)) || !awaited.ranks()?.iter().any(is_gone)).then_some(advance)
+    }
+
+    /// Throws away the messages that no receive wants, or ranks whose orphans are for each other would wait for ever.
+    fn discard_arrivals(&self, receive: &mut Option<TransferId>) {
+        let Some(mut endpoint) = self.guest.endpoint().filter(|_| self.group.check().is_ok()) else { return };
+        while receive.is_none_or(|id| endpoint.is_done(id)) {
+            let _ = receive.map(|id| endpoint.finish(id));
+            let filter = Filter { from: None, tag: None, lane: Lane::User };
+            // SAFETY: nothing is written to an empty buffer.
+            *receive = Some(unsafe { endpoint.start_recv(&self.group, &mut [], 1, filter, None) });
+        }
+    }
+}
+
+/// They are awaited one at a time, and collectives last, so that the loss of one rank keeps no message from another.
+impl Orphans for Owned {
+    fn has_any(&self) -> bool {
+        self.has_orphans.load(Relaxed)
+    }
+
+    fn await_all(&self) -> Result<()> {
+        let (holder, mut discarding) = (Holder::Guest(self), None);
+        loop {
+            let mut left = Vec::from_iter(lock(&self.table).orphans.iter().map(|(&key, it)| (key, it.1)));
+            left.retain(|&(key, _)| self.advance_of_orphan(key).is_some());
+            if left.is_empty() {
+                return Ok(());
+            }
+            for (key, call) in left {
+                let mut seen = 0;
+                let look = || {
+                    self.discard_arrivals(&mut discarding);
+                    self.attend();
+                    match self.advance_of_orphan(key) {
+                        None => Step::Done(()),
+                        Some(advance) if std::mem::replace(&mut seen, advance) != advance => Step::Moved,
+                        Some(_) => Step::Idle,
+                    }
+                };
+                let listed =
+                    move |table: &Table| Vec::from_iter(table.orphans.contains_key(&key).then_some(key));
+                let awaited = || holder.awaited(self.keys(listed), true);
+                holder.with_waiter(call, |waiter| waiter.drive_until(look, awaited))?;
+            }
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Key;
-use super::owned::Owned;
+use super::owned::{Clock, Owned};
 use super::waiting::{Handle, Holder, Sealed, Waitable, wait_for};
 use crate::api::messages::Status;
 use crate::api::team::Team;
@@ -30,8 +30,8 @@ const QUICK_TURNS: u32 = 128;
 /// The call goes on in the background. Any thread can [`wait`](Self::wait) for it, whatever the team's own thread is
 /// doing, and any executor can `.await` it. If the call fails, its buffers are dropped.
 ///
-/// Dropping it never waits. A receive that has not matched a message is withdrawn. Anything else runs to its end, or to
-/// that of the team, and its buffers may then be dropped on another thread.
+/// Dropping it never waits. A receive that has not matched a message is withdrawn. Anything else runs to its end, even if
+/// the team is dropped next, and its buffers may then be dropped on another thread.
 ///
 /// ```
 /// # use comm_core::internal::facade as unicomm;
@@ -87,6 +87,8 @@ struct Running {
     key: Key,
     /// Whether a waker may be registered for it.
     is_awaited: bool,
+    /// Its waker has it meanwhile. A poll that replaces the waker must not begin it anew.
+    clock: Option<Clock>,
     operation: &'static str,
     line: Option<Line>,
     buffers: Option<Kept>,
@@ -119,7 +121,16 @@ impl Team {
         }
         self.state.admit_guest(matches!(key, Key::Collective(_)));
         let (owned, line, buffers) = (owned.clone(), self.caller().line.get(), Some(buffers));
-        let running = Running { owned, key, is_awaited: false, operation, line, buffers, explain: identity };
+        let running = Running {
+            owned,
+            key,
+            is_awaited: false,
+            clock: None,
+            operation,
+            line,
+            buffers,
+            explain: identity,
+        };
         Ok(Pending(State::Running(running, make)))
     }
 }
@@ -137,7 +148,7 @@ impl Running {
 
     #[inline]
     fn forget_waker(&mut self) -> Option<Error> {
-        std::mem::take(&mut self.is_awaited).then(|| self.owned.forget_waker(self.key))?
+        std::mem::take(&mut self.is_awaited).then(|| self.owned.forget_waker(self.key, &mut self.clock))?
     }
 
     /// Drives the team once if it must, and finishes the call if that is done. No waker is registered.
@@ -201,7 +212,7 @@ impl Drop for Running {
         self.forget_waker();
         match (self.key, self.buffers.take()) {
             (Key::Nothing, _) | (_, None) => self.owned.guest.leave(),
-            (key, Some(buffers)) => self.owned.adopt(key, buffers),
+            (key, Some(buffers)) => self.owned.adopt(key, buffers, (self.operation, self.line)),
         }
     }
 }
@@ -279,7 +290,7 @@ impl<O> Future for Pending<O> {
             {
                 break Err(error);
             }
-            match running.owned.register(running.handle(), context.waker()) {
+            match running.owned.register(running.handle(), context.waker(), running.clock) {
                 Ok(true) => {
                     running.is_awaited = true;
                     return Poll::Pending;
