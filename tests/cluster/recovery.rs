@@ -258,7 +258,7 @@ fn a_rank_that_dies_while_it_writes_to_an_inbox_holds_up_no_other() {
                 let page =
                     libc::mmap(std::ptr::null_mut(), 4096, 0, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
                 libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-                team.send(std::slice::from_raw_parts(page.cast::<u8>(), 4096), 0, 0)?;
+                team.send(std::slice::from_raw_parts(page.cast::<u8>(), 1000), 0, 0)?;
             },
             2 => {
                 assert_fails!(team.probe::<u8>(None, None), PeerLost { rank: 1, .. });

@@ -16,7 +16,7 @@ use crate::base::sync::modelled::{take_used, weaken};
 const COVERED: [&str; 9] = [
     "shm/rounds.rs",
     "shm/inbox.rs",
-    "shm/mod.rs",
+    "shm/exits.rs",
     "base/atom.rs",
     "api/one_sided.rs",
     "rma/segment.rs",
