@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use comm_core::internal::{Native, Sink};
+use comm_core::internal::{Native, Sink, testing};
 use unicomm::Result;
 
 use crate::link::Fabric;
@@ -13,6 +13,9 @@ use crate::simulate;
 
 /// The most puts that have been on their way at once. Only this file's test makes any.
 static MOST_AT_ONCE: AtomicUsize = AtomicUsize::new(0);
+
+/// While this is set, a put lands only if a frame follows it.
+static IS_SLOW: AtomicBool = AtomicBool::new(false);
 
 /// The ranks are threads, so a key is an address.
 #[derive(Default)]
@@ -35,7 +38,7 @@ impl Direct {
 
     /// Puts land only when there is nothing else to report. Says whether anything was reported.
     pub(crate) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.unreported.is_empty() {
+        if self.unreported.is_empty() && !IS_SLOW.load(SeqCst) {
             self.land_puts();
         }
         self.unreported.drain(..).map(|token| sink.done(token)).count() > 0
@@ -91,4 +94,31 @@ fn long_puts_overlap_and_still_keep_to_fences_and_quiet() {
         Ok(())
     });
     assert_eq!(MOST_AT_ONCE.load(SeqCst), 3);
+    an_array_stays_until_the_puts_into_it_have_landed();
+}
+
+/// Rank 1 is not its node's leader, so no frame of a collective follows its put.
+fn an_array_stays_until_the_puts_into_it_have_landed() {
+    let fabric = Fabric::new(3, 0);
+    fabric.is_native.store(true, SeqCst);
+    simulate(&[0, 0, 1], &fabric, |team| {
+        let (array, is_writer) = (team.alloc::<u8>(20_000)?, team.rank() == 1);
+        if is_writer {
+            // The first use asks for the key.
+            (0..3).try_for_each(|_| team.get(array.at(2, 0), &mut [0; 20_000]))?;
+            IS_SLOW.store(true, SeqCst);
+            team.put(array.at(2, 0), &[1; 20_000])?;
+        }
+        drop(array);
+        let windows_after_some_collectives = || {
+            (0..4).try_for_each(|_| team.all_reduce(&mut [0], unicomm::Op::Sum))?;
+            Ok::<_, unicomm::Error>(testing::counts(team).windows)
+        };
+        assert_eq!(windows_after_some_collectives()?, 1);
+        team.all_reduce(&mut [0], unicomm::Op::Sum)?;
+        IS_SLOW.store(false, SeqCst);
+        team.barrier()?;
+        assert_eq!(windows_after_some_collectives()?, 0);
+        Ok(())
+    });
 }

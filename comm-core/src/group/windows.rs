@@ -38,22 +38,34 @@ impl Group {
         lock(&self.windows).open.len()
     }
 
-    /// A bit for each key.
+    /// A bit for each key. A window that this rank's puts have yet to land in is left for a later collective.
     pub(crate) fn dropped_windows(&self) -> Vec<u64> {
-        lock(&self.windows).dropped.clone()
+        let windows = lock(&self.windows);
+        let mut bits = windows.dropped.clone();
+        let Some(locked) = self.span.as_ref().map(|span| span.network.lock()) else { return bits };
+        for key in keys_in(&windows.dropped)
+            .filter(|&key| windows.open.get(key).is_some_and(|&it| locked.is_putting_into(it)))
+        {
+            bits[key / 64] &= !(1 << (key % 64));
+            self.segment.header().drops.fetch_add(1, Relaxed);
+        }
+        bits
     }
 
     /// Removes the windows with these bits, or with `None` all.
     pub(crate) fn remove_windows(&self, bits: Option<&[u64]>) {
         let (Some(span), Windows { open, dropped }) = (&self.span, &mut *lock(&self.windows)) else { return };
-        for (word, own) in dropped.iter_mut().enumerate() {
-            let mut left = bits.map_or(u64::MAX, |bits| bits[word] & *own);
-            *own &= !left;
-            while left != 0 {
-                let key = 64 * word + left.trailing_zeros() as usize;
-                open.try_remove(key).inspect(|&window| span.network.lock().remove_window(window));
-                left &= left - 1;
-            }
+        let all_or_own = |(word, own): (usize, &u64)| bits.map_or(u64::MAX, |bits| bits[word] & own);
+        for key in keys_in(&Vec::from_iter(dropped.iter().enumerate().map(all_or_own))) {
+            dropped[key / 64] &= !(1 << (key % 64));
+            open.try_remove(key).inspect(|&window| span.network.lock().remove_window(window));
         }
     }
+}
+
+fn keys_in(bits: &[u64]) -> impl Iterator<Item = usize> {
+    let words = bits.iter().enumerate().filter(|(_, bits)| **bits != 0);
+    words.flat_map(|(word, bits)| {
+        (0..64).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| 64 * word + bit)
+    })
 }

@@ -33,6 +33,8 @@ pub(super) struct Window {
     own_key: Option<Vec<u8>>,
     /// The peers whose key has been asked for, and whether it has been learnt.
     keys: BTreeMap<usize, bool>,
+    /// For each peer: the count of writes to it after the last native put into this window.
+    native_puts: BTreeMap<usize, u64>,
 }
 
 fn native(link: &mut Option<Box<dyn Link>>) -> Option<&mut dyn Native> {
@@ -49,13 +51,28 @@ impl LockedLink {
         memory: Lent,
         copier: Copier,
     ) {
-        let (own_key, keys) = Default::default();
-        let window =
-            Window { team, region, memory, copier, is_closed: false, is_retired: false, own_key, keys };
+        let (own_key, keys, native_puts) = Default::default();
+        let window = Window {
+            team,
+            region,
+            memory,
+            copier,
+            is_closed: false,
+            is_retired: false,
+            own_key,
+            keys,
+            native_puts,
+        };
         if let Some(channel) = self.state.channels.get_mut(&team).filter(|it| it.is_open()) {
             channel.windows.insert(id);
             self.state.windows.insert(id, window);
         }
+    }
+
+    /// Whether a native put of this rank may yet land in the window. Unlike a frame, it would not find out that that is gone.
+    pub(crate) fn is_putting_into(&self, id: WindowId) -> bool {
+        let mut puts = self.state.windows.get(&id).into_iter().flat_map(|window| &window.native_puts);
+        puts.any(|(&peer, &writes)| self.loss_of(peer).is_none() && !self.has_landed(peer, writes))
     }
 
     /// Forgets a window that no rank will use again.

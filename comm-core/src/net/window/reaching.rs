@@ -80,9 +80,12 @@ impl LockedLink {
     ) -> Option<Token> {
         (data.len() >= SHORTEST_NATIVE_PUT && self.has_native_way(peer, id, true)).then_some(())?;
         // SAFETY: the caller's promise, and the key has been learnt.
-        self.start_native(peer, (data, true), owner, |native, at, part, token| unsafe {
+        let request = self.start_native(peer, (data, true), owner, |native, at, part, token| unsafe {
             native.put(peer, id, offset + at, part, [token, token + 1]);
-        })
+        });
+        let writes = self.state.peers[peer].writes;
+        self.state.windows.entry(id).and_modify(|window| _ = window.native_puts.insert(peer, writes));
+        request
     }
 
     /// Starts a get.
