@@ -119,6 +119,14 @@ impl Group {
         };
         let detail = format!("{call} on rank {} cannot finish: {account}", self.rank);
         let error = Error::peer_lost(first.rank, detail);
+        // Those who hear of it from this rank may reach the other well enough.
+        if matches!(departure.exit_state, ExitState::CutOff | ExitState::Unreached)
+            && history.text.is_empty()
+            && let Some(cut) = self.describe_cut(history.origin as usize)
+        {
+            history.text =
+                Text::new(format_args!("is lost to rank {} of the job, for which it {cut}", self.job.rank));
+        }
         self.note(&error, LastError { named: self.members[first.rank] as u32, ..history });
         self.job.blame(history.origin as usize);
         (error, first)
@@ -167,7 +175,14 @@ impl Group {
             ExitState::Revoked => "has revoked a team",
             ExitState::Panicked => "has panicked",
             ExitState::Died => "has died",
-            ExitState::CutOff | ExitState::Unreached => &self.describe_cut(rank),
+            ExitState::CutOff | ExitState::Unreached => {
+                let heard = if error.is_empty() {
+                    "could not be reached by another rank".into()
+                } else {
+                    error.to_string()
+                };
+                return format!("{name} {}", self.describe_cut(rank).unwrap_or(heard));
+            }
         };
         let after = if error.is_empty() { "" } else { ", after this error: " };
         format!("{name} {what}{after}{error}")

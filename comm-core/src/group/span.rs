@@ -80,16 +80,16 @@ impl Span {
 }
 
 impl Group {
-    /// What this rank's link says about the loss of a rank of the job, to follow its name in a message.
-    pub(super) fn describe_cut(&self, rank: usize) -> String {
-        let Some(network) = &self.job.network else { return "cannot be reached".into() };
+    /// What this rank's own link says about the loss of a rank of the job, to follow its name in a message.
+    pub(super) fn describe_cut(&self, rank: usize) -> Option<String> {
+        let network = self.job.network.as_ref()?;
         let link = network.link_name;
-        match network.lock().loss_of(rank) {
-            Some(Loss::Unreachable(tried) | Loss::Refused(tried)) => {
-                format!("cannot be reached over the {link} link: {tried}")
+        match network.lock().loss_of(rank)? {
+            Loss::Unreachable(tried) | Loss::Refused(tried) => {
+                Some(format!("cannot be reached over the {link} link: {tried}"))
             }
-            Some(Loss::Broken(cause)) => format!("was cut off from the {link} link: {cause}"),
-            _ => format!("has been given up, since another rank could not reach it over the {link} link"),
+            Loss::Broken(cause) => Some(format!("was cut off from the {link} link: {cause}")),
+            Loss::Closed => None,
         }
     }
 }
