@@ -60,6 +60,14 @@ impl Group {
         }
     }
 
+    /// Why a member of another node is out. If it could not reach one that is well on this node, the fault is taken for its own.
+    pub(super) fn as_seen_here(&self, member: usize, why: Departure) -> Departure {
+        let is_well = why.exit_state == ExitState::Unreached
+            && !self.is_remote(why.rank)
+            && self.departure_of(why.rank).is_none_or(|theirs| theirs.rank == member);
+        if is_well { Departure { rank: member, exit_state: ExitState::Failed } } else { why }
+    }
+
     /// What lies behind a departure: as its rank has said, or else as another member has heard.
     fn history_of(&self, departure: Departure) -> LastError {
         let bare @ LastError { named, .. } = self.without_history(departure);

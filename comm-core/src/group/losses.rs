@@ -34,6 +34,7 @@ impl Group {
     pub(crate) fn departures(&self) -> impl Iterator<Item = (usize, Departure)> {
         let on_node = self.topology.neighbours().iter().filter(|&&rank| rank != self.rank);
         let remote = self.span.iter().flat_map(|span| span.departures(&self.members, self.alarm(FAILED)));
+        let remote = remote.map(|(rank, why)| (rank, self.as_seen_here(rank, why)));
         on_node.filter_map(|&rank| Some((rank, self.departure_of(rank)?))).chain(remote)
     }
 

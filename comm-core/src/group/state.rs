@@ -255,7 +255,7 @@ impl Group {
     /// Why another member will do nothing more in this team, if so.
     pub(crate) fn departure_of(&self, rank: usize) -> Option<Departure> {
         if let Some(span) = self.span.as_ref().filter(|_| self.is_remote(rank)) {
-            return span.departure_of(rank);
+            return span.departure_of(rank).map(|why| self.as_seen_here(rank, why));
         }
         let exit_state = self.job.node.exit_state_of(self.members[rank]);
         let in_team = self.departure_at(self.local_rank_of(rank));

@@ -91,8 +91,11 @@ pub(super) fn judge(row: &Row, output: &str) -> Result<String, String> {
     };
     let succeeds = row.expected == Expected::Passes || row.recovers() && journal.one("shrunk").is_ok();
     // hydra gives a process the status 1 if it sees its PMI connection close only after it has reaped it.
-    let is_hydras = matches!(row.launcher, Launcher::Hydra(_)) && status == "1" && output.contains("(signal 1)");
-    require((status == "0") == succeeds || is_hydras && row.recovers(), || format!("its status was {status}"))?;
+    let is_hydras =
+        matches!(row.launcher, Launcher::Hydra(_)) && status == "1" && output.contains("(signal 1)");
+    require((status == "0") == succeeds || is_hydras && row.recovers(), || {
+        format!("its status was {status}")
+    })?;
     require(counted - struck < EVENTUALLY, || format!("the job took {:.1} s to end", counted - struck))?;
     if matches!(row.expected, Expected::Ended | Expected::EndedOrLost) {
         let lost = outcomes.iter().filter(|outcome| outcome.kind == "PeerLost").count();
