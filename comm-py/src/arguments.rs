@@ -1,10 +1,11 @@
 //! Makes a [`Call`] of Python's arguments, and runs or starts it.
 
+use comm_core::internal::untyped::with_shape;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use unicomm::Op;
 
-use crate::array::{Access, Array, Span};
+use crate::array::{Access, Array, Shape, Span};
 use crate::call::{Call, OVERLAP, Verb, operator};
 use crate::element::{Dtype, Element};
 use crate::error::{Failure, Outcome, Refusal};
@@ -82,6 +83,9 @@ impl<'py> Arguments<'_, 'py> {
         }
         if let Some((name, object)) = self.output.filter(|_| uses_output) {
             let access = if verb == Verb::Broadcast && is_root { Access::Read } else { Access::Write };
+            if let Some(input) = input.as_ref().filter(|_| Array::may_run_code(object)) {
+                input.pin(object.py());
+            }
             *output = Some(Array::of(object, name, access)?);
         }
         if let (Some(input), Some(output)) = (&mut *input, &*output) {
@@ -96,9 +100,13 @@ impl<'py> Arguments<'_, 'py> {
             }
         }
         let dtype = input.as_ref().or(output.as_ref()).map_or(Dtype::of(Element::U8), |array| array.dtype);
+        let shapes =
+            [&*input, &*output].map(|array| array.as_ref().map_or(Shape::default(), |array| array.shape));
         let [input, output] =
             [&*input, &*output].map(|array| array.as_ref().map_or(Span::EMPTY, |array| array.span));
-        let mut call = Call { verb, dtype, input, output, op: Op::Sum, peer, source, tag, counts: [&[]; 2] };
+        let mut call =
+            Call { verb, dtype, input, output, op: Op::Sum, peer, source, tag, counts: [&[]; 2], shape: 0 };
+        call.set_shapes(shapes, team.size, !team.job.is_torchs)?;
         if let Some((_, op)) = self.op {
             let name = op.cast::<PyString>().ok().and_then(|name| name.to_str().ok());
             let name = name.or(op.is_none().then_some("sum"));
@@ -119,17 +127,18 @@ impl<'py> Arguments<'_, 'py> {
     }
 
     #[inline(always)]
-    pub(crate) fn run(&self, team: &Team, verb: Verb) -> Outcome<Option<Status>> {
+    pub(crate) fn run(&self, py: Python<'py>, team: &Team, verb: Verb) -> Outcome<Option<Status>> {
         let mut held = Held::default();
         let call = self.convert(team, verb, &mut held).map_err(|refusal| refuse(team, verb, refusal))?;
         let call = Call { counts: [&held.counts[0], &held.counts[1]], ..call };
         // SAFETY: `convert` has checked the arrays, which are held.
         let status = team.enter(verb.name(), (&held.arrays, call.is_long()), |team| unsafe {
-            held.function
-                .as_ref()
-                .map_or_else(|| call.run(team), |function| function.run(&call, team).map(|()| None))
+            held.function.as_ref().map_or_else(
+                || call.run(team),
+                |function| with_shape(team, call.shape, || function.run(&call, team)).map(|()| None),
+            )
         })?;
-        held.arrays[1].iter_mut().for_each(Array::write_back);
+        Array::finish(py, held.arrays.iter_mut().flatten()).map_err(|refusal| refusal.of(verb.name()))?;
         Ok(status.map(|status| Status::new(status, call.dtype)))
     }
 
@@ -138,14 +147,7 @@ impl<'py> Arguments<'_, 'py> {
         let mut held = Held::default();
         let call = self.convert(team, verb, &mut held).and_then(|call| match held.function {
             Some(_) => Err("only a blocking call can run a function, or reduce this type; use that".into()),
-            None if team.job.is_torchs => Ok(call),
-            None => {
-                let mut given = held.arrays.iter_mut().zip([self.input, self.output]);
-                given.try_for_each(|(array, object)| {
-                    array.as_mut().zip(object).map_or(Ok(()), |(it, (_, object))| it.pin_for_good(object))
-                })?;
-                Ok(call)
-            }
+            None => Ok(call),
         });
         let call = Call {
             counts: [&held.counts[0], &held.counts[1]],

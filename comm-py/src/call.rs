@@ -1,9 +1,9 @@
 //! A message or a collective with its arguments in plain form, as Python and Numba both make it.
 
-use comm_core::internal::agreement;
+use comm_core::internal::{agreement, untyped};
 use unicomm::{Op, Reduce, Result, Status, Team};
 
-use crate::array::Span;
+use crate::array::{Shape, Span};
 use crate::element::{Dtype, Element, with_type};
 use crate::error::Refusal;
 
@@ -54,6 +54,8 @@ pub(crate) struct Call<'a> {
     pub(crate) tag: Option<u32>,
     /// In the core's elements.
     pub(crate) counts: [&'a [usize]; 2],
+    /// The code of the shape that the ranks compare.
+    pub(crate) shape: u32,
 }
 
 /// The operator with this name for arrays of `dtype`. Those on truth values are logical.
@@ -87,6 +89,33 @@ pub(crate) fn operator(name: &[u8], dtype: Dtype) -> Result<Op, Refusal> {
 pub(crate) const OVERLAP: &str = "the input and the output share memory; pass a copy of the input";
 
 impl Call<'_> {
+    /// Takes the shapes of the input and the output, on a team of `size` ranks. `is_strict` also compares the two.
+    #[inline]
+    pub(crate) fn set_shapes(
+        &mut self,
+        [input, output]: [Shape; 2],
+        size: usize,
+        is_strict: bool,
+    ) -> Result<(), Refusal> {
+        if input.code | output.code == 0 {
+            return Ok(());
+        }
+        let (own, whole, bytes) = match self.verb {
+            Verb::Broadcast | Verb::Reduce | Verb::AllReduce | Verb::Scan | Verb::ExclusiveScan => {
+                (output, output, 0)
+            }
+            Verb::Gather | Verb::AllGather => (input, output, self.input.len),
+            Verb::Scatter | Verb::ReduceScatter => (output, input, self.output.len),
+            Verb::AllToAll => (input, output, self.input.len / size),
+            _ => return Ok(()),
+        };
+        self.shape = own.code;
+        match is_strict && own != whole && own.code != 0 && whole.code != 0 {
+            true => own.check_blocks(self.verb != Verb::AllToAll, whole, bytes / self.dtype.size.max(1)),
+            false => Ok(()),
+        }
+    }
+
     #[inline]
     pub(crate) fn is_long(&self) -> bool {
         self.input.len + self.output.len > crate::interpreter::SHORT
@@ -98,8 +127,10 @@ impl Call<'_> {
     /// The spans are alive, aligned and apart, and the output is writable unless it is a broadcast's on the root.
     #[inline]
     pub(crate) unsafe fn run(&self, team: &Team) -> Result<Option<Status>> {
-        // SAFETY: the caller's promise.
-        with_type!(self.dtype.element, T => self.run_on::<T>(team, unsafe { self.input.read() }, unsafe { self.output.write() }))
+        untyped::with_shape(team, self.shape, || {
+            // SAFETY: the caller's promise.
+            with_type!(self.dtype.element, T => self.run_on::<T>(team, unsafe { self.input.read() }, unsafe { self.output.write() }))
+        })
     }
 
     #[inline(never)]

@@ -82,7 +82,7 @@ pub(crate) fn enter<R>(
 }
 
 /// Runs `body` with the GIL, and says whether the thread had it before. PyO3 cannot tell, since it does not see the GIL go.
-fn with_gil<R>(body: impl FnOnce(Python<'_>) -> R) -> (R, bool) {
+pub(crate) fn with_gil<R>(body: impl FnOnce(Python<'_>) -> R) -> (R, bool) {
     // SAFETY: the thread is in a call from Python, and the calls pair up.
     let state = scopeguard::guard(unsafe { ffi::PyGILState_Ensure() }, |state| unsafe {
         ffi::PyGILState_Release(state)

@@ -71,7 +71,7 @@ macro_rules! methods {
                     $($other_role: given!(none, $other_role, $other),)*
                     ..Arguments::default()
                 }
-                .run(self, Verb::$verb)
+                .run(py, self, Verb::$verb)
             }
 
             #[doc = concat!("Starts `", stringify!($name), "`. Leave the arrays alone until the request is complete.")]
@@ -175,7 +175,11 @@ impl Team {
         let (input, peer, output) =
             (Some(("outgoing", outgoing)), Some(("to", to)), Some(("incoming", incoming)));
         let (source, tag) = (named("source", source), named("tag", tag));
-        Arguments { input, peer, output, source, tag, ..Arguments::default() }.run(self, Verb::SendRecv)
+        Arguments { input, peer, output, source, tag, ..Arguments::default() }.run(
+            outgoing.py(),
+            self,
+            Verb::SendRecv,
+        )
     }
 
     /// Waits for a message and returns its `Status`, with its length in bytes, without receiving it.

@@ -1,6 +1,7 @@
 //! The one C function through which Numba's code makes every call.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
@@ -9,10 +10,11 @@ use pyo3::prelude::*;
 use unicomm::Error;
 
 use crate::arguments::refuse;
-use crate::array::Span;
+use crate::array::{Array, Shape, Span};
 use crate::call::{Call, OVERLAP, Verb, operator};
 use crate::element::{Dtype, ELEMENTS, Element};
 use crate::error::{Failure, Outcome, Refusal};
+use crate::interpreter::with_gil;
 use crate::methods::Status;
 use crate::team::Team;
 
@@ -29,6 +31,9 @@ struct Frame {
     size: usize,
     /// The input, the output, the operator's name and the two lists of counts.
     spans: [Span; 5],
+    /// The extents of the input and the output, and the Python objects that they are views of.
+    extents: [Span; 2],
+    parents: [Option<NonNull<pyo3::ffi::PyObject>>; 2],
     peer: i64,
     /// A receive leaves its status in these three.
     source: i64,
@@ -49,7 +54,7 @@ impl Frame {
     /// # Safety
     /// The spans are alive.
     #[inline]
-    unsafe fn call<'a>(&self, verb: Verb) -> Result<Call<'a>, Refusal> {
+    unsafe fn call<'a>(&self, verb: Verb, (rank, ranks): (usize, usize)) -> Result<Call<'a>, Refusal> {
         let dtype =
             Dtype { element: ELEMENTS.get(self.element).map_or(Element::Other, |it| it.0), size: self.size };
         let [input, output, op, counts, recv_counts] = self.spans.map(|span| Span::new(span.start, span.len));
@@ -65,7 +70,14 @@ impl Frame {
             natural(self.source, "source")?,
             natural(self.tag, "tag")?,
         );
-        Ok(Call { verb, dtype, input, output, op, peer, source, tag, counts })
+        let mut call = Call { verb, dtype, input, output, op, peer, source, tag, counts, shape: 0 };
+        // SAFETY: the caller's promise, and extents are words.
+        let mut shapes = self.extents.map(|it| Shape::of(unsafe { Span::new(it.start, it.len).read() }));
+        if matches!(verb, Verb::Gather | Verb::Scatter) && peer != rank {
+            // Only the root's whole is used.
+            shapes[usize::from(verb == Verb::Gather)] = Shape::default();
+        }
+        call.set_shapes(shapes, ranks, true).map(|()| call)
     }
 
     /// # Safety
@@ -75,8 +87,14 @@ impl Frame {
         // SAFETY: the caller's promise, and `call` checks the rest.
         unsafe {
             let (team, verb) = (&*self.team, Verb::ALL[self.verb]);
-            let call = self.call(verb).map_err(|refusal| refuse(team, verb, refusal))?;
-            if let Some(status) = team.enter(verb.name(), (&[], call.is_long()), |team| call.run(team))? {
+            let call =
+                self.call(verb, (team.rank, team.size)).map_err(|refusal| refuse(team, verb, refusal))?;
+            let arrays = self.parents.map(|parent| parent.map(|parent| Array::behind_compiled(parent)));
+            let outcome = team.enter(verb.name(), (&arrays, call.is_long()), |team| call.run(team));
+            if arrays.iter().flatten().any(Array::is_pinned) {
+                with_gil(|_| drop(arrays));
+            }
+            if let Some(status) = outcome? {
                 let Status { source, tag, len } = Status::new(status, call.dtype);
                 (self.source, self.tag, self.len) = (source as i64, tag.into(), len);
             }

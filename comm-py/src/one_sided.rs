@@ -162,13 +162,12 @@ impl Remote {
         (array, access): (&Bound<'_, PyAny>, Access),
         body: impl FnOnce(&unicomm::Team, Element, Span) -> Result<()>,
     ) -> Outcome<()> {
-        let array = self.local(operation, array, access)?;
+        let (py, array) = (array.py(), self.local(operation, array, access)?);
         self.keep_apart(operation, team, &array)?;
         let (element, span, is_long) = (array.dtype.element, array.span, array.span.len > SHORT);
         let mut held = [Some(array)];
         team.enter(operation, (&held, is_long), |team| body(team, element, span))?;
-        held.iter_mut().flatten().for_each(Array::write_back);
-        Ok(())
+        Array::finish(py, held.iter_mut().flatten()).map_err(|refusal| refusal.of(operation))
     }
 
     /// `Symmetric.local` makes it possible to copy a range of this rank's part onto itself.
@@ -221,6 +220,8 @@ macro_rules! with_word {
         with_type!($element, $T => $body; I32 = i32, U32 = u32, I64 = i64, U64 = u64; else $otherwise)
     };
 }
+
+pub(crate) use with_word;
 
 fn word<'py, T: FromPyObjectOwned<'py>>(operation: &'static str, value: &Bound<'py, PyAny>) -> Outcome<T> {
     value.extract().map_err(|_| {
@@ -291,6 +292,36 @@ atomics! {
     atomic_min(value): IntegerAtom;
     /// `fetch_max` with no result. It may land after the call returns.
     atomic_max(value): IntegerAtom;
+}
+
+macro_rules! started_atomics {
+    ($($start:ident = $name:ident($($value:ident),*): $bound:ident;)*) => {
+        #[pymethods]
+        impl Team {$(
+            #[doc = concat!("Starts `", stringify!($name), "`. The request's `wait` returns the word's old value.")]
+            fn $start(&self, py: Python<'_>, at: &RemoteAtomic, $($value: &Bound<'_, PyAny>),*) -> Outcome<Request> {
+                const NAME: &str = stringify!($name);
+                with_word!($bound, at.element(), T => {
+                    $(let $value = word::<T>(NAME, $value)?;)*
+                    let start = |team: &unicomm::Team, _| team.$start(at.get::<T>(), $($value),*).map(|it| Started::Word(Box::new(it)));
+                    // SAFETY: there are no arrays.
+                    unsafe { Request::start_with(py, self, (NAME, at.0.get().element), [None, None], py.None(), start) }
+                }, else at.lacks(NAME, "integers"))
+            }
+        )*}
+    };
+}
+
+started_atomics! {
+    start_load = load(): Atom;
+    start_swap = swap(value): Atom;
+    start_compare_exchange = compare_exchange(expected, new): IntegerAtom;
+    start_fetch_add = fetch_add(value): Atom;
+    start_fetch_and = fetch_and(value): IntegerAtom;
+    start_fetch_or = fetch_or(value): IntegerAtom;
+    start_fetch_xor = fetch_xor(value): IntegerAtom;
+    start_fetch_min = fetch_min(value): IntegerAtom;
+    start_fetch_max = fetch_max(value): IntegerAtom;
 }
 
 macro_rules! waits {
@@ -435,8 +466,7 @@ impl Team {
 
     /// Starts `get`. Leave the array alone until the request is complete.
     fn start_get(&self, source: &Remote, array: &Bound<'_, PyAny>) -> Outcome<Request> {
-        let mut local = source.local("get", array, Access::Write)?;
-        local.pin_for_good(array)?;
+        let local = source.local("get", array, Access::Write)?;
         source.keep_apart("get", self, &local)?;
         let dtype = local.dtype;
         let start = |team: &unicomm::Team, [_, into]: [_; 2]| {
@@ -477,6 +507,21 @@ impl Team {
             // SAFETY: `transfer` holds the array, which has this type.
             with_type!(element, T => to.with::<T, _>(NAME, |to| team.put_signal(to, unsafe { span.read() }, flag.get(), signal)))
         })
+    }
+
+    /// Adds each element of `array` atomically to its word, from `at` on. It may land after the call returns.
+    fn atomic_add_slice(&self, at: &RemoteAtomic, array: &Bound<'_, PyAny>) -> Outcome<()> {
+        const NAME: &str = "atomic_add_slice";
+        let values = Array::of(array, "array", Access::Read).map_err(|it| it.of(NAME))?;
+        if values.dtype.element != at.element() {
+            return at.lacks(NAME, &format!("the array's type, {}", values.dtype));
+        }
+        let (span, mut held) = (values.span, [Some(values)]);
+        with_word!(Atom, at.element(), T => {
+            // SAFETY: the array is held, and has this type.
+            self.enter(NAME, (&held, span.len > SHORT), |team| team.atomic_add_slice(at.get::<T>(), unsafe { span.read() }))
+        }, else at.lacks(NAME, "numbers"))?;
+        Array::finish(array.py(), held.iter_mut().flatten()).map_err(|refusal| refusal.of(NAME))
     }
 
     /// Makes the puts and atomics so far land before later ones to the same rank.

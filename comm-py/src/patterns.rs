@@ -247,8 +247,7 @@ impl Halo {
         self.team.get().enter(operation, (&[], is_long), |team| {
             body(comm_core::internal::lock(&self.halo).as_mut().expect("only a drop takes it"), team, &spans)
         })?;
-        arrays.iter_mut().for_each(Array::write_back);
-        Ok(())
+        Array::finish(fields.py(), &mut arrays).map_err(|refusal| refusal.of(operation))
     }
 }
 
@@ -326,10 +325,10 @@ impl Team {
                 local_array(array, block.0.local_shape(), access)?,
             ))
         });
+        let py = array.py();
         let (path, dtype, mut array) = arguments.map_err(|refusal| self.refuse_steps(operation, refusal))?;
         self.slowly(operation, |team| body(team, path, &dtype, array.span))?;
-        array.write_back();
-        Ok(())
+        Array::finish(py, [&mut array]).map_err(|refusal| refusal.of(operation))
     }
 }
 

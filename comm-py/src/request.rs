@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use comm_core::internal::lock;
+use comm_core::internal::untyped::with_shape;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 use unicomm::{Error, Pending, Reduce, Result, Waitable};
@@ -19,6 +21,7 @@ use crate::element::{Dtype, with_type};
 use crate::error::{Outcome, Refusal};
 use crate::interpreter;
 use crate::methods::Status;
+use crate::one_sided::with_word;
 use crate::team::{Team, drop_detached};
 
 /// An array as the core holds it. The core may drop it on any thread, so it has only a share in a count.
@@ -63,7 +66,40 @@ impl Loan {
     }
 }
 
+/// What a call gives besides its arrays.
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Status(unicomm::Status),
+    /// The old value of a word, in the first bytes.
+    Word([u8; 8]),
+}
+
+impl Answer {
+    fn word<T: Pod>(value: T) -> Option<Self> {
+        let mut bytes = [0; 8];
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Some(Self::Word(bytes))
+    }
+}
+
+/// An atomic under way, whatever its type of word.
+pub(crate) trait Fetch: Waitable + Send + Sync {
+    fn wait(self: Box<Self>) -> Result<Option<Answer>>;
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Answer>>>;
+}
+
+impl<T: Pod + Send + Unpin> Fetch for Pending<T> {
+    fn wait(self: Box<Self>) -> Result<Option<Answer>> {
+        Pending::wait(*self).map(Answer::word)
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Answer>>> {
+        Future::poll(Pin::new(self), context).map_ok(Answer::word)
+    }
+}
+
 pub(crate) enum Started {
+    Word(Box<dyn Fetch>),
     Nothing(Pending<()>),
     One(Pending<Lent>),
     Two(Pending<(Lent, Lent)>),
@@ -108,6 +144,7 @@ impl Started {
 
     fn waitable(&self) -> &dyn Waitable {
         match self {
+            Self::Word(it) => &**it,
             Self::Nothing(it) => it,
             Self::One(it) => it,
             Self::Two(it) => it,
@@ -115,21 +152,25 @@ impl Started {
         }
     }
 
-    fn wait(self) -> Result<Option<unicomm::Status>> {
+    fn wait(self) -> Result<Option<Answer>> {
         match self {
+            Self::Word(it) => it.wait(),
             Self::Nothing(it) => it.wait().map(|()| None),
             Self::One(it) => it.wait().map(|_| None),
             Self::Two(it) => it.wait().map(|_| None),
-            Self::Message(it) => it.wait().map(|(_, status)| Some(status)),
+            Self::Message(it) => it.wait().map(|(_, status)| Some(Answer::Status(status))),
         }
     }
 
-    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<unicomm::Status>>> {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Answer>>> {
         match self {
+            Self::Word(it) => it.poll(context),
             Self::Nothing(it) => Pin::new(it).poll(context).map_ok(|()| None),
             Self::One(it) => Pin::new(it).poll(context).map_ok(|_| None),
             Self::Two(it) => Pin::new(it).poll(context).map_ok(|_| None),
-            Self::Message(it) => Pin::new(it).poll(context).map_ok(|(_, status)| Some(status)),
+            Self::Message(it) => {
+                Pin::new(it).poll(context).map_ok(|(_, status)| Some(Answer::Status(status)))
+            }
         }
     }
 }
@@ -146,8 +187,10 @@ pub(crate) struct Request {
     /// Waiters share it. Nobody blocks for the right to write, since a waiter may need the GIL.
     started: RwLock<Option<Started>>,
     /// It is set when `started` is taken.
-    outcome: OnceLock<Result<Option<unicomm::Status>>>,
+    outcome: OnceLock<Result<Option<Answer>>>,
     loan: Mutex<Option<Loan>>,
+    /// What the program has done to the arrays that it should not have.
+    misuse: OnceLock<Refusal>,
     result: Py<PyAny>,
     /// That of a task which awaits it, in case a thread ends the wait.
     waker: Mutex<Option<Waker>>,
@@ -163,7 +206,13 @@ impl Request {
         arrays: [Option<Array>; 2],
         result: Py<PyAny>,
     ) -> Outcome<Self> {
-        let start = |team: &unicomm::Team, lent| with_type!(call.dtype.element, T => Started::new::<T>(call, team, lent));
+        let start = |team: &unicomm::Team, lent| {
+            with_shape(
+                team,
+                call.shape,
+                || with_type!(call.dtype.element, T => Started::new::<T>(call, team, lent)),
+            )
+        };
         // SAFETY: the caller's promise.
         unsafe { Self::start_with(py, team, (call.verb.name(), call.dtype), arrays, result, start) }
     }
@@ -193,6 +242,7 @@ impl Request {
             is_long,
             started,
             outcome: OnceLock::new(),
+            misuse: OnceLock::new(),
             loan,
             result,
             waker: Mutex::default(),
@@ -236,7 +286,8 @@ impl Request {
         let loan = lock(&self.loan).take();
         if let Some(mut loan) = loan {
             if let Some(Ok(_)) = self.outcome.get() {
-                loan.0[1].iter_mut().for_each(Array::write_back);
+                let finished = Python::attach(|py| Array::finish(py, loan.0.iter_mut().flatten()));
+                _ = finished.map_err(|misuse| self.misuse.set(misuse));
             }
             lock(&self.waker).take().into_iter().for_each(Waker::wake);
             loan.end();
@@ -268,15 +319,24 @@ fn duration(operation: &'static str, seconds: Option<f64>) -> Outcome<Option<Dur
 
 #[pymethods]
 impl Request {
-    /// Waits until the call is complete. Returns the `Status` of a receive, and otherwise the output array, if any.
+    /// Waits until the call is complete. Returns the `Status` of a receive, the old value of an atomic, or else the
+    /// output array, if any.
     ///
     /// After `timeout` seconds it raises `Timeout`. The call then goes on, and can be waited for again.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Outcome<Py<PyAny>> {
         let timeout = duration("wait", timeout)?;
         self.advance(timeout)?;
+        if let Some(misuse) = self.misuse.get() {
+            return Err(Refusal(misuse.0.clone()).of(self.operation));
+        }
         match self.outcome.get() {
-            Some(Ok(Some(status))) => Ok(Py::new(py, Status::new(*status, self.dtype))?.into_any()),
+            Some(Ok(Some(Answer::Status(status)))) => {
+                Ok(Py::new(py, Status::new(*status, self.dtype))?.into_any())
+            }
+            Some(Ok(Some(Answer::Word(bytes)))) => with_word!(Atom, self.dtype.element,
+                T => Ok(bytemuck::pod_read_unaligned::<T>(&bytes[..size_of::<T>()]).into_py_any(py)?),
+                else unreachable!("a word has one of those types")),
             Some(Ok(None)) => Ok(self.result.clone_ref(py)),
             Some(Err(error)) => Err(error.clone().into()),
             None => {
@@ -303,7 +363,7 @@ impl Request {
             else {
                 return Ok(false);
             };
-            let status = receive.cancel().map(|(_, status)| status);
+            let status = receive.cancel().map(|(_, status)| status.map(Answer::Status));
             let is_withdrawn = matches!(status, Ok(None));
             _ = self.outcome.set(if is_withdrawn {
                 Err(Error::unusable("the receive has been cancelled"))

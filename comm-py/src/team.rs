@@ -26,8 +26,7 @@ const LENT: usize = 1;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Job {
     pub(crate) has_link: bool,
-    /// Whether it is a process group of torch, which allows an input that lies in the output, and needs its tensors to stay
-    /// resizable.
+    /// Whether it is a process group of torch, which allows an input that lies in the output, and an output of any shape.
     pub(crate) is_torchs: bool,
 }
 
@@ -276,6 +275,11 @@ impl Team {
     /// The table of this rank's calls, bytes and waits. All are zero unless the setting `statistics` is on.
     fn statistics(&self) -> Outcome<String> {
         self.slowly("statistics", |team| Ok(team.statistics().to_string()))
+    }
+
+    /// The table of `statistics`, summed over the team's ranks. Collective.
+    fn total_statistics(&self) -> Outcome<String> {
+        self.slowly("total_statistics", |team| Ok(team.total_statistics()?.to_string()))
     }
 
     /// Ends the team once all its ranks have called this. For the team of all ranks, that leaves the job.

@@ -6,6 +6,7 @@ import ctypes
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,14 @@ def test_a_bad_argument_on_all_ranks_leaves_the_team_usable(world: Any) -> None:
             "elements that share memory",
             lambda: world.all_reduce(np.lib.stride_tricks.as_strided(four, (3,), (0,))),
         ),
+        (
+            "elements that share memory",
+            lambda: world.all_reduce(np.lib.stride_tricks.as_strided(four, (3, 2), (8, 8))),
+        ),
+        ("the shapes of the input", lambda: world.all_gather(np.ones((2, 3)), np.ones((2, 3, 2)))),
+        ("the shapes of the input", lambda: world.start_all_gather(np.ones((4, 3)), np.ones((4, 6)))),
+        ("the shapes of the input", lambda: world.reduce_scatter(np.ones((6, 2)), np.ones((2, 3)))),
+        ("the shapes of the input", lambda: world.all_to_all(np.ones((2, 2, 3)), np.ones((2, 3, 2)))),
         ("no memory", lambda: world.send(np.broadcast_to(1.0, 1 << 58), 0)),
         ('no operator "plus"', lambda: world.all_reduce(four, "plus")),
         ("no operator Xor", lambda: world.all_reduce(four, "xor")),
@@ -121,6 +130,67 @@ def test_ranks_that_disagree_get_a_mismatch_with_their_lines(world: Team) -> Non
     with pytest.raises(unicomm.Mismatch, match="bad argument"):
         team.all_reduce(np.ones(4))
     world.finalize()
+
+
+@job("2", "1+1")
+def test_ranks_whose_shapes_disagree_get_a_mismatch(world: Team) -> None:
+    me = world.rank
+    calls: list[Callable[[Team, Any], object]] = [
+        lambda team, it: team.all_reduce(it),
+        lambda team, it: team.all_reduce(it, max),
+        lambda team, it: team.start_scan(it.data).wait(),
+        lambda team, it: team.broadcast(np.asfortranarray(it)),
+        lambda team, it: team.gather(it, np.empty(2 * it.size, it.dtype)),
+        lambda team, it: team.reduce_scatter(np.ones(2 * it.size, it.dtype), it),
+        lambda team, it: team.all_to_all(it, it.flatten()),
+    ]
+    alike: list[Any] = [[(6,), (1, 6, 1)], [(2, 3), (2, 1, 3)], [(0, 2), (3, 0)]]
+    pairs: list[Any] = [
+        ([(2, 3), (3, 2)], "in rows of 3.*in rows of 2"),
+        ([(600,), (20, 30)], "in rows of 30"),
+        ([(2, 3, 4), (3, 2, 4)], "in a shape"),
+        ([(2, 3, 2, 2, 2), (3, 2, 2, 2, 2)], "in a shape"),
+    ]
+    for call in calls:
+        for shapes, message in pairs:
+            with pytest.raises(unicomm.Mismatch, match=f"{message}.*of the same shape"):
+                call(world.duplicate(), np.ones(shapes[me], "u1"))
+        for shapes in alike:
+            call(world, np.ones(shapes[me], "u1"))
+    for shape in (48,), (2, 24), (2, 2, 12), (4, 3, 4), (2, 2, 3, 4):
+        world.all_gather(np.full((2, 3, 4), me), whole := np.empty(shape, int))
+        assert whole.ravel().tolist() == [0] * 24 + [1] * 24
+    world.finalize()
+
+
+@job("1")
+def test_what_a_view_in_flight_shows_cannot_be_resized(world: Team) -> None:
+    views: list[Callable[[Any], Any]] = [
+        memoryview,
+        lambda it: np.frombuffer(it.data)[1:],
+        lambda it: np.lib.stride_tricks.as_strided(it, (4,), (16,)),
+    ]
+    for view in views:
+        request = world.start_recv(view(base := np.zeros(8)))
+        with pytest.raises(ValueError, match="cannot resize"):
+            base.resize(1 << 20, refcheck=False)
+        world.send(np.ones(4), 0)
+        request.wait()
+        assert base.sum() == 4
+    request = world.start_recv(np.ndarray(8, "u1", text := bytearray(8)))
+    with pytest.raises(BufferError):
+        text.extend(bytes(1 << 20))
+    assert request.cancel()
+
+    # The request has the only reference.
+    owner = weakref.ref(base := np.zeros(1 << 20))
+    request = world.start_recv(base[1:])
+    del base
+    assert owner() is not None
+    world.send(np.ones((1 << 20) - 1), 0)
+    request.wait()
+    del request
+    assert owner() is None
 
 
 @job("1")

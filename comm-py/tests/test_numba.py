@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import weakref
 from typing import Any
 
 import numba
@@ -84,15 +85,26 @@ def test_errors_are_raised(world: Team) -> None:
     with pytest.raises(unicomm.Mismatch, match=r"1 x f64.*2 x f64.*test_numba.py:\d+"):
         compiled(world.duplicate(), np.ones(1 + world.rank), "sum")
 
+    compiled(world, np.ones((2, 3)), "sum") if world.rank else world.all_reduce(np.ones((2, 3)))
+    with pytest.raises(unicomm.Mismatch, match="rows of 3.*rows of 2"):
+        compiled(world.duplicate(), np.ones((3, 2) if world.rank else (2, 3)), "sum")
+
     # Rank 1 comes only when a second thread of rank 0 has run during the wait.
-    spare = world.duplicate()
-    thread = threading.Thread(target=lambda: (time.sleep(0.1), spare.barrier()))  # type: ignore[func-returns-value]
-    thread.start()
+    spare, values = world.duplicate(), np.ones(1)
+
+    def meddle() -> None:
+        while not weakref.getweakrefcount(values):
+            time.sleep(0.001)
+        with pytest.raises(ValueError, match="cannot resize"):
+            values.resize(1 << 20, refcheck=False)
+        spare.barrier()
+
+    (thread := threading.Thread(target=spare.barrier if world.rank else meddle)).start()
     if world.rank:
         thread.join()
-    compiled(world, values := np.ones(1), "sum")
-    assert values == 2
+    compiled(world, values, "sum")
     thread.join()
+    assert values == 2 and weakref.getweakrefcount(values) == 0
     if world.rank == 0:
         with pytest.raises(unicomm.PeerLost) as caught:
             compiled(world, values, "sum")

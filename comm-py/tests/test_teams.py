@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 from typing import Any
 
@@ -26,6 +27,13 @@ def test_splitting(world: Team) -> None:
     topology = world.topology
     assert world.split_node().all_gather_object(me) == topology.ranks_on(topology.node)
     assert (topology.link is None) == (topology.node_count == 1)
+    world.finalize()
+
+
+@job("2", UNICOMM_STATISTICS="1")
+def test_statistics_add_up(world: Team) -> None:
+    world.send_recv(bytes(111 + 111 * world.rank), 1 - world.rank, bytearray(222))
+    assert "333" in world.total_statistics() and "111" in world.statistics()
     world.finalize()
 
 
@@ -65,6 +73,16 @@ def test_one_sided_access(world: Team) -> None:
                 world.fetch_min(at, 4),
             ]
             assert [*seen, world.fetch_max(at, 9), world.load(at)] == [13, 5, 7, 6, 4, 9]
+            starts = [world.start_fetch_and, world.start_fetch_or, world.start_fetch_xor]
+            starts += [world.start_fetch_min, world.start_fetch_max]
+            seen = [start(at, value).wait() for start, value in zip(starts, [3, 6, 2, 4, 8], strict=True)]
+            assert [*seen, world.start_compare_exchange(at, 8, 12).wait()] == [9, 1, 7, 5, 4, 8]
+        assert world.start_swap(words.at(right, 1), 2).wait() == 12
+        assert asyncio.run(asyncio.wait_for(world.start_fetch_add(words.at(right, 1), 3), 60)) == 2
+        world.barrier()
+        world.atomic_add_slice(words.at(0), np.array([1, 0, 10], dtype)[::2])
+        world.barrier()
+        assert [world.start_load(words.at(0, index)).wait() for index in range(2)] == [6, 35]
 
     lock, total = world.alloc_lock(), world.alloc(3, "i8")
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import copy
+import itertools
 import os
 import sys
 import threading
@@ -107,6 +109,10 @@ def check_moves(me: int, size: int, finish: Any, **how: Any) -> None:
         work = dist.all_gather(parts := [torch.empty(rank, 4) for rank in range(size)], mine[:me], **how)
     finish(work)
     same(parts, [everyone[rank][:rank] for rank in range(size)])
+    finish(dist.all_gather(parts := [torch.empty_like(mine) for _ in range(size)], mine, **how))
+    same(parts, everyone)
+    finish(dist.reduce_scatter(got := torch.empty(me), [torch.ones(rank) for rank in range(size)], **how))
+    same(got, torch.full((me,), float(size)))
     parts = [torch.empty_like(mine) for _ in range(size)]
     finish(dist.gather(mine, parts if me == 1 else None, 1, **how))
     assert me != 1 or torch.equal(torch.stack(parts), torch.stack(everyone))
@@ -162,10 +168,14 @@ def check_messages_and_groups(me: int, size: int) -> None:
 
 
 def check_bad_input(me: int, size: int) -> None:
+    (short_of_memory := torch.ones(4)).untyped_storage().resize_(12)
     cases: list[tuple[str, Any]] = [
         ("device meta", lambda: dist.all_reduce(torch.ones(1, device="meta"))),
         ("no operator Xor", lambda: dist.all_reduce(torch.ones(1), ReduceOp.BXOR)),
         ("one for each of 3", lambda: dist.all_gather([torch.ones(1)], torch.ones(1))),
+        ("lazy negation", lambda: dist.all_reduce(torch.ones(2, dtype=torch.complex64).conj().imag)),
+        ("resize the storage first", lambda: dist.all_reduce(short_of_memory)),
+        ("but needs .2, 3", lambda: dist.all_gather(list(torch.ones(size, 3, 2)), torch.ones(2, 3))),
         ("share equally", lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4))),
     ]
     for message, call in cases:
@@ -173,6 +183,14 @@ def check_bad_input(me: int, size: int) -> None:
             call()
     with pytest.raises(unicomm.Mismatch, match=r"test_torch.py:\d+"):
         dist.all_reduce(torch.ones(1 + me), group=dist.new_group())
+    mine, *parts = torch.ones(1 + size, *((3, 2) if me else (2, 3)))
+    for call, arguments in (
+        (dist.all_reduce, [mine]),
+        (dist.all_gather, [parts, mine]),
+        (dist.reduce_scatter, [mine, parts]),
+    ):
+        with pytest.raises(unicomm.Mismatch, match="rows of 3.*rows of 2"):
+            call(*arguments, group=dist.new_group())
 
     class Ranks(torch.utils.data.IterableDataset):  # type: ignore[misc, name-defined]
         def __iter__(self) -> Any:
@@ -205,6 +223,78 @@ def test_every_call() -> None:
     check_messages_and_groups(me, size)
     check_bad_input(me, size)
     dist.destroy_process_group()
+
+
+def is_mapped(address: int) -> bool:
+    ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+    return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+
+# malloc then unmaps a large tensor when it is freed, so that a later access is a crash.
+@job("2", arguments="", MALLOC_MMAP_THRESHOLD_="65536")
+def test_a_tensor_that_is_changed_in_flight_is_an_error() -> None:
+    me, _ = start()
+    team, length = unicomm.init(), 1 << 18
+    spare = team.duplicate()
+    changes = [
+        lambda it: it.resize_(2 * length),
+        lambda it: it.set_(),
+        lambda it: it.untyped_storage().resize_(0),
+        lambda it: it.share_memory_(),
+    ]
+
+    def in_a_thread(tensor: Any) -> Any:
+        future = concurrent.futures.ThreadPoolExecutor().submit(team.all_reduce, tensor)
+        # Rank 1 comes later, so rank 0's call stays under way.
+        while me == 0 and "another thread" not in str(error_of(team.statistics)):
+            if future.done():
+                future = concurrent.futures.ThreadPoolExecutor().submit(team.all_reduce, tensor)
+            time.sleep(0.01)
+        return future.result
+
+    calls = [
+        lambda it: dist.all_reduce(it, async_op=True).wait,
+        lambda it: dist.all_reduce(it, async_op=True).get_future().wait,
+        lambda it: dist.all_gather_into_tensor(torch.empty(2 * length), it, async_op=True).wait,
+        lambda it: dist.all_gather([torch.empty(length), it], torch.ones(length), async_op=True).wait,
+        lambda it: team.start_all_to_all(it[: length // 2], it[length // 2 :]).wait,
+        lambda it: team.start_all_reduce(it.view(2, -1).t()).wait,
+        in_a_thread,
+    ]
+    for (number, call), (kind, change) in itertools.product(enumerate(calls), enumerate(changes)):
+        tensor = torch.ones(length)
+        if me:
+            spare.barrier()
+            call(tensor)()
+            continue
+        wait = call(tensor)
+        change(tensor)
+        spare.barrier()
+        # `set_` leaves views as they are.
+        expected = "None" if kind == 1 and number in (4, 5) else "wait for the call first"
+        assert expected in str(error_of(wait)), (number, kind)
+
+    # The old memory goes with the call, and a tensor that was left alone is as it was.
+    for is_early in True, False:
+        request = team.start_recv(tensor := torch.ones(length), me)
+        address = tensor.data_ptr()
+        if is_early:
+            tensor.untyped_storage().resize_(0)
+        assert is_mapped(address) and request.cancel()
+        tensor.untyped_storage().resize_(0)
+        assert not is_mapped(address)
+    dist.all_reduce(shared := torch.ones(4).share_memory_())
+    assert shared.is_shared() and (shared == 2).all()
+    team.finalize()
+    dist.destroy_process_group()
+
+
+def error_of(call: Any) -> RuntimeError | None:
+    try:
+        call()
+    except RuntimeError as error:
+        return error
+    return None
 
 
 def train(model: Any, rows: slice) -> Any:
@@ -255,10 +345,6 @@ def fail_once() -> None:
     dist.all_reduce(count := torch.ones(1))
     (team := unicomm.init()).all_reduce(count := count.clone())
     print(f"the sum is {count.item()}")
-    request = team.start_recv(count)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        count.resize_(1 << 20)
-    assert request.cancel()
     team.finalize()
 
 

@@ -70,7 +70,8 @@ impl Team {
             return self.broadcast_long(data, root);
         }
         self.caller().note_caller();
-        let signature = Signature::of::<T>(Call::Broadcast, data.len()).root(root);
+        let signature =
+            Signature::of::<T>(Call::Broadcast, data.len()).root(root).shape(self.caller().shape.get());
         self.collectives().exchange(signature, payload_of(data), |round, _| {
             if root != self.rank() {
                 unpack(&round.payload(root), data);

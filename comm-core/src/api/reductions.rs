@@ -68,7 +68,8 @@ impl Team {
             return self.all_reduce_long(data, op);
         }
         self.caller().note_caller();
-        let signature = Signature::reducing::<T>(Call::AllReduce, data.len(), op);
+        let signature =
+            Signature::reducing::<T>(Call::AllReduce, data.len(), op).shape(self.caller().shape.get());
         let lanes = size_of_val(data) / size_of::<T::ReducedAs>();
         // SAFETY: it consists of those, and gets only what `op` makes of other ranks' values of the same type.
         let data = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<T::ReducedAs>(), lanes) };

@@ -57,6 +57,16 @@ pub fn refuse(team: &Team, call: crate::collective::Call, detail: String) -> cra
     team.collectives().refuse(call, detail)
 }
 
+/// Has the ranks compare `code` too, in the collectives on slices that `body` makes or starts. It is 0 for a flat array,
+/// twice the length of a matrix's rows, or an odd hash of another shape. It has 30 bits.
+#[inline(always)]
+pub fn with_shape<R>(team: &Team, code: u32, body: impl FnOnce() -> R) -> R {
+    team.caller().shape.set(code);
+    let result = body();
+    team.caller().shape.set(0);
+    result
+}
+
 /// The rank in the whole job of each of the team's.
 pub fn members_of(team: &Team) -> Arc<[usize]> {
     team.group().members.clone()

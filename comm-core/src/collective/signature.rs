@@ -82,6 +82,8 @@ const OWN_FUNCTION: u16 = u16::MAX;
 /// Which step of a call this is, where that could be confused.
 const CLOSING: u32 = 1;
 const REFUSED: u32 = 2;
+/// The bits above these have the shape of a binding's arrays, or a part of a digest.
+const STEP_BITS: u32 = 2;
 
 /// The header of a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -153,7 +155,13 @@ impl Signature {
 
     /// For a call with no root and one step: 62 bits of a hash of its other arguments.
     pub(crate) fn digest(self, hash: u64) -> Self {
-        Self { root: hash as u32, step: ((hash >> 32) as u32) << 2, ..self }
+        Self { root: hash as u32, step: ((hash >> 32) as u32) << STEP_BITS, ..self }
+    }
+
+    /// The same on arrays of the shape that `untyped::with_shape` was given.
+    #[inline(always)]
+    pub(crate) fn shape(self, code: u32) -> Self {
+        Self { step: self.step | code << STEP_BITS, ..self }
     }
 
     /// The step that ends a call, where other collectives may have run since its first.
@@ -168,7 +176,17 @@ impl Signature {
         CALLS.get(self.call as usize).map_or("an unknown collective", |call| call.0)
     }
 
+    /// What [`shape`](Self::shape) was given.
+    fn shape_code(self) -> u32 {
+        if self.call == Call::ReduceScatterVarying as u16 { 0 } else { self.step >> STEP_BITS }
+    }
+
     fn describe(self) -> String {
+        let shape = match self.shape_code() {
+            0 => String::new(),
+            code if code & 1 == 0 => format!(" in rows of {}", code >> 1),
+            code => format!(" in a shape that hashes to {code}"),
+        };
         let arguments = CALLS
             .get(self.call as usize)
             .map_or("", |call| call.1)
@@ -178,7 +196,7 @@ impl Signature {
             .replace("{root}", &self.root.to_string())
             .replace("{power}", &(1u64 << (self.root % 64)).to_string())
             .replace("{op}", &Op::ALL.get(self.op as usize).map_or("a function".into(), Op::to_string))
-            .replace("{type}", &Element(self.element).to_string());
+            .replace("{type}", &format!("{}{shape}", Element(self.element)));
         match self.step {
             REFUSED => format!("called {} with a bad argument", self.name()),
             CLOSING => format!("reached the end of {}{arguments}", self.name()),
@@ -203,5 +221,9 @@ pub fn mismatch(signatures: impl Iterator<Item = (usize, Signature)>) -> Error {
     if parties.len() > MOST_SHOWN {
         let _ = write!(detail, " there are {} more variants;", parties.len() - MOST_SHOWN);
     }
-    Error::Mismatch { detail: detail + " all ranks must make the same calls in the same order" }
+    detail += " all ranks must make the same calls in the same order";
+    if parties.iter().any(|(header, _)| bytemuck::must_cast::<_, Signature>(*header).shape_code() != 0) {
+        detail += ", on arrays of the same shape";
+    }
+    Error::Mismatch { detail }
 }

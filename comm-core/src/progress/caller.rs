@@ -19,6 +19,8 @@ pub(crate) struct Caller {
     pub(crate) group: Arc<Group>,
     /// Where the last call that could wait was made.
     pub(crate) line: Cell<Option<Line>>,
+    /// What a binding has said about the arrays of the present collective, or 0.
+    pub(crate) shape: Cell<u32>,
     /// Whether waits begin in line. When they are timed they cannot.
     pub(super) spins_in_line: bool,
     /// For each rank of the job that has left, when a test or probe first looked to it in vain.
@@ -53,6 +55,7 @@ impl Caller {
         let job = &group.job;
         Self {
             line: Cell::new(None),
+            shape: Cell::new(0),
             spins_in_line: job.spins && !job.settings.statistics,
             missed_since: RefCell::default(),
             waits: Cell::new(0),

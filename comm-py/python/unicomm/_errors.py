@@ -48,7 +48,7 @@ class Truncated(Error):
 
 
 class InvalidArgument(Error, ValueError):
-    """An argument was wrong, or the call is not allowed here. Nothing was changed."""
+    """An argument was wrong, or the call is not allowed here. The team is usable."""
 
     operation: str
 

@@ -1,8 +1,7 @@
-"""What the compiled part asks of numpy and torch, for the types and operators that it does not know."""
+"""What the compiled part asks of numpy, for the types and operators that it does not know."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -52,11 +51,3 @@ def type_in_file(array: Any) -> str:
     if dtype.kind == "V":
         raise TypeError(f"a .npy file here holds plain types, not {dtype}; view it as one, such as uint16")
     return dtype.str
-
-
-def pin_tensor(array: object) -> object:
-    """Keeps a tensor's storage where it is. As after `numpy()`, torch refuses to resize it from then on."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
-        return None
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage()).numpy()

@@ -155,6 +155,17 @@ class _Lowering:
         array = self.fields(plain, value)
         return [self.builder.ptrtoint(array.data, self.word), self.builder.mul(array.nitems, array.itemsize)]
 
+    def origin(self, kind: Any, value: Any) -> list[Any]:
+        """The address and the bytes of an array's extents, and the Python object that it is a view of."""
+        if kind == types.none:
+            return [self.word(0)] * 3
+        array = self.fields(kind, value)
+        extents = cgutils.alloca_once_value(self.builder, array.shape)
+        address, parent = (self.builder.ptrtoint(it, self.word) for it in (extents, array.parent))
+        # Only the reference in `meminfo` keeps the parent alive.
+        parent = self.builder.select(cgutils.is_null(self.builder, array.meminfo), self.word(0), parent)
+        return [address, self.word(8 * kind.ndim), parent]
+
     def number(self, kind: Any, value: Any) -> Any:
         maybe = types.Optional(types.intp)
         it = self.fields(maybe, self.context.cast(self.builder, value, kind, maybe))
@@ -195,6 +206,8 @@ def _call(_typing: Any, verb: Any, team: Any, arrays: Any, op: Any, numbers: Any
         codes = _VERBS.index(verb.literal_value), _ELEMENTS.index(dtype.name), np.dtype(dtype.name).itemsize
         words = [it.fields(team, values[1]).address, *map(it.word, codes), *spans[0], *spans[1]]
         words += [builder.ptrtoint(name.data, it.word), name.length, *spans[2], *spans[3]]
+        given, taken = (it.origin(*array) for array in list(each(2))[:2])
+        words += [*given[:2], *taken[:2], given[2], taken[2]]
         status = it.call([*words, *(it.number(*number) for number in each(4)), it.word(0)])
         return context.make_tuple(builder, signature.return_type, status)
 

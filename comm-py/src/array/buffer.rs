@@ -12,6 +12,13 @@ use crate::error::Refusal;
 /// It is boxed because it may point into itself.
 pub(super) struct Export(Box<ffi::Py_buffer>);
 
+impl Export {
+    /// The exporter, which this holds, or null.
+    pub(super) fn object(&self) -> *mut ffi::PyObject {
+        self.0.obj
+    }
+}
+
 impl Drop for Export {
     fn drop(&mut self) {
         // SAFETY: it was filled by `PyObject_GetBuffer`, and an array is dropped with the GIL.
@@ -76,5 +83,5 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
         )
     };
     // SAFETY: the export keeps the elements.
-    unsafe { Array::new(layout, access, Owner::Buffer { _export: export }) }
+    unsafe { Array::new(layout, access, Owner::Buffer(export)) }
 }

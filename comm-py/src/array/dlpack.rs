@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
 
-use super::{Access, Array, Layout, Owner};
+use super::{Access, Array, Layout, Owner, Storage};
 use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
@@ -190,9 +190,15 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
         ..Layout::new(it.data.wrapping_add(it.byte_offset), dtype, each(it.shape).unwrap_or_default())
     };
     // A null base with an offset lies in the first page.
-    if it.data.addr() < 4096 && layout.len()? > 0 {
-        return Err("has no memory of its own; pass the plain tensor that holds its elements".into());
-    }
-    // SAFETY: the tensor keeps the elements.
-    unsafe { Array::new(layout, access, Owner::Tensor { _tensor: tensor, storage: None }) }
+    let storage = match layout.len()? {
+        0 => None,
+        _ if it.data.addr() < 4096 => {
+            return Err(
+                "has no memory; pass the plain tensor that holds its elements, or resize its storage".into(),
+            );
+        }
+        _ => Storage::of(object, &layout)?.map(Box::new),
+    };
+    // SAFETY: the tensor keeps the elements, or else the storage does.
+    unsafe { Array::new(layout, access, Owner::Tensor { _tensor: tensor, storage }) }
 }

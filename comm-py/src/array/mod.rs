@@ -3,16 +3,21 @@
 mod buffer;
 mod dlpack;
 mod numpy;
+mod shape;
 mod staging;
+mod storage;
 
 use std::cell::OnceCell;
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
+use pyo3::ffi;
 use pyo3::prelude::*;
 
+pub(crate) use self::shape::Shape;
 use self::staging::{Layout, Staged};
-use crate::element::Dtype;
+use self::storage::Storage;
+use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
 /// Bytes that something else keeps alive.
@@ -63,9 +68,14 @@ pub(crate) enum Access {
 
 /// What keeps the memory where it is.
 enum Owner {
-    Numpy(Py<PyAny>, OnceCell<Py<PyAny>>),
-    Buffer { _export: buffer::Export },
-    Tensor { _tensor: dlpack::Tensor, storage: Option<Py<PyAny>> },
+    Numpy(Py<PyAny>),
+    Buffer(buffer::Export),
+    Tensor {
+        _tensor: dlpack::Tensor,
+        storage: Option<Box<Storage>>,
+    },
+    /// Numba's code holds this object.
+    Compiled(NonNull<ffi::PyObject>),
 }
 
 /// It is made and dropped with the GIL.
@@ -73,7 +83,9 @@ pub(crate) struct Array {
     /// The object's own memory if that is contiguous, aligned and in the machine's byte order. Otherwise a copy.
     pub(crate) span: Span,
     pub(crate) dtype: Dtype,
+    pub(crate) shape: Shape,
     staged: Option<Box<Staged>>,
+    pins: OnceCell<numpy::Pins>,
     owner: Owner,
 }
 
@@ -85,9 +97,29 @@ impl Array {
     #[inline]
     pub(crate) fn of(object: &Bound<'_, PyAny>, name: &str, access: Access) -> Result<Self, Refusal> {
         match numpy::contiguous(object, access) {
-            Some((span, dtype)) => Ok(Self { span, dtype, staged: None, owner: Owner::numpy(object) }),
+            Some((span, dtype, shape)) => Ok(Self::plain(span, dtype, shape, Owner::numpy(object))),
             None => Self::of_any(object, access).map_err(|why| format!("`{name}` {}", why.0).into()),
         }
+    }
+
+    /// Stands for the object that an array of Numba's is a view of, only to [`pin`](Self::pin) it.
+    ///
+    /// # Safety
+    /// The object outlives the result, which needs the GIL to be dropped only if it [is pinned](Self::is_pinned).
+    #[inline]
+    pub(crate) unsafe fn behind_compiled(object: NonNull<ffi::PyObject>) -> Self {
+        Self::plain(Span::EMPTY, Dtype::of(Element::U8), Shape::default(), Owner::Compiled(object))
+    }
+
+    #[inline]
+    fn plain(span: Span, dtype: Dtype, shape: Shape, owner: Owner) -> Self {
+        Self { span, dtype, shape, staged: None, pins: OnceCell::new(), owner }
+    }
+
+    /// Whether [`of`](Self::of) may run Python code for this object, and so let other threads run.
+    #[inline]
+    pub(crate) fn may_run_code(object: &Bound<'_, PyAny>) -> bool {
+        !numpy::is_array(object)
     }
 
     #[inline(never)]
@@ -107,13 +139,13 @@ impl Array {
         if access == Access::Write && !layout.is_writable {
             return Err("is read-only, but the call writes to it; pass a writable array".into());
         }
-        let (dtype, len) = (layout.dtype, layout.len()?);
+        let (dtype, len, shape) = (layout.dtype, layout.len()?, Shape::of(layout.shape));
         if len == 0 || layout.is_plain() {
-            return Ok(Self { span: Span::new(layout.start, len), dtype, staged: None, owner });
+            return Ok(Self::plain(Span::new(layout.start, len), dtype, shape, owner));
         }
         // SAFETY: the caller's promise.
         let mut staged = Box::new(unsafe { Staged::of(&layout, access) }?);
-        Ok(Self { span: staged.span(), dtype, staged: Some(staged), owner })
+        Ok(Self { span: staged.span(), dtype, shape, staged: Some(staged), pins: OnceCell::new(), owner })
     }
 
     /// Lets the call use a copy of an input.
@@ -126,39 +158,52 @@ impl Array {
         Ok(())
     }
 
-    /// Keeps other code from resizing the array. It must come before any can run.
+    /// Keeps other code from resizing the array, or what it is a view of. It must come before any can run.
     pub(crate) fn pin(&self, py: Python<'_>) {
-        if let Owner::Numpy(array, pin) = &self.owner {
-            pin.get_or_init(|| numpy::pin(array.bind(py)));
-        }
+        let object = match &self.owner {
+            Owner::Numpy(array) => array.as_ptr(),
+            Owner::Buffer(export) => export.object(),
+            Owner::Compiled(object) => object.as_ptr(),
+            Owner::Tensor { .. } => return,
+        };
+        // SAFETY: the owner keeps the object alive.
+        self.pins.get_or_init(|| numpy::pin(unsafe { Bound::from_borrowed_ptr_or_opt(py, object) }));
     }
 
-    /// As [`pin`](Self::pin), if the array's `object` is a tensor of torch. That cannot be undone.
-    pub(crate) fn pin_for_good(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
-        if let Owner::Tensor { storage, .. } = &mut self.owner {
-            *storage = Some(
-                object.py().import("unicomm._operators")?.call_method1("pin_tensor", (object,))?.unbind(),
-            );
-        }
-        Ok(())
-    }
-
-    /// Brings the object up to date with what a call has written.
     #[inline]
-    pub(crate) fn write_back(&mut self) {
-        if let Some(staged) = &mut self.staged {
-            // SAFETY: the owner is alive.
-            unsafe { staged.write_back() };
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.pins.get().is_some()
+    }
+
+    /// After a call: brings the objects up to date with what it has written, and checks that they still have that memory.
+    #[inline]
+    pub(crate) fn finish<'a>(
+        py: Python<'_>,
+        arrays: impl IntoIterator<Item = &'a mut Self>,
+    ) -> Result<(), Refusal> {
+        let mut are_unchanged = true;
+        for array in arrays {
+            if let Some(staged) = &mut array.staged {
+                // SAFETY: the owner is alive.
+                unsafe { staged.write_back() };
+            }
+            if let Owner::Tensor { storage: Some(storage), .. } = &array.owner {
+                are_unchanged &= storage.is_unchanged(py);
+            }
         }
+        if are_unchanged { Ok(()) } else { Err(CHANGED.into()) }
     }
 }
 
 impl Owner {
     #[inline]
     fn numpy(array: &Bound<'_, PyAny>) -> Self {
-        Self::Numpy(array.clone().unbind(), OnceCell::new())
+        Self::Numpy(array.clone().unbind())
     }
 }
 
 const HOLDS_OBJECTS: &str = "holds Python objects, whose addresses mean nothing to another rank; pass numbers, or use a \
                              call for objects such as send_object";
+
+const CHANGED: &str =
+    "a tensor was resized or given other memory while the call had it; wait for the call first";

@@ -4,10 +4,10 @@ use std::ffi::c_int;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyType, PyWeakrefReference};
+use pyo3::types::{PyMemoryView, PyType, PyWeakrefReference};
 use pyo3::{ffi, intern};
 
-use super::{Access, Array, HOLDS_OBJECTS, Layout, Owner, Span};
+use super::{Access, Array, HOLDS_OBJECTS, Layout, Owner, Shape, Span};
 use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
@@ -75,19 +75,24 @@ impl Fields {
     }
 }
 
+#[inline]
 pub(super) fn is_array(object: &Bound<'_, PyAny>) -> bool {
     fields(object).is_some()
 }
 
 /// The usual case.
 #[inline]
-pub(super) fn contiguous(object: &Bound<'_, PyAny>, access: Access) -> Option<(Span, Dtype)> {
+pub(super) fn contiguous(object: &Bound<'_, PyAny>, access: Access) -> Option<(Span, Dtype, Shape)> {
     let (array, descr) = fields(object)?;
     let needed = C_CONTIGUOUS | ALIGNED | if access == Access::Write { WRITEABLE } else { 0 };
     let dtype =
         descr.builtin().filter(|_| array.flags & needed == needed && descr.byteorder != OTHER_ORDER)?;
-    let count = array.each(array.dimensions).iter().product::<isize>() as usize;
-    Some((Span::new(array.data, count * dtype.size), dtype))
+    let extents = array.each(array.dimensions);
+    Some((
+        Span::new(array.data, extents.iter().product::<isize>() as usize * dtype.size),
+        dtype,
+        Shape::of(extents),
+    ))
 }
 
 pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, Refusal> {
@@ -119,15 +124,34 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
     unsafe { Array::new(layout, access, Owner::numpy(object)) }
 }
 
-/// numpy refuses to resize an array that has a weak reference, even with `refcheck=False`.
-pub(super) fn pin(array: &Bound<'_, PyAny>) -> Py<PyAny> {
-    // SAFETY: an array's base is an object or null.
-    let base = fields(array)
-        .and_then(|(fields, _)| unsafe { Bound::from_borrowed_ptr_or_opt(array.py(), fields.base) });
-    match base.filter(is_array) {
-        Some(base) => pin(&base),
-        None => {
-            PyWeakrefReference::new(array).map_or_else(|_| array.py().None(), |pin| pin.into_any().unbind())
-        }
+/// What keeps the owner of some memory from being resized.
+pub(super) struct Pins(#[expect(dead_code)] Option<Py<PyAny>>);
+
+/// Follows views to the object that owns their memory. numpy refuses to resize an array that has a weak reference, even with
+/// `refcheck=False`, and a buffer refuses while it is exported.
+pub(super) fn pin(mut object: Option<Bound<'_, PyAny>>) -> Pins {
+    /// Another library's `base` may lead in a circle.
+    const MOST_VIEWS: usize = 64;
+    let mut pin = None;
+    for _ in 0..MOST_VIEWS {
+        let Some(it) = object else { break };
+        let py = it.py();
+        object = if let Some((array, _)) = fields(&it) {
+            // SAFETY: an array's base is an object or null.
+            let base = unsafe { Bound::from_borrowed_ptr_or_opt(py, array.base) };
+            if base.is_none() {
+                pin = PyWeakrefReference::new(&it).ok().map(Bound::into_any);
+            }
+            base
+        } else if it.is_instance_of::<PyMemoryView>() {
+            it.getattr(intern!(py, "obj")).ok()
+        } else if super::buffer::is_offered(&it) {
+            pin = PyMemoryView::from(&it).ok().map(Bound::into_any);
+            None
+        } else {
+            // As in the views of numpy's `stride_tricks`.
+            it.getattr_opt(intern!(py, "base")).ok().flatten()
+        };
     }
+    Pins(pin.map(Bound::unbind))
 }

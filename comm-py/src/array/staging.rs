@@ -39,6 +39,24 @@ impl<'a> Layout<'a> {
         self.shape.iter().enumerate().rev().map(dimension).filter(|&(extent, _)| extent > 1)
     }
 
+    /// The address after the last element.
+    pub(super) fn end(&self) -> usize {
+        let reach =
+            self.dimensions().map(|(extent, stride)| (extent - 1).saturating_mul(stride.max(0)) as usize);
+        reach.fold(self.start.addr() + self.dtype.size, usize::saturating_add)
+    }
+
+    /// Whether each stride steps over all that the shorter ones reach, as after any slicing or transposing.
+    fn are_elements_apart(&self) -> bool {
+        let mut dimensions =
+            Vec::from_iter(self.dimensions().map(|(extent, stride)| (stride.unsigned_abs(), extent)));
+        dimensions.sort_unstable();
+        let widen = |reach: usize, (stride, extent): (usize, isize)| {
+            stride.checked_mul(extent as usize - 1)?.checked_add(reach).filter(|_| stride >= reach)
+        };
+        dimensions.into_iter().try_fold(self.dtype.size, widen).is_some()
+    }
+
     pub(super) fn is_plain(&self) -> bool {
         let dense =
             |dense: isize, (extent, stride): (isize, isize)| (stride == dense).then_some(dense * extent);
@@ -67,10 +85,11 @@ impl Staged {
     /// The elements are alive, and there are some.
     pub(super) unsafe fn of(layout: &Layout<'_>, access: Access) -> Result<Self, Refusal> {
         let (len, mut run, mut dimensions) = (layout.len()?, layout.dtype.size, Vec::new());
+        if access == Access::Write && !layout.are_elements_apart() {
+            return Err("has elements that share memory, but the call writes to it; pass a copy".into());
+        }
         for (extent, stride) in layout.dimensions() {
-            if access == Access::Write && stride.unsigned_abs() < layout.dtype.size {
-                return Err("has elements that share memory, but the call writes to it; pass a copy".into());
-            } else if dimensions.is_empty() && stride == run as isize {
+            if dimensions.is_empty() && stride == run as isize {
                 run *= extent as usize;
             } else {
                 dimensions.push((extent, stride));

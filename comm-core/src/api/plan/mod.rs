@@ -37,7 +37,7 @@ impl<'a> Plan<'a> {
     #[inline(always)]
     pub(super) fn run(self, team: &Team) -> Result<()> {
         // SAFETY: the buffers are still borrowed.
-        unsafe { team.collectives().run(self.signature, self.task) }?;
+        unsafe { team.collectives().run(self.signature.shape(team.caller().shape.get()), self.task) }?;
         self.epilogue.inspect(|epilogue| epilogue());
         Ok(())
     }
@@ -50,7 +50,7 @@ impl<'a> Plan<'a> {
         unsafe {
             let epilogue =
                 std::mem::transmute::<Option<Epilogue<'a>>, Option<Epilogue<'static>>>(self.epilogue);
-            team.collectives().start(self.signature, (self.task, epilogue))
+            team.collectives().start(self.signature.shape(team.caller().shape.get()), (self.task, epilogue))
         }
     }
 }

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core import Request, Team, wait_any
-from .._errors import Error, Timeout, Unusable
+from .._errors import Error, InvalidArgument, Timeout, Unusable
 from . import _store
 from ._work import Completer, Done, Finish, Work, run
 
@@ -66,8 +66,24 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([_plain(tensor).detach().reshape(-1) for tensor in tensors])
 
 
+def _are_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether a list needs no counts. Only then do the ranks compare shapes."""
+    return all(tensor.shape == tensors[0].shape for tensor in tensors)
+
+
+def _memory(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+    return [(it.data_ptr(), it.numel(), it.untyped_storage().nbytes()) for it in tensors]
+
+
 def _deal(flat: Tensor, tensors: Sequence[Tensor]) -> Finish:
+    before = _memory(tensors)
+
     def finish() -> None:
+        # torch would crash in a copy to a storage that has been freed.
+        if _memory(tensors) != before:
+            raise InvalidArgument(
+                "a tensor was resized or given other memory while the call had it; wait for the call first"
+            )
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
@@ -178,6 +194,13 @@ class ProcessGroup(dist.ProcessGroup):
                 )
         if is_even and set(counts) != {like.numel()}:
             self._refuse(call, f"the list's tensors have {counts} elements, but each needs {like.numel()}")
+        for tensor in tensors if is_even else ():
+            if tensor.shape != like.shape:
+                ours, theirs = ([extent for extent in it.shape if extent != 1] for it in (tensor, like))
+                if ours != theirs and min(len(ours), len(theirs)) > 1:
+                    self._refuse(
+                        call, f"the list has the shape {list(tensor.shape)}, but needs {list(like.shape)}"
+                    )
         return counts
 
     def _operator(
@@ -263,10 +286,14 @@ class ProcessGroup(dist.ProcessGroup):
             self._only("reduce_scatter", inputs),
             opts or _Options(),
         )
-        counts = self._check_list("reduce_scatter", parts, output)
+        counts = self._check_list("reduce_scatter", parts, output, is_even := _are_alike(parts))
         op, whole, finish = self._operator("reduce_scatter", opts, _flat(parts), output)
         with self._lock:
-            self._last = requests = (self._team.start_reduce_scatter_varying(whole, counts, output, op),)
+            self._last = requests = (
+                self._team.start_reduce_scatter(whole, output, op)
+                if is_even
+                else self._team.start_reduce_scatter_varying(whole, counts, output, op),
+            )
         return self._conclude(requests, outputs, opts, finish)
 
     def reduce_scatter_single_coalesced(
@@ -330,15 +357,16 @@ class ProcessGroup(dist.ProcessGroup):
     def _gather_lists(
         self, lists: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any
     ) -> dist.Work:
-        counts = [
-            self._check_list("all_gather", parts, mine) for parts, mine in zip(lists, inputs, strict=True)
-        ]
+        are_even = [_are_alike(parts) for parts in lists]
+        counts = [self._check_list("all_gather", *each) for each in zip(lists, inputs, are_even, strict=True)]
         inputs = [_plain(mine) for mine in inputs]
         wholes = [mine.new_empty(sum(each)) for mine, each in zip(inputs, counts, strict=True)]
         with self._lock:
             self._last = requests = [
-                self._team.start_all_gather_varying(*each)
-                for each in zip(inputs, wholes, counts, strict=True)
+                self._team.start_all_gather(mine, whole)
+                if is_even
+                else self._team.start_all_gather_varying(mine, whole, each)
+                for mine, whole, each, is_even in zip(inputs, wholes, counts, are_even, strict=True)
             ]
         finish = _each([_deal(whole, parts) for whole, parts in zip(wholes, lists, strict=True)])
         return self._conclude(requests, [part for parts in lists for part in parts], opts, finish)
