@@ -285,7 +285,7 @@ fn dropped_requests_run_to_their_end_and_are_freed(team: &Team) -> Result<()> {
     let sent = team.start_send(vec![0_u8; len], right, 1)?;
     team.probe::<u8>(left, 1)?;
     drop(team.start_recv_into(counted(vec![0; len]), left, 1)?);
-    std::mem::forget(team.start_barrier()?);
+    forget(team.start_barrier()?);
     await_freed(&token);
     sent.wait().map(drop)
 }
@@ -477,7 +477,7 @@ fn dropped_requests_outlast_their_team_and_their_thread() {
     let ways: [fn(Team, Team) -> Result<()>; 3] = [
         |_, _| Ok(()),
         |_, team| {
-            std::mem::forget(team);
+            forget(team);
             Ok(())
         },
         |world, team| {
@@ -651,4 +651,10 @@ fn thousands_of_futures_are_each_woken_once() {
         }
         team.finalize().map(|()| assert!(rung.try_recv().is_err()))
     });
+}
+
+/// Never drops the value, but keeps it where LeakSanitizer finds it.
+fn forget<T>(value: T) {
+    static FORGOTTEN: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
+    FORGOTTEN.lock().unwrap().push(Box::into_raw(Box::new(value)).expose_provenance());
 }
