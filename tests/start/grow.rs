@@ -107,8 +107,9 @@ fn replacing_a_rank_again_and_again_leaks_nothing() -> Result<()> {
     };
     // In a process of its own, so that other tests do not count.
     config().processes(1, |mut team| {
-        let mut first = None;
-        for _ in 0..20 {
+        // A rendezvous opens and closes some sockets on its own threads, so one reading can be too low.
+        let mut first = [0; 3];
+        for round in 0..20 {
             assert!(config().grow(&team, &[0], |_| Err(Error::other("no spare"))).is_err());
             let mut newcomer = None;
             team = config().grow(&team, &[0], |id| {
@@ -118,10 +119,12 @@ fn replacing_a_rank_again_and_again_leaks_nothing() -> Result<()> {
             assert_eq!(names(&team, 1)?, [9, 1]);
             newcomer.unwrap().join().unwrap()?;
             team = team.shrink()?;
-            first.get_or_insert_with(held);
+            if round < 5 {
+                std::iter::zip(&mut first, held()).for_each(|(most, now)| *most = now.max(*most));
+            }
         }
         // The threads of a rendezvous end a moment after it.
-        let is_no_more = || std::iter::zip(held(), first.unwrap()).all(|(now, first)| now <= first);
+        let is_no_more = || std::iter::zip(held(), first).all(|(now, first)| now <= first);
         let is_flat = (0..2000).any(|_| is_no_more() || (thread::sleep(Duration::from_millis(10)), false).1);
         assert!(is_flat, "descriptors, threads and mappings: {first:?} at first, and {:?} now", held());
         team.finalize()
