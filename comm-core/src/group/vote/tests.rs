@@ -155,7 +155,7 @@ fn few_ranks_agree_in_every_order_of_deaths_and_splits() {
 }
 
 #[test]
-#[ignore = "takes half a minute in release"]
+#[ignore = "takes 10 s in release"]
 fn five_ranks_agree_in_every_order_of_deaths_and_splits() {
     let counts = [explore(4, 3, true), explore(5, 2, false)];
     println!("{counts:?}");
