@@ -153,14 +153,14 @@ fn transfers_that_wait_for_the_connection_can_be_recalled() {
 #[test]
 fn a_target_that_goes_in_the_middle_is_lost() {
     let Some(kind) = kind() else { return };
-    // No target is dropped while it answers a get: UCX's emulation would read a field that it has not set.
+    // No target is dropped while it answers a get or a put: UCX's emulation would read a field that it has not set.
     for (is_put, polls) in [(true, 0), (false, 0), (true, 3)] {
         let (local, window) = (Memory::of(vec![1; LONGEST_BODY]), Memory::of(vec![2; LONGEST_BODY]));
         let mut ranks = Vec::from(kind.ranks::<2>());
         share(&mut ranks, &window);
         pass(&mut ranks, 0, 1);
         transfer(&mut ranks, is_put, &local, 0, LONGEST_BODY);
-        (0..polls).for_each(|_| ranks.iter_mut().for_each(|rank| _ = rank.poll()));
+        (0..polls).for_each(|_| _ = ranks[0].poll());
         ranks.pop();
         drive(&mut ranks, |ranks| ranks[0].loss(1).is_some());
     }
