@@ -6,6 +6,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{self, Bootstrap, Census, Link, Origin, Settings, WireUp, warn};
 use comm_pmi::internal::{Launcher, from_unique_id, relaunch};
 
@@ -50,7 +51,7 @@ macro_rules! define_setter {
 macro_rules! define_setters {
     ($(
         #[doc = $help:literal]
-        $field:ident: $type:ident $(<$inner:ident>)?, $name:literal, $default:literal, $syntax:ident;
+        $field:ident: $type:ident $(<$inner:ident>)?, $name:literal, $default:expr, $syntax:ident;
     )*) => {
         impl Config {
             $(define_setter!(

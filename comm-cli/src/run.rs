@@ -9,7 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use comm_core::internal::{MOST_LOCAL_RANKS, Settings, warn};
+use comm_backend::{MOST_LOCAL_RANKS, ReadSettings};
+use comm_core::internal::{Settings, warn};
 use comm_core::{Error, Result};
 use comm_pmi::internal::{Hosts, Launch, serve_as_agent};
 

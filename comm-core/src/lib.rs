@@ -45,11 +45,8 @@ pub mod internal {
     pub use crate::base::copy::Copier;
     pub use crate::base::exit::{PAUSE_BEFORE_FAILING, at_exit, exit_at_once, fail_now, let_output_drain};
     pub use crate::base::interpreter::{INTERPRETER, Interpreter};
-    pub use crate::base::library::{Attempt, Library, Search, Wanted};
     pub use crate::base::report::warn;
-    pub use crate::base::settings::{
-        InterfacePattern, MOST_LOCAL_RANKS, Origin, Settings, read_size, read_time,
-    };
+    pub use crate::base::settings::{Origin, Settings};
     pub use crate::base::site::OuterCall;
     pub use crate::base::system::{lock, random};
     pub use crate::group::fork::{announce_exit, withhold_socket};

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 

@@ -7,6 +7,7 @@ use std::io::Write;
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 

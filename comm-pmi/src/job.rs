@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::Write;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Bootstrap, Settings, warn};
 use comm_core::{Error, Result};
 

@@ -1,6 +1,7 @@
 //! What `unicomm info` says about the libraries that this crate can use.
 
-use comm_core::internal::{Attempt, Settings};
+use comm_backend::Attempt;
+use comm_core::internal::Settings;
 
 /// The outcome of looking for one library.
 #[derive(Debug)]

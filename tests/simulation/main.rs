@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{self, Origin, Settings, testing};
 use comm_test::order;
 use comm_test::random::Random;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Bootstrap, Census, Origin, Settings, WireUp, join};
 use unicomm::{Error, Result};
 

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Bootstrap, Origin, Settings, join};
 use unicomm::{Config, Error, Result};
 

@@ -152,7 +152,7 @@ fn sweep() -> Vec<usize> {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    comm_core::internal::read_size(text.trim())
+    comm_backend::read_size(text.trim())
         .filter(|bytes| (1..=LARGEST).contains(bytes))
         .ok_or_else(|| format!("give a number of bytes from 1 to {}m, such as 8 or 64k", LARGEST >> 20))
 }

@@ -7,7 +7,8 @@ mod rust;
 use std::fmt;
 use std::path::PathBuf;
 
-use comm_core::internal::{Attempt, Search, Settings};
+use comm_backend::{Attempt, Search};
+use comm_core::internal::Settings;
 use comm_core::{BlasChoice, Error, Result};
 use comm_gpu::internal::Address;
 
@@ -171,11 +172,7 @@ pub(crate) fn on_host(settings: &Settings, attempts: &mut Vec<Attempt>) -> Resul
 }
 
 /// Ends a search, and keeps what it tried.
-fn require(
-    search: Search,
-    reason: &str,
-    attempts: &mut Vec<Attempt>,
-) -> Result<comm_core::internal::Library> {
+fn require(search: Search, reason: &str, attempts: &mut Vec<Attempt>) -> Result<comm_backend::Library> {
     attempts.extend_from_slice(&search.attempts);
     search.require(reason)
 }

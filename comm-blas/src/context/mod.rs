@@ -9,6 +9,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Allotment, Settings};
 use comm_core::{Result, Team};
 use comm_gpu::internal::{Tracked, retire};

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use comm_backend::{read_size, read_time};
 use comm_cli::timing::Operation::{self, *};
-use comm_core::internal::{read_size, read_time};
 
 /// In the order of the report.
 pub(super) const GROUPS: [(&str, &[Operation]); 3] = [

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::UNIX_EPOCH;
 
+use comm_backend::ReadSettings;
 use comm_cli::timing::allowed_cores;
 use comm_core::internal::{Origin, Settings};
 use unicomm::Result;

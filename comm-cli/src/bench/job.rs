@@ -1,5 +1,6 @@
 //! Starts the job and its pair, and lets the ranks agree on whether a step has failed.
 
+use comm_backend::ReadSettings;
 use comm_cli::timing::{OnGpu, Timer};
 use comm_core::internal::Settings;
 use comm_mpi::internal::Direct;

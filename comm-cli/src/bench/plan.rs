@@ -140,7 +140,7 @@ fn check_comparison(device: Device, cases: &[Case], ranks: usize) -> Result<(), 
 fn check_memory(each: usize, world: &Team) -> Result<(), String> {
     let listing = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let line = listing.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let Some(available) = line.and_then(|rest| comm_core::internal::read_size(rest.trim())) else {
+    let Some(available) = line.and_then(|rest| comm_backend::read_size(rest.trim())) else {
         return Ok(());
     };
     let needed = each.saturating_mul(world.topology().ranks_on(world.topology().node()).len());

@@ -10,6 +10,7 @@ mod text;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Settings, warn};
 use comm_pmi::Job;
 use comm_pmi::internal::{Launcher, job_over};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::{env, thread};
 
-use comm_backend::launchers;
+use comm_backend::{ReadSettings, launchers};
 use comm_core::Error;
 use comm_core::Simd;
 use comm_core::internal::Settings;

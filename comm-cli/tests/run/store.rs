@@ -4,6 +4,7 @@ use std::process::{Command, exit};
 use std::thread::sleep;
 use std::time::Duration;
 
+use comm_backend::ReadSettings;
 use comm_core::Error;
 use comm_core::internal::{Bootstrap, Settings};
 use comm_pmi::internal::{connect_locally, is_rank};

@@ -10,7 +10,6 @@ pub(crate) mod exit;
 pub(crate) mod exit_state;
 pub(crate) mod interpreter;
 pub(crate) mod label;
-pub(crate) mod library;
 pub(crate) mod reduce;
 pub(crate) mod report;
 pub(crate) mod seqlock;

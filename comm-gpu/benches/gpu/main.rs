@@ -8,6 +8,7 @@ mod nccl;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
+use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_gpu::internal::{NVRTC, choose};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor, devices};

@@ -8,7 +8,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
 
-use comm_core::internal::Library;
+use comm_backend::Library;
 use comm_core::{BackendErrorKind, Error, Result};
 
 use crate::kernels::HEADER;
@@ -44,7 +44,7 @@ impl Compiler {
     /// AMD's, of the same release as the `runtime`. HIP 5 and 6 have it inside that, and HIP 7 beside it.
     #[cfg(feature = "hip")]
     pub(crate) fn hiprtc(runtime: &Path, major: i32) -> Result<Self> {
-        use comm_core::internal::Wanted;
+        use comm_backend::Wanted;
 
         static WANTED: Wanted = Wanted {
             name: "hiprtc",

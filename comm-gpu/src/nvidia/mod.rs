@@ -7,8 +7,7 @@ mod tests;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use comm_backend::Python;
-use comm_core::internal::{Attempt, Library, Search, Wanted};
+use comm_backend::{Attempt, Library, Python, Search, Wanted};
 
 use self::places::{Place, entries};
 use crate::driver::Driver;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use comm_core::internal::Wanted;
+use comm_backend::Wanted;
 use cudarc::driver::{CudaContext, DevicePtr};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor};
 use unicomm::{Op, Result};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use bytemuck::Pod;
-use comm_core::internal::Wanted;
+use comm_backend::Wanted;
 use comm_gpu::internal::kernels::{Array, Fault, Peer, Status, Team, work_bytes};
 
 type Launch = unsafe extern "C" fn(*const c_char, u32, u32, *const c_void) -> c_int;

@@ -6,8 +6,8 @@ use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use comm_backend::keeping_signals;
-use comm_core::internal::{Attempt, Library, Search, Settings, Wanted};
+use comm_backend::{Attempt, Library, Search, Wanted, keeping_signals};
+use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 
 pub(crate) use self::launcher::Launcher;

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
+use comm_backend::Library;
 use comm_core::Result;
-use comm_core::internal::Library;
 
 use super::{Abi, Handle, RawStatus, TEXT_BYTES};
 

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::transmute;
 
+use comm_backend::Library;
 use comm_core::Result;
-use comm_core::internal::Library;
 
 use super::{Code, Handle, RawStatus as Status};
 

@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_int};
 use std::fmt;
 use std::path::PathBuf;
 
-use comm_core::internal::Library;
+use comm_backend::Library;
 use comm_core::{BackendErrorKind, Error, Result};
 
 pub(crate) use self::batch::Batch;

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Origin, Settings};
 use tempfile::TempDir;
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io, iter, ptr};
 
-use comm_core::internal::InterfacePattern;
+use comm_backend::InterfacePattern;
 use comm_core::{Error, Result};
 
 /// How the interfaces of containers, virtual machines and overlays are commonly named. One that is not

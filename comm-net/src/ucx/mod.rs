@@ -16,7 +16,8 @@ mod sockets;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use comm_core::internal::{Attempt, Link, Search, Settings, WireUp};
+use comm_backend::{Attempt, Search};
+use comm_core::internal::{Link, Settings, WireUp};
 use comm_core::{Error, Result};
 
 use self::link::UcxLink;

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
+use comm_backend::ReadSettings;
 use comm_core::Result;
 use comm_core::internal::{Addresses, Head, Link, Loss, Origin, Settings, Sink, WireUp};
 

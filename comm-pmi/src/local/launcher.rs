@@ -7,7 +7,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, process};
 
-use comm_core::internal::{MOST_LOCAL_RANKS, Settings, warn};
+use comm_backend::MOST_LOCAL_RANKS;
+use comm_core::internal::{Settings, warn};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;

@@ -7,6 +7,7 @@ use std::os::unix::net::{self as unix, UnixListener, UnixStream};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 
+use comm_backend::ReadSettings;
 use comm_backend::launchers::{self, Variables};
 use comm_core::internal::{Bootstrap, Claim, Credentials, Greeting};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Bootstrap, Claim, Origin, Settings};
 use comm_core::{Error, Result};
 use hmac_sha256::Hash;

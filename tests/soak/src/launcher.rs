@@ -1,5 +1,6 @@
 //! The launcher of `unicomm run`, inside this program so that the soak needs no second build.
 
+use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_pmi::internal::{Hosts, Launch};
 

@@ -17,7 +17,7 @@ const TARGETS: [(&str, &str, &str); 5] = [
     ("links", "comm_net", "fuzz::links"),
     ("rendezvous", "comm_pmi", "fuzz::rendezvous"),
     ("launchers", "comm_pmi", "fuzz::launchers"),
-    ("settings", "comm_core", "base::settings::fuzz::settings"),
+    ("settings", "comm_backend", "settings::fuzz::settings"),
 ];
 
 const COVERAGE: [&str; 5] = [
@@ -115,6 +115,7 @@ fn build() -> Result<Vec<(String, String)>> {
         &[&own[..], &VISIBLE, &COVERAGE, &["-Copt-level=1", "-Cdebug-assertions"]].concat(),
     );
     command.args([
+        "--package=comm-backend",
         "--package=comm-core",
         "--package=comm-net",
         "--package=comm-pmi",

@@ -4,7 +4,8 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use comm_core::internal::{self, Attempt, Settings, Wanted, without_signals};
+use comm_backend::{Attempt, Wanted};
+use comm_core::internal::{Settings, without_signals};
 use comm_core::{BlasChoice, Error, Result};
 use comm_gpu::internal::Address;
 
@@ -112,7 +113,7 @@ pub(in crate::backend) fn find(
 }
 
 struct Symbols {
-    file: internal::Library,
+    file: comm_backend::Library,
     suffix: &'static str,
 }
 

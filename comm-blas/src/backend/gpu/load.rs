@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use comm_core::internal::{self, Attempt, Search, Settings, Wanted};
+use comm_backend::{Attempt, Search, Wanted};
+use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error, Result};
 use comm_gpu::Vendor;
 use comm_gpu::internal::{CUBLAS, Driver};
@@ -81,7 +82,7 @@ pub(super) fn open(vendor: Vendor, path: &Path) -> Result<GpuBlas> {
     bind(&search.require("a test needs it")?, Dialect::of(vendor))
 }
 
-fn bind(file: &internal::Library, dialect: &'static Dialect) -> Result<GpuBlas> {
+fn bind(file: &comm_backend::Library, dialect: &'static Dialect) -> Result<GpuBlas> {
     let (mut calls, mut halves) = (Calls::bind(file, dialect), dialect.halves);
     let version = if dialect.backend == Backend::Cublas {
         Some(cublas_version(file)?)
@@ -106,7 +107,7 @@ fn bind(file: &internal::Library, dialect: &'static Dialect) -> Result<GpuBlas> 
     })
 }
 
-fn cublas_version(file: &internal::Library) -> Result<String> {
+fn cublas_version(file: &comm_backend::Library) -> Result<String> {
     // SAFETY: the header check covers the type.
     let get: GetProperty = unsafe { file.symbol(c"cublasGetProperty") }?;
     let [major, minor, patch] = VERSION_PARTS.map(|part| {

@@ -2,9 +2,9 @@
 
 use std::ffi::{CString, c_int, c_longlong, c_void};
 
+use comm_backend::Library;
 use comm_core::BackendErrorKind::{self, *};
 use comm_core::Result;
-use comm_core::internal::Library;
 use comm_gpu::Vendor;
 
 use crate::backend::Backend;

@@ -4,7 +4,7 @@ mod raw;
 
 use std::ffi::c_int;
 
-use comm_core::internal::Search;
+use comm_backend::Search;
 use comm_gpu::internal::{Driver, NCCL};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor};
 use unicomm::{BackendErrorKind, Error, Op, Result, Team};

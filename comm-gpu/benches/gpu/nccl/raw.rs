@@ -4,8 +4,8 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
+use comm_backend::{Library, Wanted};
 use comm_core::Result;
-use comm_core::internal::{Library, Wanted};
 
 pub(crate) static RCCL: Wanted = Wanted {
     name: "RCCL",

@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_int};
 
-use comm_core::internal::{Library, Settings, Wanted};
+use comm_backend::{Library, Wanted};
+use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error, Result};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{CUdevice, CUresult, CUuuid};

@@ -9,7 +9,7 @@ use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
-use comm_core::internal::Library;
+use comm_backend::Library;
 use comm_core::{Error, Result};
 use cudarc::driver::sys::CUdevice_P2PAttribute::*;
 use cudarc::driver::sys::CUpointer_attribute::*;

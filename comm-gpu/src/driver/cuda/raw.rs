@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use comm_core::internal::Library;
+use comm_backend::Library;
 use comm_core::{BackendErrorKind, Error, Result};
 use cudarc::driver::sys::{self, *};
 

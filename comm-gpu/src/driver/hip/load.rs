@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_int};
 
-use comm_core::internal::{Settings, Wanted};
+use comm_backend::Wanted;
+use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error, Result};
 
 use super::Hip;

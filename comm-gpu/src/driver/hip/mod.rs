@@ -13,8 +13,8 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
+use comm_backend::Library;
 use comm_core::Result;
-use comm_core::internal::Library;
 
 pub(crate) use self::load::load;
 use self::raw::*;

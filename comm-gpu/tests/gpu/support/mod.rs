@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_gpu::internal::{Access, choose};
 pub(crate) use comm_test::gpu::{capturing, driver_symbol, is_real, leave_out, skip};

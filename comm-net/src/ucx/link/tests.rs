@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
+use comm_backend::ReadSettings;
 use comm_core::internal::{Loss, Origin, Settings};
 
 use super::*;

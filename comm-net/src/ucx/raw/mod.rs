@@ -11,8 +11,8 @@ mod types;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
+use comm_backend::Library;
 use comm_core::Result;
-use comm_core::internal::Library;
 use libc::{FILE, size_t};
 
 pub(super) use self::types::*;

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 use std::fmt;
 use std::path::PathBuf;
 
-use comm_backend::keeping_signals;
-use comm_core::internal::{Library, Search, Settings, Wanted};
+use comm_backend::{Library, Search, Wanted, keeping_signals};
+use comm_core::internal::Settings;
 use comm_core::{BackendErrorKind, Error, Result};
 
 use super::log;

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, thread};
 
+use comm_backend::ReadSettings;
 use comm_core::Error;
 use comm_core::internal::{LONGEST_BODY, Loss, Origin, Settings};
 use comm_net::internal::{open_ucx_with, require_ucx, survey_ucx};

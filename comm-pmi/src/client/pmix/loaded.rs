@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
+use comm_backend::{Library, Wanted};
 use comm_core::Result;
-use comm_core::internal::{Library, Settings, Wanted};
+use comm_core::internal::Settings;
 
 use super::raw::Api;
 use crate::libraries::LibraryReport;

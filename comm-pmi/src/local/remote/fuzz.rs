@@ -1,6 +1,6 @@
 //! Any text as a list of hosts, and any bytes between the launcher and an agent.
 
-use comm_core::internal::MOST_LOCAL_RANKS;
+use comm_backend::MOST_LOCAL_RANKS;
 use comm_fuzz::{Input, Part, Seed};
 
 use super::Hosts;

@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use comm_core::internal::MOST_LOCAL_RANKS;
+use comm_backend::MOST_LOCAL_RANKS;
 
 use crate::hostlist;
 

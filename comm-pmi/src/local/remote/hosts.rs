@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use comm_core::internal::MOST_LOCAL_RANKS;
+use comm_backend::MOST_LOCAL_RANKS;
 use comm_core::{Error, Result};
 
 use super::hostfile::{self, Entry};

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 
+use comm_backend::Wanted;
 use comm_core::Result;
-use comm_core::internal::Wanted;
 use comm_gpu::{Device, Stream, Vendor};
 
 /// A function of the driver that serves `device`.

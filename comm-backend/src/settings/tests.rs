@@ -1,6 +1,9 @@
 //! Settings read as people type them, and the manual agrees with the table.
 
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use comm_core::{BootstrapChoice, Choice};
 
 use super::*;
 

@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 use std::time::Instant;
 
+use comm_core::Error;
 use comm_fuzz::{Input, Part, Seed};
 
-use super::{InterfacePattern, NAMES, Origin, Settings, warnings_about};
-use crate::Error;
+use super::{InterfacePattern, NAMES, Origin, ReadSettings, Settings, warnings_about};
 
 const TYPED: [&str; 12] = [
     "auto",

@@ -7,9 +7,8 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use comm_core::{Error, Result};
 use libloading::os::unix::Library as Handle;
-
-use crate::{Error, Result};
 
 /// What a back end knows about the library that it needs.
 #[derive(Debug)]

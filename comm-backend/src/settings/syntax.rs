@@ -4,9 +4,9 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BlasChoice, BootstrapChoice, Choice, GpuChoice, InterfacePattern, LinkChoice};
-use crate::base::reduce::Simd;
-use crate::{Error, Result};
+use comm_core::{BlasChoice, BootstrapChoice, Choice, Error, GpuChoice, LinkChoice, Result, Simd};
+
+use super::InterfacePattern;
 
 /// One kind of value. `read` gets trimmed text, and accepts what `show` gives for any valid value.
 pub(super) struct Syntax<T> {
@@ -71,8 +71,9 @@ pub(super) const THREADS: Syntax<Option<usize>> = Syntax {
 pub(super) const SIMD: Syntax<Option<Simd>> = Syntax {
     accepts: "auto, avx512, avx2, neon or scalar",
     read: |text| {
+        let named = read_variant([Simd::Scalar, Simd::Neon, Simd::Avx2, Simd::Avx512], text);
         let hyphenated = text.eq_ignore_ascii_case("avx-512").then_some(Simd::Avx512);
-        unless("auto", text, read_variant(Simd::ALL, text).or(hyphenated))
+        unless("auto", text, named.or(hyphenated))
     },
     show: |simd| simd.map_or("auto".into(), |simd| simd.to_string()),
 };
@@ -193,7 +194,7 @@ fn read_variant<T: Debug>(variants: impl IntoIterator<Item = T>, text: &str) -> 
     variants.into_iter().find(|variant| show_variant(variant).eq_ignore_ascii_case(text))
 }
 
-pub(super) fn show_variant(variant: &impl Debug) -> String {
+fn show_variant(variant: &impl Debug) -> String {
     format!("{variant:?}").to_lowercase()
 }
 
