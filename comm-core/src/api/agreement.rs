@@ -1,8 +1,10 @@
 //! What other crates build their own collectives on. Each function is collective, and compares the ranks' signatures.
 
 use super::team::Team;
+pub use crate::base::site::{Site, SiteText};
 use crate::base::statistics::Operation;
 pub use crate::collective::{Call, Signature, mismatch};
+pub use crate::group::with_sites;
 use crate::{Error, Op, Reduce, Result};
 
 /// Returns `mine` if all ranks succeeded or this one failed. Otherwise returns what `blame` makes of the first rank

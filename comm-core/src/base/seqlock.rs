@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicU64, fence};
 use bytemuck::{Pod, Zeroable};
 
 /// Up to `N` bytes of text. It may be another rank's, so it is shown without control characters.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Text<const N: usize>([u8; N]);
+pub struct Text<const N: usize>([u8; N]);
 
 impl<const N: usize> Text<N> {
     /// What is too long loses a part near its beginning, since the end of a path says the most.
-    pub(crate) fn new(text: impl fmt::Display) -> Self {
+    pub fn new(text: impl fmt::Display) -> Self {
         let (mut text, mut bytes) = (text.to_string(), [0; N]);
         if text.len() > N {
             let gap = text.floor_char_boundary(N / 3)..text.ceil_char_boundary(text.len() - (N - N / 3 - 3));

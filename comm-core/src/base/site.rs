@@ -14,12 +14,14 @@ use crate::base::seqlock::Text;
 pub(crate) type Line = &'static Location<'static>;
 
 /// A [`Site`] as other ranks get it.
-pub(crate) type SiteText = Text<160>;
+pub type SiteText = Text<160>;
 
 /// It is shown as the words that follow the name of a call, with a space before them.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Site {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Site {
+    /// It is shown as nothing.
     Unknown,
+    /// A file and line of a Rust program.
     Source(Line),
     /// A function of the C API, whose caller has no `Location`.
     Named(&'static str),
@@ -65,8 +67,9 @@ impl OuterCall {
         Self::new(Site::Named(name))
     }
 
+    /// Stands for a call that another thread has made.
     #[inline]
-    fn new(site: Site) -> Self {
+    pub fn new(site: Site) -> Self {
         let before = OUTER.get();
         if matches!(before, Site::Unknown) {
             OUTER.set(site);
@@ -84,7 +87,7 @@ impl Drop for OuterCall {
 
 impl Site {
     /// Where the thread's present call was made, if its own `line` is that.
-    pub(crate) fn of(line: Option<Line>) -> Self {
+    pub fn of(line: Option<Line>) -> Self {
         if let Some(line) = INTERPRETER.get().and_then(|interpreter| (interpreter.site)()) {
             return Self::Script(line);
         }

@@ -62,6 +62,9 @@ calls! {
     NewGpu = "Gpu::new" "",
     AllocOnGpu = "alloc" " of {len} x {type}",
     AllocFlags = "alloc_flags" " of {len} x {type}",
+    Register = "register" "",
+    Deregister = "deregister" " of registration {len}",
+    Message = "a message" " of {len} x {type}",
     TeamDot = "team_dot" " of {type}",
     TeamDotc = "team_dotc" " of {type}",
     TeamNrm2 = "team_nrm2" " of {type}",
@@ -181,13 +184,14 @@ impl Signature {
         if self.call == Call::ReduceScatterVarying as u16 { 0 } else { self.step >> STEP_BITS }
     }
 
-    fn describe(self) -> String {
+    /// Its arguments, as the words that follow its name.
+    pub fn arguments(self) -> String {
         let shape = match self.shape_code() {
             0 => String::new(),
             code if code & 1 == 0 => format!(" in rows of {}", code >> 1),
             code => format!(" in a shape that hashes to {code}"),
         };
-        let arguments = CALLS
+        CALLS
             .get(self.call as usize)
             .map_or("", |call| call.1)
             .replace("{len}", &self.len.to_string())
@@ -196,7 +200,11 @@ impl Signature {
             .replace("{root}", &self.root.to_string())
             .replace("{power}", &(1u64 << (self.root % 64)).to_string())
             .replace("{op}", &Op::ALL.get(self.op as usize).map_or("a function".into(), Op::to_string))
-            .replace("{type}", &format!("{}{shape}", Element(self.element)));
+            .replace("{type}", &format!("{}{shape}", Element(self.element)))
+    }
+
+    fn describe(self) -> String {
+        let arguments = self.arguments();
         match self.step {
             REFUSED => format!("called {} with a bad argument", self.name()),
             CLOSING => format!("reached the end of {}{arguments}", self.name()),

@@ -21,7 +21,7 @@ const MOST_SITES_SHOWN: usize = 8;
 
 /// Adds to a mismatch where each rank made its call, for those that are known.
 #[cold]
-pub(crate) fn with_sites(error: Error, sites: impl IntoIterator<Item = (usize, SiteText)>) -> Error {
+pub fn with_sites(error: Error, sites: impl IntoIterator<Item = (usize, SiteText)>) -> Error {
     let mut parties: Vec<(SiteText, Vec<usize>)> = Vec::new();
     for (rank, site) in sites.into_iter().filter(|(_, site)| !site.is_empty()) {
         match parties.iter_mut().find(|party| party.0 == site) {

@@ -17,7 +17,7 @@ pub(crate) mod wire_up;
 
 pub(crate) use agreement::Agreement;
 pub(crate) use closing::Orphans;
-pub(crate) use mismatch::with_sites;
+pub use mismatch::with_sites;
 pub(crate) use span::{REMOTE, Span};
 pub(crate) use state::{CLOSED, COUNTING, Group, TRACING};
 pub(crate) use vote::Decision;
