@@ -182,8 +182,8 @@ fn a_long_backlog_is_taken_in_and_given_up() {
 fn assert_exit_fails(reason: &str, body: impl FnOnce(&dyn Fn(bool) -> Arc<Shared>)) {
     const IS_AGAIN: &str = "UNICOMM_TEST_EXITING";
     if std::env::var_os(IS_AGAIN).is_some() {
-        let mut settings = crate::base::settings::Settings::default();
-        settings.timeout = Some(Duration::from_millis(20));
+        let timeout = Some(Duration::from_millis(20));
+        let settings = crate::base::settings::Settings { timeout, ..Default::default() };
         return body(&|has_mute_peer| {
             // SAFETY: this only sets the process's deadline.
             unsafe { libc::alarm(60) };

@@ -101,8 +101,8 @@ impl Launch {
         }
         let (spawner, descriptors): (Box<dyn Spawner>, _) = match &self.hosts {
             None => {
-                let (reaper, descriptors) =
-                    self.start_here(Placement::all(ranks), streams, signals.is_some())?;
+                let started = self.start_here(Placement::all(ranks), streams, signals.is_some())?;
+                let (reaper, descriptors) = started.ok_or_else(|| reaper_lost(signals.is_some()))?;
                 (Box::new(reaper), descriptors)
             }
             Some(hosts) => {
@@ -153,13 +153,14 @@ impl Launch {
         Ok(Outcome { ending, killed, is_reported, is_mid_line: summary.is_mid_line, is_stalled })
     }
 
-    /// Starts the ranks of `placement` on this machine. Gives the connection and then the streams of each.
+    /// Starts the ranks of `placement` on this machine. Gives the connection and then the streams of each,
+    /// or nothing if the reaper was killed before it had reported them all.
     pub(super) fn start_here(
         &self,
         placement: Placement,
         streams: &[Stream],
         owns_process: bool,
-    ) -> Result<(Reaper, Vec<Vec<OwnedFd>>)> {
+    ) -> Result<Option<(Reaper, Vec<Vec<OwnedFd>>)>> {
         // The plan comes first, so that the ranks get the limit on descriptors that the user set.
         let (plan, count) = (Plan::new(self, &placement, streams, owns_process)?, placement.ranks.len());
         reserve(count, count * (1 + streams.len()))?;
@@ -169,12 +170,12 @@ impl Launch {
         }
         let reaper = Reaper::start(plan, count, owns_process)?;
         let started = (0..count).map(|_| match reaper.next_event() {
-            Event::Started(descriptors) => Ok(descriptors),
+            Event::Started(descriptors) => Ok(Some(descriptors)),
             Event::Refused(index, refusal) => Err(self.explain(placement.ranks[index], refusal)),
-            _ => Err(reaper_lost(owns_process)),
+            _ => Ok(None),
         });
-        let descriptors = started.collect::<Result<_>>()?;
-        Ok((reaper, descriptors))
+        let descriptors: Option<_> = started.collect::<Result<_>>()?;
+        Ok(descriptors.map(|descriptors| (reaper, descriptors)))
     }
 
     fn explain(&self, rank: usize, refusal: Refusal) -> Error {

@@ -111,7 +111,9 @@ fn run(request: Request, tunnel: &mut Tunnel) -> Result<()> {
     let launch =
         Launch { program, arguments, ranks: placement.size, variables: Vec::new(), settings, hosts: None };
     let streams = Vec::from_iter(terminals.into_iter().map(Stream::Elsewhere));
-    let (reaper, descriptors) = launch.start_here(placement, &streams, true)?;
+    let Some((reaper, descriptors)) = launch.start_here(placement, &streams, true)? else {
+        return abandon();
+    };
     for (index, descriptors) in descriptors.into_iter().enumerate() {
         for (which, descriptor) in descriptors.into_iter().enumerate() {
             tunnel.open(channel_of(index, which), descriptor, true).map_err(refuse)?;
@@ -136,11 +138,7 @@ fn run(request: Request, tunnel: &mut Tunnel) -> Result<()> {
                 tunnel.connection.send(Kind::Exited, index as u32, &status.into_raw().to_le_bytes());
             }
             Some(_) if running == 0 => return Ok(()),
-            Some(_) => {
-                // The launcher takes the host for lost when it hears that the agent is done.
-                kill_descendants();
-                return Ok(());
-            }
+            Some(_) => return abandon(),
             None => {}
         }
         let mut watched = vec![PollFd::new(&reaper, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
@@ -150,6 +148,12 @@ fn run(request: Request, tunnel: &mut Tunnel) -> Result<()> {
         is_reaper_ready = !watched[0].revents().is_empty();
         ready = ready_among(watched);
     }
+}
+
+/// The reaper was killed. The launcher takes the host for lost when it hears that the agent is done.
+fn abandon() -> Result<()> {
+    kill_descendants();
+    Ok(())
 }
 
 fn handle(kind: Kind, signal: i32, reaper: &Reaper) {
