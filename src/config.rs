@@ -161,7 +161,16 @@ impl Config {
     /// [`processes`](crate::processes()) with these settings.
     #[track_caller]
     pub fn processes(&self, ranks: usize, body: impl FnOnce(Team) -> Result<()>) -> Result<()> {
-        crate::processes::run(ranks, self.resolve(), body)
+        crate::processes::run(ranks, |_| 0, self.resolve(), body)
+    }
+
+    /// [`processes`](Self::processes) on made-up nodes, as in [`threads_on_nodes`](Self::threads_on_nodes). Not
+    /// covered by any promise of stability.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn processes_on_nodes(&self, node_of: &[usize], body: impl FnOnce(Team) -> Result<()>) -> Result<()> {
+        let settings = self.clone().link(LinkChoice::Tcp).interface("lo").resolve();
+        crate::processes::run(node_of.len(), |rank| node_of[rank] as u64, settings, body)
     }
 
     /// Opens a rendezvous in this process, for ranks that no launcher connects. The program hands the id
@@ -223,11 +232,12 @@ pub(crate) fn begin_once() -> Result<()> {
 }
 
 pub(crate) fn join(bootstrap: Box<dyn Bootstrap>, settings: Settings) -> Result<Team> {
-    join_with(bootstrap, settings, crate::link::open)
+    join_with(bootstrap, 0, settings, crate::link::open)
 }
 
 pub(crate) fn join_with(
     bootstrap: Box<dyn Bootstrap>,
+    made_up_node: u64,
     settings: Settings,
     open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
@@ -236,7 +246,7 @@ pub(crate) fn join_with(
     }
     // On several nodes `open` fails first, which the core makes a failure on every rank.
     let present = crate::link::require(&settings);
-    internal::join(bootstrap, settings, open).and_then(|world| present.map(|()| world))
+    internal::join(bootstrap, made_up_node, settings, open).and_then(|world| present.map(|()| world))
 }
 
 fn warn_once() {

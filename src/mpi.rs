@@ -48,7 +48,7 @@ pub(crate) fn world_if_chosen(settings: Result<Settings>) -> Result<(Option<Comm
 pub(crate) fn start(communicator: &Communicator, settings: Result<Settings>) -> Result<Team> {
     let has_mpi_link = internal::admit(communicator, settings.as_ref())?;
     let settings = settings?;
-    join_with(internal::over(communicator, &settings)?, settings, |wire_up, census| match has_mpi_link {
+    join_with(internal::over(communicator, &settings)?, 0, settings, |wire_up, census| match has_mpi_link {
         true => internal::open(communicator, wire_up.settings, || comm_net::internal::open_tcp(wire_up)),
         false => crate::link::open(wire_up, census),
     })

@@ -30,8 +30,8 @@ pub use tracker::{LiveHandle, live_handles};
 pub mod internal {
     pub use crate::device::Current;
     pub use crate::driver::{
-        Access, Address, Driver, IpcHandle, Launch, Memory, Pitched, RawContext, RawEvent, RawFunction,
-        RawModule, RawStream, VENDORS, choose, driver,
+        Access, Address, Driver, Extent, IpcHandle, Launch, Memory, Pitched, RawContext, RawEvent,
+        RawFunction, RawModule, RawStream, VENDORS, choose, driver,
     };
     pub use crate::local::{Allocation, Event, Loaded, Span, retire};
     pub use crate::nvidia::{CUBLAS, CudaLibrary, CudaSupport, NCCL, NVRTC};

@@ -12,7 +12,7 @@ use comm_core::internal::{Origin, Settings};
 use comm_pmi::internal::{Ending, Launch, Outcome, connect_locally, is_rank};
 
 use self::journal::{Entry, Journal, Verdict};
-use crate::config::{begin_once, join};
+use crate::config::{begin_once, join_with};
 use crate::{Error, Result, Team};
 
 /// Where a rank finds the journal of its job.
@@ -26,12 +26,13 @@ thread_local! {
 #[track_caller]
 pub(crate) fn run(
     ranks: usize,
+    node_of: impl FnOnce(usize) -> u64,
     settings: Result<Settings>,
     body: impl FnOnce(Team) -> Result<()>,
 ) -> Result<()> {
     let call = format!("{} with {ranks} ranks", Location::caller());
     let verdict = match env::var_os(JOURNAL_VARIABLE).filter(|_| is_rank()) {
-        Some(path) => replay_or_take_part(Journal::open(&path)?, &call, settings, body)?,
+        Some(path) => replay_or_take_part(Journal::open(&path)?, &call, node_of, settings, body)?,
         None => settings.and_then(|settings| launch(ranks, call, settings)).unwrap_or_else(Verdict::Failed),
     };
     HISTORY.with_borrow_mut(|history| history.push(verdict.clone()));
@@ -117,6 +118,7 @@ fn judge(ranks: usize, test: &str, outcome: &Outcome, entries: Vec<Entry>) -> Ve
 fn replay_or_take_part(
     mut journal: Journal,
     call: &str,
+    node_of: impl FnOnce(usize) -> u64,
     settings: Result<Settings>,
     body: impl FnOnce(Team) -> Result<()>,
 ) -> Result<Verdict> {
@@ -142,7 +144,7 @@ fn replay_or_take_part(
         }
         let settings = settings?;
         begin_once()?;
-        body(join(Box::new(connect_locally(&settings)?), settings)?)
+        body(join_with(Box::new(connect_locally(&settings)?), node_of(rank), settings, crate::link::open)?)
     }));
     let _ = io::stdout().flush();
     let (verdict, status) = match result {

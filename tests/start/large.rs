@@ -93,7 +93,7 @@ fn store_of(place: fn(usize, usize) -> usize, odd: Option<(usize, &[u8])>) -> Ar
 
 fn fail_to_join(store: &Arc<Mutex<Store>>) -> Error {
     let open = |wire_up: &WireUp<'_>, _: &mut Census<'_>| comm_net::internal::open_tcp(wire_up);
-    join(Box::new(MadeUp(0, store.clone())), settings(), open).unwrap_err()
+    join(Box::new(MadeUp(0, store.clone())), 0, settings(), open).unwrap_err()
 }
 
 fn in_blocks(node: usize, local_rank: usize) -> usize {

@@ -49,7 +49,7 @@ fn one_rank_of_another_version_fails_init_on_all() {
     }
     let fail = |rank| {
         let bootstrap = Stranger(comm_pmi::internal::from_unique_id(&id, rank, 3, &settings).unwrap());
-        join(Box::new(bootstrap), settings.clone(), |wire_up, _| comm_net::internal::open_tcp(wire_up))
+        join(Box::new(bootstrap), 0, settings.clone(), |wire_up, _| comm_net::internal::open_tcp(wire_up))
             .unwrap_err()
     };
     let errors = thread::scope(|scope| {

@@ -6,7 +6,7 @@ use unicomm::gpu::{Device, Gpu};
 use unicomm::{BackendErrorKind, Complex, Error, Op, Result};
 
 use crate::support::{
-    On, alone, assert_invalid, capturing, config, is_real, leave_out, on_each, on_ranks, skip,
+    On, alone, assert_invalid, capture, config, is_real, leave_out, on_each, on_ranks, skip,
 };
 
 on_each!(modes_start_as_defaults_and_are_kept);
@@ -175,7 +175,7 @@ fn a_captured_stream_is_refused_on_gpu() -> Result<()> {
     alone(On::Gpu, |context| {
         let array = context.device().unwrap().alloc::<f32>(1)?;
         context.set_vector(&[3.0], &array)?;
-        capturing(&context.stream()?, || {
+        capture(&context.stream()?, || {
             assert_invalid(context.scal(2.0, &array), "captured into a graph");
             assert_invalid(context.set_vector_async(&[1.0], &array), "captured into a graph");
             context.pointer_mode().map(drop)

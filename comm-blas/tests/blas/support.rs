@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use comm_test::gpu::{blas_stand_in, hip_stand_in, stand_in};
-pub(crate) use comm_test::gpu::{capturing, is_real, leave_out, skip};
+pub(crate) use comm_test::gpu::{capture, is_real, leave_out, skip};
 use unicomm::blas::{Backend, Context, live_handles};
 use unicomm::gpu::Gpu;
 use unicomm::{BlasChoice, Config, Error, Result, Team};

@@ -22,14 +22,15 @@ use crate::shm::{self, Region};
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
 ///
 /// In a job on several nodes every rank calls `open`, with the same choice of link. It must take the
-/// same censuses on each, also where it fails.
+/// same censuses on each, also where it fails. `made_up_node` is 0, unless a test divides one machine into nodes.
 pub fn join(
     mut bootstrap: Box<dyn Bootstrap>,
+    made_up_node: u64,
     settings: Settings,
     open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let (node, header) = shm::join_node(&mut *bootstrap, &settings)?;
+    let (node, header) = shm::join_node(&mut *bootstrap, &settings, made_up_node)?;
     let bootstrap = Arc::new(Mutex::new(Some(bootstrap)));
     // A rank that could not join its node looks like one on another, and gives its reason in place of its address.
     let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))

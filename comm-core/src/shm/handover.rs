@@ -61,6 +61,11 @@ impl Invitation {
         crate::base::system::random::<32>().map(bytemuck::must_cast)
     }
 
+    /// For tests: ranks of one machine that give different numbers do not find each other.
+    pub(super) fn on(self, made_up_node: u64) -> Self {
+        Self { name: (u128::from_le_bytes(self.name) ^ u128::from(made_up_node)).to_le_bytes(), ..self }
+    }
+
     fn address(&self) -> io::Result<SocketAddrUnix> {
         let name = format!("unicomm-{:032x}", u128::from_le_bytes(self.name));
         Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)

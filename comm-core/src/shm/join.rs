@@ -28,6 +28,7 @@ pub(crate) fn ring_size(settings: &Settings) -> usize {
 pub(crate) fn join_node(
     bootstrap: &mut dyn Bootstrap,
     settings: &Settings,
+    made_up_node: u64,
 ) -> Result<(Result<Arc<Node>>, Option<JobHeader>)> {
     let (rank, size, ring_size) = (bootstrap.rank(), bootstrap.size(), ring_size(settings));
     if rank >= size || size > MOST_IN_JOB {
@@ -45,7 +46,7 @@ pub(crate) fn join_node(
     let (header, is_readable) = JobHeader::publish(bootstrap, settings)?;
     let mut fenced = None;
     let node = is_readable.and_then(|()| {
-        let (node, host) = open_once(header.invitation, rank, size)?;
+        let (node, host) = open_once(header.invitation.on(made_up_node), rank, size)?;
         let mut register_and_fence =
             || fenced = Some(node.register(rank, ring_size).and_then(|()| bootstrap.fence(false)));
         match host.map(|host| host.serve_during(node.file.as_fd(), &mut register_and_fence)) {
@@ -63,7 +64,7 @@ pub(crate) fn join_node(
 
 /// The ranks on this one's node, in ascending order, for a job that makes no team. Collective, with two fences.
 pub fn ranks_on_this_node(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<Vec<usize>> {
-    Ok(join_node(bootstrap, settings)?.0?.ranks_here().collect())
+    Ok(join_node(bootstrap, settings, 0)?.0?.ranks_here().collect())
 }
 
 /// This process's one view of the job's node, and the socket to serve if this call has made it.

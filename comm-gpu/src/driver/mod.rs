@@ -23,6 +23,8 @@ pub use self::types::*;
 /// A method that takes no device acts on the one that is current on this thread. A status of failure is
 /// `Error::Backend`, of the kind `OutOfResources` if memory ran out.
 ///
+/// Only `synchronize_device`, and what cannot be captured on a stream that is being captured, spoil a capture.
+///
 /// Allocating, freeing, making a stream, loading a module and the first look-up of a kernel may wait for the whole
 /// device. While code is being loaded, every call of other threads may be blocked too.
 ///
@@ -64,8 +66,13 @@ pub trait Driver: fmt::Debug + Send + Sync {
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Address>;
     /// Frees an allocation of that kind, which no other process has open.
     unsafe fn free(&self, base: Address, memory: Memory) -> Result<()>;
+    /// The allocation of device memory that holds an address. It may be asked during a capture.
+    fn allocation_at(&self, address: Address) -> Result<Option<Extent>>;
     /// The device whose memory holds all of a range, or `None` if it is not in one allocation of device memory.
-    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>>;
+    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
+        let holds_all = |found: &Extent| bytes <= found.bytes - (start - found.base) as usize;
+        Ok(self.allocation_at(start)?.filter(holds_all).map(|found| found.device))
+    }
     /// Names an allocation of device memory for other processes.
     unsafe fn export(&self, base: Address) -> Result<IpcHandle>;
     /// Maps an allocation of another process.
@@ -81,6 +88,9 @@ pub trait Driver: fmt::Debug + Send + Sync {
     unsafe fn stream_is_of(&self, stream: RawStream, context: RawContext) -> Result<bool>;
     /// Whether work on a stream would be captured into a graph, or would spoil a capture.
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    /// The id of the capture that would take work on a stream. No two captures of a process have the same.
+    /// It is an error if that capture is spoilt, or if the work would spoil one.
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>>;
     /// Whether all work on a stream that is not being captured is done.
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool>;
     /// Waits for all work on a stream.
@@ -139,6 +149,14 @@ pub trait Driver: fmt::Debug + Send + Sync {
         arguments: &[*const c_void],
         stream: RawStream,
     ) -> Result<()>;
+}
+
+#[cfg(any(feature = "cuda", feature = "hip"))]
+#[cold]
+fn spoilt_capture() -> Error {
+    let detail = "the stream's capture into a graph has been invalidated by an earlier call, or it is the \
+                  default stream while another is being captured; end the capture";
+    Error::invalid("queuing work on a GPU", detail)
 }
 
 fn no_stream_values() -> Error {

@@ -80,6 +80,19 @@ pub enum Memory {
     Pinned,
 }
 
+/// An allocation of device memory, whoever made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// Its start.
+    pub base: Address,
+    /// Its length.
+    pub bytes: usize,
+    /// The vendor's buffer id. A later allocation at the same address has another.
+    pub id: u64,
+    /// The number of the device that holds it.
+    pub device: usize,
+}
+
 /// One side of a copy of rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Pitched {

@@ -22,7 +22,7 @@ fn every_call_refuses_a_captured_stream() -> Result<()> {
             if me == 1 {
                 collectives()?;
             } else {
-                capturing(stream, || {
+                capture(stream, || {
                     collectives()?;
                     for outcome in [
                         gpu.put(data.at(1, 1), one, stream),

@@ -12,6 +12,7 @@ mod hip;
 mod layouts;
 mod memory;
 mod one_sided;
+mod raw_graphs;
 mod reports;
 mod support;
 mod timeouts;

@@ -10,6 +10,7 @@ const TYPES: &str = "
 #include <stddef.h>
 #include <stdint.h>
 typedef int c_int; typedef unsigned c_uint; typedef char c_char; typedef void c_void; typedef float f32;
+typedef unsigned long long c_ulonglong;
 typedef size_t usize; typedef uint8_t u8; typedef uint32_t u32; typedef uint64_t u64;
 ";
 

@@ -36,7 +36,8 @@ const CONSTANTS: &[(&str, u32)] = &constants![
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE CU_POINTER_ATTRIBUTE_RANGE_SIZE CU_POINTER_ATTRIBUTE_RANGE_START_ADDR
     CU_STREAM_NON_BLOCKING CU_STREAM_WAIT_VALUE_GEQ CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
     CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS CU_DEVICE_ATTRIBUTE_MAX_PITCH
-    CU_STREAM_CAPTURE_MODE_RELAXED CU_STREAM_CAPTURE_STATUS_NONE
+    CU_STREAM_CAPTURE_MODE_RELAXED CU_STREAM_CAPTURE_STATUS_NONE CU_STREAM_CAPTURE_STATUS_ACTIVE
+    CU_POINTER_ATTRIBUTE_BUFFER_ID
 ];
 
 #[test]
@@ -64,7 +65,8 @@ fn the_bindings_match_the_header() {
         .extend(offsets![srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch WidthInBytes]);
     conditions.extend(offsets![dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch Height]);
     conditions.extend(offsets![srcZ srcLOD reserved0 srcHeight dstZ dstLOD reserved1 dstHeight Depth]);
-    prove(&include, "#include <cuda.h>", &conditions);
+    // CUDA 13 declares the versions of calls that it has replaced, and still exports, only on request.
+    prove(&include, "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>", &conditions);
 }
 
 /// The stub exports what the driver does, and is found out only after every symbol has been bound.

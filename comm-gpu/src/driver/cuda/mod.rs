@@ -136,14 +136,14 @@ impl Driver for Cuda {
         const EVERYWHERE: c_uint = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         let (mut host, mut device) = (null_mut(), 0);
         // SAFETY: each writes one address.
-        unsafe {
+        self.beside_capture(|| unsafe {
             match memory {
                 Memory::Pinned => {
                     call!(self.calls, cuMemHostAlloc(&mut host, bytes, EVERYWHERE)).map(|()| host as _)
                 }
                 _ => call!(self.calls, cuMemAlloc_v2(&mut device, bytes)).map(|()| device),
             }
-        }
+        })
     }
 
     unsafe fn free(&self, base: Address, memory: Memory) -> Result<()> {
@@ -153,26 +153,30 @@ impl Driver for Cuda {
         })
     }
 
-    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
-        let (mut kind, mut device, mut base, mut size) = (0 as c_uint, -1 as c_int, 0 as Address, 0usize);
+    fn allocation_at(&self, address: Address) -> Result<Option<Extent>> {
+        let (mut kind, mut device, mut base, mut bytes, mut id) =
+            (0 as c_uint, -1 as c_int, 0 as Address, 0usize, 0u64);
         let mut which = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
         ];
-        let mut answers: [*mut c_void; 4] = [
+        let mut answers: [*mut c_void; 5] = [
             (&raw mut kind).cast(),
             (&raw mut device).cast(),
             (&raw mut base).cast(),
-            (&raw mut size).cast(),
+            (&raw mut bytes).cast(),
+            (&raw mut id).cast(),
         ];
         // SAFETY: each answer has the type of its attribute, and the address is not followed.
         unsafe {
-            call!(self.calls, cuPointerGetAttributes(4, which.as_mut_ptr(), answers.as_mut_ptr(), start))
+            call!(self.calls, cuPointerGetAttributes(5, which.as_mut_ptr(), answers.as_mut_ptr(), address))
         }?;
-        let fits = start.checked_add(bytes as u64).is_some_and(|end| end <= base + size as u64);
-        Ok((kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint && fits).then_some(device as usize))
+        let is_held = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint
+            && (base..base + bytes as u64).contains(&address);
+        Ok(is_held.then_some(Extent { base, bytes, id, device: device as usize }))
     }
 
     unsafe fn export(&self, base: Address) -> Result<IpcHandle> {
@@ -184,7 +188,8 @@ impl Driver for Cuda {
     unsafe fn import(&self, handle: &IpcHandle) -> Result<Address> {
         let (mut base, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(*handle) });
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
-        call!(self.calls, cuIpcOpenMemHandle_v2(&mut base, handle, flags)).map(|()| base)
+        self.beside_capture(|| call!(self.calls, cuIpcOpenMemHandle_v2(&mut base, handle, flags)))
+            .map(|()| base)
     }
 
     unsafe fn close(&self, base: Address) -> Result<()> {
@@ -223,12 +228,27 @@ impl Driver for Cuda {
         }
     }
 
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
+        use sys::CUstreamCaptureStatus::*;
+        let (mut found, mut id, ask) = (0 as c_uint, 0, self.calls.cuStreamGetCaptureInfo_v2);
+        let status = ask(stream.0 as _, (&raw mut found).cast(), &mut id, null_mut(), null_mut(), null_mut());
+        if status.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+            return Err(spoilt_capture());
+        }
+        self.calls.check("cuStreamGetCaptureInfo", status)?;
+        match found {
+            _ if found == CU_STREAM_CAPTURE_STATUS_NONE as c_uint => Ok(None),
+            _ if found == CU_STREAM_CAPTURE_STATUS_ACTIVE as c_uint => Ok(Some(id)),
+            _ => Err(spoilt_capture()),
+        }
+    }
+
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool> {
         self.beside_capture(|| self.is_done("cuStreamQuery", (self.calls.cuStreamQuery)(stream.0 as _)))
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        call!(self.calls, cuStreamSynchronize(stream.0 as _))
+        self.beside_capture(|| call!(self.calls, cuStreamSynchronize(stream.0 as _)))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -333,12 +353,14 @@ impl Driver for Cuda {
         };
         let mut module = null_mut();
         // SAFETY: the image is whole machine code, or text that ends with a zero. The call writes one handle.
-        unsafe { call!(self.calls, cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+        self.beside_capture(|| unsafe {
+            call!(self.calls, cuModuleLoadData(&mut module, image.as_ptr().cast()))
+        })?;
         Ok((RawModule(module as usize), image::kernel_names(&image)))
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
-        call!(self.calls, cuModuleUnload(module.0 as _))
+        self.beside_capture(|| call!(self.calls, cuModuleUnload(module.0 as _)))
     }
 
     unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction> {

@@ -114,6 +114,9 @@ calls! {
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+    cuStreamGetCaptureInfo_v2(
+        CUstream, *mut CUstreamCaptureStatus, *mut u64, *mut CUgraph, *mut *const CUgraphNode, *mut usize
+    );
     cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);

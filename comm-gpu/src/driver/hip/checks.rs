@@ -29,7 +29,7 @@ fn the_bindings_match_the_headers() {
     conditions.extend(signatures.map(|(name, result, parameters)| has_type(name, result, parameters)));
     conditions.extend(sizes!(hipError_t, hipStream_t, hipEvent_t, hipModule_t, hipFunction_t, hipMemcpyKind));
     conditions.extend(sizes!(hipIpcMemHandle_t, hipUUID, hipPointerAttribute_t));
-    conditions.extend(sizes!(hipStreamCaptureMode, hipStreamCaptureStatus));
+    conditions.extend(sizes!(hipPointer_attribute, hipStreamCaptureMode, hipStreamCaptureStatus));
 
     let header = std::fs::read_to_string(include.join("hip/hip_version.h")).unwrap();
     let major = header

@@ -136,7 +136,7 @@ impl Driver for Hip {
         let mut base = null_mut();
         let pinned = hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent;
         // SAFETY: each writes one pointer.
-        unsafe {
+        self.beside_capture(|| unsafe {
             match memory {
                 Memory::Device => call!(self, hipMalloc(&mut base, bytes)),
                 Memory::FineGrained => {
@@ -146,8 +146,8 @@ impl Driver for Hip {
                     call!(self, hipExtMallocWithFlags(&mut base, bytes, hipDeviceMallocUncached))
                 }
                 Memory::Pinned => call!(self, hipHostMalloc(&mut base, bytes, pinned)),
-            }?;
-        }
+            }
+        })?;
         Ok(base as Address)
     }
 
@@ -158,20 +158,26 @@ impl Driver for Hip {
         })
     }
 
-    fn device_of(&self, start: Address, bytes: usize) -> Result<Option<usize>> {
-        let (mut about, mut base, mut size) = (hipPointerAttribute_t::default(), null_mut(), 0);
-        // SAFETY: the calls write what they are given, and do not follow the address.
+    fn allocation_at(&self, address: Address) -> Result<Option<Extent>> {
+        let (mut about, mut base, mut bytes, mut id) =
+            (hipPointerAttribute_t::default(), null_mut(), 0, 0u64);
+        // SAFETY: the calls write what they are given, and do not follow the address. The runtime writes only
+        // the low half of the id, but there is room for all of CUDA's.
         unsafe {
             // HIP 5 refuses memory that it does not know, where later versions give it a type of its own.
-            let status = (self.calls.hipPointerGetAttributes)(&mut about, start as _);
+            let status = (self.calls.hipPointerGetAttributes)(&mut about, address as _);
             let is_known = self.unless(hipErrorInvalidValue, "hipPointerGetAttributes", status)?;
             if !is_known || about.memory_type != self.version.device_memory {
                 return Ok(None);
             }
-            call!(self, hipMemGetAddressRange(&mut base, &mut size, start as _))?;
+            call!(self, hipMemGetAddressRange(&mut base, &mut bytes, address as _))?;
+            call!(
+                self,
+                hipPointerGetAttribute((&raw mut id).cast(), HIP_POINTER_ATTRIBUTE_BUFFER_ID, address as _)
+            )?;
         }
-        let room = (base as u64 + size as u64).saturating_sub(start);
-        Ok((bytes as u64 <= room).then_some(about.device as usize))
+        let (base, device) = (base as Address, about.device as usize);
+        Ok((base..base + bytes as u64).contains(&address).then_some(Extent { base, bytes, id, device }))
     }
 
     unsafe fn export(&self, base: Address) -> Result<IpcHandle> {
@@ -181,7 +187,7 @@ impl Driver for Hip {
 
     unsafe fn import(&self, handle: &IpcHandle) -> Result<Address> {
         let mut base = null_mut();
-        call!(self, hipIpcOpenMemHandle(&mut base, *handle, self.version.open_flags))
+        self.beside_capture(|| call!(self, hipIpcOpenMemHandle(&mut base, *handle, self.version.open_flags)))
             .map(|()| base as Address)
     }
 
@@ -216,6 +222,20 @@ impl Driver for Hip {
         Ok(!is_known || found != hipStreamCaptureStatusNone)
     }
 
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
+        // Early releases refuse to give the details of the default stream.
+        if !self.is_capturing(stream)? {
+            return Ok(None);
+        }
+        let (mut found, mut id) = (hipStreamCaptureStatusNone, 0);
+        let asked = call!(self, hipStreamGetCaptureInfo(stream, &mut found, &mut id));
+        if asked.is_ok() && found == hipStreamCaptureStatusActive {
+            Ok(Some(id))
+        } else {
+            Err(spoilt_capture())
+        }
+    }
+
     unsafe fn stream_is_done(&self, stream: RawStream) -> Result<bool> {
         self.beside_capture(|| {
             self.unless(hipErrorNotReady, "hipStreamQuery", (self.calls.hipStreamQuery)(stream))
@@ -223,7 +243,7 @@ impl Driver for Hip {
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        call!(self, hipStreamSynchronize(stream))
+        self.beside_capture(|| call!(self, hipStreamSynchronize(stream)))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -278,12 +298,12 @@ impl Driver for Hip {
         let code = keep(compiler.compile(&self.devices[device].architecture, source)?);
         let mut module = RawModule(0);
         // SAFETY: the code object is whole and is never freed, and the call writes one handle.
-        unsafe { call!(self, hipModuleLoadData(&mut module, code.as_ptr().cast())) }?;
+        self.beside_capture(|| unsafe { call!(self, hipModuleLoadData(&mut module, code.as_ptr().cast())) })?;
         Ok((module, image::kernel_names(code)))
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
-        call!(self, hipModuleUnload(module))
+        self.beside_capture(|| call!(self, hipModuleUnload(module)))
     }
 
     unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction> {

@@ -2,7 +2,7 @@
 
 #![expect(non_camel_case_types, non_upper_case_globals, reason = "these are the runtime's names")]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 
 use comm_backend::Library;
 use comm_core::{BackendErrorKind, Error, Result};
@@ -21,6 +21,7 @@ pub(super) type hipFunction_t = RawFunction;
 pub(super) type hipIpcMemHandle_t = IpcHandle;
 pub(super) type hipUUID = [u8; 16];
 pub(super) type hipMemcpyKind = c_uint;
+pub(super) type hipPointer_attribute = c_uint;
 pub(super) type hipStreamCaptureMode = c_uint;
 pub(super) type hipStreamCaptureStatus = c_uint;
 
@@ -56,6 +57,8 @@ constants! {
     hipMemcpyDefault = 4,
     hipStreamCaptureModeRelaxed = 2,
     hipStreamCaptureStatusNone = 0,
+    hipStreamCaptureStatusActive = 1,
+    HIP_POINTER_ATTRIBUTE_BUFFER_ID = 7,
     ;
     hipSuccess = 0,
     hipErrorInvalidValue = 1,
@@ -183,6 +186,7 @@ calls! {
     hipFree(*mut c_void) -> hipError_t;
     hipHostFree(*mut c_void) -> hipError_t;
     hipPointerGetAttributes(*mut hipPointerAttribute_t, *const c_void) -> hipError_t;
+    hipPointerGetAttribute(*mut c_void, hipPointer_attribute, *mut c_void) -> hipError_t;
     hipMemGetAddressRange(*mut *mut c_void, *mut usize, *mut c_void) -> hipError_t;
     hipIpcGetMemHandle(*mut hipIpcMemHandle_t, *mut c_void) -> hipError_t;
     hipIpcOpenMemHandle(*mut *mut c_void, hipIpcMemHandle_t, c_uint) -> hipError_t;
@@ -195,6 +199,7 @@ calls! {
     hipStreamSynchronize(hipStream_t) -> hipError_t;
     hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint) -> hipError_t;
     hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus) -> hipError_t;
+    hipStreamGetCaptureInfo(hipStream_t, *mut hipStreamCaptureStatus, *mut c_ulonglong) -> hipError_t;
     hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;
     hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     hipEventDestroy(hipEvent_t) -> hipError_t;

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
 use comm_gpu::internal::{Access, choose};
-pub(crate) use comm_test::gpu::{capturing, driver_symbol, is_real, leave_out, skip};
+pub(crate) use comm_test::gpu::{capture, driver_symbol, is_real, leave_out, skip};
 use unicomm::gpu::{Device, Gpu, Slice, Stream, live_handles};
 use unicomm::{Choice, Config, Error, Result, Team};
 

@@ -50,9 +50,10 @@ const char* hipGetErrorString(hipError_t status) {
 }
 hipError_t hipGetLastError(void) { return hipSuccess; }
 hipError_t hipGetDeviceCount(int* found) { return *found = count, hipSuccess; }
-hipError_t hipGetDevice(int* device) { return *device = current, hipSuccess; }
+// Both leave the device current in libcuda too, where the stand-in for NCCL looks.
+hipError_t hipGetDevice(int* device) { return *device = current, enter(), hipSuccess; }
 hipError_t hipSetDevice(int device) {
-    return REQUIRE(device >= 0 && device < count), current = device, hipSuccess;
+    return REQUIRE(device >= 0 && device < count), current = device, enter(), hipSuccess;
 }
 hipError_t hipDeviceGetName(char* name, int room, int device) {
     return CU(cuDeviceGetName, name, room, device);
@@ -128,6 +129,14 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* about, const void* at)
     return hipSuccess;
 }
 
+// The real one writes 32 bits too.
+hipError_t hipPointerGetAttribute(void* answer, hipPointer_attribute attribute, void* at) {
+    uint64_t id = 0;
+    REQUIRE(attribute == HIP_POINTER_ATTRIBUTE_BUFFER_ID);
+    ask(7, &id, at);
+    return *(uint32_t*)answer = id, id ? hipSuccess : hipErrorInvalidValue;
+}
+
 hipError_t hipMemGetAddressRange(void** base, size_t* size, void* at) {
     return ask(11, base, at), ask(12, size, at), hipSuccess;
 }
@@ -148,7 +157,11 @@ hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int 
 }
 // Unlike CUDA, HIP may wait for the work that is on the stream.
 hipError_t hipStreamDestroy(hipStream_t stream) {
-    return CU(cuStreamSynchronize, stream), CU(cuStreamDestroy_v2, stream);
+    hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
+    hipThreadExchangeStreamCaptureMode(&mode);
+    CU(cuStreamSynchronize, stream);
+    hipThreadExchangeStreamCaptureMode(&mode);
+    return CU(cuStreamDestroy_v2, stream);
 }
 int hipGetStreamDeviceId(hipStream_t stream) {
     void* context;
@@ -161,9 +174,22 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) 
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
     return CU(cuStreamIsCapturing, stream, status);
 }
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id) {
+    // Early releases refuse the default stream.
+    if (!stream && HIP_VERSION_MAJOR == 5) return hipErrorUnknown;
+    return CU(cuStreamGetCaptureInfo_v2, stream, status, id, NULL, NULL, NULL);
+}
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
     return CU(cuStreamEndCapture, stream, graph);
 }
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph, unsigned long long flags) {
+    return CU(cuGraphInstantiateWithFlags, executable, graph, flags);
+}
+hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) {
+    return CU(cuGraphLaunch, executable, stream);
+}
+hipError_t hipGraphDestroy(hipGraph_t graph) { return CU(cuGraphDestroy, graph); }
+hipError_t hipGraphExecDestroy(hipGraphExec_t executable) { return CU(cuGraphExecDestroy, executable); }
 hipError_t hipStreamQuery(hipStream_t stream) { return CU(cuStreamQuery, stream); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return CU(cuStreamSynchronize, stream); }
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
@@ -185,9 +211,10 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
 }
 hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                             size_t rows, hipMemcpyKind kind, hipStream_t stream) {
-    for (size_t row = 0; row < rows; row++)
-        hipMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, kind, stream);
-    return hipSuccess;
+    hipError_t status = hipSuccess;
+    for (size_t row = 0; row < rows && status == hipSuccess; row++)
+        status = hipMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, kind, stream);
+    return status;
 }
 hipError_t hipMemsetAsync(void* to, int byte, size_t bytes, hipStream_t stream) {
     return CU(cuMemsetD8Async, to, byte, bytes, stream);

@@ -6,8 +6,13 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
-const SOURCES: [&str; 3] =
-    [include_str!("libcuda/lib.rs"), include_str!("libcuda/memory.rs"), include_str!("libcuda/streams.rs")];
+const SOURCES: [(&str, &str); 5] = [
+    ("graphs.rs", include_str!("libcuda/graphs.rs")),
+    ("lib.rs", include_str!("libcuda/lib.rs")),
+    ("memory.rs", include_str!("libcuda/memory.rs")),
+    ("streams.rs", include_str!("libcuda/streams.rs")),
+    ("work.rs", include_str!("libcuda/work.rs")),
+];
 
 /// Its path, for `UNICOMM_LIBCUDA`. Without a C++ compiler for the kernels, this says that the test was skipped.
 pub fn library() -> Option<&'static Path> {
@@ -22,7 +27,7 @@ fn build(kernels: &Path) -> PathBuf {
     if !library.exists() {
         // Other processes may be building the same.
         let folder = tempfile::tempdir_in(kernels.parent().unwrap()).unwrap();
-        for (name, text) in ["lib.rs", "memory.rs", "streams.rs"].iter().zip(SOURCES) {
+        for (name, text) in SOURCES {
             fs::write(folder.path().join(name), text).unwrap();
         }
         let output = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))

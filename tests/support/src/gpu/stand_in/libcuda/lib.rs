@@ -16,11 +16,22 @@
 //! | `STAND_IN_PCIE` | There are no atomics between devices, and stores between them are slow. |
 //! | `STAND_IN_NO_STREAM_VALUES` | Streams cannot wait for or write 64-bit values. |
 //! | `STAND_IN_REFUSE_IMPORTS`, `STAND_IN_REFUSE_EXPORTS` | IPC fails. |
+//! | `STAND_IN_EARLY_FREE` | Memory may be freed while it is imported. The next allocation of its size gets its address. |
+//! | `STAND_IN_MACHINE` | The devices have the UUIDs of the machine with this number, which is below 256. |
+//!
+//! | Function for tests | Counts |
+//! |---|---|
+//! | `stand_in_streams_made`, `stand_in_running_kernels` | Those of the process |
+//! | `stand_in_launches` | The kernels that this thread has queued or captured |
+//! | `stand_in_stream_operations` | All that this thread has queued or captured. A graph's launch is one. |
+//! | `stand_in_host_waits` | This thread's queries, synchronizations and copies of pageable memory |
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
+mod graphs;
 mod memory;
 mod streams;
+mod work;
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
@@ -88,18 +99,32 @@ fn can_reach(device: usize, physical: usize) -> bool {
     VISIBLE[device] == physical || ![VISIBLE[device], physical].contains(&ISLAND)
 }
 
-/// Defines calls that give 0 unless they return something else.
+/// Defines calls that give 0 unless they fail with a status.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         #[allow(unreachable_code)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
-            $body;
-            0
+            let call = || -> Result<(), std::ffi::c_int> {
+                $body;
+                Ok(())
+            };
+            call().err().unwrap_or(0)
         }
     )*};
 }
 use calls;
+
+/// Defines the functions for tests.
+macro_rules! counts {
+    ($($name:ident = $count:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name() -> std::ffi::c_int {
+            $count
+        }
+    )*};
+}
+use counts;
 
 /// Likewise for calls that go through the current context, which all fail once it has faulted.
 macro_rules! context_calls {
@@ -107,7 +132,7 @@ macro_rules! context_calls {
         crate::calls! {$(
             fn $name($($argument: $type),*) {
                 if crate::enter_context() {
-                    return 700;
+                    return Err(700);
                 }
                 $body
             }
@@ -119,7 +144,7 @@ use context_calls;
 calls! {
     fn cuInit(_flags: u32) {
         if VISIBLE.is_empty() {
-            return 100;
+            return Err(100);
         }
     }
     fn cuGetErrorString(status: c_int, text: *mut *const c_char) {
@@ -128,13 +153,16 @@ calls! {
     // NVRTC calls this unchecked in any libcuda.so.1 that it finds.
     fn cuGetExportTable(table: *mut usize, _id: usize) {
         *table = 0;
-        return 801
+        return Err(801)
     }
     fn cuDriverGetVersion(version: *mut c_int) { *version = 12000 }
     fn cuDeviceGetCount(count: *mut c_int) { *count = VISIBLE.len() as c_int }
     fn cuDeviceGet(device: *mut c_int, number: c_int) { *device = number }
     fn cuDeviceGetName(name: *mut c_char, _room: c_int, _device: c_int) { name.copy_from(c"stand-in".as_ptr(), 9) }
-    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) { *uuid = [VISIBLE[device as usize] as u8 + 1; 16] }
+    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) {
+        *uuid = [VISIBLE[device as usize] as u8 + 1; 16];
+        std::env::var("STAND_IN_MACHINE").map(|machine| (*uuid)[15] ^= machine.parse::<u8>().unwrap()).ok()
+    }
     fn cuDeviceTotalMem_v2(bytes: *mut usize, _device: c_int) { *bytes = MEMORY }
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: u32, _device: c_int) {
         *value = match attribute {
@@ -143,7 +171,7 @@ calls! {
             75 => 7,
             76 | 115 => 0,
             122 => (!is_set("STAND_IN_NO_STREAM_VALUES")).into(),
-            _ => return 1,
+            _ => return Err(1),
         }
     }
     fn cuDeviceGetP2PAttribute(value: *mut c_int, attribute: u32, from: c_int, to: c_int) {
@@ -177,10 +205,10 @@ calls! {
         let (pair, mut enabled) = ((current(), peer - CONTEXT), ENABLED_PEERS.lock().unwrap());
         require(pair.0 != pair.1, "a device as its own peer");
         if !can_reach(pair.0, VISIBLE[pair.1]) {
-            return 217;
+            return Err(217);
         }
         if enabled.contains(&pair) {
-            return 704;
+            return Err(704);
         }
         enabled.push(pair)
     }
