@@ -5,16 +5,14 @@ mod alloc;
 pub(crate) mod allotment;
 mod area;
 mod bytes;
+mod collectives;
 pub(crate) mod context;
 #[cfg(test)]
 mod fuzz;
 pub(crate) mod messages;
-mod moves;
 mod one_sided;
 mod phases;
-mod plan;
 mod recovery;
-mod reductions;
 pub(crate) mod requests;
 mod split;
 pub(crate) mod start;

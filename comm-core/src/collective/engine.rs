@@ -151,7 +151,7 @@ impl Engine {
             if !matches!(outcome, Ok(true)) {
                 break;
             }
-            epilogue.iter().for_each(|epilogue| epilogue());
+            epilogue.iter().for_each(|epilogue| epilogue.finish());
             self.finished += 1;
             self.queue.pop_front();
             self.tally.finished.store(self.finished, Release);

@@ -17,7 +17,7 @@ pub(crate) use self::blocking::Collectives;
 pub(crate) use self::engine::{Tally, Ticket};
 pub use self::signature::{Call, Signature, mismatch};
 pub(crate) use self::state::{Guest, TeamState};
-pub(crate) use self::task::{Counts, Epilogue, Folding, Goal, Moving, Pattern, Task};
+pub(crate) use self::task::{Attachment, Counts, Folding, Goal, Moving, Pattern, Task};
 use crate::base::copy::{CROWDED_PIECE, SINGLE_COPY_FROM, piece_size};
 use crate::net::LONGEST_WHOLE;
 use crate::p2p::EAGER;

@@ -17,8 +17,18 @@ pub(crate) enum Task {
     Fold(Folding),
 }
 
-/// Runs once a task is finished, and until then keeps alive what the task points to besides its buffers.
-pub(crate) type Epilogue<'a> = Rc<dyn Fn() + 'a>;
+/// What a task points to besides its buffers. A blocking call has it on the stack, and a started one in the queue.
+pub(crate) trait Attachment {
+    /// Points the task at this, which will not move any more.
+    fn attach(&self, _: &mut Task) {}
+
+    /// Runs once the task is finished.
+    fn finish(&self) {}
+}
+
+impl Attachment for () {}
+
+pub(crate) type Epilogue<'a> = Rc<dyn Attachment + 'a>;
 
 /// Who sends which blocks to whom.
 #[derive(Clone, Copy, PartialEq)]

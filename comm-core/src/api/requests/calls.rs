@@ -3,10 +3,10 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, bytes_of_mut, must_cast_slice, must_cast_slice_mut};
 
 use super::request::{Output, Request};
-use super::{Key, Pending, Scope};
+use super::{Key, List, Pending, Scope};
 use crate::api::messages::{Status, element_size};
 use crate::api::team::Team;
 use crate::base::atom::{Atom, IntegerAtom};
@@ -14,8 +14,7 @@ use crate::base::label::{Label, Lane};
 use crate::base::statistics::Operation;
 use crate::base::update::{Action, Update, narrow, widen};
 use crate::net::{LockedLink, Owner, Token};
-use crate::p2p::{Allocate, Endpoint, Filter};
-use crate::progress::ListId;
+use crate::p2p::{Allocate, Filter};
 use crate::rma::{Place, Remote, RemoteAtomic, RemotePlace};
 use crate::{Error, Result};
 
@@ -37,12 +36,12 @@ pub fn received<T>(buffer: &mut [T], status: Status) -> Received<'_, T> {
 }
 
 impl Output<()> {
-    pub(super) const NOTHING: Self = Self { start: ptr::null_mut(), len: 0, make: |_, _, _| () };
+    pub(in crate::api) const NOTHING: Self = Self { start: ptr::null_mut(), len: 0, make: |_, _, _| () };
 }
 
 impl<T> Output<&mut [T]> {
     /// `buffer` must come from a `&mut [T]` that lives as long as the output.
-    pub(super) fn whole(buffer: *mut [T]) -> Self {
+    pub(in crate::api) fn whole(buffer: *mut [T]) -> Self {
         // SAFETY: the buffer is borrowed for that long, and the call that used it is complete.
         let make = |start: *mut (), len, _| unsafe { std::slice::from_raw_parts_mut(start.cast(), len) };
         Self { start: buffer.cast(), len: buffer.len(), make }
@@ -69,7 +68,7 @@ impl<'scope> Scope<'scope, '_> {
         let key = match self.team.send_at_once(data, to, tag)? {
             true => Key::Nothing,
             // SAFETY: `data` is borrowed until the scope has finished or cancelled its transfers.
-            false => unsafe { self.team.begin_send(data, (to, tag), |endpoint| self.list(endpoint))? },
+            false => unsafe { self.team.begin_send(data, (to, tag), &self.list)? },
         };
         Ok(self.request("send", key, Output::NOTHING))
     }
@@ -87,7 +86,7 @@ impl<'scope> Scope<'scope, '_> {
         let _call = self.team.caller().call("start recv", filter.from);
         let into = ptr::from_mut(into);
         // SAFETY: `into` is borrowed until the scope has finished or cancelled its transfers.
-        let key = unsafe { self.team.begin_recv((into, None), filter, |endpoint| self.list(endpoint))? };
+        let key = unsafe { self.team.begin_recv((into, None), filter, &self.list)? };
         Ok(self.request("recv", key, Output::message(into)))
     }
 
@@ -104,11 +103,9 @@ impl<'scope> Scope<'scope, '_> {
         };
         self.team.access().note_write(remote);
         // SAFETY: `data` fits, and is borrowed until the scope has finished or cancelled its transfers.
-        let key = self.team.reach(
-            remote,
-            |endpoint| self.list(endpoint),
-            |locked, owner| unsafe { remote.start_put(locked, bytemuck::must_cast_slice(data), owner) },
-        );
+        let key = self.team.reach(remote, &self.list, |locked, owner| unsafe {
+            remote.start_put(locked, must_cast_slice(data), owner)
+        });
         Ok(self.request("put", key, Output::NOTHING))
     }
 
@@ -127,11 +124,9 @@ impl<'scope> Scope<'scope, '_> {
         let (len, into) = (size_of_val(into), NonNull::from(into));
         let bytes = NonNull::slice_from_raw_parts(into.cast(), len);
         // SAFETY: as in `put`, and any bytes are a `T`.
-        let key = self.team.reach(
-            remote,
-            |endpoint| self.list(endpoint),
-            |locked, owner| unsafe { remote.start_get(locked, bytes, owner) },
-        );
+        let key = self
+            .team
+            .reach(remote, &self.list, |locked, owner| unsafe { remote.start_get(locked, bytes, owner) });
         Ok(self.request("get", key, Output::whole(into.as_ptr())))
     }
 }
@@ -158,14 +153,8 @@ impl Team {
             return Ok(Pending::ready(data));
         }
         // SAFETY: the request keeps the buffer until the transfer is finished or the team has ended.
-        self.start_owned(
-            "send",
-            data,
-            |data, _| data,
-            |data| unsafe {
-                self.begin_send((*data).as_ref(), (to, tag), |endpoint| self.owned.list(endpoint))
-            },
-        )
+        let start = |data: &mut B| unsafe { self.begin_send(B::as_ref(data), (to, tag), &self.owned.list) };
+        self.start_owned("send", data, |data, _| data, start)
     }
 
     /// Starts a [`recv_vec`](Self::recv_vec): a receive of any length into a new vector.
@@ -195,9 +184,7 @@ impl Team {
         let pending = self.start_owned("recv", Vec::new(), output, |data| {
             let into = ptr::slice_from_raw_parts_mut(ptr::from_mut(data).cast::<T>(), 0);
             // SAFETY: as in `start_send`.
-            unsafe {
-                self.begin_recv((into, Some(allocate::<T>)), filter, |endpoint| self.owned.list(endpoint))
-            }
+            unsafe { self.begin_recv((into, Some(allocate::<T>)), filter, &self.owned.list) }
         })?;
         Ok(pending.explaining(|error| match error {
             Error::Truncated { from, message_bytes, .. } if size_of::<T>() > 0 => Error::out_of_memory(
@@ -221,14 +208,9 @@ impl Team {
         let filter = self.filter("recv", from.into(), tag.into())?;
         let _call = self.caller().call("start_recv_into", filter.from);
         // SAFETY: as in `start_send`.
-        self.start_owned(
-            "recv",
-            into,
-            |into, label| (into, label.status::<T>()),
-            |into| unsafe {
-                self.begin_recv::<T>((into.as_mut(), None), filter, |endpoint| self.owned.list(endpoint))
-            },
-        )
+        let start =
+            |into: &mut B| unsafe { self.begin_recv((into.as_mut(), None), filter, &self.owned.list) };
+        self.start_owned("recv", into, |into, label| (into, label.status::<T>()), start)
     }
 
     /// Starts a [`get`](Self::get) into a buffer, and gives that back.
@@ -244,22 +226,15 @@ impl Team {
         if !self.is_on_another_node(from.place) {
             return self.get(from, into.as_mut()).map(|()| Pending::ready(into));
         }
-        self.start_owned(
-            "get",
-            into,
-            |into, _| into,
-            |into| {
-                let into = into.as_mut();
-                match self.remote::<T>(from.place, ("get", Operation::Get), into.len())? {
-                    Some(remote) => {
-                        let into = bytemuck::must_cast_slice_mut(into);
-                        // SAFETY: it fits, and otherwise as in `start_send`.
-                        Ok(unsafe { self.begin_fetch(remote, into, None) })
-                    }
-                    None => self.get(from, into).map(|()| Key::Nothing),
-                }
-            },
-        )
+        let start = |into: &mut B| {
+            let into = into.as_mut();
+            match self.remote::<T>(from.place, ("get", Operation::Get), into.len())? {
+                // SAFETY: it fits, and otherwise as in `start_send`.
+                Some(remote) => Ok(unsafe { self.begin_fetch(remote, must_cast_slice_mut(into), None) }),
+                None => self.get(from, into).map(|()| Key::Nothing),
+            }
+        };
+        self.start_owned("get", into, |into, _| into, start)
     }
 
     /// Starts a [`load`](Self::load).
@@ -305,12 +280,8 @@ impl Team {
         };
         let update = Some((Update::of::<T>(action), operands.map(widen)));
         // SAFETY: as in `start_send`.
-        self.start_owned(
-            name,
-            0_u64,
-            |old, _| narrow(old),
-            |old| unsafe { Ok(self.begin_fetch(remote, bytemuck::bytes_of_mut(old), update)) },
-        )
+        let start = |old: &mut u64| Ok(unsafe { self.begin_fetch(remote, bytes_of_mut(old), update) });
+        self.start_owned(name, 0, |old, _| narrow(old), start)
     }
 
     /// Checks and counts a send, and makes it if that needs no transfer.
@@ -318,38 +289,33 @@ impl Team {
     fn send_at_once<T: Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<bool> {
         self.group().check_rank("send", "destination", to)?;
         self.caller().enter(Operation::Send, size_of_val(data))?;
-        Ok(self.state.endpoint().try_send(self.group(), bytemuck::must_cast_slice(data), to, tag))
+        Ok(self.state.endpoint().try_send(self.group(), must_cast_slice(data), to, tag))
     }
 
     /// # Safety
     /// `data` stays valid and unchanged until the transfer is finished or cancelled, or the team has ended.
     #[inline]
-    unsafe fn begin_send<T: Pod>(
-        &self,
-        data: &[T],
-        (to, tag): (usize, u32),
-        list: impl FnOnce(&mut Endpoint) -> ListId,
-    ) -> Result<Key> {
-        let (mut endpoint, data) = (self.state.endpoint(), bytemuck::must_cast_slice(data));
-        let list = Some(list(&mut endpoint));
+    unsafe fn begin_send<T: Pod>(&self, data: &[T], (to, tag): (usize, u32), list: &List) -> Result<Key> {
+        let (mut endpoint, data) = (self.state.endpoint(), must_cast_slice(data));
+        let list = Some(list.open(&mut endpoint));
         // SAFETY: the caller's promise.
         Ok(unsafe { endpoint.start_send(self.group(), data, to, (tag, Lane::User), list)? }
             .map_or(Key::Nothing, Key::Transfer))
     }
 
     /// # Safety
-    /// As for [`Endpoint::start_recv_with`], or until the team has ended.
+    /// As for `Endpoint::start_recv_with`, or until the team has ended.
     #[inline]
     unsafe fn begin_recv<T: Pod>(
         &self,
         (into, allocate): (*mut [T], Option<Allocate>),
         filter: Filter,
-        list: impl FnOnce(&mut Endpoint) -> ListId,
+        list: &List,
     ) -> Result<Key> {
         self.caller().enter(Operation::Recv, 0)?;
         let (mut endpoint, bytes) = (self.state.endpoint(), into.len() * size_of::<T>());
         let (list, into) =
-            (Some(list(&mut endpoint)), (ptr::slice_from_raw_parts_mut(into.cast(), bytes), allocate));
+            (Some(list.open(&mut endpoint)), (ptr::slice_from_raw_parts_mut(into.cast(), bytes), allocate));
         // SAFETY: the caller's promise.
         Ok(Key::Transfer(unsafe {
             endpoint.start_recv_with(self.group(), into, element_size::<T>(), filter, list)
@@ -366,11 +332,9 @@ impl Team {
     ) -> Key {
         self.access().note_write(from);
         // SAFETY: the caller's promise.
-        self.reach(
-            from,
-            |endpoint| self.owned.list(endpoint),
-            |locked, owner| unsafe { from.start_fetch(locked, into.into(), update, owner) },
-        )
+        self.reach(from, &self.owned.list, |locked, owner| unsafe {
+            from.start_fetch(locked, into.into(), update, owner)
+        })
     }
 
     /// It must also be in an array of this team, since only those can be transfers of its endpoint.
@@ -398,11 +362,11 @@ impl Team {
     fn reach(
         &self,
         remote: RemotePlace<'_>,
-        list: impl FnOnce(&mut Endpoint) -> ListId,
+        list: &List,
         start: impl FnOnce(&mut LockedLink, Owner) -> Option<Token>,
     ) -> Key {
         let mut endpoint = self.state.endpoint();
-        let list = list(&mut endpoint);
+        let list = list.open(&mut endpoint);
         Key::Transfer(endpoint.start_one_sided(remote.group, (remote.rank, list), start))
     }
 }

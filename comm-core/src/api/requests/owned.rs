@@ -13,9 +13,9 @@ use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::Key;
 use super::pending::Kept;
 use super::waiting::{GLANCE_EVERY, Handle, Holder};
+use super::{Key, List};
 use crate::api::team::Team;
 use crate::base::background;
 use crate::base::label::{Lane, TransferId};
@@ -26,14 +26,15 @@ use crate::collective::{Guest, TeamState, Ticket};
 use crate::diagnose::report::new_watchdog;
 use crate::group::{CLOSED, Group, Orphans};
 use crate::p2p::{Endpoint, Filter};
-use crate::progress::{Awaited, Background, Caller, ListId, Lull, Rest, Step, Waiter, Watchdog};
+use crate::progress::{Awaited, Background, Caller, Lull, Rest, Step, Waiter, Watchdog};
 use crate::{Error, Result};
 
 /// The team's end of its owned requests. It is empty until the first.
 #[derive(Default)]
 pub(in crate::api) struct OwnedRequests {
     owned: OnceCell<Arc<Owned>>,
-    list: Cell<Option<ListId>>,
+    /// It is never closed.
+    pub(super) list: List,
     pub(in crate::api) is_finalized: Cell<bool>,
 }
 
@@ -91,14 +92,6 @@ impl OwnedRequests {
             team.group().watch_orphans(Arc::<Owned>::downgrade(&owned));
             owned
         })
-    }
-
-    /// The list of their transfers. It is never closed.
-    #[inline]
-    pub(super) fn list(&self, endpoint: &mut Endpoint) -> ListId {
-        let list = self.list.get().unwrap_or_else(|| endpoint.open_list());
-        self.list.set(Some(list));
-        list
     }
 
     /// For a team that is being dropped, except in a forked child. Says whether it stays open for its orphans. Another

@@ -99,7 +99,7 @@ impl Team {
     /// Moves `buffers` to where they will stay, and has `start` begin a call on them. If that fails it has begun none.
     /// `output` gets the label of a receive's message.
     #[inline]
-    pub(super) fn start_owned<B: Send + 'static, O, F: Fn(B, Label) -> O + Copy + Send + 'static>(
+    pub(in crate::api) fn start_owned<B: Send + 'static, O, F: Fn(B, Label) -> O + Copy + Send + 'static>(
         &self,
         operation: &'static str,
         buffers: B,

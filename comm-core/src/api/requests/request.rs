@@ -12,7 +12,7 @@ use crate::progress::{Driver, Step, WAIT_ANY};
 use crate::{Error, Result};
 
 /// A call's output buffer, and how to hand it back as an `O`.
-pub(super) struct Output<O> {
+pub(in crate::api) struct Output<O> {
     pub(super) start: *mut (),
     pub(super) len: usize,
     /// Sound to call once, when the call is complete. The label is that of a receive's message.
@@ -97,7 +97,7 @@ impl<O> Sealed for Request<'_, O> {
 
 impl<'scope> Scope<'scope, '_> {
     #[inline]
-    pub(super) fn request<O>(
+    pub(in crate::api) fn request<O>(
         &'scope self,
         operation: &'static str,
         key: Key,

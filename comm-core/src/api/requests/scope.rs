@@ -4,18 +4,17 @@ use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
+use super::List;
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::statistics::Operation;
 use crate::collective::Ticket;
-use crate::p2p::Endpoint;
-use crate::progress::{ListId, OpenScope};
+use crate::progress::OpenScope;
 
 /// Starts non-blocking calls. Made by [`Team::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
-    pub(super) team: &'env Team,
-    /// Its transfers, once it has had one.
-    list: Cell<Option<ListId>>,
+    pub(in crate::api) team: &'env Team,
+    pub(super) list: List,
     /// Whether the helper thread knows of it.
     pub(super) has_requests: Cell<bool>,
     /// How many calls of `wait_any` have gone by since one looked at the oldest requests first.
@@ -65,7 +64,7 @@ impl Team {
         self.group().check()?;
         let scope = Scope {
             team: self,
-            list: Cell::new(None),
+            list: List::default(),
             has_requests: Cell::new(false),
             calls_since_oldest: Cell::new(0),
             last_collective: Cell::new(None),
@@ -80,22 +79,15 @@ impl Team {
 }
 
 impl Scope<'_, '_> {
-    #[inline]
-    pub(super) fn list(&self, endpoint: &mut Endpoint) -> ListId {
-        let list = self.list.get().unwrap_or_else(|| endpoint.open_list());
-        self.list.set(Some(list));
-        list
-    }
-
     /// Waits for all that is pending. A message that does not fit holds up none of the rest.
     fn complete(&self) -> Result<()> {
         let (team, mut outcome) = (self.team, Ok(()));
         team.group().job.end_burst();
-        if let Some(list) = self.list.get() {
+        if let Some(list) = self.list.0.get() {
             while let Some(id) = { team.state.endpoint().oldest_pending(list) } {
                 team.await_transfer("end of scope", id)?;
             }
-            self.list.set(None);
+            self.list.0.set(None);
             let unclaimed = team.state.endpoint().close_list(team.group(), list);
             team.caller().count_bytes(Operation::Recv, unclaimed.received_bytes);
             outcome = unclaimed.first_error.map_or(Ok(()), Err);
@@ -118,7 +110,7 @@ impl Scope<'_, '_> {
                 group.abandon(operation);
             }
         }
-        if let Some(list) = self.list.get() {
+        if let Some(list) = self.list.0.get() {
             state.endpoint().close_list(group, list);
         }
         if self.has_requests.get() {

@@ -22,5 +22,5 @@ pub use indexed::Indexed;
 pub(crate) use kernel::Kernel;
 pub(crate) use numbers::Flag;
 pub use op::Op;
-pub(crate) use operator::{Folder, Form, Function, Operator, are_siblings, reserve};
+pub(crate) use operator::{Folder, Form, Operator, are_siblings, reserve};
 pub use simd::Simd;

@@ -18,7 +18,7 @@ use crate::base::sync::{note_read, note_write};
 const RUN: usize = 2 << 10;
 
 /// The user's function, as a [`Kernel`].
-pub(crate) type Function<'a> = dyn Fn(*mut u8, *const u8, *const u8, usize) + 'a;
+type Function<'a> = dyn Fn(*mut u8, *const u8, *const u8, usize) + 'a;
 
 #[derive(Clone, Copy)]
 enum Combine {

@@ -2,53 +2,15 @@
 
 use std::any::TypeId;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::marker::PhantomData;
 use std::ptr;
-use std::rc::Rc;
 
 use bytemuck::Pod;
 
-use super::Plan;
-use crate::api::team::Team;
-use crate::base::reduce::{Arithmetic, Element, Flag, Function, Op, Operand, Operator};
+use super::plan::{Buffers, Plan};
+use crate::base::reduce::{Arithmetic, Element, Flag, Op, Operand, Operator};
 use crate::base::statistics::Operation;
-use crate::collective::{Call, Folding, Goal, Signature, Task};
-use crate::{Error, Result};
-
-/// A reduction's input and output, which are the same or apart, and are borrowed for `'a`.
-pub(in crate::api) struct Operands<'a, T> {
-    input: *const [T],
-    output: *mut [T],
-    borrows: PhantomData<&'a mut [T]>,
-}
-
-impl<'a, T> Operands<'a, T> {
-    #[inline(always)]
-    pub(in crate::api) fn in_place(data: &'a mut [T]) -> Self {
-        let output = ptr::from_mut(data);
-        Self { input: output, output, borrows: PhantomData }
-    }
-
-    #[inline(always)]
-    pub(in crate::api) fn apart(input: &'a [T], output: &'a mut [T]) -> Self {
-        Self { input, output, borrows: PhantomData }
-    }
-}
-
-/// The user's function as a [`Function`].
-pub(in crate::api) fn kernel_of<T: Pod>(
-    combine: impl Fn(T, T) -> T,
-) -> impl Fn(*mut u8, *const u8, *const u8, usize) {
-    move |out, left, right, count| {
-        let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
-        for index in 0..count {
-            // SAFETY: a fold gives so many elements at each, and any bytes are a `T`.
-            let [left, right] = [left, right].map(|start| unsafe { start.add(index).read_unaligned() });
-            // SAFETY: likewise.
-            unsafe { out.add(index).write_unaligned(combine(left, right)) };
-        }
-    }
-}
+use crate::collective::{Attachment, Call, Folding, Goal, Signature, Task};
+use crate::{Error, Result, Team};
 
 #[inline(always)]
 fn is_bool<T: Operand>() -> bool {
@@ -70,12 +32,7 @@ impl Team {
 
     /// Checks and counts a reduction, and lays it out.
     #[inline(always)]
-    fn folding<T>(
-        &self,
-        goal: Goal,
-        Operands { input, output, .. }: &Operands<'_, T>,
-        op: Operator,
-    ) -> Result<Folding> {
+    fn folding<T>(&self, goal: Goal, Buffers { input, output }: Buffers<T>, op: Operator) -> Result<Folding> {
         let ((call, operation, root), len) = (goal.describe(), input.len() * size_of::<T>());
         self.check_root(call, root)?;
         let has_output = !matches!(goal, Goal::Root(_)) || root == self.rank();
@@ -94,12 +51,12 @@ impl Team {
     }
 
     #[inline(always)]
-    pub(in crate::api) fn plan_fold<'a, T: Operand>(
+    pub(super) fn plan_fold<T: Operand>(
         &self,
         goal: Goal,
-        data: Operands<'a, T>,
+        data: Buffers<T>,
         op: Op,
-    ) -> Result<Plan<'a>> {
+    ) -> Result<Plan<Scratch<T>>> {
         /// # Safety
         /// There are `len` bytes of elements at `data`.
         unsafe fn fill<T: Arithmetic>(data: *mut u8, len: usize, op: Op) {
@@ -108,67 +65,57 @@ impl Team {
                 .fill(T::identity(op));
         }
         let (call, _, root) = goal.describe();
-        let mut folding = self.folding(goal, &data, self.operator::<T>(call, op)?)?;
+        let mut folding = self.folding(goal, data, self.operator::<T>(call, op)?)?;
         if goal == Goal::ExclusiveScan {
             folding.identity = Some((fill::<T::ReducedAs>, op));
         }
         let len = if goal == Goal::Scatter { data.output.len() } else { data.input.len() };
         let signature = Signature::reducing::<T>(call, len, op).root(root);
-        if !is_bool::<T>() || matches!(goal, Goal::Root(_)) && root != self.rank() {
-            return Ok(Plan::new(signature, Task::Fold(folding)));
-        }
+        let mut attachment = None;
         // A call that fails may leave any bytes in its output.
-        let scratch = self.scratch(call, len * size_of::<T>())?;
-        // SAFETY: the scratch memory is as long as the output, which is borrowed for `'a`.
-        Ok(unsafe { plan_through((scratch, 0), (signature, folding), data.output) })
+        if is_bool::<T>() && goal.root().is_none_or(|root| root == self.rank()) {
+            let mut bytes = self.scratch(call, len * size_of::<T>())?;
+            folding.output = bytes.as_mut_ptr();
+            attachment = Some(Scratch { bytes, start: 0, output: data.output });
+        }
+        Ok(Plan { signature, task: Task::Fold(folding), attachment })
     }
 
-    /// A reduction with a function. An exclusive scan gives rank 0 nothing.
-    ///
-    /// # Safety
-    /// The function is for elements of `T`, and lasts until the plan has run.
+    /// A reduction with a function. Rank 0 gets `first`, if there is one.
     #[inline(always)]
-    pub(in crate::api) unsafe fn plan_with<'a, T: Pod>(
+    pub(super) fn plan_with<T: Pod>(
         &self,
         goal: Goal,
-        data: Operands<'a, T>,
-        function: &Function<'_>,
-    ) -> Result<Plan<'a>> {
-        // SAFETY: the caller's promise.
-        let folding =
-            self.folding(goal, &data, unsafe { Operator::of_function(function, size_of::<T>()) })?;
-        let (call, _, root) = goal.describe();
-        Ok(Plan::new(Signature::of::<T>(call, data.output.len()).root(root).op(None), Task::Fold(folding)))
-    }
-
-    /// A reduction that keeps its function, so that it can be started. Rank 0 gets `first`, if there is one.
-    pub(in crate::api) fn plan_keeping<'a, T: Pod>(
-        &self,
-        goal: Goal,
-        data: Operands<'a, T>,
+        data: Buffers<T>,
+        combine: impl Fn(T, T) -> T,
         first: Option<T>,
-        combine: impl Fn(T, T) -> T + Copy + Send + 'a,
-    ) -> Result<Plan<'a>> {
-        let (function, output, first) =
-            (Rc::new(kernel_of(combine)), data.output, first.filter(|_| self.rank() == 0));
-        // SAFETY: the epilogue keeps the function.
-        Ok(unsafe { self.plan_with(goal, data, &*function) }?.then(move || {
-            let _kept = &function;
-            // SAFETY: the output is borrowed for `'a`, and the task is over.
-            first.inspect(|&first| unsafe { &mut *output }.fill(first));
-        }))
+    ) -> Result<Plan<impl Attachment>> {
+        let kernel = move |out: *mut u8, left: *const u8, right: *const u8, count| {
+            let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
+            for index in 0..count {
+                // SAFETY: a fold gives so many elements at each, and any bytes are a `T`.
+                let [left, right] = [left, right].map(|start| unsafe { start.add(index).read_unaligned() });
+                // SAFETY: likewise.
+                unsafe { out.add(index).write_unaligned(combine(left, right)) };
+            }
+        };
+        let function = Function { kernel, first: first.filter(|_| self.rank() == 0), output: data.output };
+        let (task, (call, _, root)) =
+            (Task::Fold(self.folding(goal, data, function.operator())?), goal.describe());
+        let signature = Signature::of::<T>(call, data.output.len()).root(root).op(None);
+        Ok(Plan { signature, task, attachment: Some(function) })
     }
 
     /// Blocks that are as even as they can be are padded and scattered. Otherwise padding could multiply the traffic by the
     /// number of ranks, so each rank takes its block out of an all-reduce, which at most doubles it.
-    pub(in crate::api) fn plan_reduce_scatter_varying<'a, T: Operand>(
+    pub(super) fn plan_fold_varying<T: Operand>(
         &self,
-        all: &'a [T],
+        goal: Goal,
+        Buffers { input: all, output: mine }: Buffers<T>,
         counts: &[usize],
-        mine: &'a mut [T],
         op: Op,
-    ) -> Result<Plan<'a>> {
-        let (call, len, size) = (Call::ReduceScatterVarying, size_of_val(all), self.size());
+    ) -> Result<Plan<Scratch<T>>> {
+        let (call, len, size) = (Call::ReduceScatterVarying, all.len() * size_of::<T>(), self.size());
         let operator = self.operator::<T>(call, op)?;
         self.check_all_and_mine(call, counts, all.len(), mine.len())?;
         self.caller().enter(Operation::ReduceScatter, len)?;
@@ -178,13 +125,13 @@ impl Team {
         // Ranks that agree on the length and the lowest bit lay out their rounds alike, whatever their counts.
         let signature =
             Signature::reducing::<T>(call, all.len(), op).digest(hasher.finish() << 1 | u64::from(is_even));
-        let mut folding = Folding::new(operator, Goal::All, all.as_ptr().cast(), ptr::null_mut(), len);
+        let mut folding = Folding::new(operator, Goal::All, all.cast(), ptr::null_mut(), len);
         let start_of = |rank| counts[..rank].iter().sum::<usize>() * size_of::<T>();
         let is_padded = is_even && block * size != len;
         let mut scratch =
             self.scratch(call, if is_even { block + usize::from(is_padded) * block * size } else { len })?;
         if is_even {
-            (folding.goal, folding.len) = (Goal::Scatter, block * size);
+            (folding.goal, folding.len) = (goal, block * size);
         }
         if is_padded {
             let (padded, mut from) = (scratch.as_mut_ptr().wrapping_add(block), folding.input);
@@ -196,8 +143,9 @@ impl Team {
             folding.input = padded;
         }
         let start = if is_even { 0 } else { start_of(self.rank()) };
-        // SAFETY: the scratch memory begins with room for the fold's output, and `mine` lies in that from `start`.
-        Ok(unsafe { plan_through((scratch, start), (signature, folding), mine) })
+        folding.output = scratch.as_mut_ptr();
+        let attachment = Some(Scratch { bytes: scratch, start, output: mine });
+        Ok(Plan { signature, task: Task::Fold(folding), attachment })
     }
 
     fn scratch(&self, call: Call, len: usize) -> Result<Vec<u8>> {
@@ -209,28 +157,62 @@ impl Team {
     }
 }
 
-/// Has a fold write to the start of `scratch`, and then fills `output` from the bytes at `start`.
-///
-/// # Safety
-/// The scratch memory has room for both, and `output` is borrowed for `'a`.
-unsafe fn plan_through<'a, T: Operand>(
-    (mut scratch, start): (Vec<u8>, usize),
-    (signature, folding): (Signature, Folding),
+/// The user's function, and what the output is filled with afterwards.
+struct Function<T, K> {
+    kernel: K,
+    first: Option<T>,
     output: *mut [T],
-) -> Plan<'a> {
-    Plan::new(signature, Task::Fold(Folding { output: scratch.as_mut_ptr(), ..folding })).then(move || {
-        let (result, to) = (&scratch[start..][..output.len() * size_of::<T>()], output.cast::<u8>());
-        // SAFETY: the caller's promise. Any bytes are a `T`, or else 0 and 1 are.
+}
+
+impl<T, K: Fn(*mut u8, *const u8, *const u8, usize)> Function<T, K> {
+    #[inline(always)]
+    fn operator(&self) -> Operator {
+        // SAFETY: a task runs with the operator that it was attached to last, and ends before its attachment.
+        unsafe { Operator::of_function(&self.kernel, size_of::<T>()) }
+    }
+}
+
+impl<T: Pod, K: Fn(*mut u8, *const u8, *const u8, usize)> Attachment for Function<T, K> {
+    #[inline(always)]
+    fn attach(&self, task: &mut Task) {
+        if let Task::Fold(folding) = task {
+            folding.op = self.operator();
+        }
+    }
+
+    fn finish(&self) {
+        // SAFETY: the output is still borrowed, and the task is over.
+        self.first.inspect(|&first| unsafe { &mut *self.output }.fill(first));
+    }
+}
+
+/// Memory that a fold writes to the beginning of. Its output is then filled from the bytes at `start`.
+pub(super) struct Scratch<T> {
+    bytes: Vec<u8>,
+    start: usize,
+    output: *mut [T],
+}
+
+impl<T: Operand> Attachment for Scratch<T> {
+    fn finish(&self) {
+        let (result, to) =
+            (&self.bytes[self.start..][..self.output.len() * size_of::<T>()], self.output.cast::<u8>());
+        // SAFETY: the output is still borrowed. Any bytes are a `T`, or else 0 and 1 are.
         unsafe {
             match is_bool::<T>() {
                 true => result.iter().enumerate().for_each(|(index, byte)| to.add(index).write(byte & 1)),
                 false => to.copy_from_nonoverlapping(result.as_ptr(), result.len()),
             }
         }
-    })
+    }
 }
 
 impl Goal {
+    #[inline(always)]
+    pub(super) fn root(self) -> Option<usize> {
+        if let Self::Root(root) = self { Some(root) } else { None }
+    }
+
     /// Its call, what that counts as, and its root or 0.
     #[inline]
     fn describe(self) -> (Call, Operation, usize) {
