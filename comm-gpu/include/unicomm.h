@@ -13,6 +13,8 @@
 #include "unicomm/requests.h"
 #include "unicomm/waiting.h"
 #include "unicomm/one_sided.h"
+#include "unicomm/transfers.h"
+#include "unicomm/conditions.h"
 #include "unicomm/collectives.h"
 
 #endif

@@ -3,7 +3,7 @@
 
 namespace unicomm {
 
-enum class Op : u32 { Sum, Prod, Min, Max, And, Or, Xor };
+enum class Op : u32 { Sum, Prod, Min, Max, And, Or, Xor, Avg };
 
 // The 16-bit floats, laid out as the vendors' own types are.
 struct f16 {
@@ -59,7 +59,7 @@ UNICOMM_INLINE T narrow(float wide) {
 }
 
 // Whether a fold of `count` 16-bit floats accumulates in `float`. A single one stays as it is, even a NaN.
-UNICOMM_INLINE bool accumulates(Op op, u32 count) { return op <= Op::Prod && count > 1; }
+UNICOMM_INLINE bool accumulates(Op op, u32 count) { return (op <= Op::Prod || op == Op::Avg) && count > 1; }
 
 // Of the 16-bit floats this gives only the least or the greatest. Their sums and products accumulate.
 template <class T>
@@ -81,10 +81,18 @@ UNICOMM_INLINE T combine_floats(Op op, T left, T right) {
 
 template <class T>
 UNICOMM_INLINE bool supports(Op op) {
-    return op <= (Format<T>::IS_FLOAT ? Op::Max : Op::Xor);
+    return Format<T>::IS_FLOAT ? op <= Op::Max || op == Op::Avg : op <= Op::Xor;
 }
 
-// One step of a fold. `T` must support `op`.
+// The average of `count` operands, from their sum in `float` or `double`. A single one stays as it is.
+template <class T>
+UNICOMM_INLINE T average(T sum, u32 count) {
+    if (count == 1) return sum;
+    T quotient = sum / T(count);
+    return quotient != quotient ? bit_cast<T>(Format<T>::NOT_A_NUMBER) : quotient;
+}
+
+// One step of a fold. `T` must support `op`. The steps of an average are those of `Op::Sum`.
 template <class T>
 UNICOMM_INLINE T combine(Op op, T left, T right) {
     if constexpr (Format<T>::IS_FLOAT) {
@@ -147,10 +155,14 @@ template <class T, class Operand>
 UNICOMM_INLINE T reduce_elements(Op op, u32 count, Operand operand) {
     if constexpr (Format<T>::IS_FLOAT && sizeof(T) == 2) {
         auto widened = [&](u32 rank) { return widen(operand(rank)); };
-        auto step = [&](float left, float right) { return combine(op, left, right); };
-        if (accumulates(op, count)) return narrow<T>(fold_pairwise<float>(count, widened, step));
+        if (accumulates(op, count)) return narrow<T>(reduce_elements<float>(op, count, widened));
     }
-    return fold_pairwise<T>(count, operand, [&](T left, T right) { return combine(op, left, right); });
+    Op step = op == Op::Avg ? Op::Sum : op;
+    T total = fold_pairwise<T>(count, operand, [&](T left, T right) { return combine(step, left, right); });
+    if constexpr (Format<T>::IS_FLOAT && sizeof(T) > 2) {
+        if (op == Op::Avg) return average(total, count);
+    }
+    return total;
 }
 
 }  // namespace detail

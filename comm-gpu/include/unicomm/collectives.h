@@ -35,9 +35,7 @@ UNICOMM_INLINE u64 type_code() {
 // Whether two runs of `count` elements share any.
 template <class T>
 UNICOMM_INLINE bool overlap(const Team& team, const Array<T>& first, const Array<T>& second, u64 count) {
-    u64 one = reinterpret_cast<u64>(part_of(first, team.rank));
-    u64 other = reinterpret_cast<u64>(part_of(second, team.rank));
-    return (one < other ? other - one : one - other) < count * sizeof(T);
+    return bytes_apart(part_of(first, team.rank), part_of(second, team.rank)) < count * sizeof(T);
 }
 
 // The count is in device memory, so that a kernel can be launched again with the same arguments.

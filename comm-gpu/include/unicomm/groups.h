@@ -5,22 +5,30 @@ namespace unicomm {
 // The first argument of a call that one thread makes by itself.
 struct Thread {};
 
+// The first argument of a call that every thread of a warp makes, with the same arguments. It uses no shared
+// memory and no barrier of the block, so other warps are free to make other calls.
+struct Warp {};
+
 // The first argument of a call that every thread of a block makes, with the same arguments.
 struct Block {};
 
 namespace detail {
 
 UNICOMM_INLINE u32 member(Thread) { return 0; }
+UNICOMM_INLINE u32 member(Warp) { return thread_in_warp(); }
 UNICOMM_INLINE u32 member(Block) { return thread_in_block(); }
 UNICOMM_INLINE u32 members(Thread) { return 1; }
+UNICOMM_INLINE u32 members(Warp) { return threads_in_warp(); }
 UNICOMM_INLINE u32 members(Block) { return threads_in_block(); }
 
 // Even a lone thread stops the compiler here, since copies read memory as another type than it has.
 UNICOMM_INLINE void join(Thread) { asm volatile("" ::: "memory"); }
+UNICOMM_INLINE void join(Warp) { sync_warp(); }
 UNICOMM_INLINE void join(Block) { sync_block(); }
 
 // Lets a `release` by any member cover the stores of all.
 UNICOMM_INLINE void join_stores(Thread) { join(Thread{}); }
+UNICOMM_INLINE void join_stores(Warp) { sync_warp(); }
 UNICOMM_INLINE void join_stores(Block) {
 #if defined(UNICOMM_AMD)
     // A wavefront's fence waits only for its own stores, and the barrier need not wait for any.
@@ -29,8 +37,13 @@ UNICOMM_INLINE void join_stores(Block) {
     sync_block();
 }
 
-// The first member's value, for all.
+// The first member's value, for all. It joins the group, so all see what that member has acquired.
 UNICOMM_INLINE u64 share(Thread, u64 value) { return value; }
+UNICOMM_INLINE u64 share(Warp, u64 value) {
+    sync_warp();
+    u32 low = read_lane(u32(value), 0), high = read_lane(u32(value >> 32), 0);
+    return u64(high) << 32 | low;
+}
 UNICOMM_INLINE u64 share(Block, u64 value) {
     // The last use of the word may still have readers.
     sync_block();
@@ -39,8 +52,16 @@ UNICOMM_INLINE u64 share(Block, u64 value) {
     return *block_word();
 }
 
-// One of the members' faults, the same for all.
+// One of the members' faults, the same for all. It joins the group too.
 UNICOMM_INLINE Fault agree(Thread, Fault fault) { return fault; }
+UNICOMM_INLINE Fault agree(Warp, Fault fault) {
+    sync_warp();
+    u64 failed = ballot(fault != Fault::None);
+    if (failed == 0) return Fault::None;
+    u32 lane = 0;
+    while (!(failed >> lane & 1)) lane++;
+    return Fault(read_lane(u32(fault), lane));
+}
 UNICOMM_INLINE Fault agree(Block, Fault fault) {
     sync_block();
     if (thread_in_block() == 0) *block_word() = 0;
@@ -74,13 +95,25 @@ struct alignas(16) Vector {
     u64 low, high;
 };
 
+template <class Unit>
+UNICOMM_INLINE void copy_unit(Unit* to, const Unit* from) {
+    *to = *from;
+}
+
+// One load and one store of 16 bytes. Clang makes two of each from an assignment of the whole structure.
+UNICOMM_INLINE void copy_unit(Vector* to, const Vector* from) {
+    u64 low = from->low, high = from->high;
+    to->low = low;
+    to->high = high;
+}
+
 // Copies the whole units, and gives the bytes in them.
 template <class Unit, class Group>
 UNICOMM_INLINE u64 copy_units(Group group, u64 to, u64 from, u64 bytes) {
     u64 units = bytes / sizeof(Unit);
     UNICOMM_ROLLED
     for (u64 unit = member(group); unit < units; unit += members(group)) {
-        reinterpret_cast<Unit*>(to)[unit] = reinterpret_cast<const Unit*>(from)[unit];
+        copy_unit(reinterpret_cast<Unit*>(to) + unit, reinterpret_cast<const Unit*>(from) + unit);
     }
     return units * sizeof(Unit);
 }

@@ -1,12 +1,12 @@
-// Contexts, puts, gets, signals, waits and atomics.
+// Contexts, signals and atomics.
 
 namespace unicomm {
 
 // Whether a signal replaces the flag or adds to it.
 enum class Signal : u32 { Set, Add };
 
-// A stream of one-sided calls with its own fence and quiet. A `Team` converts to its default context,
-// which any number of threads share. The fields may change.
+// A stream of one-sided calls with its own fence and quiet. A `Team` converts to its default context.
+// Any number of groups may share one. The fields may change.
 struct Context {
     static constexpr u32 DEFAULT = ~0u, INVALID = ~1u;
 
@@ -25,11 +25,18 @@ UNICOMM_INLINE Fetched<T*> resolve_in(const Context& context, const Remote<T>& a
     return resolve(context.team, at, count);
 }
 
-// Notes that the context's next fence must flush this rank.
+// Notes that the context's fences must flush this rank. The note stays until the context is destroyed, since
+// one group's fence does not cover another's stores.
 UNICOMM_INLINE void touch(const Context& context, u32 rank) {
     if (HAS_HOST_DATA_PATH && context.slot < CONTEXTS && peer(context.team, rank).flush != 0) {
         or_word(&own(context.team)->touched[context.slot], u64(1) << rank % 64);
     }
+}
+
+// The address of the flag that a signal changes.
+UNICOMM_INLINE Fetched<u64*> resolve_signal(const Context& context, const Remote<u64>& flag, Signal how) {
+    if (how > Signal::Add) return {{report(context.team, Fault::BadArgument, flag.rank)}, nullptr};
+    return resolve_in(context, flag, 1);
 }
 
 // Raises a flag of `rank` after the caller's earlier stores, unless a wait that gave up may have spoilt them.
@@ -96,7 +103,7 @@ UNICOMM_INLINE Fetched<Context> create_context(Group group, const Team& team) {
     return {{fault}, Context(team, slot)};
 }
 
-// The group's earlier puts, atomics and plain stores have landed when this returns. Only the default
+// The group's earlier puts, gets, atomics and plain stores are complete when this returns. Only the default
 // context covers plain stores through a peer pointer.
 template <class Group>
 UNICOMM_INLINE Result quiet(Group group, const Context& context) {
@@ -107,8 +114,7 @@ UNICOMM_INLINE Result quiet(Group group, const Context& context) {
         detail::fence_system();
         if (detail::HAS_HOST_DATA_PATH) {
             bool is_default = context.slot == Context::DEFAULT;
-            u64 touched =
-                is_default ? ~u64(0) : detail::swap_word(&detail::own(team)->touched[context.slot], 0);
+            u64 touched = is_default ? ~u64(0) : detail::load_word(&detail::own(team)->touched[context.slot]);
             for (u32 rank = 0; rank < team.size; rank++) {
                 if (touched >> rank % 64 & 1) detail::flush_host_data_path(detail::peer(team, rank).flush);
             }
@@ -133,6 +139,7 @@ UNICOMM_INLINE Result destroy_context(Group group, Context& context) {
     Fault fault = Fault::None;
     if (detail::member(group) == 0) {
         u64 *word = &detail::own(team)->taken[context.slot / 64], bit = u64(1) << context.slot % 64;
+        detail::store_word(&detail::own(team)->touched[context.slot], 0);
         detail::fence_system();
         if (!(detail::and_word(word, ~bit) & bit)) fault = detail::report(team, Fault::BadContext, team.rank);
     }
@@ -141,37 +148,12 @@ UNICOMM_INLINE Result destroy_context(Group group, Context& context) {
     return {fault};
 }
 
-// Copies `count` elements to a rank. `data` may be in any memory, and is reusable on return.
-template <class Group, class T>
-UNICOMM_INLINE Result put(Group group, const Context& context, const Remote<T>& to,
-                          const detail::Same<T>* data, u64 count) {
-    Fetched<T*> target = detail::resolve_in(context, to, count);
-    if (!target) return {target.fault};
-    detail::join(group);
-    detail::copy(group, target.value, data, count * sizeof(T));
-    if (detail::member(group) == 0) detail::touch(context, to.rank);
-    detail::join(group);
-    return {Fault::None};
-}
-
-// Copies `count` elements from a rank.
-template <class Group, class T>
-UNICOMM_INLINE Result get(Group group, const Context& context, const Remote<T>& from, detail::Same<T>* into,
-                          u64 count) {
-    Fetched<T*> source = detail::resolve_in(context, from, count);
-    if (!source) return {source.fault};
-    detail::join(group);
-    detail::copy(group, into, source.value, count * sizeof(T));
-    detail::join(group);
-    return {Fault::None};
-}
-
 // Changes a flag once, after all that the group has written to the flag's rank.
 template <class Group>
 UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u64>& flag, Signal how,
                              u64 value) {
     const Team& team = context.team;
-    Fetched<u64*> target = detail::resolve_in(context, flag, 1);
+    Fetched<u64*> target = detail::resolve_signal(context, flag, how);
     if (!target) return {target.fault};
     detail::join_stores(group);
     Fault fault = Fault::None;
@@ -181,38 +163,6 @@ UNICOMM_INLINE Result signal(Group group, const Context& context, const Remote<u
                               how == Signal::Add, value);
     }
     return {Fault(detail::share(group, u64(fault)))};
-}
-
-// A put, and then a signal that never overtakes it. After a bad argument neither happens.
-template <class Group, class T>
-UNICOMM_INLINE Result put_signal(Group group, const Context& context, const Remote<T>& to,
-                                 const detail::Same<T>* data, u64 count, const Remote<u64>& flag, Signal how,
-                                 u64 value) {
-    Result result = detail::resolve_in(context, flag, 1);
-    if (result) result = put(group, context, to, data, count);
-    if (result && to.rank != flag.rank) result = quiet(group, context);
-    return result ? signal(group, context, flag, how, value) : result;
-}
-
-// Waits for a flag of this rank, and gives the value that it saw. The group then sees what the signal
-// covered.
-template <class Group, class T>
-UNICOMM_INLINE Fetched<T> wait_until(Group group, const Team& team, const Remote<T>& flag, Cmp cmp,
-                                     detail::Same<T> value) {
-    using Word = detail::Word<T>;
-    if (flag.rank != team.rank) return {{detail::report(team, Fault::BadArgument, flag.rank)}, T()};
-    Fetched<T*> place = detail::resolve(team, flag, 1);
-    if (!place) return {{place.fault}, T()};
-    Word seen = 0;
-    Fault fault = Fault::None;
-    if (detail::member(group) == 0) {
-        fault = detail::spin(team, team.rank, [&] {
-            seen = detail::load_acquire(reinterpret_cast<const Word*>(place.value));
-            return detail::holds(detail::bit_cast<T>(seen), cmp, value);
-        });
-    }
-    fault = Fault(detail::share(group, u64(fault)));
-    return {{fault}, detail::bit_cast<T>(Word(detail::share(group, seen)))};
 }
 
 // The atomics are calls of one thread on elements of 32 or 64 bits. They give the old value, and order

@@ -1,4 +1,5 @@
-// All that differs between the vendors and their compilers: thread numbers, barriers, atomics and `f16`.
+// All that differs between the vendors and their compilers: thread numbers, barriers, warps, atomics and
+// `f16`.
 
 #if defined(UNICOMM_OWN_PLATFORM)
 // The includer has defined what the two branches below do.
@@ -54,6 +55,7 @@ UNICOMM_INLINE void sync_block() { __syncthreads(); }
 
 namespace detail {
 
+UNICOMM_INLINE u32 warp_shift() { return 5; }
 UNICOMM_INLINE void pause() {}
 
 UNICOMM_INLINE float widen_half(u16 bits) {
@@ -84,6 +86,13 @@ UNICOMM_INLINE void sync_block() {
 }
 
 namespace detail {
+
+// Older compilers have only the macro, and later ones only the built-in.
+#if defined(__AMDGCN_WAVEFRONT_SIZE) && !__has_builtin(__builtin_amdgcn_wavefrontsize)
+UNICOMM_INLINE u32 warp_shift() { return __AMDGCN_WAVEFRONT_SIZE == 64 ? 6 : 5; }
+#else
+UNICOMM_INLINE u32 warp_shift() { return __builtin_amdgcn_wavefrontsize() == 64 ? 6 : 5; }
+#endif
 
 UNICOMM_INLINE void pause() { __builtin_amdgcn_s_sleep(1); }
 UNICOMM_INLINE float widen_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -124,6 +133,68 @@ UNICOMM_INLINE u64* block_word() {
 #undef UNICOMM_THREADS
 #undef UNICOMM_BLOCK
 #undef UNICOMM_BLOCKS
+
+// A warp, or wavefront, is a run of `1 << warp_shift()` threads of a block. The last one may have fewer.
+// These shift, because clang learns AMD's width too late to simplify a division by it.
+UNICOMM_INLINE u32 warp_in_block() { return thread_in_block() >> detail::warp_shift(); }
+UNICOMM_INLINE u32 warps_in_block() { return ((threads_in_block() - 1) >> detail::warp_shift()) + 1; }
+UNICOMM_INLINE u32 thread_in_warp() { return thread_in_block() & ((1u << detail::warp_shift()) - 1); }
+UNICOMM_INLINE u32 threads_in_warp() {
+    u32 width = 1u << detail::warp_shift(), rest = threads_in_block() - warp_in_block() * width;
+    return rest < width ? rest : width;
+}
+
+// All threads of a warp call each of these. `read_lane` gives the value of the thread that they all name, and
+// `ballot` a bit for each thread that says yes. Only `sync_warp` orders accesses to memory.
+#if defined(UNICOMM_NVIDIA)
+
+namespace detail {
+
+// Not the active threads, which may be only some of those that are on their way to the call.
+UNICOMM_INLINE u32 warp_mask() { return ~0u >> (32 - threads_in_warp()); }
+
+UNICOMM_INLINE u32 read_lane(u32 value, u32 lane) {
+    u32 read;
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, %3;"
+                 : "=r"(read)
+                 : "r"(value), "r"(lane), "r"(warp_mask()));
+    return read;
+}
+
+UNICOMM_INLINE u64 ballot(bool yes) {
+    u32 lanes;
+    asm volatile("{ .reg .pred yes; setp.ne.u32 yes, %1, 0; vote.sync.ballot.b32 %0, yes, %2; }"
+                 : "=r"(lanes)
+                 : "r"(u32(yes)), "r"(warp_mask()));
+    return lanes;
+}
+
+}  // namespace detail
+
+UNICOMM_INLINE void sync_warp() { asm volatile("bar.warp.sync %0;" ::"r"(detail::warp_mask()) : "memory"); }
+
+#elif defined(UNICOMM_AMD)
+
+namespace detail {
+
+UNICOMM_INLINE u32 read_lane(u32 value, u32 lane) { return u32(__builtin_amdgcn_readlane(value, lane)); }
+
+// Unlike the built-ins that are named for it, this comparison serves both widths and old compilers.
+UNICOMM_INLINE u64 ballot(bool yes) {
+    constexpr int NOT_EQUAL = 33;
+    return __builtin_amdgcn_uicmp(u32(yes), 0, NOT_EQUAL);
+}
+
+}  // namespace detail
+
+// The threads of a wavefront run in step, so this only has to stop the compiler.
+UNICOMM_INLINE void sync_warp() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+#endif
 
 // Atomic accesses to words of 32 and 64 bits. All have the scope of the whole system, since peers are
 // other devices, and all but `load_acquire` are relaxed.

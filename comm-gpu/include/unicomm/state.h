@@ -10,7 +10,7 @@ enum class Fault : u32 {
     NoSuchRank,   // The rank is not in the team.
     Unmapped,     // The rank's memory is not mapped here.
     OutOfRange,   // The access goes past the end of the array.
-    BadArgument,  // A bitwise operator on floats, arrays that overlap, or a wait on another rank's flag.
+    BadArgument,  // A bad operator, stride or pointer, an overlap, or a wait on another rank's flag.
     BadContext,   // The context was destroyed, or its creation failed.
     Mismatch,     // Another rank made a different collective call, or a bad one.
     NoContext,    // Every context is in use.

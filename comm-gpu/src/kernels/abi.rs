@@ -295,7 +295,7 @@ pub enum Fault {
     Unmapped,
     /// An access goes past the end of an array.
     OutOfRange,
-    /// A bitwise operator on floats, arrays that overlap, or a wait on another rank's flag.
+    /// A bad operator, stride or pointer, memory that overlaps, or a wait on another rank's flag.
     BadArgument,
     /// A context was used that had not been created, or was destroyed.
     BadContext,
@@ -334,7 +334,7 @@ impl std::fmt::Display for Fault {
             Self::Unmapped => "named a rank whose memory is not mapped",
             Self::OutOfRange => "went past the end of an array",
             Self::BadArgument => {
-                "used a bitwise operator on floats, arrays that overlap, or another rank's flag in a wait"
+                "used a bad operator, stride or pointer, memory that overlaps, or another rank's flag in a wait"
             }
             Self::BadContext => "used a context that it had not created",
             Self::NoContext => return write!(f, "asked for a context while all {CONTEXTS} were in use"),

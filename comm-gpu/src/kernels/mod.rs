@@ -26,6 +26,8 @@ pub const HEADER: &str = concat!(
     include_str!("../../include/unicomm/requests.h"),
     include_str!("../../include/unicomm/waiting.h"),
     include_str!("../../include/unicomm/one_sided.h"),
+    include_str!("../../include/unicomm/transfers.h"),
+    include_str!("../../include/unicomm/conditions.h"),
     include_str!("../../include/unicomm/collectives.h"),
     "#endif\n",
 );

@@ -15,6 +15,15 @@ use crate::support::*;
 
 const SOURCE: &str = include_str!("../kernels/header.cu");
 const RUN: usize = 301;
+const FLAGS: usize = 16;
+
+/// Who makes the calls, as in `header.cu`.
+#[derive(Clone, Copy)]
+enum Caller {
+    FirstThread,
+    LastWarp,
+    WholeBlock,
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -23,7 +32,7 @@ struct Trial {
     data: KernelArray,
     reals: KernelArray,
     flags: KernelArray,
-    by_block: u64,
+    caller: u64,
 }
 
 /// The kernels of `header.cu`. A real driver needs the real compiler, and the stand-in has them already.
@@ -75,17 +84,17 @@ fn run(
     stream: &Stream,
     name: &CStr,
     threads: u32,
-    by_block: bool,
+    caller: Caller,
 ) -> Result<Option<Error>> {
     let module = load(gpu)?;
     let data = gpu.alloc::<u32>(RUN * (2 * gpu.size() + 2))?;
-    let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(9)?);
+    let (reals, flags) = (gpu.alloc::<f32>(2 * RUN)?, gpu.alloc_flags(FLAGS)?);
     let trial = Trial {
         team: gpu.kernel_team(stream)?,
         data: data.kernel_array(),
         reals: reals.kernel_array(),
         flags: flags.kernel_array(),
-        by_block: by_block.into(),
+        caller: caller as u64,
     };
     // SAFETY: that is the kernel's parameter, and the arrays stay until the barrier.
     unsafe { gpu.launch(&module, name, 1, threads, &trial, stream) }?;
@@ -97,11 +106,34 @@ fn run(
 }
 
 #[test]
-fn every_call_works_for_a_thread_and_for_a_block() -> Result<()> {
+fn every_call_works_for_a_thread_a_warp_and_a_block() -> Result<()> {
     with_kernels(Way::Spinning, 3, |team, gpu, stream| {
-        for (threads, by_block) in [(32, false), (33, true), (256, true)] {
-            run(team, gpu, stream, c"header_calls", threads, by_block)?.map_or(Ok(()), Err)?;
+        use Caller::*;
+        // Whatever the width of a warp, the last of 67 threads has three.
+        let most = if is_real() { 256 } else { 64 };
+        for (threads, caller) in
+            [(32, FirstThread), (64, LastWarp), (67, LastWarp), (33, WholeBlock), (most, WholeBlock)]
+        {
+            run(team, gpu, stream, c"header_calls", threads, caller)?.map_or(Ok(()), Err)?;
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_warps_of_a_block_make_different_calls_at_once() -> Result<()> {
+    with_kernels(Way::Spinning, 2, |team, gpu, stream| {
+        // The stand-in's warps have four threads.
+        let threads = if is_real() { 203 } else { 15 };
+        run(team, gpu, stream, c"header_warps", threads, Caller::WholeBlock)?.map_or(Ok(()), Err)
+    })
+}
+
+#[test]
+fn a_bad_argument_writes_nothing_and_is_reported() -> Result<()> {
+    with_kernels(Way::Spinning, 1, |team, gpu, stream| {
+        let fault = run(team, gpu, stream, c"header_bad_arguments", 33, Caller::WholeBlock)?;
+        assert_invalid(fault.map_or(Ok(()), Err), "a bad operator, stride or pointer");
         Ok(())
     })
 }
@@ -109,7 +141,7 @@ fn every_call_works_for_a_thread_and_for_a_block() -> Result<()> {
 #[test]
 fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
     with_kernels(Way::Spinning, 2, |team, gpu, stream| {
-        let fault = run(team, gpu, stream, c"header_faults", 1, false)?;
+        let fault = run(team, gpu, stream, c"header_faults", 1, Caller::FirstThread)?;
         assert_invalid(fault.map_or(Ok(()), Err), "past the end");
         gpu.barrier(stream)?;
         stream.synchronize()
@@ -119,16 +151,16 @@ fn bad_calls_fail_and_the_stream_reports_the_first() -> Result<()> {
 #[test]
 fn an_empty_pool_of_contexts_is_reported_and_fills_again() -> Result<()> {
     with_kernels(Way::Spinning, 1, |team, gpu, stream| {
-        let fault = run(team, gpu, stream, c"header_exhausted", 64, true)?;
+        let fault = run(team, gpu, stream, c"header_exhausted", 64, Caller::WholeBlock)?;
         assert_invalid(fault.map_or(Ok(()), Err), "asked for a context while all 256 were in use");
-        run(team, gpu, stream, c"header_calls", 64, true)?.map_or(Ok(()), Err)
+        run(team, gpu, stream, c"header_calls", 64, Caller::WholeBlock)?.map_or(Ok(()), Err)
     })
 }
 
 #[test]
 fn a_rank_that_is_not_mapped_is_refused() -> Result<()> {
     with_kernels(Way::Staged, 2, |team, gpu, stream| {
-        let fault = run(team, gpu, stream, c"header_unmapped", 64, true)?;
+        let fault = run(team, gpu, stream, c"header_unmapped", 64, Caller::WholeBlock)?;
         assert_invalid(fault.map_or(Ok(()), Err), "not mapped");
         Ok(())
     })

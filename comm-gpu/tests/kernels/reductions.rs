@@ -8,7 +8,7 @@ use comm_gpu::internal::kernels::*;
 use crate::node::Node;
 
 /// Random bits. For floats of every width, many of them are zeros, infinities, NaNs or numbers near one.
-fn operands<T: Reduce>(rank: usize, len: usize, special: &[T]) -> Vec<T> {
+pub(crate) fn operands<T: Reduce>(rank: usize, len: usize, special: &[T]) -> Vec<T> {
     let mut state = 0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(rank as u64 + 1);
     let next = |_| {
         state ^= state << 13;
@@ -23,7 +23,7 @@ fn operands<T: Reduce>(rank: usize, len: usize, special: &[T]) -> Vec<T> {
 }
 
 /// What the host's all-reduce gives for each operator. Its own tests compare that with a model of the order.
-fn on_the_host<T: Reduce>(inputs: &[Vec<T>], ops: &[Op]) -> Vec<Vec<T>> {
+pub(crate) fn on_the_host<T: Reduce>(inputs: &[Vec<T>], ops: &[Op]) -> Vec<Vec<T>> {
     let results = comm_core::internal::threads(inputs.len(), Settings::default(), |team| {
         let reduce = |&op| {
             let mut data = inputs[team.rank()].clone();
@@ -109,13 +109,14 @@ fn integers_match_the_host() {
     each!(u8: U8, i8: I8, u16: U16, i16: I16, u32: U32, i32: I32, u64: U64, i64: I64);
 }
 
+pub(crate) const SPECIAL: [f64; 13] =
+    [0.0, -0.0, f64::INFINITY, -f64::INFINITY, -f64::NAN, 1.0, 0.1, -0.3, 1.7, 3e-3, 255.0, 2049.0, 6e-8];
+
 #[test]
 fn floats_match_the_host() {
-    let special =
-        [0.0, -0.0, f64::INFINITY, -f64::INFINITY, -f64::NAN, 1.0, 0.1, -0.3, 1.7, 3e-3, 255.0, 2049.0, 6e-8];
     macro_rules! each {
         ($($element:ident: $convert:expr),*) => {$(
-            let converted = special.map($convert);
+            let converted = SPECIAL.map($convert);
             check(Case { element: Element::$element, ops: &OPS[..4], special: &converted, ranks: 3, share: 2001, skew: 0 });
         )*};
     }

@@ -71,7 +71,13 @@ pub(super) fn clang() -> Result<()> {
             process::stdout(command.args(["-c", source, "-o"]).arg(scratch.path().join("code")))?;
         }
     }
-    ptx(HEADER_TEST)?;
+    // These two functions of the header's test make plain and strided copies.
+    let code = ptx(HEADER_TEST)?;
+    for name in ["non_blocking", "there_and_back"] {
+        let is_it = |function: &&str| function.lines().next().is_some_and(|head| head.contains(name));
+        let is_wide = |function: &str| function.contains("ld.v2.u64") && function.contains("st.v2.u64");
+        ensure!(code.split(".func").filter(is_it).any(is_wide), "{name} does not move 16 bytes at a time");
+    }
     // A user's file has the vendor's header too.
     let mut beside = clang_for("hip");
     beside.args(["--offload-arch=gfx90a", "-fsyntax-only", "-w", "-D__HIP_PLATFORM_AMD__"]);

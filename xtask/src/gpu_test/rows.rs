@@ -35,7 +35,7 @@ const TESTS_IN_A_ROW: usize = 12;
 const FILLS_THE_GPU: &str = "memory::memory_that_one_rank_lacks_is_an_error_on_all";
 
 /// It makes every call of the device header.
-const FOR_SANITIZER: &str = "header::every_call_works_for_a_thread_and_for_a_block";
+const FOR_SANITIZER: &str = "header::every_call_works_for_a_thread_a_warp_and_a_block";
 
 impl Row {
     pub(super) fn new(name: &str, about: &str, reserve: u64, steps: Vec<Step>) -> Self {

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <time.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -39,9 +40,18 @@ Word* for_store(Word* at) {
     return at;
 }
 
+// Small, so that a few threads make several warps.
+constexpr unsigned WARP_SHIFT = 2, WARP_WIDTH = 1 << WARP_SHIFT;
+
+struct Warp {
+    pthread_barrier_t barrier;
+    unsigned lanes[WARP_WIDTH];
+};
+
 struct Block {
     pthread_barrier_t barrier;
     unsigned long long word;
+    std::vector<Warp> warps;
 };
 
 struct Place {
@@ -50,6 +60,19 @@ struct Place {
 };
 
 static thread_local Place place;
+
+inline Warp& own_warp() { return place.shared->warps[place.thread / WARP_WIDTH]; }
+
+// Gives `read` the values of all threads of the warp. Those that it lacks are 0.
+template <class Read>
+auto exchange(unsigned value, Read read) {
+    Warp& warp = own_warp();
+    warp.lanes[place.thread % WARP_WIDTH] = value;
+    pthread_barrier_wait(&warp.barrier);
+    auto result = read(warp.lanes);
+    pthread_barrier_wait(&warp.barrier);
+    return result;
+}
 
 // Runs all blocks at once, and waits for them.
 template <class Parameter>
@@ -60,6 +83,11 @@ void launch(void (*kernel)(Parameter), unsigned blocks, unsigned threads, const 
     std::vector<std::thread> running;
     for (unsigned block = 0; block < blocks; block++) {
         pthread_barrier_init(&grid[block].barrier, nullptr, threads);
+        grid[block].warps.resize((threads + WARP_WIDTH - 1) / WARP_WIDTH);
+        for (unsigned first = 0; first < threads; first += WARP_WIDTH) {
+            Warp& warp = grid[block].warps[first / WARP_WIDTH];
+            pthread_barrier_init(&warp.barrier, nullptr, std::min(WARP_WIDTH, threads - first));
+        }
         for (unsigned thread = 0; thread < threads; thread++) {
             running.emplace_back([&, block, thread] {
                 place = {thread, threads, block, blocks, &grid[block]};
@@ -68,7 +96,10 @@ void launch(void (*kernel)(Parameter), unsigned blocks, unsigned threads, const 
         }
     }
     for (std::thread& thread : running) thread.join();
-    for (Block& block : grid) pthread_barrier_destroy(&block.barrier);
+    for (Block& block : grid) {
+        pthread_barrier_destroy(&block.barrier);
+        for (Warp& warp : block.warps) pthread_barrier_destroy(&warp.barrier);
+    }
 }
 
 }  // namespace cpu
@@ -88,6 +119,7 @@ inline unsigned threads_in_block() { return cpu::place.threads; }
 inline unsigned long long block_in_grid() { return cpu::place.block; }
 inline unsigned long long blocks_in_grid() { return cpu::place.blocks; }
 inline void sync_block() { pthread_barrier_wait(&cpu::place.shared->barrier); }
+inline void sync_warp() { pthread_barrier_wait(&cpu::own_warp().barrier); }
 
 namespace detail {
 
@@ -100,6 +132,20 @@ using Half = _Float16;
 inline unsigned long long* block_word() { return &cpu::place.shared->word; }
 inline float widen_half(unsigned short bits) { return __builtin_bit_cast(Half, bits); }
 inline unsigned short narrow_half(float wide) { return __builtin_bit_cast(unsigned short, Half(wide)); }
+
+inline unsigned warp_shift() { return cpu::WARP_SHIFT; }
+
+inline unsigned read_lane(unsigned value, unsigned lane) {
+    return cpu::exchange(value, [&](const unsigned* lanes) { return lanes[lane]; });
+}
+
+inline unsigned long long ballot(bool yes) {
+    return cpu::exchange(yes, [](const unsigned* lanes) {
+        unsigned long long all = 0;
+        for (unsigned lane = 0; lane < cpu::WARP_WIDTH; lane++) all |= lanes[lane] << lane;
+        return all;
+    });
+}
 
 // Threads far outnumber cores.
 inline void pause() {
