@@ -106,6 +106,33 @@ fn it_says_which_link_a_job_would_take_and_why() {
 }
 
 #[test]
+fn it_says_what_carries_gpu_data_between_nodes() {
+    let Some(stand_in) = comm_test::gpu::stand_in::library().and_then(|path| path.to_str()) else { return };
+    let (driver, named) = (("UNICOMM_LIBCUDA", stand_in), ("UNICOMM_LIBNCCL", stand_in));
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(stand_in, folder.path().join("libnccl.so.2")).unwrap();
+    let (unnamed, old) =
+        (("LD_LIBRARY_PATH", folder.path().to_str().unwrap()), ("STAND_IN_NCCL_VERSION", "21003"));
+    for (variables, status, through, words) in [
+        ([driver, named, named], 0, json!("NCCL"), "between nodes: NCCL 2.30.7, from /"),
+        (
+            [driver, named, ("UNICOMM_GPU_NCCL", "off")],
+            0,
+            json!("host"),
+            "between nodes: through the host's memory",
+        ),
+        ([driver, unnamed, old], 0, json!("host"), "is NCCL 2.10.3, and unicomm needs 2.18.0"),
+        ([driver, named, old], 1, json!(null), "between nodes: nothing"),
+    ] {
+        let (found, report) = json(&[], &variables);
+        assert_eq!((found, &report["version"]), (Some(status), &json!(1)));
+        assert_eq!(report["gpu_drivers"][0]["between_nodes"]["through"], through);
+        let (_, text) = unicomm(&["info"], &variables);
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+#[test]
 fn it_says_why_there_is_no_gpu() {
     let variables = [("UNICOMM_LIBCUDA", "/nowhere/libcuda.so.1"), ("HIP_VISIBLE_DEVICES", "-1")];
     let (status, report) = json(&[], &variables);

@@ -10,6 +10,7 @@ mod driver;
 mod heap;
 mod kernels;
 mod local;
+mod nccl;
 mod nvidia;
 mod pause;
 mod staging;
@@ -40,6 +41,11 @@ pub mod internal {
     /// The kernels and what they take.
     pub mod kernels {
         pub use crate::kernels::*;
+    }
+
+    /// NCCL and RCCL.
+    pub mod nccl {
+        pub use crate::nccl::*;
     }
 
     /// Every symbol that is bound in the CUDA driver.

@@ -1,7 +1,9 @@
 //! What the report says about GPUs: each vendor's devices, or why it has none.
 
+use comm_core::Choice;
 use comm_core::internal::Settings;
-use comm_gpu::internal::{VENDORS, driver};
+use comm_gpu::internal::nccl::Nccl;
+use comm_gpu::internal::{Driver, VENDORS, driver};
 use comm_gpu::{DeviceInfo, Vendor};
 use serde::Serialize;
 
@@ -15,7 +17,20 @@ pub(super) struct Gpus {
     devices: Vec<Device>,
     /// Why there are none.
     reason: Option<String>,
+    /// It is looked for only where there are devices.
+    between_nodes: Option<BetweenNodes>,
     variables: Vec<Variable>,
+}
+
+/// What carries the data of GPUs on different nodes.
+#[derive(Serialize)]
+struct BetweenNodes {
+    /// "NCCL", "RCCL" or "host", or nothing if a library is asked for and missing.
+    through: Option<&'static str>,
+    path: Option<String>,
+    version: Option<String>,
+    /// Why no library does.
+    reason: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -42,10 +57,43 @@ pub(super) fn survey(settings: &Settings) -> Vec<Gpus> {
             version: found.map(|found| found.version()),
             devices: found.iter().flat_map(|found| found.devices()).map(Device::of).collect(),
             reason: reason.map(|reason| reason.to_string()),
+            between_nodes: found.map(|found| BetweenNodes::of(found, settings)),
             variables: names.iter().filter_map(variable).collect(),
         }
     };
     VENDORS.iter().map(survey).collect()
+}
+
+impl BetweenNodes {
+    fn of(driver: &dyn Driver, settings: &Settings) -> Self {
+        let without = |through, reason| Self { through, path: None, version: None, reason: Some(reason) };
+        if settings.gpu_nccl == Choice::Off {
+            return without(Some("host"), "UNICOMM_GPU_NCCL is off".to_owned());
+        }
+        match Nccl::find(driver, settings) {
+            Ok(Nccl { name, version, path, .. }) => Self {
+                through: Some(name),
+                path: Some(path.display().to_string()),
+                version: Some(version.to_string()),
+                reason: None,
+            },
+            Err(error) => without((!Nccl::is_asked_for(settings)).then_some("host"), error.to_string()),
+        }
+    }
+
+    fn text(&self) -> Vec<String> {
+        let title = match self {
+            Self { through: Some(name), path: Some(path), version: Some(version), .. } => {
+                format!("{name} {version}, from {path}")
+            }
+            Self { through: Some(_), .. } => "through the host's memory, which is much slower".to_owned(),
+            Self { through: None, .. } => {
+                "nothing, so a team on several nodes cannot open its GPUs".to_owned()
+            }
+        };
+        let reason = self.reason.iter().flat_map(|reason| reason.lines()).map(|line| format!("  {line}"));
+        [format!("between nodes: {title}")].into_iter().chain(reason).collect()
+    }
 }
 
 impl Device {
@@ -60,6 +108,11 @@ impl Device {
 }
 
 impl Gpus {
+    /// Why a job on several nodes would fail.
+    pub(super) fn error(&self) -> Option<String> {
+        self.between_nodes.as_ref().filter(|found| found.through.is_none())?.reason.clone()
+    }
+
     /// A title and its rows.
     pub(super) fn text(&self) -> (String, Vec<String>) {
         let devices = self.devices.iter().enumerate().map(
@@ -69,6 +122,7 @@ impl Gpus {
         );
         let rows = (self.version.iter().map(|version| format!("version: {version}")))
             .chain(devices)
+            .chain(self.between_nodes.iter().flat_map(BetweenNodes::text))
             .chain(self.reason.iter().flat_map(|reason| reason.lines()).map(str::to_owned))
             .chain(self.variables.iter().map(|variable| format!("{}={}", variable.name, variable.value)));
         (format!("GPUs, {}: {}", self.vendor, self.path.as_deref().unwrap_or("none")), rows.collect())

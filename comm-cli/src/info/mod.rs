@@ -66,6 +66,7 @@ pub(crate) fn run(arguments: &Arguments) -> ExitCode {
         if through_mpi {
             found.launcher = Some("mpi".to_owned());
         }
+        failed |= !found.errors.is_empty();
         let page = if arguments.json { found.json() } else { text::render(&found) };
         if let Err(error) = io::stdout().write_all(page.as_bytes())
             && error.kind() != io::ErrorKind::BrokenPipe

@@ -129,6 +129,10 @@ impl Report {
                 .map(|attempt| Attempt { candidate: attempt.candidate, reason: attempt.reason })
                 .collect(),
         });
+        let gpu_drivers = super::gpu::survey(settings);
+        let errors =
+            errors.iter().map(Error::to_string).chain(gpu_drivers.iter().filter_map(|gpus| gpus.error()));
+        let errors = errors.collect();
         Self {
             version: FORMAT_VERSION,
             unicomm: env!("CARGO_PKG_VERSION"),
@@ -138,7 +142,7 @@ impl Report {
             job: job.map(Layout::of),
             link,
             libraries: libraries.collect(),
-            gpu_drivers: super::gpu::survey(settings),
+            gpu_drivers,
             cpu: Cpu::this(),
             settings: (settings.entries())
                 .map(|entry| Setting {
@@ -148,7 +152,7 @@ impl Report {
                 })
                 .collect(),
             warnings: Settings::warnings(),
-            errors: errors.iter().map(Error::to_string).collect(),
+            errors,
         }
     }
 

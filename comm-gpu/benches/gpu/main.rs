@@ -10,11 +10,12 @@ use std::time::Instant;
 use bytemuck::cast_slice;
 use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
+use comm_gpu::internal::nccl::Nccl;
 use comm_gpu::internal::{NVRTC, choose};
 use unicomm::gpu::{Device, Gpu, Stream, Vendor, devices};
 use unicomm::{Choice, Cmp, Config, Error, Op, Result, Signal, Team};
 
-use self::nccl::Nccl;
+use self::nccl::Reference;
 
 const LONG: usize = 64 << 20;
 const SAMPLES: usize = 15;
@@ -104,7 +105,7 @@ fn together(team: &Team, gpu: &Gpu, stream: &Stream, path: &str) -> Result<()> {
     all_reduce(team, gpu, stream, path, None)
 }
 
-fn all_reduce(team: &Team, gpu: &Gpu, stream: &Stream, path: &str, nccl: Option<&Nccl>) -> Result<()> {
+fn all_reduce(team: &Team, gpu: &Gpu, stream: &Stream, path: &str, nccl: Option<&Reference>) -> Result<()> {
     // The greatest of these stays what it is, however often it is reduced.
     let term = |rank: usize, at: usize| ((at + 331 * rank) % 1000) as f32;
     let (data, mine) = (gpu.alloc::<f32>(LONG / 4)?, repeated(LONG / 4, |at| term(team.rank(), at)));
@@ -169,11 +170,14 @@ fn hold_driver() -> Result<()> {
 fn list_libraries() -> Result<()> {
     let settings = Settings::from_env()?;
     let driver = choose(&settings)?;
-    let nvrtc = (driver.vendor() == Vendor::Cuda)
-        .then(|| (NVRTC.wanted.name, NVRTC.search(settings.libnvrtc.as_deref(), driver.into())));
-    for (name, search) in nvrtc.into_iter().chain([nccl::search(driver)]) {
-        match search.require("some rows need it") {
-            Ok(library) => println!("{name}: {}", library.path().display()),
+    let nvrtc = (driver.vendor() == Vendor::Cuda).then(|| {
+        let found = NVRTC.search(settings.libnvrtc.as_deref(), driver.into()).require("some rows need it");
+        (NVRTC.wanted.name, found.map(|library| library.path().to_owned()))
+    });
+    let nccl = (Nccl::name_for(driver.vendor()), Nccl::find(driver, &settings).map(|found| found.path));
+    for (name, found) in nvrtc.into_iter().chain([nccl]) {
+        match found {
+            Ok(path) => println!("{name}: {}", path.display()),
             Err(error) => println!("{name}: none; {error}"),
         }
     }
@@ -201,7 +205,7 @@ fn every_gpu() -> Result<()> {
         return Ok(());
     }
     job(Config::new(), count, |team, gpu, stream| {
-        let nccl = Nccl::join(team, gpu)?;
+        let nccl = Reference::join(team, gpu)?;
         if let (Err(reason), 0) = (&nccl, team.rank()) {
             eprintln!("skipped: {reason}");
         }

@@ -47,14 +47,14 @@ pub static NVRTC: CudaLibrary = CudaLibrary {
     sibling: Some("libnvrtc-builtins.so"),
 };
 
-/// The library of collectives, with which the benchmark compares.
+/// The library that carries data between nodes.
 pub static NCCL: CudaLibrary = CudaLibrary {
     wanted: Wanted {
         name: "NCCL",
-        setting: "LD_PRELOAD",
+        setting: "UNICOMM_LIBNCCL",
         sonames: &["libnccl.so.2"],
         bare_name: "libnccl.so",
-        required: &[c"ncclCommInitRank"],
+        required: &[c"ncclGetVersion"],
         elsewhere: Vec::new,
     },
     sibling: None,

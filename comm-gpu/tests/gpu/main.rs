@@ -11,6 +11,7 @@ mod header;
 mod hip;
 mod layouts;
 mod memory;
+mod nccl;
 mod one_sided;
 mod raw_graphs;
 mod reports;

@@ -61,12 +61,16 @@ macro_rules! with_settings_table {
             gpu_map: Choice, "UNICOMM_GPU_MAP", Choice::Auto, CHOICE;
             /// Whether GPUs wait for each other in kernels; `auto` does unless ranks of the job share a GPU.
             gpu_spin: Choice, "UNICOMM_GPU_SPIN", Choice::Auto, CHOICE;
+            /// Whether GPU data goes between nodes through NCCL or RCCL; `auto` does if every rank can start it, and `on` makes anything else an error.
+            gpu_nccl: Choice, "UNICOMM_GPU_NCCL", Choice::Auto, CHOICE;
             /// Whether a process that ends well lists the GPU memory and handles that it never freed.
             gpu_report_leaks: bool, "UNICOMM_GPU_REPORT_LEAKS", true, SWITCH;
             /// The CUDA driver library to load.
             libcuda: Option<PathBuf>, "UNICOMM_LIBCUDA", None, LIBRARY;
             /// The NVRTC library that compiles users' kernels which come without PTX.
             libnvrtc: Option<PathBuf>, "UNICOMM_LIBNVRTC", None, LIBRARY;
+            /// The NCCL library, or on AMD the RCCL library, that carries GPU data between nodes.
+            libnccl: Option<PathBuf>, "UNICOMM_LIBNCCL", None, LIBRARY;
             /// The HIP runtime library to load.
             libhip: Option<PathBuf>, "UNICOMM_LIBHIP", None, LIBRARY;
             /// Whose BLAS multiplies on the host; `auto` takes an installed library, else the built-in one.

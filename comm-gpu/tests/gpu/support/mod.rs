@@ -80,6 +80,7 @@ pub(crate) fn config_on(hip_headers: Option<PathBuf>, way: Way, ranks: usize) ->
             Some(include) => config.libhip(comm_test::gpu::hip_stand_in::over(library, &include)),
             None => config.libcuda(library),
         };
+        config = config.libnccl(library);
     }
     let is_last = is_rank(ranks - 1);
     Some(match way {
@@ -137,6 +138,13 @@ pub(crate) fn on_ranks_with(
 pub(crate) fn ask_stand_in(device: &Device, name: &CStr) -> Result<i32> {
     // SAFETY: they all have this type.
     unsafe { driver_symbol::<extern "C" fn() -> i32>(device, name) }.map(|ask| ask())
+}
+
+/// What this process has sent to a rank through the stand-in for NCCL.
+pub(crate) fn nccl_bytes_sent(device: &Device, peer: usize) -> u64 {
+    // SAFETY: that is its type.
+    let ask = unsafe { driver_symbol::<extern "C" fn(i32) -> u64>(device, c"stand_in_nccl_bytes_sent") };
+    ask.unwrap()(peer as i32)
 }
 
 #[track_caller]

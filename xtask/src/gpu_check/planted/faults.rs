@@ -119,8 +119,8 @@ pub(super) const FAULTS: &[Fault] = &[
     Fault {
         checks: &["nccl", "rehearsal"],
         what: "the benchmark asks NCCL for the wrong operator",
-        file: "comm-gpu/benches/gpu/nccl/raw.rs",
-        change: ["ncclRedOp_t = 2", "ncclRedOp_t = 3"],
+        file: "comm-gpu/src/nccl/raw.rs",
+        change: ["ncclMax = 2", "ncclMax = 3"],
         words: "ncclMax",
     },
 ];

@@ -1,6 +1,5 @@
 //! Runs all of `gpu-test` from a packed folder, with the stand-ins where a machine has the vendor's libraries.
 
-use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -73,7 +72,7 @@ impl Rehearsal<'_> {
             &[
                 "1 x stand-in (sm_90), CUDA 13.0",
                 "/libnvrtc.so.13\n",
-                "/libnccl.so.2\n",
+                "between nodes: NCCL 2.",
                 "| put, 64 MiB, one GPU |",
                 "| bench-nccl | skipped; 1 skipped (it needs two GPUs)",
                 " without process_vm_readv.",
@@ -147,15 +146,12 @@ impl Rehearsal<'_> {
         let mut command = cargo(["test", "--locked", "--package=comm-blas", "--test=lay_out", "--"]);
         process::stdout(command.arg(&folder))?;
         let driver = folder.join("libcuda.so.1").canonicalize()?;
-        let compile = |source: &str, option: OsString, library: &str| {
-            let mut cc = Command::new("cc");
-            cc.args(["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--no-as-needed", source]).arg(option);
-            cc.arg("-I").arg(CUDA_13.toolkit("include")?).arg(&driver).arg("-o").arg(folder.join(library));
-            process::stdout(&mut cc)
-        };
-        let nccl = format!("-I{}", CUDA_13.wheels("nccl/include")?.display());
-        compile("comm-gpu/tests/nccl_stand_in/libnccl.c", nccl.into(), "libnccl.so.2")?;
-        compile(&format!("{HERE}/cuda_13.c"), format!("-DSTAND_IN={driver:?}").into(), "libcuda-13.so")?;
+        let mut cc = Command::new("cc");
+        cc.args(["-O2", "-shared", "-fPIC", "-pthread", "-Wl,--no-as-needed", &format!("{HERE}/cuda_13.c")]);
+        cc.arg(format!("-DSTAND_IN={driver:?}")).arg("-I").arg(CUDA_13.toolkit("include")?).arg(&driver);
+        process::stdout(cc.arg("-o").arg(folder.join("libcuda-13.so")))?;
+        // One file stands in for the driver and for NCCL.
+        self.link(&driver, &folder.join("libnccl.so.2"))?;
         for name in ["libcuda.so", "libcuda.so.1"] {
             self.link(&driver, &self.path("driver-12").join(name))?;
             self.link("stand-ins/libcuda-13.so", &self.path("driver-13").join(name))?;

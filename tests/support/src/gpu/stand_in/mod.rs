@@ -1,4 +1,4 @@
-//! Builds the stand-in for libcuda.
+//! Builds the stand-in for libcuda, which is that for NCCL too.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -6,15 +6,18 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
-const SOURCES: [(&str, &str); 5] = [
+const SOURCES: [(&str, &str); 6] = [
     ("graphs.rs", include_str!("libcuda/graphs.rs")),
     ("lib.rs", include_str!("libcuda/lib.rs")),
     ("memory.rs", include_str!("libcuda/memory.rs")),
+    ("nccl.rs", include_str!("libcuda/nccl.rs")),
     ("streams.rs", include_str!("libcuda/streams.rs")),
     ("work.rs", include_str!("libcuda/work.rs")),
 ];
 
-/// Its path, for `UNICOMM_LIBCUDA`. Without a C++ compiler for the kernels, this says that the test was skipped.
+/// Its path, for `UNICOMM_LIBCUDA` and `UNICOMM_LIBNCCL`.
+///
+/// Without a C++ compiler for the kernels, this says that the test was skipped.
 pub fn library() -> Option<&'static Path> {
     static BUILT: OnceLock<Option<PathBuf>> = OnceLock::new();
     BUILT.get_or_init(|| super::cpu::library().map(build)).as_deref()

@@ -30,6 +30,7 @@
 
 mod graphs;
 mod memory;
+mod nccl;
 mod streams;
 mod work;
 

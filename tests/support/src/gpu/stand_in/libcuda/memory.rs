@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use crate::{ENABLED_PEERS, MEMORY, VISIBLE, can_reach, context_calls, current, forbid, graphs, is_set, require, streams};
 
 unsafe extern "C" {
-    fn memfd_create(name: *const c_char, flags: u32) -> c_int;
-    fn mmap(at: usize, len: usize, protection: c_int, flags: c_int, file: c_int, offset: i64) -> usize;
+    pub(crate) fn memfd_create(name: *const c_char, flags: u32) -> c_int;
+    pub(crate) fn mmap(at: usize, len: usize, protection: c_int, flags: c_int, file: c_int, offset: i64) -> usize;
 }
 
 /// Before each allocation: its id, and then the processes that have imported it. It is a whole page on any system.
