@@ -239,7 +239,7 @@ pub(crate) fn join_with(
     bootstrap: Box<dyn Bootstrap>,
     made_up_node: u64,
     settings: Settings,
-    open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
+    open: impl FnMut(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     if bootstrap.rank() == 0 {
         warn_once();

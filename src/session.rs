@@ -107,6 +107,10 @@ impl Bootstrap for Borrowed {
         lock(&self.shared).iter_mut().for_each(|bootstrap| bootstrap.blame(rank));
     }
 
+    fn has_launcher(&self) -> bool {
+        lock(&self.shared).as_ref().is_none_or(|bootstrap| bootstrap.has_launcher())
+    }
+
     fn abort(&mut self, status: i32, reason: &str) {
         lock(&self.shared).iter_mut().for_each(|bootstrap| bootstrap.abort(status, reason));
     }

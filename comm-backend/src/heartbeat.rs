@@ -145,7 +145,7 @@ impl Heartbeat {
     }
 
     /// Call it at every poll of the main link. Gives a peer that is lost: [`Loss::Closed`] if its process has
-    /// ended, and otherwise [`Loss::Broken`].
+    /// ended, [`Loss::Reset`] if it seems to have, and otherwise [`Loss::Broken`].
     #[inline]
     pub fn poll(&mut self, main: &mut impl Ping) -> Option<(usize, Loss)> {
         self.polls_until_check = self.polls_until_check.saturating_sub(1);
@@ -169,7 +169,8 @@ impl Heartbeat {
         }
         let overdue = self.suspects.extract_if(.., |(.., deadline)| *deadline <= self.age).next();
         overdue.map(|(peer, loss, _)| match loss {
-            Loss::Closed | Loss::Refused(_) => (peer, Loss::Closed),
+            Loss::Closed => (peer, Loss::Closed),
+            Loss::Reset | Loss::Refused(_) => (peer, Loss::Reset),
             Loss::Broken(how) => (peer, Loss::Broken(how + ", and the link itself does not reach it")),
             Loss::Unreachable(_) => {
                 let how = format!("nothing has reached it in {:?} (UNICOMM_LINK_TIMEOUT)", self.timeout);
@@ -205,7 +206,7 @@ impl Heartbeat {
             (_, Some(&GOODBYE)) => None,
             (Loss::Broken(_), _) => Some(soon),
             (_, None) if self.expects_ends => None,
-            (Loss::Closed, _) => Some(self.age + AFTER_CLOSE),
+            (Loss::Closed | Loss::Reset, _) => Some(self.age + AFTER_CLOSE),
             (Loss::Refused(_), _) => (!self.is_firewalled).then_some(soon),
             // Behind a firewall that drops every call, a peer that is only stopped would look the same. A short
             // outage can make a call fail early.

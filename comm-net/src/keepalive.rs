@@ -25,15 +25,10 @@ pub(crate) fn keep_alive(socket: impl AsFd, probe_interval: u16) {
 
 /// Where fields of `struct tcp_info` lie, in words of 32 bits. A kernel that lacks one leaves it zero.
 const STATE: usize = 0;
-const LAST_DATA_RECEIVED: usize = 13;
-const LAST_ACK_RECEIVED: usize = 14;
-const BYTES_ACKED: usize = 30;
-const BYTES_RECEIVED: usize = 32;
 const SEGMENTS_IN: usize = 35;
 
 const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
-const CLOSE: u8 = 7;
 
 fn tcp_info(socket: impl AsFd) -> [u32; 36] {
     let (socket, mut info) = (socket.as_fd().as_raw_fd(), [0; 36]);
@@ -41,27 +36,6 @@ fn tcp_info(socket: impl AsFd) -> [u32; 36] {
     // SAFETY: the kernel writes at most `len` bytes.
     unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
     info
-}
-
-/// For a connection that has been reset: how long ago its peer last sent data or an acknowledgement.
-pub(crate) fn silence(socket: impl AsFd) -> Duration {
-    let info = tcp_info(socket);
-    let is_reset = info[STATE].to_ne_bytes()[0] == CLOSE;
-    Duration::from_millis(if is_reset {
-        info[LAST_DATA_RECEIVED].min(info[LAST_ACK_RECEIVED]).into()
-    } else {
-        0
-    })
-}
-
-pub(crate) fn bytes_moved(socket: impl AsFd) -> u64 {
-    let info = tcp_info(socket);
-    let count = |at: usize| {
-        u64::from_ne_bytes(
-            [info[at], info[at + 1]].map(u32::to_ne_bytes).as_flattened().try_into().unwrap_or_default(),
-        )
-    };
-    count(BYTES_ACKED) + count(BYTES_RECEIVED)
 }
 
 /// Tells a silent network from a stopped peer.

@@ -69,6 +69,22 @@ fn survivors_keep_their_order_and_lose_more_later() {
     });
 }
 
+/// Most of those that end have never talked to the survivor, and their ports refuse it as a firewall would.
+#[test]
+fn one_rank_goes_on_alone_once_whole_nodes_are_known_to_have_ended() {
+    for layout in [&[0, 0, 0, 0, 1][..], &[0, 0, 1, 1, 2, 2, 3]] {
+        let _deadline = Deadline::new(format!("the end of whole nodes on {layout:?}"));
+        let job = Config::new().keep_going(true).threads_on_nodes(layout, |team| {
+            if team.rank() == layout.len() - 1 {
+                assert_fails!(team.barrier(), PeerLost { .. });
+                assert_eq!(team.shrink()?.size(), 1);
+            }
+            Ok(())
+        });
+        job.unwrap();
+    }
+}
+
 #[test]
 fn agreements_leave_a_healthy_team_as_it_was() {
     on_each_layout(|team| {

@@ -44,6 +44,15 @@ pub(crate) fn run(part: &Part<'_>, world: &Team, operation: &str) -> Result<(Tea
     })?;
     let names = exchange_names(&survivors, part.me)?;
     assert_eq!(world.lost(), Vec::from_iter((0..RANKS).filter(|rank| !names.contains(rank))));
+    if part.fault == "first-killed-then-aborts" {
+        if part.me == VICTIM {
+            journal::wait_for(&format!("computes {LONER}"));
+            journal::wait_for("computes 1");
+            survivors.abort(23);
+        }
+        journal::note(&format!("computes {}", part.me));
+        journal::wait_for("end");
+    }
     journal::note(&format!("shrunk {} {names:?}", part.me));
     if comes_back {
         journal::wait_for(&format!("outcome {LONER}"));

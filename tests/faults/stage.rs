@@ -29,6 +29,11 @@ const REMOVE_SHM: &str = "mount -t tmpfs none /mnt && cd /mnt && ln -s /proc/sel
     touch $name && mount --bind /dev/$name $name || exit; done && mount --rbind /mnt /dev && ! test -e /dev/shm";
 const SHRINK_SHM: &str = "mount -t tmpfs -o size=4k none /dev/shm";
 
+/// A firewall on each node that answers all TCP from the other with a reset.
+const REJECT: &str = "for node in n1 n2; do /run/cluster/rsh $node \"nft 'add table ip cut; \
+    add chain ip cut in { type filter hook input priority 0; }; \
+    add rule ip cut in iifname eth0 tcp flags & rst == 0 reject with tcp reset'\"; done";
+
 pub(crate) fn run(fault: &str, operation: &str, command: &[&str]) -> Result<()> {
     ensure!(
         fs::exists("/run/cluster/rsh")?,
@@ -103,12 +108,13 @@ fn strike(fault: &str, operation: &str, launcher: &mut Child) -> Result<()> {
         _ if operation == "last-words" => return stop_rank_0_for(Duration::from_millis(300)),
         _ if operation == "no-finalize" => return stop_rank_0_for(LONG_STOP),
         "outage" | "partition" | "cut-off" | "comes-back" => isolate("on")?,
+        "rejected" => shell(REJECT)?,
         _ => {}
     }
     journal::note("fault");
     match fault {
         "killed" | "forks-and-dies" | "spawns-and-dies" => signal(VICTIM, Signal::KILL),
-        "first-killed" => signal(0, Signal::KILL).map(|()| journal::note("cue")),
+        "first-killed" | "first-killed-then-aborts" => signal(0, Signal::KILL).map(|()| journal::note("cue")),
         "node-killed" => kill_first_node().map(|()| journal::note("cue")),
         "comes-back" => {
             until(PATIENCE, "the loner to write", || journal::has("written"))?;

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use comm_core::internal::{self, Settings};
-use unicomm::{Cmp, Signal};
+use unicomm::{Cmp, Error, Signal};
 
 use crate::DEADLINE;
 use crate::link::Fabric;
@@ -36,4 +36,24 @@ fn data_on_its_way_is_neither_a_standstill_nor_a_deadlock() {
         },
     );
     job.unwrap();
+}
+
+/// The answer to a question about rank 1 is held up behind its data, on a link that cannot tell how far that has come.
+#[test]
+fn a_peer_whose_data_is_on_its_way_is_not_called_silent() {
+    let (fabric, line) = (Fabric::new(2, 0), Barrier::new(2));
+    let settings = Settings { timeout: Some(Duration::from_millis(500)), ..Settings::default() };
+    let open = |wire_up: &internal::WireUp<'_>| Ok(fabric.open(wire_up.rank));
+    let job = internal::threads_on_nodes(&[0, 1], settings, open, |team| {
+        _ = (line.wait(), fabric.set_lock_step(true), line.wait());
+        let outcome = match team.rank() {
+            0 => team.recv(&mut [0_u8], 1, 0).map(drop),
+            _ => team.send(&[7_u8], 0, 0),
+        };
+        _ = (line.wait(), fabric.set_lock_step(false));
+        Ok(outcome)
+    });
+    let Err(error @ Error::Timeout { .. }) = &job.unwrap()[0] else { panic!("rank 0 did not time out") };
+    let message = error.to_string();
+    assert!(message.contains("held up behind data") && !message.contains("silent"), "{message}");
 }

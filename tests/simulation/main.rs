@@ -6,6 +6,7 @@
 mod bursts;
 mod held_up;
 mod link;
+mod locks;
 mod native;
 
 use std::sync::atomic::AtomicBool;

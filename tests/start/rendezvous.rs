@@ -84,6 +84,22 @@ fn abort_ends_ranks_that_are_busy_elsewhere() {
 }
 
 #[test]
+fn abort_ends_them_after_the_host_has_gone_too() {
+    if is_again() {
+        let world = unicomm::init().unwrap();
+        match world.rank() {
+            0 => process::exit(0),
+            1 => world.recv::<u8>(&mut [], 0, 0).map(drop).unwrap_or_else(|_| world.abort(23)),
+            _ => thread::sleep(Duration::from_secs(600)),
+        }
+    }
+    under_each_launcher(|rank, ended| match rank {
+        2 => assert_ne!(ended.status, Some(0), "{ended:?}"),
+        _ => ended.check([0, 23][rank], &[]),
+    });
+}
+
+#[test]
 fn a_rank_that_fails_makes_the_others_fail() {
     if is_again() {
         let world = unicomm::init().unwrap();

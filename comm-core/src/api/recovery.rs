@@ -137,7 +137,7 @@ impl Team {
             Ok(Err(false)) => Step::Idle,
             Err(error) => Step::Done(Err(self.group().fail_with(error))),
         };
-        let decision = self.waiter(operation).despite_failure(look, || agreement.borrow().neighbours())??;
+        let decision = self.waiter(operation).despite_failure(look, || agreement.borrow().awaited())??;
         if decision.flags & (AGREE | SHRINK) == 0 {
             let detail = "the ranks disagree about a collective: some called agree, and others shrink";
             return Err(self.group().fail_with(Error::mismatch(detail)));
@@ -158,7 +158,8 @@ impl Team {
     /// MPI's link cannot close, and MPI cannot be finalized, without every process.
     fn can_outlive(&self, gone: &BTreeSet<usize>) -> bool {
         let is_dead = |(rank, why): (usize, Departure)| {
-            gone.contains(&rank) && matches!(why.exit_state, ExitState::Died | ExitState::CutOff)
+            gone.contains(&rank)
+                && matches!(why.exit_state, ExitState::Died | ExitState::Reset | ExitState::CutOff)
         };
         !self.group().job.needs_every_rank() || !self.group().departures().any(is_dead)
     }

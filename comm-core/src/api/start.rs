@@ -22,12 +22,13 @@ use crate::shm::{self, Region};
 /// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
 ///
 /// In a job on several nodes every rank calls `open`, with the same choice of link. It must take the
-/// same censuses on each, also where it fails. `made_up_node` is 0, unless a test divides one machine into nodes.
+/// same censuses on each, also where it fails. In a job that keeps going it is called again, for a TCP link and no census.
+/// `made_up_node` is 0, unless a test divides one machine into nodes.
 pub fn join(
     mut bootstrap: Box<dyn Bootstrap>,
     made_up_node: u64,
     settings: Settings,
-    open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
+    open: impl FnMut(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Team> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let (node, header) = shm::join_node(&mut *bootstrap, &settings, made_up_node)?;
@@ -48,6 +49,7 @@ pub fn join(
 
 pub(crate) fn start(job: &Arc<Job>, size: usize) -> Result<Team> {
     let world = world(job, size)?;
+    job.network.iter().for_each(|network| network.connect_lifelines());
     job.network.iter().try_for_each(|network| network.start_serving(Closing::at_exit(&job.settings)))?;
     // No rank may use or let go of the region before all hold it.
     world.meet_for_init().map(|()| world)

@@ -44,9 +44,15 @@ pub fn threads_on_nodes<R: Send>(
     check_size(size)?;
     let secret =
         crate::base::system::random().map_err(|cause| Error::system("make the job's secret", cause))?;
-    let open = |rank| open(&WireUp { rank, size, secret: &secret, settings: &settings });
-    let links = (0..size).map(open).collect::<Result<Vec<_>>>()?;
-    let addresses = Addresses::from(Vec::from_iter(links.iter().map(|link| link.address())));
+    let mut open_all = || {
+        let open = |rank| open(&WireUp { rank, size, secret: &secret, settings: &settings });
+        let mut links = (0..size).map(open).collect::<Result<Vec<_>>>()?;
+        let all = Addresses::from(Vec::from_iter(links.iter().map(|link| link.address())));
+        links.iter_mut().try_for_each(|link| link.start(Addresses { samples: vec![0], ..all.clone() }))?;
+        Ok::<_, Error>(links)
+    };
+    let links = open_all()?;
+    let mut lifelines = if settings.keep_going { open_all()? } else { Vec::new() }.into_iter();
     let mut nodes = BTreeMap::new();
     for &number in node_of {
         if let Entry::Vacant(new) = nodes.entry(number) {
@@ -56,10 +62,11 @@ pub fn threads_on_nodes<R: Send>(
     let runs =
         Vec::from_iter(nodes.keys().map(|&node| runs_of((0..size).filter(|&rank| node_of[rank] == node))));
     let mut places = Vec::new();
-    for (rank, mut link) in links.into_iter().enumerate() {
+    for (rank, link) in links.into_iter().enumerate() {
         let node = &nodes[&node_of[rank]];
-        link.start(Addresses { samples: vec![0], ..addresses.clone() })?;
-        places.push((node.clone(), Some(Network::new(link, node.clone(), rank, size, runs.clone())?)));
+        let network = Network::new(link, node.clone(), rank, size, runs.clone())?;
+        lifelines.next().into_iter().for_each(|link| network.add_lifelines(link));
+        places.push((node.clone(), Some(network)));
     }
     // The nodes have one machine's cores between them.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -16,7 +16,12 @@ pub(crate) enum ExitState {
     Deadlocked,
     /// It has revoked the team.
     Revoked,
+    /// Its connection was reset, as by its death or by a firewall.
+    Reset,
 }
+
+/// The highest [certainty](ExitState::certainty).
+pub(crate) const CERTAIN: u8 = 2;
 
 impl ExitState {
     /// Whether something is sure to have gone wrong.
@@ -24,9 +29,18 @@ impl ExitState {
         !matches!(self, Self::Left | Self::Unreached)
     }
 
+    /// What is said of a rank can be overruled by what ranks higher here: a guess, the decision to give it up, and evidence.
+    pub(crate) fn certainty(self) -> u8 {
+        match self {
+            Self::Reset | Self::Unreached => 0,
+            Self::CutOff => 1,
+            _ => CERTAIN,
+        }
+    }
+
     pub(crate) fn from_code(code: u32) -> Option<Self> {
         use ExitState::*;
-        let all = [Left, Failed, Panicked, Died, CutOff, Unreached, Disagreed, Deadlocked, Revoked];
+        let all = [Left, Failed, Panicked, Died, CutOff, Unreached, Disagreed, Deadlocked, Revoked, Reset];
         all.into_iter().find(|&exit_state| exit_state as u32 == code)
     }
 }

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::inquiry::Accounts;
 use crate::base::status::{Account, Waiting};
 
 /// The waits of a chain that an error shows.
@@ -26,14 +27,16 @@ pub(super) type Standing = BTreeMap<usize, Option<Waiting>>;
 pub(super) struct Rounds {
     /// For each rank that was stuck or gone in the last round: since when, for how many rounds, and when that was read.
     last: BTreeMap<usize, (u64, u32, u64)>,
+    pub(super) count: u32,
 }
 
 impl Rounds {
     /// Takes in a round that began after the last had ended. Returns what is certain by now, and what may turn out to be so.
-    pub(super) fn add(&mut self, accounts: &BTreeMap<usize, Account>) -> [Standing; 2] {
+    pub(super) fn add(&mut self, accounts: &Accounts) -> [Standing; 2] {
         let (last, mut certain, mut possible) =
             (std::mem::take(&mut self.last), Standing::new(), Standing::new());
-        for (&rank, account) in accounts {
+        self.count += 1;
+        for (&rank, account) in accounts.iter().filter_map(|(rank, it)| Some((rank, it.as_ref()?))) {
             let (wait, since) = match account {
                 Account { is_gone: 1.., .. } => (None, u64::MAX),
                 Account { is_stopped: 0, waiting, .. } if waiting.has(Waiting::PASSIVE) => {
@@ -162,7 +165,8 @@ mod tests {
             let mut rounds = Rounds::default();
             let add = |&[idle_since, looked_at, read_at]: &[u64; 3]| {
                 let waiting = Waiting { idle_since, looked_at, ..wait(1, MESSAGE, &[1]).unwrap() };
-                !rounds.add(&[(0, Account { waiting, read_at, ..Account::zeroed() })].into())[0].is_empty()
+                !rounds.add(&[(0, Some(Account { waiting, read_at, ..Account::zeroed() }))].into())[0]
+                    .is_empty()
             };
             readings.iter().map(add).collect::<Vec<_>>()
         };

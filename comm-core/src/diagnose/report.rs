@@ -5,20 +5,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::deadlock::{self, Rounds, Scene, Standing};
-use super::inquiry::{Findings, Inquiry};
+use super::findings::{doings, headline, missing};
+use super::inquiry::{Accounts, Inquiry};
 use crate::base::error::list_ranks;
 use crate::base::report::warn;
 use crate::base::seqlock::Text;
-use crate::base::status::{Deadlock, Purpose};
+use crate::base::status::{Account, Deadlock, Purpose, Waiting};
 use crate::base::sync::now;
 use crate::group::Group;
 use crate::net::Frame;
 use crate::progress::{Awaited, Lull, Rest, Verdict, Waiter, Watchdog, open_scopes};
 use crate::seam::roster::Roster;
-use crate::shm::{Account, Waiting};
 use crate::{Error, Result};
 
 /// Once a member has left, a wait for anybody looks this often whether all others are stuck, and less often in a large job.
@@ -32,13 +32,9 @@ const STAGGER: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(60);
 const MOST_ROUNDS: u32 = 16;
 
-struct Survey<'a> {
-    purpose: Purpose,
-    /// The round that is under way, or when the last one ended.
-    round: Result<Inquiry<'a>, Instant>,
-    rounds: Rounds,
-    count: u32,
-}
+/// One rank reports, but all may time out. Those ask about every member only in a team of so few ranks. In a larger one they
+/// follow the chain of waits, which is as long as the tree is deep, through at most the second number of ranks.
+const MOST_ASKED_BY_ALL: [usize; 2] = [128, 512];
 
 /// The part of one wait in all this.
 struct Reporter<'a> {
@@ -50,8 +46,9 @@ struct Reporter<'a> {
     is_reported: bool,
     /// How long it had lasted when it last looked for a member that has left.
     looked_after: Duration,
-    survey: Option<Survey<'a>>,
-    timing_out: Option<Inquiry<'a>>,
+    /// The round of questions that is under way, and what the earlier ones of its survey have shown.
+    inquiry: Option<Inquiry<'a>>,
+    rounds: Rounds,
 }
 
 impl Drop for Reporter<'_> {
@@ -65,45 +62,54 @@ impl Drop for Reporter<'_> {
 }
 
 pub(crate) fn new_watchdog<'a>(group: &'a Group) -> Box<dyn Watchdog + 'a> {
-    let (published, report_began, is_reported, looked_after, survey, timing_out) = Default::default();
-    Box::new(Reporter { group, published, report_began, is_reported, looked_after, survey, timing_out })
+    let (published, report_began, is_reported, looked_after, inquiry, rounds) = Default::default();
+    Box::new(Reporter { group, published, report_began, is_reported, looked_after, inquiry, rounds })
 }
 
 impl Watchdog for Reporter<'_> {
     fn watch(&mut self, waiter: Waiter<'_>, lull: Lull, awaited: &Awaited) -> Result<()> {
-        let (group, waited) = (self.group, lull.waited);
-        if self.survey.is_none() {
-            let survey = |purpose| Survey {
-                purpose,
-                round: Ok(Inquiry::new(group, purpose)),
-                rounds: Rounds::default(),
-                count: 0,
-            };
-            self.survey = self.purpose(waited, awaited).map(survey);
+        let (group, job, waited) = (self.group, &self.group.job, lull.waited);
+        if let Some(purpose) = self.new_purpose(waited, awaited) {
+            (self.inquiry, self.rounds) =
+                (Some(Inquiry::new(group, purpose, Duration::ZERO)), Rounds::default());
         }
         self.publish(waiter, lull, awaited);
-        if group.job.settings.timeout.is_some_and(|limit| waited >= limit) {
-            let inquiry = self.timing_out.get_or_insert_with(|| Inquiry::new(group, Purpose::Timeout));
-            return inquiry
-                .follow(awaited)
-                .map_or(Ok(()), |found| Err(waiter.time_out(waited, awaited, found)));
+        let Some(inquiry @ &mut Inquiry { purpose, .. }) = self.inquiry.as_mut() else { return Ok(()) };
+        if purpose == Purpose::Timeout {
+            let (first, most) = (to_ask_first(group, awaited), MOST_ASKED_BY_ALL[1] + group.local_size());
+            let is_done = inquiry.gather(first.into_iter().map(|rank| group.members[rank]), most);
+            return if is_done { Err(waiter.time_out(waited, awaited, &inquiry.accounts)) } else { Ok(()) };
         }
-        let Some(mut inquiry) = self.advance_survey(waiter, awaited)? else { return Ok(()) };
-        if !self.is_reported && !self.is_covered(&inquiry.accounts, waited) {
-            let (found, advice) =
-                (inquiry.findings(awaited), "the wait goes on; set UNICOMM_TIMEOUT to make it an error");
-            let lines = found
-                .doings
-                .iter()
-                .map(String::as_str)
-                .chain([advice])
-                .map(|line| format!("\nunicomm:   {line}"));
-            warn(waiter.headline(waited, awaited, &found) + &String::from_iter(lines));
-            self.is_reported = true;
+        job.node.begin_inquiry(purpose, Duration::ZERO);
+        // Members first, since only they can tell who has called the team's collectives.
+        if !inquiry.gather(group.members.iter().copied().chain(0..job.node.job_size()), usize::MAX) {
+            return Ok(());
         }
-        self.report_began *= u64::from(self.is_reported);
-        self.publish(waiter, lull, awaited);
+        let accounts = std::mem::take(&mut inquiry.accounts);
+        let is_over = self.try_proof(waiter, awaited, purpose, &accounts)?;
+        self.inquiry = (!is_over).then(|| Inquiry::new(group, purpose, BETWEEN_ROUNDS));
+        if is_over && purpose == Purpose::Report && !self.is_reported {
+            self.is_reported = !self.is_covered(&accounts, waited);
+            self.report_began *= u64::from(self.is_reported);
+            if self.is_reported {
+                let missing = missing(group, awaited, &accounts);
+                let mut lines = vec![headline(waiter, waited, awaited, &missing)];
+                lines.extend(doings(group, &missing, &accounts));
+                lines.push("the wait goes on; set UNICOMM_TIMEOUT to make it an error".into());
+                warn(lines.join("\nunicomm:   "));
+            }
+            self.publish(waiter, lull, awaited);
+        }
         Ok(())
+    }
+}
+
+/// The members with which a wait that times out begins its questions.
+fn to_ask_first(group: &Group, awaited: &Awaited) -> Vec<usize> {
+    match awaited {
+        Awaited::Collective(..) if group.size() <= MOST_ASKED_BY_ALL[0] => (0..group.size()).collect(),
+        Awaited::Collective(ranks, _) => [ranks, group.topology.neighbours()].concat(),
+        _ => missing(group, awaited, &Accounts::new()),
     }
 }
 
@@ -161,9 +167,13 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    /// What this wait is to survey the job for now, if anything.
-    fn purpose(&mut self, waited: Duration, awaited: &Awaited) -> Option<Purpose> {
-        let (group, job) = (self.group, &self.group.job);
+    /// What this wait is to begin an inquiry for now, if anything. A timeout takes the place of any other.
+    fn new_purpose(&mut self, waited: Duration, awaited: &Awaited) -> Option<Purpose> {
+        let (group, job, current) = (self.group, &self.group.job, self.inquiry.as_ref().map(|it| it.purpose));
+        let is_overdue = job.settings.timeout.is_some_and(|limit| waited >= limit);
+        if is_overdue || current.is_some() {
+            return (is_overdue && current != Some(Purpose::Timeout)).then_some(Purpose::Timeout);
+        }
         let nodes = job.network.as_ref().map_or(1, |network| network.placement.node_count() as u32);
         let waited = waited.checked_sub(STAGGER[0].min(STAGGER[1] / nodes) * job.node_of(job.rank))?;
         if job.settings.warn_after.is_some_and(|after| waited >= after)
@@ -186,45 +196,32 @@ impl<'a> Reporter<'a> {
         (may_stand_still && job.node.begin_inquiry(Purpose::Standstill, pause)).then_some(Purpose::Standstill)
     }
 
-    /// Returns the last round of a survey for a report, once that has ended with no proof about this wait.
-    fn advance_survey(&mut self, waiter: Waiter<'_>, awaited: &Awaited) -> Result<Option<Inquiry<'a>>> {
-        let (group, job) = (self.group, &self.group.job);
-        let Some(survey) = &mut self.survey else { return Ok(None) };
-        job.node.begin_inquiry(survey.purpose, Duration::ZERO);
-        if survey.round.as_ref().is_err_and(|ended| ended.elapsed() >= BETWEEN_ROUNDS) {
-            survey.round = Ok(Inquiry::new(group, survey.purpose));
-        }
-        if !survey.round.as_mut().is_ok_and(Inquiry::survey) {
-            return Ok(None);
-        }
-        let Ok(inquiry) = std::mem::replace(&mut survey.round, Err(Instant::now())) else { return Ok(None) };
-        survey.count += 1;
+    /// Takes in a round of a survey, and says whether it was the last. The error is that this wait is in a deadlock.
+    fn try_proof(
+        &mut self,
+        waiter: Waiter<'_>,
+        awaited: &Awaited,
+        purpose: Purpose,
+        accounts: &Accounts,
+    ) -> Result<bool> {
+        let (group, me) = (self.group, self.group.job.rank);
         // A member of another node that has left the team may have data on its way still.
         let may_act =
             |&rank: &usize| group.span.is_some() || rank == group.rank || group.departure_of(rank).is_none();
         let members = (0..group.size()).filter(may_act).map(|rank| group.members[rank]).collect();
-        let (scene, is_report) = (
-            Scene { size: job.node.job_size(), team: group.name, members },
-            survey.purpose == Purpose::Report,
-        );
-        let [certain, possible] = survey.rounds.add(&inquiry.accounts);
+        let scene = Scene { size: group.job.node.job_size(), team: group.name, members };
+        let [certain, possible] = self.rounds.add(accounts);
         let [doomed, suspects] = [&certain, &possible].map(|standing| deadlock::doomed(standing, &scene));
-        let is_open = if is_report {
-            suspects != doomed
-        } else {
-            suspects.contains(&job.rank) && !doomed.contains(&job.rank)
-        };
-        if is_open && survey.count < MOST_ROUNDS {
-            return Ok(None);
-        }
-        self.survey = None;
-        if is_report {
+        let matters = |&rank: &usize| purpose == Purpose::Report || rank == me;
+        if suspects.difference(&doomed).any(matters) && self.rounds.count < MOST_ROUNDS {
+            return Ok(false);
+        } else if purpose == Purpose::Report {
             self.tell(doomed.iter().copied(), &certain);
         }
-        let own = certain.get(&job.rank).copied().flatten().filter(|_| doomed.contains(&job.rank));
+        let own = certain.get(&me).copied().flatten().filter(|_| doomed.contains(&me));
         match own.is_some_and(|own| self.published.is_some_and(|it| it.began == own.began)) {
-            true => Err(waiter.end_deadlock(awaited, deadlock::chain(job.rank, &certain))),
-            false => Ok(is_report.then_some(inquiry)),
+            true => Err(waiter.end_deadlock(awaited, deadlock::chain(me, &certain))),
+            false => Ok(true),
         }
     }
 
@@ -248,54 +245,34 @@ impl<'a> Reporter<'a> {
 
     /// Whether the report of a wait that still goes on stands for this one too: it was made during this one, or is about the
     /// same collective. Of two ranks that set out together, the lower reports.
-    fn is_covered(&self, accounts: &BTreeMap<usize, Account>, waited: Duration) -> bool {
+    fn is_covered(&self, accounts: &Accounts, waited: Duration) -> bool {
         let collective = |wait: &Waiting| wait.has(Waiting::COLLECTIVE).then_some((wait.team, wait.number));
         let (me, own) = (self.group.job.rank, self.published.as_ref().and_then(collective));
-        accounts.iter().any(|(&rank, Account { waiting, read_at, .. })| {
+        accounts.values().flatten().any(|Account { rank, waiting, read_at, .. }| {
             let is_meanwhile = Duration::from_nanos(read_at.saturating_sub(waiting.report_began)) < waited;
             waiting.report_began != 0
-                && (rank < me || waiting.has(Waiting::REPORTED))
+                && ((*rank as usize) < me || waiting.has(Waiting::REPORTED))
                 && (is_meanwhile || own.is_some() && own == collective(waiting))
         })
     }
 }
 
 impl Waiter<'_> {
-    /// Its ranks count within the job, as do those of the lines that follow it.
-    fn headline(self, waited: Duration, awaited: &Awaited, found: &Findings) -> String {
-        let group = self.group;
-        let in_job = |ranks: &mut dyn Iterator<Item = usize>| {
-            let mut ranks = Vec::from_iter(ranks.map(|rank| group.members[rank]));
-            ranks.sort_unstable();
-            list_ranks(&ranks)
-        };
-        let whom = match awaited.ranks() {
-            Some([_, ..]) => in_job(&mut found.missing.iter().copied()),
-            _ => "any rank".into(),
-        };
-        let team = match group.name {
-            crate::base::label::WORLD => format!("the team of all {} ranks", group.size()),
-            _ => format!("a team of the job's {}", in_job(&mut (0..group.size()))),
-        };
-        let (operation, site, rank) = (self.operation, self.caller.site(), group.job.rank);
-        format!("{operation}{site} on rank {rank} has waited {waited:.1?} for {whom}, in {team}")
-    }
-
-    fn time_out(self, waited: Duration, awaited: &Awaited, found: Findings) -> Error {
-        let group = self.group;
+    fn time_out(self, waited: Duration, awaited: &Awaited, accounts: &Accounts) -> Error {
+        let (group, missing) = (self.group, missing(self.group, awaited, accounts));
         // A neighbour that timed out first has taken along what it knew, but its own error names the late ranks.
         if let Awaited::Collective(..) = awaited
-            && let Some(departure) = found.missing.iter().find_map(|&rank| group.departure_of(rank))
+            && let Some(departure) = missing.iter().find_map(|&rank| group.departure_of(rank))
         {
             return self.give_up(Verdict::Lost(departure));
         }
-        let mut detail = self.headline(waited, awaited, &found);
-        if awaited.ranks().is_some() && found.missing.iter().any(|&rank| group.members[rank] != rank) {
-            detail += &format!(" (in which that is {})", list_ranks(&found.missing));
+        let mut detail = headline(self, waited, awaited, &missing);
+        if awaited.ranks().is_some() && missing.iter().any(|&rank| group.members[rank] != rank) {
+            detail += &format!(" (in which that is {})", list_ranks(&missing));
         }
         detail += ", longer than UNICOMM_TIMEOUT allows";
-        found.doings.iter().for_each(|line| detail += &format!("; {line}"));
-        let error = Error::timeout(waited, found.missing, detail);
+        doings(group, &missing, accounts).iter().for_each(|line| detail += &format!("; {line}"));
+        let error = Error::timeout(waited, missing, detail);
         group.note_own_error(&error);
         error
     }

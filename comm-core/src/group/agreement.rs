@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use super::Group;
 use super::vote::{Decision, Outcome, Vote, Voter};
@@ -15,6 +16,9 @@ use crate::{Error, Result};
 
 const RADIX: usize = 8;
 
+/// How long a rank that is outnumbered waits for evidence that those it cannot reach have ended.
+const AWAIT_EVIDENCE: Duration = Duration::from_secs(1);
+
 /// An agreement that this rank is in. If it is dropped before its end, the rank takes part in no other in this team.
 pub(crate) struct Agreement<'a> {
     group: &'a Group,
@@ -25,6 +29,7 @@ pub(crate) struct Agreement<'a> {
     /// How many votes each member of this node had published when it was last read.
     read: Vec<u64>,
     epoch: Option<u64>,
+    outnumbered_since: Option<Instant>,
     is_decided: bool,
 }
 
@@ -40,10 +45,16 @@ impl<'a> Agreement<'a> {
             kept.unwrap_or_else(|| (Voter::new(group.rank, group.size(), RADIX), BTreeMap::new()));
         voter.enter(flags, name);
         let read = vec![0; group.local_size()];
-        Ok(Self { group, operation, voter, published: None, heard, read, epoch: None, is_decided: false })
+        let (published, epoch, outnumbered_since, is_decided) = Default::default();
+        Ok(Self { group, operation, voter, published, heard, read, epoch, outnumbered_since, is_decided })
     }
 
-    pub(crate) fn neighbours(&self) -> Vec<usize> {
+    /// Whose votes it waits for.
+    pub(crate) fn awaited(&self) -> Vec<usize> {
+        if self.outnumbered_since.is_some() { Vec::new() } else { self.neighbours() }
+    }
+
+    fn neighbours(&self) -> Vec<usize> {
         let (parent, children) = self.voter.neighbours();
         children.into_iter().chain(parent).collect()
     }
@@ -55,15 +66,20 @@ impl<'a> Agreement<'a> {
         self.listen();
         // A member that has decided and then left has said so first, which this finds before its leaving.
         let mut outcome = self.voter.advance(&self.heard);
-        while outcome.is_none() && self.look_for_the_gone() {
+        while matches!(outcome, None | Some(Outcome::Outnumbered(_))) && self.look_for_the_gone() {
             outcome = self.voter.advance(&self.heard);
         }
+        let is_outnumbered = matches!(outcome, Some(Outcome::Outnumbered(_)));
+        self.outnumbered_since = is_outnumbered.then(|| self.outnumbered_since.unwrap_or_else(Instant::now));
         let cut = group.span.as_ref().and_then(|span| span.network.lock().own_loss().cloned());
         match (outcome, cut) {
             (_, Some(Loss::Broken(cause))) => {
                 Err(self.refuse(group.rank, format!("its link has ended: {cause}")))
             }
             (None, _) => Ok(Err(self.publish())),
+            _ if self.outnumbered_since.is_some_and(|since| since.elapsed() < AWAIT_EVIDENCE) => {
+                Ok(Err(false))
+            }
             (Some(Outcome::Decided(decision)), _) => {
                 self.is_decided = true;
                 let unreached =
@@ -82,7 +98,11 @@ impl<'a> Agreement<'a> {
                 let view = &self.voter.vote.view;
                 let unreached = list_ranks(&Vec::from_iter(view.gone.difference(&view.ended).copied()));
                 let why = "the network may have split, and only its larger side goes on";
-                Err(self.refuse(first, format!("it cannot reach {unreached}; {why}")))
+                let advice = match group.job.settings.keep_going {
+                    true => "",
+                    false => "; set UNICOMM_KEEP_GOING=on to have the end of a whole node told from that",
+                };
+                Err(self.refuse(first, format!("it cannot reach {unreached}; {why}{advice}")))
             }
         }
     }
@@ -106,6 +126,7 @@ impl<'a> Agreement<'a> {
     fn look_for_the_gone(&mut self) -> bool {
         let (group, mut ranks, before) = (self.group, self.neighbours(), self.voter.vote.view.clone());
         let epoch = group.job.node.epoch();
+        ranks.extend(before.gone.difference(&before.ended));
         if self.epoch.replace(epoch) != Some(epoch) {
             ranks.extend(group.topology.neighbours());
             ranks.extend(group.span.iter().flat_map(|span| span.network.lock().suspects(span.id)));

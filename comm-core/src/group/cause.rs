@@ -113,7 +113,7 @@ impl Group {
         let is_recent = Duration::from_nanos(now().wrapping_sub(history.time)) < RECENT;
         let (account, first) = if origin == lost {
             (self.describe(origin, departure.exit_state, &history), departure)
-        } else if has_departed || is_recent || exit_state == ExitState::Died {
+        } else if has_departed || is_recent || matches!(exit_state, ExitState::Died | ExitState::Reset) {
             let (cause, effect) = (self.describe(origin, exit_state, &history), self.name_in_error(lost));
             // A rank that has only left some other team has done this one no wrong.
             let first = member.filter(|_| has_departed || exit_state.is_failure());
@@ -183,6 +183,7 @@ impl Group {
             ExitState::Revoked => "has revoked a team",
             ExitState::Panicked => "has panicked",
             ExitState::Died => "has died",
+            ExitState::Reset => "has died, or a firewall has reset its connections",
             ExitState::CutOff | ExitState::Unreached => {
                 let heard = if error.is_empty() {
                     "could not be reached by another rank".into()

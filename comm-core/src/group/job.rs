@@ -158,7 +158,7 @@ impl Job {
     /// Whether a rank of the job is known to be out of it.
     pub(crate) fn has_exited(&self, rank: usize) -> bool {
         match &self.network {
-            Some(network) if !self.is_on_node(rank) => network.lock().has_ended(rank).is_some(),
+            Some(network) if !self.is_on_node(rank) => !network.lock().is_left(rank),
             _ => self.node.exit_state_of(rank).is_some(),
         }
     }
@@ -240,13 +240,19 @@ impl Job {
     pub(crate) fn abort(&self, status: i32) -> ! {
         self.trace.iter().for_each(|trace| trace.flush());
         crate::base::exit::let_output_drain();
-        if self.process == std::process::id()
-            && let Some(bootstrap) = &mut *lock(&self.bootstrap)
-        {
-            bootstrap.abort(status, "");
-        }
         // Only the low byte reaches the parent, and a failure must not wrap round to success.
-        std::process::exit(if status != 0 && status as u8 == 0 { 1 } else { status })
+        let low_byte = (status as u8).max((status != 0).into());
+        let is_up_to_the_ranks = self.process == std::process::id()
+            && lock(&self.bootstrap).as_mut().is_some_and(|bootstrap| {
+                bootstrap.abort(status, "");
+                // A launcher that leaves the survivors of a loss alone may do so now too.
+                self.settings.keep_going || !bootstrap.has_launcher()
+            });
+        if is_up_to_the_ranks {
+            self.node.kill_ranks();
+            self.network.iter().for_each(|network| network.spread_abort(low_byte));
+        }
+        std::process::exit(low_byte.into())
     }
 }
 

@@ -89,7 +89,7 @@ impl Group {
                 Some(format!("cannot be reached over the {link} link: {tried}"))
             }
             Loss::Broken(cause) => Some(format!("was cut off from the {link} link: {cause}")),
-            Loss::Closed => None,
+            Loss::Closed | Loss::Reset => None,
         }
     }
 }

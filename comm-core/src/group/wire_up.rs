@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::base::settings::Settings;
+use crate::base::settings::{LinkChoice, Settings};
 use crate::base::system::lock;
 use crate::net::Network;
 use crate::seam::bootstrap::SharedBootstrap;
-use crate::seam::census::{Census, fetch};
+use crate::seam::census::{Census, fetch, malformed};
 use crate::seam::link::{Addresses, Link, WireUp};
 use crate::shm::{JobHeader, Node};
 use crate::{Error, Result};
@@ -18,12 +18,22 @@ pub(crate) const KEY: &str = "unicomm-address";
 const BAD_SETTING: &str = "!setting";
 const FAILURE: &str = "!failure";
 
+/// Ends the kind of a rank whose value is the addresses of its link and of its lifelines.
+const WITH_LIFELINES: &str = " with lifelines";
+
+fn addresses_in((kind, value): (String, Vec<u8>)) -> Result<[Vec<u8>; 2]> {
+    match kind.ends_with(WITH_LIFELINES) {
+        true => postcard::from_bytes(&value).map_err(malformed),
+        false => Ok([value, Vec::new()]),
+    }
+}
+
 /// Collective, in a job whose ranks are not all on one node, be it because some could not join theirs.
 pub(crate) fn wire_up(
     shared: &SharedBootstrap,
     (node, header): (&Result<Arc<Node>>, &JobHeader),
     settings: &Settings,
-    open: impl FnOnce(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
+    mut open: impl FnMut(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
 ) -> Result<Network> {
     let ended = || Error::startup("this rank has left the job");
     let mut locked = lock(shared);
@@ -38,15 +48,24 @@ pub(crate) fn wire_up(
     let opened = open(&WireUp { rank, size, secret: &secret, settings: &agreed }, &mut census);
     let opened = node.clone().and_then(|node| {
         header.check(rank, settings).and_then(|()| node.check_entries())?;
-        Ok((opened?, node))
+        let (link, tcp) = (opened?, &Settings { link: LinkChoice::Tcp, ..settings.clone() });
+        let lifelines = (settings.keep_going && link.name() != "mpi")
+            .then(|| open(&WireUp { rank, size, secret: &secret, settings: tcp }, &mut census));
+        Ok((link, lifelines.transpose()?, node))
     });
     let summary = match &opened {
-        Ok((link, _)) => census.take(KEY, &format!("{} {}", link.name(), link.variant()), &link.address()),
+        Ok((link, None, _)) => {
+            census.take(KEY, &format!("{} {}", link.name(), link.variant()), &link.address())
+        }
+        Ok((link, Some(lifelines), _)) => {
+            let both = postcard::to_allocvec(&[link.address(), lifelines.address()]).unwrap_or_default();
+            census.take(KEY, &format!("{} {}{WITH_LIFELINES}", link.name(), link.variant()), &both)
+        }
         Err(error @ Error::Setting { .. }) => census.take(KEY, BAD_SETTING, error.to_string().as_bytes()),
         Err(error) => census.take(KEY, FAILURE, error.to_string().as_bytes()),
     };
     drop(locked);
-    let ((mut link, node), (nodes, examples)) = (opened?, summary?);
+    let ((mut link, lifelines, node), (nodes, examples)) = (opened?, summary?);
     let failures = [BAD_SETTING, FAILURE].into_iter().filter_map(|kind| Some((examples.get(kind)?, kind)));
     if let Some(((peer, message), kind)) = failures.min() {
         let message = String::from_utf8_lossy(message);
@@ -57,19 +76,28 @@ pub(crate) fn wire_up(
     }
 
     // The bootstrap ends with its job, though the link may linger.
-    let (bootstrap, known) = (Arc::downgrade(shared), BTreeMap::from_iter(examples.into_values()));
-    let samples = known.keys().copied().collect();
-    let fetch = move |peer| match known.get(&peer) {
-        Some(address) => Ok(address.clone()),
+    let known = BTreeMap::from_iter(examples.into_iter().map(|(kind, (rank, value))| (rank, (kind, value))));
+    let (bootstrap, samples) = (Arc::downgrade(shared), known.keys().copied().collect());
+    let fetch = Arc::new(move |peer| match known.get(&peer) {
+        Some(entry) => addresses_in(entry.clone()),
         None => {
             let shared = bootstrap.upgrade().ok_or_else(ended)?;
-            Ok(fetch(lock(&shared).as_deref_mut().ok_or_else(ended)?, peer, KEY)?.1)
+            addresses_in(fetch(lock(&shared).as_deref_mut().ok_or_else(ended)?, peer, KEY)?)
         }
+    });
+    let addresses = |samples, which: usize| {
+        let fetch = fetch.clone();
+        Addresses { samples, fetch: Arc::new(move |peer| Ok(std::mem::take(&mut fetch(peer)?[which]))) }
     };
-    link.start(Addresses { samples, fetch: Arc::new(fetch) })?;
+    link.start(addresses(samples, 0))?;
     let mut from_opposite = (0..size).map(|step| (rank + size / 2 + step) % size);
     if let Some(peer) = from_opposite.find(|peer| on_node.binary_search(peer).is_err()) {
         link.introduce(peer);
     }
-    Network::new(link, node, rank, size, nodes)
+    let network = Network::new(link, node, rank, size, nodes)?;
+    if let Some(mut lifelines) = lifelines {
+        lifelines.start(addresses(Vec::new(), 1))?;
+        network.add_lifelines(lifelines);
+    }
+    Ok(network)
 }

@@ -131,7 +131,9 @@ impl Sink for Arrivals<'_, '_> {
         // this one no notice, so the silence does not show that it died.
         let known = &self.state.peers[peer];
         let loss = match loss {
-            Loss::Closed if self.state.is_initialized && !known.is_acquainted && !known.was_heard => {
+            Loss::Closed | Loss::Reset
+                if self.state.is_initialized && !known.is_acquainted && !known.was_heard =>
+            {
                 Loss::Refused("it ended before it had answered".into())
             }
 
@@ -231,6 +233,11 @@ impl NetworkState {
             }
             Frame::Alarm { team, kind, exit } => self.note_alarm(peer, team, kind as usize, exit)?,
             frame @ Frame::Inquire { .. } => self.take_control(peer, frame, &[]),
+            Frame::Abort { status } => self.abort = Some(status as u8),
+            Frame::AwaitTurn { window, offset, shift, ticket } => {
+                self.await_turn(peer, (window, offset, shift), ticket as u32)?
+            }
+            Frame::Turn {} => (self.turns.called, self.news) = (self.turns.called + 1, self.news + 1),
             Frame::Flush { writes } => {
                 // Pairs with the fence in `quiet` on this node: what has landed is visible to all its cores.
                 fence(SeqCst);

@@ -43,8 +43,8 @@ impl LockedLink {
         token
     }
 
-    pub(crate) fn answers(&mut self, inquiry: Token) -> &mut Vec<Account> {
-        self.state.control.inquiries.entry(inquiry).or_default()
+    pub(crate) fn take_answers(&mut self, inquiry: Token) -> Vec<Account> {
+        std::mem::take(self.state.control.inquiries.entry(inquiry).or_default())
     }
 
     pub(crate) fn close_inquiry(&mut self, inquiry: Token) {
@@ -71,10 +71,6 @@ impl LockedLink {
             is_settled &= (known.natives == 0) & self.flush(peer).is_none();
         }
         is_settled
-    }
-
-    pub(crate) fn bytes_moved(&self, peer: usize) -> u64 {
-        self.link.as_ref().map_or(0, |link| link.bytes_moved(peer))
     }
 
     /// Tells all peers that are in contact. The others hear it with the answer to their watch.

@@ -3,6 +3,9 @@
 //! Each node keeps one log of exits in its shared memory. Any rank adds what it sees: a process of its node that has ended, a
 //! connection that has closed or gone silent, or another node's news. The node's lowest rank that is left, its *watcher*, sends
 //! what is new in the log to the node's neighbours in the [`overlay`]. While no rank has ended, nothing is sent.
+//!
+//! Only a rank's own word, its node's, or an orderly close by its kernel is evidence that it has ended. The log may have a rank
+//! before there is any, and has it again when there is.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +17,7 @@ use super::arrival::Arriving;
 use super::control::body_of;
 use super::exiting::Receipts;
 use super::{Frame, LockedLink, NetworkState, overlay};
-use crate::base::exit_state::{Exit, ExitState};
+use crate::base::exit_state::{CERTAIN, Exit, ExitState};
 use crate::seam::link::Loss;
 
 /// How long the log has to say what became of a rank that cannot be reached.
@@ -32,12 +35,12 @@ pub(super) struct Detector {
     /// The node's epoch when that was last done, and when it must be done again in any case.
     epoch: u64,
     pub(super) due: Option<Instant>,
-    /// What has been read of the log, by rank, and the ranks that failed, in the log's order.
+    /// How much of the log has been read, the last that it says of each rank, and the ranks that failed, in its order.
+    read: usize,
     pub(super) exits: FxHashMap<usize, Exit>,
     pub(super) failed: Vec<usize>,
-    /// The ranks that have been given up since that was last acted on, and whether any ever was.
+    /// The ranks that have been given up since that was last acted on.
     given_up: Vec<usize>,
-    has_split: bool,
     /// How much of the log each neighbour has been sent, with whose first errors, and since when a new one has been without it.
     sent: BTreeMap<usize, (usize, BTreeSet<u32>)>,
     held_since: Option<Instant>,
@@ -48,26 +51,30 @@ pub(super) struct Detector {
 
 impl NetworkState {
     fn read_log(&mut self) {
-        let (detector, log) = (&mut self.detector, self.node.exit_log());
-        let unread = log[detector.exits.len()..].iter();
-        for exit in unread.map_while(|word| Exit::unpack(word.load(SeqCst), log.len())) {
+        let (detector, log, size) = (&mut self.detector, self.node.exit_log(), self.peers.size);
+        let unread = log[detector.read..].iter();
+        for exit in unread.map_while(|word| Exit::unpack(word.load(SeqCst), size)) {
+            detector.read += 1;
             detector.exits.insert(exit.rank, exit);
             detector.failed.extend(exit.exit_state.is_failure().then_some(exit.rank));
+            if exit.exit_state.certainty() < CERTAIN {
+                self.peers[exit.rank].lost_at.get_or_insert_with(Instant::now);
+            }
             if exit.exit_state == ExitState::CutOff {
                 self.peers[exit.rank].is_given_up = true;
                 detector.given_up.push(exit.rank);
-                detector.has_split = true;
             }
         }
     }
 
-    /// Adds to the log, unless the rank is in it. Whoever writes a word has read all before it, so none is there twice.
+    /// Adds to the log, unless that is as certain about the rank. Whoever writes a word has read all before it, so none is there twice.
     pub(super) fn log_exit(&mut self, exit: Exit) {
-        while !self.detector.exits.contains_key(&exit.rank) {
+        let is_weaker = |known: &Exit| known.exit_state.certainty() < exit.exit_state.certainty();
+        while self.detector.exits.get(&exit.rank).is_none_or(is_weaker) {
             let error =
                 self.node.last_error_of(exit.rank).or(self.control.last_errors.get(&exit.rank).copied());
             error.filter(|error| !error.text.is_empty()).inspect(|&error| self.node.note_first_error(error));
-            let end = &self.node.exit_log()[self.detector.exits.len()];
+            let end = &self.node.exit_log()[self.detector.read];
             if end.compare_exchange(0, exit.pack(), SeqCst, SeqCst).is_ok() {
                 self.node.advance_epoch();
             }
@@ -77,16 +84,21 @@ impl NetworkState {
 
     /// What this rank's own connection shows, if anything.
     fn exit_seen(&self, peer: usize) -> Option<Exit> {
-        let has_died =
-            |rank| self.detector.exits.get(&rank).is_some_and(|it| it.exit_state == ExitState::Died);
+        let has_died = |rank| {
+            self.detector
+                .exits
+                .get(&rank)
+                .is_some_and(|it| matches!(it.exit_state, ExitState::Died | ExitState::Reset))
+        };
         let exit_state = match self.peers[peer].loss.as_ref()? {
             _ if let Some(exit) = self.peers[peer].farewell => return Some(exit),
             Loss::Closed => ExitState::Died,
+            Loss::Reset => ExitState::Reset,
             Loss::Broken(_) => ExitState::CutOff,
             // It may have left in good order, but then its node's watcher would have said so, had that not died.
             Loss::Refused(_) => {
                 let before = self.placement.ranks_beside(peer).take_while(|&rank| rank < peer).last();
-                before.is_some_and(has_died).then_some(ExitState::Died)?
+                before.is_some_and(has_died).then_some(ExitState::Reset)?
             }
             Loss::Unreachable(_) => return None,
         };
@@ -132,7 +144,8 @@ impl NetworkState {
     /// What a peer must hear first, when it comes into contact.
     pub(super) fn greet(&mut self, peer: usize) {
         if self.peers[peer].is_given_up {
-            self.answer_with(peer, Frame::Exits {}, self.detector.exits[&peer].pack().to_ne_bytes().into());
+            let exit = Exit::new(peer, ExitState::CutOff).pack();
+            self.answer_with(peer, Frame::Exits {}, exit.to_ne_bytes().into());
         } else if let Some(exit) = self.detector.farewell {
             self.answer(peer, Frame::Farewell { exit: exit.pack() });
         }
@@ -169,6 +182,7 @@ impl LockedLink {
         if self.state.detector.farewell.replace(exit).is_none() {
             self.state.peers.in_contact().into_iter().for_each(|peer| self.state.greet(peer));
             self.empty_outbox();
+            self.state.lifelines.iter_mut().for_each(|lifelines| lifelines.tell(exit.pack(), |_| true));
             self.state.detector.receipts = self.state.detector.is_on.then(|| Receipts::ask(self));
             self.spread_news();
         }
@@ -220,6 +234,8 @@ impl LockedLink {
             let cause = format!("the others have given up rank {rank}, since they could not reach it");
             return self.end_link(&Loss::Broken(cause));
         }
+        let exit = Exit::new(rank, ExitState::CutOff).pack();
+        self.state.lifelines.iter_mut().for_each(|lifelines| lifelines.tell(exit, |peer| peer == rank));
         let peer = &mut self.state.peers[rank];
         let is_writing = matches!(peer.arriving, Some(Arriving::Writing(_)));
         if is_writing && self.link.as_mut().is_some_and(|link| link.divert(rank)) {
@@ -232,7 +248,7 @@ impl LockedLink {
     }
 
     fn send_log(&mut self) {
-        let (node, len) = (self.state.node.clone(), self.state.detector.exits.len());
+        let (node, len) = (self.state.node.clone(), self.state.detector.read);
         for peer in if len > 0 { self.state.neighbours() } else { Vec::new() } {
             let detector = &mut self.state.detector;
             if !self.state.peers[peer].is_in_contact {
@@ -265,30 +281,45 @@ impl LockedLink {
         self.state.detector.exits.get(&rank).copied()
     }
 
+    /// Whether nothing says that a rank of another node is out of the job.
+    pub(crate) fn is_left(&self, rank: usize) -> bool {
+        self.state.is_left(rank)
+    }
+
+    /// What the log says about a peer that is lost, or else its own farewell.
+    fn last_word_on(&self, peer: usize) -> Option<ExitState> {
+        let farewell = self.state.peers[peer].farewell.filter(|_| self.loss_of(peer).is_some());
+        self.exit_of(peer)
+            .into_iter()
+            .chain(farewell)
+            .map(|it| it.exit_state)
+            .min_by_key(|it| CERTAIN - it.certainty())
+    }
+
+    fn may_be_explained(&self, peer: usize) -> bool {
+        self.state.peers[peer].lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION)
+    }
+
     /// How `peer` came to be lost to this rank, once all that it sent has arrived.
     pub(crate) fn exit_state_of(&self, peer: usize) -> Option<ExitState> {
-        let known = &self.state.peers[peer];
-        let said = self.exit_of(peer).or(known.farewell).map(|exit| exit.exit_state);
-        let is_early = || known.lost_at.is_some_and(|then| then.elapsed() < AWAIT_EXPLANATION);
+        let (known, said) = (&self.state.peers[peer], self.last_word_on(peer));
+        let cut_off = said.filter(|&it| it == ExitState::Died).or(Some(ExitState::CutOff));
         match known.loss.as_ref() {
-            _ if known.is_given_up => Some(ExitState::CutOff),
+            _ if known.is_given_up => cut_off,
             None => None,
-            Some(Loss::Broken(_)) => Some(ExitState::CutOff),
+            Some(Loss::Broken(_)) => cut_off,
             Some(Loss::Closed) => said.or(Some(ExitState::Died)),
-            Some(_) if said.is_none() && self.state.peers.size > 2 && is_early() => None,
+            Some(Loss::Reset) => said.or(Some(ExitState::Reset)),
+            Some(_) if said.is_none() && self.state.peers.size > 2 && self.may_be_explained(peer) => None,
             Some(_) => said.or(Some(ExitState::Unreached)),
         }
     }
 
-    /// If `peer` is gone: whether it is sure to have ended, and is not just out of reach.
+    /// If `peer` is gone: whether there is evidence that it has ended. That is given some time to come.
     pub(crate) fn has_ended(&self, peer: usize) -> Option<bool> {
-        match (self.exit_of(peer), &self.state.peers[peer].loss) {
-            (Some(exit), _) => Some(exit.exit_state != ExitState::CutOff),
-            (None, Some(Loss::Closed)) => Some(true),
-            // After a split, a port may be closed because the other side has gone on and finished.
-            (None, Some(Loss::Refused(_))) if !self.state.detector.has_split => Some(true),
-            _ => self.exit_state_of(peer).map(|_| false),
-        }
+        let is_certain = self.last_word_on(peer).is_some_and(|it| it.certainty() == CERTAIN)
+            || self.loss_of(peer) == Some(&Loss::Closed);
+        (is_certain || !self.is_left(peer) && !self.may_be_explained(peer)).then_some(is_certain)
     }
 
     /// Why this rank has no link any more, if so.

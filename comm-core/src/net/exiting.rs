@@ -61,7 +61,7 @@ impl Receipts {
 
 impl LockedLink {
     /// A poll by a thread that sleeps if nothing moved. A link keeps its deadlines only if it hears of sleeps.
-    fn poll_or_rest(&mut self) -> bool {
+    pub(super) fn poll_or_rest(&mut self) -> bool {
         let moved = self.poll(None);
         self.link.iter_mut().filter(|_| !moved).for_each(|link| _ = link.rest());
         moved

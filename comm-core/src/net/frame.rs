@@ -102,6 +102,8 @@ frames! {
     Accounts { to, inquiry },
     /// The body has the waits on that node that are in a deadlock.
     Deadlock { to },
+    /// The job is to end with this status, and no launcher will see to that.
+    Abort { status },
     /// Lines for the trace file, which rank 0 has open.
     Trace {},
 
@@ -117,6 +119,9 @@ frames! {
     Atomic { request, window, offset, update, value, expected },
     /// Updates consecutive words, each with its value in the body.
     AtomicEach { update, window, offset },
+    /// Asks for a `Turn` once the 32 bits of a lock's word from bit `shift` on are `ticket`.
+    AwaitTurn { window, offset, shift, ticket },
+    Turn {},
     /// Asks for confirmation that all before it has landed.
     Flush { writes },
     Flushed { writes },

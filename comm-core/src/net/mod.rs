@@ -5,6 +5,7 @@
 //! go to their team's [`channel`], requests for symmetric memory are served from its [`window`]s, and
 //! whatever has lent memory is a [`request`]. Short frames that follow each other [`gather`] on their way out.
 
+mod abort;
 mod arrival;
 mod channel;
 mod control;
@@ -12,6 +13,7 @@ mod detector;
 mod exiting;
 mod frame;
 mod gather;
+mod lifelines;
 mod overlay;
 mod peers;
 mod progress;
@@ -40,12 +42,13 @@ use self::detector::Detector;
 pub use self::exiting::send_gathered;
 pub(crate) use self::frame::Frame;
 use self::gather::Gathering;
+use self::lifelines::Lifelines;
 use self::overlay::Placement;
 use self::peers::Peer;
 use self::progress::Shared;
 use self::request::{Outgoing, Request, Sending};
 pub(crate) use self::request::{Owner, Token};
-use self::window::Window;
+use self::window::{Turns, Window};
 pub(crate) use self::window::{WindowId, fence};
 use crate::base::by_rank::ByRank;
 use crate::base::label::TeamId;
@@ -93,7 +96,11 @@ struct NetworkState {
     is_quiet: bool,
     placement: Arc<Placement>,
     detector: Detector,
+    lifelines: Option<Lifelines>,
     control: Control,
+    /// The status with which a rank has asked this node to end.
+    abort: Option<u8>,
+    turns: Turns,
     /// Why the whole link has failed, which is this rank's doing and not its peers'.
     link_failure: Option<Error>,
     windows: BTreeMap<WindowId, Window>,
@@ -200,6 +207,7 @@ impl LockedLink {
         });
         self.state.is_quiet = !moved;
         self.spread_any_news();
+        self.call_any_turns();
         if moved {
             self.empty_outbox();
             let polls = &self.state.eventful_polls;
@@ -246,7 +254,10 @@ impl NetworkState {
             is_quiet: false,
             placement,
             detector: Detector::default(),
+            lifelines: None,
             control: Control::default(),
+            abort: None,
+            turns: Turns::default(),
             link_failure: None,
             windows: BTreeMap::new(),
             requests: BTreeMap::new(),

@@ -23,6 +23,7 @@ pub(super) struct Peer {
     pub(super) is_given_up: bool,
     /// Whether it has been sent anything since [`is_settled`](super::LockedLink::is_settled) last asked for a receipt.
     pub(super) is_unconfirmed: bool,
+    /// When it was lost, or the log first had it without evidence.
     pub(super) lost_at: Option<Instant>,
     pub(super) loss: Option<Loss>,
     pub(super) arriving: Option<Arriving>,
@@ -43,9 +44,11 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    /// Whether it is lost because it has ended, and not only because the way to it has failed.
+    /// Whether it is lost because it has ended, most likely, and not only because the way to it has failed.
     pub(super) fn has_ended(&self) -> bool {
-        self.loss.as_ref().is_some_and(|loss| *loss == Loss::Closed || self.farewell.is_some())
+        self.loss
+            .as_ref()
+            .is_some_and(|loss| matches!(loss, Loss::Closed | Loss::Reset) || self.farewell.is_some())
     }
 
     pub(super) fn is_reachable(&self) -> bool {

@@ -108,15 +108,18 @@ impl Shared {
                 if self.must_stop.load(Relaxed) {
                     return;
                 }
+                locked.obey_abort();
+                locked.poll_lifelines();
                 let served = locked.state.served;
                 has_windows = !locked.state.windows.is_empty();
                 moved = (!stands_by || has_windows && !is_waiting) && locked.poll_link(None);
                 if locked.state.served != served && !stands_by && !is_waiting {
                     served_at = Some(Instant::now());
                 }
+                let locked = &mut *locked;
                 let Some(link) = &mut locked.link else { return };
                 if !moved && !stands_by {
-                    limit = link.rest();
+                    limit = link.rest().min(locked.state.turns.longest_sleep());
                 }
             }
             if stands_by {
@@ -137,7 +140,7 @@ impl Shared {
         self.wake();
     }
 
-    fn wake(&self) {
+    pub(super) fn wake(&self) {
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
@@ -164,6 +167,7 @@ impl Network {
     pub(crate) fn start_serving(&self, closing: Closing) -> Result<()> {
         let shared = self.shared.clone();
         *lock(&self.thread) = Some(background::spawn("unicomm link", move || shared.serve())?);
+        self.lock().state.turns.thread = Arc::downgrade(&self.shared);
         self.lock().state.gathering.timer = Some(self.shared.timer.clone());
         exiting::deliver_at_exit(&self.shared, closing);
         Ok(())

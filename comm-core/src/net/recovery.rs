@@ -112,6 +112,7 @@ impl LockedLink {
 
     /// The votes that have come since the last call, by rank in the team.
     pub(crate) fn take_votes(&mut self, team: TeamId) -> Vec<(usize, Vec<u64>)> {
+        self.poll_lifelines();
         let Some(channel) = self.state.channels.get_mut(&team) else { return Vec::new() };
         let votes = std::mem::take(&mut channel.recovery.votes).into_iter();
         votes.filter_map(|(peer, vote)| Some((channel.rank_of(peer)?, vote))).collect()

@@ -35,6 +35,7 @@ impl Roster for Blank {
     fn note_first_error(&self, _: LastError) {}
     fn accounts(&self, _: Purpose) -> Vec<Account> { Vec::new() }
     fn tell_deadlock(&self, _: Deadlock) {}
+    fn kill_ranks(&self) {}
 }
 
 /// Rank 0 of three, with a window, and a request that waits for 16 bytes from rank 1.
@@ -153,7 +154,7 @@ fn a_peer_that_closes_is_dead_only_if_it_owed_a_notice() {
     sink.lost(1, Loss::Closed);
     sink.lost(2, Loss::Closed);
     assert!(locked.exit_state_of(1) == Some(ExitState::Died));
-    assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.has_ended(2) == Some(true));
+    assert!(locked.exit_state_of(2) != Some(ExitState::Died) && locked.has_ended(2) != Some(true));
 }
 
 /// A step that looked through the backlog would take this far past its deadline.

@@ -1,7 +1,7 @@
 //! A fair lock across ranks: tickets, served in the order in which they were drawn.
 
 use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Access;
 use super::segment::{Place, Reach, Segment};
@@ -34,11 +34,6 @@ pub struct Lock(pub(crate) Segment);
 /// The words of rank 0's part: how many tickets have been drawn, and the one being served.
 const DRAWN: usize = 0;
 const SERVING: usize = 1;
-
-/// A rank on another node than rank 0 has to ask it. For each ticket before its own it pauses a part of the time that
-/// tickets have been taking, within these limits. So rank 0 is asked about as often for each turn, however many wait.
-const PART_OF_TURN: u32 = 8;
-const PAUSE_FOR_EACH: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(10)];
 
 thread_local! {
     /// The locks that this thread holds, innermost last.
@@ -89,33 +84,41 @@ impl Lock {
 
     fn await_turn(&self, access: &Access, waiter: Waiter<'_>) -> Result<u64> {
         let ticket = self.update(access, DRAWN, Action::Add, 1)?;
-        let distance = || Ok(ticket.wrapping_sub(self.update(access, SERVING, Action::Load, 0)?));
-        await_ticket(waiter, distance).map(|()| ticket)
+        let word = Place { segment: &self.0, rank: 0, index: SERVING };
+        let load = || self.update(access, SERVING, Action::Load, 0);
+        await_ticket(waiter, (word, 0), ticket as u32, load).map(|()| ticket)
     }
 }
 
-/// Waits until `distance`, which asks rank 0 how many tickets come before the caller's, gives 0.
-pub(crate) fn await_ticket(waiter: Waiter<'_>, distance: impl Fn() -> Result<u64>) -> Result<()> {
-    let began = waiter.group.is_remote(0).then(Instant::now);
-    let (mut first, mut seen, mut due) = (None, None, Duration::ZERO);
+/// Waits until the 32 bits of `word` from bit `shift` on are `ticket`. `load` reads the word.
+///
+/// A word on another node is read when its rank says that the turn has come, or is gone. So that a queue which moves is not
+/// taken for a long wait, it is also read a few times before each report or timeout.
+pub(crate) fn await_ticket(
+    waiter: Waiter<'_>,
+    (word, shift): (Place<'_>, u32),
+    ticket: u32,
+    load: impl Fn() -> Result<u64>,
+) -> Result<()> {
+    let (group, remote) = (&word.segment.group, word.remote::<u64>());
+    let limit = [group.job.settings.timeout, group.job.settings.warn_after].into_iter().flatten().min();
+    let (mut seen, mut read) = (None, None::<(u64, Instant)>);
     let look = || {
-        let waited = began.map(|began| began.elapsed());
-        if waited.is_some_and(|waited| waited < due) {
+        let calls = remote.and(group.span.as_ref()).map(|span| span.network.lock().turns_called());
+        if let Some((before, then)) = read
+            && Some(before) == calls
+            && limit.is_none_or(|limit| then.elapsed() < limit / 4)
+            && group.departure_of(word.rank).is_none()
+        {
             return Step::Idle;
         }
-        let ahead = match distance() {
-            Ok(ahead @ 1..) => ahead,
+        let serving = match load().map(|word| (word >> shift) as u32) {
+            Ok(serving) if serving != ticket => serving,
             outcome => return Step::Done(outcome.map(drop)),
         };
-        if let Some(waited) = waited {
-            let turns = first.get_or_insert(ahead).saturating_sub(ahead).min(1 << 20) as u32 + 1;
-            let each = (waited / turns / PART_OF_TURN).clamp(PAUSE_FOR_EACH[0], PAUSE_FOR_EACH[1]);
-            // One long turn says little about the next, so no pause is out of proportion to the wait so far.
-            due = waited
-                + (each * ahead.min(1 << 20) as u32)
-                    .min(PAUSE_FOR_EACH[0] * ahead.min(1 << 20) as u32 + waited / 2);
-        }
-        if seen.replace(ahead).is_some_and(|before| before != ahead) { Step::Moved } else { Step::Idle }
+        remote.filter(|_| read.is_none()).inspect(|remote| remote.await_turn(shift, ticket));
+        read = calls.map(|calls| (calls, Instant::now()));
+        if seen.replace(serving).is_some_and(|before| before != serving) { Step::Moved } else { Step::Idle }
     };
     waiter.until(look, || Awaited::AnyWriter)?
 }

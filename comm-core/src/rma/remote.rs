@@ -121,6 +121,12 @@ impl RemotePlace<'_> {
         (!into.is_empty()).then(|| unsafe { locked.ask_before_flush(self.peer, into, owner, frame) })
     }
 
+    /// Asks to be told when the lock in this word serves `ticket`.
+    pub(super) fn await_turn(self, shift: u32, ticket: u32) {
+        let (window, offset, shift, ticket) = (self.window, self.offset as u64, shift.into(), ticket.into());
+        self.network.lock().tell(self.peer, Frame::AwaitTurn { window, offset, shift, ticket });
+    }
+
     fn put_frame(self) -> Frame {
         Frame::Put { window: self.window, offset: self.offset as u64 }
     }

@@ -50,6 +50,11 @@ pub trait Bootstrap: Send {
         false
     }
 
+    /// Whether something that outlasts all ranks carries out [`abort`](Self::abort). If not, the ranks do.
+    fn has_launcher(&self) -> bool {
+        true
+    }
+
     /// Asks the launcher to end every rank with `status`. The caller exits if this returns.
     fn abort(&mut self, status: i32, reason: &str);
 

@@ -131,11 +131,6 @@ pub trait Link: Send {
         false
     }
 
-    /// How many bytes have crossed the network to and from `peer`, or 0 if the link cannot tell.
-    fn bytes_moved(&self, _peer: usize) -> u64 {
-        0
-    }
-
     /// Ends the link in good order, so that what was sent arrives. Every rank calls it at about the
     /// same time, with no memory lent, and what still comes in is thrown away. It waits for peers
     /// as [`Closing`](crate::seam::closing::Closing) says.
@@ -166,8 +161,11 @@ pub trait Sink {
 /// How a link lost a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// It closed its end, or its process ended.
+    /// It closed its end, or its process ended. A link says so only on the word of the peer or of its kernel, since
+    /// the survivors then go on without a majority.
     Closed,
+    /// Its connection was reset. Most likely it has ended, but a firewall can do that too.
+    Reset,
     /// It was never reached. The text lists what was tried, and how each attempt failed.
     Unreachable(String),
     /// Likewise, but a node said that nothing listens at its port. It has most likely ended.

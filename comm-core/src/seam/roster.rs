@@ -18,7 +18,7 @@ pub(crate) trait Roster: Send + Sync {
     fn finish(&self, rank: usize);
     /// Those of the node's own ranks.
     fn exits(&self) -> Vec<Exit>;
-    /// A word for each rank of the job: the exits that the node has heard of, in that order, and then zeros.
+    /// The exits that the node has heard of, in that order, and then zeros. Each rank has room for one of each certainty.
     fn exit_log(&self) -> &[AtomicU64];
 
     /// The last error of a rank of the node.
@@ -30,6 +30,9 @@ pub(crate) trait Roster: Send + Sync {
     /// Answers an inquiry, with an account of each rank of the node.
     fn accounts(&self, purpose: Purpose) -> Vec<Account>;
     fn tell_deadlock(&self, deadlock: Deadlock);
+
+    /// Kills the other processes of the node that are still in the job.
+    fn kill_ranks(&self);
 }
 
 /// A thread that sleeps in a wait, and that any traffic must wake.

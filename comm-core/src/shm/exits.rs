@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
 use super::Node;
 use crate::base::exit_state::{Departure, Exit, ExitState};
 use crate::base::status::{Account, Deadlock, LastError, Purpose};
@@ -102,7 +104,7 @@ impl Roster for Node {
     fn exit_log(&self) -> &[AtomicU64] {
         let first = self.roster.start().as_ptr().wrapping_add(self.shape.exit_log_at());
         // SAFETY: the roster ends with so many words, which are only used as atomics.
-        unsafe { std::slice::from_raw_parts(first.cast(), self.shape.job_size) }
+        unsafe { std::slice::from_raw_parts(first.cast(), self.shape.exit_log_len()) }
     }
 
     fn last_error_of(&self, rank: usize) -> Option<LastError> {
@@ -129,6 +131,17 @@ impl Roster for Node {
     }
 
     fn tell_deadlock(&self, deadlock: Deadlock) {
-        self.write_deadlock(deadlock);
+        let status = self.ranks().find(deadlock.rank as usize).map(|index| &self.entries()[index].status);
+        let status = status.filter(|it| it.deadlocked.swap(deadlock.began, Relaxed) != deadlock.began);
+        status.inspect(|status| status.deadlock.write(deadlock));
+    }
+
+    fn kill_ranks(&self) {
+        let running = self.ranks_here().filter(|&rank| self.exit_state_of(rank).is_none());
+        for process in running.filter_map(|rank| Pid::from_raw(self.process_of(rank)?)) {
+            if process != getpid() {
+                let _ = kill_process(process, Signal::KILL);
+            }
+        }
     }
 }

@@ -43,10 +43,11 @@ use status::RankStatus;
 use team_segment::Padded;
 
 use self::domains::Domain;
+use crate::base::exit_state::CERTAIN;
 use crate::base::seqlock::Seqlock;
 use crate::base::status::LastError;
 
-pub(crate) use crate::base::status::{Account, MOST_RANKS, Waiting};
+pub(crate) use crate::base::status::MOST_RANKS;
 
 use crate::{Error, Result};
 
@@ -105,8 +106,12 @@ impl Shape {
         self.slots_at() + self.slots * size_of::<Slot>()
     }
 
+    fn exit_log_len(self) -> usize {
+        self.job_size * (usize::from(CERTAIN) + 1)
+    }
+
     fn roster_len(self) -> usize {
-        (self.exit_log_at() + self.job_size * size_of::<AtomicU64>()).next_multiple_of(page_size())
+        (self.exit_log_at() + self.exit_log_len() * size_of::<AtomicU64>()).next_multiple_of(page_size())
     }
 
     /// Each entry has a byte for each slot.

@@ -19,8 +19,8 @@ pub(crate) struct RankStatus {
     pub(crate) waiting: Seqlock<Waiting, { size_of::<Waiting>() / 8 }>,
     pub(crate) last_error: Seqlock<LastError, { size_of::<LastError>() / 8 }>,
     /// The wait that was last found in a deadlock. Whoever changes it writes the record.
-    deadlocked: AtomicU64,
-    deadlock: Seqlock<Deadlock, { size_of::<Deadlock>() / 8 }>,
+    pub(super) deadlocked: AtomicU64,
+    pub(super) deadlock: Seqlock<Deadlock, { size_of::<Deadlock>() / 8 }>,
 }
 
 impl Node {
@@ -52,12 +52,6 @@ impl Node {
     pub(crate) fn is_surveyed(&self, time: u64) -> bool {
         let is_recent = |then| then != 0 && Duration::from_nanos(time.saturating_sub(then)) < SURVEYED_FOR;
         self.header().inquired_at[..Purpose::Timeout as usize].iter().any(|at| is_recent(at.load(Relaxed)))
-    }
-
-    pub(super) fn write_deadlock(&self, deadlock: Deadlock) {
-        let status = self.ranks().find(deadlock.rank as usize).map(|index| &self.entries()[index].status);
-        let is_new = |status: &&RankStatus| status.deadlocked.swap(deadlock.began, Relaxed) != deadlock.began;
-        status.filter(is_new).inspect(|status| status.deadlock.write(deadlock));
     }
 
     /// What `rank` has been told about its wait that `began` then.

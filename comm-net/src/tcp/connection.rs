@@ -106,8 +106,10 @@ impl Connection {
             (End::BadFrame(what), _) => self.broken(&format!("was cut: {what}")),
             (End::Closed, None) => Loss::Closed,
             (End::Failed(errno), _) | (End::Closed, Some(errno)) => match errno {
-                // A process that ends with something unread resets its connections.
-                Errno::CONNRESET | Errno::PIPE => Loss::Closed,
+                // This is the error of a reset that follows the peer's close.
+                Errno::PIPE => Loss::Closed,
+                // A process that ends with something unread resets its connections, and so does a firewall.
+                Errno::CONNRESET => Loss::Reset,
                 _ => self.broken(&format!("failed: {}", io::Error::from(errno))),
             },
         }
@@ -116,19 +118,14 @@ impl Connection {
     /// See [`Socket::is_silent`].
     pub(super) fn look(&mut self, timeout: Duration) -> Result<(), Loss> {
         if self.socket.is_silent() {
-            // An orderly end might reach the peer once the network is back, and pass for this rank's death.
-            let _ = net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
             return Err(self.broken(&format!("went silent for {timeout:?} (UNICOMM_LINK_TIMEOUT)")));
         }
         Ok(())
     }
 
-    /// For a connection that has failed: if it had been silent for most of the timeout, the peer may only have given it up.
-    pub(super) fn after_silence(&self, timeout: Option<Duration>) -> Option<Loss> {
-        let (timeout, silence) = (timeout?, keepalive::silence(&self.socket));
-        let between_probes = Duration::from_secs(keepalive::probe_interval_for(timeout).into());
-        (silence > (timeout * 3 / 5).max(between_probes * 5 / 4))
-            .then(|| self.broken(&format!("failed after {silence:.1?} of silence (UNICOMM_LINK_TIMEOUT)")))
+    /// For a peer that is given up. An orderly end might reach it once the network is back, and pass for this rank's death.
+    pub(super) fn reset_on_drop(&self) {
+        let _ = net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
     }
 
     fn broken(&self, how: &str) -> Loss {

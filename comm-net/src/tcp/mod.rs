@@ -34,7 +34,7 @@ pub use self::opening::open_tcp;
 use self::receiving::Stage;
 use self::sending::Outbox;
 use self::socket::Socket;
-use crate::keepalive::{LOOKS, bytes_moved, keep_alive, unacknowledged};
+use crate::keepalive::{LOOKS, keep_alive, unacknowledged};
 
 /// While one peer does all the talking, its socket is read directly, which saves a system call for each
 /// frame. The others are asked after once in this many polls.
@@ -105,10 +105,7 @@ impl Tcp {
         match connection.serve(ready, &mut self.stage, sink) {
             Ok(false) => return false,
             Ok(true) => self.last_heard = (rank, self.last_heard.0 == rank && ready == EventFlags::IN),
-            Err(loss) => {
-                let loss = connection.after_silence(self.timeout).unwrap_or(loss);
-                self.lose(rank, loss, sink);
-            }
+            Err(loss) => self.lose(rank, loss, sink),
         }
         true
     }
@@ -192,7 +189,11 @@ impl Tcp {
 
     #[cold]
     fn lose(&mut self, rank: usize, loss: Loss, sink: &mut dyn Sink) {
-        (self.peers[rank], self.last_heard.1) = (Peer::Lost, false);
+        if loss == Loss::Closed {
+            // A peer that is closing its link still reads what it is sent.
+            self.peers[rank] = Peer::Lost;
+        }
+        self.abandon(rank);
         sink.lost(rank, loss);
     }
 
@@ -280,12 +281,11 @@ impl Link for Tcp {
     }
 
     fn abandon(&mut self, peer: usize) -> bool {
-        (self.peers[peer], self.last_heard.1) = (Peer::Lost, false);
+        if let Peer::Open(connection) = mem::replace(&mut self.peers[peer], Peer::Lost) {
+            connection.reset_on_drop();
+        }
+        self.last_heard.1 = false;
         true
-    }
-
-    fn bytes_moved(&self, peer: usize) -> u64 {
-        if let Peer::Open(connection) = &self.peers[peer] { bytes_moved(connection) } else { 0 }
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {

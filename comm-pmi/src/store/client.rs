@@ -254,6 +254,10 @@ impl Bootstrap for Client {
         }
     }
 
+    fn has_launcher(&self) -> bool {
+        matches!(self.inbox, Inbox::Direct(_))
+    }
+
     fn abort(&mut self, status: i32, reason: &str) {
         if let Inbox::Relayed(_) = self.inbox {
             warn(describe_abort(self.identity.rank, status, reason));

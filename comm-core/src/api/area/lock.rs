@@ -21,8 +21,7 @@ impl Area {
             return Ok(());
         }
         let ticket = serving.wrapping_add(ahead);
-        let distance = || Ok(ticket.wrapping_sub(halves(context.load(word)?).0).into());
-        await_ticket(context.waiter("lock"), distance)
+        await_ticket(context.waiter("lock"), (word.place, 32), ticket, || context.load(word))
     }
 
     /// Takes the lock if nobody holds it, and says whether it did.

@@ -2,6 +2,7 @@
 
 mod reaching;
 mod serving;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 pub(super) use self::reaching::Flushes;
 pub(crate) use self::reaching::fence;
 pub(super) use self::serving::Writing;
+pub(super) use self::turns::Turns;
 use super::{Lent, LockedLink};
 use crate::base::copy::Copier;
 use crate::base::label::TeamId;

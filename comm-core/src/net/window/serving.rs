@@ -74,7 +74,7 @@ impl Window {
         fits.then(|| unsafe { self.memory.cast::<u8>().add(offset as usize) })
     }
 
-    fn word(&self, offset: u64, update: Update) -> Option<NonNull<u8>> {
+    pub(super) fn word(&self, offset: u64, update: Update) -> Option<NonNull<u8>> {
         self.at(offset, update.width() as u64).filter(|word| word.addr().get().is_multiple_of(update.width()))
     }
 

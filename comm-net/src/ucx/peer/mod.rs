@@ -191,7 +191,12 @@ impl Peer {
             Stage::Open if !self.handshake.has_heard => {
                 Loss::Unreachable(format!("it has {}, and UCX says: {failure}", self.devices))
             }
-            Stage::Open if failure.is_reset() => Loss::Closed,
+            // Over TCP, silence is noticed before UCX does. Its status for a socket that has ended depends on its version.
+            Stage::Open
+                if failure.is_reset() || self.devices.split(", ").all(|it| it.starts_with("tcp/")) =>
+            {
+                Loss::Reset
+            }
             // Some transports give the same status for a process that has ended as for a cut cable.
             Stage::Open => Loss::Broken(format!(
                 "its process has ended, its network has failed or `ulimit -l` is too low; UCX says: {failure}"

@@ -98,5 +98,5 @@ fn a_refused_call_is_a_death_unless_a_live_peer_has_refused_one() {
     job.run(1, 0, |main| main.pinged.contains(&2));
     job.watch(3);
     job.run(1, 40, |_| true);
-    assert_eq!((job.main.losses, job.main.pinged), ([(1, Loss::Closed)].into(), [1, 2].into()));
+    assert_eq!((job.main.losses, job.main.pinged), ([(1, Loss::Reset)].into(), [1, 2].into()));
 }

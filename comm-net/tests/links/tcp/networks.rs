@@ -259,3 +259,43 @@ fn silence_is_noticed_when_idle_when_sending_and_with_the_window_full() {
     }
     assert!(since.elapsed() < Duration::from_secs(9));
 }
+
+#[test]
+fn a_peer_whose_data_is_moving_is_never_silent() {
+    if !has_networks() {
+        return;
+    }
+    let (a, b) = (Node::new(), Node::new());
+    a.cable("eth0", "10.0.0.1/24", &b, "10.0.0.2/24");
+    let mut ranks = ranks_on([&a, &b], &automatic().with("UNICOMM_LINK_TIMEOUT", "2s"));
+    pass(&mut ranks, 0, 1);
+    enter(&a.0);
+    let shape = "qdisc add dev eth0 root tbf rate 1mbit burst 16k latency 50ms";
+    assert!(Command::new("tc").args(shape.split(' ')).status().unwrap().success());
+    // One frame takes longer than the timeout.
+    let (since, before) = (Instant::now(), ranks[1].from(0).len());
+    ranks[0].send(1, Frame::numbered(0, 320 << 10));
+    drive(&mut ranks, |ranks| ranks[1].from(0).len() > before || ranks[1].loss(0).is_some());
+    assert_eq!((ranks[0].loss(1), ranks[1].loss(0)), (None, None));
+    assert!(since.elapsed() > Duration::from_secs(2), "the network was not slow");
+}
+
+/// Rank 0 gives rank 1 up while that is stopped. The reset that it finds when the network is back must not pass for a death.
+#[test]
+fn a_reset_after_silence_is_no_evidence_of_an_end() {
+    if !has_networks() {
+        return;
+    }
+    let (a, b) = (Node::new(), Node::new());
+    a.cable("eth0", "10.0.0.1/24", &b, "10.0.0.2/24");
+    let mut ranks = ranks_on([&a, &b], &automatic().with("UNICOMM_LINK_TIMEOUT", "2s"));
+    pass(&mut ranks, 0, 1);
+    a.swallow("eth0", "10.0.0.2");
+    b.swallow("eth0", "10.0.0.1");
+    drive(&mut ranks[..1], |ranks| ranks[0].loss(1).is_some());
+    a.ip("neighbour delete 10.0.0.2 dev eth0");
+    b.ip("neighbour delete 10.0.0.1 dev eth0");
+    ranks[1].send(0, Frame::numbered(0, 8));
+    drive(&mut ranks, |ranks| ranks[1].loss(0).is_some());
+    assert_eq!(ranks[1].loss(0), Some(&Loss::Reset));
+}

@@ -76,7 +76,8 @@ impl Row {
             (
                 "LINK_TIMEOUT",
                 &silence,
-                matches!(self.fault, "stopped" | "partition" | "cut-off" | "comes-back") || is_mpi_alone,
+                matches!(self.fault, "stopped" | "partition" | "rejected" | "cut-off" | "comes-back")
+                    || is_mpi_alone,
             ),
             ("KEEP_GOING", "on", self.recovers()),
             ("STARTUP_TIMEOUT", &silence, times_out && self.operation == "init"),

@@ -67,6 +67,7 @@ const FAULTS: &[(&str, &[&str], Expected)] = &[
     ("first-killed",      RECOVERIES,                       CarriesOn(&[1, 2, 3])),
     ("node-killed",       RECOVERIES,                       CarriesOn(&[2, 3])),
     ("partition",         &["shrink"],                      OneSide),
+    ("rejected",          &["shrink"],                      CarriesOn(&[0, 1])),
     ("cut-off",           &["shrink"],                      CarriesOn(&[0, 1, 2])),
     ("comes-back",        &["shrink"],                      CarriesOn(&[0, 1, 2])),
 ];
@@ -160,6 +161,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
             Row::new(transport, Some(launcher), fault, operation, CarriesOn(left))
         };
         rows.extend(under(Transport::Tcp, "node-killed", "shrink", &[2, 3]));
+        rows.extend(Row::new(Transport::Tcp, Some(launcher), "first-killed-then-aborts", "shrink", Ended));
         rows.extend(under(Transport::Tcp, "killed", "grow", &[0, 1, 3]).filter(|_| full));
         rows.extend(under(Transport::Ucx(Conda), "node-killed", "shrink", &[2, 3]).filter(|_| full));
     }
@@ -180,6 +182,7 @@ pub(super) fn plan(full: bool) -> Vec<Row> {
     let halfway = ["mid-send", "mid-recv"].map(|operation| ("killed", operation, EndedOrLost));
     add(Transport::Mpi(open_mpi4), Some(&Launcher::Slurm("pmix")), &halfway);
     add(Transport::Ucx(Conda), None, &Vec::from_iter(TRANSFERS.iter().map(|&it| ("killed", it, Lost("")))));
+    add(Transport::Ucx(Conda), None, &[("rejected", "shrink", CarriesOn(&[0, 1]))]);
     let silent =
         [("partition", "mid-get", CutOff), ("partition", "flag", CutOff), ("stopped", "mid-put", Passes)];
     add(Transport::Ucx(Conda), None, &[("returns", "no-finalize", Passes), ("exits", "no-finalize", Passes)]);
@@ -228,14 +231,12 @@ impl Row {
         let (launcher, is_mpi) = (launcher.cloned().unwrap_or(own), matches!(transport, Transport::Mpi(_)));
         let ends_failed_jobs = launcher.serves_pmi() || launcher.serves_pmix();
         let expected = match (fault, operation, expected) {
-            ("outage" | "partition" | "cut-off" | "comes-back" | "node-killed", ..)
+            ("outage" | "partition" | "rejected" | "cut-off" | "comes-back" | "node-killed", ..)
                 if transport == Transport::SharedMemory =>
             {
                 return None;
             }
             (_, "shrink" | "grow", _) if is_mpi && expected != CarriesOn(&[]) => return None,
-            // UCX 1.13 does not tell a killed rank from a cut network, and these survivors are not the side that goes on.
-            ("node-killed", ..) if transport == Transport::Ucx(Debian) => return None,
             (_, "shrink" | "grow", _) => expected,
             (_, "init-with-mpi", _) if !is_mpi => return None,
             // Open MPI waits for ever for a descriptor, and whatever it does in `MPI_Init` is not unicomm's.
@@ -275,7 +276,7 @@ impl Row {
 
     /// Whether it spends most of its time asleep.
     pub(super) fn is_drowsy(&self) -> bool {
-        matches!(self.fault, "stopped" | "outage" | "partition" | "cut-off" | "comes-back")
+        matches!(self.fault, "stopped" | "outage" | "partition" | "rejected" | "cut-off" | "comes-back")
             || self.operation == "no-finalize"
             || matches!(self.expected, EndedOrLost | Expected::TimedOut | Aborted)
     }
