@@ -6,8 +6,8 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use comm_backend::ReadSettings;
-use comm_core::internal::{self, Bootstrap, Census, Link, Origin, Settings, WireUp, warn};
+use comm_backend::{Census, ReadSettings};
+use comm_core::internal::{self, Bootstrap, Link, Origin, Settings, WireUp, warn};
 use comm_pmi::internal::{Launcher, from_unique_id, relaunch};
 
 use crate::{
@@ -246,7 +246,7 @@ pub(crate) fn join_with(
     }
     // On several nodes `open` fails first, which the core makes a failure on every rank.
     let present = crate::link::require(&settings);
-    internal::join(bootstrap, made_up_node, settings, open).and_then(|world| present.map(|()| world))
+    comm_backend::join(bootstrap, made_up_node, settings, open).and_then(|world| present.map(|()| world))
 }
 
 fn warn_once() {

@@ -1,6 +1,7 @@
 //! The choice of the link between nodes, for a job that does not take MPI's.
 
-use comm_core::internal::{Census, Link, Settings, WireUp, warn};
+use comm_backend::Census;
+use comm_core::internal::{Link, Settings, WireUp, warn};
 
 use crate::{Error, LinkChoice, Result};
 

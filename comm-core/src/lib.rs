@@ -36,7 +36,7 @@ pub mod internal {
     pub use crate::api::allotment::Allotment;
     pub use crate::api::messages::status;
     pub use crate::api::requests::received;
-    pub use crate::api::start::join;
+    pub use crate::api::start::start_rank;
     pub use crate::api::testing;
     pub use crate::api::threads::{threads, threads_on_nodes};
     pub use crate::api::watch::{Lease, LongWait, Watch};
@@ -51,12 +51,12 @@ pub mod internal {
     pub use crate::base::system::{lock, random};
     pub use crate::group::fork::{announce_exit, withhold_socket};
     pub use crate::net::send_gathered;
-    pub use crate::seam::bootstrap::Bootstrap;
-    pub use crate::seam::census::Census;
+    pub use crate::seam::bootstrap::{Bootstrap, SharedBootstrap};
     pub use crate::seam::closing::Closing;
-    pub use crate::seam::handshake::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
-    pub use crate::seam::link::{Addresses, Head, LONGEST_BODY, Link, Loss, Native, Sink, WireUp};
-    pub use crate::shm::ranks_on_this_node;
+    pub use crate::seam::link::{Addresses, Head, LONGEST_BODY, Link, Links, Loss, Native, Sink, WireUp};
+    pub use crate::seam::runs::{Runs, ranks_in, runs_of};
+    pub use crate::shm::Node;
+    pub use crate::shm::handover::{Host, Invitation, Role};
 
     /// Stands in for the `unicomm` crate in this one's examples, so that they read as a user's program.
     pub mod facade {

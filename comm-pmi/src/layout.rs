@@ -6,7 +6,8 @@
 
 use std::fmt::Write;
 
-use comm_core::internal::{Bootstrap, Settings, ranks_on_this_node};
+use comm_backend::ranks_on_this_node;
+use comm_core::internal::{Bootstrap, Settings};
 use comm_core::{Error, Result};
 
 const NODE_KEY: &str = "layout/node";

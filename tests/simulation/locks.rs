@@ -22,7 +22,10 @@ fn a_contended_lock_costs_the_same_at_any_size() {
             let lock = team.alloc_lock()?;
             let (_, before, contacts, _) =
                 (line.wait(), frames(), testing::counts(team).contacts, line.wait());
-            let hold = || Ok(std::thread::sleep(Duration::from_millis(1)));
+            let hold = || {
+                std::thread::sleep(Duration::from_millis(1));
+                Ok(())
+            };
             (0..TURNS).for_each(|_| team.with_lock(&lock, hold).unwrap());
             let (_, each, _) = (line.wait(), (frames() - before) / (nodes * TURNS), line.wait());
             let new_contacts = testing::counts(team).contacts - contacts;

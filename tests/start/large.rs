@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use comm_backend::ReadSettings;
-use comm_core::internal::{Bootstrap, Census, Origin, Settings, WireUp, join};
+use comm_backend::{Census, ReadSettings, join};
+use comm_core::internal::{Bootstrap, Origin, Settings, WireUp};
 use unicomm::{Error, Result};
 
 const NODES: usize = 1000;

@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use comm_backend::ReadSettings;
-use comm_core::internal::{Bootstrap, Origin, Settings, join};
+use comm_backend::{ReadSettings, join};
+use comm_core::internal::{Bootstrap, Origin, Settings};
 use unicomm::{Config, Error, Result};
 
 /// Makes rank 0 look like one of another version.

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use comm_core::internal::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
+use super::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SocketFlags};

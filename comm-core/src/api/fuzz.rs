@@ -16,6 +16,7 @@ use crate::group::job::Job;
 use crate::net::scripted::{Event, Scripted, State};
 use crate::net::{Frame, LONGEST_WHOLE, Network, Owner, Token};
 use crate::p2p::Filter;
+use crate::seam::link::Links;
 use crate::shm::Node;
 
 const WINDOW: u64 = 1;
@@ -75,9 +76,10 @@ impl Rank {
         let (node, link) = (Arc::new(Node::create(3).unwrap()), Arc::<Mutex<State>>::default());
         let settings =
             Settings { ring_size: Some(64 << 10), non_temporal: Choice::Off, ..Settings::default() };
-        node.register(0, 64 << 10).unwrap();
-        let runs = (0..3).map(|rank| vec![[rank, 1, 1]]).collect();
-        let network = Network::new(Box::new(Scripted(link.clone())), node.clone(), 0, 3, runs).unwrap();
+        node.register(0, &settings).unwrap();
+        let nodes = (0..3).map(|rank| vec![[rank, 1, 1]]).collect();
+        let links = Links { link: Box::new(Scripted(link.clone())), lifelines: None, nodes };
+        let network = Network::new(links, node.clone(), 0, 3).unwrap();
         let job = Job::new((node, Some(network)), 0, settings, Arc::default()).unwrap();
         let team = super::start::world(&job, 3).unwrap();
         let mut window = Buffer::new(WINDOW_LEN);

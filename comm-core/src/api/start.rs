@@ -1,49 +1,34 @@
 //! Joining a job, which makes the team of all its ranks.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::Result;
 use crate::api::team::Team;
 use crate::base::exit_state::ExitState;
 use crate::base::label::WORLD;
 use crate::base::settings::Settings;
-use crate::base::system::lock;
 use crate::group::Group;
 use crate::group::job::Job;
-use crate::group::wire_up::{self, wire_up};
+use crate::net::Network;
 use crate::progress::Helper;
-use crate::seam::bootstrap::Bootstrap;
-use crate::seam::census::Census;
+use crate::seam::bootstrap::SharedBootstrap;
 use crate::seam::closing::Closing;
-use crate::seam::link::{Link, WireUp};
+use crate::seam::link::Links;
 use crate::seam::roster::Roster;
-use crate::shm::{self, Region};
+use crate::shm::{Node, Region};
 
-/// Joins the job that `bootstrap` describes, and returns the team of all its ranks.
-///
-/// In a job on several nodes every rank calls `open`, with the same choice of link. It must take the
-/// same censuses on each, also where it fails. In a job that keeps going it is called again, for a TCP link and no census.
-/// `made_up_node` is 0, unless a test divides one machine into nodes.
-pub fn join(
-    mut bootstrap: Box<dyn Bootstrap>,
-    made_up_node: u64,
+/// Makes the team of all ranks, for one that is in its node's roster. If it fails or `links` has, the node is told.
+pub fn start_rank(
+    (node, rank): (Arc<Node>, usize),
+    links: Result<Option<Links>>,
     settings: Settings,
-    open: impl FnMut(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
+    bootstrap: SharedBootstrap,
 ) -> Result<Team> {
-    let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let (node, header) = shm::join_node(&mut *bootstrap, &settings, made_up_node)?;
-    let bootstrap = Arc::new(Mutex::new(Some(bootstrap)));
-    // A rank that could not join its node looks like one on another, and gives its reason in place of its address.
-    let network = match header.filter(|_| !node.as_ref().is_ok_and(|node| node.ranks_here().count() == size))
-    {
-        Some(header) => Some(wire_up(&bootstrap, (&node, &header), &settings, open)?),
-        None => node.clone()?.check_entries().map(|()| None)?,
-    };
-    let node = node?;
-    let finished = lock(&bootstrap).iter_mut().try_for_each(|it| it.finish_start(wire_up::KEY));
-    finished
-        .and_then(|()| Job::new((node.clone(), network), rank, settings, bootstrap))
-        .and_then(|job| start(&job, size))
+    let connect = |links| Network::new(links, node.clone(), rank, node.job_size());
+    links
+        .and_then(|links| links.map(connect).transpose())
+        .and_then(|network| Job::new((node.clone(), network), rank, settings, bootstrap))
+        .and_then(|job| start(&job, node.job_size()))
         .inspect_err(|_| node.depart(rank, ExitState::Failed))
 }
 

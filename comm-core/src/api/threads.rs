@@ -12,10 +12,10 @@ use crate::base::exit_state::ExitState;
 use crate::base::settings::Settings;
 use crate::group::job::Job;
 use crate::net::Network;
-use crate::seam::census::runs_of;
-use crate::seam::link::{Addresses, Link, WireUp};
+use crate::seam::link::{Addresses, Link, Links, WireUp};
 use crate::seam::roster::Roster;
-use crate::shm::{MOST_RANKS, Node, ring_size};
+use crate::seam::runs::runs_of;
+use crate::shm::{MOST_RANKS, Node};
 use crate::{Error, Result};
 
 /// Runs a job whose ranks are threads of this process, and returns their results in rank order.
@@ -64,8 +64,8 @@ pub fn threads_on_nodes<R: Send>(
     let mut places = Vec::new();
     for (rank, link) in links.into_iter().enumerate() {
         let node = &nodes[&node_of[rank]];
-        let network = Network::new(link, node.clone(), rank, size, runs.clone())?;
-        lifelines.next().into_iter().for_each(|link| network.add_lifelines(link));
+        let links = Links { link, lifelines: lifelines.next(), nodes: runs.clone() };
+        let network = Network::new(links, node.clone(), rank, size)?;
         places.push((node.clone(), Some(network)));
     }
     // The nodes have one machine's cores between them.
@@ -88,7 +88,7 @@ fn run<R: Send>(
     body: impl Fn(Team) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let size = places.len();
-    places.iter().enumerate().try_for_each(|(rank, (node, _))| node.register(rank, ring_size(settings)))?;
+    places.iter().enumerate().try_for_each(|(rank, (node, _))| node.register(rank, settings))?;
     let running = Arc::new(AtomicUsize::new(1));
     let run = |rank: usize, node: Arc<Node>, network| {
         RANK_THREADS.with(|count| count.get_or_init(|| running.clone()).fetch_add(1, SeqCst));

@@ -13,7 +13,6 @@ mod topology;
 pub(crate) mod trace;
 mod vote;
 mod windows;
-pub(crate) mod wire_up;
 
 pub(crate) use agreement::Agreement;
 pub(crate) use closing::Orphans;

@@ -9,7 +9,7 @@ use crate::api::team::Team;
 use crate::base::settings::{Choice, Settings};
 use crate::base::sync::{Clock, modelled, yield_now};
 use crate::group::job::Job;
-use crate::shm::{Node, ring_size};
+use crate::shm::Node;
 
 /// Called by every rank once it has done what leads up to the part of interest. All before that has one
 /// schedule. It orders nothing, as far as loom can tell.
@@ -60,7 +60,7 @@ impl Model {
         let settings =
             Settings { spin: off, non_temporal: off, ring_size: Some(64 << 10), ..Settings::default() };
         let (node, absent) = (Arc::new(Node::create(size).unwrap()), Arc::new(AtomicUsize::new(size)));
-        (0..size).for_each(|rank| node.register(rank, ring_size(&settings)).unwrap());
+        (0..size).for_each(|rank| node.register(rank, &settings).unwrap());
         let start = |rank| {
             let (node, settings, absent, body) =
                 (node.clone(), settings.clone(), absent.clone(), self.body.clone());

@@ -60,6 +60,18 @@ impl Sink for Events {
 }
 
 impl Lifelines {
+    /// Each rank chooses those that choose it.
+    pub(super) fn new(link: Box<dyn Link>, rank: usize, node_of: &[u32]) -> Self {
+        let size = node_of.len();
+        let steps = (1..=EACH_SIDE).map(|step| (step * size).div_ceil(2 * EACH_SIDE + 1));
+        let peers = steps.flat_map(|step| [step, size - step]).map(|step| (rank + step) % size);
+        let peers = peers.filter(|&peer| node_of[peer] != node_of[rank]).collect();
+        let mut lifelines =
+            Self { link, events: Events { peers, ..Events::default() }, polled_at: Instant::now() };
+        lifelines.tell(HELLO, |_| true);
+        lifelines
+    }
+
     /// Tells each peer that is `chosen` of this rank's own exit, or that the peer has been given up.
     pub(super) fn tell(&mut self, word: u64, chosen: impl Fn(usize) -> bool) {
         let nothing = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
@@ -73,18 +85,6 @@ impl Lifelines {
 }
 
 impl Network {
-    /// Takes over a second link that has been started. Each rank chooses those that choose it.
-    pub(crate) fn add_lifelines(&self, link: Box<dyn Link>) {
-        let (node_of, size) = (&self.placement.node_of, self.placement.node_of.len());
-        let steps = (1..=EACH_SIDE).map(|step| (step * size).div_ceil(2 * EACH_SIDE + 1));
-        let peers = steps.flat_map(|step| [step, size - step]).map(|step| (self.rank + step) % size);
-        let peers = peers.filter(|&peer| node_of[peer] != node_of[self.rank]).collect();
-        let mut lifelines =
-            Lifelines { link, events: Events { peers, ..Events::default() }, polled_at: Instant::now() };
-        lifelines.tell(HELLO, |_| true);
-        self.lock().state.lifelines = Some(lifelines);
-    }
-
     pub(crate) fn connect_lifelines(&self) {
         let (began, mut locked) = (Instant::now(), self.lock());
         let Some(Lifelines { link, events, .. }) = &mut locked.state.lifelines else { return };

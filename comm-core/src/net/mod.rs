@@ -52,8 +52,7 @@ use self::window::{Turns, Window};
 pub(crate) use self::window::{WindowId, fence};
 use crate::base::by_rank::ByRank;
 use crate::base::label::TeamId;
-use crate::seam::census::Runs;
-use crate::seam::link::{Link, Loss};
+use crate::seam::link::{Link, Links, Loss};
 use crate::seam::roster::{Roster, Sleeper};
 use crate::{Error, Result};
 
@@ -124,16 +123,11 @@ struct NetworkState {
 }
 
 impl Network {
-    /// Takes over a link that has been started.
-    pub(crate) fn new(
-        link: Box<dyn Link>,
-        node: Arc<dyn Roster>,
-        rank: usize,
-        size: usize,
-        nodes: Vec<Runs>,
-    ) -> Result<Self> {
+    pub(crate) fn new(links: Links, node: Arc<dyn Roster>, rank: usize, size: usize) -> Result<Self> {
+        let Links { link, lifelines, nodes } = links;
         let placement = Arc::new(Placement::new(size, nodes)?);
-        let state = NetworkState::new(node, rank, placement.clone());
+        let mut state = NetworkState::new(node, rank, placement.clone());
+        state.lifelines = lifelines.map(|link| Lifelines::new(link, rank, &placement.node_of));
         let link_name = link.name();
         Ok(Self {
             shared: Arc::new(Shared::new(LockedLink { link: Some(link), state })?),

@@ -4,8 +4,8 @@
 //! a node is joined to the one that differs in that bit. If that is gone, the nearest that agrees with it in this bit and
 //! all higher ones takes its place.
 
-use crate::Result;
-use crate::seam::census::{Runs, malformed, ranks_in};
+use crate::seam::runs::{Runs, ranks_in};
+use crate::{Error, Result};
 
 /// Which ranks of the job are on which node. Nodes are numbered in the order of their lowest ranks.
 pub(crate) struct Placement {
@@ -19,7 +19,7 @@ impl Placement {
         let mut place = |node, rank: usize| node_of.get_mut(rank).map(|it| std::mem::replace(it, node));
         let is_new = |(node, runs)| ranks_in(runs).all(|rank| place(node, rank) == Some(u32::MAX));
         if !(0..).zip(&nodes).all(is_new) || node_of.contains(&u32::MAX) {
-            return Err(malformed("a rank is on no node, or on two"));
+            return Err(Error::startup("a rank is on no node, or on two; see the other ranks' errors"));
         }
         Ok(Self { node_of: node_of.into(), nodes })
     }

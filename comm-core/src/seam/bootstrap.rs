@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use crate::Result;
 
 /// A job's bootstrap until it is finalized. Its link fetches addresses through it, on any thread.
-pub(crate) type SharedBootstrap = Arc<Mutex<Option<Box<dyn Bootstrap>>>>;
+pub type SharedBootstrap = Arc<Mutex<Option<Box<dyn Bootstrap>>>>;
 
 /// Tells a rank who it is, and lets ranks swap a few values before they can reach each other.
 ///

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::runs::Runs;
 use crate::base::settings::Settings;
 use crate::base::tiny::or_tiny;
 use crate::{Error, Result};
@@ -55,6 +56,17 @@ impl std::fmt::Debug for Addresses {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Addresses").field("samples", &self.samples).finish_non_exhaustive()
     }
+}
+
+/// What joins a rank to the other nodes. The links have been started.
+#[allow(missing_debug_implementations, reason = "a link has none")]
+pub struct Links {
+    /// It carries all data.
+    pub link: Box<dyn Link>,
+    /// In a job that keeps going: a TCP link, whose idle connections tell a death from a split of the network.
+    pub lifelines: Option<Box<dyn Link>>,
+    /// The ranks of each node, in the order of their lowest.
+    pub nodes: Vec<Runs>,
 }
 
 /// Carries frames between this rank and ranks on other nodes: whole, once, and in order per pair.

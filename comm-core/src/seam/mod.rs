@@ -1,8 +1,7 @@
-//! What back ends implement: `Bootstrap`, `Link`, and the handshake that admits a peer.
+//! What back ends implement: `Bootstrap` and `Link`.
 
 pub(crate) mod bootstrap;
-pub(crate) mod census;
 pub(crate) mod closing;
-pub(crate) mod handshake;
 pub(crate) mod link;
 pub(crate) mod roster;
+pub(crate) mod runs;

@@ -24,20 +24,25 @@ const MOST_UNPROVEN: usize = 256;
 /// Where to ask, and the secret to show. Anyone can list the names of sockets, so the two are unrelated.
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Invitation {
+#[allow(missing_debug_implementations, reason = "it is secret")]
+pub struct Invitation {
     name: [u8; 16],
     secret: [u8; 16],
 }
 
 /// The listening end of a handover.
-pub(crate) struct Host {
+#[allow(missing_debug_implementations, reason = "it has a secret")]
+pub struct Host {
     listener: OwnedFd,
     secret: [u8; 16],
 }
 
 /// A rank's role in the handover.
-pub(crate) enum Role {
+#[allow(missing_debug_implementations, reason = "a host has a secret")]
+pub enum Role {
+    /// It has the socket.
     Host(Host),
+    /// It has been given the descriptor.
     Guest(OwnedFd),
 }
 
@@ -57,12 +62,13 @@ fn is_same_user(connection: &OwnedFd) -> bool {
 }
 
 impl Invitation {
-    pub(crate) fn random() -> io::Result<Self> {
+    /// One that nobody else has.
+    pub fn random() -> io::Result<Self> {
         crate::base::system::random::<32>().map(bytemuck::must_cast)
     }
 
     /// For tests: ranks of one machine that give different numbers do not find each other.
-    pub(super) fn on(self, made_up_node: u64) -> Self {
+    pub fn on(self, made_up_node: u64) -> Self {
         Self { name: (u128::from_le_bytes(self.name) ^ u128::from(made_up_node)).to_le_bytes(), ..self }
     }
 
@@ -83,7 +89,7 @@ impl Invitation {
     }
 
     /// Becomes the host or gets the descriptor from it. If the host fails first, another takes its place.
-    pub(crate) fn host_or_fetch(&self) -> io::Result<Role> {
+    pub fn host_or_fetch(&self) -> io::Result<Role> {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
         let no_host = [ConnectionRefused, ConnectionReset, BrokenPipe, UnexpectedEof];
         let began = Instant::now();
@@ -128,7 +134,7 @@ impl Invitation {
 impl Host {
     /// Gives `descriptor` to every guest with the secret, from a thread that lasts while `work` runs.
     /// If serving fails the socket closes, so that no guest is left waiting.
-    pub(crate) fn serve_during<R>(self, descriptor: BorrowedFd, work: impl FnOnce() -> R) -> io::Result<R> {
+    pub fn serve_during<R>(self, descriptor: BorrowedFd, work: impl FnOnce() -> R) -> io::Result<R> {
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
         let stopped = stop.as_fd();
         std::thread::scope(|scope| {

@@ -9,8 +9,6 @@ pub(crate) mod domains;
 mod exits;
 pub(crate) mod handover;
 pub(crate) mod inbox;
-mod job_header;
-mod join;
 pub(crate) mod machine;
 #[cfg(any(loom, unicomm_sanitize))]
 mod one_mapping;
@@ -25,7 +23,7 @@ pub(crate) mod team_segment;
 pub(crate) mod tree;
 
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -33,9 +31,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use comm_bytes::internal::{Mapping, MemoryFile};
 use rustix::param::page_size;
 
-pub(crate) use job_header::JobHeader;
-pub use join::ranks_on_this_node;
-pub(crate) use join::{join_node, ring_size};
 use ranges::{Ranges, Slot};
 use rank_table::{CAPACITY, RankTable};
 pub(crate) use region::Region;
@@ -45,6 +40,7 @@ use team_segment::Padded;
 use self::domains::Domain;
 use crate::base::exit_state::CERTAIN;
 use crate::base::seqlock::Seqlock;
+use crate::base::settings::Settings;
 use crate::base::status::LastError;
 
 pub(crate) use crate::base::status::MOST_RANKS;
@@ -120,9 +116,20 @@ impl Shape {
     }
 }
 
+/// A ring that is well above a core's private cache has left its reader's cache by the time it is
+/// written again, which makes the write cheap.
+pub(crate) fn ring_size(settings: &Settings) -> usize {
+    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
+    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
+}
+
+fn too_many_ranks() -> Error {
+    Error::startup(format!("more than {MOST_RANKS} ranks are on one node; use more nodes"))
+}
+
 /// One process's view of the node.
 #[derive(Debug)]
-pub(crate) struct Node {
+pub struct Node {
     file: MemoryFile,
     file_size: u64,
     shape: Shape,
@@ -136,14 +143,22 @@ pub(crate) struct Node {
     token: Box<u64>,
 }
 
+impl AsFd for Node {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
 impl Node {
-    pub(crate) fn create(job_size: usize) -> Result<Self> {
+    /// A node with no rank yet.
+    pub fn create(job_size: usize) -> Result<Self> {
         let file = MemoryFile::create("unicomm", MemoryFile::largest())
             .map_err(|cause| Error::system("create the job's shared memory", cause))?;
         Self::open(file, job_size)
     }
 
-    fn open(file: MemoryFile, job_size: usize) -> Result<Self> {
+    /// The node whose descriptor another process has handed over.
+    pub fn open(file: MemoryFile, job_size: usize) -> Result<Self> {
         let failed = |cause| Error::system("map the job's shared memory", cause);
         let file_size = file.size().map_err(failed)?;
         let shape @ Shape { entries, .. } = Shape::new(job_size, file_size);
@@ -219,10 +234,10 @@ impl Node {
     /// The rank holds a record lock on byte `rank` of the file for as long as it lives. The kernel
     /// drops it however the process ends and children do not inherit it, so peers can ask who lives
     /// with no descriptor per peer. Closing any descriptor of the file drops it too, so there is one.
-    pub(crate) fn register(&self, rank: usize, ring_size: usize) -> Result<()> {
+    pub fn register(&self, rank: usize, settings: &Settings) -> Result<()> {
         let taken =
             || Error::startup(format!("rank {rank} was claimed twice; check how the job is launched"));
-        let index = self.ranks().insert(rank).ok_or_else(join::too_many_ranks)?;
+        let index = self.ranks().insert(rank).ok_or_else(too_many_ranks)?;
         if self.is_here[index].swap(true, Relaxed) {
             return Err(taken());
         }
@@ -240,7 +255,7 @@ impl Node {
             word.store(allowed, Relaxed);
         }
         // Pairs with the acquire in `ring_size_of`.
-        entry.ring_size.store(ring_size as u64, Release);
+        entry.ring_size.store(ring_size(settings) as u64, Release);
         Ok(())
     }
 
@@ -251,11 +266,25 @@ impl Node {
     }
 
     /// The ranks on this node, in ascending order.
-    pub(crate) fn ranks_here(&self) -> impl Iterator<Item = usize> {
+    pub fn ranks_here(&self) -> impl Iterator<Item = usize> {
         let mut ranks =
             Vec::from_iter(self.ranks().ranks().filter(|&rank| self.ring_size_of(rank).is_some()));
         ranks.sort_unstable();
         ranks.into_iter()
+    }
+
+    /// Every rank of the node reads the same roster, so all come to the same result.
+    pub fn check_entries(&self) -> Result<()> {
+        let entries =
+            Vec::from_iter(self.ranks_here().filter_map(|rank| Some((rank, self.ring_size_of(rank)?))));
+        if entries.len() > MOST_RANKS {
+            return Err(too_many_ranks());
+        }
+        let Some([(rank, own), (peer, theirs)]) = entries.array_windows().find(|[a, b]| a.1 != b.1) else {
+            return Ok(());
+        };
+        let found = format!("rank {rank} has {own} bytes and rank {peer} has {theirs}");
+        Err(Error::setting("UNICOMM_RING_SIZE", found + "; give all ranks the same value"))
     }
 
     pub(crate) fn set_domain(&self, rank: usize, domain: Domain) {

@@ -6,7 +6,8 @@ mod tests;
 
 use std::path::Path;
 
-use comm_core::internal::{Census, Link, WireUp};
+use comm_backend::Census;
+use comm_core::internal::{Link, WireUp};
 use comm_core::{LinkChoice, Result};
 
 use self::cards::Cards;

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-use comm_core::internal::Credentials;
+use comm_backend::tcp::Credentials;
 
 use super::interfaces::{Interface, Standing};
 use super::mute::Ports;

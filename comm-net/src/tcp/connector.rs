@@ -9,8 +9,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use comm_backend::tcp::{Events, Partial, say};
-use comm_core::internal::{Answer, Claim, Credentials, Greeting, Loss, SignedClaim, Verdict};
+use comm_backend::tcp::{Answer, Claim, Credentials, Events, Greeting, Partial, SignedClaim, Verdict, say};
+use comm_core::internal::Loss;
 
 use super::address::Ways;
 use super::mute::{Listener, MuteCheck, Ports};

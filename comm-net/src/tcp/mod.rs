@@ -20,8 +20,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use comm_backend::tcp::{Acceptor, Caller, Events, NO_TIME, Source};
-use comm_core::internal::{Addresses, ByRank, Closing, Head, Link, Loss, Sink, Verdict};
+use comm_backend::tcp::{Acceptor, Caller, Events, NO_TIME, Source, Verdict};
+use comm_core::internal::{Addresses, ByRank, Closing, Head, Link, Loss, Sink};
 use comm_core::{Error, Result};
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;

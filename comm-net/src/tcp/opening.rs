@@ -4,8 +4,8 @@ use std::io;
 use std::time::Instant;
 
 use comm_backend::reserve_descriptors;
-use comm_backend::tcp::{Acceptor, Events, MOST_STRANGERS};
-use comm_core::internal::{Addresses, ByRank, Claim, Closing, Link, WireUp, random};
+use comm_backend::tcp::{Acceptor, Claim, Events, MOST_STRANGERS};
+use comm_core::internal::{Addresses, ByRank, Closing, Link, WireUp, random};
 use comm_core::{Error, Result};
 
 use super::address::{EndpointAddress, MOST_ADDRESSES, Ways};

@@ -8,7 +8,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 
-use comm_core::internal::{Credentials, Settings};
+use comm_backend::tcp::Credentials;
+use comm_core::internal::Settings;
 use comm_core::{Error, Result};
 
 use super::key_file::{self, KeyFile};

@@ -3,7 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use comm_backend::launchers::{Environment, SLURM, TORCHRUN};
-use comm_core::internal::{Answer, Claim, Credentials, Greeting, Settings, SignedClaim, Verdict};
+use comm_backend::tcp::{Answer, Claim, Credentials, Greeting, SignedClaim, Verdict};
+use comm_core::internal::Settings;
 use comm_fuzz::{Input, Part, Seed};
 use hmac_sha256::Hash;
 

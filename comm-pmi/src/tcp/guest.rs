@@ -6,8 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use comm_backend::tcp::{Partial, say};
-use comm_core::internal::{Claim, Credentials, Verdict};
+use comm_backend::tcp::{Claim, Credentials, Partial, Verdict, say};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};

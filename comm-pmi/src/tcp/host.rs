@@ -9,8 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use comm_backend::tcp::{Acceptor, Caller, Events, MOST_STRANGERS, NO_TIME, Policy, Source, local_address};
-use comm_core::internal::{Answer, Claim, Credentials, Verdict};
+use comm_backend::tcp::{
+    Acceptor, Answer, Caller, Claim, Credentials, Events, MOST_STRANGERS, NO_TIME, Policy, Source, Verdict,
+    local_address,
+};
 use comm_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;

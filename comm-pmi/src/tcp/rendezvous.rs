@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use comm_backend::launchers::{Announcement, Environment, Known};
-use comm_core::internal::{Claim, Settings, warn};
+use comm_backend::tcp::Claim;
+use comm_core::internal::{Settings, warn};
 use comm_core::{Error, Result};
 
 use super::admission::Admission;

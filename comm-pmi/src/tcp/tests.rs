@@ -9,7 +9,8 @@ use std::thread::{self, JoinHandle};
 
 use comm_backend::ReadSettings;
 use comm_backend::launchers::{self, Variables};
-use comm_core::internal::{Bootstrap, Claim, Credentials, Greeting};
+use comm_backend::tcp::{Claim, Credentials, Greeting};
+use comm_core::internal::Bootstrap;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::admission::Admission;
@@ -253,7 +254,7 @@ fn a_proof_serves_only_the_connection_that_it_was_made_for() {
     assert_eq!(credentials.verify(&greeting, &signed).unwrap().rank, 1);
     assert!(credentials.verify(&later, &signed).is_none());
     let answer =
-        Credentials::new(b"job", b"other").answer(&greeting, &signed, comm_core::internal::Verdict::Admitted);
+        Credentials::new(b"job", b"other").answer(&greeting, &signed, comm_backend::tcp::Verdict::Admitted);
     assert!(credentials.read_answer(&greeting, &signed, &answer).is_none());
     signed[0] = 2;
     assert!(credentials.verify(&greeting, &signed).is_none());

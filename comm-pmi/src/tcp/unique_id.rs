@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use comm_backend::ReadSettings;
-use comm_core::internal::{Bootstrap, Claim, Origin, Settings};
+use comm_backend::tcp::Claim;
+use comm_core::internal::{Bootstrap, Origin, Settings};
 use comm_core::{Error, Result};
 use hmac_sha256::Hash;
 

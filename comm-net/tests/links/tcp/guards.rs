@@ -4,8 +4,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use comm_backend::tcp::{Answer, Claim, Credentials, Greeting, Verdict};
 use comm_core::Error;
-use comm_core::internal::{Answer, Claim, Credentials, Greeting, LONGEST_BODY, Loss, Verdict};
+use comm_core::internal::{LONGEST_BODY, Loss};
 
 use super::{address_of, on_loopback, why_unreachable};
 use crate::rig::{Frame, Rank, drive, drive_for, pass, start};

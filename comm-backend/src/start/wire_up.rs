@@ -3,16 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::base::settings::{LinkChoice, Settings};
-use crate::base::system::lock;
-use crate::net::Network;
-use crate::seam::bootstrap::SharedBootstrap;
-use crate::seam::census::{Census, fetch, malformed};
-use crate::seam::link::{Addresses, Link, WireUp};
-use crate::shm::{JobHeader, Node};
-use crate::{Error, Result};
+use comm_core::internal::{Addresses, Link, Links, Node, Settings, SharedBootstrap, WireUp, lock};
+use comm_core::{Error, LinkChoice, Result};
 
-pub(crate) const KEY: &str = "unicomm-address";
+use super::census::{Census, fetch, malformed};
+use super::job_header::JobHeader;
+
+pub(super) const KEY: &str = "unicomm-address";
 
 /// The kinds of value that are an error's message. Any other kind is a link's variant, and the value its address.
 const BAD_SETTING: &str = "!setting";
@@ -29,12 +26,12 @@ fn addresses_in((kind, value): (String, Vec<u8>)) -> Result<[Vec<u8>; 2]> {
 }
 
 /// Collective, in a job whose ranks are not all on one node, be it because some could not join theirs.
-pub(crate) fn wire_up(
+pub(super) fn wire_up(
     shared: &SharedBootstrap,
     (node, header): (&Result<Arc<Node>>, &JobHeader),
     settings: &Settings,
     mut open: impl FnMut(&WireUp<'_>, &mut Census<'_>) -> Result<Box<dyn Link>>,
-) -> Result<Network> {
+) -> Result<Links> {
     let ended = || Error::startup("this rank has left the job");
     let mut locked = lock(shared);
     let bootstrap = locked.as_deref_mut().ok_or_else(ended)?;
@@ -51,13 +48,11 @@ pub(crate) fn wire_up(
         let (link, tcp) = (opened?, &Settings { link: LinkChoice::Tcp, ..settings.clone() });
         let lifelines = (settings.keep_going && link.name() != "mpi")
             .then(|| open(&WireUp { rank, size, secret: &secret, settings: tcp }, &mut census));
-        Ok((link, lifelines.transpose()?, node))
+        Ok((link, lifelines.transpose()?))
     });
     let summary = match &opened {
-        Ok((link, None, _)) => {
-            census.take(KEY, &format!("{} {}", link.name(), link.variant()), &link.address())
-        }
-        Ok((link, Some(lifelines), _)) => {
+        Ok((link, None)) => census.take(KEY, &format!("{} {}", link.name(), link.variant()), &link.address()),
+        Ok((link, Some(lifelines))) => {
             let both = postcard::to_allocvec(&[link.address(), lifelines.address()]).unwrap_or_default();
             census.take(KEY, &format!("{} {}{WITH_LIFELINES}", link.name(), link.variant()), &both)
         }
@@ -65,7 +60,7 @@ pub(crate) fn wire_up(
         Err(error) => census.take(KEY, FAILURE, error.to_string().as_bytes()),
     };
     drop(locked);
-    let ((mut link, lifelines, node), (nodes, examples)) = (opened?, summary?);
+    let ((mut link, mut lifelines), (nodes, examples)) = (opened?, summary?);
     let failures = [BAD_SETTING, FAILURE].into_iter().filter_map(|kind| Some((examples.get(kind)?, kind)));
     if let Some(((peer, message), kind)) = failures.min() {
         let message = String::from_utf8_lossy(message);
@@ -94,10 +89,6 @@ pub(crate) fn wire_up(
     if let Some(peer) = from_opposite.find(|peer| on_node.binary_search(peer).is_err()) {
         link.introduce(peer);
     }
-    let network = Network::new(link, node, rank, size, nodes)?;
-    if let Some(mut lifelines) = lifelines {
-        lifelines.start(addresses(Vec::new(), 1))?;
-        network.add_lifelines(lifelines);
-    }
-    Ok(network)
+    lifelines.iter_mut().try_for_each(|lifelines| lifelines.start(addresses(Vec::new(), 1)))?;
+    Ok(Links { link, lifelines, nodes })
 }

@@ -14,9 +14,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use comm_core::internal::random;
 use hmac_sha256::{HMAC, Hash};
-
-use crate::base::system::random;
 
 const MAGIC: &[u8; 7] = b"unicomm";
 const VERSION: u8 = 2;

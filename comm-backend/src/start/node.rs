@@ -4,33 +4,24 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::handover::{Host, Invitation, Role};
-use super::{JobHeader, MOST_RANKS, Node, machine};
-use crate::base::settings::Settings;
-use crate::base::system::lock;
-use crate::seam::bootstrap::Bootstrap;
-use crate::{Error, Result};
+use comm_core::internal::{Bootstrap, Host, Invitation, Node, Role, Settings, lock};
+use comm_core::{Error, Result};
+
+use super::job_header::JobHeader;
 
 /// That leaves each rank 36 bits of the 56 in the name of a team or a window.
 const MOST_IN_JOB: usize = 1 << 20;
-
-/// A ring that is well above a core's private cache has left its reader's cache by the time it is
-/// written again, which makes the write cheap.
-pub(crate) fn ring_size(settings: &Settings) -> usize {
-    let fitted = || (2 * machine::private_cache_size()).clamp(2 << 20, 4 << 20);
-    settings.ring_size.unwrap_or_else(fitted).next_power_of_two()
-}
 
 /// Joins this process to its node. Whoever binds the job's socket first hosts the node, and whoever
 /// reaches that socket is on it, whatever the launcher believes. A job of one rank has no job header.
 ///
 /// The inner error is this rank's alone. It has made both fences, and has yet to tell the others.
-pub(crate) fn join_node(
+pub(super) fn join_node(
     bootstrap: &mut dyn Bootstrap,
     settings: &Settings,
     made_up_node: u64,
 ) -> Result<(Result<Arc<Node>>, Option<JobHeader>)> {
-    let (rank, size, ring_size) = (bootstrap.rank(), bootstrap.size(), ring_size(settings));
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
     if rank >= size || size > MOST_IN_JOB {
         return Err(Error::startup(format!(
             "{} says that this is rank {rank} of {size}; a rank must be below the size, and the size at most \
@@ -40,7 +31,7 @@ pub(crate) fn join_node(
     }
     if size == 1 {
         let node = Arc::new(Node::create(1)?);
-        return node.register(0, ring_size).map(|()| (Ok(node), None));
+        return node.register(0, settings).map(|()| (Ok(node), None));
     }
 
     let (header, is_readable) = JobHeader::publish(bootstrap, settings)?;
@@ -48,8 +39,8 @@ pub(crate) fn join_node(
     let node = is_readable.and_then(|()| {
         let (node, host) = open_once(header.invitation.on(made_up_node), rank, size)?;
         let mut register_and_fence =
-            || fenced = Some(node.register(rank, ring_size).and_then(|()| bootstrap.fence(false)));
-        match host.map(|host| host.serve_during(node.file.as_fd(), &mut register_and_fence)) {
+            || fenced = Some(node.register(rank, settings).and_then(|()| bootstrap.fence(false)));
+        match host.map(|host| host.serve_during(node.as_fd(), &mut register_and_fence)) {
             None => register_and_fence(),
             Some(Err(cause)) if node.ranks_here().count() < size => return Err(cannot_share(rank, cause)),
             Some(_) => {}
@@ -86,24 +77,4 @@ fn open_once(invitation: Invitation, rank: usize, size: usize) -> Result<(Arc<No
 
 fn cannot_share(rank: usize, cause: io::Error) -> Error {
     Error::system(format!("share memory between rank {rank} and the others"), cause)
-}
-
-pub(super) fn too_many_ranks() -> Error {
-    Error::startup(format!("more than {MOST_RANKS} ranks are on one node; use more nodes"))
-}
-
-impl Node {
-    /// Every rank of the node reads the same roster, so all come to the same result.
-    pub(crate) fn check_entries(&self) -> Result<()> {
-        let entries =
-            Vec::from_iter(self.ranks_here().filter_map(|rank| Some((rank, self.ring_size_of(rank)?))));
-        if entries.len() > MOST_RANKS {
-            return Err(too_many_ranks());
-        }
-        let Some([(rank, own), (peer, theirs)]) = entries.array_windows().find(|[a, b]| a.1 != b.1) else {
-            return Ok(());
-        };
-        let found = format!("rank {rank} has {own} bytes and rank {peer} has {theirs}");
-        Err(Error::setting("UNICOMM_RING_SIZE", found + "; give all ranks the same value"))
-    }
 }

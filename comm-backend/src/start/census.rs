@@ -4,31 +4,11 @@
 
 use std::collections::BTreeMap;
 
-use super::bootstrap::Bootstrap;
-use crate::{Error, Result};
-
-/// The ranks of a node, as runs of a first rank, a stride and a count. Launchers' layouts take one run or few.
-pub(crate) type Runs = Vec<[u32; 3]>;
+use comm_core::internal::{Bootstrap, Runs, ranks_in, runs_of};
+use comm_core::{Error, Result};
 
 /// Some nodes, and for each kind of value on them: the lowest rank with such a value, and its value.
 type Summary = (Vec<Runs>, BTreeMap<String, (usize, Vec<u8>)>);
-
-/// `ranks` ascend.
-pub(crate) fn runs_of(ranks: impl IntoIterator<Item = usize>) -> Runs {
-    let mut runs = Runs::new();
-    for rank in ranks.into_iter().map(|rank| rank as u32) {
-        match runs.last_mut() {
-            Some([first, stride, count @ 1]) => (*stride, *count) = (rank - *first, 2),
-            Some([first, stride, count]) if rank == *first + *stride * *count => *count += 1,
-            _ => runs.push([rank, 1, 1]),
-        }
-    }
-    runs
-}
-
-pub(crate) fn ranks_in(runs: &Runs) -> impl Iterator<Item = usize> {
-    runs.iter().flat_map(|run| (0..run[2] as usize).map(|step| run[0] as usize + step * run[1] as usize))
-}
 
 /// A rank's means to take part in one.
 pub struct Census<'a> {
@@ -96,13 +76,13 @@ impl std::fmt::Debug for Census<'_> {
 }
 
 /// The kind and the value that `rank` gave to a census.
-pub(crate) fn fetch(bootstrap: &mut dyn Bootstrap, rank: usize, key: &str) -> Result<(String, Vec<u8>)> {
+pub(super) fn fetch(bootstrap: &mut dyn Bootstrap, rank: usize, key: &str) -> Result<(String, Vec<u8>)> {
     let entry = bootstrap.get(rank, key)?;
     let mut parts = entry.splitn(2, |&byte| byte == 0).map(Vec::from);
     Ok((String::from_utf8_lossy(&parts.next().unwrap_or_default()).into(), parts.next().unwrap_or_default()))
 }
 
-pub(crate) fn malformed(cause: impl std::fmt::Display) -> Error {
+pub(super) fn malformed(cause: impl std::fmt::Display) -> Error {
     Error::startup(format!(
         "the ranks' lists of who is on which node do not fit together: {cause}; see the other ranks' errors"
     ))

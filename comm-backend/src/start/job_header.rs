@@ -1,28 +1,25 @@
 //! What rank 0 tells all others before anything else: the job's secrets, and what they must agree with.
 
 use bytemuck::{Pod, Zeroable};
-
-use super::handover::Invitation;
-use crate::base::settings::{LinkChoice, Settings};
-use crate::seam::bootstrap::Bootstrap;
-use crate::{Error, Result};
+use comm_core::internal::{Bootstrap, Invitation, Settings};
+use comm_core::{Error, LinkChoice, Result};
 
 /// The same in every version, so that ranks of different ones can tell.
 const KEY: &str = "unicomm-charter";
 
 /// Ranks of different versions may lay out shared memory and frames differently.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 const LINKS: [LinkChoice; 4] = [LinkChoice::Auto, LinkChoice::Tcp, LinkChoice::Mpi, LinkChoice::Ucx];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct JobHeader {
+pub(super) struct JobHeader {
     /// An index into `LINKS`. It comes first in every version, since it decides which fences follow.
     link: u64,
     pub(super) invitation: Invitation,
     /// What the secret of the link is made from.
-    pub(crate) secret: [u8; 32],
+    pub(super) secret: [u8; 32],
     /// The setting, or 0 for `auto`, which may come to different sizes on different nodes.
     ring_size: u64,
 }
@@ -68,12 +65,12 @@ impl JobHeader {
         header.filter(is_readable).ok_or_else(|| Error::startup(found + advice))
     }
 
-    pub(crate) fn link(&self) -> LinkChoice {
+    pub(super) fn link(&self) -> LinkChoice {
         LINKS[self.link as usize]
     }
 
     /// Fails if this rank's settings are not rank 0's, where they must be.
-    pub(crate) fn check(&self, rank: usize, settings: &Settings) -> Result<()> {
+    pub(super) fn check(&self, rank: usize, settings: &Settings) -> Result<()> {
         let shown = |header: &Self| {
             let ring_size =
                 if header.ring_size == 0 { "auto".into() } else { format!("{} bytes", header.ring_size) };
