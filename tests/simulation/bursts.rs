@@ -68,7 +68,8 @@ fn a_burst_arrives_in_order_while_its_rank_is_away() {
         let flag = team.alloc_atomic::<u64>(1)?;
         // Short and long ones take different ways.
         let message = |number: u64| vec![number; [1, 0, 2048, 1, 2049, 1, 1][number as usize % 7]];
-        for count in [2, 3, 20, 2, 300] {
+        // The equal ones make the rank expect more than the next one has.
+        for count in [2, 3, 20, 4, 4, 4, 4, 1, 2, 300] {
             both.wait();
             if team.rank() == 0 {
                 (0..count).try_for_each(|number| team.send(&message(number), 1, 0))?;

@@ -5,6 +5,7 @@
 
 mod bursts;
 mod held_up;
+mod in_flight;
 mod link;
 mod locks;
 mod native;

@@ -2,6 +2,7 @@
 
 pub(crate) mod atom;
 pub(crate) mod background;
+pub(crate) mod bursts;
 pub(crate) mod by_rank;
 pub(crate) mod copy;
 pub(crate) mod error;

@@ -301,9 +301,9 @@ impl<'a> Collectives<'a> {
     ) -> Result<Ticket> {
         let mut engine = self.engine(signature.name())?;
         // SAFETY: the caller's promise.
-        let ticket = unsafe { engine.enqueue(self.group(), signature, self.caller.site(), task) };
-        engine.progress(self.group(), self.state.endpoint_ref());
-        Ok(ticket)
+        Ok(unsafe {
+            engine.start((self.group(), self.state.endpoint_ref()), signature, self.caller.site(), task)
+        })
     }
 
     /// Turns down a collective's arguments. The rank still takes part in its first round,

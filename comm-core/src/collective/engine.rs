@@ -87,9 +87,9 @@ impl Engine {
     /// # Safety
     /// As for [`Collectives::start`](super::Collectives::start).
     #[inline(always)]
-    pub(super) unsafe fn enqueue(
+    pub(super) unsafe fn start(
         &mut self,
-        group: &Group,
+        (group, endpoint): (&Group, EndpointRef<'_>),
         signature: Signature,
         site: Site,
         (task, epilogue): (Task, Option<Epilogue<'static>>),
@@ -114,14 +114,25 @@ impl Engine {
             }
             _ => Work::Sequence(Box::new(Sequence::new(task))),
         };
+        let is_held = self.across.as_mut().is_some_and(|across| {
+            across.followers.push((group, &across.nodes), (signature, task), epilogue.is_some())
+        });
         self.queue.push_back((signature, site, work, epilogue));
-        Ticket(self.finished + self.queue.len() as u64 - 1)
+        let ticket = Ticket(self.finished + self.queue.len() as u64 - 1);
+        if !is_held {
+            self.advance_queue(group, endpoint);
+        }
+        self.across.iter_mut().for_each(|across| across.followers.note_started());
+        ticket
     }
 
     /// Moves the queue along, and says whether it moved.
     #[inline]
     pub(super) fn progress(&mut self, group: &Group, endpoint: EndpointRef<'_>) -> bool {
-        !self.queue.is_empty() && self.advance_queue(group, endpoint)
+        !self.queue.is_empty() && {
+            self.across.iter_mut().for_each(|across| across.followers.end_burst());
+            self.advance_queue(group, endpoint)
+        }
     }
 
     fn advance_queue(&mut self, group: &Group, mut endpoint: EndpointRef<'_>) -> bool {

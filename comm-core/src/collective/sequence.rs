@@ -117,6 +117,9 @@ impl Sequence {
     fn go_on(&mut self, turn: &mut Turn<'_>, mut across: Option<&mut Across>) -> Result<bool> {
         let group = turn.group;
         if !std::mem::replace(&mut self.has_begun, true) {
+            if across.as_mut().is_some_and(|across| across.followers.pop()) {
+                return Ok(true);
+            }
             match (self.task, &across) {
                 (Task::Fold(folding), None)
                     if folding.op.element > longest_element(&group.segment.layout) =>

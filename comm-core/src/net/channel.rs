@@ -56,6 +56,8 @@ pub(super) struct Channel {
     pub(super) shared: SharedWords,
     pub(super) recovery: Recovery,
     pub(super) windows: BTreeSet<WindowId>,
+    /// How many requests its transfers have.
+    pub(super) requests: usize,
 }
 
 impl Channel {
@@ -113,8 +115,8 @@ impl LockedLink {
         let (cause, exit_state) = (departure.rank as u64, departure.exit_state as u64);
         let frame = Frame::Depart { team, cause, exit_state };
         (channel.own_departure, channel.completions) = (Some(frame), VecDeque::new());
-        while let Some(&(_, token)) = self.state.team_requests.range((team, 0)..(team + 1, 0)).next() {
-            self.withdraw(token);
+        if channel.requests > 0 {
+            self.withdraw_all_of(team);
         }
         self.close_windows_of(team);
         // A withdrawal polls, which can bring more peers into contact.

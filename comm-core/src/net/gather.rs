@@ -1,8 +1,9 @@
 //! Gathers the short frames of a burst, so that those for one peer share a system call.
 //!
 //! A *burst* is the program's messages and one-sided calls, for as long as they follow each other closely and with no wait.
-//! Its first frame to each peer goes at once, except in a tight loop of bursts. The others are copied into that peer's *batch*, and count as sent. A batch
-//! goes as one frame: when it is full, with a frame that cannot wait, at the next wait, or when the timer ends.
+//! Its first frame to each peer goes at once, unless the bursts before make it likely that more will follow. The others are
+//! copied into that peer's *batch*, and count as sent. A batch goes as one frame: when it is full or as long as expected, with
+//! a frame that cannot wait, at the next wait, or when the timer ends.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use super::request::Keep;
 use super::{Frame, Lent, LockedLink, Network};
+use crate::base::bursts::{Bursts, PAUSE};
 use crate::base::copy::Copier;
 use crate::base::tiny::or_tiny;
 use crate::seam::link::Head;
@@ -22,20 +24,15 @@ use crate::seam::link::Head;
 const LONGEST_GATHERED: usize = or_tiny(16 << 10, 1 << 10);
 pub(super) const LONGEST_BATCH: usize = or_tiny(56 << 10, 4 << 10);
 
-/// A pause of this length ends a burst. It is about what a frame costs over TCP.
-const PAUSE: Duration = Duration::from_micros(10);
-
 /// How long a frame stays in a batch at most, if the rank does not wait.
 const LONGEST_STAY: Duration = Duration::from_micros(400);
 
-/// A burst to one peer that is this short gains nothing by gathering, if a wait or else the timer has to send its batch.
-/// So the next burst sends that many frames at once.
-const SHORT_BEFORE_WAIT: u32 = 2;
-const SHORT_BEFORE_TIMER: u32 = 8;
+/// A burst to one peer that is this short gains nothing by gathering, if the timer has to send its batch. So the next burst
+/// sends that many frames at once. Longer ones count as alike.
+const FEW_FRAMES: u32 = 8;
 
-/// After so many longer bursts in a row, with no end of the timer in between, the rank is in a loop of
-/// them. The first frame is then gathered too, which saves a third of the system calls.
-const LOOP_AFTER: u32 = 4;
+/// If the timer has had to send a burst's first frame, so many bursts send theirs at once.
+const BURSTS_AFTER_MISS: i32 = 64;
 
 /// With so many batches for a peer still in the link, its frames are no longer copied, and their callers wait.
 const MOST_UNSENT: usize = 8;
@@ -89,6 +86,9 @@ pub(super) struct Gathering {
     /// The number of the burst, and when the link last took a frame of it.
     burst: u64,
     sent_at: Option<Instant>,
+    /// When it began, and whether that was so soon after the last one that both can share a setting of the timer.
+    began_at: Option<Instant>,
+    is_in_loop: bool,
     /// The peers whose batches the timer is set for.
     peers: Vec<usize>,
     /// Empty vectors, for batches that go and that come.
@@ -102,21 +102,29 @@ pub(super) struct Batch {
     bytes: Vec<u8>,
     last: Record,
     is_listed: bool,
-    /// The last burst that had frames for the peer, and how many.
+    /// The last burst that had frames for the peer.
     burst: u64,
-    frames: u32,
-    /// How many frames of a burst go at once, if more than the first.
+    frames: Bursts,
+    /// How many frames of a burst go at once, if nothing is expected of it and that is more than the first.
     at_once: u32,
-    /// How many long bursts there have been in a row.
-    streak: u32,
     /// How many earlier batches the link has not finished with.
     pub(super) unsent: usize,
 }
 
 impl Gathering {
     pub(super) fn new() -> Self {
-        let (timer, timer_set_at, burst, sent_at, peers, spare) = Default::default();
-        Self { timer, timer_set_at, burst, sent_at, peers, spare, copier: Copier::cached() }
+        let (timer, timer_set_at, burst, sent_at, began_at, is_in_loop, peers, spare) = Default::default();
+        Self {
+            timer,
+            timer_set_at,
+            burst,
+            sent_at,
+            began_at,
+            is_in_loop,
+            peers,
+            spare,
+            copier: Copier::cached(),
+        }
     }
 
     pub(super) fn take_spare(&mut self) -> Vec<u8> {
@@ -137,16 +145,20 @@ impl Gathering {
     #[inline]
     fn holds_back(&mut self, peer: usize, batch: &mut Batch) -> bool {
         if self.peers.is_empty() && self.sent_at.is_none_or(|then| then.elapsed() > PAUSE) {
-            self.burst += 1;
+            let now = Instant::now();
+            self.is_in_loop = self.began_at.replace(now).is_some_and(|then| now - then < LONGEST_STAY / 2);
+            (self.burst, self.sent_at) = (self.burst + 1, Some(now));
         }
-        let is_same_burst = std::mem::replace(&mut batch.burst, self.burst) == self.burst;
-        if !is_same_burst {
-            // A loop of bursts keeps setting the timer, and never lets it end.
-            let is_loop = batch.frames > SHORT_BEFORE_TIMER && self.timer_set_at.is_some();
-            (batch.streak, batch.frames) = (if is_loop { batch.streak.saturating_add(1) } else { 0 }, 0);
+        if std::mem::replace(&mut batch.burst, self.burst) != self.burst {
+            batch.frames.begin(FEW_FRAMES);
         }
-        batch.frames = batch.frames.saturating_add(1);
-        let is_held = batch.frames > batch.at_once.max(1) || batch.streak >= LOOP_AFTER;
+        batch.frames.count();
+        let is_held = match batch.frames.expected() {
+            _ if batch.frames.is_complete() => false,
+            // Two frames need no timer otherwise, and a setting of its own costs as much as one of them.
+            Some(frames) if frames > 2 || self.is_in_loop => true,
+            _ => batch.frames.len > batch.at_once.max(1),
+        };
         let Some(timer) = self.timer.as_ref().filter(|_| is_held) else { return false };
         if self.peers.is_empty() {
             timer.has_batches.store(true, Relaxed);
@@ -184,20 +196,25 @@ impl LockedLink {
             }
             (batch.bytes, batch.last) = (gathering.take_spare(), Record::default());
         }
+        if timing == Timing::Now && batch.is_listed {
+            // A flush, for example. The next burst's batch should wait for it too.
+            batch.frames.count();
+        }
         let &[a, b, c, d, e, f] = head;
         batch.bytes.reserve(len);
-        let (record, last) = ([a, b, c, d, e, f, body.len() as u64], &mut batch.last);
-        let is_new = |index: &usize| record[*index] != last[*index];
-        batch.bytes.push((0..record.len()).filter(is_new).map(|index| 1 << index).sum());
-        (0..record.len())
-            .filter(is_new)
-            .for_each(|index| batch.bytes.extend_from_slice(&record[index].to_le_bytes()));
-        *last = record;
-        // SAFETY: the caller's promise, and room for the body has just been reserved.
+        // SAFETY: the caller's promise, and room for the longest record and the body has just been reserved.
         unsafe {
-            let end = batch.bytes.len();
-            gathering.copier.copy(batch.bytes.as_mut_ptr().add(end), body.as_ptr().cast(), body.len());
-            batch.bytes.set_len(end + body.len());
+            let start = batch.bytes.as_mut_ptr().add(batch.bytes.len());
+            let (mut changed, mut end) = (0, start.add(1));
+            for (index, word) in [a, b, c, d, e, f, body.len() as u64].into_iter().enumerate() {
+                if std::mem::replace(&mut batch.last[index], word) != word {
+                    end.cast::<[u8; 8]>().write(word.to_le_bytes());
+                    (changed, end) = (changed | 1 << index, end.add(8));
+                }
+            }
+            start.write(changed);
+            gathering.copier.copy(end, body.as_ptr().cast(), body.len());
+            batch.bytes.set_len(end.offset_from_unsigned(batch.bytes.as_ptr()) + body.len());
         }
         if !may_stay {
             self.send_batch(peer);
@@ -214,11 +231,14 @@ impl LockedLink {
         }
     }
 
-    /// `short` is the longest burst that the next one should send at once.
-    fn send_batches(&mut self, short: u32) {
+    fn send_batches(&mut self, is_overdue: bool) {
         while let Some(peer) = self.state.gathering.peers.pop() {
             let batch = &mut self.state.peers[peer].batch;
-            batch.at_once = if batch.frames <= short && !batch.bytes.is_empty() { batch.frames } else { 0 };
+            let is_late = is_overdue && !batch.bytes.is_empty();
+            batch.at_once = if is_late && batch.frames.len <= FEW_FRAMES { batch.frames.len } else { 0 };
+            if is_late && batch.frames.expected().is_some() {
+                batch.frames.back_off(BURSTS_AFTER_MISS);
+            }
             batch.is_listed = false;
             self.send_batch(peer);
         }
@@ -230,7 +250,7 @@ impl LockedLink {
     pub(super) fn end_burst(&mut self) {
         self.state.gathering.sent_at = None;
         if !self.state.gathering.peers.is_empty() {
-            self.send_batches(SHORT_BEFORE_WAIT);
+            self.send_batches(false);
         }
     }
 
@@ -240,7 +260,7 @@ impl LockedLink {
         // It may have been set again while this thread waited for the lock.
         if gathering.timer_set_at.take_if(|then| then.elapsed() > LONGEST_STAY / 2).is_some() {
             gathering.timer.iter().for_each(|timer| timer.set(Duration::ZERO));
-            self.send_batches(SHORT_BEFORE_TIMER);
+            self.send_batches(true);
             self.state.gathering.note_sent();
         }
     }

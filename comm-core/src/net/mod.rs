@@ -25,12 +25,14 @@ pub(crate) mod scripted;
 mod tests;
 mod window;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
+
+use rustc_hash::FxHashMap;
 
 use self::arrival::Arrivals;
 pub(crate) use self::arrival::{Claim, LONGEST_WHOLE};
@@ -103,9 +105,7 @@ struct NetworkState {
     /// Why the whole link has failed, which is this rank's doing and not its peers'.
     link_failure: Option<Error>,
     windows: BTreeMap<WindowId, Window>,
-    requests: BTreeMap<Token, Request>,
-    /// Those of transfers, by team.
-    team_requests: BTreeSet<(TeamId, Token)>,
+    requests: FxHashMap<Token, Request>,
     /// What the link has not finished with.
     sending: BTreeMap<Token, Sending>,
     last_token: Token,
@@ -254,8 +254,7 @@ impl NetworkState {
             turns: Turns::default(),
             link_failure: None,
             windows: BTreeMap::new(),
-            requests: BTreeMap::new(),
-            team_requests: BTreeSet::new(),
+            requests: FxHashMap::default(),
             sending: BTreeMap::new(),
             last_token: 0,
             outbox: Vec::new(),

@@ -1,5 +1,6 @@
 //! Sending frames, and keeping track of the memory that is lent to the link meanwhile.
 
+use std::collections::BTreeSet;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
@@ -238,6 +239,16 @@ impl LockedLink {
         }
     }
 
+    #[cold]
+    pub(super) fn withdraw_all_of(&mut self, team: TeamId) {
+        let is_its = |request: &Request| matches!(request.owner, Owner::Transfer(owner, _) if owner == team);
+        let requests = self.state.requests.iter().filter(|(_, request)| is_its(request));
+        // In the order in which the link has them.
+        BTreeSet::from_iter(requests.map(|(&token, _)| token))
+            .into_iter()
+            .for_each(|token| self.withdraw(token));
+    }
+
     /// Takes back what it can of a request's memory, and says whether the link has none of it left.
     fn let_go(&mut self, peer: usize, request: Token, last_part: Token) -> bool {
         let Some(link) = &mut self.link else { return true };
@@ -367,19 +378,24 @@ impl NetworkState {
 
     /// All its parts have drawn their tokens by now.
     fn add_request(&mut self, token: Token, request: Request) -> Token {
-        if let Owner::Transfer(team, _) = request.owner {
-            self.team_requests.insert((team, token));
-        }
+        self.count_request(request.owner, 1);
         self.requests.insert(token, Request { last_part: self.last_token, ..request });
         token
     }
 
     fn remove_request(&mut self, token: Token) -> Option<Request> {
         let request = self.requests.remove(&token)?;
-        if let Owner::Transfer(team, _) = request.owner {
-            self.team_requests.remove(&(team, token));
-        }
+        self.count_request(request.owner, -1);
         Some(request)
+    }
+
+    #[inline]
+    fn count_request(&mut self, owner: Owner, change: isize) {
+        if let Owner::Transfer(team, _) = owner
+            && let Some(channel) = self.channels.get_mut(&team)
+        {
+            channel.requests = channel.requests.wrapping_add_signed(change);
+        }
     }
 
     fn add_sending(&mut self, token: Token, peer: usize, request: Token, len: usize, keep: Keep) {

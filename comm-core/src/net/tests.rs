@@ -176,7 +176,7 @@ fn a_long_backlog_is_taken_in_and_given_up() {
         locked.withdraw(sends[step as usize]);
         assert!(locked.is_sending_to(1) && !locked.is_sending_to(2) && !locked.is_using_natively(&[1]));
     }
-    assert!(locked.state.team_requests.is_empty() && locked.state.peers.select(|_| true) == [1]);
+    assert!(locked.state.channels[&0].requests == 0 && locked.state.peers.select(|_| true) == [1]);
 }
 
 /// Runs the calling test again, alone in a process, where `body` must end by an exit with status 0 that becomes 1.

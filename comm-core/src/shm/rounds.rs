@@ -259,6 +259,15 @@ impl RoundBuffer {
         self.arrived == size
     }
 
+    /// The other ranks' slots for the next round, if all have posted it. Their headers are not compared, and the round
+    /// is still to be opened. Its data stays valid until this rank next posts.
+    pub(crate) fn peek<'a>(&mut self, segment: &'a TeamSegment) -> Option<Round<'a>> {
+        let slots = &segment.slots(self.read)[..segment.layout.size];
+        let has_posted = |&rank: &usize| rank == segment.me || slots[rank].is_posted(self.read);
+        self.arrived += (self.arrived..slots.len()).take_while(has_posted).count();
+        (self.arrived == slots.len()).then_some(Round { segment, slots, folded: std::ptr::null() })
+    }
+
     /// Where ranks share cores: how often it is worth looking for the next round before giving up the core. That is
     /// only if all that it waits for are on other cores, since yielding would pass this one round among ranks that wait too.
     pub(crate) fn looks_before_yield(&self, segment: &TeamSegment) -> usize {

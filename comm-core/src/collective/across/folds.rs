@@ -12,9 +12,13 @@ use super::schedule::{Queue, Schedule};
 use super::traffic::bytes;
 use crate::Result;
 use crate::base::reduce::Operator;
+use crate::base::tiny::or_tiny;
 use crate::collective::node::{Fold, Move};
 use crate::collective::task::{Folding, Goal, Pattern};
 use crate::group::Group;
+
+/// In a scattered reduction, the node folds slices of this length one by one where they lie. Shorter ones are packed first.
+const FOLDED_IN_PLACE: usize = or_tiny(64 << 10, 256);
 
 /// The hops of a node, each with the chunks that it keeps and gives. There is a chunk for each corner of the hypercube.
 pub(super) fn halvings(hops: &[Hop], chunks: usize) -> Vec<(Hop, Range<usize>, Range<usize>)> {
@@ -81,8 +85,10 @@ pub(super) fn write(schedule: &mut Schedule, group: &Group, nodes: &Nodes, foldi
     let Folding { op, goal, len, .. } = folding;
     // A piece of a scattered reduction has a slice of every block, so that all ranks get some of each.
     let blocks = if goal == Goal::Scatter { group.size() } else { 1 };
+    // Where no node has a stage of its own and all send at once, nothing overlaps, and each piece only adds a wait.
+    let longest = nodes.piece << usize::from(nodes.largest == 1 && matches!(goal, Goal::All | Goal::Scatter));
     let (block, pieces) =
-        (len / blocks, (len / op.element / blocks).div_ceil((nodes.piece / op.element / blocks).max(1)));
+        (len / blocks, (len / op.element / blocks).div_ceil((longest / op.element / blocks).max(1)));
     let slice = (block / op.element).div_ceil(pieces) * op.element;
     let pieces = block.div_ceil(slice);
     let carriers = if matches!(goal, Goal::All | Goal::Scatter) { nodes.carriers } else { 1 };
@@ -149,36 +155,66 @@ impl Writer<'_> {
         first * piece.slice.len()..(first + count(node)) * piece.slice.len()
     }
 
-    fn reduce(&mut self, piece: &Piece) {
-        let (Folding { op, goal, input, len, .. }, group, nodes) = (self.folding, self.group, self.nodes);
-        let (mut operand, slice, [work, finished]) =
-            (input.wrapping_add(piece.slice.start), piece.slice.len(), self.rooms(piece));
-        let carrier = self.carrier(nodes.own, piece);
-        if goal == Goal::Scatter {
-            // A rank that is alone on its node has nothing more to fold there.
-            let packed = if group.local_size() == 1 && !op.is_widened() { work } else { piece.spare[1] };
-            let (order, first, block) = (self.order.clone(), operand, len / group.size());
-            self.schedule.compute(Queue::Node, move || {
-                for (place, rank) in order.iter().enumerate() {
-                    // SAFETY: the slice lies in each block of the input, and the room has one for each rank.
-                    unsafe {
-                        packed.add(place * slice).copy_from_nonoverlapping(first.add(rank * block), slice)
-                    };
-                }
-            });
-            operand = packed;
+    /// Where the operand has the slice at a place in the order of a scattered piece. Other pieces are one slice.
+    fn operand(&self, piece: &Piece, place: usize) -> *const u8 {
+        let block = self.order.get(place).map_or(0, |rank| rank * (self.folding.len / self.group.size()));
+        self.folding.input.wrapping_add(block + piece.slice.start)
+    }
+
+    /// The slices at `places` in one run, which unless there is only one is a copy at their place in `room`.
+    fn pack(&mut self, piece: &Piece, places: Range<usize>, room: *mut u8) -> *const u8 {
+        if places.len() == 1 {
+            return self.operand(piece, places.start);
         }
+        let (len, room) = (piece.slice.len(), room.wrapping_add(places.start * piece.slice.len()));
+        let (order, first, block) = (
+            self.order.clone(),
+            self.folding.input.wrapping_add(piece.slice.start),
+            self.folding.len / self.group.size(),
+        );
+        self.schedule.compute(Queue::Node, move || {
+            for (place, rank) in order[places].iter().enumerate() {
+                // SAFETY: the slice lies in each block of the input, and the room has one for each rank.
+                unsafe { room.add(place * len).copy_from_nonoverlapping(first.add(rank * block), len) };
+            }
+        });
+        room
+    }
+
+    /// Has the node fold a piece into the carrier's `work`.
+    fn fold_on_node(&mut self, piece: &Piece, carrier: usize, work: *mut u8) {
+        let (op, slice, places) = (self.folding.op, piece.slice.len(), self.order.len().max(1));
+        let run = if slice < FOLDED_IN_PLACE { places } else { 1 };
+        for first in (0..places).step_by(run) {
+            let (goal, out) =
+                (Goal::Root(self.group.local_rank_of(carrier)), work.wrapping_add(op.widened(first * slice)));
+            let on_node = Folding::new(
+                op,
+                goal,
+                self.pack(piece, first..first + run, piece.spare[1]),
+                out,
+                run * slice,
+            );
+            self.schedule.on_node(Fold::of_node(self.group, on_node, true, None));
+        }
+    }
+
+    fn reduce(&mut self, piece: &Piece) {
+        let (Folding { op, goal, .. }, group, nodes) = (self.folding, self.group, self.nodes);
+        let (slice, [work, finished], carrier) =
+            (piece.slice.len(), self.rooms(piece), self.carrier(nodes.own, piece));
         let all = slice * self.order.len().max(1);
-        let on_node = Folding::new(op, Goal::Root(group.local_rank_of(carrier)), operand, work, all);
-        // Such a rank's first hop can read the operand where it is.
-        let mut source = if group.local_size() == 1 && !op.is_widened() { operand } else { work };
-        if group.local_size() > 1 || op.is_widened() {
-            self.schedule.on_node(Fold::of_node(group, on_node, true, None));
+        // A rank that is alone on its node has nothing to fold there, and its first hop reads the operand where it lies.
+        let mut is_in_input = group.local_size() == 1 && !op.is_widened();
+        if goal == Goal::Scatter && is_in_input && slice < FOLDED_IN_PLACE {
+            self.pack(piece, 0..self.order.len(), work);
+            is_in_input = false;
+        } else if !is_in_input {
+            self.fold_on_node(piece, carrier, work);
         }
         if carrier != group.rank {
             return;
         }
-        self.schedule.after(self.schedule.mark(Queue::Node));
         let (chunks, mut halvings) =
             (1 << nodes.cube.levels(), halvings(&nodes.hops, 1 << nodes.cube.levels()));
         let home = if let Goal::Root(root) = goal { Some(nodes.node_of[root] as usize) } else { None };
@@ -200,17 +236,36 @@ impl Writer<'_> {
         };
         let results = |chunks: &Range<usize>| bytes(finished, starts[chunks.start]..starts[chunks.end]);
         for (hop, keep, give) in &halvings {
-            let ([mine, out], theirs) =
-                ([source, work].map(|it| partials(it, keep).cast::<u8>()), piece.theirs);
-            let (peer, len) = (self.carrier(hop.peer(), piece), results(keep).len());
-            self.schedule.recv(peer, bytes(theirs, 0..op.widened(len)));
-            self.schedule.send(peer, partials(source, give));
-            source = work;
+            let (peer, kept) = (self.carrier(hop.peer(), piece), starts[keep.start]..starts[keep.end]);
+            // What it gives, and each run of what it keeps, as an address and the bytes in the piece.
+            let (given, runs) = match (std::mem::take(&mut is_in_input), goal) {
+                (true, Goal::Scatter) => {
+                    let given = self.pack(piece, starts[give.start] / slice..starts[give.end] / slice, work);
+                    let run = |at| (self.operand(piece, at / slice), at..at + slice);
+                    (given, Vec::from_iter(kept.clone().step_by(slice).map(run)))
+                }
+                (is_in_input, _) => {
+                    let source = if is_in_input { self.operand(piece, 0) } else { work.cast_const() };
+                    (
+                        partials(source, give).cast_const().cast(),
+                        vec![(partials(source, keep).cast_const().cast(), kept.clone())],
+                    )
+                }
+            };
+            self.schedule.after(self.schedule.mark(Queue::Node));
+            self.schedule.recv(peer, bytes(piece.theirs, 0..op.widened(kept.len())));
+            self.schedule.send(peer, bytes(given, 0..partials(work, give).len()));
             self.schedule.wait();
-            let [left, right] =
-                if let Hop::Swap { is_left: false, .. } = hop { [theirs, mine] } else { [mine, theirs] };
-            // SAFETY: both hold the partial results for `len` bytes.
-            self.schedule.compute(Queue::Wire, move || unsafe { op.combine_partials(out, left, right, len) });
+            for (mine, run) in runs {
+                let theirs = piece.theirs.wrapping_add(op.widened(run.start - kept.start)).cast_const();
+                let [left, right] =
+                    if let Hop::Swap { is_left: false, .. } = hop { [theirs, mine] } else { [mine, theirs] };
+                let out = work.wrapping_add(op.widened(run.start));
+                // SAFETY: all three hold the partial results for that many bytes.
+                self.schedule.compute(Queue::Wire, move || unsafe {
+                    op.combine_partials(out, left, right, run.len())
+                });
+            }
         }
         let held = halvings.last().map_or(0..0, |(_, keep, _)| keep.clone());
         let (from, to) = (partials(work, &held), results(&held));

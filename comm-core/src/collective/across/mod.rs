@@ -6,6 +6,7 @@
 
 mod exchange;
 mod folds;
+mod followers;
 mod moves;
 mod nodes;
 mod records;
@@ -17,7 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 
-use self::exchange::{Exchange, HEADER, Header, Payload};
+use self::exchange::{Exchange, HEADER, Header, Payload, parts};
+use self::followers::Followers;
 pub(super) use self::nodes::Nodes;
 use self::records::Collect;
 use self::release::Release;
@@ -42,6 +44,8 @@ const HAS_LONG_BLOCKS: u64 = 1;
 const HAS_DROPS: u64 = 2;
 /// A rank has vetoed the call's result.
 const HAS_VETO: u64 = 4;
+/// Only in a release: the result is parts, for the call and its followers.
+const HAS_FOLLOWERS: u64 = 8;
 
 /// Up to this many bytes of records, each rank of a node looks through all for its own.
 const WORTH_SORTING: usize = 512;
@@ -51,6 +55,8 @@ enum Phase {
     #[default]
     Idle,
     Arriving,
+    /// The leader has followers, and waits for its node's offers.
+    Collecting,
     Exchanging,
     Releasing,
     Scheduled,
@@ -71,8 +77,9 @@ struct CallRecord {
 pub(super) struct Across {
     pub(super) nodes: Nodes,
     phase: Phase,
-    /// What goes inline with the header, if anything does.
-    payload: Option<Payload>,
+    /// Whether the task's data goes with the header.
+    is_inline: bool,
+    pub(super) followers: Followers,
     cursor: Cursor,
     fold: Option<Fold>,
     /// In a short scan, the partial result of this node's ranks before this one.
@@ -81,8 +88,8 @@ pub(super) struct Across {
     /// Whether a block on this node is too long to go inline.
     has_long_blocks: bool,
     release: Release,
-    /// Whether this rank has posted the release's first round before reading the arrival.
-    is_ahead: bool,
+    /// Whether this rank has posted its offer of followers, which is its slot in the release's first round.
+    has_offered: bool,
     /// Whether it has done all that the leader needs before the release, and has not slept since.
     is_nap_due: bool,
     schedule: Schedule,
@@ -132,7 +139,6 @@ impl Across {
     ) -> Result<Option<bool>> {
         let (group, is_leader) = (turn.group, turn.group.local_rank == 0);
         loop {
-            let payload = self.payload.unwrap_or(Payload::Joined);
             self.phase = match self.phase {
                 Phase::Idle => self.begin(turn, task).map(|()| Phase::Arriving)?,
                 Phase::Arriving => match self.arrive(turn, task) {
@@ -140,7 +146,7 @@ impl Across {
                     Err(error) if turn.workspace.disagreement.is_none() => return Err(error),
                     Err(_) if !is_leader => self.diagnose(turn),
                     _ if !is_leader => {
-                        self.cursor = Cursor::with_written(std::mem::take(&mut self.is_ahead).into());
+                        self.cursor = Cursor::with_written(1);
                         Phase::Releasing
                     }
                     outcome => {
@@ -148,10 +154,14 @@ impl Across {
                         self.start_exchange(group, signature, reports_drops)
                     }
                 },
-                Phase::Exchanging
-                    if self.exchange.advance(turn, &self.nodes, &mut self.traffic, &payload)? =>
-                {
-                    self.end_exchange(turn, task, &payload)
+                Phase::Collecting => {
+                    let Some(round) = turn.workspace.rounds.peek(&group.segment) else { return Ok(None) };
+                    let folder = &mut turn.workspace.folder;
+                    self.followers.collect((group, &self.nodes), &round, folder, &mut self.exchange);
+                    Phase::Exchanging
+                }
+                Phase::Exchanging if self.exchange.advance(turn, &self.nodes, &mut self.traffic)? => {
+                    self.end_exchange(turn, task)
                 }
                 Phase::Releasing if turn.run(&mut self.cursor, &mut self.release)? => {
                     self.is_nap_due = false;
@@ -177,61 +187,52 @@ impl Across {
 
     fn begin(&mut self, turn: &Turn<'_>, task: &Task) -> Result<()> {
         let (group, nodes) = (turn.group, &self.nodes);
-        self.exchange.reset();
+        let payload = Payload::of(nodes, task);
+        self.exchange.reset(payload.unwrap_or_default());
         self.release.reset();
-        self.has_long_blocks = false;
-        self.payload = match *task {
-            Task::Move(moving)
-                if moving.counts.is_some() || moving.block <= nodes.longest_block(moving.pattern) =>
-            {
-                let is_for_all = matches!(moving.pattern, Pattern::Broadcast { .. } | Pattern::AllGather);
-                Some(if is_for_all { Payload::Joined } else { Payload::Routed })
-            }
-            Task::Fold(Folding { op, goal, input, output, len, .. })
-                if op.widened(len) <= nodes.longest_vector() =>
-            {
-                self.exchange
-                    .mine
-                    .resize(HEADER + if group.local_rank == 0 { op.widened(len) } else { 0 }, 0);
-                let total = self.exchange.mine[HEADER..].as_mut_ptr();
-                let is_apart = goal.is_scan() && op.is_widened() && nodes.own > 0;
-                let own = if is_apart { grow(&mut self.own_prefix, op.widened(len))? } else { output };
-                self.fold = Some(if goal.is_scan() {
-                    Fold::of_node(group, Folding::new(op, goal, input, own, len), is_apart, Some(total))
-                } else {
-                    Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
-                });
-                Some(match goal {
-                    Goal::Root(root) => Payload::Folded(op, len, Some(nodes.node_of[root] as usize)),
-                    Goal::All | Goal::Scatter => Payload::Folded(op, len, None),
-                    _ => Payload::Scanned(op, len),
-                })
-            }
-            _ => None,
-        };
+        (self.is_inline, self.has_long_blocks, self.has_offered) = (payload.is_some(), false, false);
+        if let (&Task::Fold(Folding { op, goal, input, output, len, .. }), true) = (task, self.is_inline) {
+            let mine = &mut self.exchange.first.mine;
+            mine.resize(HEADER + if group.local_rank == 0 { op.widened(len) } else { 0 }, 0);
+            let total = mine[HEADER..].as_mut_ptr();
+            let is_apart = goal.is_scan() && op.is_widened() && nodes.own > 0;
+            let own = if is_apart { grow(&mut self.own_prefix, op.widened(len))? } else { output };
+            self.fold = Some(if goal.is_scan() {
+                Fold::of_node(group, Folding::new(op, goal, input, own, len), is_apart, Some(total))
+            } else {
+                Fold::of_node(group, Folding::new(op, Goal::Root(0), input, total, len), true, None)
+            });
+        }
         Ok(())
     }
 
     fn arrive(&mut self, turn: &mut Turn<'_>, task: &Task) -> Result<bool> {
         let (group, mut collect) = (turn.group, None);
-        let machine: &mut dyn Machine = match (task, &mut self.fold, self.payload) {
-            (Task::Fold(_), Some(fold), Some(_)) => fold,
-            (Task::Move(moving), _, Some(_)) => {
+        let machine: &mut dyn Machine = match (task, &mut self.fold, self.is_inline) {
+            (Task::Fold(_), Some(fold), true) => fold,
+            (Task::Move(moving), _, true) => {
                 let gathered =
-                    (&mut self.exchange.mine, &mut self.release.checksum, &mut self.has_long_blocks);
+                    (&mut self.exchange.first.mine, &mut self.release.checksum, &mut self.has_long_blocks);
                 collect.insert(Collect::new(group, &self.nodes, moving, gathered))
             }
             _ => &mut Barrier,
         };
         let has_arrived = turn.run(&mut self.cursor, machine)?;
         // The release needs nothing from this rank but its slot. With that posted now, the rank need not run in between.
-        if group.local_rank != 0
-            && group.local_size() <= MOST_WITHOUT_TREE
-            && machine.rounds() == 1
-            && !self.is_ahead
-        {
-            turn.workspace.rounds.post(&group.segment, turn.signature.header(), &Draft::new([0; _]), false);
-            (self.is_ahead, self.is_nap_due) = (true, true);
+        let is_early = group.local_size() <= MOST_WITHOUT_TREE && machine.rounds() == 1;
+        if group.local_rank != 0 && (is_early || has_arrived) && !self.has_offered {
+            self.followers.make_offer(group, &self.nodes);
+            let (offer, rounds) = (&self.followers.offer, &mut turn.workspace.rounds);
+            let mut draft = Draft::new([offer.len() as u64, 0, 0, 0]);
+            let room = rounds.room_apart(&group.segment, &mut draft, offer.len());
+            // SAFETY: the room is for that many bytes.
+            unsafe { rounds.writer.write(room, offer.as_ptr(), offer.len()) };
+            rounds.post(&group.segment, turn.signature.header(), &draft, turn.signature.is_refused());
+            (self.has_offered, self.is_nap_due) = (true, is_early);
+            if has_arrived {
+                // The leader may be collecting the offers.
+                group.segment.member(0).control.wake();
+            }
         }
         Ok(has_arrived)
     }
@@ -259,21 +260,32 @@ impl Across {
         if group.segment.header().veto.swap(0, Relaxed) != 0 {
             flags |= HAS_VETO;
         }
-        self.exchange.set_header(Header { signature, checksum: self.release.checksum, flags });
-        Phase::Exchanging
+        let mut header = Header::new(signature);
+        (header.checksum, header.flags) = (self.release.checksum, flags);
+        self.exchange.first.set_header(header);
+        self.followers.make_offer(group, &self.nodes);
+        let is_alone =
+            self.followers.offer.is_empty() || signature == Signature::MISMATCHED || signature.is_refused();
+        if is_alone { Phase::Exchanging } else { Phase::Collecting }
     }
 
-    fn end_exchange(&mut self, turn: &mut Turn<'_>, task: &Task, payload: &Payload) -> Phase {
-        let (group, header, result) = (turn.group, self.exchange.header(), self.exchange.result(payload));
+    fn end_exchange(&mut self, turn: &mut Turn<'_>, task: &Task) -> Phase {
+        let (group, mut header, is_alone) =
+            (turn.group, self.exchange.first.header(), self.exchange.following == 0);
+        let is_routed = is_alone && matches!(self.exchange.first.payload, Payload::Routed);
+        let result = self.exchange.result();
+        header.flags |= if is_alone { 0 } else { HAS_FOLLOWERS };
         let is_shared = match *task {
             Task::Fold(Folding { goal: Goal::Root(root), .. })
-            | Task::Move(Moving { pattern: Pattern::Gather { root }, .. }) => {
+            | Task::Move(Moving { pattern: Pattern::Gather { root }, .. })
+                if is_alone =>
+            {
                 !group.is_remote(root) && root != group.rank
             }
             _ => group.local_size() > 1,
         };
         self.release.load(header, result, is_shared);
-        if is_shared && matches!(payload, Payload::Routed) && result.len() > WORTH_SORTING {
+        if is_shared && is_routed && result.len() > WORTH_SORTING {
             self.release.sort(group, result);
         }
         if header.signature == turn.signature { Phase::Releasing } else { self.diagnose(turn) }
@@ -281,31 +293,44 @@ impl Across {
 
     /// Takes this rank's part of what has come with the header, and writes the schedule for the rest, if there is any.
     fn unload(&mut self, group: &Group, task: &Task) -> Result<bool> {
-        let (me, size, failed) = (group.rank, group.size(), || out_of_step(group.rank_at(0)));
+        let failed = || out_of_step(group.rank_at(0));
         // SAFETY: it lies in a buffer of this rank's, or in the leader's round, and this rank has not posted since.
-        let result = self.release.result.map_or(&[][..], |result| unsafe { &*result });
+        let mut result = self.release.result.map_or(&[][..], |result| unsafe { &*result });
+        if self.release.flags & HAS_FOLLOWERS != 0 {
+            let mut parts = parts(result);
+            result = parts.next().ok_or_else(failed)?.1;
+            for (_, result) in parts {
+                let follower = self.followers.finish_next().ok_or_else(failed)?;
+                self.take_inline(group, &follower, result).ok_or_else(failed)?;
+            }
+        }
+        if let (Task::Move(moving), 1..) = (task, self.release.checksum) {
+            moving.counts().ok_or_else(failed)?.is_mismatched.set(true);
+            return Ok(false);
+        } else if self.is_inline {
+            self.take_inline(group, task, result).ok_or_else(failed)?;
+        }
+        match *task {
+            _ if self.is_inline && self.release.flags & HAS_LONG_BLOCKS == 0 => return Ok(false),
+            Task::Barrier => return Err(failed()),
+            Task::Move(moving) => moves::write(&mut self.schedule, group, &self.nodes, moving),
+            Task::Fold(folding) => folds::write(&mut self.schedule, group, &self.nodes, folding)?,
+        }
+        Ok(true)
+    }
+
+    /// Returns `None` unless `result` is what the task expects.
+    fn take_inline(&mut self, group: &Group, task: &Task, result: &[u8]) -> Option<()> {
+        let (me, size) = (group.rank, group.size());
         match *task {
             Task::Barrier => {}
-            Task::Move(moving) if self.release.checksum != 0 => {
-                moving.counts().ok_or_else(failed)?.is_mismatched.set(true)
-            }
-            Task::Move(moving) => {
-                if self.payload.is_some() {
-                    let longest = self.nodes.longest_block(moving.pattern);
-                    // SAFETY: the task's buffers are valid.
-                    unsafe { records::unload(&moving, (me, size), longest, result) }.ok_or_else(failed)?;
-                }
-                if self.payload.is_none() || self.release.flags & HAS_LONG_BLOCKS != 0 {
-                    moves::write(&mut self.schedule, group, &self.nodes, moving);
-                    return Ok(true);
-                }
-            }
-            Task::Fold(folding) if self.payload.is_none() => {
-                return folds::write(&mut self.schedule, group, &self.nodes, folding).map(|()| true);
-            }
+            // SAFETY: the task's buffers are valid.
+            Task::Move(moving) => unsafe {
+                records::unload(&moving, (me, size), self.nodes.longest_block(moving.pattern), result)?
+            },
             Task::Fold(Folding { goal, .. })
                 if goal.ranks_for(me, size) == 0 || goal.is_scan() && self.nodes.own == 0 => {}
-            Task::Fold(Folding { op, len, .. }) if result.len() != op.widened(len) => return Err(failed()),
+            Task::Fold(Folding { op, len, .. }) if result.len() != op.widened(len) => return None,
             // SAFETY: the task's buffers are valid, and the result is as long as they require.
             Task::Fold(Folding { op, goal, output, len, .. }) => unsafe {
                 let own = if op.is_widened() { self.own_prefix.as_mut_ptr() } else { output };
@@ -324,7 +349,7 @@ impl Across {
                 }
             },
         }
-        Ok(false)
+        Some(())
     }
 
     /// Says where this rank is. That of the leader also tells the node's other ranks that there is a mismatch.
@@ -338,12 +363,12 @@ impl Across {
                 .disagreement
                 .take()
                 .unwrap_or_else(|| vec![turn.signature; group.local_size()]);
-            self.exchange.reset();
-            self.exchange.set_header(Header { signature: Signature::CALL_RECORDS, checksum: 0, flags: 0 });
+            self.exchange.reset(Payload::Joined);
+            self.exchange.first.set_header(Header::new(Signature::CALL_RECORDS));
             for ((&rank, signature), site) in
                 group.topology.neighbours().iter().zip(signatures).zip(group.sites_on_node())
             {
-                self.exchange.mine.extend_from_slice(bytemuck::bytes_of(&CallRecord {
+                self.exchange.first.mine.extend_from_slice(bytemuck::bytes_of(&CallRecord {
                     rank: rank as u64,
                     signature,
                     site,
@@ -359,10 +384,10 @@ impl Across {
         let published = &turn.group.segment.header().mismatch;
         if turn.group.local_rank != 0 {
             return Ok(published.read().map(|text| Error::mismatch(text.to_string())));
-        } else if !self.exchange.advance(turn, &self.nodes, &mut self.traffic, &Payload::Joined)? {
+        } else if !self.exchange.advance(turn, &self.nodes, &mut self.traffic)? {
             return Ok(None);
         }
-        let records = self.exchange.result(&Payload::Joined).chunks_exact(size_of::<CallRecord>());
+        let records = self.exchange.result().chunks_exact(size_of::<CallRecord>());
         let mut records: Vec<CallRecord> = records.map(bytemuck::pod_read_unaligned).collect();
         records.sort_by_key(|record| record.rank);
         let error = mismatch(records.iter().map(|record| (record.rank as usize, record.signature)));

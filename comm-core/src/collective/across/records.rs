@@ -1,6 +1,9 @@
 //! Short blocks on their way between nodes. Each is a record: its source, its destination, its length, and its bytes.
 
+use std::ops::Range;
+
 use super::nodes::Nodes;
+use super::traffic::bytes;
 use crate::Result;
 use crate::collective::node::{Machine, Workspace};
 use crate::collective::task::{Moving, Pattern, checksum};
@@ -17,6 +20,29 @@ pub(super) fn records(mut stream: &[u8]) -> impl Iterator<Item = (usize, usize, 
         let [source, destination, len]: [u32; 3] = bytemuck::pod_read_unaligned(stream.get(..RECORD)?);
         Some((source as usize, destination as usize, stream.split_off(..RECORD + len as usize)?))
     })
+}
+
+/// A rank's blocks for others, each with its destination.
+fn blocks(group: &Group, moving: &Moving, among: Range<usize>) -> impl Iterator<Item = (u32, Range<usize>)> {
+    let [destinations, _] = moving.partners(group.rank, group.size());
+    let is_shared = matches!(moving.pattern, Pattern::Broadcast { .. } | Pattern::AllGather);
+    let ranks = destinations.skip(among.start).take(if is_shared { 1 } else { among.len() });
+    ranks
+        .filter(move |&rank| is_shared || rank != group.rank)
+        .map(move |rank| (if is_shared { TO_ALL } else { rank as u32 }, moving.sends(rank)))
+        .filter(|(_, block)| !block.is_empty())
+}
+
+/// Adds all of this rank's records to `stream`.
+///
+/// # Safety
+/// The task's buffers are valid.
+pub(super) unsafe fn append(stream: &mut Vec<u8>, group: &Group, moving: &Moving) {
+    for (destination, block) in blocks(group, moving, 0..group.size()) {
+        stream.extend_from_slice(bytemuck::bytes_of(&[group.rank as u32, destination, block.len() as u32]));
+        // SAFETY: the caller's promise.
+        stream.extend_from_slice(unsafe { &*bytes(moving.outgoing, block) });
+    }
 }
 
 /// Copies the blocks for `me` to where they belong. Returns `None` unless they are those that it expects.
@@ -65,7 +91,7 @@ pub(super) struct Collect<'a> {
     per_round: usize,
     rounds: usize,
     /// The local ranks that may have records, or counts.
-    senders: std::ops::Range<usize>,
+    senders: Range<usize>,
     /// The leader's stream, sum of checksums, and whether any block is too long for a record.
     gathered: (&'a mut Vec<u8>, &'a mut u64, &'a mut bool),
 }
@@ -98,15 +124,9 @@ impl<'a> Collect<'a> {
     }
 
     /// This rank's blocks for round `index`, each with its destination.
-    fn blocks(&self, group: &Group, index: usize) -> impl Iterator<Item = (u32, std::ops::Range<usize>)> {
-        let [destinations, _] = self.moving.partners(group.rank, group.size());
-        let is_shared = matches!(self.moving.pattern, Pattern::Broadcast { .. } | Pattern::AllGather);
-        let ranks =
-            destinations.skip(index * self.per_round).take(if is_shared { 1 } else { self.per_round });
-        ranks
-            .filter(move |&rank| is_shared || rank != group.rank)
-            .map(move |rank| (if is_shared { TO_ALL } else { rank as u32 }, self.moving.sends(rank)))
-            .filter(|(_, block)| (1..=self.longest).contains(&block.len()))
+    fn blocks(&self, group: &Group, index: usize) -> impl Iterator<Item = (u32, Range<usize>)> {
+        blocks(group, self.moving, index * self.per_round..(index + 1) * self.per_round)
+            .filter(|(_, block)| block.len() <= self.longest)
     }
 }
 

@@ -22,10 +22,8 @@ pub(in crate::net) struct Writing {
 enum Then {
     Nothing,
     Signal(Update, NonNull<u8>, u64),
-    /// The body is in the vector's room.
-    Spread(Vec<u8>, Strided),
-    /// Likewise, and has so many bytes of values for the words from an address on.
-    UpdateEach(Vec<u8>, usize, Update, NonNull<u8>),
+    /// The body goes to a room of its own, and this takes it from there.
+    Unpack(Box<dyn FnOnce()>),
 }
 
 /// Elements that lie `stride` bytes apart in a window.
@@ -49,19 +47,13 @@ impl Strided {
 impl Writing {
     /// # Safety
     /// The body has been written where `place_put` said.
+    #[inline]
     pub(in crate::net) unsafe fn finish(self) {
-        // SAFETY: `place_put` checked the places, which the regions keep mapped.
-        unsafe {
-            match self.then {
-                Then::Nothing => {}
-                Then::Signal(update, flag, value) => _ = update.apply(flag, value, 0),
-                Then::UpdateEach(values, len, update, words) => {
-                    update.apply_to_each(words, values.as_ptr(), len)
-                }
-                Then::Spread(mut packed, to) => {
-                    to.places(&mut packed).for_each(|(place, data)| to.copier.copy(place, data, to.element));
-                }
-            }
+        match self.then {
+            Then::Nothing => {}
+            // SAFETY: `place_put` checked the flag, which the regions keep mapped.
+            Then::Signal(update, flag, value) => _ = unsafe { update.apply(flag, value, 0) },
+            Then::Unpack(unpack) => unpack(),
         }
     }
 }
@@ -91,6 +83,7 @@ impl NetworkState {
         self.windows.get(&id).filter(|window| !window.is_closed)
     }
 
+    #[inline]
     pub(in crate::net) fn place_put(&mut self, frame: Frame, len: usize) -> Placed {
         self.served += 1;
         let (Frame::Put { window, offset }
@@ -115,15 +108,22 @@ impl NetworkState {
             (None, _) => self.discard(len)?.0,
             (Some(window), Frame::PutStrided { element, stride, .. }) => {
                 let count = (len as u64).checked_div(element).filter(|it| it * element == len as u64)?;
-                let (to, (room, packed)) = (window.strided(offset, element, stride, count)?, room_for(len)?);
-                then = Then::Spread(packed, to);
+                let (to, (room, mut packed)) =
+                    (window.strided(offset, element, stride, count)?, room_for(len)?);
+                // SAFETY: it runs once the body has come, and every element lies in the window, which is kept mapped.
+                then = Then::Unpack(Box::new(move || unsafe {
+                    to.places(&mut packed).for_each(|(place, data)| to.copier.copy(place, data, to.element));
+                }));
                 room
             }
             (Some(window), Frame::AtomicEach { update, .. }) => {
                 let update = Update::from_code(update).filter(|update| len.is_multiple_of(update.width()))?;
                 let words = window.word(offset, update).and(window.at(offset, len as u64))?;
                 let (room, values) = room_for(len)?;
-                then = Then::UpdateEach(values, len, update, words);
+                // SAFETY: likewise.
+                then = Then::Unpack(Box::new(move || unsafe {
+                    update.apply_to_each(words, values.as_ptr(), len)
+                }));
                 room
             }
             (Some(window), _) => window.at(offset, len as u64)?,
