@@ -444,6 +444,44 @@ fn a_future_times_out_while_others_come_and_go() {
     });
 }
 
+#[test]
+fn a_stuck_future_is_reported_once_while_others_come_and_go() {
+    struct Counter(AtomicUsize);
+    impl log::Log for Counter {
+        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record<'_>) {
+            report(record.args());
+            self.0.fetch_add(1, SeqCst);
+        }
+        fn flush(&self) {}
+    }
+    static WARNINGS: Counter = Counter(AtomicUsize::new(0));
+    let job = Job::of(|world, _| {
+        if world.rank() == 1 {
+            // It is in no wait, and so reports nothing itself.
+            while world.try_probe::<u8>(0, 0)?.is_none() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            return Ok(());
+        }
+        log::set_logger(&WARNINGS).map(|()| log::set_max_level(log::LevelFilter::Warn)).unwrap();
+        let poll = |it: &mut Pending<_>| Pin::new(it).poll(&mut Context::from_waker(Waker::noop()));
+        let (mut stuck, mut turns_after, began) = (world.start_recv::<u8>(1, 0)?, 0, Instant::now());
+        while turns_after < 300 && began.elapsed() < PATIENCE / 2 {
+            let mut other = world.start_recv::<u8>(0, 1)?;
+            assert!(poll(&mut other).is_pending() && poll(&mut stuck).is_pending());
+            turns_after += WARNINGS.0.load(SeqCst);
+            thread::sleep(Duration::from_millis(1));
+        }
+        world.send::<u8>(&[], 1, 0)
+    });
+    let outcome = job.run(2, "", &[("UNICOMM_WARN_AFTER", "100ms")]);
+    let [report] = outcome.reports()[..] else { panic!("{outcome:#?}") };
+    assert_mentions(report, &["recv at tests/cluster/owned.rs", "on rank 0", "for rank 1"]);
+}
+
 const LONG: usize = 2 << 20;
 
 /// Rank 0 drops sends and a collective, and then `leaves`. Rank 2 takes nothing, and rank 1 comes late.
@@ -514,6 +552,49 @@ fn an_exit_waits_for_dropped_requests_only_with_status_0() {
     let outcome = job.run(2, "0", &[("UNICOMM_TIMEOUT", "500ms")]);
     assert_eq!(outcome.status, Some(1), "{outcome:?}");
     assert_mentions(&outcome.stderr, &["rank 0 fails: send at", "UNICOMM_TIMEOUT"]);
+}
+
+/// The exiting thread has a part of the team borrowed, so nothing can drive the dropped requests.
+#[test]
+fn an_exit_from_inside_a_call_gives_up_dropped_requests_and_says_so() {
+    extern "C" fn exit(_: libc::c_int) {
+        std::process::exit(0)
+    }
+    let job = Job::of(|world, words| {
+        let idle = world.duplicate()?;
+        if world.rank() == 1 {
+            let _sum = (words == ["function"]).then(|| world.start_all_reduce_with([1_u8], |left, _| left));
+            while world.lost().is_empty() {
+                thread::sleep(Duration::from_millis(10));
+            }
+            return Ok(());
+        }
+        // This team could wait for ever, which must not hide that the other is stuck.
+        drop(idle.start_send(vec![0_u8; LONG], 1, 0)?);
+        if words == ["function"] {
+            drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
+            let sum = world.start_all_reduce_with([1_u8], |_, _| std::process::exit(0))?;
+            return sum.wait().map(drop);
+        }
+        drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
+        // SAFETY: the first read of the page raises a signal, whose handler does not return.
+        unsafe {
+            libc::signal(libc::SIGSEGV, exit as *const () as libc::sighandler_t);
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let page = libc::mmap(std::ptr::null_mut(), 64, libc::PROT_NONE, flags, -1, 0);
+            world.send(std::slice::from_raw_parts(page.cast::<u8>(), 64), 1, 1)
+        }
+    });
+    thread::scope(|threads| {
+        for way in ["signal", "function"] {
+            let job = &job;
+            threads.spawn(move || {
+                let outcome = job.run(2, way, &[("UNICOMM_TIMEOUT", "off")]);
+                assert_eq!(outcome.status, Some(1), "{outcome:?}");
+                assert_mentions(&outcome.stderr, &["rank 0 fails", "dropped requests"]);
+            });
+        }
+    });
 }
 
 #[test]

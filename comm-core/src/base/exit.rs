@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
@@ -56,6 +57,26 @@ pub fn at_exit<F: FnOnce(i32) + Send + 'static>(settle: F) {
         #[cfg(not(target_env = "gnu"))]
         __cxa_atexit(without_status::<F>, entry, std::ptr::null_mut());
     }
+}
+
+/// For an exit handler, whose thread may have been interrupted with a lock that `work` needs. Runs `work` on another
+/// thread, and returns false if that does not end or call its argument for 5 s.
+pub(crate) fn run_unless_stuck(work: impl Fn(&dyn Fn()) + Clone + Send + 'static) -> bool {
+    let ((alive, signs), theirs) = (channel(), work.clone());
+    let Ok(thread) = super::background::spawn("unicomm exit", move || theirs(&|| _ = alive.send(()))) else {
+        work(&|| ());
+        return true;
+    };
+    // It counts tries instead of reading the clock, which runs on while the process is stopped.
+    let mut tries = 0;
+    while tries < 100 {
+        match signs.recv_timeout(Duration::from_millis(50)) {
+            Ok(()) => tries = 0,
+            Err(RecvTimeoutError::Timeout) => tries += 1,
+            Err(RecvTimeoutError::Disconnected) => return thread.join().is_ok(),
+        }
+    }
+    false
 }
 
 type Handler = (unsafe extern "C" fn(c_int, *mut c_void), AtomicPtr<c_void>);

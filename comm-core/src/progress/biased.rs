@@ -8,6 +8,7 @@
 //! It also does that while there are *guests*: owned requests, which any thread may drive, and too often to pay for a fence.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, compiler_fence};
@@ -50,11 +51,12 @@ pub(crate) struct Biased<T> {
 // SAFETY: one thread at a time has the value, provided that one at a time acts as the owner, as `try_borrow` requires.
 unsafe impl<T: Send> Sync for Biased<T> {}
 
-/// The value, for its owner or with the mutex for another thread.
-pub(crate) struct Borrowed<'a, T>(&'a Biased<T>);
+/// The value, for its owner or with the mutex for another thread. Each lends a `&T`, and so is `Sync` only if `T` is.
+pub(crate) struct Borrowed<'a, T>(&'a Biased<T>, PhantomData<T>);
 pub(crate) struct Taken<'a, T>(
     &'a Biased<T>,
     #[expect(dead_code, reason = "held for its drop")] MutexGuard<'a, u8>,
+    PhantomData<T>,
 );
 
 impl<T> Biased<T> {
@@ -78,7 +80,7 @@ impl<T> Biased<T> {
         if self.state.load(Relaxed) != 0 {
             self.reclaim();
         }
-        Some(Borrowed(self))
+        Some(Borrowed(self, PhantomData))
     }
 
     /// Waits for other threads to let go. The mutex orders what they did before what the owner will do.
@@ -137,6 +139,7 @@ impl<T> Biased<T> {
             std::thread::yield_now();
             self.wait_for_mutex()
         })?;
+        // Only the owner changes this bit, under the mutex. While it is set, every borrow begins by passing through that.
         self.has_guests().then_some(())?;
         // Pairs with the release as a borrow ends.
         for look in (0_u64..).take_while(|_| self.is_borrowed.load(Acquire)) {
@@ -146,7 +149,7 @@ impl<T> Biased<T> {
                 _ => return None,
             }
         }
-        Some(Taken(self, lock))
+        Some(Taken(self, lock, PhantomData))
     }
 
     /// For the owner to say whether it has requests for the helper. That costs nothing if the kernel has `membarrier`.
@@ -170,7 +173,7 @@ impl<T> Biased<T> {
             self.state.store(state | ASKED | FENCED, Relaxed);
         }
         // Pairs with the release as a borrow ends.
-        (!self.is_borrowed.load(Acquire)).then(|| Taken(self, lock))
+        (!self.is_borrowed.load(Acquire)).then(|| Taken(self, lock, PhantomData))
     }
 }
 
@@ -191,7 +194,7 @@ impl<T> Taken<'_, T> {
 impl<T> Drop for Borrowed<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Pairs with the acquire in `take`.
+        // Pairs with the acquires in `take` and `visit`.
         self.0.is_borrowed.store(false, Release);
     }
 }

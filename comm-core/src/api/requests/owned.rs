@@ -52,19 +52,30 @@ pub(super) struct Owned {
 /// The call that a request is, and where it was started.
 type Call = (&'static str, Option<Line>);
 
-/// When an awaited request was last seen to advance, and how far it had come.
-#[derive(Clone, Copy)]
-pub(super) struct Clock {
+/// A request that a task awaits.
+struct Task {
+    waker: Waker,
+    call: Call,
+    /// When it was last seen to advance, and how far it had come.
     since: u64,
     advance: u64,
 }
 
-/// An awaited request that has outlasted `UNICOMM_TIMEOUT`, with the watchdog that is finding out why.
-type Overdue<'a> = Option<(Key, Box<dyn Watchdog + 'a>)>;
+/// The awaited request that has stood still for longest, since when, and the watchdog that follows it.
+type Oldest<'a> = Option<((Key, u64), Box<dyn Watchdog + 'a>)>;
+
+/// For the waits of the waker thread. They begin anew whenever a task comes or goes, so their length means nothing.
+struct NoWatchdog;
+
+impl Watchdog for NoWatchdog {
+    fn watch(&mut self, _: Waiter<'_>, _: Lull, _: &Awaited) -> Result<()> {
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 struct Table {
-    wakers: BTreeMap<Key, (Waker, Call, Clock)>,
+    wakers: BTreeMap<Key, Task>,
     /// Why the wait for a woken request has failed.
     errors: BTreeMap<Key, Error>,
     /// Grows whenever a waker comes or goes.
@@ -132,7 +143,7 @@ impl Owned {
             thread.thread().unpark();
             let _ = thread.join();
         }
-        self.fail_wakers(&self.group.failure());
+        self.fail_wakers(&self.group.failure(), None);
         orphans.into_values().for_each(|buffers| guarded(|| drop(buffers)));
     }
 
@@ -185,12 +196,7 @@ impl Owned {
     }
 
     /// Has `waker` woken when the request is done or the team fails. Returns false if that has happened already.
-    pub(super) fn register(
-        self: &Arc<Self>,
-        request: Handle<'_>,
-        waker: &Waker,
-        clock: Option<Clock>,
-    ) -> Result<bool> {
+    pub(super) fn register(self: &Arc<Self>, request: Handle<'_>, waker: &Waker) -> Result<bool> {
         let (waker, mut endpoint) = (waker.clone(), self.guest.endpoint());
         let mut table = lock(&self.table);
         let is_done = match (request.key, &mut endpoint) {
@@ -207,8 +213,8 @@ impl Owned {
             none => none.insert(background::spawn("unicomm waker", move || owned.serve())?),
         };
         let thread = thread.thread().clone();
-        let clock = clock.unwrap_or_else(|| Clock { since: now(), advance: 0 });
-        table.wakers.insert(request.key, (waker, (request.operation, request.line), clock));
+        let call = (request.operation, request.line);
+        table.wakers.insert(request.key, Task { waker, call, since: now(), advance: 0 });
         table.changes += 1;
         drop((table, endpoint));
         thread.unpark();
@@ -216,12 +222,24 @@ impl Owned {
         Ok(true)
     }
 
+    /// For a request that is polled again. Drives the team once, and says whether it is still awaited, now with `waker`.
+    pub(super) fn renew(&self, request: Handle<'_>, waker: &Waker) -> bool {
+        if self.group.gate() & CLOSED != 0 {
+            return false;
+        } else if self.guest.progress() {
+            // That may have finished the requests of other tasks.
+            self.group.own().control.wake();
+        }
+        let mut waker = waker.clone();
+        let swap = |task: &mut Task| std::mem::swap(&mut task.waker, &mut waker);
+        !request.is_done() && lock(&self.table).wakers.get_mut(&request.key).map(swap).is_some()
+    }
+
     /// Returns the error that ended the wait for the request, if one has.
-    pub(super) fn forget_waker(&self, key: Key, clock: &mut Option<Clock>) -> Option<Error> {
+    pub(super) fn forget_waker(&self, key: Key) -> Option<Error> {
         let mut table = (!self.is_forked()).then(|| lock(&self.table))?;
         let (waker, error) = (table.wakers.remove(&key), table.errors.remove(&key));
         table.changes += u64::from(waker.is_some());
-        *clock = waker.as_ref().map(|it| it.2);
         drop(table);
         error
     }
@@ -255,47 +273,63 @@ impl Owned {
         self.has_orphans.store(!table.orphans.is_empty(), Relaxed);
         let changes = table.changes;
         drop((table, endpoint));
-        wakers.into_iter().for_each(|(waker, ..)| guarded(|| waker.wake()));
+        wakers.into_iter().for_each(|task| guarded(|| task.waker.wake()));
         orphans.into_iter().for_each(|buffers| guarded(|| drop(buffers)));
         changes
     }
 
-    /// A loss that has not failed the team concerns only the receives from any source.
-    fn fail_wakers(&self, error: &Error) {
-        let is_for_all = self.group.gate() & CLOSED != 0 || !matches!(error, Error::PeerLost { .. });
-        let (endpoint, mut table) =
-            ((!is_for_all).then(|| self.guest.endpoint()).flatten(), lock(&self.table));
-        let is_concerned = |&key: &Key, _: &mut _| match (key, &endpoint) {
-            (Key::Transfer(id), Some(endpoint)) => endpoint.awaited(id).ranks().is_none(),
-            _ => is_for_all,
-        };
-        let wakers = BTreeMap::from_iter(table.wakers.extract_if(.., is_concerned));
-        table.errors.extend(wakers.keys().map(|&key| (key, error.clone())));
+    /// Ends the waits of the tasks that `error` concerns. With a `cause`, those are the ones that are like it.
+    fn fail_wakers(&self, error: &Error, cause: Option<&dyn Fn(&Task, &Awaited) -> bool>) {
+        // A loss that has not failed the team concerns only the receives from any source.
+        let is_any_source = |_: &Task, awaited: &Awaited| awaited.ranks().is_none();
+        let is_concerned = cause
+            .or(matches!(error, Error::PeerLost { .. }).then_some(&is_any_source))
+            .filter(|_| self.group.gate() & CLOSED == 0);
+        let (endpoint, mut table) = (is_concerned.and_then(|_| self.guest.endpoint()), lock(&self.table));
+        let failed = BTreeMap::from_iter(table.wakers.extract_if(.., |&key, task| {
+            is_concerned.zip(endpoint.as_ref()).is_none_or(|(test, it)| test(task, &self.state_of(it, key).0))
+        }));
+        table.errors.extend(failed.keys().map(|&key| (key, error.clone())));
+        table.changes += failed.len() as u64;
         drop((table, endpoint));
-        wakers.into_values().for_each(|(waker, ..)| guarded(|| waker.wake()));
+        failed.into_values().for_each(|task| guarded(|| task.waker.wake()));
     }
 
-    /// The thread's body. While there are wakers it waits as any call does, so it finds lost ranks, reports and times out.
+    /// The thread's body. While there are wakers it waits as any call does, so it finds lost ranks.
     fn serve(&self) {
         background::count_as_programs();
-        let mut watch = (Instant::now(), None);
+        let caller = Caller::new(self.group.clone(), |_| Box::new(NoWatchdog));
+        let (holder, mut glanced_at, mut oldest) = (Holder::Guest(self), Instant::now(), None);
         loop {
             let table = lock(&self.table);
             let (first, changes, has_ended) =
-                (table.wakers.values().next().map(|it| it.1), table.changes, table.has_ended);
+                (table.wakers.values().next().map(|it| it.call), table.changes, table.has_ended);
             drop(table);
-            match first {
-                Some(call) => {
-                    let wait = |waiter: Waiter<'_>| self.wait_for_change(waiter, changes, &mut watch);
-                    if let Err(error) = Holder::Guest(self).with_waiter(call, wait) {
-                        self.fail_wakers(&error);
+            let Some((operation, line)) = first else {
+                if has_ended {
+                    return;
+                }
+                oldest = None;
+                thread::park();
+                continue;
+            };
+            caller.line.set(line);
+            let waiter = Waiter { driver: Some(&self.guest), ..caller.waiter(operation) };
+            let has_changed = || (self.attend() != changes).then_some(());
+            let awaited = || holder.awaited(self.keys(|table| table.wakers.keys().copied().collect()), true);
+            let look = || {
+                // Tasks that come and go must not hide a lost rank, or hold off a report or a timeout.
+                if glanced_at.elapsed() >= GLANCE_EVERY {
+                    glanced_at = Instant::now();
+                    self.watch_oldest(&mut oldest);
+                    if let Err(error) = waiter.glance(has_changed, awaited) {
+                        return Step::Done(Err(error));
                     }
                 }
-                None if has_ended => return,
-                None => {
-                    watch.1 = None;
-                    thread::park();
-                }
+                has_changed().map(Ok).into()
+            };
+            if let Err(error) = waiter.drive_until(look, awaited).flatten() {
+                self.fail_wakers(&error, None);
             }
         }
     }
@@ -319,73 +353,37 @@ impl Owned {
         (awaited, steps + in_link)
     }
 
-    /// Fails an awaited request that has not advanced for `UNICOMM_TIMEOUT`, whatever the others have done.
-    fn time_out<'a>(&'a self, overdue: &mut Overdue<'a>) {
-        let Some(limit) = self.group.job.settings.timeout else { return };
+    /// Has the request that has stood still for longest reported or timed out, whatever the others have done.
+    fn watch_oldest<'a>(&'a self, oldest: &mut Oldest<'a>) {
         let Some(endpoint) = self.guest.endpoint() else { return };
-        let (mut table, time, mut oldest) = (lock(&self.table), now(), None::<(u64, Key, Call, Awaited)>);
-        for (&key, (_, call, clock)) in &mut table.wakers {
+        let (mut table, time, mut found) = (lock(&self.table), now(), None::<(u64, Key, Call, Awaited)>);
+        for (&key, task) in &mut table.wakers {
             let (awaited, advance) = self.state_of(&endpoint, key);
-            if advance != clock.advance || matches!(key, Key::Transfer(id) if endpoint.is_done(id)) {
-                *clock = Clock { since: time, advance };
-            } else if oldest.as_ref().is_none_or(|it| clock.since < it.0) {
-                oldest = Some((clock.since, key, *call, awaited));
+            if advance != task.advance || matches!(key, Key::Transfer(id) if endpoint.is_done(id)) {
+                (task.since, task.advance) = (time, advance);
+            } else if found.as_ref().is_none_or(|it| task.since < it.0) {
+                found = Some((task.since, key, task.call, awaited));
             }
         }
         drop((table, endpoint));
-        let waited = Duration::from_nanos(oldest.as_ref().map_or(0, |it| time.saturating_sub(it.0)));
-        let Some((began, key, call, awaited)) = oldest.filter(|_| waited >= limit) else {
-            return *overdue = None;
+        let waited_since = |then| Duration::from_nanos(time.saturating_sub(then));
+        let Some((began, key, call, awaited)) = found.filter(|it| waited_since(it.0) >= GLANCE_EVERY) else {
+            return *oldest = None;
         };
-        overdue.take_if(|it| it.0 != key);
-        let (_, watchdog) = overdue.get_or_insert_with(|| (key, new_watchdog(&self.group)));
-        let lull = Lull { began, waited, rest: Rest::Active };
-        let Err(error) =
-            Holder::Guest(self).with_waiter(call, |waiter| watchdog.watch(waiter, lull, &awaited))
-        else {
-            return;
-        };
-        *overdue = None;
-        let mut table = lock(&self.table);
-        // The number may be that of a later transfer by now.
-        let Some((_, (waker, ..))) = table.wakers.extract_if(key..=key, |_, it| it.2.since == began).next()
-        else {
-            return;
-        };
-        table.errors.insert(key, error);
-        table.changes += 1;
-        drop(table);
-        guarded(|| waker.wake());
+        oldest.take_if(|it| it.0 != (key, began));
+        let (_, watchdog) = oldest.get_or_insert_with(|| ((key, began), new_watchdog(&self.group)));
+        let lull = Lull { began, waited: waited_since(began), rest: Rest::Active };
+        let watch = |waiter: Waiter<'_>| watchdog.watch(waiter, lull, &awaited);
+        if let Err(error) = Holder::Guest(self).with_waiter(call, watch) {
+            let limit = self.group.job.settings.timeout.unwrap_or_default().min(lull.waited);
+            let is_alike = |task: &Task, other: &Awaited| {
+                waited_since(task.since) >= limit && task.call == call && other.ranks() == awaited.ranks()
+            };
+            *oldest = None;
+            self.fail_wakers(&error, Some(&is_alike));
+        }
     }
 
-    fn wait_for_change<'a>(
-        &'a self,
-        waiter: Waiter<'_>,
-        changes: u64,
-        (glanced_at, overdue): &mut (Instant, Overdue<'a>),
-    ) -> Result<()> {
-        let keys = || self.keys(|table| table.wakers.keys().copied().collect());
-        let (holder, mut seen) = (Holder::Guest(self), 0);
-        let (has_changed, awaited) =
-            (|| (self.attend() != changes).then_some(()), || holder.awaited(keys(), true));
-        let look = || {
-            // The wait begins anew with each change, and requests that come and go must not hide a lost rank or a timeout.
-            if glanced_at.elapsed() >= GLANCE_EVERY {
-                *glanced_at = Instant::now();
-                self.time_out(overdue);
-                if let Err(error) = waiter.glance(has_changed, awaited) {
-                    return Step::Done(Err(error));
-                } else if std::mem::replace(&mut seen, holder.advance(keys())) != seen {
-                    return Step::Moved;
-                }
-            }
-            has_changed().map(Ok).into()
-        };
-        waiter.drive_until(look, awaited)?
-    }
-}
-
-impl Owned {
     /// A number that changes as an orphan advances. `None` once it has ended, or if it is a transfer with a rank that is gone.
     fn advance_of_orphan(&self, key: Key) -> Option<u64> {
         let endpoint = self.guest.endpoint()?;
@@ -413,7 +411,7 @@ impl Orphans for Owned {
         self.has_orphans.load(Relaxed)
     }
 
-    fn await_all(&self) -> Result<()> {
+    fn await_all(&self, has_looked: &AtomicBool) -> Result<()> {
         let (holder, mut discarding) = (Holder::Guest(self), None);
         loop {
             let mut left = Vec::from_iter(lock(&self.table).orphans.iter().map(|(&key, it)| (key, it.1)));
@@ -426,6 +424,10 @@ impl Orphans for Owned {
                 let look = || {
                     self.discard_arrivals(&mut discarding);
                     self.attend();
+                    // A collective cannot advance while the team's own thread has the engine.
+                    let has_engine =
+                        || self.guest.endpoint().is_some_and(|it| self.guest.awaited(&it).is_some());
+                    has_looked.fetch_or(matches!(key, Key::Transfer(_)) || has_engine(), Relaxed);
                     match self.advance_of_orphan(key) {
                         None => Step::Done(()),
                         Some(advance) if std::mem::replace(&mut seen, advance) != advance => Step::Moved,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Key;
-use super::owned::{Clock, Owned};
+use super::owned::Owned;
 use super::waiting::{Handle, Holder, Sealed, Waitable, wait_for};
 use crate::api::messages::Status;
 use crate::api::team::Team;
@@ -87,8 +87,6 @@ struct Running {
     key: Key,
     /// Whether a waker may be registered for it.
     is_awaited: bool,
-    /// Its waker has it meanwhile. A poll that replaces the waker must not begin it anew.
-    clock: Option<Clock>,
     operation: &'static str,
     line: Option<Line>,
     buffers: Option<Kept>,
@@ -121,16 +119,7 @@ impl Team {
         }
         self.state.admit_guest(matches!(key, Key::Collective(_)));
         let (owned, line, buffers) = (owned.clone(), self.caller().line.get(), Some(buffers));
-        let running = Running {
-            owned,
-            key,
-            is_awaited: false,
-            clock: None,
-            operation,
-            line,
-            buffers,
-            explain: identity,
-        };
+        let running = Running { owned, key, is_awaited: false, operation, line, buffers, explain: identity };
         Ok(Pending(State::Running(running, make)))
     }
 }
@@ -148,7 +137,7 @@ impl Running {
 
     #[inline]
     fn forget_waker(&mut self) -> Option<Error> {
-        std::mem::take(&mut self.is_awaited).then(|| self.owned.forget_waker(self.key, &mut self.clock))?
+        std::mem::take(&mut self.is_awaited).then(|| self.owned.forget_waker(self.key))?
     }
 
     /// Drives the team once if it must, and finishes the call if that is done. No waker is registered.
@@ -282,6 +271,9 @@ impl<O> Future for Pending<O> {
             State::Ready(output) => return Poll::Ready(output.take().ok_or_else(taken)),
             State::Running(running, make) => (running, *make),
         };
+        if running.is_awaited && running.owned.renew(running.handle(), context.waker()) {
+            return Poll::Pending;
+        }
         let failure = running.forget_waker();
         let outcome = loop {
             if let Some(outcome) = running.try_finish() {
@@ -290,7 +282,7 @@ impl<O> Future for Pending<O> {
             {
                 break Err(error);
             }
-            match running.owned.register(running.handle(), context.waker(), running.clock) {
+            match running.owned.register(running.handle(), context.waker()) {
                 Ok(true) => {
                     running.is_awaited = true;
                     return Poll::Pending;

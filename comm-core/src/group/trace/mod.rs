@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub(crate) use self::json::{CLOSING, OPENING, Track};
 pub(crate) use self::output::{Output, Way};
+use crate::base::exit::{at_exit, run_unless_stuck};
 use crate::base::seqlock::Text;
 use crate::base::site::Site;
 use crate::base::sync::now;
@@ -159,8 +160,8 @@ impl TraceWriter {
                 }
             }
         })?;
-        let at_exit = Arc::downgrade(trace);
-        crate::base::exit::at_exit(move |_| at_exit.upgrade().iter().for_each(|trace| trace.end()));
+        let weak = Arc::downgrade(trace);
+        at_exit(move |_| _ = weak.upgrade().map(|trace| run_unless_stuck(move |_| trace.end())));
         Ok(Self { trace: trace.clone(), running: Some((alive, thread)) })
     }
 }
