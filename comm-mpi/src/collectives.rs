@@ -2,9 +2,10 @@
 //! disagreement undefined, and a library may then write past a buffer.
 
 use std::ffi::{c_int, c_void};
-use std::{fmt, ptr};
+use std::ptr;
 
 use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
+use comm_core::internal::agreement::{Call, Signature, mismatch};
 use comm_core::{Error, Op, Result};
 
 use crate::Communicator;
@@ -16,46 +17,9 @@ use crate::transfer::Transfer;
 /// The most that a collective in rounds passes in one call, which also bounds the copies that it makes.
 const ROUND_BYTES: usize = 64 << 20;
 
-/// What all ranks must pass alike.
-#[derive(Clone, Copy)]
-pub(crate) struct Call {
-    name: &'static str,
-    len: usize,
-    element_bytes: usize,
-    root: Option<usize>,
-    reduction: Option<(&'static str, Op)>,
-}
-
-impl Call {
-    pub(crate) fn bare(name: &'static str) -> Self {
-        Self { name, len: 0, element_bytes: 0, root: None, reduction: None }
-    }
-
-    fn of<T>(name: &'static str, data: &[T], root: Option<usize>) -> Self {
-        Self { name, len: data.len(), element_bytes: size_of::<T>(), root, reduction: None }
-    }
-
-    /// The numbers as they are, and the few possible names by their FNV-1a hash.
-    fn words(&self) -> [i64; 5] {
-        let (element, op) = self.reduction.map_or(("", -1), |(element, op)| (element, op as i64));
-        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let names = self.name.bytes().chain(element.bytes()).fold(0xcbf2_9ce4_8422_2325, step);
-        [names as i64, self.len as i64, self.element_bytes as i64, self.root.unwrap_or(0) as i64, op]
-    }
-}
-
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name)?;
-        match self.reduction {
-            Some((element, op)) => write!(f, " with {op} of {} {element}", self.len)?,
-            None if self.element_bytes > 0 => {
-                write!(f, " of {} elements of {} bytes", self.len, self.element_bytes)?
-            }
-            None => {}
-        }
-        self.root.iter().try_for_each(|root| write!(f, " and root {root}"))
-    }
+/// A call that moves `data`. As a one-element array, its type is compared by size alone.
+fn moving<T: Pod>(call: Call, data: &[T]) -> Signature {
+    Signature::of::<[T; 1]>(call, data.len())
 }
 
 impl Communicator {
@@ -65,12 +29,12 @@ impl Communicator {
     /// length, element size, operator or root. No buffer has changed, and the communicator stays usable.
     pub fn barrier(&self) -> Result<()> {
         // No rank has the result of the comparison before every rank has begun it.
-        self.agree(Call::bare("barrier"), Ok(())).map(drop)
+        self.agree(Signature::new(Call::Barrier), Ok(())).map(drop)
     }
 
     /// Copies the `data` of `root` to every rank.
     pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
-        let mpi = self.agree(Call::of("broadcast", data, Some(root)), Ok(()))?;
+        let mpi = self.agree_with_root(moving(Call::Broadcast, data), Some(root), Ok(()))?;
         must_cast_slice_mut::<T, u8>(data).chunks_mut(ROUND_BYTES).try_for_each(|block| {
             let (data, count) = (block.as_mut_ptr().cast(), block.len() as c_int);
             // SAFETY: the block has this many bytes on every rank.
@@ -82,22 +46,22 @@ impl Communicator {
 
     /// Combines the ranks' `data`, element by element, into that of `root`. The others' is unchanged.
     pub fn reduce<T: Number>(&self, data: &mut [T], op: Op, root: usize) -> Result<()> {
-        self.fold("reduce", data, op, Some(root))
+        self.fold(Call::Reduce, data, op, Some(root))
     }
 
     /// Combines the ranks' `data`, element by element, and gives every rank the result.
     pub fn all_reduce<T: Number>(&self, data: &mut [T], op: Op) -> Result<()> {
-        self.fold("all_reduce", data, op, None)
+        self.fold(Call::AllReduce, data, op, None)
     }
 
     /// Lays every rank's `mine` end to end in the `all` of `root`. Elsewhere `all` is ignored.
     pub fn gather<T: Pod>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
-        self.collect("gather", mine, all, Some(root))
+        self.collect(Call::Gather, mine, all, Some(root))
     }
 
     /// Deals the `all` of `root` out in equal parts, in rank order. Elsewhere `all` is ignored.
     pub fn scatter<T: Pod>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
-        let Some(mpi) = self.agree_on_parts("scatter", mine, all, Some(root))? else { return Ok(()) };
+        let Some(mpi) = self.agree_on_parts(Call::Scatter, mine, all, Some(root))? else { return Ok(()) };
         let deal = |all: &[u8], mine: &mut [u8]| {
             let (count, byte) = (mine.len() as c_int, mpi.constants.byte);
             let (all, mine) = (all.as_ptr().cast(), mine.as_mut_ptr().cast());
@@ -121,17 +85,11 @@ impl Communicator {
 
     /// Lays every rank's `mine` end to end in every rank's `all`.
     pub fn all_gather<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
-        self.collect("all_gather", mine, all, None)
+        self.collect(Call::AllGather, mine, all, None)
     }
 
-    fn collect<T: Pod>(
-        &self,
-        name: &'static str,
-        mine: &[T],
-        all: &mut [T],
-        root: Option<usize>,
-    ) -> Result<()> {
-        let Some(mpi) = self.agree_on_parts(name, mine, all, root)? else { return Ok(()) };
+    fn collect<T: Pod>(&self, call: Call, mine: &[T], all: &mut [T], root: Option<usize>) -> Result<()> {
+        let Some(mpi) = self.agree_on_parts(call, mine, all, root)? else { return Ok(()) };
         let collect = |mine: &[u8], all: &mut [u8]| {
             let (count, byte, comm) = (mine.len() as c_int, mpi.constants.byte, self.handle);
             let (mine, all) = (mine.as_ptr().cast(), all.as_mut_ptr().cast());
@@ -170,15 +128,15 @@ impl Communicator {
             .then(|| ROUND_BYTES.div_ceil(self.size()))
     }
 
-    fn fold<T: Number>(&self, name: &'static str, data: &mut [T], op: Op, root: Option<usize>) -> Result<()> {
-        let call = Call { reduction: Some((T::NAME, op)), ..Call::of(name, data, root) };
+    fn fold<T: Number>(&self, call: Call, data: &mut [T], op: Op, root: Option<usize>) -> Result<()> {
+        let (name, signature) = (call.name(), Signature::of::<T>(call, data.len()).op(Some(op)));
         let predefined =
             number::predefined(&self.user.runtime().api.constants, op).filter(|_| T::supports(op));
         let predefined = predefined.ok_or_else(|| match op {
             Op::Avg => Error::invalid(name, "MPI has no Avg; use Sum and divide, or call it on a team"),
             _ => Error::invalid(name, format!("{} has no {op}", T::NAME)),
         });
-        let mpi = self.agree(call, predefined.clone().map(drop))?;
+        let mpi = self.agree_with_root(signature, root, predefined.clone().map(drop))?;
 
         let (mut operator, replacement) = (predefined?, T::replacement(op));
         if let Some(function) = replacement {
@@ -221,37 +179,33 @@ impl Communicator {
 
     /// Agrees on a call in which `all` has a part like `mine` for each rank. Gives `None` if the parts are
     /// empty: an empty slice of bytes has the address 1, which some libraries take for `MPI_IN_PLACE`.
-    fn agree_on_parts<T>(
+    fn agree_on_parts<T: Pod>(
         &self,
-        name: &'static str,
+        call: Call,
         mine: &[T],
         all: &[T],
         root: Option<usize>,
     ) -> Result<Option<Access>> {
-        let call = Call::of(name, mine, root);
-        let mpi = self.agree(call, self.check_whole(call, all.len()))?;
+        let (len, part, size) = (all.len(), mine.len(), self.size());
+        let is_valid = root.is_some_and(|root| root != self.rank()) || part.checked_mul(size) == Some(len);
+        let detail = || format!("`all` has {len} elements, and needs {part} for each of {size} ranks");
+        let verdict = is_valid.then_some(()).ok_or_else(|| Error::invalid(call.name(), detail()));
+        let mpi = self.agree_with_root(moving(call, mine), root, verdict)?;
         Ok((size_of_val(mine) > 0).then_some(mpi))
     }
 
-    /// Checks the buffer that has a part for each rank, on the ranks that use it.
-    fn check_whole(&self, call: Call, len: usize) -> Result<()> {
-        if call.root.is_some_and(|root| root != self.rank()) || call.len.checked_mul(self.size()) == Some(len)
-        {
-            return Ok(());
-        }
-        let detail =
-            format!("`all` has {len} elements, and needs {} for each of {} ranks", call.len, self.size());
-        Err(Error::invalid(call.name, detail))
+    fn agree_with_root(&self, call: Signature, root: Option<usize>, verdict: Result<()>) -> Result<Access> {
+        let verdict = root.map_or(Ok(0), |root| self.checked_rank(call.name(), root)).and(verdict);
+        self.agree(call.root(root.unwrap_or(0)), verdict)
     }
 
     /// Succeeds on every rank or on none. `verdict` is what this rank makes of its own arguments.
-    pub(crate) fn agree(&self, call: Call, verdict: Result<()>) -> Result<Access> {
-        let mpi = self.enter(call.name)?;
-        let verdict = call.root.map_or(Ok(0), |root| self.checked_rank(call.name, root)).and(verdict);
+    pub(crate) fn agree(&self, call: Signature, verdict: Result<()>) -> Result<Access> {
+        let mpi = self.enter(call.name())?;
         // The greatest of a word and of its complement give both ends of its range.
-        let words = call.words();
+        let words: [i64; 3] = bytemuck::must_cast(call);
         let refuser = if verdict.is_err() { self.rank() as i64 } else { -1 };
-        let mut greatest = [words, words.map(|word| !word), [refuser; 5]];
+        let mut greatest = [words, words.map(|word| !word), [refuser; 3]];
         let (count, mut request) = (greatest.as_flattened().len() as c_int, Handle::default());
         let (known, data) = (&mpi.constants, greatest.as_mut_ptr().cast());
         // It does not block, because a peer may need one of this thread's receives before it can get here.
@@ -272,11 +226,13 @@ impl Communicator {
         drop(mpi);
         transfer.finish(self).transpose()?;
         verdict?;
-        let mpi = self.enter(call.name)?;
-        let me = self.rank();
+        let mpi = self.enter(call.name())?;
         match greatest {
             [.., [refuser, ..]] if refuser >= 0 => Err(Error::mismatch(format!(
-                "rank {me} called {call}, but rank {refuser} passed a bad argument or setting; see that rank's error"
+                "rank {} called {}{}, but rank {refuser} passed a bad argument or setting; see that rank's error",
+                self.rank(),
+                call.name(),
+                call.arguments()
             ))),
             [most, least, _] if most != least.map(|word| !word) => Err(self.disagreement(&mpi, call)),
             _ => Ok(mpi),
@@ -285,21 +241,12 @@ impl Communicator {
 
     /// Every rank gets here together, so they can tell each other what they called.
     #[cold]
-    fn disagreement(&self, mpi: &Access, call: Call) -> Error {
-        const LINE: usize = 128;
-        let mut mine = call.to_string().into_bytes();
-        mine.resize(LINE, b' ');
-        let mut all = vec![b' '; LINE * self.size()];
-        let (from, into, count, byte) =
-            (mine.as_ptr().cast(), all.as_mut_ptr().cast(), LINE as c_int, mpi.constants.byte);
-        // SAFETY: every rank passes one line, and has room for one from each.
+    fn disagreement(&self, mpi: &Access, call: Signature) -> Error {
+        let (mut all, count, byte) =
+            (vec![call; self.size()], size_of_val(&call) as c_int, mpi.constants.byte);
+        let (from, into) = (ptr::from_ref(&call).cast(), all.as_mut_ptr().cast());
+        // SAFETY: every rank passes one signature, and has room for one from each.
         _ = unsafe { mpi.functions.allgather(from, count, byte, into, count, byte, self.handle) };
-        let (other, theirs) =
-            all.chunks(LINE).enumerate().find(|(_, line)| *line != mine).unwrap_or_default();
-        Error::mismatch(format!(
-            "rank {} called {call}, but rank {other} called {}; every rank must make the same call",
-            self.rank(),
-            String::from_utf8_lossy(theirs).trim_end()
-        ))
+        mismatch(all.into_iter().enumerate())
     }
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use comm_backend::ReadSettings;
 use comm_core::internal::Settings;
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::{Error, Result};
 
 use crate::bootstrap::refuse;
-use crate::collectives::Call;
 use crate::raw::{Abi, Handle};
 use crate::runtime::{Access, ThreadLevel, User};
 
@@ -119,14 +119,14 @@ impl Communicator {
 
     /// Another communicator of the same ranks. Collective.
     pub fn duplicate(&self) -> Result<Self> {
-        drop(self.agree(Call::bare("duplicate"), Ok(()))?);
+        drop(self.agree(Signature::new(Call::Duplicate), Ok(()))?);
         // SAFETY: the handle is this communicator's, which only this thread is using.
         unsafe { Self::copy(self.user.clone(), self.handle, self.timeout, "duplicate") }
     }
 
     /// The ranks that pass the same `color`, ordered by `key` and then by their rank here. Collective.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        drop(self.agree(Call::bare("split"), Ok(()))?);
+        drop(self.agree(Signature::new(Call::Split), Ok(()))?);
         // MPI's colors and keys have 31 bits, so each is replaced by a small number that acts alike.
         let mut all = vec![[0; 2]; self.size];
         self.all_gather(&[[color, key]], &mut all)?;
@@ -147,7 +147,7 @@ impl Communicator {
     /// If this crate initialized MPI, and no other communicator or team is left, this finalizes MPI too.
     /// Otherwise the process does so when it exits with success.
     pub fn finalize(self) -> Result<()> {
-        drop(self.agree(Call::bare("finalize"), Ok(()))?);
+        drop(self.agree(Signature::new(Call::Finalize), Ok(()))?);
         self.release()
     }
 
@@ -171,7 +171,7 @@ impl Communicator {
     /// Gives a new communicator up on every rank if the `verdict` of any is an error.
     fn unless(self, verdict: Result<()>) -> Result<Self> {
         // A rank may get here through `world` while another comes through `from_raw`.
-        drop(self.agree(Call::bare("a communicator's constructor"), verdict)?);
+        drop(self.agree(Signature::new(Call::NewCommunicator), verdict)?);
         Ok(self)
     }
 

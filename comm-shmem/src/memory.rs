@@ -230,7 +230,7 @@ pub(crate) fn pointer(call: Call, team: TeamHandle, address: *const u8, pe: c_in
     match thread.find(address, 1) {
         Some(_) if pe == thread.library.pe => address.cast_mut(),
         Some(Place { area, offset }) => {
-            area.part_of(pe).map_or(ptr::null_mut(), |part| part.as_ptr().wrapping_add(offset))
+            area.bytes.as_mut_ptr_on(pe).map_or(ptr::null_mut(), |part| part.wrapping_add(offset))
         }
         None if globals::is_constant(address, 1) => address.cast_mut(),
         None => ptr::null_mut(),

@@ -556,6 +556,7 @@ fn an_exit_waits_for_dropped_requests_only_with_status_0() {
 
 /// The exiting thread has a part of the team borrowed, so nothing can drive the dropped requests.
 #[test]
+#[cfg_attr(unicomm_sanitize, ignore = "ThreadSanitizer refuses allocations in a signal handler")]
 fn an_exit_from_inside_a_call_gives_up_dropped_requests_and_says_so() {
     extern "C" fn exit(_: libc::c_int) {
         std::process::exit(0)
@@ -563,7 +564,10 @@ fn an_exit_from_inside_a_call_gives_up_dropped_requests_and_says_so() {
     let job = Job::of(|world, words| {
         let idle = world.duplicate()?;
         if world.rank() == 1 {
-            let _sum = (words == ["function"]).then(|| world.start_all_reduce_with([1_u8], |left, _| left));
+            if words == ["function"] {
+                idle.recv::<u8>(&mut [], 0, 1)?;
+                drop(world.start_all_reduce_with([1_u8], |left, _| left)?);
+            }
             while world.lost().is_empty() {
                 thread::sleep(Duration::from_millis(10));
             }
@@ -571,12 +575,13 @@ fn an_exit_from_inside_a_call_gives_up_dropped_requests_and_says_so() {
         }
         // This team could wait for ever, which must not hide that the other is stuck.
         drop(idle.start_send(vec![0_u8; LONG], 1, 0)?);
+        drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
         if words == ["function"] {
-            drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
             let sum = world.start_all_reduce_with([1_u8], |_, _| std::process::exit(0))?;
+            // Only now can the function run, on a thread that has all of the team.
+            idle.send::<u8>(&[], 1, 1)?;
             return sum.wait().map(drop);
         }
-        drop(world.start_send(vec![0_u8; LONG], 1, 0)?);
         // SAFETY: the first read of the page raises a signal, whose handler does not return.
         unsafe {
             libc::signal(libc::SIGSEGV, exit as *const () as libc::sighandler_t);

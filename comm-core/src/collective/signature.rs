@@ -45,6 +45,7 @@ calls! {
     SplitNode = "split_node" "",
     SplitStrided = "split_strided" " of {low} ranks from {root} with a stride of {high}",
     Split2d = "split_2d" " with {len} columns",
+    NewCommunicator = "a communicator's constructor" "",
     TotalStatistics = "total_statistics" "",
     Alloc = "alloc" " of {len} x {type} aligned to {power}",
     AllocAtomic = "alloc_atomic" " of {len} x {type}",

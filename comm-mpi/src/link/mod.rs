@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use comm_backend::Heartbeat;
+use comm_core::internal::agreement::{Call, Signature};
 use comm_core::internal::{Addresses, Closing, Head, LONGEST_BODY, Link, Settings, Sink};
 use comm_core::{Error, LinkChoice, Op, Result};
 
@@ -19,7 +20,6 @@ use self::ending::{Shared, Stage, describe, is_halted};
 pub(crate) use self::ending::{end_all, halt_all, hangs_in_finalize, part_all, pause_before_finalizing};
 use self::layout::Layout;
 use self::pending::Purpose;
-use crate::collectives::Call;
 use crate::runtime::Runtime;
 use crate::transfer::give_up;
 use crate::watchdog::{STARTING, bounded};
@@ -62,7 +62,7 @@ pub fn admit(communicator: &Communicator, settings: Result<&Settings, &Error>) -
     });
     let mut is_chosen = [i32::from(matches!(verdict, Ok(true)))];
     bounded(STARTING, settings.unwrap_or(&Settings::default()), || {
-        drop(communicator.agree(Call::bare("init"), verdict.map(drop))?);
+        drop(communicator.agree(Signature::new(Call::Init), verdict.map(drop))?);
         communicator.all_reduce(&mut is_chosen, Op::Min)
     })?;
     Ok(is_chosen == [1])

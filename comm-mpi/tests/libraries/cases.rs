@@ -241,10 +241,12 @@ fn bad_arguments(world: &Communicator) -> Result<()> {
         if is_first { world.barrier() } else { world.broadcast(&mut data, 0) },
     ] {
         let names_both =
-            matches!(&outcome, Err(Error::Mismatch { detail, .. }) if detail.matches("called").count() == 2);
+            matches!(&outcome, Err(Error::Mismatch { detail, .. }) if detail.matches("called").count() >= 2);
         assert!(names_both || size == 1, "{outcome:?}");
     }
     assert_eq!(data, [world.rank() as u32; 2]);
+    // Data that only moves may have different types of one size.
+    if is_first { world.broadcast(&mut [0f32; 2], 0) } else { world.broadcast(&mut data, 0) }?;
     // Only the root can see what is wrong, and the others must not wait for it.
     let outcome = world.gather(&[0], &mut [], 0);
     assert_eq!(matches!(outcome.unwrap_err(), Error::InvalidArgument { .. }), is_first);

@@ -7,6 +7,8 @@ pub mod bindings;
 pub mod data;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+#[cfg(loom)]
+pub mod modelled;
 #[cfg(feature = "model")]
 pub mod order;
 pub mod process;

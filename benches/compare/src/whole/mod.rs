@@ -79,15 +79,3 @@ pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
-
-/// A Markdown table, whose first row is its heading.
-fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut text = String::new();
-    for (index, row) in rows.into_iter().enumerate() {
-        text += &format!("| {} |\n", row.join(" | "));
-        if index == 0 {
-            text += &format!("|---|{}\n", "--:|".repeat(row.len() - 1));
-        }
-    }
-    text
-}

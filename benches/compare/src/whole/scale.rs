@@ -5,8 +5,9 @@ use std::process;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
+use comm_cli::table::Table;
 
-use super::{figures, median, run, table};
+use super::{figures, median, run};
 use crate::options::Options;
 use crate::program::Program;
 
@@ -46,7 +47,8 @@ pub(super) fn measure(programs: &[Program], options: &Options) -> Result<String>
             rows.push(row);
         }
     }
-    Ok(table(rows) + "\nMemory is in KiB: the mean over the ranks, and the PSS of the whole launcher.\n")
+    Ok(Table(rows).to_string()
+        + "\nMemory is in KiB: the mean over the ranks, and the PSS of the whole launcher.\n")
 }
 
 /// The milliseconds until the last rank was ready, each of [`MEMORY`], and the launcher's memory.

@@ -3,8 +3,9 @@
 use std::iter::once;
 
 use anyhow::{Context, Result, ensure};
+use comm_cli::table::Table;
 
-use super::{figures, median, run, table, values};
+use super::{figures, median, run, values};
 use crate::options::Options;
 use crate::program::Program;
 
@@ -36,7 +37,7 @@ pub(super) fn measure(programs: &[Program], options: &Options) -> Result<String>
         }
     }
     let titled =
-        TITLES.iter().zip(tables).map(|(title, rows)| format!("{title}, in ms:\n\n{}\n", table(rows)));
+        TITLES.iter().zip(tables).map(|(title, rows)| format!("{title}, in ms:\n\n{}\n", Table(rows)));
     Ok(String::from_iter(titled) + "Every run gave the same result, bit for bit, as one rank alone.\n")
 }
 

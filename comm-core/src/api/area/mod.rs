@@ -8,8 +8,6 @@ mod lock;
 mod non_blocking;
 mod reduce;
 
-use std::ptr::NonNull;
-
 use comm_bytes::internal::first_touch_can_fail;
 
 pub use self::non_blocking::NonBlocking;
@@ -78,13 +76,6 @@ impl Area {
         // SAFETY: the heap aligns every allocation for words, and whoever uses an area answers for races.
         let (narrow, wide) = unsafe { (segment.view(segment.len / 4), segment.view(segment.len / 8)) };
         Self { bytes: Symmetric::new(segment), narrow: Atomics::new(narrow), wide: Atomics::new(wide) }
-    }
-
-    /// Where a rank's part is mapped in this process, if the rank is on this node.
-    pub fn part_of(&self, rank: usize) -> Option<NonNull<u8>> {
-        let (segment, group) = (&self.bytes.segment, &self.bytes.segment.group);
-        (rank < group.size() && !group.is_remote(rank))
-            .then(|| NonNull::new(segment.part(group.local_rank_of(rank))))?
     }
 
     /// Wakes `rank`, a rank of the team, in case it sleeps in a wait for what has just been put.

@@ -26,7 +26,7 @@ use crate::collective::{Guest, TeamState, Ticket};
 use crate::diagnose::report::new_watchdog;
 use crate::group::{CLOSED, Group, Orphans};
 use crate::p2p::{Endpoint, Filter};
-use crate::progress::{Awaited, Background, Caller, Lull, Rest, Step, Waiter, Watchdog};
+use crate::progress::{Awaited, Background, Caller, Driver, Lull, Rest, Step, Waiter, Watchdog};
 use crate::{Error, Result};
 
 /// The team's end of its owned requests. It is empty until the first.
@@ -60,6 +60,9 @@ struct Task {
     since: u64,
     advance: u64,
 }
+
+/// Chooses tasks, given whom each needs.
+type Selector<'a> = &'a dyn Fn(&Task, &Awaited) -> bool;
 
 /// The awaited request that has stood still for longest, since when, and the watchdog that follows it.
 type Oldest<'a> = Option<((Key, u64), Box<dyn Watchdog + 'a>)>;
@@ -278,11 +281,11 @@ impl Owned {
         changes
     }
 
-    /// Ends the waits of the tasks that `error` concerns. With a `cause`, those are the ones that are like it.
-    fn fail_wakers(&self, error: &Error, cause: Option<&dyn Fn(&Task, &Awaited) -> bool>) {
+    /// Ends the waits of the tasks that `error` concerns, or of `only` some unless the team has failed.
+    fn fail_wakers(&self, error: &Error, only: Option<Selector<'_>>) {
         // A loss that has not failed the team concerns only the receives from any source.
         let is_any_source = |_: &Task, awaited: &Awaited| awaited.ranks().is_none();
-        let is_concerned = cause
+        let is_concerned = only
             .or(matches!(error, Error::PeerLost { .. }).then_some(&is_any_source))
             .filter(|_| self.group.gate() & CLOSED == 0);
         let (endpoint, mut table) = (is_concerned.and_then(|_| self.guest.endpoint()), lock(&self.table));

@@ -1,17 +1,15 @@
 //! What ranks synchronize with in shared memory: the standard library's own, except in the build
-//! for loom, where `modelled` lets the same protocols run under its scheduler.
+//! for loom, where `comm_test::modelled` lets the same protocols run under its scheduler.
 
-#[cfg(loom)]
-pub(crate) mod modelled;
 #[cfg(not(loom))]
 mod real;
 
 use std::cell::UnsafeCell;
 
-#[cfg(loom)]
-pub(crate) use self::modelled::*;
 #[cfg(not(loom))]
 pub(crate) use self::real::*;
+#[cfg(loom)]
+pub(crate) use comm_test::modelled::{self, *};
 
 /// A value in shared memory whose accesses a flag puts in order.
 #[repr(transparent)]

@@ -1,4 +1,4 @@
-//! The atomics, futex and clock of the build for loom.
+//! The atomics, futex and clock of comm-core in its build for loom.
 //!
 //! The protocols run unchanged, in real mappings with the real layout. Each word that they use there gets
 //! one of loom's atomics as its shadow, found by its address, and each cache line of data one of its cells.
@@ -13,20 +13,19 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed};
 use std::time::Duration;
 
-pub(crate) use self::atomics::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
-#[cfg(test)]
-pub(crate) use self::weakening::{take_used, weaken};
+pub use self::atomics::{AtomicI32, AtomicI64, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
+pub use self::weakening::{take_used, weaken};
 
 /// No two ranks may use one line at once, which is stricter than needed, and what speed asks for anyway.
 const LINE: usize = 64;
 
 /// How time passes in a model.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Clock {
+pub struct Clock {
     /// Between two readings. At zero, a wait never gets past yielding.
-    pub(crate) step: Duration,
+    pub step: Duration,
     /// Whether only a wake-up ends a sleep, so that a lost one is a deadlock.
-    pub(crate) sleeps_for_ever: bool,
+    pub sleeps_for_ever: bool,
 }
 
 /// Loom takes the making of an object for a write to it, so all are made before the ranks start.
@@ -67,8 +66,7 @@ fn with_execution<R>(access: impl FnOnce(&mut Execution) -> R) -> R {
 }
 
 /// Forgets the last run. All shared memory is zeros again.
-#[cfg(test)]
-pub(crate) fn begin_execution(clock: Clock) {
+pub fn begin_execution(clock: Clock) {
     EXECUTION.set(Some(Execution {
         words: Shadows::new(|| loom::sync::atomic::AtomicU64::new(0)),
         lines: Shadows::new(|| loom::cell::UnsafeCell::new(())),
@@ -81,13 +79,12 @@ pub(crate) fn begin_execution(clock: Clock) {
 }
 
 /// Tries every schedule from here to the ranks' next `yields` yields. Two that wait can take turns for ever.
-#[cfg(test)]
-pub(crate) fn explore(yields: usize) {
+pub fn explore(yields: usize) {
     with_execution(|execution| execution.yields_left = Some(yields));
     loom::explore();
 }
 
-pub(crate) fn yield_now() {
+pub fn yield_now() {
     match with_execution(|execution| execution.yields_left) {
         Some(0) => loom::skip_branch(),
         left => with_execution(|execution| execution.yields_left = left.map(|left| left - 1)),
@@ -96,7 +93,7 @@ pub(crate) fn yield_now() {
 }
 
 /// From now on, loom hears of the reads and writes in this range.
-pub(crate) fn watch(start: *const u8, len: usize) {
+pub fn watch(start: *const u8, len: usize) {
     with_execution(|execution| execution.shared.push(start.addr()..start.addr() + len));
 }
 
@@ -108,34 +105,34 @@ fn lines(start: *const u8, len: usize) -> Vec<Rc<loom::cell::UnsafeCell<()>>> {
     })
 }
 
-pub(crate) fn note_read(start: *const u8, len: usize) {
+pub fn note_read(start: *const u8, len: usize) {
     lines(start, len).iter().for_each(|line| line.with(|_| ()));
 }
 
-pub(crate) fn note_write(start: *const u8, len: usize) {
+pub fn note_write(start: *const u8, len: usize) {
     lines(start, len).iter().for_each(|line| line.with_mut(|_| ()));
 }
 
 #[track_caller]
-pub(crate) fn fence(order: Ordering) {
+pub fn fence(order: Ordering) {
     match weakening::apply("fence", order) {
         Relaxed => {}
         order => loom::sync::atomic::fence(order),
     }
 }
 
-pub(crate) fn now() -> u64 {
+pub fn now() -> u64 {
     with_execution(|execution| {
         execution.time += execution.clock.step;
         execution.time.as_nanos() as u64
     })
 }
 
-pub(crate) fn this_core() -> u32 {
+pub fn this_core() -> u32 {
     0
 }
 
-pub(crate) fn sleep_while(word: &AtomicU32, value: u32, _: Duration) {
+pub fn sleep_while(word: &AtomicU32, value: u32, _: Duration) {
     if !with_execution(|execution| execution.clock.sleeps_for_ever) {
         return yield_now();
     }
@@ -147,7 +144,7 @@ pub(crate) fn sleep_while(word: &AtomicU32, value: u32, _: Duration) {
     }
 }
 
-pub(crate) fn wake(word: &AtomicU32) {
+pub fn wake(word: &AtomicU32) {
     let is_on_it = |sleeper: &mut (usize, _)| sleeper.0 == std::ptr::from_ref(word).addr();
     let woken = with_execution(|execution| Vec::from_iter(execution.sleepers.extract_if(.., is_on_it)));
     woken.iter().for_each(|(_, thread)| thread.unpark());

@@ -19,7 +19,7 @@ fn describe((place, operation, ordering): Use) -> String {
 
 /// The ordering that the caller's `operation` gets.
 #[track_caller]
-pub(crate) fn apply(operation: &'static str, order: Ordering) -> Ordering {
+pub(super) fn apply(operation: &'static str, order: Ordering) -> Ordering {
     let place = Location::caller();
     let is_granted = |ordering| {
         USED.with_borrow_mut(|used| used.insert((place, operation, ordering)));
@@ -41,13 +41,11 @@ pub(crate) fn apply(operation: &'static str, order: Ordering) -> Ordering {
 }
 
 /// The orderings that this thread's models have asked for since the last call.
-#[cfg(test)]
-pub(crate) fn take_used() -> Vec<String> {
+pub fn take_used() -> Vec<String> {
     USED.take().into_iter().map(describe).collect()
 }
 
 /// Withholds one of those from now on.
-#[cfg(test)]
-pub(crate) fn weaken(ordering: String) {
+pub fn weaken(ordering: String) {
     WITHHELD.set(Some(ordering));
 }

@@ -1,8 +1,5 @@
 //! Atomics with the size of the standard ones, whose values are in their shadows.
 
-#![allow(dead_code, reason = "every type has every operation")]
-#![allow(unreachable_pub, reason = "a sealed trait names the types")]
-
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
@@ -11,7 +8,7 @@ use super::{weakening, with_execution};
 macro_rules! updates {
     ($type:ty: $($name:ident),*) => {$(
         #[track_caller]
-        pub(crate) fn $name(&self, value: $type, order: Ordering) -> $type {
+        pub fn $name(&self, value: $type, order: Ordering) -> $type {
             let order = weakening::apply(concat!(stringify!($type), " ", stringify!($name)), order);
             Self::narrow(self.shadow().$name(Self::widen(value), order))
         }
@@ -39,19 +36,19 @@ macro_rules! atomics {
             }
 
             #[track_caller]
-            pub(crate) fn load(&self, order: Ordering) -> $type {
+            pub fn load(&self, order: Ordering) -> $type {
                 Self::narrow(self.shadow().load(weakening::apply(concat!(stringify!($type), " load"), order)))
             }
 
             #[track_caller]
-            pub(crate) fn store(&self, value: $type, order: Ordering) {
+            pub fn store(&self, value: $type, order: Ordering) {
                 self.shadow().store(Self::widen(value), weakening::apply(concat!(stringify!($type), " store"), order));
             }
 
             updates!($type: swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_xor);
 
             #[track_caller]
-            pub(crate) fn compare_exchange(&self, old: $type, new: $type, order: Ordering, failure: Ordering) -> Result<$type, $type> {
+            pub fn compare_exchange(&self, old: $type, new: $type, order: Ordering, failure: Ordering) -> Result<$type, $type> {
                 let order = weakening::apply(concat!(stringify!($type), " compare_exchange"), order);
                 let failure = weakening::apply(concat!(stringify!($type), " failed compare_exchange"), failure);
                 let outcome = self.shadow().compare_exchange(Self::widen(old), Self::widen(new), order, failure);
@@ -59,12 +56,12 @@ macro_rules! atomics {
             }
 
             #[track_caller]
-            pub(crate) fn compare_exchange_weak(&self, old: $type, new: $type, order: Ordering, failure: Ordering) -> Result<$type, $type> {
+            pub fn compare_exchange_weak(&self, old: $type, new: $type, order: Ordering, failure: Ordering) -> Result<$type, $type> {
                 self.compare_exchange(old, new, order, failure)
             }
 
             #[track_caller]
-            pub(crate) fn fetch_update(
+            pub fn fetch_update(
                 &self,
                 order: Ordering,
                 failure: Ordering,
@@ -75,13 +72,13 @@ macro_rules! atomics {
             }
 
             #[track_caller]
-            pub(crate) fn fetch_min(&self, value: $type, order: Ordering) -> $type {
+            pub fn fetch_min(&self, value: $type, order: Ordering) -> $type {
                 let name = concat!(stringify!($type), " fetch_min");
                 self.update(name, order, Ordering::Relaxed, |old| Some(old.min(value))).unwrap()
             }
 
             #[track_caller]
-            pub(crate) fn fetch_max(&self, value: $type, order: Ordering) -> $type {
+            pub fn fetch_max(&self, value: $type, order: Ordering) -> $type {
                 let name = concat!(stringify!($type), " fetch_max");
                 self.update(name, order, Ordering::Relaxed, |old| Some(old.max(value))).unwrap()
             }
