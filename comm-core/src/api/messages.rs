@@ -21,11 +21,14 @@ pub struct Status {
     pub tag: u32,
     /// Its length in elements.
     pub len: usize,
+    /// What the sender gave to `untyped::set_contents`.
+    #[doc(hidden)]
+    pub contents: u16,
 }
 
 /// Makes a [`Status`], for a back end with messages of its own.
 pub fn status(source: usize, tag: u32, len: usize) -> Status {
-    Status { source, tag, len }
+    Status { source, tag, len, contents: 0 }
 }
 
 /// The unit in which a message is counted. Only an empty message fits a buffer of zero-sized elements.
@@ -36,7 +39,12 @@ pub(crate) const fn element_size<T>() -> usize {
 impl Label {
     #[inline]
     pub(crate) fn status<T>(self) -> Status {
-        Status { source: self.from, tag: self.tag, len: self.bytes / element_size::<T>() }
+        Status {
+            source: self.from,
+            tag: self.tag,
+            len: self.bytes / element_size::<T>(),
+            contents: self.contents,
+        }
     }
 }
 

@@ -67,6 +67,12 @@ pub fn with_shape<R>(team: &Team, code: u32, body: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Gives the team's next messages a code for their type and shape, which a receiver finds in its `Status`.
+#[inline(always)]
+pub fn set_contents(team: &Team, code: u16) {
+    team.state.endpoint().contents = code;
+}
+
 /// The rank in the whole job of each of the team's.
 pub fn members_of(team: &Team) -> Arc<[usize]> {
     team.group().members.clone()

@@ -22,17 +22,19 @@ pub(crate) struct Label {
     pub(crate) from: usize,
     pub(crate) tag: u32,
     pub(crate) lane: Lane,
+    /// What a binding has said of its type and shape, or 0.
+    pub(crate) contents: u16,
     pub(crate) bytes: usize,
 }
 
 impl Label {
     pub(crate) fn wire_tag(self) -> u64 {
-        (self.lane as u64) << 32 | u64::from(self.tag)
+        u64::from(self.contents) << 48 | (self.lane as u64) << 32 | u64::from(self.tag)
     }
 
     #[inline]
     pub(crate) fn from_wire(from: usize, tag: u64, bytes: usize) -> Option<Self> {
-        let lane = *[Lane::User, Lane::Collective].get((tag >> 32) as usize)?;
-        Some(Self { from, tag: tag as u32, lane, bytes })
+        let lane = *[Lane::User, Lane::Collective].get(usize::from((tag >> 32) as u16))?;
+        Some(Self { from, tag: tag as u32, lane, contents: (tag >> 48) as u16, bytes })
     }
 }

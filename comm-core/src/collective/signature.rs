@@ -165,7 +165,7 @@ impl Signature {
     /// The same on arrays of the shape that `untyped::with_shape` was given.
     #[inline(always)]
     pub(crate) fn shape(self, code: u32) -> Self {
-        Self { step: self.step | code << STEP_BITS, ..self }
+        Self { step: self.step ^ code << STEP_BITS, ..self }
     }
 
     /// The step that ends a call, where other collectives may have run since its first.

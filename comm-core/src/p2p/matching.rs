@@ -164,7 +164,7 @@ mod tests {
 
     /// A message whose length is its name.
     fn label(from: usize, tag: u32, bytes: usize) -> Label {
-        Label { from, tag, lane: Lane::User, bytes }
+        Label { from, tag, lane: Lane::User, contents: 0, bytes }
     }
 
     proptest! {

@@ -56,6 +56,8 @@ pub(crate) struct Endpoint {
     pub(crate) finished: Vec<TransferId>,
     /// Grows whenever one advances.
     pub(crate) steps: u64,
+    /// What the labels of the next sends say.
+    pub(crate) contents: u16,
     peers: Peers,
     /// The peers with something to post.
     busy: Vec<usize>,
@@ -87,6 +89,7 @@ impl Endpoint {
             transfers: Requests::default(),
             finished: Vec::new(),
             steps: 0,
+            contents: 0,
             peers: Peers::new(group),
             busy: Vec::new(),
             completions: VecDeque::new(),

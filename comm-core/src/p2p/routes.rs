@@ -19,28 +19,28 @@ use crate::{Error, Result};
 /// The kinds of cell. A long message goes `OFFER`, `ACCEPT`, `CHUNK`..., or `OFFER`, `RELEASE`.
 pub(super) mod kind {
     /// A whole message. The word is its tag.
-    pub(crate) const WHOLE: u32 = 0;
+    pub(crate) const WHOLE: u16 = 0;
     /// An [`Offer`](super::Offer). The word is the message's tag.
-    pub(crate) const OFFER: u32 = 1;
+    pub(crate) const OFFER: u16 = 1;
     /// Send the data. The word is the sender's transfer, the payload the receiver's.
-    pub(crate) const ACCEPT: u32 = 2;
+    pub(crate) const ACCEPT: u16 = 2;
     /// The receiver has read the data itself or does not want it. The word is the sender's transfer.
-    pub(crate) const RELEASE: u32 = 3;
+    pub(crate) const RELEASE: u16 = 3;
     /// The next bytes. The word is the receiver's transfer.
-    pub(crate) const CHUNK: u32 = 4;
+    pub(crate) const CHUNK: u16 = 4;
     /// The sender cannot get the next bytes. The word is the receiver's transfer.
-    pub(crate) const CUT: u32 = 5;
+    pub(crate) const CUT: u16 = 5;
     /// The first bytes, straight after the offer. They are dropped unless a receive was waiting for that.
-    pub(crate) const AHEAD: u32 = 6;
+    pub(crate) const AHEAD: u16 = 6;
     /// Like [`ACCEPT`], from a receive that takes those.
-    pub(crate) const ACCEPT_REST: u32 = 7;
+    pub(crate) const ACCEPT_REST: u16 = 7;
 }
 
 impl Arrival {
     #[inline]
     pub(super) fn label(&self) -> Label {
-        let Envelope { from, word, len, .. } = self.envelope;
-        Label { from: from as usize, tag: word, lane: Lane::User, bytes: len as usize }
+        let Envelope { from, word, len, contents, .. } = self.envelope;
+        Label { from: from as usize, tag: word, lane: Lane::User, contents, bytes: len as usize }
     }
 }
 
@@ -66,15 +66,15 @@ impl Endpoint {
         &mut self,
         group: &Group,
         local_rank: usize,
-        kind: u32,
-        word: u32,
+        kind: u16,
+        (word, contents): (u32, u16),
         data: *const [u8],
     ) -> bool {
         let (payload, len) = (data.cast(), data.len());
         if len > INLINE && !self.writers[local_rank].1 {
             self.warm(group, local_rank);
         }
-        let envelope = Envelope { kind, from: group.rank as u32, word, len: len as u32 };
+        let envelope = Envelope { kind, contents, from: group.rank as u32, word, len: len as u32 };
         // SAFETY: the caller's promise.
         unsafe { inbox::post(&group.segment, local_rank, envelope, payload, &self.writers[local_rank].0) }
     }
@@ -137,7 +137,7 @@ impl Endpoint {
         &mut self,
         group: &Group,
         to: usize,
-        tag: u32,
+        tag: (u32, u16),
         data: *const [u8],
     ) -> bool {
         // SAFETY: the caller's promise; the smallest ring takes a payload of `EAGER` bytes.
@@ -150,8 +150,14 @@ impl Endpoint {
         let Transfer { label: label @ Label { from: to, bytes, .. }, buffer, .. } = self.transfers[id];
         if let local_rank @ ..REMOTE = group.local_rank_of(to) {
             // SAFETY: whoever started the send keeps the bytes valid.
-            let is_posted =
-                unsafe { self.post_whole(group, local_rank, label.tag, slice_from_raw_parts(buffer, bytes)) };
+            let is_posted = unsafe {
+                self.post_whole(
+                    group,
+                    local_rank,
+                    (label.tag, label.contents),
+                    slice_from_raw_parts(buffer, bytes),
+                )
+            };
             if is_posted {
                 self.complete(id);
             }
@@ -209,7 +215,8 @@ impl Endpoint {
         if let local_rank @ ..REMOTE = group.local_rank_of(label.from) {
             let payload = bytemuck::bytes_of(&offer);
             // SAFETY: the payload is short.
-            let is_posted = unsafe { self.post(group, local_rank, kind::OFFER, label.tag, payload) };
+            let is_posted =
+                unsafe { self.post(group, local_rank, kind::OFFER, (label.tag, label.contents), payload) };
             if is_posted
                 && offer.address != 0
                 && (EAGER + 1..SINGLE_COPY_FROM).contains(&label.bytes)
@@ -239,7 +246,7 @@ impl Endpoint {
         for start in (0..EAGER / len).map(|piece| piece * len) {
             let piece = slice_from_raw_parts(buffer.wrapping_add(start), len);
             // SAFETY: whoever started the send keeps its bytes valid, and they are more than `EAGER`.
-            if !unsafe { self.post(group, local_rank, kind::AHEAD, 0, piece) } {
+            if !unsafe { self.post(group, local_rank, kind::AHEAD, (0, 0), piece) } {
                 break;
             }
             self.transfers[id].moved += len;
@@ -261,7 +268,7 @@ impl Endpoint {
                 (false, _) => kind::RELEASE,
             };
             // SAFETY: the payload is `id`.
-            return unsafe { self.post(group, local_rank, kind, sender, bytemuck::bytes_of(&id)) };
+            return unsafe { self.post(group, local_rank, kind, (sender, 0), bytemuck::bytes_of(&id)) };
         }
         let (to, from, transfer) = (group.members[label.from], group.rank as u64, sender.into());
         with_link(group, |link, team| {
@@ -287,7 +294,13 @@ impl Endpoint {
             let kind = if cut { kind::CUT } else { kind::CHUNK };
             // SAFETY: whoever started the send keeps the bytes from `moved` to `limit` valid.
             return unsafe {
-                self.post(group, local_rank, kind, receiver as TransferId, slice_from_raw_parts(data, len))
+                self.post(
+                    group,
+                    local_rank,
+                    kind,
+                    (receiver as TransferId, 0),
+                    slice_from_raw_parts(data, len),
+                )
             }
             .then(|| self.sent(id, len));
         }

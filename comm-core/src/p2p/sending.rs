@@ -21,7 +21,7 @@ impl Endpoint {
             && self.peers.on_node[local_rank].unannounced.is_empty()
             && self.has_credit_on_node(group, local_rank, cost(data.len()), self.peers.allowance)
             // SAFETY: `data` is a short slice.
-            && unsafe { self.post_whole(group, local_rank, tag, data) }
+            && unsafe { self.post_whole(group, local_rank, (tag, self.contents), data) }
     }
 
     /// Starts a send that `try_send` declined, and returns its number unless it is already done.
@@ -36,7 +36,7 @@ impl Endpoint {
         (tag, lane): (u32, Lane),
         list: Option<ListId>,
     ) -> Result<Option<TransferId>> {
-        let label = Label { from: to, tag, lane, bytes: data.len() };
+        let label = Label { from: to, tag, lane, contents: self.contents, bytes: data.len() };
         // A send to oneself never waits, since nobody else could end the wait.
         if to == group.rank {
             self.arrive_whole(group, label, data)?;
@@ -56,7 +56,7 @@ impl Endpoint {
         to: usize,
         (tag, lane): (u32, Lane),
     ) -> TransferId {
-        let label = Label { from: to, tag, lane, bytes: len };
+        let label = Label { from: to, tag, lane, contents: 0, bytes: len };
         self.enqueue(group, Transfer::new(label, std::ptr::dangling_mut(), 0, 0), None)
     }
 

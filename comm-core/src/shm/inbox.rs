@@ -24,11 +24,12 @@ const LINE: usize = 64;
 /// A sender's note is not ordered before its claim, which would cost every send. It has long been seen after this.
 const NOTES_VISIBLE_AFTER: Duration = Duration::from_millis(5);
 
-/// What a cell says. Only the endpoint gives meaning to `kind`, `word` and the payload.
+/// What a cell says. Only the endpoint gives meaning to `kind`, `contents`, `word` and the payload.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Envelope {
-    pub(crate) kind: u32,
+    pub(crate) kind: u16,
+    pub(crate) contents: u16,
     pub(crate) from: u32,
     /// A tag, or the number of a transfer.
     pub(crate) word: u32,
