@@ -3,7 +3,6 @@
 use comm_core::internal::untyped::with_shape;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use unicomm::Op;
 
 use crate::array::{Access, Array, Shape, Span};
 use crate::call::{Call, OVERLAP, Verb, operator};
@@ -45,8 +44,8 @@ pub(crate) fn optional<T: TryFrom<i64>>(argument: Argument<'_, '_>) -> Result<Op
     argument.map(|(name, value)| natural(value, name)).transpose()
 }
 
-fn counts_of((name, counts): (&str, &Bound<'_, PyAny>)) -> Result<Vec<usize>, Refusal> {
-    let wrong = |_| Refusal::from(format!("`{name}` must be a sequence of whole numbers, one for each rank"));
+pub(crate) fn naturals((name, counts): (&str, &Bound<'_, PyAny>)) -> Result<Vec<usize>, Refusal> {
+    let wrong = |_| Refusal::from(format!("`{name}` must be a sequence of whole numbers"));
     let len = counts.len().map_err(wrong)?;
     counts.try_iter().map_err(wrong)?.take(len).map(|count| natural(&count.map_err(wrong)?, name)).collect()
 }
@@ -69,12 +68,13 @@ impl<'py> Arguments<'_, 'py> {
         let (uses_input, uses_output, uses_counts) = match verb {
             Verb::Scatter | Verb::ScatterVarying => (is_root, true, is_root),
             Verb::Gather | Verb::GatherVarying => (true, is_root, is_root),
+            Verb::Reduce => (true, is_root || self.input.is_none(), true),
             _ => (true, true, true),
         };
         // Whatever can run the program's code comes before the arrays, which that could resize.
         for (counts, argument) in held.counts.iter_mut().zip([self.counts, self.recv_counts]) {
             if let Some(argument) = argument.filter(|_| uses_counts) {
-                *counts = counts_of(argument)?;
+                *counts = naturals(argument)?;
             }
         }
         let [input, output] = &mut held.arrays;
@@ -95,6 +95,8 @@ impl<'py> Arguments<'_, 'py> {
                     input.dtype, output.dtype
                 )
                 .into());
+            } else if verb.is_elementwise() && input.span.len != output.span.len {
+                return Err("the input and the output differ in length; give both one shape".into());
             } else if input.span.overlaps(output.span) {
                 if team.job.is_torchs { input.copy() } else { Err(OVERLAP.into()) }?;
             }
@@ -102,10 +104,18 @@ impl<'py> Arguments<'_, 'py> {
         let dtype = input.as_ref().or(output.as_ref()).map_or(Dtype::of(Element::U8), |array| array.dtype);
         let shapes =
             [&*input, &*output].map(|array| array.as_ref().map_or(Shape::default(), |array| array.shape));
-        let [input, output] =
-            [&*input, &*output].map(|array| array.as_ref().map_or(Span::EMPTY, |array| array.span));
-        let mut call =
-            Call { verb, dtype, input, output, op: Op::Sum, peer, source, tag, counts: [&[]; 2], shape: 0 };
+        let [input, output] = [&*input, &*output].map(|array| array.as_ref().map(|array| array.span));
+        if dtype.element == Element::Other {
+            held.counts.iter_mut().flatten().for_each(|count| *count = count.saturating_mul(dtype.scale()));
+        }
+        let counts = [&held.counts[0][..], &held.counts[1]];
+        let mut call = Call {
+            peer,
+            source,
+            tag,
+            counts,
+            ..Call::new(verb, dtype, input, output.unwrap_or(Span::EMPTY))
+        };
         call.set_shapes(shapes, team.size, !team.job.is_torchs)?;
         if let Some((_, op)) = self.op {
             let name = op.cast::<PyString>().ok().and_then(|name| name.to_str().ok());
@@ -115,15 +125,12 @@ impl<'py> Arguments<'_, 'py> {
                 Some(op) => call.op = op,
                 None => {
                     held.arrays.iter().flatten().for_each(|array| array.pin(op.py()));
-                    let like = self.output.map_or(op, |(_, array)| array);
+                    let like = self.input.or(self.output).map_or(op, |(_, array)| array);
                     held.function = Some(Function::new(&call, (op, built_in), like)?.into());
                 }
             }
         }
-        if dtype.element == Element::Other {
-            held.counts.iter_mut().flatten().for_each(|count| *count = count.saturating_mul(dtype.scale()));
-        }
-        Ok(call)
+        Ok(Call { counts: [&[]; 2], ..call })
     }
 
     #[inline(always)]

@@ -84,6 +84,10 @@ impl Function {
                 resume_unwind(Box::new(()))
             })
         };
+        // The core's calls with a function work in place. Only the root of a `reduce` has an output.
+        let is_apart = call.has_input && call.verb.is_elementwise();
+        let mut copy = if is_apart { input.to_vec() } else { Vec::new() };
+        let (result, output) = if is_apart { (output, &mut copy[..]) } else { (&mut [][..], output) };
         let first = self.first.as_slice().try_into().unwrap_or([0; N]);
         let outcome = catch_unwind(AssertUnwindSafe(|| match call.verb {
             Verb::Reduce => team.reduce_with(output, combine, call.peer),
@@ -92,6 +96,8 @@ impl Function {
             Verb::ReduceScatter => team.reduce_scatter_with(input, output, combine),
             _ => team.all_reduce_with(output, combine),
         }));
-        outcome.unwrap_or_else(|panic| Err(raised.take().unwrap_or_else(|| resume_unwind(panic))))
+        outcome.unwrap_or_else(|panic| Err(raised.take().unwrap_or_else(|| resume_unwind(panic))))?;
+        result.copy_from_slice(&copy[..result.len()]);
+        Ok(())
     }
 }

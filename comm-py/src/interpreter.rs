@@ -78,6 +78,7 @@ pub(crate) fn enter<R>(
     }
     let result = body();
     drop(leave);
+    crate::loan::write_abandoned();
     result.map_err(|error| active.raised.take().unwrap_or_else(|| error.into()))
 }
 

@@ -7,11 +7,14 @@ mod element;
 mod error;
 mod function;
 mod interpreter;
+mod loan;
+mod mailbox;
 mod methods;
 mod numba;
 mod one_sided;
 mod patterns;
 mod request;
+mod shared;
 mod start;
 mod team;
 
@@ -25,12 +28,14 @@ mod module {
     #[pymodule_export]
     use crate::{
         interpreter::hide_folder,
+        mailbox::Mailbox,
         methods::Status,
         numba::{numba_entry, raise_numba_failure},
         one_sided::{Atomics, Lock, Remote, RemoteAtomic, Symmetric},
         patterns::{Block, Grid, Halo},
-        request::{Notifier, Request, wait_any},
-        start::{exit_at_once, init, init_with_exchange, init_with_id, init_with_mpi, unique_id},
+        request::{Notifier, Request, wait_any, wait_some},
+        shared::broadcast_shared,
+        start::{exit_at_once, grow, init, init_with_exchange, init_with_id, init_with_mpi, unique_id},
         team::{Team, Topology, fail_teams},
     };
 

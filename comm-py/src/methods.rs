@@ -100,6 +100,8 @@ methods! {
     send, start_send = Send(array: input, to: peer; tag: tag) "($self, array, to, tag=0)"
     /// Receives the first message from `source` with this `tag`, which may be shorter than `array`, and returns its
     /// `Status`. `None` matches any rank or tag.
+    ///
+    /// The message must have the array's type and rows, unless one of the two is of bytes or is flat.
     recv, start_recv = Recv(array: output; source: source, tag: tag) "($self, array, source=None, tag=None)"
     /// Waits until every rank has called this. The team's earlier puts have then landed.
     barrier, start_barrier = Barrier(;) "($self)"
@@ -115,6 +117,16 @@ methods! {
     scan, start_scan = Scan(array: output; op: op) "($self, array, op='sum')"
     /// Replaces `array` on rank `r` with the result of `op` over the ranks before `r`. Rank 0 gets the identity.
     exclusive_scan, start_exclusive_scan = ExclusiveScan(array: output; op: op) "($self, array, op='sum')"
+    /// `all_reduce` that leaves `input` as it is, and puts the result in `output`.
+    all_reduce_into, start_all_reduce_into = AllReduce(input: input, output: output; op: op) "($self, input, output, op='sum')"
+    /// `reduce` into the root's `output`. Other ranks may pass `None` for that.
+    reduce_into, start_reduce_into =
+        Reduce(input: input, output: output; op: op, root: peer) "($self, input, output, op='sum', root=0)"
+    /// `scan` into `output`.
+    scan_into, start_scan_into = Scan(input: input, output: output; op: op) "($self, input, output, op='sum')"
+    /// `exclusive_scan` into `output`.
+    exclusive_scan_into, start_exclusive_scan_into =
+        ExclusiveScan(input: input, output: output; op: op) "($self, input, output, op='sum')"
     /// Reduces `whole` over the ranks, and gives block `r` of the result to rank `r`'s `mine`.
     reduce_scatter, start_reduce_scatter = ReduceScatter(whole: input, mine: output; op: op) "($self, whole, mine, op='sum')"
     /// Collects every rank's `mine`, in rank order, in the root's `whole`. Other ranks may pass `None` for that.

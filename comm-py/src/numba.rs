@@ -70,12 +70,17 @@ impl Frame {
             natural(self.source, "source")?,
             natural(self.tag, "tag")?,
         );
-        let mut call = Call { verb, dtype, input, output, op, peer, source, tag, counts, shape: 0 };
+        let input = (!self.extents[0].start.is_null()).then_some(input);
+        let mut call = Call { op, peer, source, tag, counts, ..Call::new(verb, dtype, input, output) };
         // SAFETY: the caller's promise, and extents are words.
         let mut shapes = self.extents.map(|it| Shape::of(unsafe { Span::new(it.start, it.len).read() }));
-        if matches!(verb, Verb::Gather | Verb::Scatter) && peer != rank {
-            // Only the root's whole is used.
-            shapes[usize::from(verb == Verb::Gather)] = Shape::default();
+        // Only the root's whole, counts and result are used.
+        match verb {
+            _ if peer == rank => {}
+            Verb::Gather | Verb::GatherVarying => (shapes[1], call.counts) = Default::default(),
+            Verb::Scatter | Verb::ScatterVarying => (shapes[0], call.counts) = Default::default(),
+            Verb::Reduce if call.has_input => shapes[1] = Shape::default(),
+            _ => {}
         }
         call.set_shapes(shapes, ranks, true).map(|()| call)
     }

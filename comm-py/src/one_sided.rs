@@ -160,10 +160,11 @@ impl Remote {
         &self,
         (team, operation): (&Team, &'static str),
         (array, access): (&Bound<'_, PyAny>, Access),
+        stride: usize,
         body: impl FnOnce(&unicomm::Team, Element, Span) -> Result<()>,
     ) -> Outcome<()> {
         let (py, array) = (array.py(), self.local(operation, array, access)?);
-        self.keep_apart(operation, team, &array)?;
+        self.keep_apart(operation, team, &array, stride)?;
         let (element, span, is_long) = (array.dtype.element, array.span, array.span.len > SHORT);
         let mut held = [Some(array)];
         team.enter(operation, (&held, is_long), |team| body(team, element, span))?;
@@ -171,11 +172,14 @@ impl Remote {
     }
 
     /// `Symmetric.local` makes it possible to copy a range of this rank's part onto itself.
-    fn keep_apart(&self, operation: &'static str, team: &Team, array: &Array) -> Outcome<()> {
+    fn keep_apart(&self, operation: &'static str, team: &Team, array: &Array, stride: usize) -> Outcome<()> {
         let own = self.0.get();
         let start = own.start + self.2.min(own.len) * own.element.size;
+        let skipped =
+            array.span.len.saturating_sub(own.element.size).saturating_mul(stride.saturating_sub(1));
+        let reach = array.span.len + skipped.min(own.len * own.element.size);
         match self.1 == team.rank
-            && array.span.overlaps(Span::new(std::ptr::without_provenance_mut(start), array.span.len))
+            && array.span.overlaps(Span::new(std::ptr::without_provenance_mut(start), reach))
         {
             true => {
                 Err(Refusal::from("`array` overlaps the place that it is copied to or from; pass a copy")
@@ -190,9 +194,45 @@ impl Remote {
         operation: &'static str,
         body: impl FnOnce(unicomm::Remote<'_, T>) -> Result<R>,
     ) -> Result<R> {
+        self.with_part(operation, 0, body)
+    }
+
+    /// The place of one of the core's elements that make up this one.
+    fn with_part<T: bytemuck::Pod, R>(
+        &self,
+        operation: &'static str,
+        part: usize,
+        body: impl FnOnce(unicomm::Remote<'_, T>) -> Result<R>,
+    ) -> Result<R> {
         let array = self.0.get();
         let handle = array.handle.try_read().map_err(|_| in_use(operation))?;
-        body(handle.get::<unicomm::Symmetric<T>>().at(self.1, self.2.saturating_mul(array.element.scale())))
+        let index = self.2.saturating_mul(array.element.scale()).saturating_add(part);
+        body(handle.get::<unicomm::Symmetric<T>>().at(self.1, index))
+    }
+
+    /// A strided put if the array is read, or else a strided get.
+    fn strided(
+        &self,
+        (team, operation): (&Team, &'static str),
+        stride: &Bound<'_, PyAny>,
+        (array, access): (&Bound<'_, PyAny>, Access),
+    ) -> Outcome<()> {
+        let stride: usize = natural(stride, "stride").map_err(|refusal| refusal.of(operation))?;
+        let (size, parts) = (self.0.get().element.size, self.0.get().element.scale());
+        self.transfer((team, operation), (array, access), stride, |team, element, span| {
+            let (stride, count) = (stride.saturating_mul(parts), span.len / size);
+            // The last part goes first, so that a call which reaches past the end changes nothing.
+            (0..parts).rev().try_for_each(|part| {
+                let span = Span::new(span.start.wrapping_add(part), span.len.saturating_sub(part));
+                // SAFETY: `transfer` holds the array, which has this type and allows this access.
+                with_type!(element, T => self.with_part::<T, _>(operation, part, |at| unsafe {
+                    match access {
+                        Access::Read => team.put_strided(at, stride, span.read(), parts, count),
+                        Access::Write => team.get_strided(at, stride, span.write(), parts, count),
+                    }
+                }))
+            })
+        })
     }
 }
 
@@ -450,7 +490,7 @@ impl Team {
 
     /// Copies `array` into a symmetric array on some rank, which takes no part. It is sure to have landed after `quiet`.
     fn put(&self, to: &Remote, array: &Bound<'_, PyAny>) -> Outcome<()> {
-        to.transfer((self, "put"), (array, Access::Read), |team, element, span| {
+        to.transfer((self, "put"), (array, Access::Read), 1, |team, element, span| {
             // SAFETY: `transfer` holds the array, which has this type.
             with_type!(element, T => to.with::<T, _>("put", |to| team.put(to, unsafe { span.read() })))
         })
@@ -458,16 +498,47 @@ impl Team {
 
     /// Fills `array` from a symmetric array on some rank, which takes no part.
     fn get(&self, source: &Remote, array: &Bound<'_, PyAny>) -> Outcome<()> {
-        source.transfer((self, "get"), (array, Access::Write), |team, element, span| {
+        source.transfer((self, "get"), (array, Access::Write), 1, |team, element, span| {
             // SAFETY: `transfer` holds the array, which has this type and is writable.
             with_type!(element, T => source.with::<T, _>("get", |from| team.get(from, unsafe { span.write() })))
         })
     }
 
+    /// `put` to every `stride`th element from `to`. `array` may have any strides of its own.
+    fn put_strided(&self, to: &Remote, stride: &Bound<'_, PyAny>, array: &Bound<'_, PyAny>) -> Outcome<()> {
+        to.strided((self, "put_strided"), stride, (array, Access::Read))
+    }
+
+    /// `get` of every `stride`th element from `source`. `array` may have any strides of its own.
+    fn get_strided(
+        &self,
+        source: &Remote,
+        stride: &Bound<'_, PyAny>,
+        array: &Bound<'_, PyAny>,
+    ) -> Outcome<()> {
+        source.strided((self, "get_strided"), stride, (array, Access::Write))
+    }
+
+    /// `wait_until` for a flag that only rank `writer` changes. Errors and reports then name that rank.
+    fn wait_until_from(
+        &self,
+        flag: &RemoteAtomic,
+        cmp: &str,
+        value: &Bound<'_, PyAny>,
+        writer: &Bound<'_, PyAny>,
+    ) -> Outcome<Py<PyAny>> {
+        const NAME: &str = "wait_until_from";
+        let (py, writer) = (value.py(), natural(writer, "writer").map_err(|refusal| refusal.of(NAME))?);
+        with_word!(Atom, flag.element(), T => {
+            let (cmp, value) = (comparison(NAME, cmp)?, word::<T>(NAME, value)?);
+            returned(py, self.enter(NAME, (&[], false), |team| team.wait_until_from(flag.get(), cmp, value, writer))?)
+        }, else flag.lacks(NAME, "numbers"))
+    }
+
     /// Starts `get`. Leave the array alone until the request is complete.
     fn start_get(&self, source: &Remote, array: &Bound<'_, PyAny>) -> Outcome<Request> {
         let local = source.local("get", array, Access::Write)?;
-        source.keep_apart("get", self, &local)?;
+        source.keep_apart("get", self, &local, 1)?;
         let dtype = local.dtype;
         let start = |team: &unicomm::Team, [_, into]: [_; 2]| {
             with_type!(dtype.element, T => source.with::<T, _>("get", |from| team.start_get(from, into)))
@@ -503,7 +574,7 @@ impl Team {
             "add" => Signal::Add(value),
             _ => return Err(Refusal(format!("there is no signal {signal:?}; use set or add")).of(NAME)),
         };
-        to.transfer((self, NAME), (array, Access::Read), |team, element, span| {
+        to.transfer((self, NAME), (array, Access::Read), 1, |team, element, span| {
             // SAFETY: `transfer` holds the array, which has this type.
             with_type!(element, T => to.with::<T, _>(NAME, |to| team.put_signal(to, unsafe { span.read() }, flag.get(), signal)))
         })

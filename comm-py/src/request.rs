@@ -1,6 +1,5 @@
 //! Non-blocking calls: starting them, keeping their arrays, and waiting from threads or from asyncio.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockWriteGuard};
@@ -9,62 +8,21 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use comm_core::internal::lock;
-use comm_core::internal::untyped::with_shape;
+use comm_core::internal::untyped::{set_contents, with_shape};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 use unicomm::{Error, Pending, Reduce, Result, Waitable};
 
-use crate::array::{Array, Span};
+use crate::array::{Array, Contents};
 use crate::call::{Call, Verb};
 use crate::element::{Dtype, with_type};
 use crate::error::{Outcome, Refusal};
 use crate::interpreter;
+use crate::loan::{Lent, Loan};
 use crate::methods::Status;
 use crate::one_sided::with_word;
-use crate::team::{Team, drop_detached};
-
-/// An array as the core holds it. The core may drop it on any thread, so it has only a share in a count.
-pub(crate) struct Lent(Span, #[expect(dead_code)] Arc<()>);
-
-// SAFETY: the bytes are plain data, which stay until the count says that the core has let go.
-unsafe impl Send for Lent {}
-
-impl<T: Pod> AsRef<[T]> for Lent {
-    fn as_ref(&self) -> &[T] {
-        // SAFETY: whoever starts a call vouches for the span and its type.
-        unsafe { self.0.read() }
-    }
-}
-
-impl<T: Pod> AsMut<[T]> for Lent {
-    fn as_mut(&mut self) -> &mut [T] {
-        // SAFETY: likewise.
-        unsafe { self.0.write() }
-    }
-}
-
-/// Arrays, and the count of those who use their memory.
-struct Loan([Option<Array>; 2], Arc<()>);
-
-impl Loan {
-    /// Lets go of the arrays, or keeps them until a later call finds that the core has.
-    fn end(mut self) {
-        /// Only a thread with the GIL takes the lock.
-        static OPEN: Mutex<VecDeque<Loan>> = Mutex::new(VecDeque::new());
-        let mut open = lock(&OPEN);
-        // Two for each that can come keep the queue short at a constant cost.
-        let mut older = [open.pop_front(), open.pop_front()];
-        open.extend(
-            older.iter_mut().filter_map(|loan| loan.take_if(|loan| Arc::get_mut(&mut loan.1).is_none())),
-        );
-        if Arc::get_mut(&mut self.1).is_none() {
-            open.push_back(self);
-        }
-        // Dropping an array can run Python code, which may come here.
-        drop(open);
-    }
-}
+use crate::team::Team;
 
 /// What a call gives besides its arrays.
 #[derive(Clone, Copy)]
@@ -110,7 +68,20 @@ impl Started {
     fn new<T: Reduce>(call: &Call<'_>, team: &unicomm::Team, [input, output]: [Lent; 2]) -> Result<Self> {
         let &Call { op, peer, source, tag, counts: [counts, recv_counts], .. } = call;
         match call.verb {
-            Verb::Send => team.start_send::<T, _>(input, peer, tag.unwrap_or(0)).map(Self::One),
+            Verb::Send => {
+                set_contents(team, call.contents[0].0);
+                team.start_send::<T, _>(input, peer, tag.unwrap_or(0)).map(Self::One)
+            }
+            Verb::Reduce if call.has_input => {
+                team.start_reduce_into::<T, _, _>(input, output, op, peer).map(Self::Two)
+            }
+            Verb::AllReduce if call.has_input => {
+                team.start_all_reduce_into::<T, _, _>(input, output, op).map(Self::Two)
+            }
+            Verb::Scan if call.has_input => team.start_scan_into::<T, _, _>(input, output, op).map(Self::Two),
+            Verb::ExclusiveScan if call.has_input => {
+                team.start_exclusive_scan_into::<T, _, _>(input, output, op).map(Self::Two)
+            }
             Verb::Recv => team.start_recv_into::<T, _>(output, source, tag).map(Self::Message),
             Verb::SendRecv => unreachable!("it has no non-blocking form"),
             Verb::Barrier => team.start_barrier().map(Self::Nothing),
@@ -142,7 +113,7 @@ impl Started {
         }
     }
 
-    fn waitable(&self) -> &dyn Waitable {
+    pub(crate) fn waitable(&self) -> &dyn Waitable {
         match self {
             Self::Word(it) => &**it,
             Self::Nothing(it) => it,
@@ -152,7 +123,7 @@ impl Started {
         }
     }
 
-    fn wait(self) -> Result<Option<Answer>> {
+    pub(crate) fn wait(self) -> Result<Option<Answer>> {
         match self {
             Self::Word(it) => it.wait(),
             Self::Nothing(it) => it.wait().map(|()| None),
@@ -183,6 +154,8 @@ impl Started {
 pub(crate) struct Request {
     operation: &'static str,
     dtype: Dtype,
+    /// What a receive's array is, and the core's elements in it.
+    expected: (Contents, usize),
     is_long: bool,
     /// Waiters share it. Nobody blocks for the right to write, since a waiter may need the GIL.
     started: RwLock<Option<Started>>,
@@ -214,7 +187,13 @@ impl Request {
             )
         };
         // SAFETY: the caller's promise.
-        unsafe { Self::start_with(py, team, (call.verb.name(), call.dtype), arrays, result, start) }
+        let mut request =
+            unsafe { Self::start_with(py, team, (call.verb.name(), call.dtype), arrays, result, start) }?;
+        if call.verb == Verb::Recv {
+            request.expected =
+                (call.contents[1], call.output.len / call.dtype.size.max(1) * call.dtype.scale());
+        }
+        Ok(request)
     }
 
     /// # Safety
@@ -228,17 +207,15 @@ impl Request {
         start: impl FnOnce(&unicomm::Team, [Lent; 2]) -> Result<Started>,
     ) -> Outcome<Self> {
         arrays.iter().flatten().for_each(|array| array.pin(py));
-        let loan = scopeguard::guard(Loan(arrays, Arc::default()), Loan::end);
-        let lent = loan
-            .0
-            .each_ref()
-            .map(|array| Lent(array.as_ref().map_or(Span::EMPTY, |it| it.span), loan.1.clone()));
-        let is_long = team.job.has_link || lent[0].0.len + lent[1].0.len > interpreter::SHORT;
+        let bytes: usize = arrays.iter().flatten().map(|array| array.span.len).sum();
+        let loan = scopeguard::guard(Loan::new(arrays), Loan::end);
+        let (lent, is_long) = (loan.lend(), team.job.has_link || bytes > interpreter::SHORT);
         let started = Some(team.enter(operation, (&[], is_long), |team| start(team, lent))?).into();
         let loan = Some(scopeguard::ScopeGuard::into_inner(loan)).into();
         Ok(Self {
             operation,
             dtype,
+            expected: Default::default(),
             is_long,
             started,
             outcome: OnceLock::new(),
@@ -286,7 +263,7 @@ impl Request {
         let loan = lock(&self.loan).take();
         if let Some(mut loan) = loan {
             if let Some(Ok(_)) = self.outcome.get() {
-                let finished = Python::attach(|py| Array::finish(py, loan.0.iter_mut().flatten()));
+                let finished = Python::attach(|py| Array::finish(py, loan.arrays.iter_mut().flatten()));
                 _ = finished.map_err(|misuse| self.misuse.set(misuse));
             }
             lock(&self.waker).take().into_iter().for_each(Waker::wake);
@@ -297,13 +274,11 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.started
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-            .into_iter()
-            .for_each(drop_detached);
-        self.loan.get_mut().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(Loan::end);
+        let started = self.started.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let loan = self.loan.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(loan) = loan {
+            loan.abandon(started);
+        }
     }
 }
 
@@ -332,7 +307,8 @@ impl Request {
         }
         match self.outcome.get() {
             Some(Ok(Some(Answer::Status(status)))) => {
-                Ok(Py::new(py, Status::new(*status, self.dtype))?.into_any())
+                let status = self.expected.0.check(*status, self.expected.1)?;
+                Ok(Py::new(py, Status::new(status, self.dtype))?.into_any())
             }
             Some(Ok(Some(Answer::Word(bytes)))) => with_word!(Atom, self.dtype.element,
                 T => Ok(bytemuck::pod_read_unaligned::<T>(&bytes[..size_of::<T>()]).into_py_any(py)?),
@@ -407,20 +383,36 @@ impl Request {
 #[pyfunction]
 #[pyo3(signature = (requests, timeout = None))]
 pub(crate) fn wait_any(requests: Vec<Py<Request>>, timeout: Option<f64>) -> Outcome<Option<usize>> {
-    let (timeout, requests) = (duration("wait_any", timeout)?, Vec::from_iter(requests.iter().map(Py::get)));
-    let index = interpreter::enter(&[], requests.iter().any(|request| request.is_long), || {
+    let index = complete(&requests, duration("wait_any", timeout)?)?.first().copied();
+    index.map(|index| requests[index].get().advance(None).map(|_| index)).transpose()
+}
+
+/// Like `wait_any`, but returns the indices of all requests that are complete, in ascending order.
+#[pyfunction]
+#[pyo3(signature = (requests, timeout = None))]
+pub(crate) fn wait_some(requests: Vec<Py<Request>>, timeout: Option<f64>) -> Outcome<Vec<usize>> {
+    let indices = complete(&requests, duration("wait_some", timeout)?)?;
+    indices.into_iter().map(|index| requests[index].get().advance(None).map(|_| index)).collect()
+}
+
+/// The indices of those that are complete, once one is.
+fn complete(requests: &[Py<Request>], timeout: Option<Duration>) -> Outcome<Vec<usize>> {
+    let requests = Vec::from_iter(requests.iter().map(Py::get));
+    interpreter::enter(&[], requests.iter().any(|request| request.is_long), || {
         let started = Vec::from_iter(
             requests.iter().map(|it| it.started.read().unwrap_or_else(PoisonError::into_inner)),
         );
-        match started.iter().position(|started| started.is_none()) {
-            Some(index) => Ok(Some(index)),
-            None => unicomm::wait_any(
-                &Vec::from_iter(started.iter().flat_map(|it| it.as_ref()).map(Started::waitable)),
-                timeout,
-            ),
-        }
-    })?;
-    index.map(|index| requests[index].advance(None).map(|_| index)).transpose()
+        let (running, mut over): (Vec<_>, Vec<_>) = (0..started.len()).partition(|&at| started[at].is_some());
+        let waitables = Vec::from_iter(started.iter().flat_map(|it| it.as_ref()).map(Started::waitable));
+        let found = match over.is_empty() {
+            true => unicomm::wait_some(&waitables, timeout)?,
+            // An error is for the request's own `wait` to give.
+            false => unicomm::wait_some(&waitables, Duration::ZERO).unwrap_or_default(),
+        };
+        over.extend(found.into_iter().map(|at| running[at]));
+        over.sort_unstable();
+        Ok(over)
+    })
 }
 
 /// Tells an event loop which requests to look at, with no need for the GIL.

@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use comm_core::internal::Bootstrap;
 use pyo3::prelude::*;
 use unicomm::mpi::Communicator;
-use unicomm::{Config, Error, Result};
+use unicomm::{Config, Error, Result, UniqueId};
 
+use crate::arguments::naturals;
 use crate::error::Outcome;
 use crate::interpreter::{self, call_back};
 use crate::team::{Job, Team};
@@ -15,10 +16,18 @@ use crate::team::{Job, Team};
 /// Names and values, as their variables would have them.
 type Settings = Vec<(String, String)>;
 
+fn config_of(settings: Settings) -> Result<Config> {
+    settings.iter().try_fold(Config::new(), |config, (name, value)| config.set(name, value))
+}
+
 fn configured<R>(settings: Settings, body: impl FnOnce(Config) -> Result<R>) -> Outcome<R> {
-    interpreter::enter(&[], true, || {
-        body(settings.iter().try_fold(Config::new(), |config, (name, value)| config.set(name, value))?)
-    })
+    interpreter::enter(&[], true, || body(config_of(settings)?))
+}
+
+/// The first team of a job.
+fn world(team: unicomm::Team, is_torchs: bool) -> Team {
+    let job = Job { has_link: team.topology().node_count() > 1, is_torchs };
+    Team::new(team, job)
 }
 
 fn join(
@@ -26,9 +35,7 @@ fn join(
     is_torchs: bool,
     start: impl FnOnce(Config) -> Result<unicomm::Team>,
 ) -> Outcome<Team> {
-    let world = configured(settings, start)?;
-    let job = Job { has_link: world.topology().node_count() > 1, is_torchs };
-    Ok(Team::new(world, job))
+    configured(settings, start).map(|team| world(team, is_torchs))
 }
 
 #[pyfunction]
@@ -44,6 +51,20 @@ pub(crate) fn unique_id(settings: Settings) -> Outcome<String> {
 #[pyfunction]
 pub(crate) fn init_with_id(id: String, rank: usize, size: usize, settings: Settings) -> Outcome<Team> {
     join(settings, false, |config| config.init_with_id(&id.parse()?, rank, size))
+}
+
+#[pyfunction]
+pub(crate) fn grow(
+    team: &Team,
+    places: &Bound<'_, PyAny>,
+    start: Py<PyAny>,
+    settings: Settings,
+) -> Outcome<Team> {
+    let both = naturals(("places", places))
+        .and_then(|places| Ok((places, config_of(settings).map_err(|error| error.to_string())?)));
+    let (places, config) = both.map_err(|refusal| team.refuse_steps("grow", refusal))?;
+    let start = |id: &UniqueId| call_back(|py| start.call1(py, (id.to_string(),)).map(drop));
+    team.slowly("grow", |team| config.grow(team, &places, start)).map(|team| world(team, false))
 }
 
 /// `handle` must be that of a live mpi4py communicator.
@@ -119,7 +140,12 @@ impl Bootstrap for Exchange {
 
 /// Starts the job of a torch process group.
 #[pyfunction]
-pub(crate) fn init_with_exchange(all_gather: Py<PyAny>, rank: usize, size: usize) -> Outcome<Team> {
+pub(crate) fn init_with_exchange(
+    all_gather: Py<PyAny>,
+    rank: usize,
+    size: usize,
+    settings: Settings,
+) -> Outcome<Team> {
     let all_gather = Arc::new(all_gather);
     let exchange = Exchange {
         rank,
@@ -127,7 +153,7 @@ pub(crate) fn init_with_exchange(all_gather: Py<PyAny>, rank: usize, size: usize
         unsent: Vec::new(),
         known: vec![BTreeMap::new(); size],
     };
-    join(Vec::new(), true, |config| config.init_with_bootstrap(Box::new(exchange)))
+    join(settings, true, |config| config.init_with_bootstrap(Box::new(exchange)))
 }
 
 /// `os._exit`, after what was sent has been delivered.

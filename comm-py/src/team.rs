@@ -277,6 +277,14 @@ impl Team {
         self.slowly("statistics", |team| Ok(team.statistics().to_string()))
     }
 
+    /// Sets this rank's `statistics` to zero.
+    fn reset_statistics(&self) -> Outcome<()> {
+        self.slowly("reset_statistics", |team| {
+            team.reset_statistics();
+            Ok(())
+        })
+    }
+
     /// The table of `statistics`, summed over the team's ranks. Collective.
     fn total_statistics(&self) -> Outcome<String> {
         self.slowly("total_statistics", |team| Ok(team.total_statistics()?.to_string()))

@@ -36,7 +36,8 @@ def test_the_names_are_those_in_the_list_of_the_api() -> None:
         if isinstance(item, type) and issubclass(item, Exception):
             fields = "".join(f"unicomm.{name}.{field}\n" for field in inspect.get_annotations(item))
             return f"unicomm.{name}: {', '.join(base.__name__ for base in item.__bases__)}\n{fields}"
-        has_signature = inspect.isroutine(item) or isinstance(item, type) and item.__text_signature__
+        is_class = isinstance(item, type) and (item.__text_signature__ or "__init__" in vars(item))
+        has_signature = inspect.isroutine(item) or is_class
         return f"unicomm.{name}{parameters(item) if has_signature else ''}\n"
 
     listed = "".join(line(*each) for each in public())
@@ -47,11 +48,13 @@ def test_the_names_are_those_in_the_list_of_the_api() -> None:
 
 
 def test_every_name_has_a_docstring_and_a_stub_with_its_parameters() -> None:
+    # The classes that are written in Python need no stubs.
+    compiled = {it for it in unicomm.__all__ if getattr(unicomm._core, it, None) is getattr(unicomm, it)}
     stubs: dict[str, Any] = {}
     for node in ast.parse(Path(unicomm.__file__).with_name("_core.pyi").read_text()).body:
-        if isinstance(node, ast.ClassDef) and node.name in unicomm.__all__:
+        if isinstance(node, ast.ClassDef) and node.name in compiled:
             stubs |= {f"{node.name}.{it.name}": it for it in node.body if isinstance(it, ast.FunctionDef)}
-    members = {name: item for name, item in public() if "." in name}
+    members = {name: item for name, item in public() if "." in name and name.split(".")[0] in compiled}
     assert [name for name, item in public() if not item.__doc__] == []
     assert set(members) == {name for name in stubs if "._" not in name}
     for name, item in members.items():

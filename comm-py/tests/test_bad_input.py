@@ -243,3 +243,83 @@ def test_a_forked_child_cannot_use_the_team(world: Team) -> None:
     world.send(np.ones(1), 1 - world.rank)
     assert request.wait().len == 1
     world.finalize()
+
+
+@job("2", "1+1")
+def test_a_message_must_fit_the_type_and_shape_of_its_array(world: Team) -> None:
+    other = 1 - world.rank
+    wrong: list[tuple[Any, Any, str]] = [
+        (np.ones(4, "f4"), np.zeros(4, "i4"), "holds float32, but the array int32"),
+        (np.ones(200_000, "i8"), np.zeros(200_000), "holds int64, but the array float64"),
+        (np.ones(4, "f4"), np.zeros(4), "holds float32, but the array float64"),
+        (np.ones((2, 3)), np.zeros((3, 2)), "another shape"),
+        (np.ones((2, 3)), np.zeros((4, 2)), "another shape"),
+        (np.ones((200, 30, 4)), np.zeros((200, 4, 30), order="F"), "another shape"),
+    ]
+    right: list[tuple[Any, Any]] = [
+        (np.ones((2, 3)), np.zeros(6)),
+        (np.ones(6), np.zeros((2, 3))),
+        (np.ones((2, 3)), np.zeros((5, 1, 3))),
+        (np.ones((2, 3)), bytearray(48)),
+        (np.ones(6).tobytes(), np.zeros((3, 2))),
+    ]
+    ways: list[Callable[[Any, Any], object]] = [
+        lambda sent, into: (world.start_send(sent, other), world.recv(into, other)),
+        lambda sent, into: (it := world.start_recv(into, other), world.start_send(sent, other), it.wait()),
+        lambda sent, into: (world.start_send(sent, world.rank), world.recv(into, world.rank)),
+    ]
+    for way in ways:
+        for sent, into, message in wrong:
+            with pytest.raises(InvalidArgument, match=message):
+                way(sent, into)
+        for sent, into in right:
+            way(sent, into)
+            assert (np.frombuffer(into)[:6] == 1).all()
+            np.frombuffer(into)[:] = 0
+    with pytest.raises(InvalidArgument, match="another shape"):
+        world.send_recv(np.ones((2, 3)), other, np.zeros((3, 2)), other)
+    world.finalize()
+
+
+@job("2")
+def test_the_rows_of_calls_with_counts_are_compared(world: Team) -> None:
+    me = world.rank
+    world.all_gather_varying(np.full((1 + me, 3), me), whole := np.empty((3, 3), int), [3, 6])
+    assert whole.tolist() == [[0] * 3, [1] * 3, [1] * 3]
+    with pytest.raises(InvalidArgument, match="rows of 3 and the output rows of 2"):
+        world.all_gather_varying(np.ones((2, 3)), np.ones((6, 2)), [6, 6])
+    with pytest.raises(InvalidArgument, match="counts are in elements"):
+        world.all_gather_varying(np.ones((2, 3)), np.ones((4, 3)), [2, 2])
+    with pytest.raises(unicomm.Mismatch, match="rows of 3.*rows of 2"):
+        world.all_gather_varying(np.ones((2 + me, 3 - me)), np.ones((4 + 2 * me, 3 - me)), [6, 6])
+
+
+@job("1")
+def test_the_memory_of_ctypes_and_of_dlpack_views_stays_in_flight(world: Team) -> None:
+    views: list[Callable[[Any], Any]] = [
+        lambda it: it,
+        np.ctypeslib.as_array,
+        lambda it: it[0],
+        lambda it: (ctypes.c_double * 8).from_buffer(it),
+        lambda it: np.from_dlpack(np.frombuffer(it)),
+    ]
+    for view in views:
+        base = (ctypes.c_double * 8 * 1)()
+        requests = [world.start_recv(view(base)) for _ in range(2)]
+        for request in requests:
+            with pytest.raises(ValueError, match="cannot be resized"):
+                ctypes.resize(base, 1 << 20)
+            world.send(np.ones(8), 0)
+            request.wait()
+        ctypes.resize(base, 1 << 20)
+        assert sum(base[0]) == 8
+
+    class Exporter:
+        def __init__(self, source: Any) -> None:
+            self.__dlpack__ = source.__dlpack__
+
+    for view in Exporter, np.from_dlpack, lambda it: Exporter(np.from_dlpack(it[1:])):
+        request = world.start_recv(view(array := np.zeros(8)))
+        with pytest.raises(ValueError, match="cannot resize"):
+            array.resize(1 << 20, refcheck=False)
+        assert request.cancel()

@@ -106,3 +106,41 @@ def test_requests_are_awaitable(world: Team) -> None:
     if world.rank == 0:
         with pytest.raises(unicomm.PeerLost):
             asyncio.run(lose())
+
+
+@job("2", "1+1")
+def test_waiting_for_some(world: Team) -> None:
+    other = 1 - world.rank
+    requests = [world.start_recv(np.zeros(1), other, tag) for tag in range(4)]
+    assert unicomm.wait_some(requests, 0.01) == unicomm.wait_some([]) == []
+    world.barrier()
+    for tag in 3, 1, 9:
+        world.send(np.ones(1), other, tag)
+    world.recv(np.zeros(1), other, 9)
+    assert unicomm.wait_some(requests) == [1, 3]
+    assert requests[3].wait().tag == 3 and unicomm.wait_some(requests) == [1, 3]
+    world.finalize()
+
+
+@job("2", "1+1")
+def test_a_strided_output_gets_the_result_of_a_dropped_request(world: Team) -> None:
+    other = 1 - world.rank
+    for length in 3, 200_000:
+        values, inbox = np.ones((length, 2)), np.zeros((length, 2))
+        world.start_all_reduce(values[:, 0])
+        world.barrier()
+        while values[0, 0] == 1:
+            world.try_probe()
+        assert (values == [2, 1]).all()
+
+        # This receive has matched when it is dropped, and the next has not.
+        request = world.start_recv(inbox[:, 1], other)
+        world.send(np.ones(length), other)
+        world.barrier()
+        world.send_recv(b"", other, bytearray(), other)
+        del request
+        world.start_recv(inbox[:, 0], other)
+        while inbox[0, 1] == 0:
+            world.try_probe()
+        assert (inbox == [0, 1]).all()
+    world.finalize()

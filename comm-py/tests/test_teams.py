@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import subprocess
 from typing import Any
 
 import numpy as np
 import pytest
-from jobs import job
+from jobs import job, program
 from numpy.testing import assert_array_equal
 
 import unicomm
@@ -146,4 +147,70 @@ def test_grids_halos_and_files(world: Team) -> None:
     with pytest.raises(unicomm.System) as caught:
         world.describe_npy("absent.npy")
     assert caught.value.errno == errno.ENOENT
+    world.finalize()
+
+
+@job("2", "1+1")
+def test_strided_puts_and_gets(world: Team) -> None:
+    me, other = world.rank, 1 - world.rank
+    for dtype in "i2", "c16", "S3":
+        array, values = world.alloc(10, dtype), np.arange(1, 7).astype(dtype)
+        world.put_strided(array.at(other, 1), 4, values[::2])
+        with pytest.raises(unicomm.InvalidArgument, match="put_strided"):
+            world.put_strided(array.at(other, 2), 4, values[:3])
+        with pytest.raises(unicomm.InvalidArgument, match="overlaps"):
+            world.get_strided(array.at(me), 4, array.local[6:9])
+        world.barrier()
+        (expected := np.zeros(10, dtype))[1::4] = values[::2]
+        assert_array_equal(array.local, expected)
+        world.get_strided(array.at(other, 1), 2, (got := np.zeros((5, 2), dtype))[:, 1])
+        assert_array_equal(got, np.stack([np.zeros(5, dtype), expected[1::2]], 1))
+    flag = world.alloc_atomic(1)
+    world.store(flag.at(other), 5)
+    assert world.wait_until_from(flag.at(me), ">", 0, other) == 5
+    world.finalize()
+
+
+@job("3", "2+1")
+def test_reductions_into_an_output_and_shared_broadcasts(world: Team) -> None:
+    me, mine = world.rank, np.full((2, 3), world.rank + 1.0)
+    mine.flags.writeable = False
+    sums = {"all_reduce": [6, 6, 6], "reduce": [6, -1, -1], "scan": [1, 3, 6], "exclusive_scan": [0, 1, 3]}
+    for name, expected in sums.items():
+        blocking, start = getattr(world, f"{name}_into"), getattr(world, f"start_{name}_into")
+        outputs = [np.full((3, 2), -1.0).T for _ in range(3)]
+        blocking(mine, outputs[0])
+        blocking(mine, outputs[1], np.add)
+        start(mine, outputs[2]).wait()
+        assert (np.array(outputs) == expected[me]).all(), name
+    world.reduce_into(mine, got := np.zeros(6) if me == 1 else None, "max", 1)
+    assert got is None or (got == 3).all()
+
+    for source in np.arange(60_000, dtype=">i4").reshape(200, 300).T, np.zeros((0, 2)), np.array(["a", "bc"]):
+        table = world.broadcast_shared(source if me == 1 else None, 1)
+        assert_array_equal(table, source)
+        assert not table.flags.writeable
+    world.finalize()
+
+
+def newcomer(id: str, place: int) -> None:
+    with unicomm.init_with_id(id, place, 4) as team:
+        assert team.all_gather_object("new") == ["new", 0, "new", 1]
+
+
+@job("2")
+def test_a_team_grows(world: Team) -> None:
+    children: list[subprocess.Popen[bytes]] = []
+
+    def start(id: str) -> None:
+        commands = [program(newcomer, f"{id!r}, {place}") for place in (0, 2)]
+        children.extend(subprocess.Popen(list(map(str, command))) for command in commands)
+
+    with pytest.raises(unicomm.InvalidArgument, match="`places`"):
+        world.grow([-1], start)
+    with pytest.raises(unicomm.Error if world.rank else ZeroDivisionError):
+        world.duplicate().grow([0], lambda _: 1 // 0, rendezvous_host="localhost")
+    with world.grow([0, 2], start, rendezvous_host="localhost") as team:
+        assert team.all_gather_object(world.rank) == ["new", 0, "new", 1]
+    assert [child.wait() for child in children] == [0, 0][2 * world.rank :]
     world.finalize()

@@ -13,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 from jobs import job, program, run
 
@@ -23,9 +24,9 @@ dist, nn = torch.distributed, torch.nn
 ReduceOp = dist.ReduceOp
 
 
-def start() -> tuple[int, int]:
+def start(backend: str = "unicomm") -> tuple[int, int]:
     rank, size = int(os.environ["UNICOMM_JOB_RANK"]), int(os.environ["UNICOMM_JOB_SIZE"])
-    dist.init_process_group("unicomm", f"file://{Path.cwd()}/store", rank=rank, world_size=size)
+    dist.init_process_group(backend, f"file://{Path.cwd()}/store", rank=rank, world_size=size)
     return rank, size
 
 
@@ -148,7 +149,7 @@ def check_messages_and_groups(me: int, size: int) -> None:
         pair.allreduce(count).wait()
         assert count == 4
         dist.destroy_process_group(pair)
-    dist.group.WORLD.monitored_barrier()
+    dist.monitored_barrier()
 
     # The others come only after rank 0 has its future, and a callback makes a call of its own.
     if me:
@@ -202,10 +203,46 @@ def check_bad_input(me: int, size: int) -> None:
     short.set_timeout(timedelta(seconds=0.2))
     if me == 0:
         with pytest.raises(unicomm.Timeout, match="Ranks 1, 2 failed"):
-            short.monitored_barrier(wait_all_ranks=True)
+            dist.monitored_barrier(short, timedelta(seconds=0.1), wait_all_ranks=True)
         with pytest.raises(RuntimeError, match="timed out"):
             dist.all_reduce(torch.ones(1), group=short, async_op=True).get_future().wait()
     dist.barrier()
+
+
+def check_the_profile(me: int, size: int) -> None:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        work = dist.isend(torch.ones(5), (me + 1) % size)
+        dist.all_reduce(torch.ones(2, 3))
+        dist.broadcast(torch.ones(4), 0, async_op=True).get_future().wait()
+        dist.recv(torch.ones(5), (me - 1) % size)
+        work.wait()
+    events = [(it.name, it.input_shapes) for it in profile.events() if "unicomm" in it.name and it.is_async]
+    assert sorted(events) == [
+        ("unicomm:all_reduce", [[2, 3]]),
+        ("unicomm:broadcast", [[4]]),
+        ("unicomm:recv", [[5]]),
+        ("unicomm:send", [[5]]),
+    ]
+
+
+@job("3", arguments="")
+def test_a_group_with_other_back_ends() -> None:
+    me, size = start()
+    with pytest.raises(unicomm.InvalidArgument, match="not on xpu"):
+        dist.new_group(backend="xpu:unicomm")
+    if torch.__version__ < "2.15":
+        with pytest.raises(unicomm.InvalidArgument, match="make a group for each"):
+            dist.new_group(backend="cpu:unicomm,cuda:gloo")
+        return
+    dist.destroy_process_group()
+    dist.init_process_group("cpu:unicomm,cuda:gloo", f"file://{Path.cwd()}/mixed", rank=me, world_size=size)
+    assert dist.group.WORLD._get_backend(torch.device("cuda")).name() == "gloo"
+    for check in check_reductions, check_moves:
+        check(me, size, lambda work: None)
+        check(me, size, lambda work: work.wait(), async_op=True)
+    check_messages_and_groups(me, size)
+    check_the_profile(me, size)
+    dist.destroy_process_group()
 
 
 @job("3", "2+1", arguments="")
@@ -221,6 +258,7 @@ def test_every_call() -> None:
             async_op=True,
         )
     check_messages_and_groups(me, size)
+    check_the_profile(me, size)
     check_bad_input(me, size)
     dist.destroy_process_group()
 
@@ -283,6 +321,20 @@ def test_a_tensor_that_is_changed_in_flight_is_an_error() -> None:
         assert is_mapped(address) and request.cancel()
         tensor.untyped_storage().resize_(0)
         assert not is_mapped(address)
+
+    # A view in one library keeps the other's memory.
+    for view in torch.from_numpy, torch.from_dlpack, lambda it: torch.frombuffer(it, dtype=torch.float64):
+        for outer in lambda it: it[1:], torch.Tensor.numpy, np.from_dlpack:
+            request = team.start_recv(outer(view(array := np.zeros(length))), me)
+            with pytest.raises(ValueError, match="cannot resize"):
+                array.resize(2 * length, refcheck=False)
+            assert request.cancel()
+    for view in torch.Tensor.numpy, np.from_dlpack, torch.from_dlpack:
+        request = team.start_recv(view(tensor := torch.zeros(length)), me)
+        address = tensor.data_ptr()
+        tensor.share_memory_()
+        team.send(torch.ones(length), me)
+        assert is_mapped(address) and "wait for the call first" in str(error_of(request.wait))
     dist.all_reduce(shared := torch.ones(4).share_memory_())
     assert shared.is_shared() and (shared == 2).all()
     team.finalize()

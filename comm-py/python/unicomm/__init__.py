@@ -14,7 +14,7 @@ of torch.distributed.
 
 import os as _os
 
-from . import _core, _objects
+from . import _core, _objects, _start
 from ._core import (
     Atomics,
     Block,
@@ -30,6 +30,7 @@ from ._core import (
     Topology,
     __version__,
     wait_any,
+    wait_some,
 )
 from ._errors import (
     Backend,
@@ -51,6 +52,7 @@ from ._errors import (
     Truncated,
     Unusable,
 )
+from ._mailbox import Mailbox
 from ._start import init, init_with_id, init_with_mpi, unique_id
 
 __all__ = [
@@ -66,6 +68,7 @@ __all__ = [
     "KeyNotFound",
     "Library",
     "Lock",
+    "Mailbox",
     "Mismatch",
     "Other",
     "OutOfMemory",
@@ -90,8 +93,9 @@ __all__ = [
     "init_with_mpi",
     "unique_id",
     "wait_any",
+    "wait_some",
 ]
 
 _core.hide_folder(_os.path.dirname(__file__) + _os.sep)
-for _method in _objects.METHODS:
+for _method in (*_objects.METHODS, _start.grow):
     setattr(Team, _method.__name__, _method)

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _core
 from ._core import Team
 from ._errors import InvalidArgument
+from ._operators import type_of
 
 _Memory = NDArray[np.uint8]
 
@@ -157,7 +159,20 @@ def all_to_all_object(self: Team, items: Sequence[object]) -> list[Any]:
     return _load_each(incoming, counts)
 
 
+def broadcast_shared(self: Team, array: Any = None, root: int = 0) -> NDArray[Any]:
+    """Returns the root's `array` as a read-only numpy array. The ranks of a node share one copy."""
+    if self.rank == root:
+        try:
+            array = np.asarray(array)
+        except Exception as error:
+            self._refuse("broadcast_shared", f"`array` is not an array that numpy takes: {error!r}")
+    memory = _core.broadcast_shared(self, array, root)
+    shape, dtype = broadcast_object(self, (array.shape, type_of(array)) if self.rank == root else None, root)
+    return np.ndarray(shape, dtype, memoryview(memory))
+
+
 METHODS = (
+    broadcast_shared,
     send_object,
     recv_object,
     broadcast_object,

@@ -16,7 +16,7 @@ _LONG_DOUBLE: dict[object, tuple[np.ufunc, float]] = {
 }
 
 
-def _type_of(array: Any) -> np.dtype[Any]:
+def type_of(array: Any) -> np.dtype[Any]:
     """The compiled part brings the numbers that it knows into the machine's byte order."""
     dtype: np.dtype[Any] = np.asarray(array).dtype
     return dtype.newbyteorder("=") if dtype.kind in "iufc" and dtype.char not in "gG" else dtype
@@ -24,7 +24,7 @@ def _type_of(array: Any) -> np.dtype[Any]:
 
 def on_bytes(op: Any, array: Any) -> tuple[Callable[[bytes, bytes], bytes], bytes]:
     """`op` as a function of the bytes of `array`'s elements, and the bytes of its identity or of zero."""
-    dtype = _type_of(array)
+    dtype = type_of(array)
     if callable(op):
         function, identity = op, getattr(op, "identity", None)
     elif not (op is None or isinstance(op, str)):
@@ -47,7 +47,7 @@ def on_bytes(op: Any, array: Any) -> tuple[Callable[[bytes, bytes], bytes], byte
 
 def type_in_file(array: Any) -> str:
     """The name in a .npy file of the elements that the compiled part sees in `array`."""
-    dtype = _type_of(array)
+    dtype = type_of(array)
     if dtype.kind == "V":
         raise TypeError(f"a .npy file here holds plain types, not {dtype}; view it as one, such as uint16")
     return dtype.str

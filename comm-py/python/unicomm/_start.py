@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, NoReturn
@@ -54,6 +54,17 @@ def init_with_mpi(communicator: Any, **settings: object) -> Team:
         raise InvalidArgument(f"init_with_mpi: {communicator!r} is not a live intracommunicator of mpi4py")
     with starting():
         return _core.init_with_mpi(mpi._handleof(communicator), _as_text(settings))
+
+
+def grow(self: Team, places: Sequence[int], start: Callable[[str], object], **settings: object) -> Team:
+    """Makes a team of this one's members and some new processes, as a job of its own. Collective.
+
+    `places` are the newcomers' ranks, and the members take the others in their old order. Rank 0 calls
+    `start` with a new id. That starts the newcomers and does not wait for them. Each calls `init_with_id`
+    with the id, its place and the new size.
+    """
+    with starting():
+        return _core.grow(self, places, start, _as_text(settings))
 
 
 def _as_text(settings: dict[str, object]) -> list[tuple[str, str]]:

@@ -269,6 +269,26 @@ def exclusive_scan(team: Any, array: Any, op: str = "sum") -> None:
 
 
 @_method
+def all_reduce_into(team: Any, input: Any, output: Any, op: str = "sum") -> None:
+    _call("all_reduce", team, (input, output, None, None), op, (0, 0, 0))
+
+
+@_method
+def reduce_into(team: Any, input: Any, output: Any, op: str = "sum", root: int = 0) -> None:
+    _call("reduce", team, (input, output, None, None), op, (root, 0, 0))
+
+
+@_method
+def scan_into(team: Any, input: Any, output: Any, op: str = "sum") -> None:
+    _call("scan", team, (input, output, None, None), op, (0, 0, 0))
+
+
+@_method
+def exclusive_scan_into(team: Any, input: Any, output: Any, op: str = "sum") -> None:
+    _call("exclusive_scan", team, (input, output, None, None), op, (0, 0, 0))
+
+
+@_method
 def reduce_scatter(team: Any, whole: Any, mine: Any, op: str = "sum") -> None:
     _call("reduce_scatter", team, (whole, mine, None, None), op, (0, 0, 0))
 

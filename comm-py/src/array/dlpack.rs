@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use pyo3::{ffi, intern};
 
-use super::{Access, Array, Layout, Owner, Storage};
+use super::{Access, Array, InFlight, Layout, Owner};
 use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
@@ -27,7 +27,7 @@ struct Description {
 }
 
 #[repr(C)]
-pub(super) struct Managed {
+pub(super) struct Legacy {
     tensor: Description,
     manager: *mut c_void,
     deleter: Option<unsafe extern "C" fn(*mut Self)>,
@@ -58,18 +58,77 @@ const COMPLEX: u8 = 5;
 /// The CPU, and the pinned host memory of CUDA and ROCm.
 const ON_THE_HOST: [i32; 3] = [1, 3, 11];
 
-pub(super) enum Tensor {
-    Managed(NonNull<Managed>),
+/// An export in either form.
+#[derive(Clone, Copy)]
+pub(super) enum Managed {
+    Legacy(NonNull<Legacy>),
     Versioned(NonNull<Versioned>),
 }
+
+// SAFETY: it is only an address, and each use has the GIL.
+unsafe impl Send for Managed {}
+// SAFETY: likewise.
+unsafe impl Sync for Managed {}
+
+const NAMES: [&CStr; 2] = [c"dltensor", c"dltensor_versioned"];
+
+impl Managed {
+    /// # Safety
+    /// Capsules with these names hold the two forms.
+    pub(super) unsafe fn named(capsule: &Bound<'_, PyAny>, [legacy, versioned]: [&CStr; 2]) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            contents(capsule, versioned)
+                .map(Self::Versioned)
+                .or_else(|| contents(capsule, legacy).map(Self::Legacy))
+        }
+    }
+
+    /// What a capsule from `__dlpack__` holds.
+    pub(super) fn in_capsule(capsule: &Bound<'_, PyAny>) -> Option<Self> {
+        // SAFETY: the protocol gives those names to these structs.
+        unsafe { Self::named(capsule, NAMES) }
+    }
+
+    pub(super) fn address(self) -> usize {
+        match self {
+            Self::Legacy(it) => it.addr().get(),
+            Self::Versioned(it) => it.addr().get(),
+        }
+    }
+
+    /// One of the same form at another address.
+    pub(super) fn at(self, address: usize) -> Option<Self> {
+        let it = NonNull::<u8>::new(std::ptr::with_exposed_provenance_mut(address))?;
+        Some(if let Self::Legacy(_) = self { Self::Legacy(it.cast()) } else { Self::Versioned(it.cast()) })
+    }
+
+    /// The addresses of its deleter and of its context.
+    ///
+    /// # Safety
+    /// It is alive.
+    pub(super) unsafe fn owner(self) -> (usize, usize) {
+        // SAFETY: the caller's promise. These fields are the same in every version.
+        let (deleter, manager) = unsafe {
+            match self {
+                Self::Legacy(it) => (it.as_ref().deleter.map(|it| it as usize), it.as_ref().manager),
+                Self::Versioned(it) => (it.as_ref().deleter.map(|it| it as usize), it.as_ref().manager),
+            }
+        };
+        (deleter.unwrap_or(0), manager.expose_provenance())
+    }
+}
+
+/// An export that this side owns.
+pub(crate) struct Tensor(pub(super) Managed);
 
 impl Drop for Tensor {
     fn drop(&mut self) {
         // SAFETY: this owns the tensor.
         unsafe {
-            match *self {
-                Self::Managed(it) => it.as_ref().deleter.map(|delete| delete(it.as_ptr())),
-                Self::Versioned(it) => it.as_ref().deleter.map(|delete| delete(it.as_ptr())),
+            match self.0 {
+                Managed::Legacy(it) => it.as_ref().deleter.map(|delete| delete(it.as_ptr())),
+                Managed::Versioned(it) => it.as_ref().deleter.map(|delete| delete(it.as_ptr())),
             };
         }
     }
@@ -99,7 +158,7 @@ fn by_exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
         };
         let mut tensor = std::ptr::null_mut();
         match ((api.as_ref().from_object)(object.as_ptr(), &mut tensor), NonNull::new(tensor)) {
-            (0, Some(tensor)) => Ok(Some(Tensor::Versioned(tensor))),
+            (0, Some(tensor)) => Ok(Some(Tensor(Managed::Versioned(tensor)))),
             _ => Err(PyErr::fetch(py)),
         }
     }
@@ -119,18 +178,11 @@ fn by_method(object: &Bound<'_, PyAny>) -> Result<Tensor, Refusal> {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call0(),
         capsule => capsule,
     }?;
-    // SAFETY: the protocol gives these names to these structs, and the new name passes one to its consumer.
-    unsafe {
-        let (tensor, used) = match contents(&capsule, c"dltensor_versioned") {
-            Some(tensor) => (Tensor::Versioned(tensor), c"used_dltensor_versioned"),
-            None => (
-                Tensor::Managed(contents(&capsule, c"dltensor").ok_or("gave no DLPack tensor")?),
-                c"used_dltensor",
-            ),
-        };
-        ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr());
-        Ok(tensor)
-    }
+    let managed = Managed::in_capsule(&capsule).ok_or("gave no DLPack tensor")?;
+    let used = if let Managed::Legacy(_) = managed { c"used_dltensor" } else { c"used_dltensor_versioned" };
+    // SAFETY: it is a capsule, and the new name passes the tensor to its consumer.
+    unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) };
+    Ok(Tensor(managed))
 }
 
 #[cold]
@@ -152,12 +204,12 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
     let tensor = tensor.map_err(|refusal| explain(object, refusal))?;
     // SAFETY: `tensor` owns the struct, whose version comes first in all.
     let (it, flags) = unsafe {
-        match tensor {
-            Tensor::Managed(it) => (&it.as_ref().tensor, 0),
-            Tensor::Versioned(it) if (*it.as_ptr()).version[0] == MAJOR_VERSION => {
+        match tensor.0 {
+            Managed::Legacy(it) => (&it.as_ref().tensor, 0),
+            Managed::Versioned(it) if (*it.as_ptr()).version[0] == MAJOR_VERSION => {
                 (&it.as_ref().tensor, it.as_ref().flags)
             }
-            Tensor::Versioned(_) => {
+            Managed::Versioned(_) => {
                 return Err("has a later version of DLPack than 1; pass it as a numpy array".into());
             }
         }
@@ -190,15 +242,15 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
         ..Layout::new(it.data.wrapping_add(it.byte_offset), dtype, each(it.shape).unwrap_or_default())
     };
     // A null base with an offset lies in the first page.
-    let storage = match layout.len()? {
+    let of_torch = match layout.len()? {
         0 => None,
         _ if it.data.addr() < 4096 => {
             return Err(
                 "has no memory; pass the plain tensor that holds its elements, or resize its storage".into(),
             );
         }
-        _ => Storage::of(object, &layout)?.map(Box::new),
+        _ => InFlight::of(object, &layout)?.map(Box::new),
     };
     // SAFETY: the tensor keeps the elements, or else the storage does.
-    unsafe { Array::new(layout, access, Owner::Tensor { _tensor: tensor, storage }) }
+    unsafe { Array::new(layout, access, Owner::Tensor { export: tensor, of_torch }) }
 }

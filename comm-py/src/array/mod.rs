@@ -3,9 +3,11 @@
 mod buffer;
 mod dlpack;
 mod numpy;
+mod pins;
 mod shape;
 mod staging;
 mod storage;
+mod views;
 
 use std::cell::OnceCell;
 use std::ptr::NonNull;
@@ -14,9 +16,10 @@ use bytemuck::Pod;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-pub(crate) use self::shape::Shape;
+use self::pins::Pins;
+pub(crate) use self::shape::{Contents, Shape};
 use self::staging::{Layout, Staged};
-use self::storage::Storage;
+use self::storage::{InFlight, Storage};
 use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
@@ -71,8 +74,8 @@ enum Owner {
     Numpy(Py<PyAny>),
     Buffer(buffer::Export),
     Tensor {
-        _tensor: dlpack::Tensor,
-        storage: Option<Box<Storage>>,
+        export: dlpack::Tensor,
+        of_torch: Option<Box<InFlight>>,
     },
     /// Numba's code holds this object.
     Compiled(NonNull<ffi::PyObject>),
@@ -85,7 +88,7 @@ pub(crate) struct Array {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Shape,
     staged: Option<Box<Staged>>,
-    pins: OnceCell<numpy::Pins>,
+    pins: OnceCell<Pins>,
     owner: Owner,
 }
 
@@ -160,19 +163,36 @@ impl Array {
 
     /// Keeps other code from resizing the array, or what it is a view of. It must come before any can run.
     pub(crate) fn pin(&self, py: Python<'_>) {
-        let object = match &self.owner {
-            Owner::Numpy(array) => array.as_ptr(),
-            Owner::Buffer(export) => export.object(),
-            Owner::Compiled(object) => object.as_ptr(),
-            Owner::Tensor { .. } => return,
+        // SAFETY: the owner keeps each of these alive.
+        let object = || unsafe {
+            match &self.owner {
+                Owner::Numpy(array) => Some(array.bind(py).clone()),
+                Owner::Buffer(export) => Bound::from_borrowed_ptr_or_opt(py, export.object()),
+                Owner::Compiled(object) => Bound::from_borrowed_ptr_or_opt(py, object.as_ptr()),
+                Owner::Tensor { of_torch: Some(tensor), .. } => views::behind_storage(py, &tensor.storage),
+                Owner::Tensor { export, .. } => views::behind_export(py, export.0),
+            }
         };
-        // SAFETY: the owner keeps the object alive.
-        self.pins.get_or_init(|| numpy::pin(unsafe { Bound::from_borrowed_ptr_or_opt(py, object) }));
+        self.pins.get_or_init(|| Pins::of(object()));
     }
 
     #[inline]
     pub(crate) fn is_pinned(&self) -> bool {
         self.pins.get().is_some()
+    }
+
+    /// Whether the call uses a copy.
+    pub(crate) fn is_copy(&self) -> bool {
+        self.staged.is_some()
+    }
+
+    /// Brings the object up to date with such a copy of an output. It needs no GIL.
+    #[inline]
+    pub(crate) fn write_back(&mut self) {
+        if let Some(staged) = &mut self.staged {
+            // SAFETY: the owner is alive.
+            unsafe { staged.write_back() };
+        }
     }
 
     /// After a call: brings the objects up to date with what it has written, and checks that they still have that memory.
@@ -183,13 +203,12 @@ impl Array {
     ) -> Result<(), Refusal> {
         let mut are_unchanged = true;
         for array in arrays {
-            if let Some(staged) = &mut array.staged {
-                // SAFETY: the owner is alive.
-                unsafe { staged.write_back() };
+            array.write_back();
+            if let Owner::Tensor { of_torch: Some(tensor), .. } = &array.owner {
+                are_unchanged &= tensor.is_unchanged(py);
             }
-            if let Owner::Tensor { storage: Some(storage), .. } = &array.owner {
-                are_unchanged &= storage.is_unchanged(py);
-            }
+            are_unchanged &=
+                array.pins.get().is_none_or(|pins| pins.storages.iter().all(Storage::is_unmoved));
         }
         if are_unchanged { Ok(()) } else { Err(CHANGED.into()) }
     }

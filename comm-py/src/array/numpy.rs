@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyMemoryView, PyType, PyWeakrefReference};
+use pyo3::types::PyType;
 use pyo3::{ffi, intern};
 
 use super::{Access, Array, HOLDS_OBJECTS, Layout, Owner, Shape, Span};
@@ -124,34 +124,8 @@ pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, R
     unsafe { Array::new(layout, access, Owner::numpy(object)) }
 }
 
-/// What keeps the owner of some memory from being resized.
-pub(super) struct Pins(#[expect(dead_code)] Option<Py<PyAny>>);
-
-/// Follows views to the object that owns their memory. numpy refuses to resize an array that has a weak reference, even with
-/// `refcheck=False`, and a buffer refuses while it is exported.
-pub(super) fn pin(mut object: Option<Bound<'_, PyAny>>) -> Pins {
-    /// Another library's `base` may lead in a circle.
-    const MOST_VIEWS: usize = 64;
-    let mut pin = None;
-    for _ in 0..MOST_VIEWS {
-        let Some(it) = object else { break };
-        let py = it.py();
-        object = if let Some((array, _)) = fields(&it) {
-            // SAFETY: an array's base is an object or null.
-            let base = unsafe { Bound::from_borrowed_ptr_or_opt(py, array.base) };
-            if base.is_none() {
-                pin = PyWeakrefReference::new(&it).ok().map(Bound::into_any);
-            }
-            base
-        } else if it.is_instance_of::<PyMemoryView>() {
-            it.getattr(intern!(py, "obj")).ok()
-        } else if super::buffer::is_offered(&it) {
-            pin = PyMemoryView::from(&it).ok().map(Bound::into_any);
-            None
-        } else {
-            // As in the views of numpy's `stride_tricks`.
-            it.getattr_opt(intern!(py, "base")).ok().flatten()
-        };
-    }
-    Pins(pin.map(Bound::unbind))
+/// If `object` is an array: what it is a view of, if anything.
+pub(super) fn base<'py>(object: &Bound<'py, PyAny>) -> Option<Option<Bound<'py, PyAny>>> {
+    // SAFETY: an array's base is an object or null.
+    fields(object).map(|(array, _)| unsafe { Bound::from_borrowed_ptr_or_opt(object.py(), array.base) })
 }

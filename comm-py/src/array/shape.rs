@@ -1,5 +1,8 @@
-//! What a collective compares of an array's shape, besides its length.
+//! What ranks compare of an array's shape, besides its length.
 
+use unicomm::{Error, Result, Status};
+
+use crate::element::{Dtype, ELEMENTS, Element};
 use crate::error::Refusal;
 
 /// Dimensions of one index are left out, since they do not change the order of elements. A flat array has the default.
@@ -9,6 +12,8 @@ pub(crate) struct Shape {
     pub(crate) code: u32,
     /// The elements in a row, in a plane and in a box, as far as the array has several of those. Then zeros.
     rows: [u32; 3],
+    /// The code of a matrix whose rows are this array's last dimension, however few of them it has.
+    pub(crate) row_code: u32,
 }
 
 impl Shape {
@@ -27,7 +32,8 @@ impl Shape {
             rows.get_mut(at).into_iter().for_each(|it| *it = row.try_into().unwrap_or(0));
         }
         let is_matrix = rows[1] == 0 && row < 1 << 29;
-        Self { code: if is_matrix { rows[0] << 1 } else { (hash >> 34) as u32 | 1 }, rows }
+        let row_code = extents.last().filter(|&&last| last > 1).map_or(0, |&last| (last as u32) << 3 >> 2);
+        Self { code: if is_matrix { rows[0] << 1 } else { (hash >> 34) as u32 | 1 }, rows, row_code }
     }
 
     /// Checks that `whole` can be read as blocks of `block` elements with this array's indices. Either may merge dimensions
@@ -46,5 +52,51 @@ impl Shape {
         Err("the shapes of the input and the output disagree; the ranks' blocks lie along the first dimension, so give \
              both the same later ones, or pass one flat"
             .into())
+    }
+}
+
+/// What a message says of its array: 12 bits for the shape, and 4 for the type. Each is 0 if it fits any.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Contents(pub(crate) u16);
+
+impl Contents {
+    #[inline]
+    pub(crate) fn of(dtype: Dtype, shape: Shape) -> Self {
+        let element = match dtype.element {
+            Element::U8 | Element::Other => 0,
+            element => element as u16 + 1,
+        };
+        // The lowest bit still tells a matrix from other shapes.
+        let shape = if shape.code == 0 { 0 } else { ((shape.code >> 1) % 2047 + 1) << 1 | shape.code & 1 };
+        Self((shape as u16) << 4 | element)
+    }
+
+    /// Checks a message that was received into such an array, of `room` elements.
+    #[inline]
+    pub(crate) fn check(self, status: Status, room: usize) -> Result<Status> {
+        if status.contents == self.0 { Ok(status) } else { self.check_other(status, room) }
+    }
+
+    #[cold]
+    fn check_other(self, status: Status, room: usize) -> Result<Status> {
+        let [sent, own] = [status.contents, self.0].map(|it| (usize::from(it & 15), it >> 4));
+        // A shorter message may have fewer dimensions than the array, of which the codes say too little.
+        let are_comparable = sent.1 != 0 && own.1 != 0 && (status.len == room || (sent.1 | own.1) & 1 == 0);
+        let problem = if sent.0 != own.0 && sent.0 != 0 && own.0 != 0 {
+            format!(
+                "holds {}, but the array {}; give both one type",
+                ELEMENTS[sent.0 - 1].1,
+                ELEMENTS[own.0 - 1].1
+            )
+        } else if sent.0 == own.0 && are_comparable {
+            "has another shape than the array; give both the same dimensions after the first, or pass one flat".into()
+        } else {
+            return Ok(status);
+        };
+        let Status { source, tag, .. } = status;
+        Err(Error::invalid(
+            "recv",
+            format!("the message from rank {source} with tag {tag}, now used up, {problem}"),
+        ))
     }
 }

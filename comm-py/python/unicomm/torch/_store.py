@@ -66,6 +66,6 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _core.T
             [(name, bytes.fromhex(value)) for name, value in everyone[each].items()] for each in range(size)
         ]
 
-    team = _core.init_with_exchange(all_gather, rank, size)
+    team = _core.init_with_exchange(all_gather, rank, size, [])
     watch_endings()
     return team

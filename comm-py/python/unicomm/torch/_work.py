@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from .._core import Request, wait_any
+from ._profile import Event
 
 Finish = Callable[[], object]
 
@@ -56,9 +57,11 @@ class Work(dist.Work):
         finish: Finish | None,
         seconds: float,
         completer: Completer | None,
+        event: Event | None,
     ) -> None:
         dist.Work.__init__(self)
         self._requests, self._result, self._seconds, self._completer = requests, result, seconds, completer
+        self._event = event
         self._finish = finish and [finish, threading.Lock()]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -71,6 +74,8 @@ class Work(dist.Work):
             raise
         if self._finish:
             self._finish_once(self._finish)
+        if self._event is not None:
+            self._event.end()
         self._error = None
         return True
 
