@@ -23,7 +23,7 @@ pub(crate) struct Options {
     #[arg(long, conflicts_with_all = ["nodes", "sizes", "parts", "links", "congestion", "sweep"])]
     pub(crate) suite: Option<Suite>,
 
-    /// Compare `unicomm::patterns` instead of single calls: all cases, or those with any of these words.
+    /// Compare `unicomm::patterns` instead of single calls: all cases, or those with any of these words. WORD:SIZE picks a size.
     #[arg(long, value_name = "WORDS", value_delimiter = ',', num_args = 0..)]
     #[arg(conflicts_with_all = ["suite", "sizes", "parts", "sweep", "shmem"])]
     pub(crate) patterns: Option<Vec<String>>,

@@ -54,11 +54,15 @@ struct Entrant<'a> {
 /// Microseconds, by placement, case and program.
 type Times<'a> = BTreeMap<(Placement, &'a str, &'static str), Vec<f64>>;
 
-/// Times the cases whose `NAME:SIZE` contains any of `words`, or all if there are none.
+/// Times the cases whose names contain any of `words`, or all if there are none. `WORD:SIZE` gives them another size.
 pub(crate) fn compare(words: &[String], options: &Options, machine: &str) -> Result<()> {
     let all = FAMILIES.iter().flat_map(|it| it.sizes.iter().map(|size| format!("{}:{size}", it.name)));
-    let is_wanted = |case: &String| words.is_empty() || words.iter().any(|word| case.contains(word));
-    let cases = Vec::from_iter(all.clone().filter(is_wanted));
+    let (sized, parts): (Vec<_>, Vec<_>) = words.iter().partition(|word| word.contains(':'));
+    let is_wanted = |case: &String| words.is_empty() || parts.iter().any(|&part| case.contains(part));
+    let mut cases = Vec::from_iter(all.clone().filter(is_wanted));
+    for word in sized {
+        cases.extend(cases_of_size(word)?);
+    }
     ensure!(!cases.is_empty(), "no case has any of those words: {}", Vec::from_iter(all).join(" "));
     let directory = tempfile::tempdir().context("could not make a directory for the peers' programs")?;
     let entrants = enlist(options, directory.path())?;
@@ -87,6 +91,17 @@ pub(crate) fn compare(words: &[String], options: &Options, machine: &str) -> Res
         }
     }
     Ok(())
+}
+
+fn cases_of_size(word: &str) -> Result<Vec<String>> {
+    let (part, size) = word.split_once(':').unwrap_or_default();
+    let families = Vec::from_iter(FAMILIES.iter().filter(|family| family.name.contains(part)));
+    // The peers' programs count in a C `int`.
+    let largest = families.iter().filter_map(|family| Some(2 * family.sizes.last()?)).min();
+    let largest = largest.with_context(|| format!("no case has {part:?} in its name"))?;
+    let size = size.parse().ok().filter(|size| (1..=largest).contains(size));
+    let size = size.with_context(|| format!("the size in {word:?} must be from 1 to {largest}"))?;
+    Ok(families.iter().map(|family| format!("{}:{size}", family.name)).collect())
 }
 
 /// unicomm comes first.
