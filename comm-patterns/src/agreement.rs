@@ -1,5 +1,6 @@
 //! Bringing all ranks of a team to the same outcome.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 
 use comm_core::{Error, Op, Result, Team};
@@ -25,15 +26,21 @@ pub(crate) fn on_all(team: &Team, mine: bool) -> Result<bool> {
     team.all_reduce(&mut all, Op::Min).map(|()| all == [1])
 }
 
-/// Gives `Mismatch` to the ranks whose `claim` is not that of rank 0. Collective, and to be followed by [`agree`].
+/// As [`agree`], where a rank whose `claim` is not that of rank 0 has failed with `Mismatch`. Collective.
 ///
 /// A claim completes the sentence "rank 3 ...".
 #[track_caller]
-pub(crate) fn compare(team: &Team, claim: &str) -> Result<()> {
-    match broadcast_text(team, claim, 0)? {
-        first if first == claim => Ok(()),
-        first => Err(Error::mismatch(format!("rank 0 {first}, but rank {} {claim}", team.rank()))),
+pub(crate) fn compare<R>(team: &Team, operation: &'static str, claim: &str, mine: Result<R>) -> Result<R> {
+    // Where all is well, one reduction shows it: the least and the greatest digest are the same.
+    let [a, b] = [0_u8, 1].map(|half| BuildHasherDefault::<DefaultHasher>::new().hash_one((half, claim)));
+    let mut least = [a, !a, b, !b, mine.is_ok().into()];
+    team.all_reduce(&mut least, Op::Min)?;
+    if least == [a, !a, b, !b, 1] {
+        return mine;
     }
+    let first = broadcast_text(team, claim, 0)?;
+    let mismatch = || Error::mismatch(format!("rank 0 {first}, but rank {} {claim}", team.rank()));
+    agree(team, operation, if first == claim { mine } else { Err(mismatch()) })
 }
 
 /// Returns `mine` if this rank failed or none did, and otherwise the error of the first that failed. Collective.

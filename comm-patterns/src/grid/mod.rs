@@ -64,7 +64,7 @@ impl Grid {
         shape: &[usize],
     ) -> Result<Self> {
         let grid = agree(team, MAKING, Self::lay_out(team, global_shape, periodic, shape))?;
-        agree(team, MAKING, compare(team, &format!("made {}", grid.describe()))).map(|()| grid)
+        compare(team, MAKING, &format!("made {}", grid.describe()), Ok(grid))
     }
 
     fn lay_out(team: &Team, global_shape: &[usize], periodic: &[bool], wanted: &[usize]) -> Result<Self> {
@@ -151,7 +151,7 @@ impl Grid {
         };
         agree(team, CALL, checked)?;
         let along = Vec::from_iter((0..count).filter(|d| dimensions.contains(d)));
-        agree(team, CALL, compare(team, &format!("made teams along {along:?} of {}", self.describe())))?;
+        compare(team, CALL, &format!("made teams along {along:?} of {}", self.describe()), Ok(()))?;
         let first = (0..count).map(|d| if along.contains(&d) { 0 } else { self.coordinates[d] });
         team.split(position_of(first, &self.shape), self.positions[team.rank()])
     }

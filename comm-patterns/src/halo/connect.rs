@@ -6,8 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use comm_core::{Error, Op, Result, Team};
 
 use super::cells::Cells;
+use super::pass::Pass;
 use super::plan::{CALL, Routes};
-use super::{Channel, Halo, Path, Piece, Sizes, Stage, State};
+use super::{Channel, Halo, Packed, Path, Sizes, Stage, State};
 use crate::agreement::agree;
 
 /// Buffers and flags with different writers lie this many bytes apart, since cache lines are fetched in pairs.
@@ -43,12 +44,7 @@ impl Sizes {
 impl<T: Pod> Halo<T> {
     /// Collective. Only neighbours talk to each other, apart from short reductions.
     #[track_caller]
-    pub(super) fn connect(
-        team: &Team,
-        routes: Routes,
-        shortcut: Vec<(Cells, usize)>,
-        sizes: Sizes,
-    ) -> Result<Self> {
+    pub(super) fn connect(team: &Team, routes: Routes, shortcut: Pass<usize>, sizes: Sizes) -> Result<Self> {
         let (me, on_node) = (team.rank(), team.topology().ranks_on(team.topology().node()));
         let count = |list: &[Cells]| list.iter().map(Cells::len).sum();
         let (mut entries, mut room) = (Vec::new(), 0_usize);
@@ -103,30 +99,30 @@ impl<T: Pod> Halo<T> {
         };
         let channels: Vec<_> = agree(team, CALL, entries.iter().zip(&replies).map(channel).collect())?;
 
-        let mut stages = <[Stage; 3]>::default();
+        let mut by_path = <[(Vec<_>, [Vec<_>; 2]); 3]>::default();
         for (channel, route) in channels.into_iter().zip(routes.into_values()) {
-            let stage = &mut stages[match channel.path {
+            let (channels, pieces) = &mut by_path[match channel.path {
                 Path::Remote { .. } => 0,
                 Path::OnNode => 1,
                 Path::Own => 2,
             }];
-            for (pieces, list) in [(&mut stage.sent, route.sent), (&mut stage.received, route.received)] {
+            for (pieces, list) in pieces.iter_mut().zip([route.sent, route.received]) {
                 let mut at = 0;
                 for cells in list {
                     // The copies rely on this.
                     assert!(cells.end() * sizes.cell <= sizes.local_len * size_of::<T>());
                     let len = cells.len() * sizes.cell;
-                    pieces.push(Piece { channel: stage.channels.len(), at, cells });
+                    pieces.push((cells, Packed { channel: channels.len(), at }));
                     at += len;
                 }
             }
-            stage.channels.push(channel);
+            channels.push(channel);
         }
-        for stage in &mut stages {
-            stage.sent.sort_by_key(|piece| piece.cells.first());
-            stage.received.sort_by_key(|piece| piece.cells.first());
-        }
-        let stages = stages.into_iter().filter(|stage| !stage.channels.is_empty()).collect();
+        let stage = |(channels, pieces): (Vec<_>, [_; 2])| {
+            let [sent, received] = pieces.map(|pieces| Pass::new(pieces, sizes.cell));
+            Stage { channels, sent, received }
+        };
+        let stages = by_path.into_iter().filter(|(channels, _)| !channels.is_empty()).map(stage).collect();
         Ok(Self {
             me,
             sizes,

@@ -11,6 +11,7 @@
 
 mod cells;
 mod connect;
+mod pass;
 mod plan;
 mod regions;
 
@@ -20,14 +21,10 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use comm_core::{Atomics, Cmp, Error, Result, Signal, Symmetric, Team};
 
-use self::cells::{Cells, prefetch};
+use self::pass::Pass;
 pub use self::plan::HaloPlan;
 
 const FINISH: &str = "Halo::finish";
-
-/// How far ahead of its unpacking a message is fetched. It lies in another core's cache, and the processor's own
-/// prefetching stops at each page.
-const AHEAD: usize = 2048;
 
 /// A halo exchange that has been planned, to be run at every step. Made by [`HaloPlan::build`].
 ///
@@ -54,8 +51,8 @@ pub struct Halo<T> {
     sizes: Sizes,
     /// Other nodes, this node, this rank. The slowest are sent to first and waited for last.
     stages: Vec<Stage>,
-    /// The copies within the array that `exchange` makes in place of the last stage: cells, and where the first goes.
-    shortcut: Vec<(Cells, usize)>,
+    /// The copies within the array that `exchange` makes in place of the last stage.
+    shortcut: Pass<usize>,
     buffers: Symmetric<u8>,
     flags: Atomics<u64>,
     /// The number of the last step that was started, from 1.
@@ -83,19 +80,17 @@ enum State {
 }
 
 /// Neighbours whose cells are packed in one pass over the array, and unpacked in another.
-#[derive(Default)]
 struct Stage {
     channels: Vec<Channel>,
-    /// Both are in the order of memory.
-    sent: Vec<Piece>,
-    received: Vec<Piece>,
+    sent: Pass<Packed>,
+    received: Pass<Packed>,
 }
 
-/// Some cells, and where they begin in one field's part of a channel's message.
-struct Piece {
+/// Where some cells begin in one field's part of a channel's message.
+#[derive(Clone, Copy)]
+struct Packed {
     channel: usize,
     at: usize,
-    cells: Cells,
 }
 
 /// The traffic with one neighbour. A message has the cells of one field after another.
@@ -141,15 +136,9 @@ impl<T: Pod> Halo<T> {
         let stages = self.stages.len() - usize::from(!self.shortcut.is_empty());
         self.send(team, stages, fields)?;
         for field in &mut *fields {
-            let (cell, array) = (self.sizes.cell, field.as_mut_ptr().cast::<u8>());
-            for (cells, to) in &self.shortcut {
-                let shift = to.wrapping_sub(cells.first()).wrapping_mul(cell);
-                // SAFETY: the sources are cells of the block, and the targets are ghost cells of the same shape.
-                // `connect` has checked that both lie in a field, whose length has been checked too.
-                unsafe {
-                    cells.copy(cell, |start, _| (array.add(start.wrapping_add(shift)), array.add(start)))
-                };
-            }
+            // SAFETY: the sources are cells of the block, and the targets are ghost cells of the same shape.
+            // `connect` has checked that both lie in a field, whose length has been checked too.
+            unsafe { self.shortcut.copy_within(field.as_mut_ptr().cast()) };
         }
         self.receive(team, fields)
     }
@@ -193,14 +182,13 @@ impl<T: Pod> Halo<T> {
         let turn = (self.step % 2) as usize;
         for Stage { channels, sent, .. } in &self.stages[..stages] {
             for (index, field) in fields.iter().enumerate() {
-                let array = field.as_ref().as_ptr().cast::<u8>();
-                for Piece { channel, at, cells } in sent {
-                    let channel = &channels[*channel];
-                    let packed = channel.outgoing[turn].wrapping_add(index * channel.sent + at);
-                    // SAFETY: the cells lie in the field, and `connect` has made room for them in the buffer. No
-                    // other rank uses that before the signal below, as the module's comment shows.
-                    unsafe { cells.copy(self.sizes.cell, |start, at| (packed.add(at), array.add(start))) };
-                }
+                let place = |Packed { channel, at }| {
+                    let channel = &channels[channel];
+                    channel.outgoing[turn].wrapping_add(index * channel.sent + at)
+                };
+                // SAFETY: the cells lie in the field, and `connect` has made room for them in the buffers. No
+                // other rank uses those before the signal below, as the module's comment shows.
+                unsafe { sent.pack(field.as_ref().as_ptr().cast(), place) };
             }
             for channel in channels {
                 let flag = self.flags.at(channel.rank, channel.their_flag);
@@ -227,25 +215,19 @@ impl<T: Pod> Halo<T> {
         let State::Started(stages) = self.state else {
             return Err(Error::invalid(FINISH, "no exchange has been started"));
         };
-        let (turn, cell) = ((self.step % 2) as usize, self.sizes.cell);
+        let turn = (self.step % 2) as usize;
         for Stage { channels, received, .. } in self.stages[..stages].iter().rev() {
             for channel in channels.iter().filter(|channel| channel.rank != self.me) {
                 team.wait_until_from(self.flags.at(self.me, channel.flag), Cmp::Ge, self.step, channel.rank)?;
-                prefetch(channel.incoming[turn], AHEAD.min(channel.received * fields.len()));
             }
-            let count = fields.len();
-            for (index, field) in fields.iter_mut().enumerate() {
-                let array = field.as_mut_ptr().cast::<u8>();
-                for Piece { channel, at, cells } in received {
-                    let channel = &channels[*channel];
-                    let at = index * channel.received + at;
-                    let packed = channel.incoming[turn].wrapping_add(at);
-                    let ahead = (count * channel.received - at).saturating_sub(AHEAD);
-                    prefetch(packed.wrapping_add(AHEAD), ahead.min(cells.len() * cell).min(2 * AHEAD));
-                    // SAFETY: the cells lie in the field, and their bytes in the buffer. Its writer has signalled
-                    // this step, and nobody writes it before this rank starts the next.
-                    unsafe { cells.copy(cell, |start, at| (array.add(start), packed.add(at))) };
-                }
+            for (index, field) in fields.iter_mut().enumerate().rev() {
+                let place = |Packed { channel, at }| {
+                    let channel = &channels[channel];
+                    channel.incoming[turn].wrapping_add(index * channel.received + at).cast_const()
+                };
+                // SAFETY: the cells lie in the field, and their bytes in the buffers. The writers of those have
+                // signalled this step, and nobody writes them before this rank starts the next.
+                unsafe { received.unpack(field.as_mut_ptr().cast(), place) };
             }
         }
         self.state = State::Idle;

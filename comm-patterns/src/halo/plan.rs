@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use comm_core::{Error, Result, Team};
 
 use super::cells::Cells;
+use super::pass::Pass;
 use super::{Halo, Sizes, regions};
 use crate::Grid;
 use crate::agreement::{agree, compare};
@@ -119,12 +120,12 @@ impl HaloPlan {
         };
         let element = format!("{} x {} ({} bytes)", self.components, type_name::<T>(), sizes.cell);
         let claim = format!("built a halo for {} fields of {element} from {cells}", self.fields);
-        agree(team, CALL, compare(team, &claim))?;
+        compare(team, CALL, &claim, Ok(()))?;
         // On a grid no cell is both read and written, and a rank's own cells have the same shape at both ends.
         let own = routes.get(&team.rank()).filter(|_| matches!(self.base, Base::Grid { .. }));
         let pairs = own.iter().flat_map(|own| own.sent.iter().zip(&own.received));
-        let mut shortcut = Vec::from_iter(pairs.map(|(from, to)| (from.clone(), to.first())));
-        shortcut.sort_by_key(|(from, _)| from.first());
+        let shortcut =
+            Pass::new(pairs.map(|(from, to)| (from.clone(), to.first() * sizes.cell)).collect(), sizes.cell);
         Halo::connect(team, routes, shortcut, sizes)
     }
 
@@ -146,7 +147,7 @@ impl HaloPlan {
                         "a halo's local array of {shape:?} cells cannot fit in memory"
                     ))
                 })?;
-                Ok((regions::routes(grid, &block, *has_corners, sizes.cell), sizes))
+                Ok((regions::routes(grid, &block, *has_corners), sizes))
             }
             &Base::Lists { cells } => {
                 self.check_lists(cells, team.size())?;

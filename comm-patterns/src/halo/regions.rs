@@ -5,7 +5,7 @@
 //! one or two ranks, and where blocks are empty. Sender and receiver both list the boxes in the order of the
 //! receiver's spans, so they agree on the layout of a message without talking.
 
-use super::cells::{Cells, runs_at_a_time};
+use super::cells::Cells;
 use super::plan::Routes;
 use crate::grid::{Cut, coordinates_of, position_of};
 use crate::{Block, Grid};
@@ -73,8 +73,8 @@ impl Axis {
     }
 }
 
-/// What this rank sends and receives. `block` is its own, with the ghost cells, and a cell has `cell` bytes.
-pub(super) fn routes(grid: &Grid, block: &Block, has_corners: bool, cell: usize) -> Routes {
+/// What this rank sends and receives. `block` is its own, with the ghost cells.
+pub(super) fn routes(grid: &Grid, block: &Block, has_corners: bool) -> Routes {
     let along_each = |spans: fn(Axis, usize) -> Vec<Span>| {
         Vec::from_iter((0..grid.shape().len()).map(|d| {
             let cut = Cut { len: block.global_shape()[d], parts: grid.shape()[d] };
@@ -90,10 +90,10 @@ pub(super) fn routes(grid: &Grid, block: &Block, has_corners: bool, cell: usize)
     }
     let rank_of = |spans: &[Span]| grid.rank_within(spans.iter().map(|span| span.peer));
     each_box(&along_each(Axis::sent_by), has_corners, &mut Vec::new(), &mut |spans| {
-        list_cells(spans, block.local_shape(), cell, &mut routes.entry(rank_of(spans)).or_default().sent);
+        list_cells(spans, block.local_shape(), &mut routes.entry(rank_of(spans)).or_default().sent);
     });
     each_box(&along_each(Axis::received_by), has_corners, &mut Vec::new(), &mut |spans| {
-        list_cells(spans, block.local_shape(), cell, &mut routes.entry(rank_of(spans)).or_default().received);
+        list_cells(spans, block.local_shape(), &mut routes.entry(rank_of(spans)).or_default().received);
     });
     routes
 }
@@ -114,7 +114,7 @@ fn each_box(axes: &[Vec<Span>], has_corners: bool, chosen: &mut Vec<Span>, visit
 }
 
 /// Adds the cells of a box to `list`, in row-major order.
-fn list_cells(spans: &[Span], local_shape: &[usize], cell: usize, list: &mut Vec<Cells>) {
+fn list_cells(spans: &[Span], local_shape: &[usize], list: &mut Vec<Cells>) {
     // Each dimension as a count and a stride. One that continues the next inner one is merged with it.
     let (mut levels, mut stride) = (vec![(1, 1)], 1);
     for (span, len) in spans.iter().zip(local_shape).rev() {
@@ -128,12 +128,8 @@ fn list_cells(spans: &[Span], local_shape: &[usize], cell: usize, list: &mut Vec
     let (run, (rows, stride)) = (levels[0].0, levels.get(1).copied().unwrap_or((1, 0)));
     let (counts, strides): (Vec<_>, Vec<_>) = levels.iter().skip(2).rev().copied().unzip();
     let corner = position_of(spans.iter().map(|span| span.start), local_shape);
-    let at_a_time = runs_at_a_time(run * cell);
     for plane in 0..counts.iter().product() {
         let offset: usize = coordinates_of(plane, &counts).iter().zip(&strides).map(|(at, by)| at * by).sum();
-        list.extend((0..rows).step_by(at_a_time).map(|row| {
-            let (start, count) = (corner + offset + row * stride, at_a_time.min(rows - row));
-            Cells::Strided { start, run, stride, count }
-        }));
+        list.push(Cells::Strided { start: corner + offset, run, stride, count: rows });
     }
 }

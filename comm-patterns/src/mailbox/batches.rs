@@ -56,22 +56,23 @@ impl Batches {
         let old = mem::replace(&mut self.by_rank[to], new);
         match old.limit {
             0 => self.open.push(to),
-            _ => exchange.send(old.bytes, to, level)?,
+            _ => exchange.send(old.bytes, to, level, false)?,
         }
         Ok(old.limit > 0)
     }
 
-    /// Sends the open batches, and returns whether it sent any. Those of handlers go on filling while their rank is congested.
-    pub(super) fn flush(&mut self, exchange: &mut Exchange, level: u64) -> Result<bool> {
+    /// Sends the open batches. Those of handlers go on filling while their rank is congested.
+    pub(super) fn flush(&mut self, exchange: &mut Exchange, level: u64) -> Result<()> {
         let mut kept = 0;
         for index in 0..self.open.len() {
             let to = self.open[index];
             if level == 0 || exchange.has_room_at(to) {
-                exchange.send(mem::take(&mut self.by_rank[to]).bytes, to, level)?;
+                exchange.send(mem::take(&mut self.by_rank[to]).bytes, to, level, true)?;
             } else {
                 (self.open[kept], kept) = (to, kept + 1);
             }
         }
-        Ok(self.open.drain(kept..).len() > 0)
+        self.open.truncate(kept);
+        Ok(())
     }
 }

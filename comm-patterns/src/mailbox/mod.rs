@@ -3,6 +3,7 @@
 mod batches;
 mod encoding;
 mod exchange;
+mod waves;
 
 use std::marker::PhantomData;
 use std::{fmt, mem};
@@ -15,7 +16,7 @@ use self::batches::Batches;
 pub use self::encoding::Serialized;
 pub use self::encoding::{Encoding, Plain};
 use self::exchange::Exchange;
-use crate::agreement::{agree, compare};
+use crate::agreement::compare;
 
 const NEW: &str = "making a mailbox";
 const SEND: &str = "sending to a mailbox";
@@ -80,7 +81,7 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned> Mailbox<T, Serialized> {
 
 #[track_caller]
 fn duplicate(team: &Team, items: &str, checked: Result<()>) -> Result<Team> {
-    agree(team, NEW, compare(team, &format!("makes a mailbox for {items}")).and(checked))?;
+    compare(team, NEW, &format!("makes a mailbox for {items}"), checked)?;
     team.duplicate()
 }
 
@@ -136,6 +137,7 @@ where
         // They are taken out, so that an error or a panic leaves nothing to go on with.
         let (mut outbox, mut batches) = (self.outbox.take().ok_or_else(ended)?, mem::take(&mut self.batches));
         if batches.renew(to, E::SHORTEST, &mut outbox.exchange, 0)? {
+            outbox.exchange.poll()?;
             outbox.handle_arrivals(&mut self.handler)?;
             while outbox.exchange.is_congested() {
                 outbox.exchange.wait()?;
@@ -153,12 +155,15 @@ where
         let Self { mailbox, mut batches, outbox, mut handler } = self;
         let mut outbox = outbox.ok_or_else(ended)?;
         batches.flush(&mut outbox.exchange, 0)?;
+        outbox.exchange.vote(!outbox.batches.is_empty())?;
         loop {
             outbox.handle_arrivals(&mut handler)?;
             let Outbox { batches: of_handlers, exchange, highest_level, .. } = &mut *outbox;
             // While batches wait here, more items may join those that are not full.
-            let has_sent = !exchange.has_arrivals() && of_handlers.flush(exchange, *highest_level)?;
-            if !has_sent && exchange.conclude()? {
+            if !exchange.has_arrivals() {
+                of_handlers.flush(exchange, *highest_level)?;
+            }
+            if exchange.conclude(!of_handlers.is_empty())? {
                 (mailbox.batches, mailbox.outbox) = (batches, Some(outbox));
                 return Ok(());
             }
@@ -187,17 +192,17 @@ impl<T, E: Encoding<T>> Outbox<T, E> {
 
     /// Handles the batches that have come, as far as flow control allows.
     fn handle_arrivals(&mut self, handler: &mut impl FnMut(T, usize, &mut Self) -> Result<()>) -> Result<()> {
-        for since_poll in (0..BATCHES_PER_POLL).cycle() {
-            if since_poll == 0 {
-                self.exchange.poll()?;
-            }
+        for handled in 1_usize.. {
             let Some(batch) = self.exchange.next_batch() else { break };
             self.level = batch.level + 1;
             self.highest_level =
                 if self.batches.is_empty() { self.level } else { self.highest_level.max(self.level) };
             E::each(&batch.bytes, batch.from, |item| handler(item, batch.from, self))?;
             self.failure.take().map_or(Ok(()), Err)?;
-            self.exchange.acknowledge(batch, !self.batches.is_empty())?;
+            self.exchange.acknowledge(batch)?;
+            if handled.is_multiple_of(BATCHES_PER_POLL) {
+                self.exchange.poll()?;
+            }
         }
         Ok(())
     }

@@ -87,7 +87,12 @@ impl Header {
                 "its header claims {text_len} bytes, and the limit is {LONGEST_HEADER}"
             )));
         }
-        let header = Self::parse(&next(text_len)?, MAGIC.len() + 2 + width + text_len)?;
+        let text = next(text_len)?;
+        // The newline that ended the header has then become two bytes, and has moved every element.
+        if text.ends_with(b"\r") {
+            return Err(bad_data("its line ends have been converted; copy it again as binary, not as text"));
+        }
+        let header = Self::parse(&text, MAGIC.len() + 2 + width + text_len)?;
         let needed = header.len + data_len(&header.dtype, &header.shape).map_err(bad_data)?;
         if file_len < needed as u64 {
             let Self { dtype, shape, .. } = header;
@@ -139,7 +144,9 @@ fn is_quote(byte: &u8) -> bool {
 /// multiplies the lengths of the shape unchecked.
 fn screen(text: &[u8]) -> io::Result<Vec<u8>> {
     let damaged = |detail: &str| Err(bad_data(format!("its header is damaged: {detail}")));
-    if text.windows(2).any(|pair| pair == b"[(") {
+    if text.is_empty() {
+        return damaged("it is blank");
+    } else if text.windows(2).any(|pair| pair == b"[(") {
         return Err(not_plain());
     } else if text.len() > LONGEST_TEXT {
         return damaged(&format!("its text has {} bytes, and the limit is {LONGEST_TEXT}", text.len()));

@@ -5,6 +5,7 @@
 
 mod dtype;
 mod header;
+mod replaced;
 mod strided;
 mod temporary;
 mod transfer;
@@ -48,9 +49,9 @@ pub fn write_bytes(
 ) -> Result<()> {
     let (path, shape) = (path.as_ref(), block.global_shape());
     let invalid = |detail| Error::invalid(WRITE, detail);
-    let same = compare(team, &format!("writes {shape:?} x {dtype} to {path:?}"));
+    let claim = format!("writes {shape:?} x {dtype} to {path:?}");
     let data_len = check_len(block, dtype, local).and_then(|()| header::data_len(dtype, shape));
-    let data_len = agree(team, WRITE, same.and(data_len.map_err(invalid)))?;
+    let data_len = compare(team, WRITE, &claim, data_len.map_err(invalid))?;
     let boxes = Boxes::gather(team, block)?;
     let header = header::encode(dtype, shape);
     // A write past this limit would raise a signal.
@@ -60,9 +61,9 @@ pub fn write_bytes(
         }
         _ => Ok(()),
     };
-    agree(team, WRITE, boxes.check_tiling(team.rank(), shape).map_err(invalid).and(fits))?;
+    let checked = boxes.check_tiling(team.rank(), shape).map_err(invalid).and(fits);
 
-    let temporary = Temporary::create(team, path, header.len() + data_len)?;
+    let temporary = Temporary::create(team, path, header.len() + data_len, checked)?;
     let begun = if team.rank() == 0 { temporary.file.write_all_at(&header, 0) } else { Ok(()) };
     let transfer = Transfer::new(team, (&temporary.file, header.len()), (block, &boxes), dtype.size(), false);
     let written = transfer.write(local)?;
@@ -88,7 +89,7 @@ impl Reader {
     /// Opens a file and reads its header. All ranks get the same file, even while another job replaces it.
     pub fn open(team: &Team, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        agree(team, READ, compare(team, &format!("opens {path:?}")))?;
+        compare(team, READ, &format!("opens {path:?}"), Ok(()))?;
         for _ in 0..OPEN_ATTEMPTS {
             // Opening a pipe would wait for its writer.
             let file = OpenOptions::new().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path);
@@ -101,7 +102,7 @@ impl Reader {
             if on_all(team, fs::metadata(path).is_ok_and(|now| identity(&now) == opened))? {
                 let claim = format!("finds {:?} x {} in {path:?}", header.shape, header.dtype);
                 let order = if header.is_column_major { ", in Fortran's order" } else { "" };
-                agree(team, READ, compare(team, &(claim + order)))?;
+                compare(team, READ, &(claim + order), Ok(()))?;
                 return Ok(Self { path: path.to_owned(), file, header });
             }
         }
@@ -127,13 +128,13 @@ impl Reader {
     pub fn read_bytes(&self, team: &Team, block: &Block, dtype: &Dtype, local: &mut [u8]) -> Result<()> {
         let Self { path, file, header } = self;
         let (shape, wanted) = (&header.shape, block.global_shape());
-        let same = compare(team, &format!("reads {shape:?} x {} from {path:?}", header.dtype));
+        let claim = format!("reads {shape:?} x {} from {path:?}", header.dtype);
         let other_shape = || format!("its array has the shape {shape:?}, and {wanted:?} was asked for");
         let checked = match header.dtype.difference(dtype).or_else(|| (shape != wanted).then(other_shape)) {
             Some(difference) => Err(unreadable(path, bad_data(difference))),
             None => check_len(block, dtype, local).map_err(|detail| Error::invalid(READ, detail)),
         };
-        agree(team, READ, same.and(checked))?;
+        compare(team, READ, &claim, checked)?;
         let blocks = (block, &Boxes::gather(team, block)?);
         let outcome = Transfer::new(team, (file, header.len), blocks, dtype.size(), header.is_column_major)
             .read(local)?;

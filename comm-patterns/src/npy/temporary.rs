@@ -17,6 +17,7 @@ use comm_core::{Error, Result, Team};
 use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, fallocate, linkat};
 use rustix::io::Errno;
 
+use super::replaced::{self, Replaced};
 use super::{WRITE, identity, not_regular};
 use crate::agreement::{agree, on_all};
 
@@ -45,11 +46,12 @@ struct Place<'a> {
 }
 
 impl<'a> Temporary<'a> {
-    /// Makes a file for `len` bytes that all ranks have open. Collective.
-    pub(super) fn create(team: &'a Team, path: &'a Path, len: usize) -> Result<Self> {
+    /// Makes a file for `len` bytes that all ranks have open, if all have `checked` their arguments. Collective.
+    pub(super) fn create(team: &'a Team, path: &'a Path, len: usize, checked: Result<()>) -> Result<Self> {
         let mut token = [RandomState::new().hash_one(std::process::id())];
         team.broadcast(&mut token, 0)?;
-        let place = agree_on(team, path, Place::new(path, len, token[0]))?;
+        let place = checked.and_then(|()| Place::new(path, len, token[0]).map_err(unwritable(path)));
+        let place = agree(team, WRITE, place)?;
         let is_first = team.rank() == 0;
         if is_first {
             place.remove_abandoned();
@@ -85,6 +87,7 @@ impl<'a> Temporary<'a> {
                 let link = format!("/proc/self/fd/{}", file.as_raw_fd());
                 linkat(CWD, link, CWD, &place.temporary, AtFlags::SYMLINK_FOLLOW)?;
             }
+            let _old = Replaced::hold(&place.target);
             fs::rename(&place.temporary, &place.target)?;
             match directory.sync_all() {
                 // Some network file systems have nothing to do for a directory, and refuse the call.
@@ -96,7 +99,11 @@ impl<'a> Temporary<'a> {
 }
 
 fn agree_on<R>(team: &Team, path: &Path, mine: io::Result<R>) -> Result<R> {
-    agree(team, WRITE, mine.map_err(|cause| Error::system(format!("write {path:?}"), cause)))
+    agree(team, WRITE, mine.map_err(unwritable(path)))
+}
+
+fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::system(format!("write {path:?}"), cause)
 }
 
 impl<'a> Place<'a> {
@@ -134,7 +141,9 @@ impl<'a> Place<'a> {
         // On a file system without locks, no later write can lock it either, and so none removes it.
         let _ = file.try_lock();
         // This keeps the file in one piece on the disk. If there is no room, the writes say so.
-        let _ = fallocate(&file, FallocateFlags::empty(), 0, self.len as u64);
+        if fallocate(&file, FallocateFlags::empty(), 0, self.len as u64).is_err() {
+            replaced::wait_until_freed();
+        }
         Ok(file)
     }
 

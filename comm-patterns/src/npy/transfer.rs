@@ -3,11 +3,12 @@
 //! Blocks that lie in the file in long runs are written as they are. Otherwise the ranks use two-phase I/O: each has a
 //! *domain*, one range of the file that is as long as its block, and they exchange what belongs there in rounds.
 
+use std::cell::Cell;
 use std::fs::File;
-use std::io;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::{io, mem};
 
 use comm_core::{Result, Team};
 use rustix::fs::{Advice, fadvise};
@@ -19,6 +20,30 @@ use crate::Block;
 const CHUNK: usize = 2 << 20;
 /// Runs that are on average closer together than this are too many for a system call each.
 const LONG_RUN: usize = 256 << 10;
+
+thread_local! {
+    static SPARE: Cell<[Vec<u8>; 3]> = Cell::default();
+}
+
+/// The thread keeps these for its next transfer. Faulting in new ones can take as long as the write.
+struct Buffers([Vec<u8>; 3]);
+
+impl Buffers {
+    fn take() -> Self {
+        Self(SPARE.try_with(Cell::take).unwrap_or_default())
+    }
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        let kept = mem::take(&mut self.0).map(|mut buffer| {
+            buffer.truncate(CHUNK);
+            buffer.shrink_to(CHUNK);
+            buffer
+        });
+        let _ = SPARE.try_with(|spare| spare.set(kept));
+    }
+}
 
 /// The start and then the shape of each rank's box.
 pub(super) struct Boxes(Vec<Vec<usize>>);
@@ -106,55 +131,57 @@ impl<'a> Transfer<'a> {
 
     /// Collective. The inner error is this rank's own, and the blocks must tile the array.
     pub(super) fn write(&self, local: &[u8]) -> Result<io::Result<()>> {
-        let (mine, mut chunk) = (&self.in_file[self.team.rank()], Vec::new());
+        let mine = &self.in_file[self.team.rank()];
+        let Buffers([chunk, outgoing, incoming]) = &mut Buffers::take();
         let Some(rounds) = self.rounds() else {
             return Ok(mine.pieces(CHUNK).try_for_each(|bytes| {
                 if let Some(run) = self.in_memory.as_run(&bytes) {
                     return self.write_at(&local[run], mine.position(bytes.start));
                 }
                 chunk.resize(bytes.len(), 0);
-                self.in_memory.pack(bytes.start, local, 0, &mut chunk);
-                self.write_at(&chunk, mine.position(bytes.start))
+                self.in_memory.pack(bytes.start, local, 0, chunk);
+                self.write_at(chunk, mine.position(bytes.start))
             }));
         };
-        let (mut outgoing, mut incoming, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
+        let mut outcome = Ok(());
         for Round { of_block, of_chunk, span } in rounds {
-            for (first, packed) in parts(&mut outgoing, &of_block) {
+            for (first, packed) in parts(outgoing, &of_block) {
                 self.in_memory.pack(first, local, 0, packed);
             }
-            self.exchange((&outgoing, &of_block), (&mut incoming, &of_chunk))?;
+            self.exchange((outgoing, &of_block), (incoming, &of_chunk))?;
             chunk.resize(span.len(), 0);
-            for ((first, packed), theirs) in parts(&mut incoming, &of_chunk).zip(&self.in_file) {
-                theirs.unpack(first, &mut chunk, span.start, packed);
+            for ((first, packed), theirs) in parts(incoming, &of_chunk).zip(&self.in_file) {
+                theirs.unpack(first, chunk, span.start, packed);
             }
-            outcome = outcome.and_then(|()| self.write_at(&chunk, span.start));
+            outcome = outcome.and_then(|()| self.write_at(chunk, span.start));
         }
         Ok(outcome)
     }
 
     /// Collective. The inner error is this rank's own.
     pub(super) fn read(&self, local: &mut [u8]) -> Result<io::Result<()>> {
-        let (mine, mut chunk) = (&self.in_file[self.team.rank()], Vec::new());
+        let mine = &self.in_file[self.team.rank()];
+        let Buffers([chunk, outgoing, incoming]) = &mut Buffers::take();
         let Some(rounds) = self.rounds() else {
             return Ok(mine.pieces(CHUNK).try_for_each(|bytes| {
                 if let Some(run) = self.in_memory.as_run(&bytes) {
                     return self.read_at(&mut local[run], mine.position(bytes.start));
                 }
                 chunk.resize(bytes.len(), 0);
-                self.read_at(&mut chunk, mine.position(bytes.start))?;
-                self.in_memory.unpack(bytes.start, local, 0, &chunk);
+                self.read_at(chunk, mine.position(bytes.start))?;
+                self.in_memory.unpack(bytes.start, local, 0, chunk);
                 Ok(())
             }));
         };
-        let (mut outgoing, mut incoming, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
+        let mut outcome = Ok(());
         for Round { of_block, of_chunk, span } in rounds {
             chunk.resize(span.len(), 0);
-            outcome = outcome.and_then(|()| self.read_at(&mut chunk, span.start));
-            for ((first, packed), theirs) in parts(&mut outgoing, &of_chunk).zip(&self.in_file) {
-                theirs.pack(first, &chunk, span.start, packed);
+            outcome = outcome.and_then(|()| self.read_at(chunk, span.start));
+            for ((first, packed), theirs) in parts(outgoing, &of_chunk).zip(&self.in_file) {
+                theirs.pack(first, chunk, span.start, packed);
             }
-            self.exchange((&outgoing, &of_chunk), (&mut incoming, &of_block))?;
-            for (first, packed) in parts(&mut incoming, &of_block) {
+            self.exchange((outgoing, &of_chunk), (incoming, &of_block))?;
+            for (first, packed) in parts(incoming, &of_block) {
                 self.in_memory.unpack(first, local, 0, packed);
             }
         }

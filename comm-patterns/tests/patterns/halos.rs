@@ -135,6 +135,21 @@ fn long_columns_and_rows_cross_between_processes() {
     config().processes(4, body).unwrap();
 }
 
+/// Runs are copied in several ways, which their length and alignment choose. Both ends of a row may go together.
+#[test]
+fn runs_of_every_length_are_copied_whole_and_no_further() {
+    run(&[0, 0], |team| {
+        for len in (1..=18).chain([31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 1100]) {
+            let (shape, widths) = ([[2, 1], [1, 2]][len % 2], [1, len]);
+            let grid = Grid::with_shape(team, &[2, 2 * len + 1], &[true; 2], &shape)?;
+            let (halo, roles) =
+                (HaloPlan::faces(&grid, &widths).build(team)?, roles_on_grid(&grid, &widths, false));
+            steps(team, halo, (&roles, [1, 1]), &mut Random::new(&[len]), |value| (value % 251) as u8)?;
+        }
+        Ok(())
+    });
+}
+
 /// Both ranks send more than a socket or a frame holds before either receives.
 #[test]
 fn huge_faces_cross_between_nodes() {

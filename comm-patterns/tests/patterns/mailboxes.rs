@@ -123,6 +123,34 @@ fn a_phase_lasts_while_one_item_wanders() {
     }
 }
 
+/// A rank may be a phase ahead, have acknowledgements under way, or be gone while the others end their last phase.
+#[test]
+fn short_phases_do_not_mix_and_a_rank_may_leave_after_its_last() {
+    for layout in [&[0, 0][..], &[0, 0, 0], &[0, 1, 0, 2, 0]] {
+        run(layout, |team| {
+            let (me, ranks) = (team.rank(), team.size());
+            for case in 0..cases(3) {
+                let mut mailbox = Mailbox::<Page>::new(team)?;
+                for number in 0..6 {
+                    let count = |from, to| Random::new(&[case, number, from, to]).pick(&[0, 0, 0, 1, 12, 13]);
+                    let mut got = vec![0; ranks];
+                    let mut phase = mailbox.phase(|[key, ..], from, _| {
+                        assert_eq!(key, number);
+                        got[from] += 1;
+                        Ok(())
+                    });
+                    for to in 0..ranks {
+                        (0..count(me, to)).try_for_each(|_| phase.send(item(number, 0), to))?;
+                    }
+                    phase.finish()?;
+                    assert_eq!(got, Vec::from_iter((0..ranks).map(|from| count(from, me))));
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
 /// Three of these fill a batch on a node, so a window holds 24.
 type Page = Item<512>;
 

@@ -27,6 +27,12 @@ fn the_error_names_the_file_and_what_is_wrong_with_it() {
         ),
         (b"1.0,2.0\n".to_vec(), "not a .npy file"),
         (b"PK\x03\x04 and more".to_vec(), ".npz"),
+        (
+            Vec::from_iter(sound.split(|&byte| byte == b'\n')).join(&b"\r\n"[..]),
+            "line ends have been converted",
+        ),
+        (Vec::from_iter(sound.split(|&byte| byte == b'\n')).join(&b'\r'), "line ends have been converted"),
+        (file_of(1, "  ", &[]), "it is blank"),
         (file_of(4, "{}", &[]), "version 4.0"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), "claims 4294967295 bytes"),
         (file_of(1, "{'descr': '<f8', 'shape': (2, 3)}", &[]), "fortran_order"),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::time::{Duration, Instant};
 
 use comm_test::random::Random;
 use unicomm::patterns::Block;
@@ -199,5 +200,18 @@ fn a_write_keeps_links_and_permissions_and_takes_the_longest_name() {
         }
         assert!(link.is_symlink() && fs::read(&file).unwrap().ends_with(&[2, 2]));
         assert_eq!(names_in(directory.path()), ["link", &name]);
+    }
+}
+
+#[test]
+fn a_replaced_file_is_let_go_of() {
+    let (directory, deadline) = (scratch(), Instant::now() + Duration::from_secs(60));
+    let path = directory.path().canonicalize().unwrap().join("a.npy");
+    run(&[0, 0], |team| (0..3).try_for_each(|value| npy::write(team, &path, &columns(team, &[2]), &[value])));
+    let open_files =
+        || fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|it| fs::read_link(it.path()));
+    while let Some(file) = open_files().find(|file| file.parent() == path.parent()) {
+        assert!(Instant::now() < deadline, "{file:?} is still open");
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
