@@ -15,7 +15,7 @@ impl Collectives<'_> {
         match self.group().span {
             // SAFETY: a barrier has no buffers.
             Some(_) => unsafe { self.run_anywhere(signature, Task::Barrier) },
-            None => self.exchange(signature, [0; _], |_, _| {}),
+            None => self.exchange_with(signature, |_| {}, |_, _| {}),
         }
     }
 

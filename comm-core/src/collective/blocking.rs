@@ -8,10 +8,11 @@ use super::node::{Barrier, Cursor, Fold, Machine, Move, VaryingMove, Workspace, 
 use super::sequence::Sequence;
 use super::task::{Epilogue, Folding, Moving, Task};
 use super::{Call, Signature, TeamState};
+use crate::base::copy;
 use crate::base::reduce::Folder;
 use crate::group::Group;
 use crate::progress::{Awaited, Borrowed, Caller, Step, Waiter};
-use crate::shm::rounds::{Draft, Payload, Round, TreeFold};
+use crate::shm::rounds::{Draft, INLINE, Payload, Round, TreeFold};
 use crate::{Error, Result};
 
 /// On how many of its first turns on a shared core a rank may look for a round again and again. If that takes longer,
@@ -124,18 +125,18 @@ impl<'a> Collectives<'a> {
             Task::Barrier if is_on_one_node => self.run_on_node(signature, Barrier),
             Task::Move(moving) if is_on_one_node && short::fits_move(group, &moving) => {
                 // SAFETY: the caller's promise.
-                let payload = unsafe { short::payload_of_move(group, &moving) };
+                let write = |room| unsafe { short::post(group, &moving, room) };
                 // SAFETY: likewise.
-                self.exchange(signature, payload, |round, _| unsafe { short::take(group, &moving, round) })
+                self.exchange_with(signature, write, |round, _| unsafe { short::take(group, &moving, round) })
             }
             Task::Fold(folding) if is_on_one_node && short::fits_fold(group, &folding) => {
                 // SAFETY: the caller's promise.
-                let payload = unsafe { short::payload_of_fold(&folding) };
+                let write = |room| unsafe { copy::short(room, folding.input, folding.len) };
                 // SAFETY: likewise.
                 let fold = |round: &Round<'_>, folder: &mut _| unsafe {
                     short::fold(group, &folding, round, folder)
                 };
-                self.exchange(signature, payload, fold).map(|()| task.finish(group.rank))
+                self.exchange_with(signature, write, fold).map(|()| task.finish(group.rank))
             }
             Task::Move(Moving { pattern, block, outgoing, incoming, counts: None }) if is_on_one_node => {
                 // SAFETY: the caller's promise.
@@ -222,6 +223,25 @@ impl<'a> Collectives<'a> {
 
     /// The short path of such a machine with one round and its data in the sync slots. What it posts is what the
     /// machine for the same call would, so ranks may mix the two, unless that one has a tree fold it.
+    /// `write` is given room for a [`Payload`].
+    #[inline(always)]
+    pub(crate) fn exchange_with<R>(
+        self,
+        signature: Signature,
+        write: impl FnOnce(*mut u8),
+        read: impl FnOnce(&Round<'_>, &mut Folder) -> R,
+    ) -> Result<R> {
+        let (group, operation) = (self.group(), signature.name());
+        let workspace = &mut self.idle_engine(operation)?.workspace;
+        let mut draft = Draft::new([0; _]);
+        write(workspace.rounds.room(&group.segment, &mut draft, INLINE));
+        workspace.rounds.post(&group.segment, signature.header(), &draft, false);
+        self.await_round(signature, workspace, None).inspect_err(|_| drop(group.abandon(operation)))?;
+        let round = workspace.open(group, signature).map_err(|error| self.fail_round(error))?;
+        Ok(read(&round, &mut workspace.folder))
+    }
+
+    /// The same for a payload that is at hand.
     #[inline(always)]
     pub(crate) fn exchange<R>(
         self,
@@ -229,12 +249,8 @@ impl<'a> Collectives<'a> {
         payload: Payload,
         read: impl FnOnce(&Round<'_>, &mut Folder) -> R,
     ) -> Result<R> {
-        let (group, operation) = (self.group(), signature.name());
-        let workspace = &mut self.idle_engine(operation)?.workspace;
-        workspace.rounds.post(&group.segment, signature.header(), &Draft::new(payload), false);
-        self.await_round(signature, workspace, None).inspect_err(|_| drop(group.abandon(operation)))?;
-        let round = workspace.open(group, signature).map_err(|error| self.fail_round(error))?;
-        Ok(read(&round, &mut workspace.folder))
+        // SAFETY: the room is for a payload, and is aligned for one.
+        self.exchange_with(signature, |room| unsafe { room.cast::<Payload>().write(payload) }, read)
     }
 
     #[inline(always)]

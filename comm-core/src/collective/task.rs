@@ -114,16 +114,15 @@ impl Moving {
 
 /// A rank's share of a sum that is zero if all ranks' counts agree, from the bytes that it sends to and expects from each.
 /// So all learn of a mismatch without each reading every other's counts.
+#[inline(always)]
 pub(super) fn checksum(me: usize, lengths: impl Iterator<Item = [usize; 2]>) -> u64 {
     /// Mixes a pair of ranks and a length into 64 bits. For one pair, no two lengths give the same.
+    #[inline(always)]
     fn fingerprint(sender: usize, receiver: usize, len: usize) -> u64 {
-        let mix = |mut word: u64| {
-            for odd in [0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb] {
-                word = (word ^ word >> 31).wrapping_mul(odd);
-            }
-            word ^ word >> 31
-        };
-        mix(mix((sender as u64) << 32 | receiver as u64).wrapping_add(len as u64))
+        let pair = ((sender as u64) << 32 | receiver as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mix = |word: u64, odd| (word ^ word >> 31).wrapping_mul(odd);
+        let word = mix(mix(pair.wrapping_add(len as u64), 0xbf58_476d_1ce4_e5b9), 0x94d0_49bb_1331_11eb);
+        word ^ word >> 31
     }
     lengths.enumerate().fold(0, |sum, (rank, [sends, expects])| {
         sum.wrapping_add(fingerprint(me, rank, sends)).wrapping_sub(fingerprint(rank, me, expects))

@@ -40,6 +40,7 @@ const BY_SOURCE: Shape = 1;
 const BY_TAG: Shape = 2;
 
 impl Label {
+    #[inline(always)]
     fn key(self, shape: Shape) -> u64 {
         let from = if shape & BY_SOURCE == 0 { 0 } else { self.from as u64 };
         from << 32 | if shape & BY_TAG == 0 { 0 } else { u64::from(self.tag) }
@@ -47,13 +48,19 @@ impl Label {
 }
 
 impl Filter {
-    /// The key of the messages that it accepts, in the one shape that it has.
-    #[inline]
-    fn key(self, shape: Shape) -> Option<u64> {
-        let own = self.from.map_or(0, |_| BY_SOURCE) | self.tag.map_or(0, |_| BY_TAG);
-        let label = Label { from: self.from.unwrap_or(0), tag: self.tag.unwrap_or(0), ..Label::default() };
-        (shape == own).then(|| label.key(shape))
+    /// The one shape that it has, and in that the key of the messages that it accepts.
+    #[inline(always)]
+    fn key(self) -> (Shape, u64) {
+        let shape = self.from.map_or(0, |_| BY_SOURCE) | self.tag.map_or(0, |_| BY_TAG);
+        (shape, (self.from.unwrap_or(0) as u64) << 32 | u64::from(self.tag.unwrap_or(0)))
     }
+}
+
+/// A receive that waits, with the key of its filter.
+struct Receive {
+    shape: Shape,
+    key: u64,
+    id: TransferId,
 }
 
 impl Keyed for (Label, Early) {
@@ -62,17 +69,17 @@ impl Keyed for (Label, Early) {
     }
 }
 
-impl Keyed for (Filter, TransferId) {
-    #[inline]
+impl Keyed for Receive {
+    #[inline(always)]
     fn key(&self, shape: Shape) -> Option<u64> {
-        self.0.key(shape)
+        (shape == self.shape).then_some(self.key)
     }
 }
 
 /// The messages and receives of one lane.
 #[derive(Default)]
 pub(crate) struct Matcher {
-    receives: Queue<(Filter, TransferId)>,
+    receives: Queue<Receive>,
     messages: Queue<(Label, Early)>,
 }
 
@@ -94,7 +101,8 @@ impl Matcher {
     }
 
     fn place_of_message(&mut self, filter: Filter) -> Option<Place> {
-        let keys = || std::array::from_fn(|shape| filter.key(shape));
+        let (own, key) = filter.key();
+        let keys = || std::array::from_fn(|shape| (shape == own).then_some(key));
         self.messages.find(|&(label, _)| filter.accepts(label), keys)
     }
 
@@ -120,35 +128,36 @@ impl Matcher {
         Found::Whole(self.messages.remove(place).0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_receive(&mut self, label: Label) -> Option<TransferId> {
         self.take_receive_if(label, |_| true)
     }
 
     /// Takes the first receive that matches, but only if it `suits`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_receive_if(
         &mut self,
         label: Label,
         suits: impl FnOnce(TransferId) -> bool,
     ) -> Option<TransferId> {
         let keys = || std::array::from_fn(|shape| Some(label.key(shape)));
-        let place = self.receives.find(|(filter, _)| filter.accepts(label), keys)?;
-        suits(self.receives.get(place).1).then(|| self.receives.remove(place).1)
+        let place = self.receives.find(|receive| label.key(receive.shape) == receive.key, keys)?;
+        suits(self.receives.get(place).id).then(|| self.receives.remove(place).id)
     }
 
     pub(crate) fn keep_message(&mut self, label: Label, message: Early) {
         self.messages.push((label, message));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep_receive(&mut self, filter: Filter, id: TransferId) -> Stamp {
-        self.receives.push((filter, id))
+        let (shape, key) = filter.key();
+        self.receives.push(Receive { shape, key, id })
     }
 
     /// Whether some receive would take some message from `rank`.
     pub(crate) fn awaits(&self, rank: usize) -> bool {
-        self.receives.iter().any(|(filter, _)| filter.from.is_none_or(|from| from == rank))
+        self.receives.iter().any(|receive| receive.shape & BY_SOURCE == 0 || receive.key >> 32 == rank as u64)
     }
 
     pub(super) fn forget_receive(&mut self, stamp: Stamp) {

@@ -14,6 +14,7 @@ mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 
@@ -68,9 +69,8 @@ pub(crate) struct Endpoint {
     turns_since_poll: u32,
     copier: Copier,
     single_copy: SingleCopy,
-    /// The bytes that have come in chunks, and their number when the last timed receive began.
-    chunked: usize,
-    chunked_before: usize,
+    /// The receive whose chunks are timed, when it asked for them, and the bytes of all chunks that have come since.
+    timed: Option<(TransferId, Instant, usize)>,
     /// By local rank, with whether its ring has been used.
     writers: Box<[(Writer, bool)]>,
     /// How many more peers' rings this rank will map ahead of use.
@@ -97,8 +97,7 @@ impl Endpoint {
             turns_since_poll: 0,
             copier: group.job.copier,
             single_copy: SingleCopy::new(group.job.settings.single_copy, true),
-            chunked: 0,
-            chunked_before: 0,
+            timed: None,
             writers: (0..group.local_size()).map(|_| (group.job.writer(), false)).collect(),
             rings_to_warm: group.segment.rings_to_warm(),
             own_ring_is_warm: false,
@@ -175,7 +174,7 @@ impl Endpoint {
     pub(crate) fn may_need_link(&self, group: &Group) -> bool {
         let is_on_node = |transfer: &&Transfer| match transfer.stage {
             Stage::Done => true,
-            Stage::Posted(filter, _) => filter.from.is_some_and(|from| !group.is_remote(from)),
+            Stage::Posted(_) if transfer.is_from_any => false,
             _ => !group.is_remote(transfer.label.from),
         };
         let looked_at = (0..MOST_LOOKED_AT).filter_map(|id| self.transfers.get(id));
@@ -188,18 +187,19 @@ impl Endpoint {
 
     pub(crate) fn awaited(&self, id: TransferId) -> Awaited {
         match self.transfers[id].stage {
-            Stage::Posted(filter, _) => filter.awaited(),
+            Stage::Posted(_) if self.transfers[id].is_from_any => Awaited::AnySender,
             _ => Awaited::Ranks(vec![self.transfers[id].label.from]),
         }
     }
 
     /// Every transfer that is not cancelled ends here.
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, id: TransferId) {
-        (self.transfers[id].stage, self.steps) = (Stage::Done, self.steps + 1);
-        if self.transfers[id].is_detached {
+        let transfer = &mut self.transfers[id];
+        (transfer.stage, self.steps) = (Stage::Done, self.steps + 1);
+        if transfer.is_detached {
             self.retire(id);
-        } else if self.transfers[id].is_watched {
+        } else if transfer.is_watched {
             self.finished.push(id);
         }
     }
@@ -225,16 +225,23 @@ impl Endpoint {
     }
 
     /// Forgets a detached transfer that is done.
+    #[inline(always)]
     fn retire(&mut self, id: TransferId) {
-        let transfer @ &Transfer { label: Label { bytes, .. }, limit, element, cut, is_lost, .. } =
-            &self.transfers[id];
-        let is_exact = bytes == limit && !cut && !is_lost;
-        if let Some(error) = (!is_exact).then(|| transfer.outcome().err()).flatten() {
-            self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
-        } else if let Some(list) = self.transfers.state_of(id).filter(|_| element != 0) {
+        let Transfer { label: Label { bytes, .. }, limit, element, cut, is_lost, .. } = self.transfers[id];
+        if (bytes == limit && !cut && !is_lost || self.is_received_well(id))
+            && let Some(list) = self.transfers.state_of(id).filter(|_| element != 0)
+        {
             list.received_bytes += bytes;
         }
         self.transfers.remove(id);
+    }
+
+    /// If it is not, its list gets the error.
+    #[inline(never)]
+    fn is_received_well(&mut self, id: TransferId) -> bool {
+        let Err(error) = self.transfers[id].outcome() else { return true };
+        self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
+        false
     }
 
     /// Forgets a transfer that is done, and returns the message that it received, if it is a receive.
@@ -277,7 +284,7 @@ impl Endpoint {
         let transfer = self.transfers.remove(id);
         match transfer.stage {
             Stage::Done => {}
-            Stage::Posted(filter, stamp) => self.matcher(filter.lane).forget_receive(stamp),
+            Stage::Posted(stamp) => self.matcher(transfer.label.lane).forget_receive(stamp),
             Stage::Lent(request) => self.withdraw(group, request),
             Stage::Queued => {
                 let queue = &mut self.peers.of(group, transfer.label.from).unannounced;

@@ -107,7 +107,7 @@ impl<T: Keyed> Queue<T> {
         self.slots.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: T) -> Stamp {
         let shapes =
             (0..SHAPES).fold(0, |shapes, shape| shapes | u8::from(entry.key(shape).is_some()) << shape);
@@ -118,15 +118,18 @@ impl<T: Keyed> Queue<T> {
     }
 
     /// The first entry that `fits`. `keys` gives, for each shape, the key that such entries have, if any can.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         fits: impl Fn(&T) -> bool,
         keys: impl FnOnce() -> [Option<u64>; SHAPES],
     ) -> Option<Place> {
+        if self.slots.front()?.1.as_ref().is_some_and(&fits) {
+            return Some(self.first);
+        }
         // Once there is an index, it is quicker than a look at more than the first.
         let front = if self.is_indexed { 1 } else { FRONT }.min(self.slots.len());
-        match (0..front).find(|&offset| self.slots[offset].1.as_ref().is_some_and(&fits)) {
+        match (1..front).find(|&offset| self.slots[offset].1.as_ref().is_some_and(&fits)) {
             Some(offset) => Some(self.first + offset),
             None if self.slots.len() == front => None,
             None => self.look_up(keys()),
@@ -166,7 +169,7 @@ impl<T: Keyed> Queue<T> {
         self.slots[place - self.first].1.as_ref().expect("a place that was just found has an entry")
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, place: Place) -> T {
         if place == self.first && self.gaps == 0 && !self.is_indexed {
             return self

@@ -83,15 +83,12 @@ impl Endpoint {
         filter: Filter,
         list: Option<ListId>,
     ) -> TransferId {
-        let transfer = Transfer {
-            allocate,
-            is_from_any: filter.from.is_none(),
-            ..Transfer::new(Label::default(), into.cast(), into.len(), element)
-        };
+        let label = Label { from: filter.from.unwrap_or(0), tag: 0, lane: filter.lane, bytes: 0 };
+        let mut transfer = Transfer::new(label, into.cast(), into.len(), element);
+        (transfer.allocate, transfer.is_from_any) = (allocate, filter.from.is_none());
         let id = self.transfers.insert(transfer, list);
         if !(self.matcher(filter.lane).has_messages() && self.take_early(group, id, filter)) {
-            self.transfers[id].stage =
-                Stage::Posted(filter, self.matcher(filter.lane).keep_receive(filter, id));
+            self.transfers[id].stage = Stage::Posted(self.matcher(filter.lane).keep_receive(filter, id));
             if filter.lane == Lane::User {
                 self.missed(group, filter.from);
             }
@@ -121,10 +118,13 @@ impl Endpoint {
         found
     }
 
+    #[inline(always)]
     pub(super) fn arrive_whole(&mut self, group: &Group, label: Label, data: &[u8]) -> Result<()> {
-        if self.try_deliver(group, label, data) {
-            return Ok(());
-        }
+        if self.try_deliver(group, label, data) { Ok(()) } else { self.keep_whole(group, label, data) }
+    }
+
+    #[inline(never)]
+    fn keep_whole(&mut self, group: &Group, label: Label, data: &[u8]) -> Result<()> {
         let message = if data.len() <= INLINE {
             let mut short = [0; INLINE];
             short[..data.len()].copy_from_slice(data);
@@ -142,7 +142,7 @@ impl Endpoint {
     }
 
     /// Gives a whole message to its receive, if one waits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_deliver(&mut self, group: &Group, label: Label, data: &[u8]) -> bool {
         let Some(id) = self.matcher(label.lane).take_receive(label) else { return false };
         self.deliver(id, label, data);
@@ -165,7 +165,7 @@ impl Endpoint {
         self.matcher(label.lane).keep_message(label, message);
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, id: TransferId, label: Label, data: &[u8]) {
         let transfer = &mut self.transfers[id];
         transfer.match_with(label);
@@ -190,8 +190,7 @@ impl Endpoint {
 
     /// Reads a message in one copy, if that is the faster way or its sender is busy with other things.
     fn read_from_sender(&mut self, group: &Group, id: TransferId, offer: Offer) -> bool {
-        let transfer @ &mut Transfer { buffer, label: Label { from, bytes, .. }, .. } =
-            &mut self.transfers[id];
+        let Transfer { buffer, label: Label { from, bytes, .. }, .. } = self.transfers[id];
         prepare_to_fill(buffer, bytes);
         if offer.address == 0 || !self.single_copy.is_allowed() {
             return false;
@@ -204,8 +203,7 @@ impl Endpoint {
         let way = if is_away { None } else { self.single_copy.pick(bytes) };
         let began = way.map(|_| Instant::now());
         if !is_away && way != Some(Way::Alternative) {
-            (transfer.began, self.chunked_before) =
-                (began, if began.is_some() { self.chunked } else { self.chunked_before });
+            self.timed = self.timed.or(began.map(|began| (id, began, 0)));
             return false;
         }
         // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
@@ -223,17 +221,16 @@ impl Endpoint {
     pub(super) fn fill(&mut self, id: TransferId, chunk: &[u8]) {
         let transfer = &mut self.transfers[id];
         assert!(chunk.len() <= transfer.limit - transfer.moved, "a chunk overruns its receive");
-        let copier = self.copier.for_filling(transfer.label.bytes);
+        let (into, total) = (transfer.buffer.wrapping_add(transfer.moved), transfer.label.bytes);
         // SAFETY: whoever started the receive keeps `limit` bytes valid and unused.
-        unsafe { copier.copy(transfer.buffer.add(transfer.moved), chunk.as_ptr(), chunk.len()) };
+        unsafe { self.copier.fill(into, chunk.as_ptr(), chunk.len(), total) };
         (transfer.moved, self.steps) = (transfer.moved + chunk.len(), self.steps + 1);
-        self.chunked = self.chunked.wrapping_add(chunk.len());
-        if transfer.moved == transfer.label.bytes {
-            if let Some(began) = transfer.began {
+        self.timed.iter_mut().for_each(|(.., all)| *all += chunk.len());
+        if transfer.moved == total {
+            if let Some((_, began, all)) = self.timed.take_if(|timed| timed.0 == id) {
                 // Messages whose chunks come in turns share the time.
-                let all = self.chunked.wrapping_sub(self.chunked_before).max(transfer.moved);
-                let others = began.elapsed().mul_f64(1.0 - transfer.moved as f64 / all as f64);
-                self.single_copy.record(Way::Usual, began + others, transfer.moved);
+                let others = began.elapsed().mul_f64(1.0 - total as f64 / all as f64);
+                self.single_copy.record(Way::Usual, began + others, total);
             }
             self.complete(id);
         }

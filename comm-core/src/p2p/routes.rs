@@ -357,6 +357,7 @@ impl Endpoint {
         true
     }
 
+    #[inline(always)]
     fn read_cell(&mut self, group: &Group, arrival: Arrival) -> Result<()> {
         let (label, id) = (arrival.label(), arrival.envelope.word);
         // SAFETY: the payload is this rank's alone until the cell is popped.

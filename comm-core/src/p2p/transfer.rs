@@ -1,10 +1,7 @@
 //! The state of sends and receives that could not finish at once.
 
-use std::time::Instant;
-
 use bytemuck::{Pod, Zeroable};
 
-use super::matching::Filter;
 use super::queue::Stamp;
 use crate::base::label::{Label, TransferId};
 use crate::net::Token;
@@ -31,8 +28,8 @@ pub(super) enum Stage {
         receiver: Token,
         is_lent: bool,
     },
-    /// A receive that waits for a message.
-    Posted(Filter, Stamp),
+    /// A receive that waits for a message. Its label has the source and the lane that it asks for.
+    Posted(Stamp),
     /// A receive that has yet to tell this transfer of the sender whether it wants the data.
     Answering {
         sender: TransferId,
@@ -55,8 +52,6 @@ pub(super) struct Transfer {
     pub(super) moved: usize,
     /// The size of a receive's elements, or 0 for a send.
     pub(super) element: usize,
-    /// When the chunks of a receive were asked for, if they are timed.
-    pub(super) began: Option<Instant>,
     /// The sender gave up before the last byte.
     pub(super) cut: bool,
     /// It is a receive from any source, and whether its sender was lost before the last byte.
@@ -80,18 +75,16 @@ pub(crate) type Allocate = unsafe fn(*mut u8, usize) -> *mut [u8];
 impl Transfer {
     #[inline]
     pub(super) fn new(label: Label, buffer: *mut u8, limit: usize, element: usize) -> Self {
-        let (stage, (moved, began, cut, owes_credit, is_detached)) = (Stage::Queued, Default::default());
         Self {
-            stage,
+            stage: Stage::Queued,
             label,
             buffer,
             limit,
-            moved,
+            moved: 0,
             element,
-            began,
-            cut,
-            owes_credit,
-            is_detached,
+            cut: false,
+            owes_credit: false,
+            is_detached: false,
             takes_ahead: false,
             is_watched: false,
             is_from_any: false,

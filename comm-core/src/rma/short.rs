@@ -15,10 +15,10 @@ use crate::collective::node::crossover::{Contest, Forecast, Trial};
 use crate::collective::node::{MOST_IN_ONE_LEVEL, Machine, Workspace};
 use crate::collective::{Signature, Task};
 use crate::group::Group;
-use crate::shm::rounds::{Draft, INLINE, Round};
+use crate::shm::rounds::{Draft, Round};
 
 /// The word of the payload that says that the rank posts no data: it has accessed the array, or a trial wants a phase.
-const TOUCHED: usize = INLINE / 8 - 1;
+const TOUCHED: usize = 0;
 
 struct Attempt<'a> {
     op: Operator,
@@ -40,10 +40,7 @@ impl Machine for Attempt<'_> {
             self.trial.as_mut().is_some_and(|trial| !workspace.crossovers.start(trial, group, draft));
         draft.payload[TOUCHED] = self.touched.into();
         if !self.touched {
-            let room = match self.len <= 8 * TOUCHED {
-                true => workspace.rounds.room(&group.segment, draft, self.len),
-                false => workspace.rounds.room_apart(&group.segment, draft, self.len),
-            };
+            let room = workspace.rounds.room_after(&group.segment, draft, TOUCHED + 1, self.len);
             // SAFETY: both have `len` bytes. A late put may race with this copy, which is then not used.
             unsafe { workspace.folder.copier.copy(room, self.mine, self.len) };
         }

@@ -10,6 +10,7 @@
 //! acknowledgement is needed.
 
 use std::cell::Cell;
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -35,10 +36,11 @@ const FIRST_ROUND: u32 = first_count(SLOTS + 1);
 /// About as long as another core takes to switch to its next rank.
 const SPINS_PER_SWITCH: usize = 64;
 
-/// The `at` of a slot whose data is in its payload.
-const IN_SLOT: u32 = u32::MAX;
-/// And of one whose data is in its annex.
-const IN_ANNEX: u32 = IN_SLOT - 1;
+/// An `at` from here on says how many bytes after the start of its slot's payload the data lies. The annex follows that.
+const IN_SLOT: u32 = u32::MAX - INLINE as u32;
+const IN_ANNEX: u32 = u32::MAX;
+
+const _: () = assert!(offset_of!(SyncSlot, annex) == offset_of!(SyncSlot, payload) + INLINE);
 
 /// The `at` of a branch's slot. The greatest of its children's stands.
 const AGREED: u32 = 0;
@@ -93,15 +95,26 @@ impl SyncSlot {
         self.sequence.load(Acquire) == round.wrapping_add(1)
     }
 
+    /// The place that an `at` of [`IN_SLOT`] or more names.
+    #[inline(always)]
+    fn data(&self, at: u32) -> *mut u8 {
+        let offset = offset_of!(Self, payload) + (at - IN_SLOT) as usize;
+        std::ptr::from_ref(self).cast_mut().cast::<u8>().wrapping_add(offset)
+    }
+
+    /// Writes the first `words` of the payload, and leaves the others as they are.
+    ///
     /// # Safety
     /// The slot is the caller's, and nobody reads it any more for an earlier round.
     #[inline(always)]
-    unsafe fn post(&self, round: u32, at: u32, header: Header, payload: Payload) {
+    unsafe fn post(&self, round: u32, at: u32, header: Header, (payload, words): (Payload, usize)) {
         // SAFETY: the caller's promise.
         unsafe {
             self.at.write(at);
             self.header.write(header);
-            self.payload.write(payload);
+            for (index, word) in payload.into_iter().enumerate().filter(|&(index, _)| index < words) {
+                self.payload.as_ptr().cast::<u64>().add(index).write(word);
+            }
         }
         self.sequence.store(round.wrapping_add(1), Release);
     }
@@ -121,12 +134,14 @@ pub(crate) struct Draft {
     at: u32,
     expected: usize,
     pub(crate) payload: Payload,
+    /// How many words of that are posted. Data lies in place of the others.
+    words: usize,
 }
 
 impl Draft {
     #[inline]
     pub(crate) fn new(payload: Payload) -> Self {
-        Self { at: IN_SLOT, expected: 0, payload }
+        Self { at: IN_SLOT, expected: 0, payload, words: INLINE / 8 }
     }
 
     /// Says that the others will post `len` bytes in this round.
@@ -178,19 +193,39 @@ impl RoundBuffer {
         self.read
     }
 
-    /// Finds room for `len` bytes of the next round's data: in the draft if they fit, else in the annex or the ring.
-    #[inline]
+    /// Finds room for `len` bytes of the next round's data: in the slot if they fit, else in the annex or the ring.
+    /// The draft's payload is then not posted.
+    #[inline(always)]
     pub(crate) fn room(&mut self, segment: &TeamSegment, draft: &mut Draft, len: usize) -> *mut u8 {
-        if len <= INLINE { draft.payload.as_mut_ptr().cast() } else { self.room_apart(segment, draft, len) }
+        self.room_after(segment, draft, 0, len)
     }
 
-    /// Like [`room`](Self::room), but leaves the draft's payload free for another use.
-    #[inline]
+    /// Likewise, but at least the first `words` of the payload are posted.
+    ///
+    /// Short data goes straight to the slot. By way of the draft it would be loaded in wider pieces than it was stored in,
+    /// and such a load waits until all earlier stores have reached the cache.
+    #[inline(always)]
+    pub(crate) fn room_after(
+        &mut self,
+        segment: &TeamSegment,
+        draft: &mut Draft,
+        words: usize,
+        len: usize,
+    ) -> *mut u8 {
+        if len > INLINE - 8 * words {
+            return self.room_apart(segment, draft, len);
+        }
+        (draft.at, draft.words) = (IN_SLOT + 8 * words as u32, words);
+        segment.slots(self.posted)[segment.me].data(draft.at)
+    }
+
+    /// Likewise, but all of the payload is posted, and the room begins at a line.
+    #[inline(always)]
     pub(crate) fn room_apart(&mut self, segment: &TeamSegment, draft: &mut Draft, len: usize) -> *mut u8 {
         if len <= ANNEX {
             draft.at = IN_ANNEX;
-            draft.expect(len);
-            return segment.slots(self.posted)[segment.me].annex.as_ptr().cast();
+            draft.expected = len;
+            return segment.slots(self.posted)[segment.me].data(IN_ANNEX);
         }
         assert!(len <= capacity(&segment.layout));
         if !self.is_warm {
@@ -225,13 +260,20 @@ impl RoundBuffer {
     ) {
         debug_assert!((self.posted.wrapping_sub(self.read) as usize) < DEPTH);
         // SAFETY: it is this rank's slot, and all have read the round `SLOTS` ago, as the module says.
-        unsafe { segment.slots(self.posted)[segment.me].post(self.posted, draft.at, header, draft.payload) };
+        unsafe {
+            segment.slots(self.posted)[segment.me].post(
+                self.posted,
+                draft.at,
+                header,
+                (draft.payload, draft.words),
+            )
+        };
         if let Some(climb) = &self.climb {
             climb.after_post(segment, self.posted, may_not_return);
         }
         (self.posted, self.expected) = (self.posted.wrapping_add(1), draft.expected);
         // Programs repeat themselves, so the next round is likely to be as long as this one.
-        if draft.at < IN_ANNEX && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
+        if draft.at < IN_SLOT && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
             let ring = segment.ring(segment.me, Ring::Staging).as_ptr();
             let len = self.staging.free - draft.at as usize;
             copy::prepare_to_write(ring.wrapping_add(self.staging.free + segment.gap_before(len)), len);
@@ -344,7 +386,7 @@ impl Climb {
             for &branch in &self.led {
                 // SAFETY: as for the rank's own slot.
                 unsafe {
-                    segment.slots(round)[self.tree.size + branch].post(round, UNCOMPARED, [0; _], [0; _])
+                    segment.slots(round)[self.tree.size + branch].post(round, UNCOMPARED, [0; _], ([0; _], 0))
                 };
             }
             segment.wake_all();
@@ -373,7 +415,7 @@ impl Climb {
                     if let (AGREED, Some((op, len))) = (outcome, fold) {
                         self.fold(segment, round, number, op, len);
                     }
-                    own.post(round, outcome, header, [0; _]);
+                    own.post(round, outcome, header, ([0; _], 0));
                 }
                 match size + number == self.tree.root_slot() {
                     true => segment.wake_all(),
@@ -456,8 +498,7 @@ impl Round<'_> {
         // SAFETY: as in `payload`; an offset from `room_apart` lies in the ring.
         unsafe {
             match slot.at.read() {
-                IN_SLOT => slot.payload.as_ptr().cast(),
-                IN_ANNEX => slot.annex.as_ptr().cast(),
+                at @ IN_SLOT.. => slot.data(at),
                 at => self.segment.ring(rank, Ring::Staging).add(at as usize).as_ptr(),
             }
         }

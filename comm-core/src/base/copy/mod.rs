@@ -130,18 +130,25 @@ impl Copier {
         Self::new(Simd::best(), Caches { private: usize::MAX, shared: usize::MAX }, false)
     }
 
-    /// The loops for filling a buffer of `len` bytes piece by piece.
-    #[inline]
-    pub(crate) fn for_filling(self, len: usize) -> Self {
-        let cached = if len < self.caches.private / 2 {
-            self.loops.cached
-        } else if len < self.caches.shared / 2 {
-            self.loops.claiming
-        } else {
-            // The buffer would leave the caches anyway, so reading its lines to overwrite them is waste.
-            self.loops.streaming
-        };
-        Self { loops: Loops { cached, ..self.loops }, ..self }
+    /// [`copy`](Self::copy) for a piece of a buffer of `total` bytes, all of which is being filled.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn fill(&self, to: *mut u8, from: *const u8, len: usize, total: usize) {
+        // SAFETY: the caller's promise, and each branch gets the lengths that it is for.
+        unsafe {
+            if len <= SHORT {
+                short(to, from, len)
+            } else if total < self.caches.private / 2 {
+                (self.loops.cached)(to, from, len)
+            } else if total < self.caches.shared / 2 {
+                (self.loops.claiming)(to, from, len)
+            } else {
+                // The buffer would leave the caches anyway, so reading its lines to overwrite them is waste.
+                (self.loops.streaming)(to, from, len)
+            }
+        }
     }
 
     /// Copies bytes that others may be writing.
@@ -203,15 +210,17 @@ mod tests {
             }
             let plain = Copier::new(simd, Caches { private: 2, shared: 4 }, true);
             let with = |cached| Copier { loops: Loops { cached, ..plain.loops }, ..plain };
-            for copier in [plain, plain.for_filling(1), plain.for_filling(2)]
+            for (copier, total) in [(plain, 0), (plain, 1), (plain, 2)]
                 .into_iter()
-                .chain(plain.loops.string.map(with))
+                .chain(plain.loops.string.map(with).zip(Some(0)))
             {
                 for len in (0..700).chain([4095, 4096, 4097]) {
                     for (to, from) in [(0, 0), (1, 0), (16, 5), (33, 64), (63, 1)] {
                         let mut target = vec![255u8; to + len + 70];
                         // SAFETY: both ranges lie in their vectors.
-                        unsafe { copier.copy(target.as_mut_ptr().add(to), source.as_ptr().add(from), len) };
+                        unsafe {
+                            copier.fill(target.as_mut_ptr().add(to), source.as_ptr().add(from), len, total)
+                        };
                         let expected = [&[255; 70][..to], &source[from..from + len], &[255; 70]].concat();
                         assert_eq!(target, expected, "{simd}, {len} bytes from {from} to {to}");
                     }

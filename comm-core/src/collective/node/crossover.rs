@@ -20,7 +20,7 @@ const ALWAYS_CHEAPER: usize = or_tiny(4 << 10, 256);
 const CLASSES: usize = 7;
 
 /// The word of the judge's payload that names the next way.
-const VERDICT: usize = 0;
+const VERDICT: usize = INLINE / 8 - 1;
 
 /// Reading the clock twice is a hundredth of this. Shorter calls are timed only now and then.
 const NANOSECONDS_BETWEEN_TIMINGS: u128 = 5000;

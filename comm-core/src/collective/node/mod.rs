@@ -5,14 +5,12 @@ pub(crate) mod crossover;
 mod folding;
 mod moving;
 pub(super) mod short;
-mod varying;
 
 use self::crossover::Crossovers;
 pub(crate) use self::folding::MOST_IN_ONE_LEVEL;
 pub(super) use self::folding::{Fold, longest_element};
 pub(crate) use self::moving::Extent;
-pub(super) use self::moving::Move;
-pub(super) use self::varying::VaryingMove;
+pub(super) use self::moving::{Move, VaryingMove};
 use super::Signature;
 use super::signature::mismatch;
 use crate::Result;
@@ -32,8 +30,8 @@ pub(crate) struct Workspace {
     pub(crate) crossovers: Crossovers,
     /// A fold's results that wait for their round.
     results: Vec<u8>,
-    /// Empty; each move with counts borrows its room.
-    spare_peers: Vec<varying::Peer>,
+    /// In a move with counts, where this rank's block lies in each rank's stream.
+    offsets: Vec<usize>,
     /// Every rank's signature, once a round has shown that they differ.
     pub(super) disagreement: Option<Vec<Signature>>,
     /// Whether a rank on any node has vetoed the result of the call that is running.
@@ -55,7 +53,7 @@ impl Workspace {
             single_copy: [false, true].map(|is_rooted| SingleCopy::new(job.settings.single_copy, is_rooted)),
             crossovers: Crossovers::default(),
             results: Vec::new(),
-            spare_peers: Vec::new(),
+            offsets: Vec::new(),
             disagreement: None,
             is_vetoed: false,
         }

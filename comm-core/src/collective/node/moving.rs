@@ -1,19 +1,26 @@
 //! The machine for every collective that moves data without combining it.
 //!
-//! Each rank posts a *stream* of bytes, a piece in each round, and takes from each other rank's
-//! stream the *extent* that is meant for it. Large blocks can skip the ring: the first round then
-//! carries only addresses, each rank reads its extents through the kernel, and a last round says
-//! whether all could.
+//! Each rank posts a *stream* of bytes, a piece in each round, and takes from each other rank's stream the *extent* that
+//! is meant for it. A stream of several blocks begins with that for the next rank, so that in each round all have
+//! something to read.
+//!
+//! Large equal blocks can skip the ring: the first round then carries only addresses, each rank reads its extents through
+//! the kernel, and a last round says whether all could.
+//!
+//! Where blocks vary no rank knows all the counts, so the first round has the length of each stream and a share of the
+//! [`checksum`]. A stream of several blocks then begins with a table of where each lies. If the counts disagree, a second
+//! round has them all.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use super::{Machine, Workspace};
-use crate::Result;
 use crate::base::copy::{SINGLE_COPY_FROM, Way, prepare_to_fill};
 use crate::base::exit_state::{Departure, ExitState};
-use crate::collective::Pattern;
+use crate::collective::task::{Moving, Pattern, checksum};
 use crate::group::Group;
 use crate::shm::rounds::{self, DEPTH, Draft, Round};
+use crate::{Error, Result};
 
 /// `len` bytes at offset `from` in one place, which belong at offset `to` in another.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,85 +43,8 @@ impl Extent {
     }
 }
 
-/// A rank's two buffers, and the part of one that goes straight to the other.
-struct Buffers {
-    outgoing: *const u8,
-    incoming: *mut u8,
-    incoming_len: usize,
-    /// The stream is these two extents of `outgoing`, one after the other.
-    stream: [Extent; 2],
-    own: Extent,
-}
-
-impl Buffers {
-    /// A stream of the first `len` bytes.
-    #[inline]
-    fn whole(len: usize) -> [Extent; 2] {
-        [Extent { from: 0, to: 0, len }, Extent::default()]
-    }
-
-    /// A stream of all `len` bytes but the rank's own, starting after those. Ranks start at different
-    /// readers that way, so that in each round all have something to read.
-    #[inline]
-    fn around(own: Extent, len: usize) -> [Extent; 2] {
-        let after = own.from + own.len;
-        [Extent { from: 0, to: after, len: len - after }, Extent { from: len - after, to: 0, len: own.from }]
-    }
-
-    #[inline]
-    fn stream_len(&self) -> usize {
-        self.stream[0].len + self.stream[1].len
-    }
-
-    /// Copies what the stream has of the `len` bytes from `start` to `room`.
-    ///
-    /// # Safety
-    /// The buffers are valid, and so is `room` for that many bytes.
-    #[inline]
-    unsafe fn post(&self, workspace: &Workspace, start: usize, len: usize, room: *mut u8) {
-        for part in self.stream.iter().filter_map(|part| part.within(start, len)) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                workspace.rounds.writer.write(room.add(part.from), self.outgoing.add(part.to), part.len)
-            };
-        }
-    }
-
-    /// Copies what `extent` wants of a piece that holds the `len` bytes of a stream from `start`.
-    ///
-    /// # Safety
-    /// The buffers are valid, the extent lies in `incoming`, and `piece` holds what it overlaps.
-    #[inline]
-    unsafe fn take(
-        &self,
-        workspace: &Workspace,
-        extent: Extent,
-        start: usize,
-        len: usize,
-        piece: impl FnOnce() -> *const u8,
-    ) {
-        if let Some(part) = extent.within(start, len) {
-            let copier = workspace.folder.copier.for_filling(self.incoming_len);
-            // SAFETY: the caller's promise.
-            unsafe { copier.copy(self.incoming.add(part.to), piece().add(part.from), part.len) };
-        }
-    }
-
-    /// Copies the `len` bytes from `start` of the rank's own block.
-    ///
-    /// # Safety
-    /// The buffers are valid.
-    #[inline]
-    unsafe fn keep(&self, workspace: &Workspace, start: usize, len: usize) {
-        // A collective in place has its own block where it belongs.
-        if self.outgoing.wrapping_add(self.own.from) == self.incoming.wrapping_add(self.own.to) {
-            return;
-        }
-        let start = self.own.from + start;
-        // SAFETY: the caller's promise; the own extent lies in both buffers.
-        unsafe { self.take(workspace, self.own, start, len, || self.outgoing.wrapping_add(start)) }
-    }
-}
+/// For one peer: the start and length of its block in the stream, or after a mismatch the bytes to and from it.
+type Entry = [usize; 2];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -126,13 +56,25 @@ enum Phase {
     Confirming(usize),
     /// Pieces go through the ring, from this round on.
     Staging(usize),
+    /// The round after one whose counts disagreed.
+    Mismatched,
 }
 
-/// A move of equal blocks.
-pub(crate) struct Move {
-    pattern: Pattern,
-    block: usize,
-    buffers: Buffers,
+/// A move of equal blocks, whose task names local ranks.
+pub(crate) type Move = Mover<false>;
+/// A move of blocks that differ in length or lie anywhere in their buffers, whose task names ranks of the team.
+pub(crate) type VaryingMove = Mover<true>;
+
+pub(crate) struct Mover<const VARIES: bool> {
+    moving: Moving,
+    /// Blocks of no more bytes are left out.
+    longer_than: usize,
+    stream_len: usize,
+    incoming_len: usize,
+    /// What is left to copy of the rank's own block, from its outgoing buffer to its incoming one.
+    own: Extent,
+    /// The rank's share of the checksum.
+    share: u64,
     piece: usize,
     pieces: usize,
     phase: Phase,
@@ -154,69 +96,170 @@ impl Move {
         incoming: *mut u8,
     ) -> Self {
         let (me, size) = (group.local_rank, group.local_size());
-        let own = |from, to| Extent { from: from * block, to: to * block, len: block };
-        let (none, whole) = (Buffers::whole(0), Buffers::whole(block));
-        let (stream, own) = match pattern {
-            Pattern::Broadcast { root } => (if me == root { whole } else { none }, Extent::default()),
-            Pattern::Gather { root } if me == root => (none, own(0, me)),
-            Pattern::Gather { .. } => (whole, Extent::default()),
-            Pattern::Scatter { root } if me == root => {
-                (Buffers::around(own(me, 0), size * block), own(me, 0))
-            }
-            Pattern::Scatter { .. } => (none, Extent::default()),
-            Pattern::AllGather => (whole, own(0, me)),
-            Pattern::AllToAll => (Buffers::around(own(me, me), size * block), own(me, me)),
-        };
+        let mut this = Self::start(group, Moving::new(pattern, block, outgoing, incoming), 0);
         // Saturating, because a rank that is not the root has no buffer to bound the product.
-        let longest = if size == 1 {
-            0
-        } else if pattern.is_personal() {
-            block.saturating_mul(size - 1)
-        } else {
-            block
-        };
-        let incoming_len = match pattern {
-            Pattern::Broadcast { root } if me == root => 0,
-            Pattern::Gather { root } if me != root => 0,
-            Pattern::Broadcast { .. } | Pattern::Scatter { .. } => block,
-            Pattern::Gather { .. } | Pattern::AllGather | Pattern::AllToAll => block * size,
-        };
-        prepare_to_fill(incoming, incoming_len);
-        let stream = if size == 1 { none } else { stream };
+        let longest = block.saturating_mul(if pattern.is_personal() { size - 1 } else { size.min(2) - 1 });
+        let [destinations, sources] = this.partners(group);
+        this.stream_len = if destinations.is_empty() || destinations == (me..me + 1) { 0 } else { longest };
+        this.incoming_len =
+            if pattern == (Pattern::Broadcast { root: me }) { 0 } else { block * sources.len() };
+        prepare_to_fill(incoming, this.incoming_len);
         // Where all ranks write and read in every round, nobody waits for a first piece.
         let piece = group.job.piece_size(if pattern.is_rooted() { longest } else { usize::MAX });
-        let piece = piece.min(rounds::capacity(&group.segment.layout));
-        Self {
-            pattern,
-            block,
-            buffers: Buffers { outgoing, incoming, incoming_len, stream, own },
-            piece,
-            pieces: (longest.saturating_sub(1) >> piece.trailing_zeros()) + 1,
-            phase: if size > 1 && block >= SINGLE_COPY_FROM { Phase::Choosing } else { Phase::Staging(0) },
+        this.piece = piece.min(rounds::capacity(&group.segment.layout));
+        this.pieces = this.pieces_for(longest);
+        if size > 1 && block >= SINGLE_COPY_FROM {
+            this.phase = Phase::Choosing;
+        }
+        this
+    }
+}
+
+impl VaryingMove {
+    /// Moves the blocks that go from one rank of this node to another and are `longer_than` some bytes.
+    #[inline(always)]
+    pub(crate) fn new(group: &Group, moving: Moving, longer_than: usize) -> Self {
+        let mut this = Self::start(group, moving, longer_than);
+        let (mut stream_len, mut incoming_len) = (0, 0);
+        this.for_each_posted(group, |_, extent| stream_len += extent.len);
+        let lengths = (0..group.local_size()).map(|peer| this.blocks(group, peer).map(|block| block.len()));
+        this.share = checksum(group.local_rank, lengths.inspect(|[_, expects]| incoming_len += expects));
+        (this.stream_len, this.incoming_len) = (stream_len, incoming_len);
+        prepare_to_fill(moving.incoming, if group.span.is_none() { incoming_len } else { 0 });
+        this.piece = group.job.piece_size(usize::MAX).min(rounds::capacity(&group.segment.layout) / 2);
+        this
+    }
+}
+
+impl<const VARIES: bool> Mover<VARIES> {
+    #[inline(always)]
+    fn start(group: &Group, moving: Moving, longer_than: usize) -> Self {
+        let mut this = Self {
+            moving,
+            longer_than,
+            stream_len: 0,
+            incoming_len: 0,
+            own: Extent::default(),
+            share: 0,
+            piece: 1,
+            pieces: 1,
+            phase: Phase::Staging(0),
             began: None,
             refused: false,
+        };
+        let [sent, expected] = this.blocks(group, group.local_rank);
+        // A collective in place has its own block where it belongs.
+        if moving.outgoing.wrapping_add(sent.start) != moving.incoming.wrapping_add(expected.start) {
+            this.own = Extent { from: sent.start, to: expected.start, len: sent.len().min(expected.len()) };
+        }
+        this
+    }
+
+    #[inline(always)]
+    fn pieces_for(&self, stream_len: usize) -> usize {
+        (stream_len.saturating_sub(1) >> self.piece.trailing_zeros()) + 1
+    }
+
+    /// The local ranks that this one may have a block for, and those that may have one for it.
+    #[inline(always)]
+    fn partners(&self, group: &Group) -> [Range<usize>; 2] {
+        let size = group.local_size();
+        if VARIES { [0..size, 0..size] } else { self.moving.partners(group.local_rank, size) }
+    }
+
+    /// The bytes of the outgoing buffer that are for a local rank, and those of the incoming one that come from it.
+    #[inline(always)]
+    fn blocks(&self, group: &Group, peer: usize) -> [Range<usize>; 2] {
+        let ([destinations, sources], rank) = match VARIES {
+            true => (self.moving.partners(group.rank, group.size()), group.rank_at(peer)),
+            false => (self.partners(group), peer),
+        };
+        let kept = |partners: Range<usize>, block: Range<usize>| {
+            if partners.contains(&rank) && block.len() > self.longer_than { block } else { 0..0 }
+        };
+        [kept(destinations, self.moving.sends(rank)), kept(sources, self.moving.expects(rank))]
+    }
+
+    /// Calls `visit` with each part of this rank's stream, as an extent of the outgoing buffer, and its first reader.
+    #[inline(always)]
+    fn for_each_posted(&self, group: &Group, mut visit: impl FnMut(usize, Extent)) {
+        let (me, size, pattern) = (group.local_rank, group.local_size(), self.moving.pattern);
+        if !VARIES {
+            let own = self.moving.sends(me);
+            let (to, wrapped) =
+                if pattern.is_personal() { (own.end, own.start.min(self.stream_len)) } else { (0, 0) };
+            visit(me + 1, Extent { from: 0, to, len: self.stream_len - wrapped });
+            return visit(0, Extent { from: self.stream_len - wrapped, to: 0, len: wrapped });
+        }
+        let mut from = 0;
+        for peer in me + 1..me + if pattern == Pattern::AllGather { size.min(2) } else { size } {
+            let peer = if peer < size { peer } else { peer - size };
+            let [block, _] = self.blocks(group, peer);
+            visit(peer, Extent { from, to: block.start, len: block.len() });
+            from += block.len();
         }
     }
 
-    /// Calls `visit` with each rank that has an extent of its stream for this one, nearest first.
+    /// Calls `visit` with each other rank that may have a block for this one, nearest first, and with that block's place.
     #[inline(always)]
-    fn for_each_source(&self, group: &Group, mut visit: impl FnMut(usize, Extent)) {
-        let (me, size, len) = (group.local_rank, group.local_size(), self.block);
-        let blocks_before =
-            |source: usize| if me > source { me - source - 1 } else { me + size - source - 1 };
-        let from = |source| if self.pattern.is_personal() { blocks_before(source) * len } else { 0 };
-        match self.pattern {
-            Pattern::Broadcast { root } | Pattern::Scatter { root } if me != root => {
-                visit(root, Extent { from: from(root), to: 0, len });
-            }
-            Pattern::Broadcast { .. } | Pattern::Scatter { .. } => {}
-            Pattern::Gather { root } if me != root => {}
-            _ => {
-                for source in (0..me).rev().chain((me + 1..size).rev()) {
-                    visit(source, Extent { from: from(source), to: source * len, len });
-                }
+    fn for_each_source(&self, group: &Group, mut visit: impl FnMut(usize, Range<usize>)) {
+        let (me, [_, sources]) = (group.local_rank, self.partners(group));
+        for step in 0..sources.len() {
+            let source = match sources.len() {
+                1 => sources.start,
+                size => me + if step <= me { 0 } else { size } - step,
+            };
+            if source != me {
+                let [_, block] = self.blocks(group, source);
+                visit(source, block);
             }
         }
+    }
+
+    /// The bytes of the table that comes before the piece of a round.
+    #[inline(always)]
+    fn table_len(&self, group: &Group, index: usize) -> usize {
+        let has_table = VARIES && index == 0 && self.moving.pattern.is_personal() && group.local_size() > 2;
+        usize::from(has_table) * group.local_size() * size_of::<Entry>()
+    }
+
+    /// Copies up to `len` more bytes of the rank's own block.
+    #[inline(always)]
+    fn copy_own(&mut self, workspace: &Workspace, len: usize) {
+        let (Extent { from, to, len: left }, Moving { outgoing, incoming, .. }) = (self.own, self.moving);
+        if let len @ 1.. = len.min(left) {
+            // SAFETY: the task's buffers are valid, and the extent lies in both.
+            unsafe {
+                workspace.folder.copier.fill(incoming.add(to), outgoing.add(from), len, self.incoming_len)
+            };
+            self.own = Extent { from: from + len, to: to + len, len: left - len };
+        }
+    }
+
+    /// Reads the first round of blocks that vary: how many rounds follow, and where in each stream this rank's block lies.
+    #[inline(always)]
+    fn read_counts(&mut self, group: &Group, offsets: &mut Vec<usize>, round: &Round<'_>) -> Result<()> {
+        let (mut longest, mut sum, mut is_sound) = (self.stream_len, self.share, true);
+        offsets.resize(group.local_size(), 0);
+        self.for_each_source(group, |source, block| {
+            let [stream_len, share, ..] = round.payload(source);
+            (longest, sum) = (longest.max(stream_len as usize), sum.wrapping_add(share));
+            let [from, len] = match self.table_len(group, 0) {
+                _ if block.is_empty() => return,
+                0 => [0, stream_len as usize],
+                // SAFETY: all ranks have tables, or none.
+                _ => unsafe { entry(round, source, group.local_rank) },
+            };
+            (offsets[source], is_sound) = (from, is_sound && len == block.len());
+        });
+        self.pieces = self.pieces_for(longest);
+        // The checksum makes all ranks fail together; memory safety rests on the exact check.
+        if sum != 0 {
+            self.phase = Phase::Mismatched;
+        } else if !is_sound {
+            return Err(Error::mismatch("the ranks disagree about the counts of a collective"));
+        }
+        Ok(())
     }
 
     #[cold]
@@ -229,17 +272,16 @@ impl Move {
         }
         // The kernel copies several times faster between addresses that are aligned alike. An all-gather's block has
         // the same offset in every rank's result, so that is where the others read it.
-        if self.pattern == Pattern::AllGather {
+        if self.moving.pattern == Pattern::AllGather {
             self.phase = Phase::Offering;
         } else {
             self.read_directly(0, group, workspace, round)?;
         }
-        // SAFETY: the promise of `new`.
-        unsafe { self.buffers.keep(workspace, 0, self.block) };
+        self.copy_own(workspace, usize::MAX);
         Ok(())
     }
 
-    /// Copies this rank's extents from the addresses in round `index`.
+    /// Copies this rank's blocks from the addresses in round `index`.
     fn read_directly(
         &mut self,
         index: usize,
@@ -248,16 +290,13 @@ impl Move {
         round: &Round<'_>,
     ) -> Result<()> {
         let (mut refused, mut gone) = (!workspace.single_copy[0].is_allowed(), None);
-        self.for_each_source(group, |source, extent| {
-            let offset = if self.pattern.is_personal() { group.local_rank * self.block } else { 0 };
-            let (address, into) =
-                (round.payload(source)[0] + offset as u64, self.buffers.incoming.wrapping_add(extent.to));
-            // SAFETY: the extent lies in `incoming`.
+        self.for_each_source(group, |source, block| {
+            let address = round.payload(source)[0] + self.moving.sends(group.local_rank).start as u64;
+            let (rank, into) = (group.rank_at(source), self.moving.incoming.wrapping_add(block.start));
+            // SAFETY: the block lies in the incoming buffer.
             refused = refused
-                || !unsafe {
-                    group.job.node.read_from(group.members[group.rank_at(source)], address, into, extent.len)
-                };
-            gone = gone.or(Some(group.rank_at(source)).filter(|&rank| !group.still_offers(rank)));
+                || !unsafe { group.job.node.read_from(group.members[rank], address, into, block.len()) };
+            gone = gone.or(Some(rank).filter(|&rank| !group.still_offers(rank)));
         });
         if let Some(rank) = gone {
             let departure =
@@ -270,16 +309,37 @@ impl Move {
 
     fn record(&self, workspace: &Workspace, way: Way) {
         if let Some(began) = self.began {
-            workspace.single_copy[usize::from(self.pattern.is_rooted())].record(way, began, self.block);
+            let Moving { pattern, block, .. } = self.moving;
+            workspace.single_copy[usize::from(pattern.is_rooted())].record(way, began, block);
         }
     }
 }
 
-impl Machine for Move {
+/// # Safety
+/// `rank` has posted a table in this round.
+unsafe fn entry(round: &Round<'_>, rank: usize, peer: usize) -> Entry {
+    // SAFETY: the caller's promise.
+    unsafe { round.data(rank).cast::<Entry>().add(peer).read() }
+}
+
+/// The error for the first pair of ranks whose counts differ, from the round in which all have posted theirs.
+#[cold]
+fn find_disagreement(moving: Moving, group: &Group, round: &Round<'_>) -> Error {
+    // SAFETY: all ranks have found the same sum, and so have posted their counts.
+    let pair = |from, to| unsafe {
+        [group.rank_at(from), group.rank_at(to), entry(round, from, to)[0], entry(round, to, from)[1]]
+    };
+    let size = group.local_size();
+    let mut pairs = (0..size).flat_map(|sender| (0..size).map(move |receiver| pair(sender, receiver)));
+    let found = pairs.find(|[.., sends, expects]| sends != expects).zip(moving.counts());
+    found.map(|(pair, counts)| counts.differ(pair)).expect("equal blocks and equal counts have no checksum")
+}
+
+impl<const VARIES: bool> Machine for Mover<VARIES> {
     #[inline]
     fn rounds(&self) -> usize {
         match self.phase {
-            Phase::Choosing => 2,
+            Phase::Choosing | Phase::Mismatched => 2,
             Phase::Offering => 3,
             Phase::Confirming(index) => index + 1,
             Phase::Staging(first) => first + self.pieces,
@@ -293,39 +353,73 @@ impl Machine for Move {
 
     #[inline(always)]
     fn write(&mut self, index: usize, group: &Group, workspace: &mut Workspace, draft: &mut Draft) {
+        let Moving { pattern, block, outgoing, incoming, .. } = self.moving;
         match self.phase {
             Phase::Choosing => {
-                let way = workspace.single_copy[usize::from(self.pattern.is_rooted())].pick(self.block);
-                let address = self.buffers.outgoing.expose_provenance() as u64;
+                let way = workspace.single_copy[usize::from(pattern.is_rooted())].pick(block);
+                let address = outgoing.expose_provenance() as u64;
                 draft.payload = [address, way.is_some().into(), (way == Some(Way::Alternative)).into(), 0];
             }
             Phase::Offering => {
-                draft.payload[0] =
-                    self.buffers.incoming.wrapping_add(self.buffers.own.to).expose_provenance() as u64;
+                draft.payload[0] = incoming.wrapping_add(group.local_rank * block).expose_provenance() as u64;
             }
             Phase::Confirming(_) => draft.payload[0] = self.refused.into(),
-            Phase::Staging(first) => {
-                let start = (index - first) * self.piece;
-                let len = self.buffers.stream_len().saturating_sub(start).min(self.piece);
-                let room = workspace.rounds.room(&group.segment, draft, len);
-                if self.pattern.is_rooted() {
-                    draft.expect(if len == 0 { self.block } else { 0 });
+            Phase::Mismatched => {
+                let size = group.local_size();
+                let table = workspace.rounds.room_apart(&group.segment, draft, size * size_of::<Entry>());
+                for peer in 0..size {
+                    // SAFETY: the room is for the table, and begins at a line.
+                    unsafe {
+                        table.cast::<Entry>().add(peer).write(self.blocks(group, peer).map(|it| it.len()))
+                    };
                 }
-                // SAFETY: the promise of `new`, and the room is for `len` bytes.
-                unsafe { self.buffers.post(workspace, start, len, room) };
+            }
+            Phase::Staging(first) => {
+                let (start, table_len) = ((index - first) * self.piece, self.table_len(group, index));
+                let len = self.stream_len.saturating_sub(start).min(self.piece);
+                draft.payload = [self.stream_len as u64, self.share, 0, 0];
+                let room = workspace.rounds.room_after(
+                    &group.segment,
+                    draft,
+                    2 * usize::from(VARIES),
+                    table_len + len,
+                );
+                if !VARIES && pattern.is_rooted() {
+                    draft.expect(if len == 0 { block } else { 0 });
+                }
+                // SAFETY: the task's buffers are valid. The room is for the table and `len` bytes, and with a table it
+                // begins at a line.
+                self.for_each_posted(
+                    group,
+                    #[inline(always)]
+                    |peer, extent| unsafe {
+                        if let Some(part) = extent.within(start, len) {
+                            workspace.rounds.writer.write(
+                                room.add(table_len + part.from),
+                                outgoing.add(part.to),
+                                part.len,
+                            );
+                        }
+                        if table_len > 0 {
+                            room.cast::<Entry>().add(peer).write([extent.from, extent.len]);
+                        }
+                    },
+                );
             }
         }
     }
 
-    /// The own block is copied here, while the others catch up, and piece by piece, while it is in the cache.
+    /// The own block is copied while the others catch up. A scatter's root leaves it for last, since all wait for its
+    /// stream. Other ranks copy it piece by piece, while it is in the cache.
     #[inline(always)]
     fn after_post(&mut self, index: usize, workspace: &Workspace) {
-        if let Phase::Staging(first) = self.phase {
-            let is_last = index + 1 == first + self.pieces;
-            let len = if is_last { self.block } else { self.piece };
-            // SAFETY: the promise of `new`.
-            unsafe { self.buffers.keep(workspace, (index - first) * self.piece, len) };
-        }
+        let len = match self.phase {
+            Phase::Staging(first) if self.stream_len <= (index + 1 - first) * self.piece => usize::MAX,
+            Phase::Staging(_) if !matches!(self.moving.pattern, Pattern::Scatter { .. }) => self.piece,
+            _ if self.stream_len == 0 => usize::MAX,
+            _ => 0,
+        };
+        self.copy_own(workspace, len);
     }
 
     #[inline(always)]
@@ -336,6 +430,9 @@ impl Machine for Move {
         workspace: &mut Workspace,
         round: &Round<'_>,
     ) -> Result<()> {
+        if VARIES && index == 0 {
+            self.read_counts(group, &mut workspace.offsets, round)?;
+        }
         match self.phase {
             Phase::Choosing => self.choose(group, workspace, round)?,
             Phase::Offering => self.read_directly(index, group, workspace, round)?,
@@ -346,12 +443,31 @@ impl Machine for Move {
                 workspace.single_copy.iter_mut().for_each(|choice| choice.give_up());
                 (self.phase, self.began) = (Phase::Staging(index + 1), None);
             }
+            Phase::Mismatched if index == 0 => {}
+            Phase::Mismatched => return Err(find_disagreement(self.moving, group, round)),
             Phase::Staging(first) => {
-                let start = (index - first) * self.piece;
-                self.for_each_source(group, |source, extent| {
-                    // SAFETY: the promise of `new`; the source called the same collective, so it posted this piece.
-                    unsafe { self.buffers.take(workspace, extent, start, self.piece, || round.data(source)) };
-                });
+                let (me, size) = (group.local_rank, group.local_size());
+                self.for_each_source(
+                    group,
+                    #[inline(always)]
+                    |source, block| {
+                        let from = match self.moving.pattern.is_personal() {
+                            _ if VARIES => workspace.offsets[source],
+                            true => block.len() * (me + if me > source { 0 } else { size } - source - 1),
+                            false => 0,
+                        };
+                        let extent = Extent { from, to: block.start, len: block.len() };
+                        if let Some(part) = extent.within((index - first) * self.piece, self.piece) {
+                            // SAFETY: the task's buffers are valid. The source has called the same collective, and sends a
+                            // block of this length, so it has posted this piece.
+                            unsafe {
+                                let data = round.data(source).add(self.table_len(group, index) + part.from);
+                                let into = self.moving.incoming.add(part.to);
+                                workspace.folder.copier.fill(into, data, part.len, self.incoming_len);
+                            }
+                        }
+                    },
+                );
                 if index + 1 == self.rounds() {
                     self.record(workspace, Way::Usual);
                 }

@@ -5,7 +5,7 @@ use crate::base::copy;
 use crate::base::reduce::{Folder, Form};
 use crate::collective::task::{Folding, Goal, Moving, Pattern};
 use crate::group::Group;
-use crate::shm::rounds::{INLINE, Payload, Round};
+use crate::shm::rounds::{INLINE, Round};
 use crate::shm::tree::MOST_WITHOUT_TREE;
 
 #[inline(always)]
@@ -21,11 +21,10 @@ pub(crate) fn fits_fold(group: &Group, folding: &Folding) -> bool {
 }
 
 /// # Safety
-/// The move fits, and its buffers are valid.
+/// The move fits, its buffers are valid, and the room is for a payload.
 #[inline(always)]
-pub(crate) unsafe fn payload_of_move(group: &Group, moving: &Moving) -> Payload {
-    let (Moving { pattern, block, outgoing, .. }, me, mut payload) = (*moving, group.rank, [0; _]);
-    let room = <[u64]>::as_mut_ptr(&mut payload).cast::<u8>();
+pub(crate) unsafe fn post(group: &Group, moving: &Moving, room: *mut u8) {
+    let (Moving { pattern, block, outgoing, .. }, me) = (*moving, group.rank);
     // SAFETY: the caller's promise.
     unsafe {
         match pattern {
@@ -38,11 +37,10 @@ pub(crate) unsafe fn payload_of_move(group: &Group, moving: &Moving) -> Payload 
             _ => copy::short(room, outgoing, block),
         }
     }
-    payload
 }
 
 /// # Safety
-/// As for [`payload_of_move`], and all ranks have posted the round for this call.
+/// The move fits, its buffers are valid, and all ranks have posted the round for this call.
 #[inline(always)]
 pub(crate) unsafe fn take(group: &Group, moving: &Moving, round: &Round<'_>) {
     let (Moving { pattern, block, outgoing, incoming, .. }, me, size) = (*moving, group.rank, group.size());
@@ -67,17 +65,7 @@ pub(crate) unsafe fn take(group: &Group, moving: &Moving, round: &Round<'_>) {
 }
 
 /// # Safety
-/// The reduction fits, and its buffers are valid.
-#[inline(always)]
-pub(crate) unsafe fn payload_of_fold(folding: &Folding) -> Payload {
-    let mut payload: Payload = [0; _];
-    // SAFETY: the caller's promise.
-    unsafe { copy::short(payload.as_mut_ptr().cast(), folding.input, folding.len) };
-    payload
-}
-
-/// # Safety
-/// As for [`payload_of_fold`], and all ranks have posted the round for this call.
+/// The reduction fits, its buffers are valid, and all ranks have posted the round for this call.
 #[inline(always)]
 pub(crate) unsafe fn fold(group: &Group, folding: &Folding, round: &Round<'_>, folder: &mut Folder) {
     let (Folding { ref op, goal, input, output, len, .. }, me) = (*folding, group.rank);
