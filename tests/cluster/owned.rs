@@ -26,6 +26,7 @@ cases! {
     a_cancelled_receive_loses_no_message,
     a_wait_for_some_takes_any_kind_and_a_deadline,
     counts_that_disagree_fail_a_started_collective,
+    started_collectives_see_the_results_of_those_before,
 }
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -743,4 +744,36 @@ fn thousands_of_futures_are_each_woken_once() {
 fn forget<T>(value: T) {
     static FORGOTTEN: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
     FORGOTTEN.lock().unwrap().push(Box::into_raw(Box::new(value)).expose_provenance());
+}
+
+/// Short ones are posted together, unless they share memory, as a binding's may.
+fn started_collectives_see_the_results_of_those_before(team: &Team) -> Result<()> {
+    struct Lent(*mut [u64]);
+    // SAFETY: only the team's collectives use the memory, one after another.
+    unsafe impl Send for Lent {}
+    impl AsMut<[u64]> for Lent {
+        fn as_mut(&mut self) -> &mut [u64] {
+            // SAFETY: the words outlive the request, which keeps only their address.
+            unsafe { &mut *self.0 }
+        }
+    }
+    let (size, last) = (team.size() as u64, team.size() - 1);
+    for len in [1, 5, 100, 20_000] {
+        let mut words = vec![1_u64; 7 * len];
+        let start = words.as_mut_ptr();
+        let part =
+            |index: usize| Lent(std::ptr::slice_from_raw_parts_mut(start.wrapping_add(index * len), len));
+        // The last rank starts its calls only once the others have started all theirs.
+        if team.rank() == last {
+            (0..last).try_for_each(|from| team.recv::<u8>(&mut [], from, 0).map(drop))?;
+        }
+        let started = [0, 1, 0, 2, 3, 4, 5, 6, 6].map(|index| team.start_all_reduce(part(index), Op::Sum));
+        if team.rank() != last {
+            team.send::<u8>(&[], last, 0)?;
+        }
+        started.into_iter().try_for_each(|request| request?.wait().map(drop))?;
+        let expected = [2, 1, 1, 1, 1, 1, 2].map(|times| vec![size.pow(times); len]);
+        assert!(words == expected.concat(), "{len} words");
+    }
+    Ok(())
 }

@@ -290,6 +290,12 @@ impl Team {
             self.group().job.end_burst();
             return Ok(());
         }
+        if !self.spans_nodes()
+            && self.group().gate() == 0
+            && self.state.endpoint().spin_for(self.caller(), id)
+        {
+            return Ok(());
+        }
         let mut seen = 0;
         let look = || match self.state.endpoint() {
             endpoint if endpoint.is_done(id) => Step::Done(()),

@@ -15,7 +15,7 @@ impl Collectives<'_> {
         match self.group().span {
             // SAFETY: a barrier has no buffers.
             Some(_) => unsafe { self.run_anywhere(signature, Task::Barrier) },
-            None => self.exchange_with(signature, |_| {}, |_, _| {}),
+            None => self.exchange(signature, |_| {}, |_, _| {}),
         }
     }
 
@@ -59,9 +59,10 @@ impl Collectives<'_> {
 
     /// Returns the `value` of the rank of this node that has `local_rank`. All ranks have agreed on the call before.
     pub(crate) fn value_of(self, signature: Signature, local_rank: usize, value: u64) -> Result<u64> {
-        self.group().check().and_then(|()| {
-            self.exchange(signature, [value, 0, 0, 0], |round, _| round.payload(local_rank)[0])
-        })
+        self.group().check()?;
+        // SAFETY: the room is for a word, and aligned for one.
+        let write = |room: *mut u8| unsafe { room.cast::<u64>().write(value) };
+        self.exchange(signature, write, |round, _| round.payload(local_rank)[0])
     }
 
     /// Returns to each rank its entry of the root's `all`.

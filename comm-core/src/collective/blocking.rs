@@ -12,7 +12,7 @@ use crate::base::copy;
 use crate::base::reduce::Folder;
 use crate::group::Group;
 use crate::progress::{Awaited, Borrowed, Caller, Step, Waiter};
-use crate::shm::rounds::{Draft, INLINE, Payload, Round, TreeFold};
+use crate::shm::rounds::{Draft, INLINE, Round, TreeFold};
 use crate::{Error, Result};
 
 /// On how many of its first turns on a shared core a rank may look for a round again and again. If that takes longer,
@@ -127,7 +127,7 @@ impl<'a> Collectives<'a> {
                 // SAFETY: the caller's promise.
                 let write = |room| unsafe { short::post(group, &moving, room) };
                 // SAFETY: likewise.
-                self.exchange_with(signature, write, |round, _| unsafe { short::take(group, &moving, round) })
+                self.exchange(signature, write, |round, _| unsafe { short::take(group, &moving, round) })
             }
             Task::Fold(folding) if is_on_one_node && short::fits_fold(group, &folding) => {
                 // SAFETY: the caller's promise.
@@ -136,7 +136,7 @@ impl<'a> Collectives<'a> {
                 let fold = |round: &Round<'_>, folder: &mut _| unsafe {
                     short::fold(group, &folding, round, folder)
                 };
-                self.exchange_with(signature, write, fold).map(|()| task.finish(group.rank))
+                self.exchange(signature, write, fold).map(|()| task.finish(group.rank))
             }
             Task::Move(Moving { pattern, block, outgoing, incoming, counts: None }) if is_on_one_node => {
                 // SAFETY: the caller's promise.
@@ -223,9 +223,9 @@ impl<'a> Collectives<'a> {
 
     /// The short path of such a machine with one round and its data in the sync slots. What it posts is what the
     /// machine for the same call would, so ranks may mix the two, unless that one has a tree fold it.
-    /// `write` is given room for a [`Payload`].
+    /// `write` is given room for [`INLINE`] bytes, which is aligned for a word.
     #[inline(always)]
-    pub(crate) fn exchange_with<R>(
+    pub(crate) fn exchange<R>(
         self,
         signature: Signature,
         write: impl FnOnce(*mut u8),
@@ -239,18 +239,6 @@ impl<'a> Collectives<'a> {
         self.await_round(signature, workspace, None).inspect_err(|_| drop(group.abandon(operation)))?;
         let round = workspace.open(group, signature).map_err(|error| self.fail_round(error))?;
         Ok(read(&round, &mut workspace.folder))
-    }
-
-    /// The same for a payload that is at hand.
-    #[inline(always)]
-    pub(crate) fn exchange<R>(
-        self,
-        signature: Signature,
-        payload: Payload,
-        read: impl FnOnce(&Round<'_>, &mut Folder) -> R,
-    ) -> Result<R> {
-        // SAFETY: the room is for a payload, and is aligned for one.
-        self.exchange_with(signature, |room| unsafe { room.cast::<Payload>().write(payload) }, read)
     }
 
     #[inline(always)]

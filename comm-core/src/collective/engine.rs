@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::across::Across;
 use super::node::{Cursor, Fold, Move, Workspace};
 use super::sequence::{EndpointRef, Sequence, Turn};
-use super::task::{Epilogue, Folding, Moving, Task};
+use super::task::{Epilogue, Folding, Footprint, Moving, Task};
 use super::{Signature, TeamState};
 use crate::base::site::Site;
-use crate::group::Group;
+use crate::group::{CLOSED, Group};
 use crate::p2p::Endpoint;
 use crate::progress::Awaited;
+use crate::shm::rounds::DEPTH;
 use crate::{Error, Result};
 
 /// One rank's part in all of a team's collectives.
@@ -25,6 +26,9 @@ pub(crate) struct Engine {
     /// Collectives that were started and not waited for, and where. The first is running.
     queue: VecDeque<(Signature, Site, Work, Option<Epilogue<'static>>)>,
     cursor: Cursor,
+    /// On one node, the first few in the queue, which have posted their first rounds. One that has more rounds, or whose
+    /// epilogue may write anywhere, is `None` and the last.
+    posted: VecDeque<Option<Footprint>>,
     /// How many sequences have finished, and how often one has advanced.
     finished: u64,
     pub(crate) steps: u64,
@@ -70,8 +74,8 @@ pub(crate) struct Ticket(u64);
 impl Engine {
     pub(super) fn new(group: &Group) -> Self {
         let across = group.span.as_ref().map(|_| Box::new(Across::new(group)));
-        let (queue, cursor, finished, steps, tally) = Default::default();
-        Self { workspace: Workspace::new(group), across, queue, cursor, finished, steps, tally }
+        let (queue, cursor, posted, finished, steps, tally) = Default::default();
+        Self { workspace: Workspace::new(group), across, queue, cursor, posted, finished, steps, tally }
     }
 
     /// That of the last collective in the queue.
@@ -119,11 +123,35 @@ impl Engine {
         });
         self.queue.push_back((signature, site, work, epilogue));
         let ticket = Ticket(self.finished + self.queue.len() as u64 - 1);
-        if !is_held {
+        let has_joined = self.across.is_none() && self.post_ahead(group, Footprint::of(group, &task));
+        if !is_held && !has_joined {
             self.advance_queue(group, endpoint);
         }
         self.across.iter_mut().for_each(|across| across.followers.note_started());
         ticket
+    }
+
+    /// Posts the first round of the last in the queue, if all before it have posted their only one and leave its buffers
+    /// alone. Short collectives that are started together then wait for their peers together.
+    /// Says whether it has joined others in that, and so needs nothing more now.
+    #[inline]
+    fn post_ahead(&mut self, group: &Group, footprint: Footprint) -> bool {
+        let is_apart =
+            |earlier: &Option<Footprint>| earlier.as_ref().is_some_and(|it| !it.conflicts_with(&footprint));
+        let before = self.queue.len() - 1;
+        let has_room = before == self.posted.len() && before < DEPTH && group.gate() & CLOSED == 0;
+        if !(has_room && self.posted.iter().all(is_apart)) {
+            return false;
+        }
+        let (signature, _, work, epilogue) = &mut self.queue[before];
+        let rounds = match work {
+            Work::Fold(fold) => self.workspace.post(fold, 0, *signature, group),
+            Work::Move(moving) => self.workspace.post(moving, 0, *signature, group),
+            Work::Sequence(_) => return false,
+        };
+        self.posted.push_back((rounds == 1 && epilogue.is_none()).then_some(footprint));
+        self.cursor = Cursor::with_written(1);
+        rounds == 1 && before > 0
     }
 
     /// Moves the queue along, and says whether it moved.
@@ -137,6 +165,9 @@ impl Engine {
 
     fn advance_queue(&mut self, group: &Group, mut endpoint: EndpointRef<'_>) -> bool {
         let before = self.steps;
+        if self.posted.len() > 1 {
+            self.workspace.rounds.watch_posted(&group.segment);
+        }
         while let Some((signature, site, work, epilogue)) =
             self.queue.front_mut().filter(|_| group.check().is_ok())
         {
@@ -165,6 +196,8 @@ impl Engine {
             epilogue.iter().for_each(|epilogue| epilogue.finish());
             self.finished += 1;
             self.queue.pop_front();
+            self.posted.pop_front();
+            self.cursor = Cursor::with_written(self.posted.len().min(1));
             self.tally.finished.store(self.finished, Release);
             // Another thread may be asleep in a wait for it.
             group.own().control.wake();

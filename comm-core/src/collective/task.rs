@@ -7,6 +7,7 @@ use std::rc::Rc;
 use super::Call;
 use crate::Error;
 use crate::base::reduce::{Op, Operator};
+use crate::group::Group;
 
 /// Whoever makes one keeps its buffers valid, and otherwise unused, until it is finished or the team has failed.
 #[derive(Clone, Copy, Default)]
@@ -66,10 +67,10 @@ pub(crate) struct Moving {
 
 /// The blocks of a move with a count for each rank.
 pub(crate) struct Counts {
-    pub(crate) call: Call,
-    pub(crate) element: usize,
+    call: Call,
+    element: usize,
     /// For each rank, the bytes of the outgoing buffer that are for it and those of the incoming one that come from it.
-    pub(crate) blocks: Vec<[Range<usize>; 2]>,
+    pub(super) blocks: Vec<[Range<usize>; 2]>,
     /// Set where ranks on several nodes have found that theirs disagree, and so have moved nothing.
     pub(crate) is_mismatched: Cell<bool>,
 }
@@ -129,7 +130,27 @@ pub(super) fn checksum(me: usize, lengths: impl Iterator<Item = [usize; 2]>) -> 
     })
 }
 
+thread_local! {
+    /// The room of the last counts that this thread has dropped, so that a short call allocates nothing.
+    static SPARE_BLOCKS: Cell<Vec<[Range<usize>; 2]>> = const { Cell::new(Vec::new()) };
+}
+
+impl Drop for Counts {
+    #[inline]
+    fn drop(&mut self) {
+        let _ = SPARE_BLOCKS.try_with(|spare| spare.set(std::mem::take(&mut self.blocks)));
+    }
+}
+
 impl Counts {
+    #[inline(always)]
+    pub(crate) fn new(call: Call, element: usize, each: impl Iterator<Item = [Range<usize>; 2]>) -> Self {
+        let mut blocks = SPARE_BLOCKS.try_with(Cell::take).unwrap_or_default();
+        blocks.clear();
+        blocks.extend(each);
+        Self { call, element, blocks, is_mismatched: Cell::new(false) }
+    }
+
     #[cold]
     pub(super) fn differ(&self, [sender, receiver, sends, expects]: [usize; 4]) -> Error {
         let (call, sends, expects) = (self.call.name(), sends / self.element, expects / self.element);
@@ -190,6 +211,40 @@ impl Folding {
     #[inline]
     pub(crate) fn new(op: Operator, goal: Goal, input: *const u8, output: *mut u8, len: usize) -> Self {
         Self { op, goal, input, output, len, identity: None }
+    }
+}
+
+/// The addresses that a call reads and writes. Bindings let a call use the result of one that is still in flight.
+#[derive(Default)]
+pub(super) struct Footprint {
+    pub(super) reads: Range<usize>,
+    pub(super) writes: Range<usize>,
+}
+
+impl Footprint {
+    #[inline]
+    pub(super) fn of(group: &Group, task: &Task) -> Self {
+        let span = |start: *const u8, len| start.addr()..start.addr() + len;
+        match *task {
+            Task::Barrier => Self::default(),
+            Task::Fold(Folding { goal, input, output, len, .. }) => {
+                let blocks = if goal == Goal::Scatter { group.size() } else { 1 };
+                Self { reads: span(input, len), writes: span(output, len / blocks) }
+            }
+            Task::Move(moving) => {
+                let [to, from] = moving.partners(group.rank, group.size()).map(|mut ranks| ranks.next_back());
+                let reads = span(moving.outgoing, to.map_or(0, |last| moving.sends(last).end));
+                Self { reads, writes: span(moving.incoming, from.map_or(0, |last| moving.expects(last).end)) }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn conflicts_with(&self, other: &Self) -> bool {
+        let meet = |one: &Range<usize>, two: &Range<usize>| one.start.max(two.start) < one.end.min(two.end);
+        meet(&self.writes, &other.reads)
+            || meet(&self.writes, &other.writes)
+            || meet(&self.reads, &other.writes)
     }
 }
 

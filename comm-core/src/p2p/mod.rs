@@ -27,7 +27,7 @@ use crate::base::label::{Label, Lane, TransferId};
 use crate::base::tiny::or_tiny;
 use crate::group::Group;
 use crate::net::{Completion, Token};
-use crate::progress::{Awaited, ListId, Requests};
+use crate::progress::{Awaited, Caller, ListId, Requests};
 use crate::shm::inbox;
 use crate::{Error, Result};
 
@@ -40,10 +40,13 @@ const TURNS_BETWEEN_POLLS: u32 = 8;
 /// A wait looks through the transfers with so many first numbers, and assumes the worst of any others.
 const MOST_LOOKED_AT: TransferId = 256;
 
+/// While a rank waits for one message it fetches the cells of up to so many more that it expects.
+const MOST_WATCHED: usize = 7;
+
 /// What became of a scope's transfers that nobody asked for.
 #[derive(Default)]
 pub(crate) struct Unclaimed {
-    pub(crate) first_error: Option<Error>,
+    pub(crate) first_error: Option<Box<Error>>,
     pub(crate) received_bytes: usize,
 }
 
@@ -116,6 +119,23 @@ impl Endpoint {
                 (polls || span.has_completions.load(Relaxed)) && self.progress_remote(group, span, polls);
         }
         moved | (!self.busy.is_empty() && self.serve_busy_peers(group))
+    }
+
+    /// The first stage of a wait on one node, for a receive that a short message may end. Says whether it is done.
+    #[inline]
+    pub(crate) fn spin_for(&mut self, caller: &Caller, id: TransferId) -> bool {
+        let (group, is_short) = (&*caller.group, self.transfers[id].limit <= EAGER);
+        let look = || {
+            self.reader.expect(&group.segment, (self.transfers.len() - 1).min(MOST_WATCHED));
+            if self.reader.peek(&group.segment).is_some() {
+                self.empty_inbox(group);
+            }
+            let transfer = &self.transfers[id];
+            let goes_on =
+                matches!(transfer.stage, Stage::Posted(_)) && self.busy.is_empty() && group.gate() == 0;
+            (!goes_on).then_some(matches!(transfer.stage, Stage::Done))
+        };
+        is_short && caller.spin(look) == Some(true)
     }
 
     pub(crate) fn is_inbox_empty(&self, group: &Group) -> bool {
@@ -240,7 +260,7 @@ impl Endpoint {
     #[inline(never)]
     fn is_received_well(&mut self, id: TransferId) -> bool {
         let Err(error) = self.transfers[id].outcome() else { return true };
-        self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(error));
+        self.transfers.state_of(id).map(|list| list.first_error.get_or_insert(Box::new(error)));
         false
     }
 

@@ -39,7 +39,7 @@ impl Endpoint {
             return None;
         }
         let arrival = caller.spin(|| {
-            self.reader.expect(&group.segment);
+            self.reader.expect(&group.segment, 0);
             self.reader.peek(&group.segment)
         })?;
         let label = arrival.label();
@@ -83,7 +83,7 @@ impl Endpoint {
         filter: Filter,
         list: Option<ListId>,
     ) -> TransferId {
-        let label = Label { from: filter.from.unwrap_or(0), tag: 0, lane: filter.lane, bytes: 0 };
+        let label = Label { from: filter.from.unwrap_or(0), lane: filter.lane, ..Label::default() };
         let mut transfer = Transfer::new(label, into.cast(), into.len(), element);
         (transfer.allocate, transfer.is_from_any) = (allocate, filter.from.is_none());
         let id = self.transfers.insert(transfer, list);

@@ -69,19 +69,28 @@ impl Access {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn put_slice<T: Pod>(&self, to: Remote<'_, T>, data: &[T]) -> Result<()> {
-        let Some(address) = to.place.at_once(self, data.len()) else {
-            return self.put_slowly(to.place.segment, to.place.rank, to.place.index, data);
-        };
+        let Place { segment, rank, index } = to.place;
+        if self.try_put(to.place, data) { Ok(()) } else { self.put_slowly(segment, rank, index, data) }
+    }
+
+    /// Makes a put that needs nothing but the copy, and says whether it is one.
+    #[inline(always)]
+    pub(crate) fn try_put<T: Pod>(&self, to: Place<'_>, data: &[T]) -> bool {
         // SAFETY: just resolved.
-        unsafe { self.write(to.place, address, data) };
-        Ok(())
+        to.at_once(self, data.len()).map(|address| unsafe { self.write(to, address, data) }).is_some()
     }
 
     /// The slow paths take a place in pieces, which lets the caller keep it in registers.
     #[cold]
     #[inline(never)]
     #[track_caller]
-    fn put_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, data: &[T]) -> Result<()> {
+    pub(crate) fn put_slowly<T: Pod>(
+        &self,
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        data: &[T],
+    ) -> Result<()> {
         let _call = self.call("put", Some(rank));
         let place = Place { segment, rank, index };
         let to = place.resolve::<T>(self, ("put", Some(Operation::Put)), data.len(), size_of_val(data))?;
@@ -167,18 +176,29 @@ impl Access {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn get_slice<T: Pod>(&self, from: Remote<'_, T>, into: &mut [T]) -> Result<()> {
-        let Some(address) = from.place.at_once::<T>(self, into.len()) else {
-            return self.get_slowly(from.place.segment, from.place.rank, from.place.index, into);
-        };
+        let Place { segment, rank, index } = from.place;
+        if self.try_get(from.place, into) { Ok(()) } else { self.get_slowly(segment, rank, index, into) }
+    }
+
+    /// As [`try_put`](Self::try_put).
+    #[inline(always)]
+    pub(crate) fn try_get<T: Pod>(&self, from: Place<'_>, into: &mut [T]) -> bool {
+        let Some(address) = from.at_once::<T>(self, into.len()) else { return false };
         // SAFETY: just resolved for that many elements, and any bytes are a `T`.
-        unsafe { self.copier.copy(into.as_mut_ptr().cast(), address.cast(), size_of_val(into)) };
-        Ok(())
+        unsafe { self.copier.fetch(into.as_mut_ptr().cast(), address.cast(), size_of_val(into)) };
+        true
     }
 
     #[cold]
     #[inline(never)]
     #[track_caller]
-    fn get_slowly<T: Pod>(&self, segment: &Segment, rank: usize, index: usize, into: &mut [T]) -> Result<()> {
+    pub(crate) fn get_slowly<T: Pod>(
+        &self,
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        into: &mut [T],
+    ) -> Result<()> {
         let _call = self.call("get", Some(rank));
         let (place, len) = (Place { segment, rank, index }, size_of_val(into));
         match place.resolve::<T>(self, ("get", Some(Operation::Get)), into.len(), len)? {

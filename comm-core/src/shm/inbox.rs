@@ -191,9 +191,12 @@ pub(crate) struct Reader {
 
 impl Reader {
     /// Watches the place of the next payload too, if the last was a few lines long. They then cross
-    /// beside the cell, and not after it.
+    /// beside the cell, and not after it. So do as many `more` cells.
     #[inline(always)]
-    pub(crate) fn expect(&self, segment: &TeamSegment) {
+    pub(crate) fn expect(&self, segment: &TeamSegment, more: usize) {
+        for cell in (1..=more).map(|ahead| &segment.own().cells[(self.head.cells as usize + ahead) % CELLS]) {
+            copy::prepare_to_read(std::ptr::from_ref(cell).cast(), 1);
+        }
         if (INLINE + 1..=copy::WORTH_WATCHING).contains(&self.last_len) {
             let offset = self.head.bytes as usize & (segment.layout.ring_size - 1);
             let ring = segment.ring(segment.me, Ring::Inbox).as_ptr();

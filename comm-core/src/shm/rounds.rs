@@ -36,6 +36,10 @@ const FIRST_ROUND: u32 = first_count(SLOTS + 1);
 /// About as long as another core takes to switch to its next rank.
 const SPINS_PER_SWITCH: usize = 64;
 
+/// While a rank waits for a round, it has time to take the lines of so many bytes for its next. Plain stores to those then
+/// beat every other way.
+const MOST_PREPARED: usize = 5 << 10;
+
 /// An `at` from here on says how many bytes after the start of its slot's payload the data lies. The annex follows that.
 const IN_SLOT: u32 = u32::MAX - INLINE as u32;
 const IN_ANNEX: u32 = u32::MAX;
@@ -162,6 +166,8 @@ pub(crate) struct RoundBuffer {
     /// How many bytes the others are likely to put in their annexes for the round that was posted last.
     expected: usize,
     is_warm: bool,
+    /// How many bytes of the next room in the ring this core has taken for writing.
+    prepared: usize,
     pub(crate) writer: Writer,
 }
 
@@ -185,7 +191,17 @@ impl RoundBuffer {
             Box::new(Climb { tree, led, branches: 0, children: 0, results: Vec::new(), folded: Vec::new() })
         });
         let (posted, staging) = (FIRST_ROUND, Staging::default());
-        Self { posted, read: posted, arrived: 0, climb, staging, expected: 0, is_warm: false, writer }
+        Self {
+            posted,
+            read: posted,
+            arrived: 0,
+            climb,
+            staging,
+            expected: 0,
+            is_warm: false,
+            prepared: 0,
+            writer,
+        }
     }
 
     /// The number of the round that is read next.
@@ -236,9 +252,25 @@ impl RoundBuffer {
         let lap = if segment.spins { ring_size } else { ring_size.min(SLOTS * len.next_multiple_of(64)) };
         let gap = segment.gap_before(len);
         let at = self.staging.place(self.posted as usize % SLOTS, gap + len, lap) + gap;
-        draft.at = at as u32;
+        (draft.at, self.prepared) = (at as u32, if len <= self.prepared { len } else { 0 });
         // SAFETY: `at + len` is within the ring.
         unsafe { segment.ring(segment.me, Ring::Staging).add(at).as_ptr() }
+    }
+
+    /// Copies into the room that was found last.
+    ///
+    /// # Safety
+    /// Both ranges are valid for `len` bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn write(&self, to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len <= self.prepared {
+                self.writer.copier.copy(to, from, len)
+            } else {
+                self.writer.write(to, from, len)
+            }
+        }
     }
 
     #[cold]
@@ -273,10 +305,12 @@ impl RoundBuffer {
         }
         (self.posted, self.expected) = (self.posted.wrapping_add(1), draft.expected);
         // Programs repeat themselves, so the next round is likely to be as long as this one.
-        if draft.at < IN_SLOT && self.staging.free - (draft.at as usize) < copy::STREAM_FROM {
-            let ring = segment.ring(segment.me, Ring::Staging).as_ptr();
-            let len = self.staging.free - draft.at as usize;
-            copy::prepare_to_write(ring.wrapping_add(self.staging.free + segment.gap_before(len)), len);
+        if draft.at < IN_SLOT {
+            let (len, is_alone) =
+                (self.staging.free - draft.at as usize, self.posted.wrapping_sub(self.read) == 1);
+            self.prepared = if len < copy::STREAM_FROM || is_alone && len <= MOST_PREPARED { len } else { 0 };
+            let next = segment.ring(segment.me, Ring::Staging).as_ptr().wrapping_add(self.staging.free);
+            copy::prepare_to_write(next.wrapping_add(segment.gap_before(len)), self.prepared);
         }
     }
 
@@ -308,6 +342,17 @@ impl RoundBuffer {
         let has_posted = |&rank: &usize| rank == segment.me || slots[rank].is_posted(self.read);
         self.arrived += (self.arrived..slots.len()).take_while(has_posted).count();
         (self.arrived == slots.len()).then_some(Round { segment, slots, folded: std::ptr::null() })
+    }
+
+    /// Fetches the others' slots for the rounds that this rank has posted after the next, which then cross beside that.
+    #[inline]
+    pub(crate) fn watch_posted(&self, segment: &TeamSegment) {
+        for ahead in (1..self.posted.wrapping_sub(self.read)).filter(|_| self.climb.is_none()) {
+            let slots = segment.slots(self.read.wrapping_add(ahead));
+            for rank in (0..segment.layout.size).filter(|&rank| rank != segment.me) {
+                copy::prepare_to_read(std::ptr::from_ref(&slots[rank]).cast(), 1);
+            }
+        }
     }
 
     /// Where ranks share cores: how often it is worth looking for the next round before giving up the core. That is

@@ -47,7 +47,9 @@ impl Area {
         // Each rank folds a share for all, between two barriers. The first shows whether all have named the same ranges.
         let reduce = || {
             team.caller().enter(Operation::AllReduce, len)?;
-            if !team.collectives().exchange(signature, ranges, are_same)? {
+            // SAFETY: the room is for a payload, and aligned for one.
+            let write = |room: *mut u8| unsafe { room.cast::<[u64; 4]>().write(ranges) };
+            if !team.collectives().exchange(signature, write, are_same)? {
                 return Ok(None);
             }
             let share = phases.share_of(len, op.element);

@@ -1,7 +1,5 @@
 //! The collectives that move data.
 
-use std::cell::Cell;
-
 use bytemuck::Pod;
 
 use super::plan::{Buffers, Plan};
@@ -9,7 +7,7 @@ use crate::api::requests::Output;
 use crate::base::copy;
 use crate::base::statistics::Operation;
 use crate::collective::{Attachment, Call, Counts, Moving, Pattern, Signature, Task};
-use crate::shm::rounds::{INLINE, Payload};
+use crate::shm::rounds::INLINE;
 use crate::{Pending, Request, Result, Scope, Team};
 
 collectives! {
@@ -97,11 +95,18 @@ impl Team {
         self.caller().note_caller();
         let signature =
             Signature::of::<T>(Call::Broadcast, data.len()).root(root).shape(self.caller().shape.get());
-        self.collectives().exchange(signature, payload_of(data), |round, _| {
-            if root != self.rank() {
-                unpack(&round.payload(root), data);
-            }
-        })
+        let (len, data) = (size_of_val(data), data.as_mut_ptr().cast::<u8>());
+        // SAFETY: the data and each payload have `len` bytes, and any bytes are a `T`.
+        let copy = |to, from| unsafe { copy::short(to, from, len) };
+        self.collectives().exchange(
+            signature,
+            |room| copy(room, data),
+            |round, _| {
+                if root != self.rank() {
+                    copy(data, round.data(root));
+                }
+            },
+        )
     }
 
     #[inline(always)]
@@ -174,7 +179,7 @@ impl Team {
             ends = [starts[0] + sends * element, starts[1] + expects * element];
             [starts[0]..ends[0], starts[1]..ends[1]]
         });
-        let counts = Counts { call, element, blocks: blocks.collect(), is_mismatched: Cell::new(false) };
+        let counts = Counts::new(call, element, blocks);
         assert!(
             ends[0] <= input.len() * element && ends[1] <= output.len() * element,
             "the counts are checked"
@@ -213,22 +218,4 @@ impl Pattern {
             Self::AllToAll => ([Call::AllToAll, Call::AllToAllVarying], Operation::AllToAll),
         }
     }
-}
-
-/// A payload that starts with `data`, which must fit.
-#[inline(always)]
-pub(super) fn payload_of<T: Pod>(data: &[T]) -> Payload {
-    assert!(size_of_val(data) <= INLINE);
-    let mut payload: Payload = [0; _];
-    // SAFETY: both have that many bytes.
-    unsafe { copy::short(payload.as_mut_ptr().cast(), data.as_ptr().cast(), size_of_val(data)) };
-    payload
-}
-
-/// Fills `data` from the start of `payload`, which must be long enough.
-#[inline(always)]
-fn unpack<T: Pod>(payload: &Payload, data: &mut [T]) {
-    assert!(size_of_val(data) <= INLINE);
-    // SAFETY: both have that many bytes, and any bytes are a `T`.
-    unsafe { copy::short(data.as_mut_ptr().cast(), payload.as_ptr().cast(), size_of_val(data)) };
 }

@@ -2,9 +2,9 @@
 
 use bytemuck::Pod;
 
-use super::moves::payload_of;
 use super::plan::Buffers;
 use crate::api::requests::Output;
+use crate::base::copy;
 use crate::base::reduce::{Arithmetic, Op, Operand};
 use crate::collective::{Call, Goal, Signature};
 use crate::shm::rounds::{INLINE, Round};
@@ -145,10 +145,12 @@ impl Team {
         self.caller().note_caller();
         let signature =
             Signature::reducing::<T>(Call::AllReduce, data.len(), op).shape(self.caller().shape.get());
-        let lanes = size_of_val(data) / size_of::<T::ReducedAs>();
-        // SAFETY: it consists of those, and gets only what `op` makes of other ranks' values of the same type.
-        let data = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<T::ReducedAs>(), lanes) };
-        self.collectives().exchange(signature, payload_of(data), |round, _| {
+        let (len, data) = (size_of_val(data), data.as_mut_ptr().cast::<T::ReducedAs>());
+        // SAFETY: the data fits a payload.
+        let write = |room| unsafe { copy::short(room, data.cast(), len) };
+        self.collectives().exchange(signature, write, |round, _| {
+            // SAFETY: it consists of those, and gets only what `op` makes of other ranks' values of the same type.
+            let data = unsafe { std::slice::from_raw_parts_mut(data, len / size_of::<T::ReducedAs>()) };
             fold_payloads(round, (group.rank, group.size()), op, data)
         })
     }

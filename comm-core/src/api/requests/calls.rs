@@ -15,7 +15,7 @@ use crate::base::statistics::Operation;
 use crate::base::update::{Action, Update, narrow, widen};
 use crate::net::{LockedLink, Owner, Token};
 use crate::p2p::{Allocate, Filter};
-use crate::rma::{Place, Remote, RemoteAtomic, RemotePlace};
+use crate::rma::{Place, Remote, RemoteAtomic, RemotePlace, Segment};
 use crate::{Error, Result};
 
 /// A message that a non-blocking receive has taken.
@@ -62,6 +62,7 @@ impl<T> Output<Received<'_, T>> {
 
 impl<'scope> Scope<'scope, '_> {
     /// Starts a [`send`](crate::Team::send).
+    #[inline]
     #[track_caller]
     pub fn send<T: Pod>(&'scope self, data: &'scope [T], to: usize, tag: u32) -> Result<Request<'scope, ()>> {
         let _call = self.team.caller().call("start send", Some(to));
@@ -75,6 +76,7 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Starts a [`recv`](crate::Team::recv). Receives that match the same messages get them in the
     /// order in which they were started.
+    #[inline]
     #[track_caller]
     pub fn recv<'a: 'scope, T: Pod>(
         &'scope self,
@@ -91,43 +93,80 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`put`](crate::Team::put). It is complete when `data` may be changed.
+    #[inline(always)]
     #[track_caller]
     pub fn put<T: Pod>(
         &'scope self,
         to: Remote<'scope, T>,
         data: &'scope [T],
     ) -> Result<Request<'scope, ()>> {
-        let _call = self.team.caller().call("start put", Some(to.place.rank));
-        let Some(remote) = self.team.remote::<T>(to.place, ("put", Operation::Put), data.len())? else {
-            return self.team.put(to, data).map(|()| self.request("put", Key::Nothing, Output::NOTHING));
+        let Place { segment, rank, index } = to.place;
+        let key = match self.team.access().try_put(to.place, data) {
+            true => Key::Nothing,
+            false => self.put_slowly(segment, rank, index, data)?,
         };
-        self.team.access().note_write(remote);
-        // SAFETY: `data` fits, and is borrowed until the scope has finished or cancelled its transfers.
-        let key = self.team.reach(remote, &self.list, |locked, owner| unsafe {
-            remote.start_put(locked, must_cast_slice(data), owner)
-        });
         Ok(self.request("put", key, Output::NOTHING))
     }
 
+    #[cold]
+    #[track_caller]
+    fn put_slowly<T: Pod>(
+        &self,
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        data: &'scope [T],
+    ) -> Result<Key> {
+        let (_call, place) =
+            (self.team.caller().call("start put", Some(rank)), Place { segment, rank, index });
+        let Some(remote) = self.team.remote::<T>(place, ("put", Operation::Put), data.len())? else {
+            return self.team.access().put_slowly(segment, rank, index, data).map(|()| Key::Nothing);
+        };
+        self.team.access().note_write(remote);
+        // SAFETY: `data` fits, and is borrowed until the scope has finished or cancelled its transfers.
+        Ok(self.team.reach(remote, &self.list, |locked, owner| unsafe {
+            remote.start_put(locked, must_cast_slice(data), owner)
+        }))
+    }
+
     /// Starts a [`get`](crate::Team::get).
+    #[inline(always)]
     #[track_caller]
     pub fn get<'a: 'scope, T: Pod>(
         &'scope self,
         from: Remote<'scope, T>,
         into: &'a mut [T],
     ) -> Result<Request<'scope, &'a mut [T]>> {
-        let _call = self.team.caller().call("start get", Some(from.place.rank));
-        let Some(remote) = self.team.remote::<T>(from.place, ("get", Operation::Get), into.len())? else {
-            self.team.get(from, into)?;
-            return Ok(self.request("get", Key::Nothing, Output::whole(into)));
+        let (Place { segment, rank, index }, into) = (from.place, ptr::from_mut(into));
+        // SAFETY: `into` is borrowed until the scope has finished or cancelled its transfers.
+        let key = unsafe {
+            match self.team.access().try_get(from.place, &mut *into) {
+                true => Key::Nothing,
+                false => self.get_slowly(segment, rank, index, &mut *into)?,
+            }
         };
-        let (len, into) = (size_of_val(into), NonNull::from(into));
-        let bytes = NonNull::slice_from_raw_parts(into.cast(), len);
-        // SAFETY: as in `put`, and any bytes are a `T`.
-        let key = self
+        Ok(self.request("get", key, Output::whole(into)))
+    }
+
+    #[cold]
+    #[track_caller]
+    fn get_slowly<T: Pod>(
+        &self,
+        segment: &Segment,
+        rank: usize,
+        index: usize,
+        into: &'scope mut [T],
+    ) -> Result<Key> {
+        let (_call, place) =
+            (self.team.caller().call("start get", Some(rank)), Place { segment, rank, index });
+        let Some(remote) = self.team.remote::<T>(place, ("get", Operation::Get), into.len())? else {
+            return self.team.access().get_slowly(segment, rank, index, into).map(|()| Key::Nothing);
+        };
+        let bytes = NonNull::from(bytemuck::must_cast_slice_mut(into));
+        // SAFETY: as in `put_slowly`, and any bytes are a `T`.
+        Ok(self
             .team
-            .reach(remote, &self.list, |locked, owner| unsafe { remote.start_get(locked, bytes, owner) });
-        Ok(self.request("get", key, Output::whole(into.as_ptr())))
+            .reach(remote, &self.list, |locked, owner| unsafe { remote.start_get(locked, bytes, owner) }))
     }
 }
 

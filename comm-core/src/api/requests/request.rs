@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::waiting::{Handle, Holder, Sealed, Waitable};
 use super::{Key, Received, Scope};
 use crate::api::team::Team;
-use crate::base::label::Label;
+use crate::base::label::{Label, TransferId};
 use crate::base::site::Line;
 use crate::progress::{Driver, Step, WAIT_ANY};
 use crate::{Error, Result};
@@ -26,10 +26,15 @@ struct Claim<'scope> {
 }
 
 impl Drop for Claim<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
+        /// It is kept out of line, and takes the fields by value, so that a call which ended at once builds no request.
+        #[inline(never)]
+        fn detach(team: &Team, id: TransferId) {
+            team.state.endpoint().detach(id);
+        }
         if let Key::Transfer(id) = self.key {
-            self.team.state.endpoint().detach(id);
+            detach(self.team, id);
         }
     }
 }

@@ -81,22 +81,21 @@ impl Team {
 impl Scope<'_, '_> {
     /// Waits for all that is pending. A message that does not fit holds up none of the rest.
     fn complete(&self) -> Result<()> {
-        let (team, mut outcome) = (self.team, Ok(()));
+        let team = self.team;
         team.group().job.end_burst();
         if let Some(list) = self.list.0.get() {
             while let Some(id) = { team.state.endpoint().oldest_pending(list) } {
                 team.await_transfer("end of scope", id)?;
             }
-            self.list.0.set(None);
-            let unclaimed = team.state.endpoint().close_list(team.group(), list);
-            team.caller().count_bytes(Operation::Recv, unclaimed.received_bytes);
-            outcome = unclaimed.first_error.map_or(Ok(()), Err);
         }
         if let Some((ticket, operation)) = self.last_collective.get() {
             team.collectives().await_ticket(operation, ticket)?;
             self.last_collective.set(None);
         }
-        outcome
+        let Some(list) = self.list.0.take() else { return Ok(()) };
+        let unclaimed = team.state.endpoint().close_list(team.group(), list);
+        team.caller().count_bytes(Operation::Recv, unclaimed.received_bytes);
+        unclaimed.first_error.map_or(Ok(()), |error| Err(*error))
     }
 
     /// Cancels what is left, on every way out.

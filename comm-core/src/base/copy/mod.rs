@@ -151,6 +151,30 @@ impl Copier {
         }
     }
 
+    /// [`copy`](Self::copy) into a buffer that the caller reads next, from its start. If source and target do not fit the
+    /// cache together, it goes from the end, so that the start is what stays there.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn fetch(&self, to: *mut u8, from: *const u8, len: usize) {
+        #[inline(never)]
+        unsafe fn from_end(copier: &Copier, to: *mut u8, from: *const u8, len: usize) {
+            for at in (0..len).step_by(LONGEST_PIECE).rev() {
+                // SAFETY: the caller's promise, for a part of the range.
+                unsafe { copier.fill(to.add(at), from.add(at), LONGEST_PIECE.min(len - at), len) };
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len <= SHORT || len < self.caches.private / 2 {
+                self.copy(to, from, len)
+            } else {
+                from_end(self, to, from, len)
+            }
+        }
+    }
+
     /// Copies bytes that others may be writing.
     ///
     /// # Safety

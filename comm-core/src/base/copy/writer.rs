@@ -35,7 +35,7 @@ enum Beyond {
 /// instruction beats both on some processors, for some addresses.
 #[derive(Debug)]
 pub(crate) struct Writer {
-    copier: Copier,
+    pub(crate) copier: Copier,
     streaming: Choice,
     /// For ranges that the reader could find in a cache, and for longer ones.
     tuners: [StoreTuners; 2],

@@ -5,7 +5,6 @@
 //! same ones. The rest run in their own turn, which is also when a mismatch among them is found.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::exchange::{ALIGNMENT, Exchange, HEADER, Header, Payload, append_part, parts};
@@ -15,7 +14,7 @@ use super::traffic::bytes;
 use crate::base::bursts::{Bursts, PAUSE};
 use crate::base::reduce::{Folder, Form};
 use crate::collective::Signature;
-use crate::collective::task::{Folding, Goal, Pattern, Task};
+use crate::collective::task::{Folding, Footprint, Pattern, Task};
 use crate::group::Group;
 use crate::shm::rounds::Round;
 
@@ -50,38 +49,6 @@ struct Queued {
     /// What it takes of an offer, if it can follow another call.
     room: Option<usize>,
     footprint: Footprint,
-}
-
-/// The addresses that a call reads and writes. Bindings let a call use the result of one that is still in flight.
-#[derive(Default)]
-struct Footprint {
-    reads: Range<usize>,
-    writes: Range<usize>,
-}
-
-impl Footprint {
-    fn of(group: &Group, task: &Task) -> Self {
-        let span = |start: *const u8, len| start.addr()..start.addr() + len;
-        match *task {
-            Task::Barrier => Self::default(),
-            Task::Fold(Folding { goal, input, output, len, .. }) => {
-                let blocks = if goal == Goal::Scatter { group.size() } else { 1 };
-                Self { reads: span(input, len), writes: span(output, len / blocks) }
-            }
-            Task::Move(moving) => {
-                let [to, from] = moving.partners(group.rank, group.size()).map(|mut ranks| ranks.next_back());
-                let reads = span(moving.outgoing, to.map_or(0, |last| moving.sends(last).end));
-                Self { reads, writes: span(moving.incoming, from.map_or(0, |last| moving.expects(last).end)) }
-            }
-        }
-    }
-
-    fn conflicts_with(&self, other: &Self) -> bool {
-        let meet = |one: &Range<usize>, two: &Range<usize>| one.start.max(two.start) < one.end.min(two.end);
-        meet(&self.writes, &other.reads)
-            || meet(&self.writes, &other.writes)
-            || meet(&self.reads, &other.writes)
-    }
 }
 
 /// The room that a call takes, if it can follow another. It is the same on all ranks.

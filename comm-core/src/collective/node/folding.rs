@@ -223,7 +223,7 @@ impl Fold {
                 self.slices(index, 0).filter(|&(block, ..)| self.worker(&first, block).0 != self.me)
             {
                 let data = self.folding.input.add(start);
-                workspace.rounds.writer.write(room.add(block * self.piece), data, len);
+                workspace.rounds.write(room.add(block * self.piece), data, len);
             }
             for (level, ((_, number), len)) in
                 levels.flat_map(|level| own(level).map(move |result| (level, result)))
@@ -236,7 +236,7 @@ impl Fold {
                     self.result_len(level, len)
                 };
                 let at = offset + self.results_at(level) + number * stride;
-                workspace.rounds.writer.write(room.add(at), from, len);
+                workspace.rounds.write(room.add(at), from, len);
             }
         }
     }
@@ -390,7 +390,7 @@ impl Machine for Fold {
         if is_read_by_others {
             let room = workspace.rounds.room(&group.segment, draft, len);
             // SAFETY: the task's buffers are valid, and the room is for `len` bytes.
-            unsafe { workspace.rounds.writer.write(room, self.folding.input.add(start), len) };
+            unsafe { workspace.rounds.write(room, self.folding.input.add(start), len) };
         }
     }
 

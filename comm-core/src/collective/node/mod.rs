@@ -59,6 +59,22 @@ impl Workspace {
         }
     }
 
+    /// Writes and posts a machine's round, and returns how many rounds it then has.
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        machine: &mut (impl Machine + ?Sized),
+        index: usize,
+        signature: Signature,
+        group: &Group,
+    ) -> usize {
+        let mut draft = Draft::new([0; _]);
+        machine.write(index, group, self, &mut draft);
+        self.rounds.post(&group.segment, signature.header(), &draft, signature.is_refused());
+        machine.after_post(index, self);
+        machine.rounds()
+    }
+
     /// Opens a round that is complete.
     #[inline(always)]
     pub(super) fn open<'a>(&mut self, group: &'a Group, signature: Signature) -> Result<Round<'a>> {
@@ -160,10 +176,7 @@ impl Cursor {
         loop {
             let can_write = self.written < machine.rounds().min(self.read + machine.lead());
             if can_write {
-                let mut draft = Draft::new([0; _]);
-                machine.write(self.written, group, workspace, &mut draft);
-                workspace.rounds.post(segment, signature.header(), &draft, signature.is_refused());
-                machine.after_post(self.written, workspace);
+                workspace.post(machine, self.written, signature, group);
                 self.written += 1;
             }
             if self.read < self.written

@@ -394,7 +394,7 @@ impl<const VARIES: bool> Machine for Mover<VARIES> {
                     #[inline(always)]
                     |peer, extent| unsafe {
                         if let Some(part) = extent.within(start, len) {
-                            workspace.rounds.writer.write(
+                            workspace.rounds.write(
                                 room.add(table_len + part.from),
                                 outgoing.add(part.to),
                                 part.len,
