@@ -424,6 +424,29 @@ fn a_future_times_out_as_a_wait_does() {
 }
 
 #[test]
+fn futures_that_time_out_together_each_name_their_own_rank() {
+    let (_deadline, over) = (Deadline::new("futures"), Barrier::new(3));
+    let outcome = Config::new().timeout(Duration::from_millis(200)).threads(3, |team| {
+        if team.rank() == 0 {
+            let start = |index: usize| team.start_recv::<u8>(1 + index % 2, 0);
+            let mut requests = (0..100).map(start).collect::<Result<Vec<_>>>()?;
+            let poll = |it: &mut Pending<_>| Pin::new(it).poll(&mut Context::from_waker(Waker::noop()));
+            let early = Vec::from_iter(requests.iter_mut().map(poll));
+            for (index, (early, request)) in early.into_iter().zip(requests).enumerate() {
+                assert!(early.is_pending());
+                let Err(unicomm::Error::Timeout { missing, .. }) = block_on(request).0 else {
+                    panic!("it ended")
+                };
+                assert_eq!(missing, [1 + index % 2]);
+            }
+        }
+        over.wait();
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
 fn a_future_times_out_while_others_come_and_go() {
     let over = Barrier::new(2);
     on_one_node_and_two(Config::new().timeout(Duration::from_millis(200)), |team| {
