@@ -109,6 +109,8 @@ fn quiet_vouches_for_no_put_to_an_array_of_a_failed_team() {
     let job = unicomm::Config::new().threads_on_nodes(&[0, 1], |world| {
         let team = world.duplicate()?;
         let array = team.alloc::<u8>(1)?;
+        // The revocation would fail a rank that is still allocating.
+        world.barrier()?;
         if world.rank() == 0 {
             (0..2).try_for_each(|_| world.put(array.at(1, 0), &[1]))?;
             team.revoke();

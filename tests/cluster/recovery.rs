@@ -117,9 +117,11 @@ fn a_team_is_shrunk_after_a_mismatch_and_agree_is_not_shrink() {
 
 #[test]
 fn revoking_ends_waits_for_ranks_that_are_well() {
+    // A revocation would fail the ranks that are still in a collective.
+    let have_allocated = Barrier::new(6);
     on_each_layout(|team| {
         let (me, flag) = (team.rank(), team.alloc_atomic::<u64>(1)?);
-        team.barrier()?;
+        have_allocated.wait();
         let outcome = match me {
             0 => team.recv(&mut [0_u8], 1, 0).map(drop),
             1 => team.recv(&mut [0_u8], 0, 0).map(drop),
@@ -336,7 +338,7 @@ fn watching_and_recovering_take_few_connections() {
         }
         assert_fails!(team.wait_until(flag.at(me, 0), Cmp::Eq, 1), PeerLost { rank: 17, .. });
         team = team.shrink()?;
-        // On a busy machine answers can pause, and a rank that reports then asks the nodes directly.
+        // On a busy machine a direct answer can overtake another, and a rank that reports then asks all nodes directly.
         let mut have_many = [usize::from(testing::counts(&team).contacts > NODES / 2)];
         team.all_reduce(&mut have_many, Op::Sum)?;
         assert!(team.size() == NODES - 1 && have_many[0] <= 4, "{have_many:?} ranks have many contacts");

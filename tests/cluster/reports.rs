@@ -9,19 +9,35 @@ use unicomm::{Cmp, Config, Error, Op, Result, Team};
 
 use crate::support::job::{Job, Outcome, report};
 use crate::support::run::Deadline;
-use crate::support::{assert_mentions, meet_outside};
+use crate::support::{assert_mentions, in_time, meet_outside};
 
 const WARN_AFTER: Duration = Duration::from_millis(600);
 const STDERR: &str = "CLUSTER_TEST_STDERR";
 
-/// Runs a job whose ranks call [`keep_stderr`], and returns the one report that it must make.
-fn only_report(job: &Job, ranks: usize, scenario: &str) -> (Outcome, String) {
-    let (file, after) = (tempfile::NamedTempFile::new().unwrap(), format!("{WARN_AFTER:?}"));
-    let outcome =
-        job.run(ranks, scenario, &[("UNICOMM_WARN_AFTER", &after), (STDERR, file.path().to_str().unwrap())]);
-    let stderr = std::fs::read_to_string(file).unwrap();
-    assert_eq!((outcome.status, stderr.matches("has waited").count()), (Some(0), 1), "{outcome:#?} {stderr}");
-    (outcome, stderr)
+/// Runs a job whose ranks call [`keep_stderr`], and gives `check` the one report that it must make.
+fn only_report(job: &Job, ranks: usize, scenario: &str, check: impl Fn(&Outcome, &str)) {
+    in_time(WARN_AFTER, |after| {
+        let (file, after) = (tempfile::NamedTempFile::new().unwrap(), format!("{}ms", after.as_millis()));
+        let outcome = job.run(
+            ranks,
+            scenario,
+            &[("UNICOMM_WARN_AFTER", &after), (STDERR, file.path().to_str().unwrap())],
+        );
+        let stderr = std::fs::read_to_string(file).unwrap();
+        assert_eq!(
+            (outcome.status, stderr.matches("has waited").count()),
+            (Some(0), 1),
+            "{outcome:#?} {stderr}"
+        );
+        check(&outcome, &stderr);
+    });
+}
+
+/// In a rank of such a job.
+fn warn_after() -> Duration {
+    Duration::from_millis(
+        std::env::var("UNICOMM_WARN_AFTER").unwrap().trim_end_matches("ms").parse().unwrap(),
+    )
 }
 
 fn keep_stderr() {
@@ -47,12 +63,12 @@ fn two_are_late(world: Team) -> Result<()> {
     match world.rank() {
         5 => {
             // Its own wait must not be the first to last.
-            sleep(WARN_AFTER / 2);
+            sleep(warn_after() / 2);
             (world.recv(&mut [0_u8], 6, 0)?, report(format_args!("recv {}", here!()))).1
         }
         6 => {
             await_report();
-            sleep(WARN_AFTER);
+            sleep(warn_after());
             world.send(&[0_u8], 5, 0)?;
         }
         _ => {}
@@ -74,13 +90,18 @@ fn one_report_names_the_late_ranks_on_any_node_and_what_they_do() {
         }
     });
     let check = |(ranks, layout)| {
-        let (outcome, stderr) = only_report(&job, ranks, layout);
-        let [all_reduce, recv] = outcome.reports()[..] else { panic!("{outcome:#?}") };
-        let doing = format!("rank 5 is in {recv}, waiting for rank 6");
-        let words =
-            [all_reduce, "for ranks 5-6, in the team of all 8 ranks", &doing, "rank 6 is outside unicomm"];
-        assert_mentions(&stderr, &words);
-        assert!(!stderr.contains("deadlock"), "{stderr}");
+        only_report(&job, ranks, layout, |outcome, stderr| {
+            let [all_reduce, recv] = outcome.reports()[..] else { panic!("{outcome:#?}") };
+            let doing = format!("rank 5 is in {recv}, waiting for rank 6");
+            let words = [
+                all_reduce,
+                "for ranks 5-6, in the team of all 8 ranks",
+                &doing,
+                "rank 6 is outside unicomm",
+            ];
+            assert_mentions(stderr, &words);
+            assert!(!stderr.contains("deadlock"), "{stderr}");
+        });
     };
     let jobs = [(8, ""), (1, "0 0 1 1 2 2 3 3"), (1, "0 1 2 3 4 5 6 7")];
     std::thread::scope(|threads| jobs.map(|job| drop(threads.spawn(move || check(job)))));
@@ -98,7 +119,7 @@ fn a_stopped_rank_is_named_and_ranks_that_come_later_add_no_report() {
         match world.rank() {
             0 => {
                 await_report();
-                sleep(WARN_AFTER * 3 / 2);
+                sleep(warn_after() * 3 / 2);
                 signal(libc::SIGCONT);
             }
             1 => await_text(&format!("/proc/{}/stat", process[0]), ") T "),
@@ -111,29 +132,34 @@ fn a_stopped_rank_is_named_and_ranks_that_come_later_add_no_report() {
         }
         team.barrier()
     });
-    let (outcome, stderr) = only_report(&job, 4, "");
-    let stopped = format!("rank 3 is stopped (rank 3 is process {} on ", outcome.reports()[0]);
-    assert_mentions(&stderr, &["on rank 1", "in a team of the job's ranks 1-3", &stopped]);
+    only_report(&job, 4, "", |outcome, stderr| {
+        let stopped = format!("rank 3 is stopped (rank 3 is process {} on ", outcome.reports()[0]);
+        assert_mentions(stderr, &["on rank 1", "in a team of the job's ranks 1-3", &stopped]);
+    });
 }
 
 #[test]
 fn a_timeout_names_the_late_rank_and_not_a_neighbour_in_the_tree() {
     let _deadline = Deadline::new("a timeout on several nodes");
-    let (begin, end, missing) = (Barrier::new(8), Barrier::new(8), Mutex::new(Vec::new()));
-    let job = |world: Team| {
-        begin.wait();
-        match (world.rank() != 5).then(|| world.barrier().unwrap_err()) {
-            Some(Error::Timeout { missing: ranks, .. }) => missing.lock().unwrap().push(ranks),
-            // A neighbour's time ran out first.
-            Some(error @ Error::PeerLost { .. }) => assert_mentions(&error.to_string(), &["for rank 5,"]),
-            other => assert!(other.is_none(), "{other:?}"),
-        }
-        meet_outside(&end)
-    };
-    let config = Config::new().timeout(Duration::from_millis(700));
-    config.threads_on_nodes(&[0, 0, 1, 1, 2, 2, 3, 3], job).unwrap();
-    let missing = missing.into_inner().unwrap();
-    assert!(missing.len() > 1 && missing.iter().all(|ranks| ranks == &[5]), "{missing:?}");
+    in_time(Duration::from_millis(700), |limit| {
+        let (begin, end, missing) = (Barrier::new(8), Barrier::new(8), Mutex::new(Vec::new()));
+        let job = |world: Team| {
+            begin.wait();
+            let error = (world.rank() != 5).then(|| world.barrier().unwrap_err());
+            end.wait();
+            match error {
+                Some(Error::Timeout { missing: ranks, .. }) => missing.lock().unwrap().push(ranks),
+                // A neighbour's time ran out first.
+                Some(error @ Error::PeerLost { .. }) => assert_mentions(&error.to_string(), &["for rank 5,"]),
+                other => assert!(other.is_none(), "{other:?}"),
+            }
+            Ok(())
+        };
+        let config = Config::new().timeout(limit);
+        config.threads_on_nodes(&[0, 0, 1, 1, 2, 2, 3, 3], job).unwrap();
+        let missing = missing.into_inner().unwrap();
+        assert!(missing.len() > 1 && missing.iter().all(|ranks| ranks == &[5]), "{missing:?}");
+    });
 }
 
 /// In both, ranks 0 and 2 name each other, but all goes on once rank 1 acts.
@@ -166,8 +192,7 @@ fn a_wait_that_a_slow_rank_will_end_is_not_called_a_deadlock() {
         Config::new().threads_on_nodes(&[0, 1, 2], |world| waits(world, scenario == ["scope"])).map(drop)
     });
     for scenario in ["scope", "any"] {
-        let (_, stderr) = only_report(&job, 1, scenario);
-        assert!(!stderr.contains("deadlock"), "{stderr}");
+        only_report(&job, 1, scenario, |_, stderr| assert!(!stderr.contains("deadlock"), "{stderr}"));
     }
 }
 
@@ -207,24 +232,32 @@ fn every_kind_of_wait_gives_the_line_of_its_call() {
         }),
     ];
     let _deadline = Deadline::new("waits that time out");
-    let check = |(name, wait): (&str, Wait)| {
+    let check = |(name, wait): (&str, Wait), limit| {
         let (given_up, seen) = (Barrier::new(2), Mutex::new(None));
         let body = |team: Team| {
             if team.rank() == 0 {
                 *seen.lock().unwrap() = Some(wait(team));
                 return meet_outside(&given_up);
             }
-            match name {
-                "wait_until" => team.alloc_atomic::<u64>(1).map(|_| _ = given_up.wait()),
-                "with_lock" => {
-                    team.with_lock(&team.alloc_lock()?, || team.barrier().map(|()| _ = given_up.wait()))
-                }
-                _ => meet_outside(&given_up),
-            }
+            // Also if its own calls time out, or rank 0 would wait for ever.
+            let has_stayed = std::cell::OnceCell::new();
+            let stay = || has_stayed.get_or_init(|| meet_outside(&given_up)).clone();
+            let stayed = match name {
+                "wait_until" => team.alloc_atomic::<u64>(1).and_then(|_flag| stay()),
+                "with_lock" => team
+                    .alloc_lock()
+                    .and_then(|lock| team.with_lock(&lock, || team.barrier().and_then(|()| stay()))),
+                _ => stay(),
+            };
+            stayed.or_else(|_| stay())
         };
-        _ = Config::new().timeout(Duration::from_millis(500)).threads(2, body);
+        _ = Config::new().timeout(limit).threads(2, body);
         let (result, line) = seen.into_inner().unwrap().unwrap().unwrap();
         assert_mentions(&assert_fails!(result, Timeout { .. }), &[&format!("{name} {line} on rank 0")]);
     };
-    std::thread::scope(|threads| waits.map(|wait| drop(threads.spawn(move || check(wait)))));
+    std::thread::scope(|threads| {
+        waits.map(|wait| {
+            drop(threads.spawn(move || in_time(Duration::from_millis(500), |limit| check(wait, limit))))
+        })
+    });
 }

@@ -9,7 +9,7 @@ use unicomm::{Choice, Cmp, Config, Error, Op, Result, Team};
 use crate::support::data::{assert_same, long, pattern};
 use crate::support::job::Job;
 use crate::support::run::{Deadline, Tuning, Way, run};
-use crate::support::{assert_mentions, dawdle, neighbours};
+use crate::support::{assert_mentions, dawdle, in_time, neighbours};
 
 #[test]
 fn a_timeout_names_the_ranks_that_are_missing() {
@@ -57,20 +57,26 @@ fn a_wait_on_a_flag_can_be_tried_again_after_a_timeout() {
 
 #[test]
 fn a_long_wait_is_reported_and_then_succeeds() {
-    let job = Job::of(|world, _| {
+    let job = Job::of(|world, words| {
         world.barrier()?;
         if world.rank() == 2 {
-            std::thread::sleep(Duration::from_millis(800));
+            std::thread::sleep(Duration::from_millis(words[0].parse().unwrap()));
         }
         world.all_reduce(&mut [0_u64], Op::Sum)?;
         world.finalize()
     });
-    let outcome = job.run(3, "", &[("UNICOMM_WARN_AFTER", "100ms"), ("UNICOMM_TIMEOUT", "")]);
-    assert_eq!(outcome.status, Some(0), "{outcome:#?}");
-    let names_the_rank = |line: &str| line.contains("all_reduce") && line.contains("rank 2");
-    assert!(outcome.stderr.lines().any(names_the_rank), "{outcome:#?}");
+    in_time(Duration::from_millis(800), |delay| {
+        let outcome = job.run(
+            3,
+            &delay.as_millis().to_string(),
+            &[("UNICOMM_WARN_AFTER", "100ms"), ("UNICOMM_TIMEOUT", "")],
+        );
+        assert_eq!(outcome.status, Some(0), "{outcome:#?}");
+        let names_the_rank = |line: &str| line.contains("all_reduce") && line.contains("rank 2");
+        assert!(outcome.stderr.lines().any(names_the_rank), "{outcome:#?}");
+    });
 
-    let outcome = job.run(3, "", &[]);
+    let outcome = job.run(3, "800", &[]);
     assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), ""), "a healthy job prints nothing");
 }
 

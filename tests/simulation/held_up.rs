@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use comm_core::internal::{self, Settings};
+use comm_core::internal::{self, Settings, testing};
 use unicomm::{Cmp, Error, Signal};
 
 use crate::DEADLINE;
@@ -56,4 +56,31 @@ fn a_peer_whose_data_is_on_its_way_is_not_called_silent() {
     let Err(error @ Error::Timeout { .. }) = &job.unwrap()[0] else { panic!("rank 0 did not time out") };
     let message = error.to_string();
     assert!(message.contains("held up behind data") && !message.contains("silent"), "{message}");
+}
+
+/// Rank 0 asks the upper half of the nodes by way of rank 8.
+#[test]
+fn questions_go_round_a_stopped_rank_but_not_round_a_slow_network() {
+    const NODES: usize = 16;
+    let (fabric, line) = (Fabric::new(NODES, 0), Barrier::new(NODES));
+    let settings = Settings { timeout: Some(Duration::from_millis(50)), ..Settings::default() };
+    let open = |wire_up: &internal::WireUp<'_>| Ok(fabric.open(wire_up.rank));
+    let job = internal::threads_on_nodes(&Vec::from_iter(0..NODES as u32), settings, open, |world| {
+        line.wait();
+        let found = (world.rank() == 0).then(|| {
+            let time_out = || world.probe::<u8>(None, None).unwrap_err().to_string();
+            let before = testing::counts(&world).contacts;
+            _ = (fabric.set_lock_step(true), time_out());
+            let new_contacts = testing::counts(&world).contacts - before;
+            _ = (fabric.set_lock_step(false), fabric.set_stopped(8, true));
+            // On a busy machine other answers may be late too.
+            let is_exact = (0..20).any(|_| time_out().contains("rank 8 is not heard from"));
+            fabric.set_stopped(8, false);
+            (new_contacts, is_exact)
+        });
+        line.wait();
+        Ok(found)
+    });
+    let found = job.unwrap()[0];
+    assert!(matches!(found, Some((1..=3, true))), "{found:?}");
 }

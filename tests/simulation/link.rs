@@ -37,6 +37,7 @@ struct Port {
     /// Readable when a frame is due.
     timer: OwnedFd,
     parcels: Mutex<Parcels>,
+    is_stopped: AtomicBool,
     polls_in_vain: AtomicU32,
     frames_with_data: AtomicU64,
     frames: AtomicU64,
@@ -45,8 +46,8 @@ struct Port {
 impl Port {
     fn new() -> Self {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC).unwrap();
-        let (parcels, polls_in_vain, frames_with_data, frames) = Default::default();
-        Self { timer, parcels, polls_in_vain, frames_with_data, frames }
+        let (parcels, is_stopped, polls_in_vain, frames_with_data, frames) = Default::default();
+        Self { timer, parcels, is_stopped, polls_in_vain, frames_with_data, frames }
     }
 
     fn set_timer(&self, parcels: &Parcels, now: Duration) {
@@ -92,6 +93,12 @@ impl Fabric {
     /// From now on frames are held until a [`step`](Self::step), or no longer.
     pub(crate) fn set_lock_step(&self, is_on: bool) {
         self.is_in_lock_step.store(is_on, SeqCst);
+        self.step();
+    }
+
+    /// The same for only the frames to `rank`.
+    pub(crate) fn set_stopped(&self, rank: usize, is_on: bool) {
+        self.ports[rank].is_stopped.store(is_on, SeqCst);
         self.step();
     }
 
@@ -164,7 +171,7 @@ impl Link for Simulated {
         *due = (fabric.began.elapsed() + Duration::from_micros(random.below(longest) as u64)).max(*due);
 
         let mut parcels = fabric.ports[to].parcels.lock().unwrap();
-        let is_held = fabric.is_in_lock_step.load(SeqCst);
+        let is_held = fabric.is_in_lock_step.load(SeqCst) || fabric.ports[to].is_stopped.load(SeqCst);
         let key = (if is_held { HELD } else { *due }, fabric.sent.fetch_add(1, SeqCst));
         parcels.insert(key, Parcel { from: self.rank, head: *head, body: copy });
         fabric.ports[to].set_timer(&parcels, fabric.began.elapsed());

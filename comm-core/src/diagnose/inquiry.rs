@@ -18,6 +18,10 @@ use crate::net::{Frame, Network, Token};
 const PATIENCE: [Duration; 2] = [Duration::from_millis(150), Duration::from_secs(1)];
 const STAND_INS: usize = 3;
 
+/// If the whole network is slow, many ranks inquire at once and none gets answers. So that they do not all connect to every node,
+/// only so many nodes are asked directly until one answers that way first.
+const MOST_TRIED: usize = 3;
+
 /// By rank in the job. `None` if its node has not answered.
 pub(super) type Accounts = BTreeMap<usize, Option<Account>>;
 
@@ -25,8 +29,10 @@ pub(super) type Accounts = BTreeMap<usize, Option<Account>>;
 pub(super) struct Inquiry<'a> {
     group: &'a Group,
     pub(super) purpose: Purpose,
-    /// The number under which answers are kept.
-    ticket: Option<(&'a Network, Token)>,
+    /// The numbers under which answers are kept: those by way of other nodes, and the direct ones.
+    ticket: Option<(&'a Network, [Token; 2])>,
+    /// How many more nodes may be asked directly.
+    tries_left: usize,
     /// When it is to begin, and then when it last asked a new node or had an answer.
     active_at: Instant,
     /// The nodes that have been asked, each with the ranks that have been directly.
@@ -36,15 +42,28 @@ pub(super) struct Inquiry<'a> {
 
 impl Drop for Inquiry<'_> {
     fn drop(&mut self) {
-        self.ticket.inspect(|(network, inquiry)| network.lock().close_inquiry(*inquiry));
+        self.ticket
+            .inspect(|(network, tokens)| tokens.iter().for_each(|&it| network.lock().close_inquiry(it)));
     }
 }
 
 impl<'a> Inquiry<'a> {
     pub(super) fn new(group: &'a Group, purpose: Purpose, delay: Duration) -> Self {
-        let ticket = group.job.network.as_deref().map(|network| (network, network.lock().open_inquiry()));
+        let ticket = group
+            .job
+            .network
+            .as_deref()
+            .map(|network| (network, [(); 2].map(|()| network.lock().open_inquiry())));
         let (asked, accounts) = Default::default();
-        Self { group, purpose, ticket, active_at: Instant::now() + delay, asked, accounts }
+        Self {
+            group,
+            purpose,
+            ticket,
+            tries_left: MOST_TRIED,
+            active_at: Instant::now() + delay,
+            asked,
+            accounts,
+        }
     }
 
     /// Asks about the `first` ranks, and those that they wait for in turn, up to `most` in all. Says whether there is no
@@ -53,10 +72,20 @@ impl<'a> Inquiry<'a> {
         if Instant::now() < self.active_at {
             return false;
         }
-        for account in self.ticket.iter().flat_map(|(network, inquiry)| network.lock().take_answers(*inquiry))
+        let answers = self.ticket.map(|(network, tokens)| {
+            let mut locked = network.lock();
+            tokens.map(|it| locked.take_answers(it))
+        });
+        let [routed, direct] = answers.unwrap_or_default();
+        for (account, is_direct) in
+            routed.into_iter().map(|it| (it, false)).chain(direct.into_iter().map(|it| (it, true)))
         {
+            let known = self.accounts.entry(account.rank as usize).or_default();
+            if is_direct && known.is_none() {
+                self.tries_left = usize::MAX;
+            }
             // A rank that has dropped the team knows less than one that has not.
-            let known = self.accounts.entry(account.rank as usize).or_default().get_or_insert(account);
+            let known = known.get_or_insert(account);
             (known.collectives, self.active_at) =
                 (known.collectives.min(account.collectives), Instant::now());
         }
@@ -68,7 +97,9 @@ impl<'a> Inquiry<'a> {
                 None => {}
             }
         }
-        wanted.iter().for_each(|(&node, ranks)| self.ask(node, ranks));
+        // Ranks that inquire together begin with different nodes.
+        let own = self.group.job.node_of(self.group.job.rank);
+        wanted.range(own..).chain(wanted.range(..own)).for_each(|(&node, ranks)| self.ask(node, ranks));
         wanted.is_empty() || self.active_at.elapsed() >= PATIENCE[1]
     }
 
@@ -87,20 +118,22 @@ impl<'a> Inquiry<'a> {
 
     /// The `wanted` ranks are on `node`. The first of them are asked first.
     fn ask(&mut self, node: u32, wanted: &[usize]) {
-        let Some((network, inquiry)) = self.ticket else { return };
+        let Some((network, [routed, direct])) = self.ticket else { return };
         let (from, team, purpose) = (self.group.job.rank as u64, self.group.name, self.purpose as u64);
-        let frame = |to: usize| Frame::Inquire { to: to as u64, from, inquiry, team, purpose };
+        let frame = |to: usize, inquiry| Frame::Inquire { to: to as u64, from, inquiry, team, purpose };
         let mut locked = network.lock();
         let Some(asked) = self.asked.get_mut(&node) else {
             (_, self.active_at) = (self.asked.insert(node, BTreeSet::new()), Instant::now());
-            return locked.route(wanted[0], frame(wanted[0]), Vec::new());
+            return locked.route(wanted[0], frame(wanted[0], routed), Vec::new());
         };
         asked.retain(|&rank| locked.is_left(rank));
         for rank in wanted.iter().copied().chain(network.placement.ranks_beside(wanted[0])) {
-            if self.active_at.elapsed() < PATIENCE[0] || asked.len() == STAND_INS {
+            let is_refused = asked.is_empty() && self.tries_left == 0;
+            if self.active_at.elapsed() < PATIENCE[0] || asked.len() == STAND_INS || is_refused {
                 break;
             } else if locked.is_left(rank) && asked.insert(rank) {
-                locked.tell(rank, frame(rank));
+                self.tries_left -= usize::from(asked.len() == 1);
+                locked.tell(rank, frame(rank, direct));
             }
         }
     }

@@ -69,7 +69,7 @@ pub(crate) fn new_watchdog<'a>(group: &'a Group) -> Box<dyn Watchdog + 'a> {
 impl Watchdog for Reporter<'_> {
     fn watch(&mut self, waiter: Waiter<'_>, lull: Lull, awaited: &Awaited) -> Result<()> {
         let (group, job, waited) = (self.group, &self.group.job, lull.waited);
-        if let Some(purpose) = self.new_purpose(waited, awaited) {
+        if let Some(purpose) = self.new_purpose(waiter, waited, awaited) {
             (self.inquiry, self.rounds) =
                 (Some(Inquiry::new(group, purpose, Duration::ZERO)), Rounds::default());
         }
@@ -168,9 +168,9 @@ impl<'a> Reporter<'a> {
     }
 
     /// What this wait is to begin an inquiry for now, if anything. A timeout takes the place of any other.
-    fn new_purpose(&mut self, waited: Duration, awaited: &Awaited) -> Option<Purpose> {
+    fn new_purpose(&mut self, waiter: Waiter<'_>, waited: Duration, awaited: &Awaited) -> Option<Purpose> {
         let (group, job, current) = (self.group, &self.group.job, self.inquiry.as_ref().map(|it| it.purpose));
-        let is_overdue = job.settings.timeout.is_some_and(|limit| waited >= limit);
+        let is_overdue = waiter.timeout().is_some_and(|limit| waited >= limit);
         if is_overdue || current.is_some() {
             return (is_overdue && current != Some(Purpose::Timeout)).then_some(Purpose::Timeout);
         }

@@ -171,6 +171,10 @@ impl Job {
         }
     }
 
+    pub(crate) fn has_bootstrap(&self) -> bool {
+        lock(&self.bootstrap).is_some()
+    }
+
     pub(crate) fn needs_every_rank(&self) -> bool {
         self.network.as_ref().is_some_and(|network| network.link_name == "mpi")
             || lock(&self.bootstrap).as_ref().is_some_and(|bootstrap| bootstrap.needs_every_rank())

@@ -179,6 +179,12 @@ impl<'a> Waiter<'a> {
         self.drive_until(look, || Awaited::Voters(voters()))
     }
 
+    /// Ranks that are threads all come to `init` or say why not, so only a busy machine could make that time out.
+    pub(crate) fn timeout(self) -> Option<Duration> {
+        let job = &self.group.job;
+        job.settings.timeout.filter(|_| self.operation != "init" || job.has_bootstrap())
+    }
+
     /// Drives this thread's operations once, and returns the state of the awaited thing and whether
     /// anything else moved.
     fn turn(self, look: &mut dyn FnMut() -> Step<()>) -> (Step<()>, bool) {
@@ -257,7 +263,7 @@ impl<'a> Waiter<'a> {
             // The neighbours in a collective time out together, and each should say whom that is due to.
             let is_timing_out = matches!(missing, Awaited::Collective(..))
                 && group.span.is_some()
-                && group.job.settings.timeout.is_some_and(|limit| since(clocks.began) >= limit);
+                && self.timeout().is_some_and(|limit| since(clocks.began) >= limit);
             if let Some(verdict) = self.hopeless(&missing).filter(|verdict| !(is_timing_out && verdict.may_be_a_timeout())) && self.catch_up()
                 // A rank may have done its part and left since the list was made.
                 && self.hopeless(&awaited()) == Some(verdict)

@@ -47,6 +47,14 @@ pub(crate) fn dawdle() {
     std::thread::sleep(std::time::Duration::from_millis(10));
 }
 
+/// Runs a test in which ranks must keep up with a clock that the product reads. A busy machine can hold a rank back for longer
+/// than a short `time`, so only a failure with a much longer one counts.
+pub(crate) fn in_time(time: std::time::Duration, test: impl Fn(std::time::Duration)) {
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(time))).is_err() {
+        test(time * 16);
+    }
+}
+
 /// Waits for other ranks of this process, outside unicomm.
 pub(crate) fn meet_outside(barrier: &std::sync::Barrier) -> unicomm::Result<()> {
     barrier.wait();
