@@ -146,8 +146,8 @@ pub mod blas {
 #[cfg(any(feature = "cuda", feature = "hip"))]
 pub mod gpu {
     pub use comm_gpu::{
-        Array, Device, DeviceInfo, Flags, Gpu, HEADER, KernelArray, KernelTeam, LiveHandle, Module, Number,
-        Remote, RemoteFlag, Slice, Stream, Symmetric, Vendor, devices, live_handles,
+        Array, Device, DeviceInfo, Flags, Gpu, Group, HEADER, KernelArray, KernelTeam, LiveHandle, Module,
+        Number, Registration, Remote, RemoteFlag, Slice, Stream, Symmetric, Vendor, devices, live_handles,
     };
 }
 

@@ -17,10 +17,10 @@ mod staging;
 mod team;
 mod tracker;
 
-pub use collective::Number;
+pub use collective::{Group, Number};
 pub use device::{Device, devices};
 pub use driver::{DeviceInfo, Vendor};
-pub use heap::{Flags, KernelArray, Remote, RemoteFlag, Symmetric};
+pub use heap::{Flags, KernelArray, Registration, Remote, RemoteFlag, Symmetric};
 pub use kernels::HEADER;
 pub use local::{Array, Slice, Stream};
 pub use team::{Gpu, KernelTeam, Module};

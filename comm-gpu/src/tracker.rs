@@ -138,6 +138,11 @@ impl<H: Copy> Tracked<H> {
         self.raw
     }
 
+    /// Takes it off the list of live handles, since it is no leak.
+    pub(crate) fn unlist(&self) {
+        register().alive.remove(&self.id);
+    }
+
     /// Frees it now, to learn whether that worked. A handle that could not be freed stays counted.
     pub fn free(mut self) -> Result<()> {
         self.free_once()

@@ -1,6 +1,5 @@
 //! A team as the threads of a back end see it, when they wait for its ranks by other means.
 
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -52,13 +51,8 @@ impl Watch {
     }
 
     /// Starts to follow a wait of this team that no thread of the host is in.
-    pub fn long_wait(
-        &self,
-        operation: &'static str,
-        line: Option<&'static Location<'static>>,
-    ) -> LongWait<'_> {
+    pub fn long_wait(&self, operation: &'static str) -> LongWait<'_> {
         let context = Context::new(self.group.clone());
-        context.access.line.set(line);
         LongWait { watchdog: new_watchdog(&self.group), context, operation, began: None }
     }
 
@@ -82,6 +76,12 @@ impl Watch {
         self.group.any_departure().map_or(Ok(()), |departure| Err(self.group.lose(operation, departure)))
     }
 
+    /// Whether a member is known to have failed the team with a mismatch.
+    pub fn has_disagreed(&self) -> bool {
+        let causes = [self.group.departure_of(self.group.rank), self.group.first_failure(false)];
+        causes.iter().flatten().any(|cause| cause.exit_state == ExitState::Disagreed)
+    }
+
     /// Fails the team. A rank that another team of the same ranks has lost is passed on as the cause.
     pub fn fail(&self, error: Error) {
         match error {
@@ -89,6 +89,7 @@ impl Watch {
                 let failed = Departure { rank, exit_state: ExitState::Failed };
                 self.group.lose("a call", self.group.departure_of(rank).unwrap_or(failed))
             }
+            Error::Mismatch { .. } => self.group.disagree(error),
             error => self.group.fail(error),
         };
     }

@@ -11,6 +11,7 @@ use super::deadlock::{self, Rounds, Scene, Standing};
 use super::findings::{doings, headline, missing};
 use super::inquiry::{Accounts, Inquiry};
 use crate::base::error::list_ranks;
+use crate::base::exit_state::ExitState;
 use crate::base::report::warn;
 use crate::base::seqlock::Text;
 use crate::base::status::{Account, Deadlock, Purpose, Waiting};
@@ -273,7 +274,7 @@ impl Waiter<'_> {
         detail += ", longer than UNICOMM_TIMEOUT allows";
         doings(group, &missing, accounts).iter().for_each(|line| detail += &format!("; {line}"));
         let error = Error::timeout(waited, missing, detail);
-        group.note_own_error(&error);
+        group.note_own_error(&error, ExitState::Failed);
         error
     }
 }

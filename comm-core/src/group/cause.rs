@@ -48,8 +48,8 @@ impl Job {
 
 impl Group {
     /// Keeps an error that began on this rank for those who will lose the rank because of it.
-    pub(crate) fn note_own_error(&self, error: &Error) {
-        let own = self.without_history(Departure { rank: self.rank, exit_state: ExitState::Failed });
+    pub(crate) fn note_own_error(&self, error: &Error, exit_state: ExitState) {
+        let own = self.without_history(Departure { rank: self.rank, exit_state });
         self.note(error, LastError { text: Text::new(error), ..own });
     }
 
@@ -163,7 +163,7 @@ impl Group {
     pub(crate) fn fail_in_deadlock(&self, call: &str, chain: impl std::fmt::Display) -> Error {
         let detail = format!("{call} on rank {} is in a deadlock: {chain}", self.job.rank);
         let error = Error::Deadlock { detail };
-        self.note_own_error(&error);
+        self.note_own_error(&error, ExitState::Failed);
         self.close(error.clone(), Departure { rank: self.rank, exit_state: ExitState::Deadlocked });
         error
     }

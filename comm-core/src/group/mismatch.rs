@@ -114,8 +114,12 @@ impl Group {
         ));
         let mut sites = Vec::from_iter(is_last.then_some((other, refusal.site)));
         sites.insert(usize::from(is_last && other < self.rank), (self.rank, Text::new(site)));
-        let error = with_sites(error, sites);
-        self.note_own_error(&error);
+        self.disagree(with_sites(error, sites))
+    }
+
+    /// Fails the team with a mismatch that the other ranks may not see for themselves.
+    pub(crate) fn disagree(&self, error: Error) -> Error {
+        self.note_own_error(&error, ExitState::Disagreed);
         self.close(error, Departure { rank: self.rank, exit_state: ExitState::Disagreed })
     }
 }

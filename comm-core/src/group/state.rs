@@ -201,7 +201,7 @@ impl Group {
 
     /// Fails the team for a reason of this rank's own.
     pub(crate) fn fail(&self, error: Error) -> Error {
-        self.note_own_error(&error);
+        self.note_own_error(&error, ExitState::Failed);
         self.fail_quietly(error)
     }
 

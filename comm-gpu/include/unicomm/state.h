@@ -15,6 +15,7 @@ enum class Fault : u32 {
     Mismatch,     // Another rank made a different collective call, or a bad one.
     NoContext,    // Every context is in use.
     NoAtomics,    // The link to the rank's GPU is not known to carry atomics.
+    Overlap,      // Two of the host's collectives ran at once. Users' kernels never get it.
 };
 
 // True if the call succeeded.
@@ -35,6 +36,7 @@ struct Team {
     u32 size;
     u32 local_rank;
     u32 local_size;
+    u64 own;
     u64 work;
     u64 peers;
     u64 status;
@@ -83,6 +85,7 @@ struct Status {
     u64 orders;
     u64 fault;
     u64 has_long_waits;
+    u64 spoilt;
 };
 
 // The bits of `orders`. Its upper half is the host's clock, in milliseconds.
@@ -101,38 +104,26 @@ struct Requests {
     u64 posted, served, lock;
 };
 
-constexpr u64 ONE_SHOT_BYTES = 64 << 10;
-constexpr u64 MOST_BLOCKS = 128;
 constexpr u64 CONTEXTS = 256;
 
-// A work space starts with what only its owner touches.
+// What only this rank's kernels touch.
 struct Own {
-    u64 failed;                // Set once a wait has given up. After that this rank signals nothing.
-    u64 updating;              // Held by the thread that speaks for this rank in a lock between ranks.
-    u64 rounds;                // How many barriers the collectives of users' kernels have had.
+    u64 failed;    // Set once a wait has given up, or the team has ended. The rank then signals nothing.
+    u64 updating;  // Held by the thread that speaks for this rank in a lock between ranks.
+    u64 rounds;    // How many barriers the collectives of users' kernels have had.
     u64 taken[CONTEXTS / 64];  // The free list of contexts, a bit for each.
     u64 touched[CONTEXTS];     // For each context, the ranks modulo 64 that it has yet to flush.
 };
-constexpr u64 OWN_BYTES = 4096;
-static_assert(sizeof(Own) <= OWN_BYTES, "the flags would overlap the owner's state");
 
-// Then come rows with a word for each sender: a row of flags for each block of the library's kernels, one
-// for users' kernels, two that take turns to hold the signatures of the latter's calls, and the rank's lock.
-constexpr u64 USER_ROW = MOST_BLOCKS;
-constexpr u64 SIGNATURE_ROW = USER_ROW + 1;
-constexpr u64 LOCK_ROW = SIGNATURE_ROW + 2;
-constexpr u64 ROWS = LOCK_ROW + 1;
+// A work space has rows with a word for each sender: the flags of the collectives of users' kernels, two that
+// take turns to hold their signatures, and the rank's lock.
+constexpr u64 USER_ROW = 0, SIGNATURE_ROW = 1, LOCK_ROW = 3, ROWS = 4;
 
 UNICOMM_INLINE u64* word_in(u64 work, u32 size, u64 row, u32 sender) {
-    return reinterpret_cast<u64*>(work + OWN_BYTES) + row * size + sender;
+    return reinterpret_cast<u64*>(work) + row * size + sender;
 }
 
-// The packets of one-shot all-reduces are last: two halves that take turns, with a slot for each sender.
-UNICOMM_DEVICE constexpr u64 slot_offset(u64 size, u64 half, u64 sender) {
-    return OWN_BYTES + (ROWS * size * 8 + 127) / 128 * 128 + (half * size + sender) * 2 * ONE_SHOT_BYTES;
-}
-
-UNICOMM_INLINE Own* own(const Team& team) { return reinterpret_cast<Own*>(team.work); }
+UNICOMM_INLINE Own* own(const Team& team) { return reinterpret_cast<Own*>(team.own); }
 UNICOMM_INLINE Status* status(const Team& team) { return reinterpret_cast<Status*>(team.status); }
 UNICOMM_INLINE Peer peer(const Team& team, u32 rank) {
     return reinterpret_cast<const Peer*>(team.peers)[rank];
@@ -151,7 +142,7 @@ UNICOMM_INLINE T* part_of(const Array<T>& array, u32 rank) {
 }
 
 UNICOMM_INLINE bool fails_the_team(Fault fault) {
-    return fault == Fault::Aborted || fault == Fault::Mismatch;
+    return fault == Fault::Aborted || fault == Fault::Mismatch || fault == Fault::Overlap;
 }
 
 // Tells the host, unless it has yet to read an earlier fault that is as grave. Not every bus carries atomic
@@ -162,6 +153,7 @@ UNICOMM_INLINE Fault report(const Team& team, Fault fault, u32 rank) {
     if (earlier == Fault::None || (fails_the_team(fault) && !fails_the_team(earlier))) {
         store_word(word, u64(fault) << 32 | rank);
     }
+    if (fails_the_team(fault)) store_word(&status(team)->spoilt, load_word(&status(team)->spoilt) + 1);
     return fault;
 }
 

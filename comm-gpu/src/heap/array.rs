@@ -74,8 +74,8 @@ impl Gpu {
     }
 
     fn take<T: Pod>(&self, call: Call, len: usize) -> Result<Symmetric<T>> {
-        let (bytes, _) =
-            self.announce(Signature::of::<T>(call, len), None, bytes_of::<T>(call.name(), len))?;
+        let bytes =
+            self.begin_on_host(call, Signature::of::<T>(call, len), bytes_of::<T>(call.name(), len))?;
         self.health.enter(Operation::Alloc, bytes)?;
         let site =
             Site { team: &self.team, peers: &self.peers, control: &self.control, settle: &|| self.settle() };

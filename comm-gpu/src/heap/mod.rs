@@ -3,6 +3,7 @@
 //! All ranks make the same decisions in the same order, so each keeps its own lists of free and taken blocks.
 
 mod array;
+mod registration;
 mod segment;
 
 use std::collections::BTreeMap;
@@ -14,13 +15,16 @@ use comm_core::{Error, Op, Result, Team};
 
 pub(crate) use self::array::Place;
 pub use self::array::{Flags, KernelArray, Remote, RemoteFlag, Symmetric};
+use self::registration::Registered;
+pub use self::registration::Registration;
 use self::segment::{Hold, Segment};
+use crate::Stream;
 use crate::driver::{Address, Memory};
-use crate::local::{Horizon, RECLAIM_LIMIT, Span, is_idle};
+use crate::kernels::Offer;
+use crate::local::{Allocation, Horizon, RECLAIM_LIMIT, Span, is_idle};
 use crate::team::agreement::{agree, on_all};
 use crate::team::peers::{Peers, Route};
 use crate::tracker::lock;
-use crate::{Stream, kernels};
 
 const ALIGNMENT: usize = 256;
 /// Drivers put smaller allocations in one page of this size, and a handle would expose all of it.
@@ -76,22 +80,12 @@ impl Directory {
         (offset.checked_add(bytes)? <= segment.own.bytes()).then_some((segment, span))
     }
 
-    /// The location of some of this rank's memory, if that is in the heap.
-    pub(crate) fn locate(&self, span: Span) -> Option<Location> {
-        lock(&self.0).iter().enumerate().find_map(|(number, segment)| {
-            let own = &segment.as_ref()?.own;
-            let offset = span.start.checked_sub(own.start())? as usize;
-            (offset + span.bytes <= own.bytes()).then(|| location(number, offset))
-        })
-    }
-
-    /// The bytes from a location, as kernels take them.
-    pub(crate) fn view(&self, location: Location, bytes: usize) -> Option<kernels::Array> {
-        let (number, offset) = split(location);
-        Some(kernels::Array {
-            bases: self.get(number)?.table.start(),
-            offset: offset as u64,
-            len: bytes as u64,
+    /// Where the other ranks have mapped some of this rank's memory, if that is in the heap.
+    fn offer(&self, span: Span) -> Option<Offer> {
+        lock(&self.0).iter().flatten().find_map(|segment| {
+            let offset = span.start.checked_sub(segment.own.start())?;
+            let bases = segment.table.start() + ((segment.bases.len() + 1) * size_of::<Address>()) as u64;
+            (offset as usize + span.bytes <= segment.own.bytes()).then_some(Offer { bases, offset })
         })
     }
 }
@@ -152,6 +146,11 @@ pub(crate) struct Heap {
     directory: Arc<Directory>,
     free: BTreeMap<Location, usize>,
     taken: BTreeMap<Location, (usize, Arc<OnceLock<Horizon>>)>,
+    /// The program's own buffers, by the count of registrations at each.
+    registered: BTreeMap<usize, Registered>,
+    registrations: usize,
+    /// The zeroed tables of buffers that are no longer registered, which graphs may still read.
+    old_tables: Vec<Arc<Allocation>>,
 }
 
 impl Heap {
@@ -176,6 +175,9 @@ impl Heap {
             directory: Arc::default(),
             free: BTreeMap::new(),
             taken: BTreeMap::new(),
+            registered: BTreeMap::new(),
+            registrations: 0,
+            old_tables: Vec::new(),
             hold,
             flag_memory,
         };
@@ -310,12 +312,14 @@ impl Heap {
     }
 
     /// Closes all of this rank's mappings, which no queued work uses.
-    pub(crate) fn close(&self) -> Result<()> {
+    pub(crate) fn close(&mut self) -> Result<()> {
+        self.registered.values_mut().try_for_each(Registered::close)?;
         self.directory.all().iter().try_for_each(|(_, segment)| segment.close())
     }
 
     /// Notes that every rank has done so.
-    pub(crate) fn set_free(&self) {
+    pub(crate) fn set_free(&mut self) {
+        self.registered.values_mut().for_each(Registered::set_free);
         self.directory.all().iter().for_each(|(_, segment)| segment.set_free());
     }
 }

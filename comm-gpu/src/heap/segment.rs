@@ -35,7 +35,7 @@ pub(crate) struct Segment {
     pub(super) memory: Memory,
     /// Each rank's allocation as it is mapped here, or 0.
     pub(crate) bases: Vec<Address>,
-    /// The same in device memory, for kernels, and then the `name`.
+    /// The same in device memory, for kernels. Then come the `name`, and where each rank has mapped this one's.
     pub(super) table: Allocation,
     /// Its address on rank 0, which tells it from the team's other segments on every rank.
     name: Address,
@@ -45,12 +45,53 @@ pub(crate) struct Segment {
     hold: Option<Arc<Hold>>,
 }
 
+/// What a rank tells the others of an allocation that they should map.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Offer {
+pub(super) struct Export {
     handle: IpcHandle,
     is_exported: u64,
     base: Address,
+}
+
+impl Export {
+    /// It has a handle if it is `for_processes`, unless the driver refuses with the error that comes with it.
+    ///
+    /// # Safety
+    ///
+    /// `base` begins an allocation of the device, which is freed only once the others have closed their mappings.
+    pub(super) unsafe fn new(device: &Device, base: Address, for_processes: bool) -> (Self, Result<()>) {
+        // SAFETY: the caller's promise.
+        let handle = for_processes.then(|| device.enter().and_then(|driver| unsafe { driver.export(base) }));
+        match handle.transpose() {
+            Ok(Some(handle)) => (Self { handle, is_exported: 1, base }, Ok(())),
+            outcome => (Self { base, ..Self::zeroed() }, outcome.map(drop)),
+        }
+    }
+
+    /// Gives the allocation's address here, or 0 if it cannot be reached.
+    pub(super) fn map(
+        &self,
+        device: &Device,
+        route: Route,
+        hold: &Arc<Hold>,
+        imports: &mut Vec<Tracked<Address>>,
+    ) -> Result<Address> {
+        match route {
+            Route::Direct => return Ok(self.base),
+            Route::Mapped if self.is_exported != 0 => {}
+            _ => return Ok(0),
+        }
+        // SAFETY: the exporter is another process, which frees only once all have closed.
+        let base = unsafe { device.enter()?.import(&self.handle) }?;
+        // A mapping that cannot be closed is held until the process ends.
+        let hold = ManuallyDrop::new(hold.clone());
+        imports.push(Tracked::new(device, "IPC mapping", base, move |driver, base| {
+            // SAFETY: the tracker calls this once, after the work that uses the mapping.
+            unsafe { driver.close(base) }.map(|()| drop(ManuallyDrop::into_inner(hold)))
+        }));
+        Ok(base)
+    }
 }
 
 impl Segment {
@@ -61,22 +102,15 @@ impl Segment {
         hold: &Arc<Hold>,
         device: &Device,
         (bytes, memory): (usize, Memory),
-    ) -> Result<(Self, Vec<Offer>, Result<()>)> {
+    ) -> Result<(Self, Vec<Export>, Result<()>)> {
         let local = || {
             let own = Allocation::new(device, bytes, memory)?;
-            Ok((own, Allocation::new(device, (team.size() + 1) * size_of::<Address>(), Memory::Device)?))
+            Ok((own, Allocation::new(device, (2 * team.size() + 1) * size_of::<Address>(), Memory::Device)?))
         };
         let (own, table) = agree(team, CALL, local())?;
-        let handle = match peers.by(Route::Mapped).next() {
-            // SAFETY: that is the base of a live allocation.
-            Some(_) => device.enter().and_then(|driver| unsafe { driver.export(own.start()) }),
-            None => Ok(IpcHandle::zeroed()),
-        };
-        let offer = Offer {
-            handle: handle.clone().unwrap_or(IpcHandle::zeroed()),
-            is_exported: handle.is_ok().into(),
-            base: own.start(),
-        };
+        // SAFETY: a segment that is lent is freed only when the lease is over.
+        let (offer, exported) =
+            unsafe { Export::new(device, own.start(), peers.by(Route::Mapped).next().is_some()) };
         let mut segment = Self {
             name: 0,
             own,
@@ -89,35 +123,21 @@ impl Segment {
         };
         let offers = gather(team, offer)?;
         segment.name = offers[0].base;
-        Ok((segment, offers, handle.map(drop)))
+        Ok((segment, offers, exported))
     }
 
     /// Maps one rank's allocation, if that rank has exported it.
-    pub(super) fn map(&mut self, rank: usize, route: Route, offer: &Offer) -> Result<()> {
-        let device = self.own.device();
-        self.bases[rank] = match route {
-            Route::Direct => offer.base,
-            Route::Staged => 0,
-            Route::Mapped if offer.is_exported == 0 => 0,
-            Route::Mapped => {
-                // SAFETY: the exporter is another process, which frees only once all have closed.
-                let base = unsafe { device.enter()?.import(&offer.handle) }?;
-                // A mapping that cannot be closed is held until the process ends.
-                let hold = ManuallyDrop::new(self.hold.clone());
-                let import = Tracked::new(device, "IPC mapping", base, move |driver, base| {
-                    // SAFETY: the tracker calls this once, after the work that uses the mapping.
-                    unsafe { driver.close(base) }.map(|()| drop(ManuallyDrop::into_inner(hold)))
-                });
-                lock(&self.imports).push(import);
-                base
-            }
-        };
+    pub(super) fn map(&mut self, rank: usize, route: Route, offer: &Export) -> Result<()> {
+        let hold = self.hold.as_ref().expect("it is taken only on drop");
+        self.bases[rank] = offer.map(self.own.device(), route, hold, &mut lock(&self.imports))?;
         Ok(())
     }
 
     /// Completes the segment if `mapped` is a success on every rank, and otherwise frees it. Collective.
     pub(super) fn complete(self, team: &Team, control: &Stream, mapped: Result<()>) -> Result<Self> {
-        let table = [&self.bases[..], &[self.name]].concat();
+        let mut theirs = vec![0; team.size()];
+        team.all_to_all(&self.bases, &mut theirs)?;
+        let table = [&self.bases[..], &[self.name], &theirs].concat();
         let outcome = agree(team, CALL, mapped.and_then(|()| control.set_up(&self.table, &table)));
         if outcome.is_err() && agree(team, CALL, self.close()).is_ok() {
             self.set_free();

@@ -1,18 +1,26 @@
-//! The structures and numbers that the host shares with device code.
+//! The structures that the host shares with device code.
 //!
 //! Each has a twin of the same name in `include/unicomm/state.h` or `kernels/arguments.h`, and the tests
 //! have a C++ compiler compare the two. Device addresses are `u64`.
 
 use bytemuck::{Pod, Zeroable};
 
+use super::numbers::*;
+
 /// Defines structures without padding, and lists their layouts for the comparison.
 macro_rules! mirrored {
     ($($(#[$about:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {
         $(
             $(#[$about])*
-            #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+            #[derive(Clone, Copy, Debug, Pod, Zeroable)]
             #[repr(C)]
             pub struct $name { $($(#[$doc])* pub $field: $type,)* }
+
+            impl Default for $name {
+                fn default() -> Self {
+                    Self::zeroed()
+                }
+            }
         )*
 
         /// C++ conditions that hold if the twins are laid out as these are.
@@ -44,7 +52,9 @@ mirrored! {
         local_rank: u32,
         /// How many those are.
         local_size: u32,
-        /// This rank's work space: [`work_bytes`] of zeroed memory that peers can map.
+        /// Its [`Own`], zeroed, in device memory.
+        own: u64,
+        /// Its work space: [`work_bytes`] of zeroed memory that peers can map.
         work: u64,
         /// A [`Peer`] for each rank, this one included, in device memory.
         peers: u64,
@@ -79,6 +89,22 @@ mirrored! {
         fault: u64,
         /// 1 if a word for some rank has been written.
         has_long_waits: u64,
+        /// It grows whenever a kernel leaves work undone because the team has failed or ended.
+        spoilt: u64,
+    }
+
+    /// What only a rank's own kernels touch.
+    struct Own {
+        /// Not 0 once a wait has given up or the team has ended. The rank then signals nothing.
+        failed: u64,
+        /// Held by the thread that speaks for this rank in a lock between ranks.
+        updating: u64,
+        /// How many barriers the collectives of users' kernels have had.
+        rounds: u64,
+        /// A bit for each context that is in use.
+        taken: [u64; CONTEXTS / 64],
+        /// For each context, the ranks modulo 64 that it has yet to flush.
+        touched: [u64; CONTEXTS],
     }
 
     /// The head of a ring of [`REQUEST_SLOTS`] [`PutSignal`]s in pinned memory, which kernels carry out in order.
@@ -102,66 +128,278 @@ mirrored! {
         len: u64,
     }
 
-    /// The arguments of [`Kernel::OneShot`](super::Kernel::OneShot).
-    struct OneShot {
-        /// Every rank must be mapped, and [`ONE_SHOT_LEVELS`] limits their number.
-        team: Team,
-        /// Counts this team's one-shot calls from 1.
-        epoch: u64,
-        /// Any memory of this device, aligned for the element.
+    /// How to fold.
+    struct Arithmetic {
+        /// The [`Element`] of the operands.
+        operand: u32,
+        /// That of the result. It is the same, except that sums and products go between halves and `f32`.
+        result: u32,
+        /// An [`operator`] other than `Avg`.
+        op: u32,
+        /// What a sum of floats is divided by.
+        divisor: u32,
+    }
+
+    /// What a rank tells the others of a call.
+    struct Record {
+        /// The host's signature. The others' must be equal.
+        signature: [u64; 3],
+        /// The number of the collective in its team, or 0 for a message. The others' must be equal.
+        sequence: u64,
+        /// Who made the call.
+        rank: u64,
+        /// Where the reader has mapped the rank's input, or 0 if it comes through the bounce space. Kernels set it.
         input: u64,
-        /// Likewise. It may equal `input`.
+        /// The call's place in the program, as text.
+        site: [u64; 20],
+    }
+
+    /// The records of the first calls that a rank's kernels found to differ, in pinned memory.
+    struct Evidence {
+        /// How many there are. It is written last.
+        count: u64,
+        /// 1 for those of a send and its receive, and 0 for those of a collective.
+        is_message: u64,
+        /// For a collective, each member's.
+        records: [Record; MOST_MEMBERS],
+    }
+
+    /// How to reach one member of a clique.
+    struct Member {
+        /// Its [`flag_bytes`] of zeroed memory, as mapped here.
+        flags: u64,
+        /// Its bounce space: two halves, and then two slots for each member and lane.
+        bounce: u64,
+        /// Its [`Peer::flush`].
+        flush: u64,
+        /// Its rank in the team.
+        rank: u64,
+    }
+
+    /// Some ranks that have all mapped each other.
+    struct Clique {
+        /// A [`Member`] for each, in device memory.
+        members: u64,
+        /// This rank's [`State`], zeroed.
+        state: u64,
+        /// This rank's [`Evidence`].
+        evidence: u64,
+        /// The length of a half, a multiple of [`VECTOR`].
+        half_bytes: u64,
+        /// Likewise of a slot.
+        slot_bytes: u64,
+        /// This rank's number among the members.
+        index: u32,
+        /// How many those are, at most [`MOST_MEMBERS`].
+        size: u32,
+    }
+
+    /// What every call of a clique has. A rank's calls must run one after another.
+    struct Turn {
+        /// Its `peers` and `work` are not read.
+        team: Team,
+        /// The ranks that take part.
+        clique: Clique,
+        /// It is not 0, and no other call of this rank has it.
+        number: u64,
+        /// 1 to store the number at the start of this rank's flags when the call is over.
+        publishes: u64,
+        /// What the others are told.
+        record: Record,
+    }
+
+    /// Where other ranks have mapped a buffer.
+    struct Offer {
+        /// 0, or a table in device memory: for each rank, the address there of the buffer's allocation.
+        bases: u64,
+        /// The bytes from there to the buffer.
+        offset: u64,
+    }
+
+    /// The arguments of [`Kernel::Collective`](super::Kernel::Collective).
+    struct Collective {
+        /// The call.
+        turn: Turn,
+        /// What this rank gives, or 0.
+        input: u64,
+        /// Where its result goes, or 0.
         output: u64,
-        /// From one element to [`ONE_SHOT_BYTES`].
-        bytes: u64,
-        /// An [`Element`].
-        element: u32,
-        /// An [`operator`].
-        op: u32,
+        /// The input, if the others should read it there. To be folded, its blocks must begin at whole vectors.
+        offer: Offer,
+        /// The length of an input.
+        total: u64,
+        /// The length of a block. The input's last ones may be cut short.
+        block: u64,
+        /// The length of a piece of a block, a multiple of [`VECTOR`]. Those of all blocks fit a half.
+        stride: u64,
+        /// The first step of this launch, from 0.
+        first_step: u32,
+        /// Its last, up to `barriers`.
+        last_step: u32,
+        /// The call's rounds: one more than its pieces, or 1 for a single piece that is neither offered nor relayed.
+        barriers: u32,
+        /// The only member that gives, or [`EVERY_MEMBER`].
+        root: u32,
+        /// 1 if the input has a block for each member.
+        splits: u32,
+        /// 1 if each member passes what it makes of its block on to all.
+        relays: u32,
+        /// 1 if the members' blocks are folded.
+        folds: u32,
+        /// Padding.
+        unused: u32,
+        /// How they are.
+        how: Arithmetic,
     }
 
-    /// The arguments of [`Kernel::TwoShot`](super::Kernel::TwoShot).
-    struct TwoShot {
-        /// Every rank must be mapped.
-        team: Team,
-        /// Counts this team's two-shot and barrier calls together, from 1.
-        epoch: u64,
-        /// Its `len` is not read.
-        input: Array,
-        /// Likewise. It may equal `input`.
-        output: Array,
-        /// The length of each.
+    /// A send or a receive within a clique.
+    struct Message {
+        /// Its buffer.
+        address: u64,
+        /// The length of that.
         bytes: u64,
-        /// An [`Element`].
-        element: u32,
-        /// An [`operator`].
-        op: u32,
+        /// Where the receiver may read a send's buffer.
+        offer: Offer,
+        /// It takes the place of the call's in the [`Record`].
+        signature: [u64; 3],
+        /// The other side.
+        member: u32,
+        /// 1 for a send.
+        is_send: u32,
+        /// The first of the items that carry the messages with this member and direction.
+        first_item: u32,
+        /// How many those are: the most [`lanes_for`] any of them.
+        items: u32,
     }
 
-    /// The arguments of [`Kernel::Barrier`](super::Kernel::Barrier).
-    struct Barrier {
-        /// Every rank must be mapped.
+    /// The arguments of [`Kernel::Messages`](super::Kernel::Messages).
+    struct Messages {
+        /// The call.
+        turn: Turn,
+        /// How many messages there are. They are sorted by their items.
+        count: u32,
+        /// How many of them are in the [`State`] already.
+        spilled: u32,
+        /// The items of all.
+        items: u32,
+        /// 1 if all members make the call, and compare it.
+        is_collective: u32,
+        /// The other messages.
+        last: [Message; INLINE_MESSAGES],
+    }
+
+    /// The arguments of [`Kernel::Spill`](super::Kernel::Spill).
+    struct Spill {
+        /// Only its `own` is read.
         team: Team,
-        /// Counts this team's two-shot and barrier calls together, from 1.
-        epoch: u64,
+        /// A place among the [`State::messages`].
+        to: u64,
+        /// What goes there.
+        messages: [Message; INLINE_MESSAGES],
+    }
+
+    /// Where a block is in the bounce space.
+    struct Place {
+        /// In strides.
+        position: u32,
+        /// The member from whom it is unpacked.
+        member: u32,
+    }
+
+    /// The arguments of [`Kernel::Pack`](super::Kernel::Pack).
+    struct Pack {
+        /// The first block.
+        vector: u64,
+        /// The bytes from there past which nothing is copied.
+        total: u64,
+        /// The bytes from one block to the next.
+        pitch: u64,
+        /// The bytes that are copied of each.
+        width: u64,
+        /// A [`Place`] for each block, in device memory.
+        places: u64,
+        /// How many blocks there are.
+        count: u64,
+        /// The [`Clique::members`].
+        members: u64,
+        /// Where position 0 is in a bounce space.
+        offset: u64,
+        /// The bytes from one position to the next.
+        stride: u64,
+        /// This rank's number among the members.
+        member: u32,
+        /// 0 to copy the blocks to this rank's bounce space, and 1 to fill them from the members'.
+        unpacks: u32,
     }
 
     /// The arguments of [`Kernel::Fold`](super::Kernel::Fold).
     struct Fold {
-        /// The operands in order, aligned for the element, if they fit here.
-        inputs: [u64; FOLD_INPUTS],
-        /// Otherwise they are the ranks' parts of this. Its `len` is not read.
-        array: Array,
-        /// How many operands there are, from 1 to 4,096.
+        /// An address for each operand, in device memory.
+        sources: u64,
+        /// The bytes from there to the operand, which begins at a whole vector and is read in whole ones.
+        offset: u64,
+        /// How many operands there are, from 1 to [`MOST_MEMBERS`].
         count: u64,
-        /// It may equal one of the inputs.
+        /// It may equal an operand whose elements are as long.
         output: u64,
-        /// The length of each.
+        /// The length of an operand.
         bytes: u64,
-        /// An [`Element`].
-        element: u32,
-        /// An [`operator`].
-        op: u32,
+        /// How to fold them.
+        how: Arithmetic,
+    }
+
+    /// The arguments of [`Kernel::Copy`](super::Kernel::Copy).
+    struct Copy {
+        /// Its `peers` is not read.
+        team: Team,
+        /// Where the data goes, with any alignment.
+        to: u64,
+        /// Where it comes from.
+        from: u64,
+        /// Its length.
+        bytes: u64,
+    }
+
+    /// A rank's end of one lane to and from another member. It is among the rank's flags.
+    struct Channel {
+        /// The chunks that the other has sent.
+        posted_by_peer: u64,
+        /// The chunks that the other has received.
+        taken_by_peer: u64,
+        /// Those that this rank has sent.
+        posted: u64,
+        /// Those that this rank has received.
+        taken: u64,
+        /// The other's present send.
+        header: Record,
+        /// The other's receive, if that differs from this rank's send.
+        refusal: Record,
+    }
+
+    /// How far an item of a group is.
+    struct Cursor {
+        /// Its present message.
+        message: u32,
+        /// The next chunk of that.
+        chunk: u32,
+    }
+
+    /// What a rank's kernels in a clique keep for themselves.
+    struct State {
+        /// The rounds of the calls that are over.
+        rounds: u64,
+        /// The [`Turn::number`] of the call that is running, or 0.
+        owner: u64,
+        /// How many of its blocks are done.
+        tickets: u64,
+        /// 1 once a block has begun to write the [`Evidence`].
+        has_evidence: u64,
+        /// The operands of each block's fold.
+        sources: [[u64; MOST_MEMBERS]; MOST_BLOCKS],
+        /// One for each item of a group.
+        cursors: [Cursor; 2 * MOST_MEMBERS * LANES],
+        /// The group's messages.
+        messages: [Message; MOST_MESSAGES],
     }
 
     /// The arguments of [`Kernel::PutSignal`](super::Kernel::PutSignal).
@@ -209,141 +447,5 @@ impl PutSignal {
             comm_core::Signal::Set(value) => Self { flag, value, add: 0, ..self },
             _ => self,
         }
-    }
-}
-
-/// Makes every spin give up.
-pub const ORDER_ABORT: u64 = 1;
-
-/// Makes every spin serve the device's [`Requests`], even in a single thread.
-pub const ORDER_SERVE: u64 = 2;
-
-/// How many [`Requests`] can be pending.
-pub const REQUEST_SLOTS: usize = 64;
-
-/// The longest vector of a one-shot all-reduce.
-pub const ONE_SHOT_BYTES: usize = 64 << 10;
-
-/// A one-shot all-reduce takes up to two to this power of ranks. Each level costs registers.
-pub const ONE_SHOT_LEVELS: usize = 6;
-
-/// The most blocks of a two-shot all-reduce, each of which has its own flags.
-pub const MOST_BLOCKS: usize = 128;
-
-/// The most threads in a block of any of the library's kernels.
-pub const MOST_THREADS: usize = 512;
-
-/// The most operands that a fold takes by their addresses.
-pub const FOLD_INPUTS: usize = 8;
-
-/// How many contexts a rank's kernels can have at once.
-pub const CONTEXTS: usize = 256;
-
-/// The bytes with which a work space begins, which only its owner touches.
-const OWN_BYTES: usize = 4096;
-
-/// Where in the work space of a team of `ranks` the lock is under which that rank's flags change.
-pub const fn lock_row(ranks: usize) -> usize {
-    OWN_BYTES + (MOST_BLOCKS + 3) * ranks * 8
-}
-
-/// The size of each rank's work space in a team of `ranks`: its own state, the flags and the packets.
-pub const fn work_bytes(ranks: usize) -> usize {
-    OWN_BYTES + ((MOST_BLOCKS + 4) * ranks * 8).next_multiple_of(128) + 2 * ranks * 2 * ONE_SHOT_BYTES
-}
-
-/// The types that kernels reduce.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-#[allow(missing_docs, reason = "each is named after its type")]
-pub enum Element {
-    U8,
-    I8,
-    U16,
-    I16,
-    U32,
-    I32,
-    U64,
-    I64,
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
-
-/// The number of an operator in device code, if it has one.
-pub fn operator(op: comm_core::Op) -> Option<u32> {
-    use comm_core::Op::{And, Max, Min, Or, Prod, Sum, Xor};
-    [Sum, Prod, Min, Max, And, Or, Xor].iter().position(|&known| known == op).map(|at| at as u32)
-}
-
-/// The number of a comparison in device code, if it has one.
-pub fn comparison(cmp: comm_core::Cmp) -> Option<u64> {
-    use comm_core::Cmp::{Eq, Ge, Gt, Le, Lt, Ne};
-    [Eq, Ne, Lt, Le, Gt, Ge].iter().position(|&known| known == cmp).map(|at| at as u64)
-}
-
-/// Why a call in a kernel failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Fault {
-    /// A spin gave up, because the host raised the abort flag or an earlier one had given up.
-    Aborted = 1,
-    /// A rank is not in the team.
-    NoSuchRank,
-    /// A rank's memory is not mapped here.
-    Unmapped,
-    /// An access goes past the end of an array.
-    OutOfRange,
-    /// A bad operator, stride or pointer, memory that overlaps, or a wait on another rank's flag.
-    BadArgument,
-    /// A context was used that had not been created, or was destroyed.
-    BadContext,
-    /// Another rank made a different collective call, or a bad one.
-    Mismatch,
-    /// Every context of the rank is in use.
-    NoContext,
-    /// An atomic was aimed at a rank whose link is not known to carry atomics.
-    NoAtomics,
-}
-
-impl Fault {
-    /// The fault in [`Status::fault`], and the rank that the call was aimed at or waited for.
-    pub fn decode(word: u64) -> Option<(Self, usize)> {
-        use Fault::*;
-        let all = [
-            Aborted,
-            NoSuchRank,
-            Unmapped,
-            OutOfRange,
-            BadArgument,
-            BadContext,
-            Mismatch,
-            NoContext,
-            NoAtomics,
-        ];
-        all.into_iter().find(|&fault| fault as u64 == word >> 32).map(|fault| (fault, word as u32 as usize))
-    }
-}
-
-impl std::fmt::Display for Fault {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Aborted => "gave up a wait",
-            Self::NoSuchRank => "named a rank that is not in the team",
-            Self::Unmapped => "named a rank whose memory is not mapped",
-            Self::OutOfRange => "went past the end of an array",
-            Self::BadArgument => {
-                "used a bad operator, stride or pointer, memory that overlaps, or another rank's flag in a wait"
-            }
-            Self::BadContext => "used a context that it had not created",
-            Self::NoContext => return write!(f, "asked for a context while all {CONTEXTS} were in use"),
-            Self::NoAtomics => {
-                "used an atomic on a GPU to which there are no atomics, or which the rank cannot see (signals work there)"
-            }
-            Self::Mismatch => {
-                "made a collective call that another rank made differently, or with a bad argument"
-            }
-        })
     }
 }

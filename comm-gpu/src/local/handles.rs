@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use comm_core::{BackendErrorKind, Error, Result};
@@ -9,7 +10,7 @@ use comm_core::{BackendErrorKind, Error, Result};
 use super::{Stream, reclaim, retire, retire_when, sweep};
 use crate::Device;
 use crate::driver::{Address, Memory, RawEvent, RawFunction, RawModule};
-use crate::tracker::Tracked;
+use crate::tracker::{Tracked, lock};
 
 /// Memory from the driver, which is freed once it has been dropped and the device is idle.
 #[derive(Debug)]
@@ -87,13 +88,44 @@ impl Allocation {
 
     /// Gives it up, to be freed only once `is_unmapped` says that no other process has it open.
     pub(crate) fn free_when(&mut self, is_unmapped: impl Fn() -> bool + Send + 'static) {
-        retire_when(&self.device, self.handle.take(), is_unmapped);
+        let start = self.start;
+        if let Some(handle) = self.handle.take() {
+            retire_when(&self.device, handle, move || is_unmapped() && !lock(&LOANS).contains_key(&start));
+        }
+    }
+
+    /// Notes that it is kept on purpose until the process ends.
+    pub(crate) fn unlist(&self) {
+        self.handle.iter().for_each(Tracked::unlist);
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        retire(&self.device, self.handle.take());
+        self.free_when(|| true);
+    }
+}
+
+/// How many loans each allocation has, by its start.
+static LOANS: Mutex<BTreeMap<Address, usize>> = Mutex::new(BTreeMap::new());
+
+/// Keeps the [`Allocation`] that starts at an address from being freed, if there is one.
+#[derive(Debug)]
+pub(crate) struct Loan(Address);
+
+impl Loan {
+    pub(crate) fn new(start: Address) -> Self {
+        *lock(&LOANS).entry(start).or_default() += 1;
+        Self(start)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let mut loans = lock(&LOANS);
+        if let Some(count @ 2..) = loans.remove(&self.0) {
+            loans.insert(self.0, count - 1);
+        }
     }
 }
 
@@ -179,6 +211,11 @@ impl Loaded {
 
     pub(crate) fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Notes that it is kept on purpose until the process ends.
+    pub(crate) fn unlist(&self) {
+        self.handle.iter().for_each(Tracked::unlist);
     }
 }
 

@@ -9,6 +9,7 @@ mod transfer;
 
 pub(crate) use array::bytes_of;
 pub use array::{Array, Slice, Span};
+pub(crate) use handles::Loan;
 pub use handles::{Allocation, Event, Loaded};
 pub use retire::retire;
 pub(crate) use retire::{

@@ -12,7 +12,7 @@ use super::{Activity, Span, retire, sweep};
 use crate::Device;
 use crate::driver::RawStream;
 use crate::pause::Pause;
-use crate::team::{Health, PerDevice};
+use crate::team::{Health, PerDevice, Replays};
 use crate::tracker::{Tracked, lock};
 
 /// A queue of work on one GPU. Work on one stream runs in order, and different streams may overlap.
@@ -27,6 +27,8 @@ struct Inner {
     activity: Arc<Activity>,
     /// The teams that have queued work on it.
     teams: Mutex<Vec<Arc<Health>>>,
+    /// It is there if the program has the stream, and so may replay graphs on it.
+    replays: Option<Replays>,
     bounce: Mutex<Option<Bounce>>,
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -35,29 +37,35 @@ struct Inner {
 const PER_THREAD: RawStream = RawStream(2);
 
 pub(crate) const CAPTURED: &str =
-    "a stream is being captured into a graph, whose replays would be wrong; end the capture first";
+    "it cannot be done while a stream is being captured into a graph; end the capture first";
 
 impl Device {
     /// Makes a stream, which does not wait for the vendor's default stream. The driver may first wait for the
     /// whole device.
     #[track_caller]
     pub fn stream(&self) -> Result<Stream> {
-        self.new_stream(false)
+        self.new_stream(false, true)
     }
 
     /// A stream for this crate's own work, which the program's must not hold up.
     #[track_caller]
     pub(crate) fn urgent_stream(&self) -> Result<Stream> {
-        self.new_stream(true)
+        self.new_stream(true, false)
+    }
+
+    /// A stream for this crate's own work that waits for other ranks.
+    #[track_caller]
+    pub(crate) fn own_stream(&self) -> Result<Stream> {
+        self.new_stream(false, false)
     }
 
     #[track_caller]
-    fn new_stream(&self, is_urgent: bool) -> Result<Stream> {
+    fn new_stream(&self, is_urgent: bool, is_programs: bool) -> Result<Stream> {
         let raw = self.enter()?.create_stream(is_urgent)?;
         // SAFETY: the tracker calls this once, and the driver lets queued work finish.
         let owner = Tracked::new(self, "stream", raw, |driver, raw| unsafe { driver.destroy_stream(raw) });
         // SAFETY: its owner keeps it.
-        unsafe { self.wrap(raw, owner, !is_urgent) }
+        unsafe { self.wrap(raw, owner, is_programs) }
     }
 
     /// Uses the program's own `CUstream` or `hipStream_t`. Null is the default stream. A stream of another
@@ -132,6 +140,7 @@ impl Device {
             // SAFETY: `Inner` ends the activity before it drops the owner.
             activity: unsafe { Activity::begin(self, raw, is_programs) },
             teams: Mutex::default(),
+            replays: is_programs.then(|| Replays::new(self)),
             bounce: Mutex::default(),
             owner: Some(Box::new(owner)),
         }));
@@ -181,6 +190,13 @@ impl Stream {
         }
     }
 
+    /// The capture that takes the stream's work, if it is being captured into a graph.
+    #[inline]
+    pub(crate) fn capture(&self) -> Result<Option<u64>> {
+        // SAFETY: the stream is alive, and of this device.
+        self.heed(self.device().enter().and_then(|driver| unsafe { driver.capture_of(self.raw()) }))
+    }
+
     /// Passes an outcome on. If that is a driver's error after which the device runs nothing more, every team on the
     /// device fails, so that their peers do not wait for it.
     #[doc(hidden)]
@@ -208,14 +224,16 @@ impl Stream {
             pause.rest();
         }
         teams.first().inspect(|team| team.count_wait(pause.waited()));
-        teams.iter().try_for_each(|team| {
+        let of_replays = self.0.replays.as_ref().map_or(Ok(()), |replays| replays.check(self.device()));
+        let of_teams = teams.iter().try_for_each(|team| {
             let outcome = team.verdict();
             if outcome.is_err() && team.has_failed() {
                 // The stream stays usable for other work.
                 lock(&self.0.teams).retain(|other| !Arc::ptr_eq(other, team));
             }
             outcome
-        })
+        });
+        of_teams.and(of_replays)
     }
 
     #[doc(hidden)]

@@ -56,7 +56,6 @@ impl Stream {
         if to.overlaps(from) {
             return Err(Error::invalid("copy", "the source and the destination overlap"));
         }
-        self.refuse_capture("copy")?;
         // SAFETY: both are views of this device's memory.
         self.heed(unsafe { self.copy_raw(to.start, from.start, to.bytes) })
     }
@@ -124,6 +123,12 @@ impl Stream {
             Ok(())
         })?;
         self.synchronize()
+    }
+
+    /// Makes a table in device memory, and waits.
+    pub(crate) fn table<T: Pod>(&self, entries: &[T]) -> Result<Allocation> {
+        let table = Allocation::new(self.device(), size_of_val(entries), Memory::Device)?;
+        self.set_up(&table, entries).map(|()| table)
     }
 
     /// Fills a table that this crate has allocated, and waits.

@@ -96,7 +96,7 @@ fn start(team: &Team, watch: &Watch, device: &Device, nccl: Nccl) -> Result<Comm
     let communicator = agree(team, NEW, Communicator::begin(nccl, device, id, team.rank(), team.size()))?;
 
     // NCCL waits for ever for a rank that has died or failed. These rounds find both.
-    let (began, mut long_wait) = (Instant::now(), watch.long_wait("the start of NCCL", None));
+    let (began, mut long_wait) = (Instant::now(), watch.long_wait("the start of NCCL"));
     loop {
         let is_ready = agree(team, NEW, communicator.is_ready("the start"))?;
         let all = gather(team, u8::from(is_ready))?;

@@ -1,39 +1,22 @@
-//! The request handler: has this rank's GPU carry out other ranks' puts and gets, without calling the driver.
+//! The request handler: has this rank's GPU carry out other ranks' puts and gets.
 
 use std::sync::Arc;
-use std::thread::Thread;
 
 use comm_core::{Error, Result, Team};
 
+use super::Requester;
 use super::request::{DATA, Request};
-use crate::Device;
-use crate::driver::{Address, Memory};
+use crate::driver::Address;
 use crate::heap::{Directory, Location};
-use crate::kernels::{self, PutSignal};
-use crate::local::{Allocation, Span};
-use crate::pause::Pause;
+use crate::kernels::PutSignal;
+use crate::local::Span;
 use crate::team::stream_state::{PIECE, SLOTS};
-use crate::team::{Health, PerDevice};
-
-/// Kernels copy this many bytes at a time between addresses that are aligned alike.
-const WIDEST_UNIT: u64 = 16;
-const BUFFER: usize = PIECE + 256;
 
 pub(crate) struct Handler {
-    pub(crate) health: Arc<Health>,
-    pub(crate) per_device: Arc<PerDevice>,
-    pub(crate) directory: Arc<Directory>,
-    pub(crate) team: kernels::Team,
+    pub(super) requester: Requester,
+    directory: Arc<Directory>,
     /// The lock under which this rank's flags change, or 0.
-    pub(crate) lock: Address,
-    /// From [`Handler::allocate`]. It must outlast the launcher thread.
-    pub(crate) buffers: Arc<Allocation>,
-    pub(crate) launcher: Thread,
-    pub(crate) progress: Progress,
-}
-
-#[derive(Default)]
-pub(crate) struct Progress {
+    lock: Address,
     /// The ring's count at which each buffer is free again, and at which all requests so far are done.
     free_at: [u64; SLOTS],
     last: u64,
@@ -41,8 +24,8 @@ pub(crate) struct Progress {
 }
 
 impl Handler {
-    pub(crate) fn allocate(device: &Device) -> Result<Allocation> {
-        Allocation::new(device, SLOTS * BUFFER, Memory::Pinned)
+    pub(crate) fn new(requester: Requester, directory: Arc<Directory>, lock: Address) -> Self {
+        Self { requester, directory, lock, free_at: [0; SLOTS], last: 0, turn: 0 }
     }
 
     /// Receives the data of a put, and posts its copy and its signal.
@@ -66,53 +49,30 @@ impl Handler {
     /// sent: puts take the other buffers meanwhile.
     pub(super) fn get(&mut self, from: usize, request: &Request) -> Result<Span> {
         let span = self.resolve(from, request.location, request.bytes)?;
-        let to = self.buffer(0, span);
+        let to = self.requester.buffer(0, span);
         if span.bytes > 0 {
             self.post(PutSignal { to, from: span.start, bytes: span.bytes as u64, ..PutSignal::default() })?;
         }
-        self.await_count(self.progress.last).map(|()| Span { start: to, ..span })
+        self.requester.await_count(self.last).map(|()| Span { start: to, ..span })
     }
 
     fn resolve(&self, from: usize, location: Location, bytes: usize) -> Result<Span> {
-        let span = self.directory.resolve(self.team.rank as usize, location, bytes);
+        let span = self.directory.resolve(self.requester.team.rank as usize, location, bytes);
         span.filter(|_| bytes <= PIECE)
             .ok_or_else(|| Error::unusable(format!("rank {from} named GPU memory that is not in the heap")))
     }
 
-    /// The place in a buffer that is aligned like `other`.
-    fn buffer(&self, index: usize, other: Span) -> Address {
-        self.buffers.start() + (index * BUFFER) as u64 + other.start % WIDEST_UNIT
-    }
-
     /// Waits for the next buffer for a put. The first is kept for gets.
     fn next_buffer(&mut self, other: Span) -> Result<Address> {
-        self.progress.turn = self.progress.turn % (SLOTS - 1) + 1;
-        self.await_count(self.progress.free_at[self.progress.turn])?;
-        Ok(self.buffer(self.progress.turn, other))
+        self.turn = self.turn % (SLOTS - 1) + 1;
+        self.requester.await_count(self.free_at[self.turn])?;
+        Ok(self.requester.buffer(self.turn, other))
     }
 
     fn post(&mut self, request: PutSignal) -> Result<()> {
-        let request = PutSignal { team: self.team, ..request };
         // SAFETY: it names this rank's heap and the buffers. Neither is freed while the ring has requests.
-        let count = self.wait(|| unsafe { self.per_device.requests.post(&request) })?;
-        self.launcher.unpark();
-        (self.progress.last, self.progress.free_at[self.progress.turn]) = (count, count);
+        self.last = unsafe { self.requester.post(request) }?;
+        self.free_at[self.turn] = self.last;
         Ok(())
-    }
-
-    fn await_count(&self, count: u64) -> Result<()> {
-        self.wait(|| (self.per_device.requests.served() >= count).then_some(()))
-    }
-
-    fn wait<R>(&self, look: impl Fn() -> Option<R>) -> Result<R> {
-        let mut pause = Pause::new();
-        loop {
-            if let Some(found) = look() {
-                return Ok(found);
-            }
-            self.health.check()?;
-            self.launcher.unpark();
-            pause.rest();
-        }
     }
 }

@@ -4,10 +4,11 @@
 //! of the host, which hands it back when it has been sent or answered. Several steps are under way at
 //! once, so the copies overlap the traffic. Neither of those threads calls the driver.
 
-mod collectives;
+mod exchange;
 mod handler;
 mod proxy;
 mod request;
+mod requester;
 mod ring;
 
 use std::sync::Arc;
@@ -16,12 +17,12 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use comm_core::internal::Watch;
 use comm_core::{Result, Signal, Team};
 
-pub(crate) use self::collectives::{HostCollectives, OnHost};
+pub(crate) use self::exchange::{Exchange, Work};
 pub(crate) use self::handler::Handler;
 use self::proxy::{Command, Proxy};
 use self::request::Request;
+pub(crate) use self::requester::Requester;
 pub(crate) use self::ring::RequestRing;
-use crate::driver::Address;
 use crate::heap::Place;
 use crate::local::Span;
 use crate::team::service::{Service, Stop};
@@ -69,7 +70,7 @@ pub(crate) struct Staging(Worker<Command>);
 
 impl Staging {
     pub(crate) fn start(team: Team, handler: Handler) -> Result<Self> {
-        let health = handler.health.clone();
+        let health = handler.requester.health.clone();
         Worker::start("unicomm proxy", team, &health, |team, health, queue, stop| {
             Proxy::new(team, health, handler, queue).run(stop)
         })
@@ -105,41 +106,25 @@ impl Staging {
     }
 
     pub(crate) fn get(&self, call: &Submission<'_>, from: Place, into: Span) -> Result<()> {
-        let ask = |at: usize| {
-            let request = Request::get(from.location + at as u64, into.part(at, PIECE).bytes);
-            Ok(self.0.send(call, call.begin_step(|_| Ok(()))?, Command::To(from.rank, request)))
-        };
-        pipeline(call, into.bytes, PIECE, ask, |at, slot| {
-            let part = into.part(at, PIECE);
-            // SAFETY: as in `put`.
-            unsafe { call.stream.copy_raw(part.start, slot, part.bytes) }
-        })
+        // As many steps are under way as there are slots.
+        let (count, mut steps) = (into.bytes.div_ceil(PIECE), [0; SLOTS]);
+        for index in 0..count + SLOTS {
+            let (part, step) = (|index| into.part(index * PIECE, PIECE), &mut steps[index % SLOTS]);
+            if let Some(part) = index.checked_sub(SLOTS).map(part) {
+                call.await_step(*step)?;
+                // SAFETY: as in `put`.
+                unsafe { call.stream.copy_raw(part.start, call.state.incoming(*step), part.bytes) }?;
+            }
+            if index < count {
+                let request = Request::get(from.location + (index * PIECE) as u64, part(index).bytes);
+                *step = self.0.send(call, call.begin_step(|_| Ok(()))?, Command::To(from.rank, request));
+            }
+        }
+        Ok(())
     }
 
     /// Queues a step that is done once all puts that streams have handed over by then have landed.
     pub(crate) fn flush(&self, call: &Submission<'_>) -> Result<usize> {
-        Ok(self.0.send(call, call.begin_step(|_| Ok(()))?, Command::Flush))
+        Ok(self.0.send(call, call.begin_bare_step()?, Command::Flush))
     }
-}
-
-/// Begins a step for each `stride` of `bytes`, and has the stream `take` what comes back from each, with
-/// as many steps under way as there are slots.
-fn pipeline(
-    call: &Submission<'_>,
-    bytes: usize,
-    stride: usize,
-    begin: impl Fn(usize) -> Result<usize>,
-    take: impl Fn(usize, Address) -> Result<()>,
-) -> Result<()> {
-    let (count, mut steps) = (bytes.div_ceil(stride), [0; SLOTS]);
-    for index in 0..count + SLOTS {
-        if let Some(earlier) = index.checked_sub(SLOTS) {
-            call.await_step(steps[index % SLOTS])?;
-            take(earlier * stride, call.state.incoming(steps[index % SLOTS]))?;
-        }
-        if index < count {
-            steps[index % SLOTS] = begin(index * stride)?;
-        }
-    }
-    Ok(())
 }

@@ -6,10 +6,10 @@ use bytemuck::{Pod, Zeroable};
 use comm_core::{Error, Result, Signal};
 
 use super::Gpu;
-use crate::driver::{Address, Launch, RawFunction};
-use crate::kernels::{self, Kernel, PutSignal};
-use crate::local::{Loaded, hold_frees};
-use crate::{Device, Stream};
+use crate::Stream;
+use crate::driver::{Address, Launch, Memory, RawFunction};
+use crate::kernels::{self, Kernel, Own, PutSignal};
+use crate::local::{Allocation, Loaded, Span, hold_frees};
 
 /// This crate's kernels on one device, and the team that they serve.
 #[derive(Debug)]
@@ -18,16 +18,28 @@ pub(crate) struct Kernels {
     /// Whether streams can store to and sleep on a word by themselves.
     pub(super) has_stream_values: bool,
     functions: Vec<RawFunction>,
-    _module: Loaded,
+    module: Loaded,
+    own: Allocation,
 }
 
 impl Kernels {
-    pub(super) fn load(device: &Device) -> Result<Self> {
+    /// It leaves all of the team but `own` to be filled in.
+    pub(super) fn load(control: &Stream) -> Result<Self> {
+        let device = control.device();
+        let own = Allocation::new(device, size_of::<Own>(), Memory::FineGrained)?;
+        control.zero(Span { start: own.start(), bytes: own.bytes() })?;
         let module = Loaded::new(device, kernels::PTX, kernels::SOURCE)?;
         let functions =
             Kernel::ALL.iter().map(|kernel| module.function(kernel.name())).collect::<Result<_>>()?;
         let has_stream_values = device.driver().has_stream_values(device.number())?;
-        Ok(Self { team: Zeroable::zeroed(), has_stream_values, functions, _module: module })
+        let team = kernels::Team { own: own.start(), ..Default::default() };
+        Ok(Self { team, has_stream_values, functions, module, own })
+    }
+
+    /// Notes that they are kept on purpose until the process ends.
+    pub(super) fn unlist(&self) {
+        self.module.unlist();
+        self.own.unlist();
     }
 
     /// # Safety
@@ -115,7 +127,7 @@ impl Gpu {
     /// the team's failures and those kernels' faults.
     pub fn kernel_team(&self, stream: &Stream) -> Result<KernelTeam> {
         self.health.check()?;
-        self.state_of("kernel_team", stream).map(|_| KernelTeam(self.kernels.team))
+        self.attach("kernel_team", stream).map(|_| KernelTeam(self.kernels.team))
     }
 
     /// Loads kernels. On HIP it compiles `source`, which can include `unicomm.h`. On CUDA it takes `ptx`, or
@@ -148,7 +160,7 @@ impl Gpu {
         stream: &Stream,
     ) -> Result<()> {
         self.health.check()?;
-        self.state_of("launch", stream)?;
+        self.attach("launch", stream)?;
         if *module.0.device() != self.device {
             let detail = format!("the module is on {}, not on {}", module.0.device(), self.device);
             return Err(Error::invalid("launch", detail));

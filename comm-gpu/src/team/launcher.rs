@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use comm_core::{Cmp, Result};
 
 use super::service::Stop;
-use super::stream_state::{Condition, StreamStates};
+use super::stream_state::{Condition, Marked, StreamStates};
 use super::{Health, Kernels, PerDevice};
 use crate::Stream;
 use crate::heap::Directory;
@@ -40,8 +40,9 @@ pub(super) struct Launcher {
     pub(super) directory: Arc<Directory>,
     pub(super) busy_since: Arc<BusySince>,
     pub(super) stream: Stream,
-    /// A pinned word, into which it reads flags.
-    pub(super) word: Allocation,
+    /// The ranks of this one's clique, and a pinned word for each, into which it reads flags.
+    pub(super) members: Vec<usize>,
+    pub(super) words: Allocation,
 }
 
 impl Launcher {
@@ -60,7 +61,7 @@ impl Launcher {
     }
 
     fn work(&self, stop: &Stop) -> Result<()> {
-        let mut pause = Pause::new();
+        let (mut pause, mut sleeping) = (Pause::new(), None);
         while !stop.load(Relaxed) {
             if self.per_device.requests.is_pending() {
                 self.complete(stop, || self.serve())?;
@@ -68,11 +69,17 @@ impl Launcher {
             }
             let states = self.states.used();
             for state in &states {
-                if let Some((number, until)) = state.awaited_flag()
-                    && self.holds(until, stop)?
-                {
+                let Some((Marked { number, wait, .. }, until)) = state.awaited_flag() else { continue };
+                let missing = self.missing(until, stop)?;
+                if missing.is_empty() {
                     state.open_flag_gate(number);
                     pause = Pause::new();
+                } else if let Condition::Arrivals(_) = until {
+                    // A team has only one such wait at a time.
+                    let this = (Arc::as_ptr(state), number);
+                    sleeping.take_if(|(other, _)| *other != this);
+                    let (_, since) = sleeping.get_or_insert((this, Instant::now()));
+                    self.health.note_long_wait(wait.number(), since.elapsed(), missing);
                 }
             }
             if states.iter().any(|state| state.has_closed_flag_gate()) {
@@ -92,23 +99,39 @@ impl Launcher {
         unsafe { self.kernels.run(Kernel::Serve, 0, &self.kernels.team.requests, &self.stream) }
     }
 
-    fn holds(&self, Condition { flag, cmp, value }: Condition, stop: &Stop) -> Result<bool> {
-        // The wait may have been ended in another way by now, and its flags dropped.
-        let Some((_segment, flag)) = self.directory.hold(self.kernels.team.rank as usize, flag, 8) else {
-            return Ok(true);
+    /// The ranks that keep a condition from holding. This rank stands for any.
+    fn missing(&self, until: Condition, stop: &Stop) -> Result<Vec<usize>> {
+        let me = self.kernels.team.rank as usize;
+        let (flags, count) = match until {
+            Condition::Flag { flag, .. } => (flag, 1),
+            Condition::Arrivals(row) => (row, self.members.len()),
         };
-        // SAFETY: the flag's segment is held, and the word is pinned.
-        self.complete(stop, || unsafe { self.stream.copy_raw(self.word.start(), flag.start, 8) })?;
+        // The wait may have been ended in another way by now, and its flags dropped.
+        let Some((_segment, flags)) = self.directory.hold(me, flags, 8 * count) else {
+            return Ok(Vec::new());
+        };
+        // SAFETY: the flags' segment is held, and the words are pinned.
+        self.complete(stop, || unsafe {
+            self.stream.copy_raw(self.words.start(), flags.start, flags.bytes)
+        })?;
         // Pairs with the end of the copy, which the idle stream has shown.
-        let found = self.word.word(0).load(Acquire);
-        Ok(match cmp {
-            Cmp::Eq => found == value,
-            Cmp::Ne => found != value,
-            Cmp::Lt => found < value,
-            Cmp::Le => found <= value,
-            Cmp::Gt => found > value,
-            _ => found >= value,
-        })
+        let found = |index| self.words.word(index).load(Acquire);
+        let Condition::Flag { cmp, value, .. } = until else {
+            let own = found(self.members.partition_point(|&rank| rank < me));
+            return Ok((0..count)
+                .filter(|&index| found(index) < own)
+                .map(|index| self.members[index])
+                .collect());
+        };
+        let holds = match cmp {
+            Cmp::Eq => found(0) == value,
+            Cmp::Ne => found(0) != value,
+            Cmp::Lt => found(0) < value,
+            Cmp::Le => found(0) <= value,
+            Cmp::Gt => found(0) > value,
+            _ => found(0) >= value,
+        };
+        Ok(Vec::from_iter((!holds).then_some(me)))
     }
 
     /// Queues some work, and waits for it.

@@ -1,6 +1,7 @@
 //! A team's GPUs, as one of its ranks sees them.
 
 pub(crate) mod agreement;
+mod graphs;
 mod health;
 mod launch;
 mod launcher;
@@ -16,12 +17,13 @@ mod submission;
 pub(crate) mod waits;
 pub(crate) mod watcher;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 
 use comm_core::{Choice, Error, Result, Team};
 
+pub(crate) use self::graphs::Replays;
 pub(crate) use self::health::Health;
 pub(crate) use self::launch::Kernels;
 pub use self::launch::{KernelTeam, Module};
@@ -29,20 +31,22 @@ use self::peers::{Peers, Route};
 pub(crate) use self::per_device::PerDevice;
 use self::service::Service;
 use self::sharing::Sharing;
-use self::stream_state::{StreamState, StreamStates};
+use self::stream_state::StreamStates;
 pub(crate) use self::submission::Submission;
-use crate::collective::Pool;
-use crate::heap::Heap;
+use crate::collective::{Across, Clique, Order};
+use crate::heap::{Block, Heap};
 use crate::kernels::Peer;
 use crate::local::Allocation;
-use crate::staging::{HostCollectives, Staging};
+use crate::nccl::Communicator;
+use crate::staging::{Exchange, Staging};
 use crate::{Device, Stream};
 
 /// The verbs of a [`Team`] for arrays in GPU memory.
 ///
-/// Each call queues its work on a [`Stream`] and returns. Errors that arise later, such as a lost rank, come
-/// from [`Stream::synchronize`] and from the next call. All ranks must call the collectives in the same
-/// order, with arguments that agree. A collective returns once every rank has called it.
+/// Each call queues its work on a [`Stream`] and returns. Errors that arise later, such as a lost rank or
+/// a [`Mismatch`](Error::Mismatch), come from [`Stream::synchronize`] and from the next call. All ranks must call
+/// the collectives in the same order, with arguments that agree. A rank's collectives, sends and receives run in
+/// the order of the calls, whatever their streams.
 ///
 /// It can move to another thread but not be shared. End it with [`finalize`](Self::finalize). Dropping it
 /// instead waits for no other rank, but ends their waits with [`Error::PeerLost`], and memory that they have
@@ -52,18 +56,28 @@ pub struct Gpu {
     // them, since it sees to what the proxy thread has posted.
     watcher: Service<()>,
     pub(crate) staging: Option<Staging>,
-    pub(crate) host_collectives: HostCollectives,
+    /// It is there unless kernels do all of every collective and message.
+    pub(crate) exchange: Option<Exchange>,
     launcher: Service<()>,
-    _handler_buffers: Option<Arc<Allocation>>,
+    _request_buffers: [Option<Arc<Allocation>>; 2],
+    pub(crate) nccl: Option<Communicator>,
     pub(crate) team: Team,
     pub(crate) health: Arc<Health>,
     pub(crate) device: Device,
     pub(crate) peers: Peers,
     pub(crate) heap: RefCell<Heap>,
-    pub(crate) pool: Pool,
+    /// The device header's work space.
+    _work: Block,
+    pub(crate) clique: Clique,
+    /// It is there if the team has other cliques.
+    pub(crate) across: Option<Across>,
+    pub(crate) order: Order,
+    is_captured: Cell<bool>,
     pub(crate) kernels: Arc<Kernels>,
     /// For setting memory up.
     pub(crate) control: Stream,
+    /// For comparing the calls that have no stream. A wait on an urgent stream could block the launcher thread's.
+    pub(crate) agreements: Stream,
     states: Arc<StreamStates>,
     per_device: Arc<PerDevice>,
     sharing: Sharing,
@@ -94,6 +108,11 @@ impl Gpu {
         self.peers.paths.get(rank).is_some_and(|path| path.route != Route::Staged)
     }
 
+    /// Whether NCCL or RCCL carries the collectives and messages between nodes. Otherwise the hosts do.
+    pub fn uses_nccl(&self) -> bool {
+        self.nccl.is_some()
+    }
+
     /// Reports what [`Stream::synchronize`] would, without waiting. A program that waits for its streams
     /// through the vendor's library calls this afterwards, before it trusts the results.
     pub fn check(&self) -> Result<()> {
@@ -120,17 +139,6 @@ impl Gpu {
             Choice::Auto => self.peers.share_a_device || self.sharing.is_shared(&self.health.watch),
             spin => spin != Choice::On,
         }
-    }
-
-    /// This team's state for a stream, which must be on its device and not be captured.
-    pub(crate) fn state_of(&self, operation: &'static str, stream: &Stream) -> Result<Arc<StreamState>> {
-        stream.check_device(operation, &self.device)?;
-        stream.refuse_capture(operation)?;
-        let (state, is_first_use) = self.states.take(stream.activity())?;
-        if is_first_use {
-            stream.serve(&self.health);
-        }
-        Ok(state)
     }
 }
 

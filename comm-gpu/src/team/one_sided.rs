@@ -3,9 +3,8 @@
 use bytemuck::Pod;
 use comm_core::{Cmp, Error, Operation, Result, Signal};
 
-use super::stream_state::Condition;
+use super::Gpu;
 use super::waits::{Awaited, Wait};
-use super::{Gpu, Submission};
 use crate::heap::{Place, Remote, RemoteFlag};
 use crate::kernels::{self, Peer, PutSignal};
 use crate::local::Span;
@@ -13,6 +12,8 @@ use crate::{Slice, Stream};
 
 /// Up to here one block copies a put's data sooner than a second launch could start.
 const ONE_KERNEL_BYTES: usize = 32 << 10;
+
+const STAGED: &str = "it involves a rank that is not mapped";
 
 impl Gpu {
     /// Queues a copy of `data` into an array on some rank, which takes no part in it.
@@ -28,7 +29,7 @@ impl Gpu {
     ) -> Result<()> {
         let data = data.into();
         let (from, to) = (data.span("put", &self.device)?, to.place("put", self, data.len())?);
-        self.send("put", to, from, None, stream)
+        self.write("put", to, from, None, stream)
     }
 
     /// A [`put`](Self::put), and then a change to `flag`, which is on the same rank. Whoever sees the change
@@ -53,18 +54,18 @@ impl Gpu {
             );
             return Err(Error::invalid(CALL, detail));
         }
-        self.send(CALL, to, from, Some((flag, signal)), stream)
+        self.write(CALL, to, from, Some((flag, signal)), stream)
     }
 
     /// Queues a change to `flag`. Whoever sees it sees the stream's earlier puts to that rank.
     #[track_caller]
     pub fn signal(&self, flag: RemoteFlag<'_>, signal: Signal, stream: &Stream) -> Result<()> {
         let flag = flag.place("signal", self)?;
-        self.send("signal", flag, Span::default(), Some((flag, signal)), stream)
+        self.write("signal", flag, Span::default(), Some((flag, signal)), stream)
     }
 
     #[track_caller]
-    fn send(
+    fn write(
         &self,
         operation: &'static str,
         to: Place,
@@ -72,11 +73,11 @@ impl Gpu {
         signal: Option<(Place, Signal)>,
         stream: &Stream,
     ) -> Result<()> {
-        let state = self.state_of(operation, stream)?;
+        let call = self.attach(operation, stream)?.refuse_capture((to.address == 0).then_some(STAGED))?;
         apart(operation, to, data)?;
         self.health.enter(Operation::Put, data.bytes)?;
         if let (0, Some(staging)) = (to.address, &self.staging) {
-            let call = Submission::new(self, Wait::here(operation, Awaited::Rank(to.rank)), state, stream);
+            let call = call.waiting(Wait::here(operation, Awaited::Rank(to.rank)));
             return call.run(|| staging.put(&call, to, data, signal));
         }
         let Peer { flush, lock, .. } = self.peer_entries[to.rank];
@@ -91,7 +92,7 @@ impl Gpu {
                         PutSignal { to: to.address, from: data.start, bytes: data.bytes as u64, ..signal };
                     self.kernels.put_signal(both, stream)
                 }
-                _ => (stream.copy_raw(to.address, data.start, data.bytes))
+                _ => (call.copy(to.address, data.start, data.bytes))
                     .and_then(|()| signal.map_or(Ok(()), |signal| self.kernels.put_signal(signal, stream))),
             }
         };
@@ -109,16 +110,16 @@ impl Gpu {
     ) -> Result<()> {
         let into = into.into();
         let (from, into) = (from.place("get", self, into.len())?, into.span("get", &self.device)?);
-        let state = self.state_of("get", stream)?;
+        let call = self.attach("get", stream)?.refuse_capture((from.address == 0).then_some(STAGED))?;
         apart("get", from, into)?;
         self.health.enter(Operation::Get, into.bytes)?;
         match (from.address, &self.staging) {
             (0, Some(staging)) => {
-                let call = Submission::new(self, Wait::here("get", Awaited::Rank(from.rank)), state, stream);
+                let call = call.waiting(Wait::here("get", Awaited::Rank(from.rank)));
                 call.run(|| staging.get(&call, from, into))
             }
-            // SAFETY: as in `send`.
-            _ => stream.heed(unsafe { stream.copy_raw(into.start, from.address, into.bytes) }),
+            // SAFETY: as in `write`.
+            _ => stream.heed(unsafe { call.copy(into.start, from.address, into.bytes) }),
         }
     }
 
@@ -126,7 +127,7 @@ impl Gpu {
     #[track_caller]
     pub fn wait_until(&self, flag: RemoteFlag<'_>, cmp: Cmp, value: u64, stream: &Stream) -> Result<()> {
         const CALL: &str = "wait_until";
-        let (flag, state) = (flag.place(CALL, self)?, self.state_of(CALL, stream)?);
+        let (flag, call) = (flag.place(CALL, self)?, self.attach(CALL, stream)?);
         if flag.rank != self.rank() {
             let detail = format!(
                 "the flag is on rank {}, and rank {} can wait only for its own",
@@ -135,21 +136,16 @@ impl Gpu {
             );
             return Err(Error::invalid(CALL, detail));
         }
-        let code =
-            kernels::comparison(cmp).ok_or_else(|| Error::invalid(CALL, format!("GPUs lack {cmp:?}")))?;
+        kernels::comparison(cmp).ok_or_else(|| Error::invalid(CALL, format!("GPUs lack {cmp:?}")))?;
         self.health.enter(Operation::WaitUntil, 0)?;
-        let until = Condition { flag: flag.location, cmp, value };
-        Submission::new(self, Wait::here(CALL, Awaited::Named), state, stream).await_flag(
-            flag.address,
-            code,
-            until,
-        )
+        let call = call.waiting(Wait::here(CALL, Awaited::Named));
+        call.run(|| call.await_flag(flag, cmp, value))
     }
 
     /// Makes the stream's puts so far land before its later ones to the same rank.
     pub fn fence(&self, stream: &Stream) -> Result<()> {
         // A stream's copies run in order, and so do the staged ones to each rank.
-        self.state_of("fence", stream)?;
+        self.attach("fence", stream)?;
         self.health.check()?;
         self.flush(stream)
     }
@@ -157,10 +153,15 @@ impl Gpu {
     /// Holds the stream until its puts so far have landed.
     #[track_caller]
     pub fn quiet(&self, stream: &Stream) -> Result<()> {
-        self.fence(stream)?;
+        self.land_puts("quiet", stream)
+    }
+
+    #[track_caller]
+    pub(crate) fn land_puts(&self, operation: &'static str, stream: &Stream) -> Result<()> {
+        let call = self.attach(operation, stream)?.refuse_capture(self.staging.as_ref().map(|_| STAGED))?;
+        self.health.check().and_then(|()| self.flush(stream))?;
         let Some(staging) = &self.staging else { return Ok(()) };
-        let state = self.state_of("quiet", stream)?;
-        let call = Submission::new(self, Wait::here("quiet", Awaited::Unmapped), state, stream);
+        let call = call.waiting(Wait::here(operation, Awaited::Unmapped));
         call.run(|| call.await_step(staging.flush(&call)?))
     }
 

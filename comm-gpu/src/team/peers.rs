@@ -11,6 +11,7 @@ use comm_core::{Choice, Error, Op, Result, Team};
 use super::agreement::{agree, gather};
 use crate::Device;
 use crate::driver::{Access, Address, RawContext};
+use crate::kernels::Kernel;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -37,10 +38,10 @@ pub(crate) struct Peers {
     pub(crate) paths: Vec<Path>,
     /// Whether any ranks of the team have the same GPU.
     pub(crate) share_a_device: bool,
-    /// Whether any ranks of the team are threads of one process.
-    pub(crate) has_siblings: bool,
-    /// Those of the team's smallest GPU.
-    pub(crate) multiprocessors: usize,
+    /// Whether any are threads of one process with the same GPU, whose streams can then block each other.
+    pub(crate) share_a_queue: bool,
+    /// The [`Kernel::resident_bytes`] of the team's smallest GPU.
+    pub(crate) resident_bytes: usize,
     /// Whether the user has asked for mapping, so that a refusal by the driver is an error.
     must_map: bool,
     /// Why this rank stages inside its node, if it knows and the user has not asked for that.
@@ -93,8 +94,10 @@ impl Peers {
         let mut peers = Self {
             paths: vec![Path::default(); team.size()],
             share_a_device: has_repeats(&all, |other| other.uuid),
-            has_siblings: has_repeats(&all, |other| other.process),
-            multiprocessors: all.iter().map(|other| other.multiprocessors).min().unwrap_or(0) as usize,
+            share_a_queue: has_repeats(&all, |other| (other.process, other.uuid)),
+            resident_bytes: Kernel::resident_bytes(
+                all.iter().map(|it| it.multiprocessors).min().unwrap_or(0) as usize,
+            ),
             must_map: settings.gpu_map == Choice::On,
             reason: None,
         };

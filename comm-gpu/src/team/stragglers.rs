@@ -32,9 +32,9 @@ struct WaitStatus {
 pub(super) struct Stragglers {
     rank: usize,
     unmapped: Vec<usize>,
-    /// What kernels have said of each rank.
+    /// What kernels and the host's threads have said of each rank.
     statuses: BTreeMap<usize, WaitStatus>,
-    /// When each stream, by its state's address, was first seen in its present marked call.
+    /// When each stream, by its state's address, was first seen in its present marked wait.
     marked_since: HashMap<(usize, u64), Instant>,
 }
 
@@ -65,7 +65,7 @@ impl Stragglers {
         let missing = match wait.on {
             Awaited::Rank(rank) => vec![rank],
             Awaited::Unmapped => self.unmapped.clone(),
-            Awaited::Named | Awaited::HostCollective => (self.statuses.iter())
+            Awaited::Named | Awaited::Host => (self.statuses.iter())
                 .filter(|&(&rank, status)| {
                     rank != self.rank && status.wait == wait && status.waited + STATUSES_APART >= waited
                 })

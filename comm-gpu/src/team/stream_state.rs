@@ -17,7 +17,7 @@ use crate::tracker::lock;
 /// The pinned words, by their indexes. Those that the stream writes have cache lines of their own.
 #[derive(Clone, Copy)]
 pub(super) enum Word {
-    /// The stream writes `2n - 1` here when it comes to its `n`th marked call, and `2n` when that is over.
+    /// The stream writes `2n - 1` here when it comes to its `n`th marked wait, and `2n` when that is over.
     Mark = 0,
     /// The stream writes the number of each step here, once the step is the host's.
     Ready = 16,
@@ -25,7 +25,7 @@ pub(super) enum Word {
     Done = 32,
     /// A stream sleeps until this reaches the step that it waits for.
     StepGate,
-    /// A stream that waits for a flag sleeps until this reaches the number of its marked call.
+    /// A stream that waits for a flag sleeps until this reaches the number of its marked wait.
     FlagGate,
 }
 
@@ -38,15 +38,19 @@ const BEYOND: u64 = 1 << 62;
 pub(crate) const PIECE: usize = 1 << 20;
 pub(crate) const SLOTS: usize = 4;
 
-/// A flag of this rank, and what a stream wants of it.
+/// What a sleeping stream wants of this rank's flags.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Condition {
-    pub(crate) flag: Location,
-    pub(crate) cmp: Cmp,
-    pub(crate) value: u64,
+pub(crate) enum Condition {
+    Flag {
+        flag: Location,
+        cmp: Cmp,
+        value: u64,
+    },
+    /// In a row with a flag for each member of the clique, none is below this rank's own.
+    Arrivals(Location),
 }
 
-/// A call in which the stream may sleep, and whose beginning and end it therefore reports.
+/// A wait in which none of our kernels runs, and whose beginning and end the stream therefore reports.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Marked {
     pub(super) number: u64,
@@ -64,6 +68,8 @@ pub(crate) struct StreamState {
     marked: Mutex<VecDeque<Marked>>,
     marks: AtomicU64,
     steps: AtomicUsize,
+    /// The last step for which a wait has been queued.
+    awaited: AtomicUsize,
 }
 
 impl StreamState {
@@ -76,6 +82,7 @@ impl StreamState {
             marked: Mutex::default(),
             marks: AtomicU64::new(0),
             steps: AtomicUsize::new(0),
+            awaited: AtomicUsize::new(0),
         }))
     }
 
@@ -87,14 +94,14 @@ impl StreamState {
         self.memory.word(word as usize)
     }
 
-    /// Numbers a call that is about to be queued.
+    /// Numbers a wait that is about to be queued.
     pub(super) fn mark(&self, wait: Wait, until: Option<Condition>) -> u64 {
         let number = self.marks.fetch_add(1, Relaxed) + 1;
         lock(&self.marked).push_back(Marked { number, wait, until });
         number
     }
 
-    /// The marked call that the stream is in.
+    /// The marked wait that the stream is in.
     pub(super) fn present_call(&self) -> Option<Marked> {
         let (mark, mut marked) = (self.word(Word::Mark).load(Relaxed), lock(&self.marked));
         while marked.pop_front_if(|call| 2 * call.number <= mark).is_some() {}
@@ -107,11 +114,11 @@ impl StreamState {
         lock(&self.marked).iter().any(|call| call.until.is_some() && call.number > open)
     }
 
-    /// The call in which the stream sleeps for a flag.
-    pub(super) fn awaited_flag(&self) -> Option<(u64, Condition)> {
+    /// The wait in which the stream sleeps for flags.
+    pub(super) fn awaited_flag(&self) -> Option<(Marked, Condition)> {
         let call =
             self.present_call().filter(|call| call.number > self.word(Word::FlagGate).load(Relaxed))?;
-        Some((call.number, call.until?))
+        Some((call, call.until?))
     }
 
     /// The gates order nothing, since a kernel looks at the real word after each.
@@ -132,7 +139,7 @@ impl StreamState {
     }
 
     /// It calls the driver.
-    fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         !self.activity.is_idle() || self.backlog() > 0
     }
 
@@ -144,6 +151,12 @@ impl StreamState {
     /// Numbers a step that is about to be queued.
     pub(super) fn next_step(&self) -> usize {
         self.steps.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Whether later work on the stream could still run before the host has done a step. If so, the caller
+    /// must queue a wait.
+    pub(super) fn must_await(&self, step: usize) -> bool {
+        self.awaited.fetch_max(step, Relaxed) < step && self.done() < step
     }
 
     pub(crate) fn outgoing(&self, step: usize) -> Address {
@@ -202,8 +215,8 @@ impl StreamStates {
         Ok(())
     }
 
-    /// Likewise for the team's own stream, which moves no data.
-    pub(super) fn prepare_control(&self, activity: &Arc<Activity>) -> Result<()> {
+    /// Likewise for one of the team's own streams, which move no data.
+    pub(super) fn prepare_own(&self, activity: &Arc<Activity>) -> Result<()> {
         StreamState::new(activity, 0).map(|state| lock(&self.spare).push(state))
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use comm_core::Result;
-use comm_core::internal::LongWait;
+use comm_core::internal::{LongWait, OuterCall};
 
 use super::launcher::BusySince;
 use super::service::Stop;
@@ -55,7 +55,7 @@ impl Watcher {
 
             let finding = stragglers.look(&self.health, &states);
             if let Some(Finding {
-                wait: Wait { operation, on: Awaited::Named, .. },
+                wait: Wait { operation, on: Awaited::Named | Awaited::Host, .. },
                 waited,
                 is_fresh: true,
                 ..
@@ -87,15 +87,16 @@ impl Watcher {
         let is_lone_computation = wait == Wait::UNKNOWN && self.health.size() == 1;
         let is_late = self.health.settings().timeout.is_some_and(|limit| waited >= limit);
         // That collective reports and times out by itself, and knows who is missing.
-        let is_left_to_the_host = wait.on == Awaited::HostCollective && is_host_in_collective;
+        let is_left_to_the_host = wait.on == Awaited::Host && is_host_in_collective;
         if waited < LOOK_EVERY || is_left_to_the_host || is_lone_computation && !is_late {
             *followed = None;
             return Ok(());
         }
         followed.take_if(|(other, before, _)| *other != wait || waited < *before / 2);
-        let (_, before, long_wait) = followed
-            .get_or_insert_with(|| (wait, waited, self.health.watch.long_wait(wait.operation, wait.line)));
+        let (_, before, long_wait) =
+            followed.get_or_insert_with(|| (wait, waited, self.health.watch.long_wait(wait.operation)));
         *before = waited;
+        let _call = OuterCall::new(wait.site);
         long_wait.watch(waited, missing)
     }
 }

@@ -44,25 +44,55 @@ fn one_sided_calls_check_their_places() -> Result<()> {
 }
 
 #[test]
-fn one_ranks_bad_argument_fails_a_collective_on_all() -> Result<()> {
-    on_ranks(Way::Sharing, 2, |team, gpu, stream| {
-        let (me, array) = (gpu.rank(), gpu.alloc::<f32>(10)?);
-        assert_invalid(gpu.all_reduce(array.slice(..10 + me), Op::Sum, stream), "0..11 is not within 10");
-        assert_invalid(gpu.all_reduce(&array, [Op::Sum, Op::Xor][me], stream), "Xor does not apply to f32");
-        assert_invalid(gpu.all_reduce(&array, Op::Avg, stream), "GPUs have no Avg");
-        assert_invalid(gpu.broadcast(&array, 2 * me, stream), "the root is rank 2");
-        assert_invalid(
-            gpu.all_gather(array.slice(..2), array.slice(2..6 + me), stream),
-            "blocks of one length",
-        );
-        assert_invalid(gpu.all_to_all(array.slice(..4), array.slice(4 - me..8 - me), stream), "overlap");
-        assert_invalid(gpu.reduce_scatter(array.slice(..3), array.slice(4..5), Op::Sum, stream), "blocks");
-        assert_invalid(Gpu::with_device(team, 1000 * me), "device 1000");
-        stream.upload(array.slice(..1), &[2.0])?;
-        gpu.all_reduce(&array, Op::Sum, stream)?;
-        assert_eq!(read(stream, array.slice(..1))?, [4.0]);
-        Ok(())
-    })
+fn a_bad_argument_on_all_ranks_leaves_the_team_usable() -> Result<()> {
+    for way in [Way::Spinning, Way::Staged] {
+        on_ranks(way, 2, |team, gpu, stream| {
+            let (me, array) = (gpu.rank(), gpu.alloc::<f32>(10)?);
+            let (part, integers) = (|range| array.slice(range), gpu.device().alloc::<u8>(1)?);
+            assert_invalid(gpu.all_reduce(part(0..11), Op::Sum, stream), "0..11 is not within 10");
+            assert_invalid(gpu.all_reduce(&array, Op::Xor, stream), "Xor does not apply to f32");
+            assert_invalid(gpu.all_reduce(&integers, Op::Avg, stream), "Avg does not apply to u8");
+            assert_invalid(gpu.all_reduce_into(part(0..4), part(1..5), Op::Sum, stream), "overlap");
+            assert_invalid(gpu.all_reduce_into(part(0..4), part(4..9), Op::Sum, stream), "blocks");
+            assert_invalid(gpu.broadcast(&array, 2, stream), "the root is rank 2");
+            assert_invalid(gpu.reduce(&array, Op::Sum, usize::MAX, stream), "the root is rank");
+            assert_invalid(gpu.all_gather(part(0..2), part(2..7), stream), "blocks of one length");
+            assert_invalid(gpu.all_to_all(part(0..4), part(0..4), stream), "overlap");
+            assert_invalid(gpu.reduce_scatter(part(0..3), part(4..5), Op::Sum, stream), "blocks");
+            let varying = |counts: &[usize], from| {
+                gpu.all_to_all_varying(part(0..4), counts, part(from..from + 4), &[2, 2], stream)
+            };
+            assert_invalid(varying(&[4], 4), "there are 1 send counts");
+            assert_invalid(varying(&[usize::MAX, 5], 4), "add up to the view's 4 elements");
+            assert_invalid(varying(&[2, 2], 3), "overlap");
+            assert_invalid(Gpu::with_device(team, 1000 * me), "device 1000");
+
+            // Nothing of these is queued, so one rank alone may make them.
+            if me == 0 {
+                assert_invalid(gpu.send(&array, 2, stream), "the target is rank 2");
+                assert_invalid(gpu.recv(part(0..11), 1, stream), "not within");
+                assert_invalid(gpu.send(&array, 0, stream), "needs a receive");
+                let pair = |from, into, peer| {
+                    gpu.group(stream, |group| {
+                        group.send(part(from), peer).and_then(|()| group.recv(part(into), peer))
+                    })
+                };
+                assert_invalid(pair(0..2, 2..5, 0), "of its type and length");
+                assert_invalid(pair(0..4, 3..7, 1), "overlaps");
+                let endless = gpu.group(stream, |group| {
+                    loop {
+                        group.send(&array, 1)?;
+                    }
+                });
+                assert_invalid(endless, "4096 sends and receives");
+            }
+            stream.upload(array.slice(..1), &[2.0])?;
+            gpu.all_reduce(&array, Op::Sum, stream)?;
+            assert_eq!(read(stream, array.slice(..1))?, [4.0]);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -76,7 +106,7 @@ fn streams_and_memory_of_another_device_are_refused() -> Result<()> {
             (gpu.alloc::<u8>(4)?, other.device().alloc::<u8>(4)?, other.device().stream()?);
         assert_invalid(gpu.put(array.at(0, 0), &far_array, stream), "the data is on");
         assert_invalid(gpu.put(array.at(0, 0), array.slice(2..), &far_stream), "the stream is on");
-        assert_invalid(gpu.barrier([stream, &far_stream][gpu.rank()]), "the stream is on");
+        assert_invalid(gpu.barrier(&far_stream), "the stream is on");
         assert_invalid(stream.upload(&far_array, &[0; 4]), "the data is on");
         // SAFETY: both are alive, and are refused.
         unsafe {

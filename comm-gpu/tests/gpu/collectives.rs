@@ -15,25 +15,77 @@ in_every_way!(
 
 const OPS: [Op; 7] = [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor];
 
-/// Reduces any bits, NaNs among them, in both ways.
-fn reduce<T: Number>(team: &Team, gpu: &Gpu, stream: &Stream, all: Slice<'_, T>, op: Op) -> Result<()> {
-    let (len, share) = (all.len(), all.len() / gpu.size());
-    let what = (std::any::type_name::<T>(), op, len);
-    let mut data: Vec<T> = pod_collect_to_vec(&pattern(len + gpu.rank(), len * size_of::<T>()));
-    let mine = gpu.device().alloc::<T>(share)?;
+/// Reduces any bits, NaNs among them, in every way.
+pub(crate) fn reduce<T: Number>(
+    team: &Team,
+    gpu: &Gpu,
+    stream: &Stream,
+    all: Slice<'_, T>,
+    op: Op,
+) -> Result<()> {
+    let (len, share, me, root) = (all.len(), all.len() / gpu.size(), gpu.rank(), gpu.size() / 2);
+    let what = |call| (call, std::any::type_name::<T>(), op, len);
+    let mut data: Vec<T> = pod_collect_to_vec(&pattern(len + me, len * size_of::<T>()));
+    let [mine, rooted] = [share, if me == root { len } else { 0 }].map(|len| gpu.device().alloc::<T>(len));
+    let (mine, rooted) = (mine?, rooted?);
     stream.upload(all, &data)?;
     gpu.reduce_scatter(all.slice(..share * gpu.size()), &mine, op, stream)?;
+    gpu.reduce_into(all, rooted.slice(..), op, root, stream)?;
     gpu.all_reduce(all, op, stream)?;
     team.all_reduce(&mut data, op)?;
-    assert_same(cast_slice(&read(stream, all)?), cast_slice(&data), what);
-    assert_same(cast_slice(&read(stream, &mine)?), cast_slice(&data[gpu.rank() * share..][..share]), what);
+    assert_same(cast_slice(&read(stream, all)?), cast_slice(&data), what("all_reduce"));
+    assert_same(
+        cast_slice(&read(stream, &mine)?),
+        cast_slice(&data[me * share..][..share]),
+        what("reduce_scatter"),
+    );
+    assert_same(cast_slice(&read(stream, &rooted)?), cast_slice(&data[..rooted.len()]), what("reduce_into"));
     Ok(())
+}
+
+/// The other forms of a reduction, against a serial sum. Each view has `share` elements for each rank.
+pub(crate) fn sum_in_place_and_apart(
+    gpu: &Gpu,
+    stream: &Stream,
+    views: [Slice<'_, u32>; 2],
+    share: usize,
+) -> Result<()> {
+    let (me, size, root) = (gpu.rank(), gpu.size(), gpu.size() - 1);
+    let [first, second] = views.map(|view| view.slice(..share * size));
+    let term = |rank: usize, at: usize| (at * 31 + rank * rank) as u32;
+    let mine = Vec::from_iter((0..share * size).map(|at| term(me, at)));
+    let sums = Vec::from_iter((0..share * size).map(|at| (0..size).map(|rank| term(rank, at)).sum::<u32>()));
+    let expect = |view, expected: &[u32], call| {
+        read(stream, view)
+            .map(|found: Vec<u32>| assert_same(cast_slice(&found), cast_slice(expected), (call, share)))
+    };
+    stream.upload(first, &mine)?;
+    gpu.all_reduce_into(first, second, Op::Sum, stream)?;
+    gpu.reduce(first, Op::Sum, root, stream)?;
+    expect(second, &sums, "all_reduce_into")?;
+    expect(first, if me == root { &sums } else { &mine }, "reduce")?;
+    stream.upload(first, &mine)?;
+    let own = first.slice(me * share..).slice(..share);
+    gpu.reduce_scatter(first, own, Op::Sum, stream)?;
+    expect(own, &sums[me * share..][..share], "reduce_scatter in place")
 }
 
 fn every_type_and_operator_gives_the_hosts_bits(way: Way) -> Result<()> {
     fn with<T: Number>(team: &Team, gpu: &Gpu, stream: &Stream, ops: usize) -> Result<()> {
         let array = gpu.alloc::<T>(300_000 / size_of::<T>())?;
-        OPS[..ops].iter().try_for_each(|&op| reduce(team, gpu, stream, array.slice(1..302), op))?;
+        // The stand-in is slow between cliques, where the other operators differ only in the kernel's loop.
+        let is_one_clique = (0..3).all(|rank| gpu.is_mapped(rank));
+        let few = if is_real() || is_one_clique {
+            ops
+        } else if T::supports(Op::Avg) {
+            3
+        } else {
+            0
+        };
+        OPS[..few].iter().try_for_each(|&op| reduce(team, gpu, stream, array.slice(1..302), op))?;
+        if T::supports(Op::Avg) {
+            reduce(team, gpu, stream, array.slice(1..302), Op::Avg)?;
+        }
         // The kernels' own tests cover each operator at length on the CPU.
         OPS[..if is_real() { ops } else { 1 }]
             .iter()
@@ -63,7 +115,7 @@ fn halves_are_rounded_once(way: Way) -> Result<()> {
 }
 
 /// Sums 0.1, and terms that a rounding after each step would lose, in a short and in a long call.
-fn sum_halves(gpu: &Gpu, stream: &Stream) -> Result<()> {
+pub(crate) fn sum_halves(gpu: &Gpu, stream: &Stream) -> Result<()> {
     let term = |rank, at: usize| f16::from_f32([0.1, if rank == 0 { 2048.0 } else { 0.6 }][at % 2]);
     let sum = |at| f16::from_f32((0..gpu.size()).map(|rank| term(rank, at).to_f32()).sum());
     for share in [6, 70_000 / gpu.size() * 2] {
@@ -80,7 +132,13 @@ fn sum_halves(gpu: &Gpu, stream: &Stream) -> Result<()> {
 }
 
 /// Every collective that moves data, with blocks of `len` bytes.
-fn moves(gpu: &Gpu, stream: &Stream, first: Slice<'_, u8>, second: Slice<'_, u8>, len: usize) -> Result<()> {
+pub(crate) fn moves(
+    gpu: &Gpu,
+    stream: &Stream,
+    first: Slice<'_, u8>,
+    second: Slice<'_, u8>,
+    len: usize,
+) -> Result<()> {
     let (me, size) = (gpu.rank(), gpu.size());
     let (first, second) = (first.slice(..size * len), second.slice(..size * len));
     let data: Vec<_> = (0..size).map(|rank| pattern(len + rank, size * len)).collect();
@@ -91,6 +149,12 @@ fn moves(gpu: &Gpu, stream: &Stream, first: Slice<'_, u8>, second: Slice<'_, u8>
     assert_same(&read(stream, second)?, &column(me), ("all_to_all", len));
     gpu.all_gather(first.slice(..len), second, stream)?;
     assert_same(&read(stream, second)?, &column(0), ("all_gather", len));
+    // Only the root's long view is looked at.
+    let at_root = |root| ..if me == root { size * len } else { 0 };
+    gpu.gather(first.slice((size - 1) * len..), second.slice(at_root(size / 2)), size / 2, stream)?;
+    assert_same(&read(stream, second)?, &column(if me == size / 2 { size - 1 } else { 0 }), ("gather", len));
+    gpu.scatter(first.slice(at_root(0)), second.slice(..len), 0, stream)?;
+    assert_same(&read(stream, second.slice(..len))?, &data[0][me * len..][..len], ("scatter", len));
     gpu.broadcast(first, size - 1, stream)?;
     assert_same(&read(stream, first)?, &data[size - 1], ("broadcast", len));
     let own = first.slice(me * len..).slice(..len);
@@ -116,6 +180,10 @@ fn data_moves_from_any_memory(way: Way) -> Result<()> {
             reduce(team, gpu, stream, shifted.slice(..len), Op::Sum)?;
         }
         reduce(team, gpu, stream, shifted.slice(..300_001), Op::Xor)?;
+        let words = (gpu.alloc::<u32>(90_003)?, gpu.device().alloc::<u32>(90_003)?);
+        for share in [0, 3, 30_000, 30_001] {
+            sum_in_place_and_apart(gpu, stream, [words.0.slice(..), words.1.slice(..)], share)?;
+        }
         let long = gpu.device().alloc::<u64>((1 << 20) + 1001)?;
         reduce(team, gpu, stream, long.slice(..), Op::Sum)
     })
@@ -142,7 +210,7 @@ fn teams_and_streams_mix(way: Way) -> Result<()> {
 }
 
 #[test]
-fn more_ranks_than_one_fold_takes() -> Result<()> {
+fn ten_ranks_fold_in_the_hosts_order() -> Result<()> {
     on_ranks(Way::Sharing, 10, |team, gpu, stream| {
         let data = gpu.alloc::<f32>(70_010)?;
         // In the last, the ranks have their data at different places.
@@ -151,6 +219,25 @@ fn more_ranks_than_one_fold_takes() -> Result<()> {
         }
         sum_halves(gpu, stream)
     })
+}
+
+#[test]
+fn a_team_of_one_has_every_call() -> Result<()> {
+    on_ranks(Way::Spinning, 1, |team, gpu, stream| exercise(team, gpu, stream, 1001))
+}
+
+/// Every collective and some messages, with blocks of about `len` elements.
+pub(crate) fn exercise(team: &Team, gpu: &Gpu, stream: &Stream, len: usize) -> Result<()> {
+    let all = len * gpu.size();
+    let (shared, local) = (gpu.alloc::<u8>(all)?, gpu.device().alloc::<u8>(all)?);
+    moves(gpu, stream, shared.slice(..), local.slice(..), len)?;
+    let words = (gpu.device().alloc::<u32>(all)?, gpu.alloc::<u32>(all)?);
+    sum_in_place_and_apart(gpu, stream, [words.0.slice(..), words.1.slice(..)], len)?;
+    reduce(team, gpu, stream, gpu.device().alloc::<f32>(all + 1)?.slice(..), Op::Sum)?;
+    reduce(team, gpu, stream, gpu.device().alloc::<bf16>(all + 1)?.slice(..), Op::Avg)?;
+    crate::messages::all_to_all_varying(gpu, stream, len)?;
+    crate::messages::ring(gpu, stream, shared.slice(..len), local.slice(..len))?;
+    gpu.barrier(stream)
 }
 
 #[test]
@@ -195,6 +282,7 @@ fn ranks_on_other_nodes_are_reached_over_the_link() -> Result<()> {
             gpu.barrier(&stream)?;
             moves(&gpu, &stream, shared.slice(..), local.slice(..), 400_001)?;
             reduce(&team, &gpu, &stream, floats.slice(..), Op::Sum)?;
+            exercise(&team, &gpu, &stream, 1001)?;
             sum_halves(&gpu, &stream)?;
             gpu.finalize()?;
             team.finalize()

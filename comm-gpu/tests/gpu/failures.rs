@@ -118,39 +118,6 @@ fn dropping_a_gpu_with_work_queued_fails_the_team_and_does_not_wait() -> Result<
 }
 
 #[test]
-fn ranks_that_disagree_get_a_mismatch() -> Result<()> {
-    on_pair(Way::Sharing, |team, outer, stream| {
-        let (floats, integers, is_odd) = (outer.alloc::<f32>(8)?, outer.alloc::<i32>(8)?, team.rank() == 1);
-        let usual = |gpu: &Gpu| gpu.all_reduce(&floats, Op::Sum, stream);
-        type Call<'a> = &'a dyn Fn(&Gpu) -> Result<()>;
-        let cases: [(Call<'_>, Call<'_>, &str); 6] = [
-            (&usual, &|gpu| gpu.all_reduce(floats.slice(..0), Op::Sum, stream), "all_reduce of 0 x f32"),
-            (&usual, &|gpu| gpu.all_reduce(&integers, Op::Sum, stream), "of 8 x i32"),
-            (&usual, &|gpu| gpu.all_reduce(&floats, Op::Max, stream), "with Max"),
-            (&usual, &|gpu| gpu.barrier(stream), "called barrier"),
-            (
-                &|gpu| gpu.broadcast(&floats, 0, stream),
-                &|gpu| gpu.broadcast(&floats, 1, stream),
-                "from root 1",
-            ),
-            (&|gpu| gpu.alloc::<u8>(1).map(drop), &|gpu| gpu.alloc::<u8>(2).map(drop), "alloc of 2 x u8"),
-        ];
-        for (usual, odd, words) in cases {
-            let gpu = Gpu::new(team)?;
-            for outcome in [if is_odd { odd(&gpu) } else { usual(&gpu) }, gpu.barrier(stream)] {
-                let error = outcome.unwrap_err();
-                assert!(
-                    matches!(error, Error::Mismatch { .. }) && error.to_string().contains(words),
-                    "{error:?}"
-                );
-            }
-            _ = stream.synchronize();
-        }
-        outer.finalize()
-    })
-}
-
-#[test]
 fn abort_ends_a_job_whose_gpus_are_waiting() -> Result<()> {
     for way in [Way::Spinning, Way::Sharing] {
         let outcome = on_pair(way, |team, gpu, stream| {

@@ -8,7 +8,7 @@ use std::{slice, thread};
 
 use bytemuck::Pod;
 use comm_backend::Wanted;
-use comm_gpu::internal::kernels::{Array, Fault, Peer, Status, Team, work_bytes};
+use comm_gpu::internal::kernels::*;
 
 type Launch = unsafe extern "C" fn(*const c_char, u32, u32, *const c_void) -> c_int;
 
@@ -50,6 +50,7 @@ impl Node {
             size: ranks as u32,
             local_rank: rank as u32,
             local_size: ranks as u32,
+            own: node.allocate(size_of::<Own>()),
             work: peers[rank].work,
             peers: node.holding(&peers),
             status: node.allocate(size_of::<Status>() + 8 * ranks),
@@ -57,6 +58,32 @@ impl Node {
         };
         node.teams = (0..ranks).map(team).collect();
         Some(node)
+    }
+
+    /// For each rank, its first call in a clique of all. A half of the bounce space has `half` bytes, and a slot 48.
+    pub(crate) fn turns(&self, half: usize) -> Vec<Turn> {
+        let (size, slot) = (self.teams.len(), 48);
+        let member = |rank| Member {
+            flags: self.allocate(flag_bytes(size)),
+            bounce: self.allocate(2 * half + size * LANES * 2 * slot),
+            flush: self.peer(rank).flush,
+            rank: rank as u64,
+        };
+        let members = self.holding(&Vec::from_iter((0..size).map(member)));
+        let turn = |&team: &Team| {
+            let clique = Clique {
+                members,
+                state: self.allocate(size_of::<State>()),
+                evidence: self.allocate(size_of::<Evidence>()),
+                half_bytes: half as u64,
+                slot_bytes: slot as u64,
+                index: team.rank,
+                size: team.size,
+            };
+            let record = Record { rank: team.rank.into(), ..Record::default() };
+            Turn { team, clique, number: 1, publishes: 0, record }
+        };
+        self.teams.iter().map(turn).collect()
     }
 
     /// Zeroed, and aligned to 16 as `malloc` aligns.
@@ -133,6 +160,11 @@ impl Node {
             }
         });
     }
+}
+
+/// A collective with no data.
+pub(crate) fn barrier(turn: Turn) -> Collective {
+    Collective { turn, last_step: 1, barriers: 1, root: EVERY_MEMBER, ..Collective::default() }
 }
 
 impl Drop for Node {

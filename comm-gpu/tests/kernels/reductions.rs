@@ -5,7 +5,7 @@ use comm_core::internal::Settings;
 use comm_core::{Op, Reduce, bf16, f16};
 use comm_gpu::internal::kernels::*;
 
-use crate::node::Node;
+use crate::node::{Node, barrier};
 
 /// Random bits. For floats of every width, many of them are zeros, infinities, NaNs or numbers near one.
 pub(crate) fn operands<T: Reduce>(rank: usize, len: usize, special: &[T]) -> Vec<T> {
@@ -51,16 +51,26 @@ fn check<T: Reduce>(case: Case<'_, T>) {
     let len = case.share * case.ranks;
     let inputs: Vec<_> = (0..case.ranks).map(|rank| operands(rank, len, case.special)).collect();
     let expected = on_the_host(&inputs, case.ops);
-    let array =
-        || Array { offset: 16 + (case.skew * size_of::<T>()) as u64, ..node.array::<T>(len + case.skew + 1) };
+    let array = || Array {
+        offset: 16 + (case.skew * size_of::<T>()) as u64,
+        ..node.array::<T>(len + case.skew + 16)
+    };
     let (input, output) = (array(), array());
     let (bytes, element) = ((len * size_of::<T>()) as u64, case.element as u32);
+    // A relay takes four pieces, the last of them short.
+    let block = bytes.div_ceil(case.ranks as u64).next_multiple_of(16);
+    let stride = (block * 2 / 7).next_multiple_of(16);
+    let turns = node.turns(bytes.next_multiple_of(16).max((case.ranks as u64 + 1) * stride) as usize);
+    let copies =
+        Vec::from_iter(inputs.iter().map(|values| node.holding(&[&values[..], &[T::zeroed(); 16]].concat())));
+    let sources = node.holding(&copies);
 
-    node.on_all(|rank, team| {
+    node.on_all(|rank, _| {
         let (from, to) = (node.part(input, rank), node.part(output, rank));
-        let copies: Vec<_> = inputs.iter().map(|values| node.holding(values)).collect();
+        let bases = node.holding(&vec![from; case.ranks]);
         for (turn, (&named, expected)) in (0..).zip(case.ops.iter().zip(&expected)) {
-            let op = operator(named).unwrap();
+            let (op, divisor) = if named == Op::Avg { (Op::Sum, case.ranks as u32) } else { (named, 1) };
+            let how = Arithmetic { operand: element, result: element, op: operator(op).unwrap(), divisor };
             let expect = |kernel: &str, address, expected: &[T]| {
                 let found = node.read::<T>(address, expected.len());
                 let same = cast_slice::<T, u8>(&found) == cast_slice::<T, u8>(expected);
@@ -72,25 +82,39 @@ fn check<T: Reduce>(case: Case<'_, T>) {
             };
             node.write(from, &inputs[rank]);
 
-            // The flag in a packet wraps on the way.
-            let epoch = (1 << 31) - 2 + turn;
-            let call = OneShot { team, epoch, input: from, output: to, bytes, element, op };
-            node.launch(Kernel::OneShot.name(), (2, 1 + rank as u32 % 2), &call);
-            expect("one-shot", to, expected);
+            let short = Collective {
+                input: from,
+                output: to,
+                total: bytes,
+                block: bytes,
+                stride: bytes.next_multiple_of(16),
+                folds: 1,
+                how,
+                ..barrier(turns[rank])
+            };
+            node.launch(Kernel::Collective.name(), (2, 1 + rank as u32 % 2), &short);
+            expect("a short call", to, expected);
 
-            let mut call =
-                Fold { count: case.ranks as u64, output: to, bytes, element, op, ..Fold::default() };
-            match call.inputs.get_mut(..case.ranks) {
-                Some(inputs) => inputs.copy_from_slice(&copies),
-                None => call.array = Array { bases: node.holding(&copies), ..Array::default() },
-            }
-            node.launch(Kernel::Fold.name(), (2, 1), &call);
+            let fold = Fold { sources, offset: 0, count: case.ranks as u64, output: to, bytes, how };
+            node.launch(Kernel::Fold.name(), (2, 1), &fold);
             expect("fold", to, expected);
 
-            let (output, to) = if turn % 2 == 0 { (input, from) } else { (output, to) };
-            let call = TwoShot { team, epoch: turn + 1, input, output, bytes, element, op };
-            node.launch(Kernel::TwoShot.name(), (2, 2), &call);
-            expect("two-shot", to, expected);
+            let (output, barriers) =
+                (if turn % 2 == 0 { from } else { to }, block.div_ceil(stride) as u32 + 1);
+            let offer = Offer { bases: if case.skew == 0 && rank != 1 { bases } else { 0 }, offset: 0 };
+            let long = Collective {
+                output,
+                offer,
+                block,
+                stride,
+                last_step: barriers,
+                barriers,
+                splits: 1,
+                relays: 1,
+                ..short
+            };
+            node.launch(Kernel::Collective.name(), (3, 2), &long);
+            expect("a relay", output, expected);
         }
         assert_eq!(node.fault(rank), None);
     });
@@ -117,7 +141,7 @@ fn floats_match_the_host() {
     macro_rules! each {
         ($($element:ident: $convert:expr),*) => {$(
             let converted = SPECIAL.map($convert);
-            check(Case { element: Element::$element, ops: &OPS[..4], special: &converted, ranks: 3, share: 2001, skew: 0 });
+            check(Case { element: Element::$element, ops: &[&OPS[..4], &[Op::Avg]].concat(), special: &converted, ranks: 3, share: 2001, skew: 0 });
         )*};
     }
     each!(F16: f16::from_f64, Bf16: bf16::from_f64, F32: |value| value as f32, F64: |value| value);
@@ -138,24 +162,38 @@ fn every_size_of_team_length_and_alignment() {
     }
 }
 
-/// The fold kernel's result for these operands, which are more than it takes by their addresses.
-fn folded<T: Reduce>(node: &Node, element: Element, operands: &[Vec<T>]) -> Vec<T> {
-    let bases: Vec<_> = operands.iter().map(|values| node.holding(values)).collect();
-    let bytes = size_of_val(&operands[0][..]);
+fn sum<T: Reduce, R: Reduce>(
+    node: &Node,
+    (operand, result): (Element, Element),
+    operands: &[Vec<T>],
+) -> Vec<R> {
+    let padded = |values: &Vec<T>| node.holding(&[&values[..], &[T::zeroed(); 8]].concat());
+    let (sources, len) = (node.holding(&Vec::from_iter(operands.iter().map(padded))), operands[0].len());
     let call = Fold {
-        array: Array { bases: node.holding(&bases), ..Array::default() },
+        sources,
+        offset: 0,
         count: operands.len() as u64,
-        output: node.allocate(bytes),
-        bytes: bytes as u64,
-        element: element as u32,
-        op: operator(Op::Sum).unwrap(),
-        ..Fold::default()
+        output: node.allocate(len * size_of::<R>()),
+        bytes: (len * size_of::<T>()) as u64,
+        how: Arithmetic {
+            operand: operand as u32,
+            result: result as u32,
+            op: operator(Op::Sum).unwrap(),
+            divisor: 1,
+        },
     };
     node.launch(Kernel::Fold.name(), (1, 2), &call);
-    node.read(call.output, operands[0].len())
+    node.read(call.output, len)
 }
 
-/// On both sides of the most operands that are folded in vectors, and up to the most ranks on a node.
+/// The sum of many operands: that of each clique in `f32`, and then of those.
+fn folded<T: Reduce>(node: &Node, element: Element, operands: &[Vec<T>]) -> Vec<T> {
+    let partials =
+        operands.chunks(MOST_MEMBERS).map(|clique| sum::<T, f32>(node, (element, Element::F32), clique));
+    sum(node, (Element::F32, element), &Vec::from_iter(partials))
+}
+
+/// Up to the most ranks on a node.
 const MANY: [usize; 9] = [9, 23, 31, 32, 33, 64, 384, 4095, 4096];
 
 #[test]
@@ -186,29 +224,4 @@ fn many_ranks_are_folded_pairwise() {
         let sum = |at: usize| pairwise(&Vec::from_iter(inputs.iter().map(|terms| terms[at])));
         assert_eq!(folded(&node, Element::F32, &inputs), Vec::from_iter((0..43).map(sum)), "{ranks} ranks");
     }
-}
-
-#[test]
-fn an_old_packet_does_not_pass_once_the_flag_has_wrapped() {
-    let Some(node) = Node::new(2) else { return };
-    node.on_all(|rank, team| {
-        let data = node.allocate(16);
-        for (epoch, words) in [(1, 2), (2, 1), (1 + (1 << 32), 2)] {
-            if rank == 1 {
-                std::thread::sleep(std::time::Duration::from_millis(20));
-            }
-            node.write(data, &[epoch; 2]);
-            let call = OneShot {
-                team,
-                epoch,
-                input: data,
-                output: data,
-                bytes: 8 * words,
-                element: Element::U64 as u32,
-                op: 0,
-            };
-            node.launch(Kernel::OneShot.name(), (1, 1), &call);
-            assert_eq!(node.read::<u64>(data, words as usize), vec![2 * epoch; words as usize]);
-        }
-    });
 }

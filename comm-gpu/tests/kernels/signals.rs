@@ -7,7 +7,7 @@ use std::time::Duration;
 use comm_core::Cmp;
 use comm_gpu::internal::kernels::*;
 
-use crate::node::Node;
+use crate::node::{Node, barrier};
 
 #[test]
 fn a_put_signal_copies_exactly_its_bytes_and_flushes() {
@@ -62,6 +62,7 @@ fn a_wait_ends_only_if_its_comparison_holds() {
             );
             assert_eq!(node.fault(0), (!holds).then_some((Fault::Aborted, 0)), "5 {cmp:?} {value}");
             node.write(team.status + 8, &[0_u64]);
+            node.write(team.own, &[0_u64]);
         }
     }
 }
@@ -69,40 +70,45 @@ fn a_wait_ends_only_if_its_comparison_holds() {
 #[test]
 fn no_rank_leaves_a_barrier_early() {
     let Some(node) = Node::new(4) else { return };
-    let arrived = node.word(node.allocate(8));
-    node.on_all(|rank, team| {
-        for epoch in 1..=12 {
-            if epoch % 4 == rank as u64 {
+    let (arrived, turns) = (node.word(node.allocate(8)), node.turns(0));
+    node.on_all(|rank, _| {
+        for count in 1..=12 {
+            if count % 4 == rank as u64 {
                 thread::sleep(Duration::from_millis(3));
             }
             arrived.fetch_add(1, SeqCst);
-            node.launch(Kernel::Barrier.name(), (1, 1 + rank as u32 * 2), &Barrier { team, epoch });
-            assert!(arrived.load(SeqCst) >= 4 * epoch);
+            // The arguments are always the same, as in a graph.
+            node.launch(Kernel::Collective.name(), (1, 1 + rank as u32 * 2), &barrier(turns[rank]));
+            assert!(arrived.load(SeqCst) >= 4 * count);
         }
     });
 }
 
+/// Waits for all other ranks with one kernel or the other.
+fn await_others(node: &Node, kernel: Kernel, turn: Turn, others: &[u32]) {
+    let mut group =
+        Messages { turn, count: others.len() as u32, items: others.len() as u32, ..Messages::default() };
+    for (item, &member) in others.iter().enumerate() {
+        group.last[item] = Message { member, first_item: item as u32, items: 1, ..Message::default() };
+    }
+    match kernel {
+        Kernel::Messages => node.launch(kernel.name(), (2, 2), &group),
+        _ => node.launch(kernel.name(), (2, 2), &barrier(turn)),
+    }
+}
+
 #[test]
-fn an_abort_names_the_absent_rank_and_stops_later_signals() {
-    for kernel in [Kernel::OneShot, Kernel::TwoShot, Kernel::Barrier] {
+fn an_abort_ends_a_wait_and_stops_later_signals() {
+    for kernel in [Kernel::Collective, Kernel::Messages] {
         let Some(node) = Node::new(2) else { return };
-        let data = node.array::<u8>(64);
+        let turns = node.turns(0);
         node.on_all(|rank, team| {
             if rank == 1 {
                 thread::sleep(Duration::from_millis(20));
                 return node.abort();
             }
-            let (mine, name) = (node.part(data, 0), kernel.name());
-            let one_shot =
-                OneShot { team, epoch: 1, input: mine, output: mine, bytes: 64, element: 0, op: 0 };
-            let two_shot =
-                TwoShot { team, epoch: 1, input: data, output: data, bytes: 64, ..TwoShot::default() };
-            match kernel {
-                Kernel::OneShot => node.launch(name, (2, 2), &one_shot),
-                Kernel::TwoShot => node.launch(name, (2, 2), &two_shot),
-                _ => node.launch(name, (1, 2), &Barrier { team, epoch: 1 }),
-            }
-            assert_eq!(node.fault(0), Some((Fault::Aborted, 1)), "{kernel:?}");
+            await_others(&node, kernel, turns[0], &[1]);
+            assert!(matches!(node.fault(0), Some((Fault::Aborted, _))), "{kernel:?}");
 
             let flag = node.allocate(8);
             node.write(team.status + 8, &[0_u64]);
@@ -118,28 +124,59 @@ fn an_abort_names_the_absent_rank_and_stops_later_signals() {
 
 #[test]
 fn a_long_wait_names_every_absent_rank() {
-    for kernel in [Kernel::OneShot, Kernel::Barrier] {
+    for kernel in [Kernel::Collective, Kernel::Messages] {
         let Some(node) = Node::new(4) else { return };
-        let data = node.array::<u8>(8);
-        node.on_all(|rank, team| {
-            let (team, mine) = (Team { call: 7, ..team }, node.part(data, rank));
-            let one_shot = OneShot { team, epoch: 1, input: mine, output: mine, bytes: 8, element: 0, op: 0 };
-            match (rank, kernel) {
-                (0 | 2, Kernel::OneShot) => node.launch(kernel.name(), (1, 1), &one_shot),
-                (0 | 2, _) => node.launch(kernel.name(), (1, 1), &Barrier { team, epoch: 1 }),
-                (1, _) => {
-                    // This is the host of rank 0, which moves the clock on and takes the notes.
-                    let status = node.teams[0].status;
-                    let take =
-                        |rank: u64| node.word(status + size_of::<Status>() as u64 + 8 * rank).swap(0, SeqCst);
-                    while [0, 1, 2, 3].map(|rank| take(rank) as u32) != [0, 7, 0, 7] {
-                        assert_eq!(node.word(status).fetch_add(10 << 32, SeqCst) & ORDER_ABORT, 0);
-                        thread::sleep(Duration::from_millis(10));
-                    }
-                    node.abort();
-                }
-                _ => {}
+        let turns = node.turns(0);
+        node.on_all(|rank, team| match rank {
+            0 | 2 => {
+                await_others(&node, kernel, Turn { team: Team { call: 7, ..team }, ..turns[rank] }, &[1, 3])
             }
+            1 => {
+                // This is the host of rank 0, which moves the clock on and takes the notes.
+                let status = node.teams[0].status;
+                let take =
+                    |rank: u64| node.word(status + size_of::<Status>() as u64 + 8 * rank).swap(0, SeqCst);
+                while [0, 1, 2, 3].map(|rank| take(rank) as u32) != [0, 7, 0, 7] {
+                    assert_eq!(node.word(status).fetch_add(10 << 32, SeqCst) & ORDER_ABORT, 0);
+                    thread::sleep(Duration::from_millis(10));
+                }
+                node.abort();
+            }
+            _ => {}
         });
     }
+}
+
+#[test]
+fn a_call_that_begins_inside_another_does_nothing_and_fails_the_team() {
+    let Some(node) = Node::new(2) else { return };
+    let turn = node.turns(0)[0];
+    node.launch(Kernel::Collective.name(), (1, 2), &Collective { last_step: 0, ..barrier(turn) });
+    assert_eq!(node.fault(0), None);
+    node.launch(Kernel::Collective.name(), (1, 2), &barrier(Turn { number: 2, ..turn }));
+    assert_eq!((node.fault(0), node.word(turn.team.own).load(SeqCst)), (Some((Fault::Overlap, 0)), 1));
+}
+
+#[test]
+fn a_ring_of_messages_goes_through_slots_of_any_size_with_any_grid() {
+    let Some(node) = Node::new(3) else { return };
+    let (turns, lengths) = (node.turns(0), [0, 1, 48, 1001]);
+    let data = |rank: usize, len: usize| Vec::from_iter((0..len).map(|at| (at * 7 + rank + len) as u8));
+    node.on_all(|rank, _| {
+        let (left, right) = ((rank + 2) % 3, (rank + 1) % 3);
+        let mut group = Messages { turn: turns[rank], count: 8, items: 2, ..Messages::default() };
+        for (index, len) in lengths.into_iter().enumerate() {
+            let message = Message { bytes: len as u64, items: 1, ..Message::default() };
+            let (from, to) = (node.holding(&data(rank, len)), node.allocate(len + 1) + 1);
+            group.last[index] = Message { address: from, member: right as u32, is_send: 1, ..message };
+            group.last[4 + index] = Message { address: to, member: left as u32, first_item: 1, ..message };
+        }
+        for grid in [(1, 1), (2, 3), (3, 2)] {
+            node.launch(Kernel::Messages.name(), grid, &group);
+            for (receive, len) in group.last[4..].iter().zip(lengths) {
+                assert_eq!(node.read::<u8>(receive.address, len), data(left, len), "{grid:?}");
+                node.write(receive.address, &vec![0_u8; len]);
+            }
+        }
+    });
 }

@@ -23,7 +23,7 @@ impl Hold {
         let module = Loaded::new(device, kernels::PTX, kernels::SOURCE)?;
         let memory = Allocation::new(device, 1 << 16, Memory::Pinned)?;
         let (flag, zeros) = (memory.start(), memory.start() + 256);
-        let team = kernels::Team { size: 1, work: zeros, status: zeros, ..Default::default() };
+        let team = kernels::Team { size: 1, own: zeros, status: zeros, ..Default::default() };
         let wait = kernels::Wait {
             team,
             flag,

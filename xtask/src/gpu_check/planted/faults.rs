@@ -16,10 +16,7 @@ pub(super) const FAULTS: &[Fault] = &[
         checks: &["ptx"],
         what: "a kernel has changed and its PTX has not",
         file: "comm-gpu/kernels/kernels.cu",
-        change: [
-            "sync_ranks(Block{}, call.team, 0, 2 * call.epoch); }",
-            "sync_ranks(Block{}, call.team, 0, 2 * call.epoch - 1); }",
-        ],
+        change: ["LOOKS_PER_REQUEST = 32", "LOOKS_PER_REQUEST = 33"],
         words: "kernels.cu is stale",
     },
     Fault {
