@@ -46,8 +46,8 @@ fn a_pattern_is_chosen_by_a_word_and_timed() {
     if !has_two_cores() {
         return;
     }
-    let output = compare("--rounds 1 --one-placement --patterns strided:8");
+    let output = compare("--rounds 1 --one-placement --patterns halo-str:9");
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    assert!(text.contains("| halo-strided:8 |") && text.matches("halo-").count() == 1, "{text}");
+    assert!(text.contains("| halo-strided:9 |") && text.matches("halo-").count() == 1, "{text}");
 }

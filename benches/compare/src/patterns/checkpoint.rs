@@ -8,7 +8,7 @@ use unicomm::Team;
 use unicomm::patterns::{Block, npy};
 
 /// The cells along a side of each cube.
-pub(super) const SIDES: &[usize] = &[16, 64, 160];
+pub(super) const SIDES: &[usize] = &[14, 56, 140];
 
 /// Each rank has one half of the file.
 pub(super) fn planes(

@@ -8,7 +8,7 @@ use unicomm::Team;
 use unicomm::patterns::{Grid, HaloPlan};
 
 /// The cells along a side of each cube.
-pub(super) const SIDES: &[usize] = &[8, 32, 96, 256];
+pub(super) const SIDES: &[usize] = &[10, 40, 100, 220];
 
 /// All six faces of a periodic grid. The two that go to the other rank are made of whole rows.
 pub(super) fn planes(world: &Team, harness: &mut Harness, side: usize, _: &Path) -> Result<Vec<Batch>> {

@@ -8,7 +8,7 @@ use unicomm::patterns::Mailbox;
 use unicomm::{Op, Team};
 
 /// The items that each rank sends in a phase.
-pub(super) const ITEMS: &[usize] = &[16, 1000, 65_536, 4_000_000];
+pub(super) const ITEMS: &[usize] = &[16, 400, 20_000, 3_000_000];
 
 fn item(index: usize) -> u64 {
     (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
