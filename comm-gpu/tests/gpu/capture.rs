@@ -144,6 +144,7 @@ fn a_replay_after_the_end_of_its_gpu_is_an_error() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow; `cargo xtask gpu-check` runs it"]
 fn a_replay_on_only_some_ranks_is_a_mismatch_or_a_timeout() -> Result<()> {
     for goes_on in [true, false] {
         let Some(mut config) = config(Way::Spinning, 2) else { return Ok(()) };

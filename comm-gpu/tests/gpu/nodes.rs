@@ -11,14 +11,16 @@ use crate::support::*;
 
 /// Defines a module with a test of each way between nodes for the function of the same name.
 macro_rules! both_ways {
-    ($($name:ident),*) => {$(
+    ($($(#[$about:meta])? $name:ident),*) => {$(
         mod $name {
             #[test]
+            $(#[$about])?
             fn by_nccl() -> unicomm::Result<()> {
                 super::$name(unicomm::Choice::On)
             }
 
             #[test]
+            $(#[$about])?
             fn through_the_hosts() -> unicomm::Result<()> {
                 super::$name(unicomm::Choice::Off)
             }
@@ -26,7 +28,14 @@ macro_rules! both_ways {
     )*};
 }
 
-both_ways!(every_call_is_right, long_calls_go_in_pieces, ranks_that_disagree_are_told, survivors_carry_on);
+both_ways!(
+    every_call_is_right,
+    survivors_carry_on,
+    #[ignore = "slow; `cargo xtask gpu-check` runs it"]
+    long_calls_go_in_pieces,
+    #[ignore = "slow; `cargo xtask gpu-check` runs it"]
+    ranks_that_disagree_are_told
+);
 
 /// Runs a process for each entry of `node_of`. NCCL takes only ranks with a GPU each.
 #[track_caller]
@@ -149,6 +158,7 @@ fn an_all_reduce_sends_at_most_twice_its_vector_from_each_node() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow; `cargo xtask gpu-check` runs it"]
 fn a_send_that_nobody_matches_times_out_and_names_its_target() -> Result<()> {
     for (node_of, nccl) in [([0, 0, 1], Choice::On), ([0, 0, 1], Choice::Off), ([0, 1, 0], Choice::Off)] {
         let timed = |config: Config| if is_rank(0) { config.timeout(short_timeout()) } else { config };

@@ -48,16 +48,19 @@ fn in_a_collective_that_spins() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow; `cargo xtask gpu-check` runs it"]
 fn in_a_collective_on_a_shared_gpu() -> Result<()> {
     all_reduce(Way::Sharing)
 }
 
 #[test]
+#[ignore = "slow; `cargo xtask gpu-check` runs it"]
 fn in_a_staged_collective() -> Result<()> {
     all_reduce(Way::Staged)
 }
 
 #[test]
+#[ignore = "slow; `cargo xtask gpu-check` runs it"]
 fn in_a_collective_of_the_device_header() -> Result<()> {
     if !header::can_compile() {
         return Ok(());

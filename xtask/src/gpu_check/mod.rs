@@ -46,7 +46,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         ("clang", &compilers::clang),
         ("cpu", &|| test("cuda,hip", &["--test=kernels"], &mut |_| {})),
         ("hip-5.2", &bindings::installed_hip),
-        ("stand-in", &|| test("cuda,hip", &["--test=gpu"], &mut |_| {})),
+        ("stand-in", &|| test("cuda,hip", &["--test=gpu", "--", "--include-ignored"], &mut |_| {})),
         ("hip-stand-in", &|| hip_stand_in(Path::new("/usr/include"))),
         ("blas", &blas::stand_ins),
         ("clippy", &|| {

@@ -33,11 +33,13 @@ pub(crate) enum Way {
 macro_rules! in_every_way {
     ($($name:ident),*) => {$(
         mod $name {
-            crate::support::in_every_way!(@ $name: spinning Spinning, sharing Sharing, staged Staged, mixed Mixed);
+            crate::support::in_every_way!(@ $name: spinning Spinning, sharing Sharing, staged Staged);
+            crate::support::in_every_way!(@ $name: #[ignore = "slow; `cargo xtask gpu-check` runs it"] mixed Mixed);
         }
     )*};
-    (@ $name:ident: $($test:ident $way:ident),*) => {$(
+    (@ $name:ident: $($(#[$about:meta])? $test:ident $way:ident),*) => {$(
         #[test]
+        $(#[$about])?
         fn $test() -> unicomm::Result<()> {
             super::$name(crate::support::Way::$way)
         }
