@@ -126,7 +126,8 @@ fn time_calls(world: &Team, directory: &Path, cases: &[String]) -> Result<Vec<St
         let mut work = buffers.prepare(world, case)?;
         match &mut harness {
             Some(harness) => {
-                let batches = harness.measure(&mut work)?.into_iter();
+                // As the peers' batches do. A rank that has finished then goes on serving the other's calls.
+                let batches = harness.measure(&mut work.then(|| world.barrier()))?.into_iter();
                 lines.extend(
                     batches.map(|it| line(case, it.placement, it.elapsed.as_secs_f64() / it.rounds as f64)),
                 );

@@ -22,7 +22,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// The same rounds, with `finish` after each run of them, for calls that return before they are complete.
-    pub(super) fn then(mut self, finish: impl Fn() -> Result<()> + 'a) -> Self {
+    pub fn then(mut self, finish: impl Fn() -> Result<()> + 'a) -> Self {
         Self(Box::new(move |rounds| self.run(rounds).and_then(|()| finish())))
     }
 
