@@ -31,6 +31,8 @@ pub(super) enum Arriving {
     Nothing,
     /// So many bytes for a request.
     Filling(Token, usize),
+    /// A message for this receive, in a batch. It lands before anybody can withdraw it, and so needs no request.
+    Received(TeamId, TransferId),
     /// A message with no receive yet. The vector has room for it.
     Whole(TeamId, Label, Vec<u8>),
     Writing(Writing),
@@ -58,67 +60,19 @@ impl Sink for Arrivals<'_, '_> {
         let peer =
             (from < self.state.peers.size && len <= LONGEST_BODY).then(|| &mut self.state.peers[from])?;
         (!peer.is_refused).then(|| peer.was_heard = true)?;
-        let is_given_up = peer.is_given_up;
         if !std::mem::replace(&mut peer.is_in_contact, true) {
             self.state.greet(from);
         }
-        let (room, arriving) = match Frame::decode(head)? {
-            _ if is_given_up => self.state.discard(len)?,
-            Frame::Whole { team, from: sender, tag, matched } if len <= LONGEST_WHOLE => {
-                let label = Label::from_wire(self.state.check_sender(from, team, sender)?, tag, len)?;
-                self.place_whole(from, team, label, matched)?
-            }
-            Frame::Batch {} if len <= LONGEST_BATCH => {
-                let mut room = self.state.gathering.take_spare();
-                room.try_reserve(len).ok()?;
-                (NonNull::new(room.as_mut_ptr())?, Arriving::Batch(room, len))
-            }
-            Frame::Data { request } => self.state.place_data(from, request, len)?,
-            frame @ (Frame::Put { .. }
-            | Frame::PutSignal { .. }
-            | Frame::PutStrided { .. }
-            | Frame::AtomicEach { .. }) => self.state.place_put(frame, len)?,
-            frame if let Some((record, most)) = records_in(frame, self.state.peers.size) => {
-                let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
-                (NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body))
-            }
-            frame if len == 0 => {
-                (self.state.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
-            }
-            _ => return None,
-        };
+        let (room, arriving) = self.place_body::<false>(from, head, len)?;
         self.state.peers[from].arriving = Some(arriving);
         Some(room)
     }
 
     fn landed(&mut self, from: usize) {
-        let state = &mut *self.state;
-        match state.peers[from].arriving.take() {
-            None | Some(Arriving::Nothing) => {}
-            Some(Arriving::Filling(request, len)) => {
-                state.peers[from].full_bodies += u64::from(len == LONGEST_BODY);
-                state.filled(request, len);
-            }
-            Some(Arriving::Whole(team, label, mut data)) => {
-                // SAFETY: the link has written that many bytes into the vector's room.
-                unsafe { data.set_len(label.bytes) };
-                state.deliver(team, Completion::Whole(label, data));
-            }
-            // SAFETY: the link has written the body where `place_put` said.
-            Some(Arriving::Writing(writing)) => unsafe { writing.finish() },
-            Some(Arriving::Control(frame, body)) => state.take_control(from, frame, &body),
-            Some(Arriving::Batch(mut bytes, len)) => {
-                // SAFETY: the link has written that many bytes into the vector's room.
-                unsafe { bytes.set_len(len) };
-                if self.unpack(from, &bytes).is_none() {
-                    // The link keeps the memory that it has until it refuses the peer's next frame, or is asked for it.
-                    let peer = &mut self.state.peers[from];
-                    peer.is_refused = true;
-                    peer.loss
-                        .get_or_insert(Loss::Broken("it sent a batch of frames that was refused".into()));
-                }
-                self.state.gathering.keep_spare(bytes);
-            }
+        match self.state.peers[from].arriving.take() {
+            Some(Arriving::Batch(bytes, len)) => self.land_batch(from, bytes, len),
+            Some(arriving) => self.land(from, arriving),
+            None => {}
         }
     }
 
@@ -145,22 +99,92 @@ impl Sink for Arrivals<'_, '_> {
 }
 
 impl Arrivals<'_, '_> {
-    /// Takes in the frames of a batch, as if each had come alone. Returns `None` at the first that is refused.
-    fn unpack(&mut self, from: usize, mut batch: &[u8]) -> Option<()> {
-        let mut record = Record::default();
-        while !batch.is_empty() {
-            let (head, body) =
-                next_frame(&mut batch, &mut record).filter(|(head, _)| !Frame::is_batch(head))?;
-            let room = self.place(from, &head, body.len())?;
-            // SAFETY: `place` has given room for that many bytes.
-            unsafe { self.state.gathering.copier.copy(room.as_ptr(), body.as_ptr(), body.len()) };
-            self.landed(from);
-        }
-        Some(())
+    /// The body of a frame that is `IN_BATCH` lands before the link is unlocked.
+    #[inline(always)]
+    fn place_body<const IN_BATCH: bool>(&mut self, from: usize, head: &Head, len: usize) -> Placed {
+        Some(match Frame::decode(head)? {
+            _ if self.state.peers[from].is_given_up => self.state.discard(len)?,
+            Frame::Whole { team, from: sender, tag, matched } if len <= LONGEST_WHOLE => {
+                let label = Label::from_wire(self.state.check_sender(from, team, sender)?, tag, len)?;
+                self.place_whole::<IN_BATCH>(from, team, label, matched)?
+            }
+            Frame::Batch {} if len <= LONGEST_BATCH && !IN_BATCH => {
+                let mut room = self.state.gathering.take_spare();
+                room.try_reserve(len).ok()?;
+                (NonNull::new(room.as_mut_ptr())?, Arriving::Batch(room, len))
+            }
+            Frame::Data { request } => self.state.place_data(from, request, len)?,
+            frame @ (Frame::Put { .. }
+            | Frame::PutSignal { .. }
+            | Frame::PutStrided { .. }
+            | Frame::AtomicEach { .. }) => self.state.place_put::<IN_BATCH>(frame, len)?,
+            frame if let Some((record, most)) = records_in(frame, self.state.peers.size) => {
+                let mut body = (len.is_multiple_of(record) && len <= most * record).then(|| vec![0; len])?;
+                (NonNull::new(body.as_mut_ptr())?, Arriving::Control(frame, body))
+            }
+            frame if len == 0 => {
+                (self.state.act_on(from, frame).map(|()| NonNull::dangling())?, Arriving::Nothing)
+            }
+            _ => return None,
+        })
     }
 
-    #[inline]
-    fn place_whole(&mut self, peer: usize, team: TeamId, label: Label, matched: u64) -> Placed {
+    #[inline(always)]
+    fn land(&mut self, from: usize, arriving: Arriving) {
+        let state = &mut *self.state;
+        match arriving {
+            Arriving::Nothing | Arriving::Batch(..) => {}
+            Arriving::Filling(request, len) => {
+                state.peers[from].full_bodies += u64::from(len == LONGEST_BODY);
+                state.filled(request, len);
+            }
+            Arriving::Received(team, transfer) => {
+                let token = state.draw_token();
+                state.deliver(team, Completion::Done(transfer, token, false));
+            }
+            Arriving::Whole(team, label, mut data) => {
+                // SAFETY: the link has written that many bytes into the vector's room.
+                unsafe { data.set_len(label.bytes) };
+                state.deliver(team, Completion::Whole(label, data));
+            }
+            // SAFETY: the link has written the body where `place_put` said.
+            Arriving::Writing(writing) => unsafe { writing.finish() },
+            Arriving::Control(frame, body) => state.take_control(from, frame, &body),
+        }
+    }
+
+    /// Takes in the frames of a batch, as if each had come alone, up to the first that is refused.
+    fn land_batch(&mut self, from: usize, mut bytes: Vec<u8>, len: usize) {
+        // SAFETY: the link has written that many bytes into the vector's room.
+        unsafe { bytes.set_len(len) };
+        let (mut rest, mut record) = (&bytes[..], Record::default());
+        while !rest.is_empty() {
+            let landed = next_frame(&mut rest, &mut record).and_then(|(head, body)| {
+                let (room, arriving) = self.place_body::<true>(from, &head, body.len())?;
+                // SAFETY: it is room for that many bytes.
+                unsafe { self.state.gathering.copier.copy(room.as_ptr(), body.as_ptr(), body.len()) };
+                self.land(from, arriving);
+                Some(())
+            });
+            if landed.is_none() {
+                // The link keeps the memory that it has until it refuses the peer's next frame, or is asked for it.
+                let peer = &mut self.state.peers[from];
+                peer.is_refused = true;
+                peer.loss.get_or_insert(Loss::Broken("it sent a batch of frames that was refused".into()));
+                break;
+            }
+        }
+        self.state.gathering.keep_spare(bytes);
+    }
+
+    #[inline(always)]
+    fn place_whole<const IN_BATCH: bool>(
+        &mut self,
+        peer: usize,
+        team: TeamId,
+        label: Label,
+        matched: u64,
+    ) -> Placed {
         let (state, len) = (&mut *self.state, label.bytes);
         let Some(channel) = state.channels.get(&team).filter(|channel| channel.is_open()) else {
             return state.discard(len);
@@ -172,6 +196,7 @@ impl Arrivals<'_, '_> {
         }
         let claim = self.claim.as_mut().filter(|claim| claim.team == team && is_next);
         Some(match claim.and_then(|claim| (claim.receive)(label)) {
+            Some((transfer, room)) if IN_BATCH => (room, Arriving::Received(team, transfer)),
             Some((transfer, room)) => {
                 let into = NonNull::slice_from_raw_parts(room, len);
                 let request = state.await_bytes(peer, into, Owner::Transfer(team, transfer), 0);
@@ -190,6 +215,7 @@ impl NetworkState {
         self.channels.get(&team).is_none_or(|channel| is_it(&channel.members)).then_some(from as usize)
     }
 
+    #[inline(always)]
     fn place_data(&mut self, peer: usize, token: Token, len: usize) -> Placed {
         let Some(request) = self.requests.get(&token) else { return self.discard(len) };
         let fits = request.peer == peer && (1..=request.unfilled.len()).contains(&len);

@@ -48,10 +48,6 @@ impl Frame {
                 | Batch {}
         )
     }
-
-    pub(super) fn is_batch(head: &Head) -> bool {
-        head[0] as u8 == Kind::Batch as u8
-    }
 }
 
 #[inline]

@@ -57,13 +57,17 @@ pub(super) struct Timer {
     pub(super) descriptor: OwnedFd,
     /// Whether there may be any. It tells a thread to take the lock, which is what orders them.
     has_batches: AtomicBool,
+    /// Whether it is to be set when the program serves a request, so that the thread looks soon after the last. These two are hints.
+    pub(super) follows_requests: AtomicBool,
+    pub(super) is_set: AtomicBool,
 }
 
 impl Timer {
     pub(super) fn new() -> rustix::io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let descriptor = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        Ok(Self { descriptor, has_batches: AtomicBool::new(false) })
+        let (has_batches, follows_requests, is_set) = Default::default();
+        Ok(Self { descriptor, has_batches, follows_requests, is_set })
     }
 
     pub(super) fn has_batches(&self) -> bool {
@@ -72,6 +76,7 @@ impl Timer {
 
     /// Zero turns it off. Either way it stops being readable.
     fn set(&self, after: Duration) {
+        self.is_set.store(!after.is_zero(), Relaxed);
         let it_value = Timespec::try_from(after).unwrap_or_default();
         let setting = Itimerspec { it_interval: Timespec::default(), it_value };
         // Only a bad descriptor or a bad time is refused.
@@ -141,6 +146,22 @@ impl Gathering {
         self.sent_at = Some(Instant::now());
     }
 
+    /// Calls in quick succession share one setting, and keep the timer from ever ending.
+    fn set_timer(&mut self) {
+        let now = Instant::now();
+        if self.timer_set_at.is_none_or(|then| now - then > LONGEST_STAY / 2) {
+            self.timer_set_at = Some(now);
+            self.timer.iter().for_each(|timer| timer.set(LONGEST_STAY));
+        }
+    }
+
+    /// For a poll of the program's that has served a request.
+    pub(super) fn note_served(&mut self) {
+        if self.timer.as_ref().is_some_and(|timer| timer.follows_requests.load(Relaxed)) {
+            self.set_timer();
+        }
+    }
+
     /// Counts a frame of a burst. If it is one to gather, sees to it that its batch will go.
     #[inline]
     fn holds_back(&mut self, peer: usize, batch: &mut Batch) -> bool {
@@ -162,12 +183,7 @@ impl Gathering {
         let Some(timer) = self.timer.as_ref().filter(|_| is_held) else { return false };
         if self.peers.is_empty() {
             timer.has_batches.store(true, Relaxed);
-            // Bursts in quick succession share one setting, and keep the timer from ever ending.
-            let now = Instant::now();
-            if self.timer_set_at.is_none_or(|then| now - then > LONGEST_STAY / 2) {
-                self.timer_set_at = Some(now);
-                timer.set(LONGEST_STAY);
-            }
+            self.set_timer();
         }
         self.peers.extend((!std::mem::replace(&mut batch.is_listed, true)).then_some(peer));
         true

@@ -187,7 +187,11 @@ impl LockedLink {
     /// With `claim`, messages for that team can go straight into the receives that wait for them.
     pub(crate) fn poll(&mut self, claim: Option<Claim<'_>>) -> bool {
         self.end_burst();
-        self.poll_link(claim)
+        let (served, moved) = (self.state.served, self.poll_link(claim));
+        if self.state.served != served {
+            self.state.gathering.note_served();
+        }
+        moved
     }
 
     /// The same, but a burst goes on.

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 
 /// The stand-by timer. Each tick takes the core from the program, and a get can wait for one. So it is shorter if the
 /// rank has symmetric memory, and shortest if that has lately been asked for while the program computed.
-/// The shortest doubles for as long as the ticks find the program in a call, where it serves requests itself.
+/// Even then it is not needed while the program's own polls serve requests, since those keep the [`Timer`] set.
 const STAND_BY: [Duration; 2] = [Duration::from_millis(4), Duration::from_millis(1)];
 const SHORT_STAND_BY: Duration = Duration::from_micros(200);
 const IN_DEMAND_FOR: Duration = Duration::from_millis(200);
@@ -88,7 +88,6 @@ impl Shared {
         // When this thread last found that the program had polled, and when it last served a request while that computed.
         let (mut attended_at, mut served_at) = (None::<Instant>, None::<Instant>);
         let (mut stands_by, mut has_windows) = (false, false);
-        let mut short_stand_by = SHORT_STAND_BY;
         while !self.must_stop.load(Relaxed) {
             node.sweep();
             // This store and swap pair with those of `hand_over`: either no stand-by begins, or that ends it.
@@ -105,8 +104,6 @@ impl Shared {
             // A wait can take its messages straight into their buffers, so those are left to it.
             let locked = if stands_by { self.try_lock() } else { Some(self.wait_for_lock()) };
             let (mut moved, mut limit) = (false, Duration::ZERO);
-            let is_in_call = stands_by && (is_waiting || locked.is_none());
-            short_stand_by = if is_in_call { STAND_BY[1].min(2 * short_stand_by) } else { SHORT_STAND_BY };
             if let Some(mut locked) = locked {
                 // Whoever takes the lock after stopping this thread may count on its being out of the link.
                 if self.must_stop.load(Relaxed) {
@@ -127,8 +124,13 @@ impl Shared {
                 }
             }
             if stands_by {
-                let usual = STAND_BY[usize::from(has_windows)];
-                self.sleep(None, if is_within(served_at, IN_DEMAND_FOR) { short_stand_by } else { usual });
+                let (is_in_demand, usual) =
+                    (is_within(served_at, IN_DEMAND_FOR), STAND_BY[usize::from(has_windows)]);
+                self.timer.follows_requests.store(is_in_demand, Relaxed);
+                self.sleep(
+                    None,
+                    if is_in_demand && !self.timer.is_set.load(Relaxed) { SHORT_STAND_BY } else { usual },
+                );
             } else if !limit.is_zero() {
                 self.sleep(self.link.as_ref(), limit.min(LONGEST_SLEEP));
             } else if self.timer.has_batches() {

@@ -11,6 +11,7 @@ mod phase;
 mod remote;
 mod segment;
 mod short;
+mod strided;
 mod transfers;
 
 pub(crate) use access::Access;
@@ -22,4 +23,4 @@ pub(crate) use lock::await_ticket;
 pub(crate) use phase::Phases;
 pub(crate) use remote::RemotePlace;
 pub(crate) use segment::{Place, Reach, Segment};
-pub use transfers::Spacing;
+pub use strided::Spacing;

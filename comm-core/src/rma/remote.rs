@@ -15,10 +15,6 @@ use crate::net::{Frame, LockedLink, Network, Owner, Token, WindowId};
 use crate::progress::{Awaited, Caller, Step, Waiter};
 use crate::{Error, Result};
 
-/// Strided elements are packed into frames of this size, unless each is worth a frame of its own.
-const PACKED: usize = 256 << 10;
-const LONGEST_PACKED_ELEMENT: usize = 4 << 10;
-
 /// A place on another node, which has been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct RemotePlace<'a> {
@@ -49,6 +45,17 @@ impl<'a> Place<'a> {
 impl RemotePlace<'_> {
     pub(crate) fn skip(self, bytes: usize) -> Self {
         Self { offset: self.offset + bytes, ..self }
+    }
+
+    /// The window and the offset, as a frame has them.
+    pub(super) fn address(self) -> (WindowId, u64) {
+        (self.window, self.offset as u64)
+    }
+
+    /// Makes the frame of an atomic from its request, which is 0 unless it fetches.
+    fn atomic(self, update: Update, [value, expected]: [u64; 2]) -> impl Fn(Token) -> Frame {
+        let ((window, offset), update) = (self.address(), update.code());
+        move |request| Frame::Atomic { request, window, offset, update, value, expected }
     }
 
     /// A put and an update of a flag on the same rank, in one frame.
@@ -112,9 +119,7 @@ impl RemotePlace<'_> {
     ) -> Option<Token> {
         let (window, offset) = (self.window, self.offset as u64);
         let frame = |request| match update {
-            Some((update, [value, expected])) => {
-                Frame::Atomic { request, window, offset, update: update.code(), value, expected }
-            }
+            Some((update, operands)) => self.atomic(update, operands)(request),
             None => Frame::Get { request, window, offset, len: into.len() as u64 },
         };
         // SAFETY: the caller's promise.
@@ -153,7 +158,7 @@ impl Caller {
         Ok(())
     }
 
-    fn ask_remote(
+    pub(super) fn ask_remote(
         &self,
         operation: &'static str,
         at: RemotePlace<'_>,
@@ -173,11 +178,10 @@ impl Caller {
         at: RemotePlace<'_>,
         count: u64,
     ) -> Result<()> {
-        let (window, update) = (at.window, Update::of::<u64>(Action::Load).code());
-        let load = |request| Frame::Atomic { request, window, offset: 0, update, value: 0, expected: 0 };
+        let load = RemotePlace { offset: 0, ..at }.atomic(Update::of::<u64>(Action::Load), [0; 2]);
         let look = || {
             let mut seen = [0; 8];
-            match self.ask_remote(operation, at, &mut seen, load) {
+            match self.ask_remote(operation, at, &mut seen, &load) {
                 Ok(()) if u64::from_ne_bytes(seen) < count => Step::Idle,
                 outcome => Step::Done(outcome),
             }
@@ -195,7 +199,7 @@ impl Access {
             .or_insert_with(|| to.group.clone());
     }
 
-    fn write_remote(
+    pub(super) fn write_remote(
         &self,
         operation: &'static str,
         to: RemotePlace<'_>,
@@ -248,11 +252,10 @@ impl Access {
         operation: &'static str,
         at: RemotePlace<'_>,
         update: Update,
-        [value, expected]: [u64; 2],
+        operands: [u64; 2],
         fetches: bool,
     ) -> Result<u64> {
-        let (window, offset, update, mut old) = (at.window, at.offset as u64, update.code(), [0; 8]);
-        let frame = |request| Frame::Atomic { request, window, offset, update, value, expected };
+        let (frame, mut old) = (at.atomic(update, operands), [0; 8]);
         match fetches {
             true => self.ask_remote(operation, at, &mut old, frame)?,
             false => self.write_remote(operation, at, &[], |_, _| frame(0))?,
@@ -269,59 +272,8 @@ impl Access {
         data: &[u8],
     ) -> Result<()> {
         let (update, window) = (update.code(), at.window);
-        self.write_remote(operation, at, data, |skip, _| Frame::AtomicEach {
-            update,
-            window,
-            offset: (at.offset + skip) as u64,
-        })
-    }
-
-    /// Puts `elements`, each of `element` bytes, `stride` bytes apart.
-    pub(crate) fn put_strided_remote<'e>(
-        &self,
-        to: RemotePlace<'_>,
-        (element, stride): (usize, usize),
-        mut elements: impl ExactSizeIterator<Item = &'e [u8]>,
-    ) -> Result<()> {
-        if element > LONGEST_PACKED_ELEMENT {
-            return elements
-                .enumerate()
-                .try_for_each(|(index, data)| self.put_remote("put_strided", to.skip(index * stride), data));
-        }
-        let (batch, mut packed) = (PACKED / element, Vec::new());
-        for first in (0..elements.len()).step_by(batch) {
-            packed.clear();
-            elements.by_ref().take(batch).for_each(|data| packed.extend_from_slice(data));
-            let (window, offset) = (to.window, (to.offset + first * stride) as u64);
-            let frame = Frame::PutStrided { window, offset, element: element as u64, stride: stride as u64 };
-            self.write_remote("put_strided", to, &packed, |_, _| frame)?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn get_strided_remote<'e>(
-        &self,
-        from: RemotePlace<'_>,
-        (element, stride): (usize, usize),
-        mut elements: impl ExactSizeIterator<Item = &'e mut [u8]>,
-    ) -> Result<()> {
-        if element > LONGEST_PACKED_ELEMENT {
-            return elements.enumerate().try_for_each(|(index, into)| {
-                self.get_remote("get_strided", from.skip(index * stride), into)
-            });
-        }
-        let (batch, mut packed) = (PACKED / element, Vec::new());
-        for first in (0..elements.len()).step_by(batch) {
-            let count = batch.min(elements.len());
-            packed.resize(count * element, 0);
-            let (window, offset) = (from.window, (from.offset + first * stride) as u64);
-            let [element_len, stride, count] = [element, stride, count].map(|value| value as u64);
-            let request =
-                |request| Frame::GetStrided { request, window, offset, element: element_len, stride, count };
-            self.ask_remote("get_strided", from, &mut packed, request)?;
-            packed.chunks(element).zip(elements.by_ref()).for_each(|(data, into)| into.copy_from_slice(data));
-        }
-        Ok(())
+        let frame = |skip, _| Frame::AtomicEach { update, window, offset: (at.offset + skip) as u64 };
+        self.write_remote(operation, at, data, frame)
     }
 
     /// Makes this context's writes to other nodes land before its later ones.

@@ -1,6 +1,5 @@
 //! Copies into and out of symmetric arrays.
 
-use std::slice;
 use std::sync::Arc;
 
 use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
@@ -13,32 +12,6 @@ use crate::base::atom::sealed::Word;
 use crate::base::copy::{STREAM_FROM, make_way};
 use crate::base::statistics::Operation;
 use crate::base::update::Action;
-
-/// `count` runs of `element` items, which start so many items apart in an array and in private memory.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Spacing {
-    pub element: usize,
-    pub count: usize,
-    pub remote: usize,
-    pub local: usize,
-}
-
-impl Spacing {
-    /// The items from the first to the last in the array, or more than any has.
-    pub fn span(self) -> usize {
-        let steps = self.count.checked_sub(1);
-        steps.map_or(0, |steps| steps.saturating_mul(self.remote).saturating_add(self.element))
-    }
-
-    /// The bytes of a run, and the stride in the array, which may be anything if there is only one run.
-    fn in_bytes<T>(self) -> (usize, usize) {
-        (
-            self.element * size_of::<T>(),
-            if self.count > 1 { self.remote.saturating_mul(size_of::<T>()) } else { 0 },
-        )
-    }
-}
 
 impl Access {
     /// # Safety
@@ -207,58 +180,6 @@ impl Access {
                 self.copier.copy(into.as_mut_ptr().cast(), address.cast(), len)
             },
             Reach::Remote(remote) => self.get_remote("get", remote, must_cast_slice_mut(into))?,
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// `T` is the array's element type, and the runs from `data` are readable.
-    #[inline]
-    pub(crate) unsafe fn put_spaced<T>(&self, to: Place<'_>, data: *const T, spacing: Spacing) -> Result<()> {
-        let (steps, (len, stride)) = (0..spacing.count, spacing.in_bytes::<T>());
-        let source = |step| data.wrapping_add(step * spacing.local).cast::<u8>();
-        match to.resolve::<T>(
-            self,
-            ("put_strided", Some(Operation::Put)),
-            spacing.span(),
-            steps.len() * len,
-        )? {
-            // SAFETY: the caller's promise, and the whole span is resolved.
-            Reach::OnNode(to) => steps.for_each(|step| unsafe {
-                self.copier.copy(to.cast::<u8>().add(step * stride), source(step), len)
-            }),
-            Reach::Remote(_) if len == 0 => {}
-            Reach::Remote(to) => {
-                // SAFETY: the caller's promise.
-                let runs = steps.map(|step| unsafe { slice::from_raw_parts(source(step), len) });
-                self.put_strided_remote(to, (len, stride), runs)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// `T` is the array's element type, and the runs from `into` are writable and do not overlap.
-    #[inline]
-    pub(crate) unsafe fn get_spaced<T>(&self, from: Place<'_>, into: *mut T, spacing: Spacing) -> Result<()> {
-        let (steps, (len, stride)) = (0..spacing.count, spacing.in_bytes::<T>());
-        let target = |step| into.wrapping_add(step * spacing.local).cast::<u8>();
-        match from.resolve::<T>(
-            self,
-            ("get_strided", Some(Operation::Get)),
-            spacing.span(),
-            steps.len() * len,
-        )? {
-            // SAFETY: the caller's promise, the whole span is resolved, and any bytes are a `T`.
-            Reach::OnNode(from) => steps.for_each(|step| unsafe {
-                self.copier.copy(target(step), from.cast::<u8>().add(step * stride), len)
-            }),
-            Reach::Remote(_) if len == 0 => {}
-            Reach::Remote(from) => {
-                // SAFETY: the caller's promise.
-                let runs = steps.map(|step| unsafe { slice::from_raw_parts_mut(target(step), len) });
-                self.get_strided_remote(from, (len, stride), runs)?;
-            }
         }
         Ok(())
     }

@@ -47,11 +47,11 @@ impl Strided {
 impl Writing {
     /// # Safety
     /// The body has been written where `place_put` said.
-    #[inline]
+    #[inline(always)]
     pub(in crate::net) unsafe fn finish(self) {
         match self.then {
             Then::Nothing => {}
-            // SAFETY: `place_put` checked the flag, which the regions keep mapped.
+            // SAFETY: `place_put` checked the flag, which is still mapped.
             Then::Signal(update, flag, value) => _ = unsafe { update.apply(flag, value, 0) },
             Then::Unpack(unpack) => unpack(),
         }
@@ -83,8 +83,9 @@ impl NetworkState {
         self.windows.get(&id).filter(|window| !window.is_closed)
     }
 
-    #[inline]
-    pub(in crate::net) fn place_put(&mut self, frame: Frame, len: usize) -> Placed {
+    /// A body that comes `IN_BATCH` lands before its window can be removed, and so need not keep it mapped.
+    #[inline(always)]
+    pub(in crate::net) fn place_put<const IN_BATCH: bool>(&mut self, frame: Frame, len: usize) -> Placed {
         self.served += 1;
         let (Frame::Put { window, offset }
         | Frame::PutSignal { window, offset, .. }
@@ -100,10 +101,10 @@ impl NetworkState {
         {
             let update = Update::from_code(update)?;
             then = Then::Signal(update, flags.word(flag_offset, update)?, value);
-            regions[1] = Some(flags.region.clone());
+            regions[1] = (!IN_BATCH).then(|| flags.region.clone());
         }
         let window = self.window(window);
-        regions[0] = window.map(|window| window.region.clone());
+        regions[0] = window.filter(|_| !IN_BATCH).map(|window| window.region.clone());
         let room = match (window, frame) {
             (None, _) => self.discard(len)?.0,
             (Some(window), Frame::PutStrided { element, stride, .. }) => {
