@@ -73,7 +73,7 @@ fn operations(arguments: &Arguments, ranks: usize) -> Result<Vec<Operation>, Str
     let (mut possible, mut refusal) = (Vec::new(), None);
     for operation in all.filter(|operation| chosen.as_ref().is_none_or(|chosen| chosen.contains(operation))) {
         let obstacle = if arguments.device == Device::Gpu && !OnGpu::has(operation) {
-            "has no form in GPU memory; put_signal, put and get have"
+            "has no form in GPU memory; leave it out, or leave out --device gpu"
         } else if ranks == 1 && !GROUPS[2].1.contains(&operation) {
             "needs two ranks, and this job has one; start it as `unicomm run -n 2 unicomm bench`, or under \
              mpiexec or srun"

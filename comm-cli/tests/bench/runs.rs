@@ -89,7 +89,7 @@ fn what_cannot_be_done_is_refused_before_the_timing_and_leaves_no_file() {
         ("$U bench shuffle", "allgather"),
         ("$U bench --pair 1,1", "two different ranks"),
         ("UNICOMM_RANKS=2 $U bench --pair 0,2", "the last rank of this job is 1"),
-        ("UNICOMM_RANKS=2 $U bench stream --device gpu", "stream has no form in GPU memory"),
+        ("UNICOMM_RANKS=2 $U bench scan --device gpu", "scan has no form in GPU memory"),
         ("UNICOMM_LIBCUDA=/nowhere $U bench --device gpu --json new.json", "--device gpu: "),
         ("UNICOMM_LIBMPI=/nowhere $U bench --against mpi", "`mpiexec -n 2 unicomm bench --against mpi`"),
         ("$U run -n 2 sh -c '$U bench --sizes 1$UNICOMM_JOB_RANK'", "rank 1 was given other arguments"),
@@ -124,8 +124,9 @@ fn gpu_memory_is_timed_and_checked_on_the_stand_in_driver() {
         serde_json::from_str(&shell(tempdir().unwrap().path(), &line).succeeded().out).unwrap();
     assert_eq!(
         cases(&record),
-        "put 1001, get 1001, put_signal 1001, barrier 0, broadcast 1001, allreduce 1004, allreduce_sym 1004, \
-         allgather 1001, alltoall 1001"
+        "pingpong 1001, stream 1001, halo 1001, burst 1001, put 1001, get 1001, put_signal 1001, barrier 0, \
+         broadcast 1001, allreduce 1004, allreduce_sym 1004, allgather 1001, alltoall 1001, reduce 1004, \
+         reduce_scatter 1004, gather 1001, scatter 1001, alltoallv 1001"
     );
     assert_eq!(
         (&record["device"], &record["nodes"][0]["gpus"][2]["name"]),

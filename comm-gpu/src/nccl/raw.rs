@@ -104,7 +104,9 @@ calls! {
     ncclGroupEnd() -> ncclResult_t;
     ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
     ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
-    // Only the benchmark calls this one.
+    // Only the benchmark calls these.
+    ncclAllGather(*const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, RawStream) -> ncclResult_t;
+    ncclBroadcast(*const c_void, *mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
     ncclAllReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, RawStream)
         -> ncclResult_t;
 }

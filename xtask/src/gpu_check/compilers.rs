@@ -16,7 +16,7 @@ const HEADER_TEST: &str = "comm-gpu/tests/kernels/header.cu";
 
 /// The sources whose PTX lies beside them.
 const SHIPPED: [&str; 2] = [KERNELS, EXAMPLE];
-const SOURCES: [&str; 3] = [KERNELS, EXAMPLE, HEADER_TEST];
+const SOURCES: [&str; 4] = [KERNELS, EXAMPLE, HEADER_TEST, "comm-gpu/benches/gpu/header.cu"];
 
 /// The page that gives users a command for nvcc.
 const MANUAL: &str = "docs/gpu-kernels.md";

@@ -117,11 +117,11 @@ pub(super) fn figures(ranks: usize, directory: &Path, out: &Path) -> Result<Figu
     })
 }
 
-fn results(record: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn results(record: &Value) -> impl Iterator<Item = &Value> {
     record["results"].as_array().into_iter().flatten()
 }
 
-fn cell((seconds, ours): (Option<f64>, Option<f64>)) -> String {
+pub(super) fn cell((seconds, ours): (Option<f64>, Option<f64>)) -> String {
     let Some(seconds) = seconds else { return "-".to_owned() };
     let ratio = ours.map(|ours| format!(" ({:.2})", seconds / ours)).unwrap_or_default();
     format!("{:.*}{ratio}", if seconds < 1e-4 { 2 } else { 0 }, seconds * 1e6)

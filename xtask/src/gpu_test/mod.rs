@@ -4,6 +4,7 @@
 //! all that is known is on the disk when a row ends.
 
 mod budget;
+mod calls;
 mod host;
 pub(crate) mod pack;
 mod report;
@@ -96,6 +97,7 @@ fn run_rows(
         all_passed &= report.add_row(row, &outcomes, began.elapsed(), limit)?;
         report.add_figures(&match row.host_ranks {
             Some(ranks) => host::figures(ranks, scratch, report.folder())?,
+            None if row.name == calls::NAME => calls::figures(row, scratch, report.folder())?,
             None => report::gpu_figures(row, &outcomes),
         })?;
     }

@@ -7,8 +7,8 @@ use std::{env, iter};
 
 use anyhow::{Result, ensure};
 
-use super::host;
 use super::step::Step;
+use super::{calls, host};
 use crate::process;
 
 #[derive(Debug)]
@@ -36,6 +36,12 @@ const FILLS_THE_GPU: &str = "memory::memory_that_one_rank_lacks_is_an_error_on_a
 
 /// It makes every call of the device header.
 const FOR_SANITIZER: &str = "header::every_call_works_for_a_thread_a_warp_and_a_block";
+
+/// The last line of the benchmark's tables of collectives.
+const LONGEST: &str = "| all_reduce, 64 MiB";
+
+/// They keep NCCL's sockets on this machine, and from release 2.30 on let it run two ranks on one GPU.
+const FOR_NCCL: &[(&str, &str)] = &[("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_MULTI_RANK_GPU_ENABLE", "1")];
 
 impl Row {
     pub(super) fn new(name: &str, about: &str, reserve: u64, steps: Vec<Step>) -> Self {
@@ -71,8 +77,8 @@ pub(super) fn all(programs: &Path, is_quick: bool) -> Result<Vec<Row>> {
     let two_ranks = [("UNICOMM_RANKS", "2")];
     let examples =
         [run("gpu_all_reduce", &[]), run("gpu_heat", &["256", "100"])].map(|it| it.setting(&two_ranks));
-    let bench = |part: &str, about: &str| {
-        let step = Step { proofs: vec!["| all_reduce, 64 MiB"], ..run("gpu_bench", &[part]) };
+    let bench = |part: &str, proof: &'static str, about: &str| {
+        let step = Step { proofs: vec![proof], ..run("gpu_bench", &[part]).setting(FOR_NCCL) };
         Row::new(&format!("bench-{part}"), about, 15, vec![step.with(is_quick.then_some("--quick"))])
     };
 
@@ -82,13 +88,25 @@ pub(super) fn all(programs: &Path, is_quick: bool) -> Result<Vec<Row>> {
         examples.iter().map(|it| Row::new(&it.name, "the example, on two ranks", 5, vec![it.clone()])),
     );
     rows.extend(["collectives", "one_sided"].into_iter().flat_map(&mut take_module));
-    rows.push(bench("mapped", "the speed of two ranks that map each other's memory"));
-    rows.extend(["header", "deadlocks"].into_iter().flat_map(&mut take_module));
+    rows.push(bench(
+        "targets",
+        "| queuing all_reduce",
+        "the cost of queuing a collective, and a long put's speed",
+    ));
+    rows.push(bench("mapped", LONGEST, "the speed of two ranks that map each other's memory"));
+    rows.push(bench("nccl", LONGEST, "the speed of collectives and messages, beside NCCL"));
+    rows.extend(
+        ["messages", "capture", "registration", "header", "deadlocks"].into_iter().flat_map(&mut take_module),
+    );
     rows.extend(host::rows(programs, is_quick));
     rows.extend(take_module("memory"));
     rows.extend(test_rows("blas", &blas, &blas_tests));
-    rows.push(bench("staged", "the speed of two ranks through pinned memory"));
-    rows.push(bench("nccl", "the speed of a rank on each GPU, beside NCCL"));
+    rows.push(calls::row(programs, is_quick));
+    rows.push(bench("graphs", "| all_reduce in a graph", "the speed of calls in a graph"));
+    rows.push(bench("registered", "| all_reduce, registered", "the speed of registered buffers"));
+    rows.push(bench("header", "| wait_until_any", "the speed of the device header's calls"));
+    rows.push(bench("staged", LONGEST, "the speed of two ranks through pinned memory"));
+    rows.push(bench("nodes", LONGEST, "the speed of two made-up nodes, through the hosts and through NCCL"));
     // The rest includes the tests that kill ranks and abandon waits, which are the likeliest to upset a driver.
     for tests in gpu_tests.chunk_by(|left, right| module_of(left) == module_of(right)) {
         rows.extend(test_rows(module_of(&tests[0]), &gpu, tests));
@@ -124,7 +142,10 @@ fn module_of(test: &str) -> &str {
 /// Each test has a process of its own, so that one which hangs is known by name and has its output kept.
 fn test(program: &Path, name: &str) -> Step {
     let step = Step::new(name, program).with(["--exact", name, "--nocapture", "--include-ignored"]);
-    Step { proofs: vec!["test result: ok. 1 passed"], ..step.setting(&[("UNICOMM_TEST_GPU", "real")]) }
+    Step {
+        proofs: vec!["test result: ok. 1 passed"],
+        ..step.setting(&[("UNICOMM_TEST_GPU", "real")]).setting(FOR_NCCL)
+    }
 }
 
 fn test_rows(group: &str, program: &Path, tests: &[String]) -> Vec<Row> {

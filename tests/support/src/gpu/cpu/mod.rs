@@ -15,9 +15,10 @@ use std::{env, fs};
 
 use comm_gpu::internal::kernels::{HEADER, SOURCE};
 
-const PROGRAMS: [&str; 3] = [
+const PROGRAMS: [&str; 4] = [
     SOURCE,
     include_str!("../../../../../comm-gpu/tests/kernels/header.cu"),
+    include_str!("../../../../../comm-gpu/benches/gpu/header.cu"),
     include_str!("../../../../../examples/gpu_heat/relax.cu"),
 ];
 

@@ -30,7 +30,7 @@ use std::thread::{self, ThreadId};
 
 use crate::memory::{self, memfd_create, mmap};
 use crate::streams::{self, wait};
-use crate::{CONTEXT, CURRENT, VISIBLE, calls, counts, current, forbid, require};
+use crate::{CONTEXT, CURRENT, VISIBLE, calls, counts, current, require};
 
 const SYSTEM_ERROR: c_int = 2;
 const INVALID_USAGE: c_int = 5;
@@ -264,6 +264,22 @@ impl Communicator {
         })
     }
 
+    fn others(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|&peer| peer != self.rank)
+    }
+
+    fn collective(
+        &'static self,
+        is_known: bool,
+        (at, len): (usize, usize),
+        stream: usize,
+        kernel: impl Fn() + Send + Sync + 'static,
+    ) -> Result<(), c_int> {
+        self.enter_when_ready();
+        require(is_known && memory::check(at, len, self.device).is_some(), "this NCCL collective");
+        self.carry_out(move || self.launch(stream, kernel))
+    }
+
     /// Waits as NCCL does before it frees its memory.
     fn drain(&self) {
         let before = CURRENT.replace(CONTEXT + self.device);
@@ -271,6 +287,10 @@ impl Communicator {
         streams::synchronize_device();
         CURRENT.set(before);
     }
+}
+
+fn swap(peer: usize, from: usize, to: usize, len: usize) -> [Transfer; 2] {
+    [(true, from), (false, to)].map(|(is_send, at)| Transfer { peer, is_send, at, len })
 }
 
 fn end_group() -> Result<(), c_int> {
@@ -389,25 +409,31 @@ calls! {
     fn ncclRecv(at: usize, len: usize, kind: c_int, peer: c_int, communicator: Handle, stream: usize) {
         add(communicator, kind, Transfer { peer: peer as usize, is_send: false, at, len }, stream)?
     }
-    // Only the benchmark's: the greatest of floats, in place.
+    // The collectives take only what the benchmark gives them: floats, in place, and the greatest.
     fn ncclAllReduce(input: usize, at: usize, count: usize, kind: c_int, op: c_int, communicator: Handle, stream: usize) {
-        communicator.enter_when_ready();
-        if (input, kind, op) != (at, 7, 2) || memory::check(at, count * 4, current()).is_none() {
-            forbid("this NCCL all-reduce");
-        }
-        let kernel = move || {
-            let peers = (0..communicator.size).filter(|&peer| peer != communicator.rank);
-            let mut theirs = Vec::from_iter(peers.map(|peer| (peer, vec![0f32; count])));
-            let both = |(peer, into): &mut (usize, Vec<f32>)| {
-                [(true, at), (false, into.as_mut_ptr() as usize)].map(|(is_send, at)| Transfer { peer: *peer, is_send, at, len: count * 4 })
-            };
+        communicator.collective((input, kind, op) == (at, 7, 2), (at, 4 * count), stream, move || {
+            let mut theirs = Vec::from_iter(communicator.others().map(|peer| (peer, vec![0f32; count])));
+            let both = |(peer, into): &mut (usize, Vec<f32>)| swap(*peer, at, into.as_mut_ptr() as usize, 4 * count);
             communicator.exchange(&Vec::from_iter(theirs.iter_mut().flat_map(both)));
             let mine = std::slice::from_raw_parts_mut(at as *mut f32, count);
             for (_, theirs) in theirs {
                 mine.iter_mut().zip(theirs).for_each(|(mine, theirs)| *mine = mine.max(theirs));
             }
-        };
-        communicator.carry_out(move || communicator.launch(stream, kernel))?
+        })?
+    }
+    fn ncclAllGather(mine: usize, at: usize, count: usize, kind: c_int, communicator: Handle, stream: usize) {
+        let (len, Communicator { rank, size, .. }) = (4 * count, communicator);
+        communicator.collective((mine, kind) == (at + rank * len, 7), (at, size * len), stream, move || {
+            let both = |peer| swap(peer, mine, at + peer * len, len);
+            communicator.exchange(&Vec::from_iter(communicator.others().flat_map(both)))
+        })?
+    }
+    fn ncclBroadcast(input: usize, at: usize, count: usize, kind: c_int, root: c_int, communicator: Handle, stream: usize) {
+        let (len, is_send) = (4 * count, communicator.rank == root as usize);
+        communicator.collective((input, kind) == (at, 7), (at, len), stream, move || {
+            let peers = communicator.others().filter(|&peer| is_send || peer == root as usize);
+            communicator.exchange(&Vec::from_iter(peers.map(|peer| Transfer { peer, is_send, at, len })))
+        })?
     }
     fn ncclCommFinalize(communicator: Handle) {
         communicator.enter_when_ready();
