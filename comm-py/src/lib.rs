@@ -6,6 +6,7 @@ mod call;
 mod element;
 mod error;
 mod function;
+mod gpu;
 mod interpreter;
 mod loan;
 mod mailbox;
@@ -27,6 +28,7 @@ mod module {
 
     #[pymodule_export]
     use crate::{
+        gpu::Gpu,
         interpreter::hide_folder,
         mailbox::Mailbox,
         methods::Status,

@@ -42,6 +42,23 @@ def on_nodes(command: Sequence[object]) -> list[object]:
     return [ROOT / "xtask/cluster/nodes", *command]
 
 
+@functools.cache
+def on_the_stand_in() -> dict[str, str]:
+    """The variables that put the stand-in in the place of the CUDA driver."""
+    build = [
+        "cargo",
+        "run",
+        "--quiet",
+        "--locked",
+        "--package=comm-test",
+        "--features=gpu",
+        "--example=stand_in",
+    ]
+    if not (library := subprocess.check_output(build, cwd=ROOT, text=True).strip()):
+        skip("the stand-in for the CUDA driver needs a C++ compiler")
+    return {"UNICOMM_LIBCUDA": library, "UNICOMM_GPU": "cuda", "UNICOMM_GPU_NCCL": "off"}
+
+
 def launcher(layout: str) -> list[object]:
     """What starts a layout such as "3", or "2+1" for two nodes."""
     if "+" not in layout:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import copy
+import functools
 import itertools
 import os
 import sys
@@ -11,11 +13,14 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
-from jobs import job, program, run
+from gpu_checks import Array, Stream, check_tensors, open_gpu
+from jobs import job, launcher, on_the_stand_in, program, run
 
 import unicomm
 
@@ -385,6 +390,70 @@ def test_parallel_training_matches_a_serial_run() -> None:
         checkpoint.load(state := copy.deepcopy(model).state_dict(), checkpoint_id=name)
         same(list(state.values()), expected)
     dist.destroy_process_group()
+
+
+class ThroughTheStandIn:
+    """In place of `Gpu`. It takes tensors of the CPU, and gives copies of them to a real one."""
+
+    def __init__(self, team: unicomm.Team, _device: object) -> None:
+        self.gpu, self.rank, self.size = open_gpu(team), team.rank, team.size
+        self.copies: list[tuple[Any, Array]] = []
+
+    def copy(self, it: Any) -> Any:
+        if not isinstance(it, torch.Tensor):
+            return it
+        assert it.is_contiguous() and not it.requires_grad
+        self.copies.append((it, Array((it.float() if it.dtype == torch.bfloat16 else it).numpy())))
+        return self.copies[-1][1]
+
+    def copy_back(self, stream: Any) -> None:
+        self.gpu.synchronize(stream)
+        for tensor, array in self.copies:
+            tensor.data.copy_(torch.from_numpy(array.get()).view(tensor.shape))
+        self.copies.clear()
+
+    @contextlib.contextmanager
+    def group(self, stream: Any) -> Any:
+        with self.gpu.group(stream):
+            yield
+        self.copy_back(stream)
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any) -> None:
+            getattr(self.gpu, name)(*map(self.copy, arguments))
+            if name not in ("send", "recv", "finalize"):
+                assert arguments[-1] is torch.cuda.current_stream()
+                self.copy_back(arguments[-1])
+
+        return call
+
+
+def pass_for_cuda() -> None:
+    """torch cannot start on the stand-in, so tensors of the CPU pose as CUDA's."""
+
+    class Current(Stream):
+        def record_event(self) -> object:
+            return SimpleNamespace(query=lambda: True)
+
+        def wait_event(self, event: object) -> None:
+            assert event is not None
+
+    stream = functools.cache(Current)
+    me, size = start("cuda:unicomm")
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True, create=True),
+        mock.patch.multiple(torch.cuda, current_stream=lambda *_: stream(), device=contextlib.nullcontext),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("unicomm.torch._cuda.Gpu", ThroughTheStandIn),
+    ):
+        check_tensors(me, size, "cpu")
+    if stream.cache_info().hits:
+        print("the rank has used its GPU")
+
+
+def test_cuda_tensors_as_far_as_they_run_without_a_device() -> None:
+    output = run([*launcher("3"), *program(pass_for_cuda)], 0, **on_the_stand_in())
+    assert output.count("the rank has used its GPU") == 3, output
 
 
 def fail_once() -> None:

@@ -46,6 +46,13 @@ impl Gpu {
         Err(error)
     }
 
+    /// For a binding that has found a bad argument: returns `error`, and gives a mismatch to the ranks that have none.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn refuse(&self, call: Call, error: comm_core::Error, stream: &Stream) -> Result<()> {
+        self.collective(Signature::new(call), Err(error), stream, |_, ()| Ok(()))
+    }
+
     /// Begins a collective that the hosts carry out. It is compared like any other, after the team's earlier
     /// calls are done. Returns `checked` if that is a success on all ranks.
     #[track_caller]

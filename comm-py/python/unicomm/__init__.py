@@ -52,6 +52,7 @@ from ._errors import (
     Truncated,
     Unusable,
 )
+from ._gpu import Gpu
 from ._mailbox import Mailbox
 from ._start import init, init_with_id, init_with_mpi, unique_id
 
@@ -62,6 +63,7 @@ __all__ = [
     "Bytes",
     "Deadlock",
     "Error",
+    "Gpu",
     "Grid",
     "Halo",
     "InvalidArgument",

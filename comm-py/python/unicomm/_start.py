@@ -28,7 +28,7 @@ def init(**settings: object) -> Team:
     Each keyword overrides the `UNICOMM_*` variable of its name. Times are in seconds, as in `timeout=30`.
     """
     with starting():
-        return _core.init(_as_text(settings))
+        return _core.init(as_text(settings))
 
 
 def unique_id(**settings: object) -> str:
@@ -36,7 +36,7 @@ def unique_id(**settings: object) -> str:
 
     Whoever has it can join, so treat it as a password.
     """
-    return _core.unique_id(_as_text(settings))
+    return _core.unique_id(as_text(settings))
 
 
 def init_with_id(id: str, rank: int, size: int, **settings: object) -> Team:
@@ -44,7 +44,7 @@ def init_with_id(id: str, rank: int, size: int, **settings: object) -> Team:
     if rank < 0 or size < 0:
         raise InvalidArgument(f"init_with_id: found rank {rank} and size {size}, but need 0 <= rank < size")
     with starting():
-        return _core.init_with_id(id, rank, size, _as_text(settings))
+        return _core.init_with_id(id, rank, size, as_text(settings))
 
 
 def init_with_mpi(communicator: Any, **settings: object) -> Team:
@@ -53,7 +53,7 @@ def init_with_mpi(communicator: Any, **settings: object) -> Team:
     if mpi is None or not isinstance(communicator, mpi.Intracomm) or not communicator or mpi.Is_finalized():
         raise InvalidArgument(f"init_with_mpi: {communicator!r} is not a live intracommunicator of mpi4py")
     with starting():
-        return _core.init_with_mpi(mpi._handleof(communicator), _as_text(settings))
+        return _core.init_with_mpi(mpi._handleof(communicator), as_text(settings))
 
 
 def grow(self: Team, places: Sequence[int], start: Callable[[str], object], **settings: object) -> Team:
@@ -64,10 +64,12 @@ def grow(self: Team, places: Sequence[int], start: Callable[[str], object], **se
     with the id, its place and the new size.
     """
     with starting():
-        return _core.grow(self, places, start, _as_text(settings))
+        return _core.grow(self, places, start, as_text(settings))
 
 
-def _as_text(settings: dict[str, object]) -> list[tuple[str, str]]:
+def as_text(settings: dict[str, object]) -> list[tuple[str, str]]:
+    """Settings as their variables would have them."""
+
     def text(value: object) -> str:
         if value is None or isinstance(value, bool):
             return "on" if value else "off"

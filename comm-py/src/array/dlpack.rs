@@ -13,7 +13,7 @@ use crate::element::{Dtype, Element};
 use crate::error::Refusal;
 
 #[repr(C)]
-struct Description {
+pub(super) struct Description {
     data: *mut u8,
     device_type: i32,
     device_id: i32,
@@ -56,7 +56,7 @@ const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 const COMPLEX: u8 = 5;
 /// The CPU, and the pinned host memory of CUDA and ROCm.
-const ON_THE_HOST: [i32; 3] = [1, 3, 11];
+pub(super) const ON_THE_HOST: [i32; 3] = [1, 3, 11];
 
 /// An export in either form.
 #[derive(Clone, Copy)]
@@ -164,7 +164,7 @@ fn by_exchange_api(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     }
 }
 
-fn by_method(object: &Bound<'_, PyAny>) -> Result<Tensor, Refusal> {
+pub(super) fn by_method(object: &Bound<'_, PyAny>, stream: Option<usize>) -> Result<Tensor, Refusal> {
     let py = object.py();
     let Some(method) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
         let kind = object.get_type().name()?;
@@ -174,8 +174,12 @@ fn by_method(object: &Bound<'_, PyAny>) -> Result<Tensor, Refusal> {
         )
         .into());
     };
-    let capsule = match method.call((), Some(&[("max_version", (MAJOR_VERSION, 0))].into_py_dict(py)?)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call0(),
+    let (version, options) = (intern!(py, "max_version"), stream.map(|it| ("stream", it)).into_py_dict(py)?);
+    options.set_item(version, (MAJOR_VERSION, 0))?;
+    let capsule = match method.call((), Some(&options)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            options.del_item(version).and_then(|()| method.call((), Some(&options)))
+        }
         capsule => capsule,
     }?;
     let managed = Managed::in_capsule(&capsule).ok_or("gave no DLPack tensor")?;
@@ -187,7 +191,8 @@ fn by_method(object: &Bound<'_, PyAny>) -> Result<Tensor, Refusal> {
 
 #[cold]
 fn elsewhere(device: impl std::fmt::Display) -> Refusal {
-    format!("is on the device {device}, but only the CPU's memory is served; move it there first").into()
+    format!("is on the device {device}, but this call is for the CPU's memory; move it there, or use unicomm.Gpu or \
+        torch's back end \"cuda:unicomm\"").into()
 }
 
 /// A producer's own error seldom says that the device is what is wrong.
@@ -197,50 +202,66 @@ fn explain(object: &Bound<'_, PyAny>, refusal: Refusal) -> Refusal {
     device.ok().filter(|device| !device.to_lowercase().contains("cpu")).map_or(refusal, elsewhere)
 }
 
+impl Tensor {
+    /// Also gives the rest of the description. `object` is what was exported.
+    ///
+    /// # Safety
+    /// The tensor lives for `'a`.
+    pub(super) unsafe fn layout<'a>(
+        &self,
+        object: &Bound<'_, PyAny>,
+    ) -> Result<(Layout<'a>, &'a Description), Refusal> {
+        // SAFETY: this owns the struct, whose version comes first in all.
+        let (it, flags) = unsafe {
+            match self.0 {
+                Managed::Legacy(it) => (&it.as_ref().tensor, 0),
+                Managed::Versioned(it) if (*it.as_ptr()).version[0] == MAJOR_VERSION => {
+                    (&it.as_ref().tensor, it.as_ref().flags)
+                }
+                Managed::Versioned(_) => {
+                    return Err("has a later version of DLPack than 1; pass it as a numpy array".into());
+                }
+            }
+        };
+        let bits = usize::from(it.bits) * usize::from(it.lanes);
+        if !bits.is_multiple_of(8) {
+            return Err("has elements that are not whole bytes; view it as uint8".into());
+        } else if it.code == COMPLEX
+            && object.call_method0("is_conj").is_ok_and(|it| it.is_truthy().unwrap_or(false))
+        {
+            return Err("is a lazy conjugate, whose memory has other values; call resolve_conj first".into());
+        }
+        let dtype = match (it.code, it.lanes) {
+            (4, 1) if bits == 16 => Dtype::of(Element::BF16),
+            (code, 1) => Dtype::from_kind(*b"iufVVcb".get(usize::from(code)).unwrap_or(&b'V'), bits / 8),
+            _ => Dtype { element: Element::Other, size: bits / 8 },
+        };
+        let each = |values: *const isize| {
+            // SAFETY: where they are not null, they have an entry for each dimension.
+            (!values.is_null()).then(|| unsafe { std::slice::from_raw_parts(values, it.ndim as usize) })
+        };
+        let layout = Layout {
+            strides: each(it.strides).map(|strides| (strides, dtype.size as isize)),
+            is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
+            ..Layout::new(it.data.wrapping_add(it.byte_offset), dtype, each(it.shape).unwrap_or_default())
+        };
+        Ok((layout, it))
+    }
+}
+
 pub(super) fn open(object: &Bound<'_, PyAny>, access: Access) -> Result<Array, Refusal> {
     let tensor = by_exchange_api(object)
         .map_err(Refusal::from)
-        .and_then(|tensor| tensor.map_or_else(|| by_method(object), Ok));
+        .and_then(|tensor| tensor.map_or_else(|| by_method(object, None), Ok));
     let tensor = tensor.map_err(|refusal| explain(object, refusal))?;
-    // SAFETY: `tensor` owns the struct, whose version comes first in all.
-    let (it, flags) = unsafe {
-        match tensor.0 {
-            Managed::Legacy(it) => (&it.as_ref().tensor, 0),
-            Managed::Versioned(it) if (*it.as_ptr()).version[0] == MAJOR_VERSION => {
-                (&it.as_ref().tensor, it.as_ref().flags)
-            }
-            Managed::Versioned(_) => {
-                return Err("has a later version of DLPack than 1; pass it as a numpy array".into());
-            }
-        }
-    };
-    let bits = usize::from(it.bits) * usize::from(it.lanes);
+    // SAFETY: the array is the tensor's last owner, and keeps nothing of the layout.
+    let (layout, it) = unsafe { tensor.layout(object) }?;
     if !ON_THE_HOST.contains(&it.device_type) {
         return Err(explain(
             object,
             elsewhere(format_args!("{} of DLPack's type {}", it.device_id, it.device_type)),
         ));
-    } else if !bits.is_multiple_of(8) {
-        return Err("has elements that are not whole bytes; view it as uint8".into());
-    } else if it.code == COMPLEX
-        && object.call_method0("is_conj").is_ok_and(|it| it.is_truthy().unwrap_or(false))
-    {
-        return Err("is a lazy conjugate, whose memory has other values; call resolve_conj first".into());
     }
-    let dtype = match (it.code, it.lanes) {
-        (4, 1) if bits == 16 => Dtype::of(Element::BF16),
-        (code, 1) => Dtype::from_kind(*b"iufVVcb".get(usize::from(code)).unwrap_or(&b'V'), bits / 8),
-        _ => Dtype { element: Element::Other, size: bits / 8 },
-    };
-    let each = |values: *const isize| {
-        // SAFETY: where they are not null, they have an entry for each dimension.
-        (!values.is_null()).then(|| unsafe { std::slice::from_raw_parts(values, it.ndim as usize) })
-    };
-    let layout = Layout {
-        strides: each(it.strides).map(|strides| (strides, dtype.size as isize)),
-        is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
-        ..Layout::new(it.data.wrapping_add(it.byte_offset), dtype, each(it.shape).unwrap_or_default())
-    };
     // A null base with an offset lies in the first page.
     let of_torch = match layout.len()? {
         0 => None,

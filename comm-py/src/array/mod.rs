@@ -1,6 +1,7 @@
 //! A Python object's elements as one contiguous range, in the order of their indices.
 
 mod buffer;
+mod device;
 mod dlpack;
 mod numpy;
 mod pins;
@@ -16,6 +17,7 @@ use bytemuck::Pod;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+pub(crate) use self::device::OnDevice;
 use self::pins::Pins;
 pub(crate) use self::shape::{Contents, Shape};
 use self::staging::{Layout, Staged};
@@ -140,7 +142,7 @@ impl Array {
     /// `owner` keeps the elements of `layout` alive.
     unsafe fn new(layout: Layout<'_>, access: Access, owner: Owner) -> Result<Self, Refusal> {
         if access == Access::Write && !layout.is_writable {
-            return Err("is read-only, but the call writes to it; pass a writable array".into());
+            return Err(READ_ONLY.into());
         }
         let (dtype, len, shape) = (layout.dtype, layout.len()?, Shape::of(layout.shape));
         if len == 0 || layout.is_plain() {
@@ -220,6 +222,8 @@ impl Owner {
         Self::Numpy(array.clone().unbind())
     }
 }
+
+const READ_ONLY: &str = "is read-only, but the call writes to it; pass a writable array";
 
 const HOLDS_OBJECTS: &str = "holds Python objects, whose addresses mean nothing to another rank; pass numbers, or use a \
                              call for objects such as send_object";

@@ -94,7 +94,9 @@ pub(super) fn programs(folder: &Path, is_quick: bool) -> Result<Vec<PathBuf>> {
     };
     let script = folder.join("gloo.py");
     fs::write(&script, include_str!("gloo.py"))?;
-    PROGRAMS.into_iter().map(copy).chain([Ok(script)]).collect()
+    let checks = folder.join("gpu_checks.py");
+    fs::write(&checks, include_str!("../../../comm-py/tests/gpu_checks.py"))?;
+    PROGRAMS.into_iter().map(copy).chain([Ok(script), Ok(checks)]).collect()
 }
 
 fn strip(from: &Path, to: PathBuf) -> Result<PathBuf> {

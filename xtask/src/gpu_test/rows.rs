@@ -111,6 +111,7 @@ pub(super) fn all(programs: &Path, is_quick: bool) -> Result<Vec<Row>> {
     for tests in gpu_tests.chunk_by(|left, right| module_of(left) == module_of(right)) {
         rows.extend(test_rows(module_of(&tests[0]), &gpu, tests));
     }
+    rows.extend(["arrays", "torch"].map(|part| python(programs, part)));
     let alone = test(&gpu, FILLS_THE_GPU).setting(&[("UNICOMM_TEST_GPU_ALONE", "1")]);
     rows.push(Row::new("tests-full-gpu", "the test that takes all of a GPU's memory", 10, vec![alone]));
     let checked = examples.into_iter().chain([test(&gpu, FOR_SANITIZER)]).map(under_sanitizer).collect();
@@ -159,6 +160,22 @@ fn test_rows(group: &str, program: &Path, tests: &[String]) -> Vec<Row> {
         Row { at_once: TESTS_AT_ONCE, ..Row::new(&name, &about, 3 + tests.len() as u64, steps) }
     };
     (0..count).map(row).collect()
+}
+
+/// The script says that it is skipped where the package is not installed.
+fn python(programs: &Path, part: &str) -> Row {
+    let name = format!("python-{part}");
+    let step = Step {
+        proofs: vec!["the GPU checks have passed"],
+        obstacle: process::find("python3").is_none().then_some("python3 was not found"),
+        ..Step::new(&name, "python3").with([programs.join("gpu_checks.py"), part.into()])
+    };
+    Row::new(
+        &name,
+        "the Python package's calls, on two ranks",
+        5,
+        vec![step.setting(&[("UNICOMM_RANKS", "2")])],
+    )
 }
 
 fn counted(tests: usize) -> String {

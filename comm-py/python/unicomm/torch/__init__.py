@@ -1,4 +1,4 @@
-"""The torch.distributed back end "unicomm", for tensors on the CPU.
+"""The torch.distributed back end "unicomm", for tensors on the CPU. "cuda:unicomm" also serves CUDA tensors.
 
 `import torch` registers it, so `dist.init_process_group("unicomm")` is all that a program needs. Importing
 this module does the same where torch's loading of back ends is turned off.

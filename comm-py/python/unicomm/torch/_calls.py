@@ -22,6 +22,7 @@ from torch.autograd import profiler
 from .._core import Request, Team, wait_any
 from .._errors import Error, InvalidArgument, Timeout, Unusable
 from . import _store
+from ._cuda import Cuda
 from ._profile import NAME, Event
 from ._work import Completer, Done, Finish, Work, run
 
@@ -95,14 +96,25 @@ def _each(steps: Sequence[Finish | None]) -> Finish | None:
 class Calls:
     """The collectives and messages of one group, which is a job of its own."""
 
-    def _open(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def _open(self, store: dist.Store, rank: int, size: int, timeout: timedelta, serves_cuda: bool) -> None:
         self._rank, self._size, self._seconds = rank, size, timeout.total_seconds()
-        self._team: Team = _store.join(store, rank, size, timeout)
+        # A wait on a GPU has no timeout of its own.
+        self._team: Team = _store.join(
+            store, rank, size, timeout, **({"timeout": timeout} if serves_cuda else {})
+        )
+        self._serves_cuda = serves_cuda
+        self._cuda: Cuda | None = None
         self._lock, self._completer = threading.Lock(), Completer()
         self._last: Sequence[Request[Any]] = ()
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _on(self, device: torch.device) -> Cuda:
+        """With the lock. The first call is collective."""
+        if self._cuda is None:
+            self._cuda = Cuda(self._team, device)
+        return self._cuda
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._seconds = timeout.total_seconds()
@@ -110,14 +122,20 @@ class Calls:
     def abort(self) -> None:
         with contextlib.suppress(Unusable):
             self._team._fail("the process group was aborted")
+        if (cuda := self._cuda) is not None:
+            self._cuda = None
+            cuda.abort()
 
     def shutdown(self) -> None:
-        """Leaves the group once its collectives are over. It waits for no other rank to do the same."""
+        """Leaves the group once its collectives are over. Only after CUDA calls does it wait for others."""
         with contextlib.suppress(Error):
             for request in self._last:
                 request.wait(self._seconds)
         self._completer.stop()
+        cuda, self._cuda = self._cuda, None
         self._team, self._last = _Destroyed(), ()  # type: ignore[assignment]
+        if cuda is not None:
+            cuda.finalize()
 
     # The steps that calls share.
 
@@ -132,6 +150,14 @@ class Calls:
     ) -> dist.Work:
         """Calls the team's method `start` with `each` of the arguments. A profile shows the `inputs`."""
         event = Event(start, inputs) if profiler._is_profiler_enabled else None
+        if self._serves_cuda and inputs and inputs[0].is_cuda:
+            with self._lock:
+                work = self._on(inputs[0].device).collective(
+                    start.removeprefix("start_"), each, result, finish
+                )
+            if event is not None:
+                event.end()
+            return work
         with self._lock:
             method = getattr(self._team, start)
             self._last = requests = (method(*each[0]),) if len(each) == 1 else [method(*it) for it in each]
@@ -291,6 +317,9 @@ class Calls:
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
         if type(opts) is not dist.BarrierOptions:
             opts = _Options(timeout=opts or timeout)
+        if self._cuda is not None:
+            with self._lock:
+                self._cuda.synchronize()
         return self._run("start_barrier", ((),), (), [], opts)
 
     def broadcast(self, tensors: Any, opts: Any = 0, **short: Any) -> dist.Work:
@@ -424,6 +453,14 @@ class Calls:
             if profiler._is_profiler_enabled
             else None
         )
+        if self._serves_cuda and tensor.is_cuda:
+            if peer is None or tag:
+                raise InvalidArgument(f"{call}: a message between GPUs needs its peer's rank, and has no tag")
+            with self._lock:
+                work = self._on(tensor.device).message(call, tensor, peer)
+            if event is not None:
+                event.end()
+            return work
         with self._lock:
             request = (self._team.start_send if call == "send" else self._team.start_recv)(tensor, peer, tag)  # type: ignore[arg-type]
         return Work((request,), tensors, None, self._seconds, None, event)

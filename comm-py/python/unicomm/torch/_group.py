@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from datetime import timedelta
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,9 +10,8 @@ import torch.distributed as dist
 
 from .._errors import InvalidArgument, Unusable
 from ._calls import Calls
+from ._cuda import caller
 from ._profile import NAME
-
-_CPU = torch.device("cpu")
 
 
 class ProcessGroup(Calls, dist.ProcessGroup):
@@ -22,10 +19,12 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     supports_coalescing = supports_splitting = supports_shrinking = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, serves_cuda: bool = False
+    ) -> None:
         dist.ProcessGroup.__init__(self, rank, size)
         self._store, self._name, self._description = store, "", ""
-        self._open(store, rank, size, timeout)
+        self._open(store, rank, size, timeout, serves_cuda)
 
     # What torch asks about a group. It would look for a C++ back end inside, and this has none.
 
@@ -46,44 +45,45 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [_CPU]
+        return [torch.device(name) for name in ["cpu", "cuda"][: 1 + self._serves_cuda]]
 
     def _get_backend(self, device: torch.device) -> ProcessGroup:
-        if device.type != "cpu":
-            raise Unusable(f"the back end unicomm serves tensors on the CPU, not on {device}")
+        if torch.device(device.type) not in self._device_types:
+            raise Unusable(f'this group does not serve {device}; for CUDA, make one with "cuda:unicomm"')
         return self
 
 
 class Backend(Calls, torch._C._distributed_c10d.Backend):
     """torch's own group passes it the calls for its devices, which takes some microseconds more."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, serves_cuda: bool = False
+    ) -> None:
         torch._C._distributed_c10d.Backend.__init__(self, rank, size)
-        self._open(store, rank, size, timeout)
+        self._open(store, rank, size, timeout, serves_cuda)
 
 
 # From 2.15 on, torch attaches its flight recorder to all other groups, and that needs a C++ back end.
 getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
 
 
-def _back_ends() -> dict[str, str]:
-    """What the program has named for each type of device. torch does not pass that on."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    return {"cpu": NAME} if frame is None else frame.f_locals["backend_config"].get_device_backend_map()
-
-
 def create(options: Any) -> Calls:
-    """What torch calls for each new group."""
-    named = _back_ends()
-    if others := [device for device, name in named.items() if name == NAME and device != "cpu"]:
-        raise InvalidArgument(f"the back end unicomm serves tensors on the CPU, not on {others[0]}")
-    is_mixed = set(named.values()) != {NAME}
+    """What torch calls for each new group. It does not pass on what the program has named for each device."""
+    asked = caller("_new_process_group_helper", 8) or {}
+    named = asked["backend_config"].get_device_backend_map() if asked else {"cpu": NAME}
+    devices = [device for device, name in named.items() if name == NAME]
+    if others := set(devices) - {"cpu", "cuda"}:
+        raise InvalidArgument(f"the back end unicomm serves tensors on cpu and cuda, not on {min(others)}")
+    is_mixed = len(devices) < len(named)
     if is_mixed and torch.__version__ < "2.15":
         raise InvalidArgument(
             f"torch {torch.__version__} cannot mix a back end that is written in Python with others; "
             "use torch 2.15 or later, or make a group for each back end"
         )
-    form = Backend if is_mixed else ProcessGroup
-    return form(options.store, options.group_rank, options.group_size, options.timeout)
+    form, serves_cuda = Backend if is_mixed else ProcessGroup, "cuda" in devices
+    group = form(options.store, options.group_rank, options.group_size, options.timeout, serves_cuda)
+    if serves_cuda and (device := asked.get("device_id")) is not None and device.type == "cuda":
+        group._on(device)
+        # New groups take their device from the default one.
+        group.bound_device_id = device
+    return group

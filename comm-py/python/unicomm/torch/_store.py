@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .. import _core
 from .._errors import Timeout
-from .._start import watch_endings
+from .._start import as_text, watch_endings
 
 _Entries = list[tuple[str, bytes]]
 
@@ -46,7 +46,7 @@ def _find_session(store: dist.Store, rank: int, timeout: timedelta) -> str:
     return session
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _core.Team:
+def join(store: dist.Store, rank: int, size: int, timeout: timedelta, /, **settings: object) -> _core.Team:
     """The team of a group's ranks. Collective over them alone."""
     store = dist.PrefixStore("unicomm", store)
     session = _find_session(store, rank, timeout) if rank else _open_session(store, size, timeout)
@@ -66,6 +66,6 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _core.T
             [(name, bytes.fromhex(value)) for name, value in everyone[each].items()] for each in range(size)
         ]
 
-    team = _core.init_with_exchange(all_gather, rank, size, [])
+    team = _core.init_with_exchange(all_gather, rank, size, as_text(settings))
     watch_endings()
     return team
