@@ -86,7 +86,9 @@ class Gpu:
     def _queue(self, call: str, stream: object, **arguments: Any) -> None:
         handle = self._find(stream)
         if self._group is not None:
-            self._core.collective(call, {"stream": "a group has only sends and receives; call this outside it"})
+            self._core.collective(
+                call, {"stream": "a group has only sends and receives; call this outside it"}
+            )
         elif handle is None:
             self._core.collective(call, {"stream": _NO_STREAM.format(stream)})
         else:
