@@ -121,7 +121,7 @@ fn it_says_what_carries_gpu_data_between_nodes() {
             json!("host"),
             "between nodes: through the host's memory",
         ),
-        ([driver, unnamed, old], 0, json!("host"), "is NCCL 2.10.3, and unicomm needs 2.18.0"),
+        ([driver, unnamed, old], 0, json!("host"), "is NCCL 2.10.3, and unicomm needs 2.19.0"),
         ([driver, named, old], 1, json!(null), "between nodes: nothing"),
     ] {
         let (found, report) = json(&[], &variables);

@@ -94,8 +94,10 @@ impl Communicator {
         let shared = Arc::new(Shared { nccl, handle: Mutex::default(), is_aborted: OnceLock::new() });
         let (monitor, held) = (Monitor(shared.clone()), device.clone());
         let abort = move || {
+            // By the time of an abort, the driver may be blocked behind NCCL's kernels.
+            let _current = held.enter();
             shared.is_aborted.wait();
-            let (_current, handle) = (held.enter(), lock(&shared.handle).take());
+            let handle = lock(&shared.handle).take();
             // SAFETY: the handle was alive, and nobody else has it now.
             handle.map(|handle| unsafe { (shared.nccl.calls.ncclCommAbort)(handle) });
         };
@@ -188,8 +190,13 @@ impl Communicator {
 
     /// Whether `call`, the last that was made, is done.
     pub(super) fn is_ready(&self, call: &str) -> Result<bool> {
-        // SAFETY: the handle is locked.
-        self.with_handle(|calls, handle| self.nccl().is_done(call, unsafe { state(calls, handle) }))
+        let is_done = |status| self.nccl().is_done(call, status);
+        // Before 2.26, the thread's group lasts until another call on the same communicator. A group on any other
+        // would crash until then, so this asks for the count of ranks.
+        // SAFETY: the handle is locked, and the second call writes one integer.
+        self.with_handle(|calls, handle| unsafe {
+            Ok(is_done(state(calls, handle))? && is_done((calls.ncclCommCount)(handle, &mut 0))?)
+        })
     }
 
     fn with_handle(&self, body: impl FnOnce(&Calls, ncclComm_t) -> Result<bool>) -> Result<bool> {

@@ -20,8 +20,8 @@ static RCCL: Wanted = Wanted {
     ..NCCL.wanted
 };
 
-/// Earlier releases go on using the caller's variable for the handle after a non-blocking start has returned.
-const OLDEST: Version = Version(21800);
+/// In earlier releases, only the thread that has made a non-blocking call can abort it.
+const OLDEST: Version = Version(21900);
 
 /// A release, as `ncclGetVersion` gives it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

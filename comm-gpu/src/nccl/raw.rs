@@ -97,6 +97,7 @@ calls! {
     ncclGetUniqueId(*mut ncclUniqueId) -> ncclResult_t;
     ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut ncclConfig_t) -> ncclResult_t;
     ncclCommGetAsyncError(ncclComm_t, *mut ncclResult_t) -> ncclResult_t;
+    ncclCommCount(ncclComm_t, *mut c_int) -> ncclResult_t;
     ncclCommFinalize(ncclComm_t) -> ncclResult_t;
     ncclCommDestroy(ncclComm_t) -> ncclResult_t;
     ncclCommAbort(ncclComm_t) -> ncclResult_t;

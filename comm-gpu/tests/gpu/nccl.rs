@@ -261,7 +261,7 @@ fn what_keeps_one_rank_from_nccl_keeps_all_and_is_an_error_if_it_was_asked_for()
             "/nowhere/libnccl.so.2",
         );
         for (variable, value, usual, words) in [
-            ("STAND_IN_NCCL_VERSION", "21701", "23007", "CCL 2.17.1, and unicomm needs 2.18.0 or later"),
+            ("STAND_IN_NCCL_VERSION", "21701", "23007", "CCL 2.17.1, and unicomm needs 2.19.0 or later"),
             ("STAND_IN_NCCL_VERSION", "2804", "23007", "CCL 2.8.4, and unicomm needs"),
             ("STAND_IN_NCCL_VERSION", "22105", "23007", "CCL 2.21.5, and rank 0 another"),
             ("STAND_IN_NCCL_FAULT", "start", "none", "unhandled system error"),

@@ -5,6 +5,7 @@
 //! - A send ends only when its receive has. A communicator's groups run in the order of their calls.
 //! - A pair of ranks connects at its first transfer in each direction. Until both have called, the group is in progress.
 //! - A non-blocking call is carried out by another thread, once the caller has asked about it.
+//! - As before 2.26, a thread's group lasts until its next call on that communicator, other than one for its status.
 //! - Nothing notices a lost rank. A kernel that meets an error, such as unequal sizes, waits for an abort.
 //! - Finalizing and aborting wait for the whole device, and until no graph uses the communicator.
 //!
@@ -19,7 +20,7 @@
 //! | `stand_in_nccl_groups` | The groups that have been queued or captured |
 //! | `stand_in_nccl_communicators` | Those that are neither destroyed nor fully aborted |
 
-use std::cell::{RefCell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
@@ -98,6 +99,7 @@ struct Group {
 }
 
 thread_local!(static GROUP: RefCell<Group> = RefCell::default());
+thread_local!(static LAST_GROUP: Cell<Option<Handle>> = Cell::default());
 static BYTES_SENT: [AtomicU64; MOST_RANKS] = [const { AtomicU64::new(0) }; _];
 static GROUPS: AtomicI32 = AtomicI32::new(0);
 static COMMUNICATORS: AtomicI32 = AtomicI32::new(0);
@@ -129,6 +131,7 @@ impl Communicator {
         self.enter();
         require(self.is_known.load(SeqCst), "an NCCL call before the last is known to have succeeded");
         require(current() == self.device, "an NCCL call with another device current");
+        LAST_GROUP.set(LAST_GROUP.get().filter(|&last| !std::ptr::eq(last, self)));
     }
 
     /// Gives false if it was aborted first.
@@ -301,7 +304,10 @@ fn end_group() -> Result<(), c_int> {
     }) else {
         return Ok(());
     };
-    communicator.carry_out(move || communicator.launch_group(transfers, stream))
+    let outcome = communicator.carry_out(move || communicator.launch_group(transfers, stream));
+    let last = LAST_GROUP.replace((outcome == Err(IN_PROGRESS)).then_some(communicator));
+    require(last.is_none_or(|last| last.is_aborted.load(SeqCst)), "an NCCL group while the thread's last one lasts");
+    outcome
 }
 
 fn add(communicator: Handle, kind: c_int, transfer: Transfer, stream: usize) -> Result<(), c_int> {
@@ -400,6 +406,10 @@ calls! {
         communicator.is_known.store(state == 0, SeqCst);
         communicator.is_asked.store(true, SeqCst);
         communicator.leave()
+    }
+    fn ncclCommCount(communicator: Handle, count: *mut c_int) {
+        LAST_GROUP.set(LAST_GROUP.get().filter(|&last| !std::ptr::eq(last, communicator)));
+        *count = communicator.size as c_int
     }
     fn ncclGroupStart() { GROUP.with_borrow_mut(|group| group.depth += 1) }
     fn ncclGroupEnd() { end_group()? }
