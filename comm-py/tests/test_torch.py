@@ -235,7 +235,7 @@ def test_a_group_with_other_back_ends() -> None:
     me, size = start()
     with pytest.raises(unicomm.InvalidArgument, match="not on xpu"):
         dist.new_group(backend="xpu:unicomm")
-    if torch.__version__ < "2.15":
+    if torch.__version__ < "2.16":
         with pytest.raises(unicomm.InvalidArgument, match="make a group for each"):
             dist.new_group(backend="cpu:unicomm,cuda:gloo")
         return

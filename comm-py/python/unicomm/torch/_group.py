@@ -75,10 +75,11 @@ def create(options: Any) -> Calls:
     if others := set(devices) - {"cpu", "cuda"}:
         raise InvalidArgument(f"the back end unicomm serves tensors on cpu and cuda, not on {min(others)}")
     is_mixed = len(devices) < len(named)
-    if is_mixed and torch.__version__ < "2.15":
+    # 2.15 has such back ends, but does not pass on the source of their messages.
+    if is_mixed and torch.__version__ < "2.16":
         raise InvalidArgument(
             f"torch {torch.__version__} cannot mix a back end that is written in Python with others; "
-            "use torch 2.15 or later, or make a group for each back end"
+            "use torch 2.16 or later, or make a group for each back end"
         )
     form, serves_cuda = Backend if is_mixed else ProcessGroup, "cuda" in devices
     group = form(options.store, options.group_rank, options.group_size, options.timeout, serves_cuda)
