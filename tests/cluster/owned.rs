@@ -27,6 +27,7 @@ cases! {
     a_wait_for_some_takes_any_kind_and_a_deadline,
     counts_that_disagree_fail_a_started_collective,
     started_collectives_see_the_results_of_those_before,
+    started_reductions_agree_while_their_tuner_tries_both_ways,
 }
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -774,6 +775,12 @@ fn started_collectives_see_the_results_of_those_before(team: &Team) -> Result<()
     struct Lent(*mut [u64]);
     // SAFETY: only the team's collectives use the memory, one after another.
     unsafe impl Send for Lent {}
+    impl AsRef<[u64]> for Lent {
+        fn as_ref(&self) -> &[u64] {
+            // SAFETY: as in `as_mut`.
+            unsafe { &*self.0 }
+        }
+    }
     impl AsMut<[u64]> for Lent {
         fn as_mut(&mut self) -> &mut [u64] {
             // SAFETY: the words outlive the request, which keeps only their address.
@@ -797,6 +804,33 @@ fn started_collectives_see_the_results_of_those_before(team: &Team) -> Result<()
         started.into_iter().try_for_each(|request| request?.wait().map(drop))?;
         let expected = [2, 1, 1, 1, 1, 1, 2].map(|times| vec![size.pow(times); len]);
         assert!(words == expected.concat(), "{len} words");
+    }
+
+    // Blocks that are almost even are padded, which must wait for the input too.
+    let counts = Vec::from_iter((0..team.size()).map(|rank| if rank == last { 1 } else { 2 }));
+    let (mut words, mut mine) = (vec![1_u64; 2 * team.size() - 1], vec![0; counts[team.rank()]]);
+    let all = std::ptr::from_mut(&mut words[..]);
+    if team.rank() == last {
+        (0..last).try_for_each(|from| team.recv::<u8>(&mut [], from, 0).map(drop))?;
+    }
+    let sums = team.start_all_reduce(Lent(all), Op::Sum)?;
+    let blocks = team.start_reduce_scatter_varying(Lent(all), &counts, Lent(&raw mut mine[..]), Op::Sum)?;
+    if team.rank() != last {
+        team.send::<u8>(&[], last, 0)?;
+    }
+    sums.wait().and_then(|_| blocks.wait())?;
+    assert_eq!(mine, vec![size * size; counts[team.rank()]]);
+    Ok(())
+}
+
+/// At these lengths one round and two are about as fast, so one rank times both and tells the others which is next.
+fn started_reductions_agree_while_their_tuner_tries_both_ways(team: &Team) -> Result<()> {
+    let size = team.size() as u64;
+    for (round, len) in (0..60).zip([300, 1000, 5000].into_iter().cycle()) {
+        let started = [0, 1, 2].map(|call| team.start_all_reduce(vec![round * 3 + call; len], Op::Sum));
+        for (call, request) in (0..).zip(started) {
+            assert!(request?.wait()? == vec![(round * 3 + call) * size; len], "round {round}");
+        }
     }
     Ok(())
 }

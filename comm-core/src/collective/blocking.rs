@@ -68,6 +68,11 @@ impl<'a> Collectives<'a> {
         self.drain(operation, last)
     }
 
+    /// Waits until the collectives that have been started are finished.
+    pub(crate) fn await_started(self, operation: &'static str) -> Result<()> {
+        self.idle_engine(operation).map(drop)
+    }
+
     #[cold]
     fn drain(self, operation: &'static str, last: Ticket) -> Result<Borrowed<'a, Engine>> {
         self.all_or_fail(operation, || self.await_ticket(operation, last))

@@ -27,7 +27,7 @@ pub(crate) struct Engine {
     queue: VecDeque<(Signature, Site, Work, Option<Epilogue<'static>>)>,
     cursor: Cursor,
     /// On one node, the first few in the queue, which have posted their first rounds. One that has more rounds, or whose
-    /// epilogue may write anywhere, is `None` and the last.
+    /// round decides how the next is laid out, is `None` and the last.
     posted: VecDeque<Option<Footprint>>,
     /// How many sequences have finished, and how often one has advanced.
     finished: u64,
@@ -144,12 +144,14 @@ impl Engine {
             return false;
         }
         let (signature, _, work, epilogue) = &mut self.queue[before];
-        let rounds = match work {
-            Work::Fold(fold) => self.workspace.post(fold, 0, *signature, group),
-            Work::Move(moving) => self.workspace.post(moving, 0, *signature, group),
+        let (rounds, is_trial) = match work {
+            // An attachment may touch any memory.
+            _ if epilogue.is_some() => return false,
+            Work::Fold(fold) => (self.workspace.post(fold, 0, *signature, group), fold.is_trial()),
+            Work::Move(moving) => (self.workspace.post(moving, 0, *signature, group), false),
             Work::Sequence(_) => return false,
         };
-        self.posted.push_back((rounds == 1 && epilogue.is_none()).then_some(footprint));
+        self.posted.push_back((rounds == 1 && !is_trial).then_some(footprint));
         self.cursor = Cursor::with_written(1);
         rounds == 1 && before > 0
     }
@@ -175,6 +177,7 @@ impl Engine {
             let mut turn =
                 Turn { group, endpoint, workspace, signature: *signature, site, steps: self.steps };
             let fail = |error| group.fail_round(error, site());
+            epilogue.iter().for_each(|epilogue| epilogue.begin());
             let outcome = match work {
                 Work::Fold(fold) => turn.run(&mut self.cursor, fold).map_err(fail),
                 Work::Move(moving) => turn.run(&mut self.cursor, moving).map_err(fail),

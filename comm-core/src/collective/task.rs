@@ -23,6 +23,14 @@ pub(crate) trait Attachment {
     /// Points the task at this, which will not move any more.
     fn attach(&self, _: &mut Task) {}
 
+    /// Whether [`begin`](Self::begin) has yet to read the call's input.
+    fn must_begin(&self) -> bool {
+        false
+    }
+
+    /// Runs before the task, once the team's earlier collectives have finished. Only the first call counts.
+    fn begin(&self) {}
+
     /// Runs once the task is finished.
     fn finish(&self) {}
 }

@@ -1,6 +1,7 @@
 //! The plans of reductions.
 
 use std::any::TypeId;
+use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 
@@ -76,7 +77,7 @@ impl Team {
         if is_bool::<T>() && goal.root().is_none_or(|root| root == self.rank()) {
             let mut bytes = self.scratch(call, len * size_of::<T>())?;
             folding.output = bytes.as_mut_ptr();
-            attachment = Some(Scratch { bytes, start: 0, output: data.output });
+            attachment = Some(Scratch { bytes, start: 0, output: data.output, pad: RefCell::default() });
         }
         Ok(Plan { signature, task: Task::Fold(folding), attachment })
     }
@@ -133,18 +134,21 @@ impl Team {
         if is_even {
             (folding.goal, folding.len) = (goal, block * size);
         }
-        if is_padded {
+        let pad = is_padded.then(|| {
             let (padded, mut from) = (scratch.as_mut_ptr().wrapping_add(block), folding.input);
-            for (rank, bytes) in counts.iter().map(|count| count * size_of::<T>()).enumerate() {
-                // SAFETY: the counts add up to `all`, and none is longer than a block.
-                unsafe { padded.add(rank * block).copy_from_nonoverlapping(from, bytes) };
-                from = from.wrapping_add(bytes);
-            }
+            let lengths = Vec::from_iter(counts.iter().map(|count| count * size_of::<T>()));
             folding.input = padded;
-        }
+            Box::new(move || {
+                for (rank, bytes) in lengths.into_iter().enumerate() {
+                    // SAFETY: the counts add up to `all`, which is still borrowed, and none is longer than a block.
+                    unsafe { padded.add(rank * block).copy_from_nonoverlapping(from, bytes) };
+                    from = from.wrapping_add(bytes);
+                }
+            }) as Box<dyn FnOnce()>
+        });
         let start = if is_even { 0 } else { start_of(self.rank()) };
         folding.output = scratch.as_mut_ptr();
-        let attachment = Some(Scratch { bytes: scratch, start, output: mine });
+        let attachment = Some(Scratch { bytes: scratch, start, output: mine, pad: RefCell::new(pad) });
         Ok(Plan { signature, task: Task::Fold(folding), attachment })
     }
 
@@ -191,9 +195,19 @@ pub(super) struct Scratch<T> {
     bytes: Vec<u8>,
     start: usize,
     output: *mut [T],
+    /// Copies the input to later bytes, if the fold reads it there.
+    pad: RefCell<Option<Box<dyn FnOnce()>>>,
 }
 
 impl<T: Operand> Attachment for Scratch<T> {
+    fn must_begin(&self) -> bool {
+        self.pad.borrow().is_some()
+    }
+
+    fn begin(&self) {
+        self.pad.take().into_iter().for_each(|pad| pad());
+    }
+
     fn finish(&self) {
         let (result, to) =
             (&self.bytes[self.start..][..self.output.len() * size_of::<T>()], self.output.cast::<u8>());

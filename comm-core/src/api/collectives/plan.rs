@@ -41,6 +41,10 @@ impl<A: Attachment> Plan<A> {
     pub(super) unsafe fn run(self, team: &Team) -> Result<()> {
         let Self { signature, mut task, attachment } = self;
         attachment.as_ref().inspect(|attachment| attachment.attach(&mut task));
+        if let Some(attachment) = attachment.as_ref().filter(|attachment| attachment.must_begin()) {
+            team.collectives().await_started(signature.name())?;
+            attachment.begin();
+        }
         // SAFETY: the caller's promise, and the task is over or has failed the team before its attachment goes.
         unsafe { team.collectives().run(signature.shape(team.caller().shape.get()), task) }?;
         attachment.as_ref().inspect(|attachment| attachment.finish());

@@ -351,6 +351,14 @@ impl Fold {
     }
 }
 
+impl Fold {
+    /// Whether its first round tells the ranks how to lay out a later call.
+    #[inline]
+    pub(in crate::collective) fn is_trial(&self) -> bool {
+        matches!(self.forecast, Forecast::TooClose(_))
+    }
+}
+
 impl Machine for Fold {
     #[inline]
     fn rounds(&self) -> usize {
