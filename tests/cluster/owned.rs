@@ -27,7 +27,6 @@ cases! {
     a_wait_for_some_takes_any_kind_and_a_deadline,
     counts_that_disagree_fail_a_started_collective,
     started_collectives_see_the_results_of_those_before,
-    started_reductions_agree_while_their_tuner_tries_both_ways,
 }
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -824,13 +823,23 @@ fn started_collectives_see_the_results_of_those_before(team: &Team) -> Result<()
 }
 
 /// At these lengths one round and two are about as fast, so one rank times both and tells the others which is next.
-fn started_reductions_agree_while_their_tuner_tries_both_ways(team: &Team) -> Result<()> {
-    let size = team.size() as u64;
-    for (round, len) in (0..60).zip([300, 1000, 5000].into_iter().cycle()) {
-        let started = [0, 1, 2].map(|call| team.start_all_reduce(vec![round * 3 + call; len], Op::Sum));
-        for (call, request) in (0..).zip(started) {
-            assert!(request?.wait()? == vec![(round * 3 + call) * size; len], "round {round}");
+#[test]
+fn started_reductions_agree_while_their_tuner_tries_both_ways() {
+    let _deadline = Deadline::new("started reductions");
+    run(Way::Threads, 3, Tuning::Default.config(), &|team| {
+        for (round, len) in (0..90).zip([600, 1000, 2500].into_iter().cycle()) {
+            // The last rank starts its calls only once the others have started all theirs.
+            if team.rank() == 2 {
+                (0..2).try_for_each(|from| team.recv::<u8>(&mut [], from, 0).map(drop))?;
+            }
+            let started = [0, 1].map(|call| team.start_all_reduce(vec![round * 2 + call; len], Op::Sum));
+            if team.rank() != 2 {
+                team.send::<u8>(&[], 2, 0)?;
+            }
+            for (call, request) in (0_u64..).zip(started) {
+                assert!(request?.wait()? == vec![(round * 2 + call) * 3; len], "round {round}");
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    });
 }
