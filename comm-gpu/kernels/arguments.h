@@ -12,10 +12,10 @@
 #define UNICOMM_KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 512)))
 #elif defined(__CUDA__)
 #define UNICOMM_INLINE __attribute__((device, always_inline)) inline
-#define UNICOMM_KERNEL extern "C" __attribute__((global, launch_bounds(512)))
+#define UNICOMM_KERNEL extern "C" __attribute__((global, launch_bounds(512, 1)))
 #elif defined(UNICOMM_NVIDIA)
 #define UNICOMM_INLINE __device__ __forceinline__
-#define UNICOMM_KERNEL extern "C" __global__ __launch_bounds__(512)
+#define UNICOMM_KERNEL extern "C" __global__ __launch_bounds__(512, 1)
 #endif
 
 // Goes before a loop over an array that must stay in registers.

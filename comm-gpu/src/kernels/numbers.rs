@@ -5,10 +5,10 @@ use super::{Channel, Record};
 /// Makes every spin give up.
 pub const ORDER_ABORT: u64 = 1;
 
-/// Makes every spin serve the device's [`Requests`], even in a single thread.
+/// Makes every spin serve the device's [`Requests`](super::Requests), even in a single thread.
 pub const ORDER_SERVE: u64 = 2;
 
-/// How many [`Requests`] can be pending.
+/// How many [`Requests`](super::Requests) can be pending.
 pub const REQUEST_SLOTS: usize = 64;
 
 /// The widest unit in which kernels load and store.
@@ -122,7 +122,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The fault in [`Status::fault`], and the rank that the call was aimed at or waited for.
+    /// The fault in [`Status::fault`](super::Status::fault), and the rank that the call was aimed at or waited for.
     pub fn decode(word: u64) -> Option<(Self, usize)> {
         use Fault::*;
         let all = [
