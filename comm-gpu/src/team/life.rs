@@ -168,8 +168,8 @@ impl Gpu {
             peer_entries,
             _peer_table: table,
         };
-        let connected = gpu.connect_tree();
-        gpu.health.check().and(connected).map(|()| gpu)
+        gpu.connect_tree().map_err(|error| gpu.health.check().err().unwrap_or(error))?;
+        Ok(gpu)
     }
 
     /// Waits for the work that is queued on this GPU, and ends the team's use of it once all ranks have

@@ -206,6 +206,7 @@ fn a_dropped_gpu_frees_its_heap_once_its_peers_have_let_go() -> Result<()> {
         // The stand-in ends a process that frees what another still has mapped.
         let gpu = Gpu::new(&team)?;
         let kept = Some(gpu.alloc::<u8>(1)?).filter(|_| team.rank() == 1);
+        team.barrier()?;
         if team.rank() == 2 {
             std::process::exit(0);
         }
