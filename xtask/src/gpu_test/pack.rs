@@ -81,6 +81,8 @@ pub(crate) fn install_mpi() -> Result<()> {
 pub(super) fn programs(folder: &Path, is_quick: bool) -> Result<Vec<PathBuf>> {
     let mut cargo = process::cargo(["build", "--message-format=json-render-diagnostics"]);
     cargo.args((!is_quick).then_some("--release")).arg("--features=unicomm/cuda,unicomm/hip");
+    // Each unit has its own copy of what it inlines, which makes the programs too large for a pack.
+    cargo.arg("--config=profile.release.codegen-units=1");
     for [package, kind, name] in PROGRAMS {
         cargo.args(["--package", package, &format!("--{kind}"), name]);
     }
